@@ -1,0 +1,1 @@
+"""Fuse ONNX models into generated CUDA kernels."""
