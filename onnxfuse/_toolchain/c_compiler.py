@@ -1,0 +1,76 @@
+"""Build C sources into a shared library for this machine's processor."""
+
+import functools
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from onnxfuse._errors import UnavailableError
+from onnxfuse._toolchain.cache import Details, cached_binary
+from onnxfuse._toolchain.errors import CompileError, first_complaint
+
+_FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-shared", "-ffp-contract=off", "-fno-math-errno")
+
+
+def find_c_compiler() -> tuple[str, ...]:
+    """The command in `$CC`, else `cc`."""
+    words = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    program = shutil.which(words[0])
+    if program is None:
+        raise UnavailableError(f"no C compiler: {words[0]} was not found; install gcc or clang, or set CC")
+    return (str(Path(program).absolute()), *words[1:])
+
+
+def build_shared_library(sources: Mapping[str, str], flags: Sequence[str] = ()) -> Path:
+    """Compile and link `sources`, which maps file names to text. Files not ending in .c can be included.
+
+    `flags` come after the defaults, so they override them.
+    """
+    compiler = find_c_compiler()
+    native_flags, identity = _describe(compiler)
+    units = [name for name in sorted(sources) if name.endswith(".c")]
+    arguments = [*_FLAGS, *native_flags, *units, "-o", "library.so", *flags, "-lm"]
+
+    def build() -> tuple[bytes, Details]:
+        with tempfile.TemporaryDirectory(prefix="onnxfuse-") as folder:
+            for name, text in sources.items():
+                (Path(folder) / name).write_text(text, encoding="utf-8")
+            finished = _run([*compiler, *arguments], folder)
+            if finished.returncode != 0:
+                log = finished.stdout + finished.stderr
+                raise CompileError(f"the C compiler failed: {first_complaint(log)}", log)
+            return (Path(folder) / "library.so").read_bytes(), {}
+
+    key = [sorted(sources.items()), compiler, arguments, identity]
+    return cached_binary("native", key, ".so", build)[0]
+
+
+@functools.cache
+def _describe(compiler: tuple[str, ...]) -> tuple[list[str], list[str]]:
+    """The flags that target this processor, and the macros that the compiler then predefines.
+
+    The macros name the compiler's version and every instruction set it may use, so machines that share
+    a cache folder never load each other's instructions.
+    """
+    native = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
+    for flags in ([native], []):
+        finished = _run([*compiler, *flags, "-dM", "-E", "-x", "c", os.devnull], None)
+        if finished.returncode == 0:
+            return flags, [*platform.libc_ver(), *sorted(finished.stdout.splitlines())]
+    raise UnavailableError(
+        f"the C compiler {compiler[0]} does not work ({first_complaint(finished.stderr)}): set CC to another"
+    )
+
+
+def _run(command: list[str], folder: str | None) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+        )
+    except OSError as error:
+        raise UnavailableError(f"the C compiler {command[0]} cannot be run: {error.strerror}") from error

@@ -1,0 +1,50 @@
+import ctypes
+
+import pytest
+
+from onnxfuse._errors import UnavailableError
+from onnxfuse._toolchain import CompileError, build_shared_library, c_compiler
+
+SOURCES = {
+    "factor.h": "#ifndef FACTOR\n#define FACTOR 6\n#endif\nint seven(void);",
+    "answer.c": '#include "factor.h"\nint answer(void) { return FACTOR * seven(); }',
+    "seven.c": "int seven(void) { return 7; }",
+}
+
+
+def answer(sources, flags=()):
+    return ctypes.CDLL(str(build_shared_library(sources, flags))).answer()
+
+
+def test_several_files_become_one_library():
+    assert answer(SOURCES) == 42
+
+
+def test_headers_flags_and_the_compiler_command_are_part_of_the_key(monkeypatch):
+    assert answer(SOURCES) == 42
+    assert answer(SOURCES | {"factor.h": SOURCES["factor.h"].replace("6", "2")}) == 14
+    assert answer(SOURCES, ["-DFACTOR=3"]) == 21
+    monkeypatch.setenv("CC", " ".join([*c_compiler.find_c_compiler(), "-DFACTOR=4"]))
+    assert answer(SOURCES) == 28
+
+
+def test_a_library_is_reused_only_on_the_same_processor(cache, monkeypatch):
+    build_shared_library(SOURCES)
+    build_shared_library(SOURCES)
+    assert len(list(cache.rglob("*.json"))) == 1
+    monkeypatch.setattr(c_compiler, "_describe", lambda _: ([], ["#define __ANOTHER_PROCESSOR__ 1"]))
+    build_shared_library(SOURCES)
+    assert len(list(cache.rglob("*.json"))) == 2
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_a_missing_or_broken_compiler_is_unavailable(monkeypatch, compiler):
+    monkeypatch.setenv("CC", compiler)
+    with pytest.raises(UnavailableError, match=compiler):
+        build_shared_library(SOURCES)
+
+
+def test_a_failed_build_says_why_in_one_line():
+    with pytest.raises(CompileError, match="missing") as caught:
+        build_shared_library({"broken.c": "int answer(void) { return missing; }"})
+    assert "\n" not in str(caught.value) and "broken.c" in caught.value.log
