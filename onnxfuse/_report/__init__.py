@@ -1,0 +1,1 @@
+"""The fusion report as data, and its renderings."""
