@@ -1,0 +1,1 @@
+"""Builds seeded ONNX models with nothing but onnx and NumPy."""
