@@ -1,0 +1,1 @@
+"""Load, save, infer and simplify ONNX graphs."""

@@ -1,0 +1,112 @@
+"""Encode a model as pieces of a file, without gathering its weights in memory."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from onnxfuse._graph.copying import copy_model
+from onnxfuse._graph.external_data import DataFiles
+from onnxfuse._graph.tensors import all_tensors, labelled_like, raw_bytes, replace_tensors, size_of
+
+Piece = bytes | ir.TensorProtocol
+
+# A protobuf message ends at 2 GiB. The rest is left for the nodes.
+_LARGEST_INLINE_BYTES = 2**31 - 2**27
+# Shape inference, ONNX Runtime's included, cannot read axes or shapes from a data file.
+_SMALLEST_EXTERNAL_BYTES = 1024
+_ALIGNMENT = 64
+
+
+def fits_in_one_file(model: ir.Model) -> bool:
+    return sum(size_of(tensor) for tensor in all_tensors(model)) <= _LARGEST_INLINE_BYTES
+
+
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    """The model as a self-contained message, with every weight inline."""
+    return ir.serde.serialize_model(_writable_copy(model))
+
+
+def encode_inline(model: ir.Model) -> list[Piece]:
+    """The bytes of `to_proto(model)`, with the main graph's weights left as tensors."""
+    model = _writable_copy(model)
+    weights = {}
+    for name, value in model.graph.initializers.items():
+        tensor = value.const_value
+        if tensor is not None and tensor.dtype != ir.DataType.STRING:
+            weights[name] = tensor
+            value.const_value = _reference(tensor, "", 0)
+    proto = ir.serde.serialize_model(model)
+
+    initializers: list[list[Piece]] = []
+    for header in proto.graph.initializer:
+        if header.name in weights:
+            header.ClearField("external_data")
+            header.ClearField("data_location")
+            initializers.append(_with_field(header, "raw_data", [[weights[header.name]]]))
+        else:
+            initializers.append([header.SerializeToString(deterministic=True)])
+    return _with_field(proto, "graph", [_with_field(proto.graph, "initializer", initializers)])
+
+
+def encode_external(model: ir.Model, location: str) -> tuple[list[Piece], list[Piece]]:
+    """The pieces of a model file, and of its data file, which is to be named `location`."""
+    data: list[Piece] = []
+    end = 0
+
+    def move_out(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        nonlocal end
+        if tensor.dtype == ir.DataType.STRING or size_of(tensor) < _SMALLEST_EXTERNAL_BYTES:
+            return tensor
+        padding = -end % _ALIGNMENT
+        data.extend([bytes(padding), tensor])
+        end += padding + size_of(tensor)
+        return _reference(tensor, location, end - size_of(tensor))
+
+    model = _writable_copy(model)
+    replace_tensors(model, move_out)
+    return [ir.serde.serialize_model(model).SerializeToString(deterministic=True)], data
+
+
+def contents(pieces: Iterable[Piece]) -> Iterator[bytes | memoryview]:
+    return (piece if isinstance(piece, bytes) else raw_bytes(piece) for piece in pieces)
+
+
+def _writable_copy(model: ir.Model) -> ir.Model:
+    copied, files = copy_model(model), DataFiles(None)
+    replace_tensors(copied, lambda each: files.map(each) if isinstance(each, ir.ExternalTensor) else each)
+    copied.graph.name = copied.graph.name or "main"
+    return copied
+
+
+def _reference(tensor: ir.TensorProtocol, location: str, offset: int) -> ir.TensorProtocol:
+    shape = ir.Shape(tensor.shape.numpy())
+    reference = ir.ExternalTensor(location, offset, size_of(tensor), tensor.dtype, shape=shape, name="")
+    return labelled_like(reference, tensor)
+
+
+def _with_field(message: Any, name: str, entries: list[list[Piece]]) -> list[Piece]:
+    """Encode `message` with `entries` as the content of its field `name`. This empties `message`."""
+    number = message.DESCRIPTOR.fields_by_name[name].number
+    message.ClearField(name)
+    whole = message.SerializeToString(deterministic=True)
+    for field, _ in message.ListFields():
+        if field.number > number:
+            message.ClearField(field.name)
+    # Fields are encoded in the order of their numbers.
+    split = message.ByteSize()
+
+    pieces: list[Piece] = [whole[:split]]
+    for entry in entries:
+        length = sum(len(piece) if isinstance(piece, bytes) else size_of(piece) for piece in entry)
+        pieces += [_varint(number << 3 | 2) + _varint(length), *entry]
+    return [*pieces, whole[split:]]
+
+
+def _varint(number: int) -> bytes:
+    encoded = bytearray()
+    while number >= 0x80:
+        encoded.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes([*encoded, number])

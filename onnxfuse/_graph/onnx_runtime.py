@@ -1,0 +1,161 @@
+"""The one door to ONNX Runtime, which is imported only when first needed."""
+
+import contextlib
+import ctypes
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnxfuse._errors import InputError, OnnxfuseError, UnavailableError
+from onnxfuse._graph.copying import copy_model
+from onnxfuse._graph.edges import nested_graphs, root_graphs
+from onnxfuse._graph.encode import contents, encode_inline, fits_in_one_file
+from onnxfuse._graph.extract import extract
+from onnxfuse._graph.load import load_model
+from onnxfuse._graph.save import save_model
+from onnxfuse._graph.schemas import schema_of
+from onnxfuse._graph.tensors import byte_count, from_bytes, raw_bytes
+
+__all__ = ["extract", "open_session", "run_session"]
+
+_FATAL_ONLY = 4
+# The types that NumPy has only through ml_dtypes, by ONNX Runtime's names. Its `run` converts none rightly.
+_EXTENDED_TYPES = {
+    f"tensor({dtype.name.lower()})": dtype
+    for dtype in ir.DataType
+    if dtype != ir.DataType.UNDEFINED and dtype.numpy().type.__module__ == "ml_dtypes"
+}
+
+
+def open_session(
+    model: ir.Model | onnx.ModelProto | Path,
+    *,
+    optimize: bool,
+    threads: int | None = None,
+    providers: Sequence[Any] = ("CPUExecutionProvider",),
+) -> Any:
+    """An `onnxruntime.InferenceSession`, with all of its graph optimizations or with none."""
+    runtime = _import_runtime()
+    options = runtime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    levels = runtime.GraphOptimizationLevel
+    options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimize else levels.ORT_DISABLE_ALL
+    options.intra_op_num_threads = threads or 0
+
+    def start(source: bytes | str) -> Any:
+        # With its fallback on, a failure is printed to stdout and retried on another provider.
+        return runtime.InferenceSession(source, options, providers=list(providers), enable_fallback=False)
+
+    if not isinstance(model, ir.Model):
+        # What fails as it stands may only be too large, too new or behind links. If it is broken,
+        # `load_model` has the clearer message.
+        with contextlib.suppress(Exception):
+            return start(model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model))
+        model = load_model(model)
+    model = copy_model(model)
+    while True:
+        try:
+            with _serialized(model) as source:
+                return start(source)
+        except (OnnxfuseError, MemoryError):
+            raise
+        except Exception as error:
+            if not _lower_versions(model, str(error)):
+                raise InputError(f"ONNX Runtime cannot load the model: {_one_line(error)}") from error
+
+
+def run_session(session: Any, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
+    """As `session.run`, but arrays of bfloat16 and the other ml_dtypes go in and come out too."""
+    types = {output.name: output.type for output in session.get_outputs()}
+    names = list(output_names or types)
+    try:
+        fed = {name: _feedable(value) for name, value in feeds.items()}
+        if not any(types.get(name) in _EXTENDED_TYPES for name in names):
+            return list(session.run(names, fed))
+        wrap = _import_runtime().OrtValue.ortvalue_from_numpy
+        fed = {name: wrap(value) if isinstance(value, np.ndarray) else value for name, value in fed.items()}
+        return [_to_array(value) for value in session.run_with_ort_values(names, fed)]
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise InputError(f"ONNX Runtime cannot run the model: {_one_line(error)}") from error
+
+
+def _import_runtime() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise UnavailableError(f"ONNX Runtime cannot be imported ({error}); reinstall onnxfuse") from error
+    return onnxruntime
+
+
+@contextlib.contextmanager
+def _serialized(model: ir.Model) -> Iterator[bytes | str]:
+    if fits_in_one_file(model):
+        yield b"".join(contents(encode_inline(model)))
+        return
+    with tempfile.TemporaryDirectory(prefix="onnxfuse-", ignore_cleanup_errors=True) as folder:
+        save_model(model, Path(folder, "model.onnx"))
+        yield str(Path(folder, "model.onnx"))
+
+
+def _lower_versions(model: ir.Model, complaint: str) -> bool:
+    """Declare the older version that ONNX Runtime asks for, if the model then means the same."""
+    found = re.search(r"max supported IR version: (\d+)", complaint)
+    if found and int(found[1]) < model.ir_version:
+        # A new IR version adds types and fields; a model that uses one still fails.
+        model.ir_version = int(found[1])
+        return True
+    found = re.search(r"support for domain ai\.onnx is till opset (\d+)", complaint)
+    if not found or int(found[1]) >= model.opset_imports.get("", 0):
+        return False
+    for root in root_graphs(model):
+        for node in (node for graph in nested_graphs(root) for node in graph if node.domain == ""):
+            schema = schema_of(node, root.opset_imports)
+            if schema is None or schema.since_version > int(found[1]):
+                return False
+        if root.opset_imports.get("", 0) > onnx.defs.onnx_opset_version():
+            return False
+        root.opset_imports[""] = min(int(found[1]), root.opset_imports.get("", int(found[1])))
+    return True
+
+
+def _feedable(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    array = np.require(value, requirements=["C", "A"])
+    if array.dtype.type.__module__ != "ml_dtypes":
+        return array
+    tensor = ir.Tensor(array)
+    fed = _import_runtime().OrtValue.ortvalue_from_shape_and_type(list(array.shape), int(tensor.dtype))
+    if array.size:
+        content = np.frombuffer(raw_bytes(tensor), np.uint8)
+        ctypes.memmove(fed.data_ptr(), content.ctypes.data, content.size)
+    return fed
+
+
+def _to_array(value: Any) -> np.ndarray:
+    dtype = _EXTENDED_TYPES.get(value.data_type())
+    if dtype is None:
+        return np.array(value.numpy())
+    content = np.empty(byte_count(dtype, value.shape()), np.uint8)
+    if content.size:
+        ctypes.memmove(content.ctypes.data, value.data_ptr(), content.size)
+    return from_bytes(content.data, dtype, value.shape()).numpy()
+
+
+def _one_line(error: Exception) -> str:
+    message = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
+    # The place in ONNX Runtime's own source, with the C++ signature that follows it.
+    message = re.sub(
+        r"\S+\.(?:cc|h|cpp):\d+ (?:[^()]*?::[^()]*\(.*?\)(?: const)?(?: \[with .*?\])? )?", "", message
+    )
+    return message[:500] or type(error).__name__

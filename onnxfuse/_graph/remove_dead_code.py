@@ -1,0 +1,24 @@
+"""Remove the nodes and initializers that no output depends on."""
+
+import onnx_ir as ir
+
+from onnxfuse._graph.edges import reads
+from onnxfuse._graph.rewrite import release, remove_nodes
+
+
+def remove_dead_nodes(model: ir.Model) -> int:
+    needed = set(model.graph.outputs)
+    dead = []
+    for node in reversed(model.graph):
+        if needed.isdisjoint(node.outputs):
+            dead.append(node)
+        else:
+            needed.update(reads(node))
+    return remove_nodes(model.graph, dead)
+
+
+def remove_unused_initializers(model: ir.Model) -> int:
+    """The default of an input stays even when unused: without it, the input would have to be fed."""
+    before = list(model.graph.initializers.values())
+    release(model.graph, before)
+    return len(before) - len(model.graph.initializers)

@@ -1,0 +1,121 @@
+"""Write a model and the files that belong to it: all of them, or none."""
+
+import contextlib
+import errno
+import os
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from types import MappingProxyType
+
+import onnx_ir as ir
+
+from onnxfuse._errors import InputError, OnnxfuseError
+from onnxfuse._graph.encode import Piece, contents, encode_external, encode_inline, fits_in_one_file, to_proto
+from onnxfuse._graph.external_data import external_files
+
+__all__ = ["save_model", "to_proto"]
+
+# Another destination mends these. Any other failure, such as a full disk, is the machine's.
+_BAD_DESTINATION = frozenset(
+    {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.EISDIR}
+    | {errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL}
+)
+
+
+def save_model(
+    model: ir.Model,
+    path: str | os.PathLike[str],
+    *,
+    protected: Iterable[str | os.PathLike[str]] = (),
+    beside: Mapping[Path, bytes] = MappingProxyType({}),
+) -> None:
+    """Write `model` to `path` and each of `beside`, never over `protected` or the model's own data files.
+
+    Weights go to `<path>.data` if the model came with external data or is too large for one file.
+    """
+    path = Path(path)
+    sources = external_files(model)
+    files: list[tuple[Path, list[Piece]]] = [(Path(other), [content]) for other, content in beside.items()]
+    if sources or not fits_in_one_file(model):
+        data_file = path.parent / f"{path.name}.data"
+        pieces, data = encode_external(model, data_file.name)
+        files += [(data_file, data), (path, pieces)] if data else [(path, pieces)]
+    else:
+        files.append((path, encode_inline(model)))
+
+    _check_destinations([destination for destination, _ in files], [*map(Path, protected), *sources])
+    scratches = {destination: _scratch_beside(destination) for destination, _ in files}
+    try:
+        for destination, pieces in files:
+            with _reporting(destination):
+                _write(scratches[destination], pieces)
+        _move_into_place(scratches)
+    finally:
+        for scratch in scratches.values():
+            with contextlib.suppress(OSError):
+                scratch.unlink()
+
+
+def _check_destinations(destinations: list[Path], protected: list[Path]) -> None:
+    seen = set()
+    for destination in reversed(destinations):
+        with _reporting(destination):
+            if not destination.parent.is_dir():
+                raise InputError(f"cannot write {destination}: there is no folder {destination.parent}")
+            if destination.exists() and not destination.is_file():
+                kind = "a folder" if destination.is_dir() else "not a regular file"
+                raise InputError(f"cannot write {destination}: it is {kind}")
+            for source in protected:
+                if _same_file(destination, source):
+                    raise InputError(f"cannot write {destination}: it would overwrite the input {source}")
+            place = destination.parent.resolve() / destination.name
+            if place in seen:
+                raise InputError(f"cannot write {destination}: two of the outputs would have this name")
+            seen.add(place)
+
+
+def _same_file(first: Path, second: Path) -> bool:
+    if first.exists() and second.exists():
+        return first.samefile(second)
+    return os.path.realpath(first) == os.path.realpath(second)
+
+
+def _scratch_beside(path: Path) -> Path:
+    return path.with_name(f".onnxfuse-{secrets.token_hex(8)}.tmp")
+
+
+def _write(path: Path, pieces: list[Piece]) -> None:
+    with path.open("xb") as file:
+        file.writelines(contents(pieces))
+        file.flush()
+        # Some file systems report a full disk only now.
+        os.fsync(file.fileno())
+
+
+def _move_into_place(scratches: dict[Path, Path]) -> None:
+    """Rename the files, the model last. If one rename fails, those before it are undone."""
+    *companions, model_file = scratches
+    earlier = []
+    with contextlib.ExitStack() as undo:
+        for destination in companions:
+            with _reporting(destination):
+                if os.path.lexists(destination):
+                    earlier.append(destination.replace(_scratch_beside(destination)))
+                    undo.callback(earlier[-1].replace, destination)
+                scratches[destination].replace(destination)
+                undo.callback(destination.unlink)
+        with _reporting(model_file):
+            scratches[model_file].replace(model_file)
+        undo.pop_all()
+    for file in earlier:
+        file.unlink()
+
+
+@contextlib.contextmanager
+def _reporting(destination: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        kind = InputError if error.errno in _BAD_DESTINATION else OnnxfuseError
+        raise kind(f"cannot write {destination}: {error.strerror or error}") from error

@@ -1,0 +1,54 @@
+"""What the ONNX standard says about a node."""
+
+import functools
+from collections.abc import Mapping
+
+import onnx
+import onnx_ir as ir
+
+from onnxfuse._graph.edges import subgraphs
+
+FUSED_DOMAIN = "ai.onnxfuse"
+
+_RANDOM_OPS = frozenset(
+    {
+        "Bernoulli",
+        "Dropout",
+        "Multinomial",
+        "RandomNormal",
+        "RandomNormalLike",
+        "RandomUniform",
+        "RandomUniformLike",
+    }
+)
+
+
+def schema_of(node: ir.Node, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
+    """The definition of the node's op, or None if the standard has none at these opsets."""
+    return _find_schema(node.op_type, opsets.get(node.domain, 0), node.domain)
+
+
+@functools.lru_cache(maxsize=4096)
+def _find_schema(op_type: str, version: int, domain: str) -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op_type, version, domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def is_op(node: ir.Node, *op_types: str) -> bool:
+    return node.domain == "" and node.op_type in op_types
+
+
+def is_pure(node: ir.Node, opsets: Mapping[str, int]) -> bool:
+    """Whether the node's inputs and attributes are known to decide its outputs."""
+    return (
+        node.domain in ("", "ai.onnx.ml")
+        and node.op_type not in _RANDOM_OPS
+        and schema_of(node, opsets) is not None
+        and not subgraphs(node)
+    )
+
+
+def optional_input(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
