@@ -1,0 +1,37 @@
+"""Numbers and untrusted names, as text for a terminal."""
+
+from collections.abc import Mapping, Sequence
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name from a model cannot drive the terminal."""
+    return "".join(
+        character if character.isprintable() else character.encode("unicode_escape").decode("ascii")
+        for character in text
+    )
+
+
+def counted(count: int, noun: str) -> str:
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}{'es' if noun.endswith('ch') else 's'}"
+
+
+def quantity(amount: int, unit: str) -> str:
+    """1234567 and "B" give "1.2 MB"."""
+    if amount < 1000:
+        return f"{amount} {unit}"
+    power = next((power for power in range(1, 5) if round(amount / 1000**power, 1) < 1000), 5)
+    return f"{amount / 1000**power:.1f} {'kMGTP'[power - 1]}{unit}"
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def shapes_text(shapes: Mapping[str, Sequence[int]], at_most: int = 6) -> str:
+    """In the syntax of `--shape`. A decoder has dozens of inputs, so the rest are only counted."""
+    listed = [f"{name}={shape_text(shape)}" for name, shape in shapes.items()]
+    if len(listed) > at_most:
+        listed[at_most - 1 :] = [f"and {len(listed) - at_most + 1} more"]
+    return ", ".join(listed) or "no inputs"
