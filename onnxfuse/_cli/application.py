@@ -1,0 +1,53 @@
+"""The command group, and the entry point that turns every outcome into an exit status."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import click
+
+from onnxfuse._cli import terminal
+from onnxfuse._cli.optimize import optimize
+from onnxfuse._cli.report import report
+from onnxfuse._cli.status import Status, report_failure
+from onnxfuse._cli.verify import verify
+
+
+@click.group(commands=[optimize, report, verify], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="onnxfuse", message="%(prog)s %(version)s")
+def onnxfuse() -> None:
+    """Fuse an ONNX model's ops into generated CUDA kernels, and check the result.
+
+    \b
+    Example:
+      onnxfuse optimize model.onnx --verify
+      onnxfuse report
+
+    Exit status: 0 fine; 1 a comparison failed; 2 bad usage or unusable input; 3 a fault of
+    onnxfuse or of the machine.
+    """
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    with terminal.prepared():
+        try:
+            # click's own main would exit with 1, which here means a failed comparison, on Ctrl-C,
+            # on a closed pipe and on some errors.
+            words = list(sys.argv[1:] if arguments is None else arguments)
+            with onnxfuse.make_context("onnxfuse", words) as context:
+                return int(onnxfuse.invoke(context) or Status.FINE)
+        except click.exceptions.Exit as finished:
+            return finished.exit_code
+        except click.exceptions.NoArgsIsHelpError as error:
+            terminal.note(*error.format_message().splitlines())
+            return int(Status.UNUSABLE)
+        except KeyboardInterrupt:
+            terminal.complain("error", "interrupted")
+            return int(Status.INTERRUPTED)
+        except BrokenPipeError:
+            # Only click's --help and --version write past `terminal`; this drops their unsent text.
+            terminal.show()
+            return int(Status.FINE)
+        except Exception as error:
+            return int(report_failure(error))

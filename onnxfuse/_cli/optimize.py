@@ -1,0 +1,86 @@
+"""onnxfuse optimize"""
+
+from pathlib import Path
+
+import click
+
+from onnxfuse._cli import outputs, terminal
+from onnxfuse._cli.parameters import PATH, PRECISION, parse_shapes
+from onnxfuse._cli.status import Status
+from onnxfuse._errors import InputError
+from onnxfuse._report.text import summary_text
+
+
+@click.command(short_help="Write a fused model and its report.")
+@click.argument("model", type=PATH)
+@click.option(
+    "-o", "--output", type=PATH, metavar="OUT", help="The fused model. [default: MODEL's name, .fused.onnx]"
+)
+@click.option(
+    "--precision",
+    type=PRECISION,
+    default="tf32",
+    show_default=True,
+    help="How sessions multiply float32 matrices, unless they are told otherwise.",
+)
+@click.option(
+    "--shape",
+    "shapes",
+    multiple=True,
+    metavar="NAME=1x128",
+    callback=parse_shapes,
+    help="An input's shape to plan and count for. It stays dynamic. Repeat for more inputs.",
+)
+@click.option("--verify", is_flag=True, help="Then run the fused model and compare it with MODEL.")
+def optimize(
+    model: Path, output: Path | None, precision: str, shapes: dict[str, tuple[int, ...]], verify: bool
+) -> Status:
+    """Fuse MODEL, and write the fused model with a JSON report beside it.
+
+    Needs no GPU and no compiler, except for --verify.
+
+    \b
+    Example:
+      onnxfuse optimize model.onnx --shape input_ids=1x128 --verify
+    """
+    import onnxfuse
+    from onnxfuse._optimize import report_path
+
+    if model.is_dir():
+        raise InputError(f"{model} is a folder: name an .onnx file")
+    output = output or model.with_name(_stem(model) + ".fused.onnx")
+    with terminal.progress(f"Optimizing {model}"):
+        # A missing model is the better thing to complain of, and loading it will.
+        if model.exists():
+            _check_destinations(output, model)
+        result = onnxfuse.optimize(model, precision=precision, shapes=shapes or None)
+        with outputs.writing(output):
+            result.save(output)
+    terminal.show(*summary_text(result.report).splitlines(), f"Wrote {output} and {report_path(output)}")
+    if not verify:
+        return Status.FINE
+
+    from onnxfuse._cli.verification_text import verification_lines
+    from onnxfuse._verify.verify_model import verify_model
+
+    with terminal.progress(f"Verifying {output}"):
+        verification = verify_model(output, against=model, shapes=shapes)
+    terminal.show("", *verification_lines(verification))
+    return Status.FINE if verification.passed else Status.MISMATCH
+
+
+def _stem(model: Path) -> str:
+    return model.stem if model.suffix.lower() == ".onnx" else model.name
+
+
+def _check_destinations(output: Path, model: Path) -> None:
+    from onnxfuse._optimize import report_path
+
+    outputs.check_output(output, [model])
+    # Only a file that is already there can be one of the model's, and listing those means loading it.
+    existing = [path for path in (output, report_path(output)) if path.exists()]
+    inputs = list(outputs.files_of_model(model)) if existing else []
+    for path in existing:
+        outputs.check_output(path, inputs)
+        if outputs.is_stream(path):
+            raise InputError(f"cannot write {path}: it is not a regular file")

@@ -1,0 +1,53 @@
+"""Checking, before any work is done, that an output may be written; then writing it."""
+
+import contextlib
+import errno
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from onnxfuse._errors import InputError, OnnxfuseError
+from onnxfuse._files import write_whole
+
+_FAULTS_OF_THE_MACHINE = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EFBIG}
+
+
+def files_of_model(path: Path) -> Iterator[Path]:
+    """The model's file, then the files that hold its weights. Loads the model only if asked for those."""
+    yield path
+    from onnxfuse._graph.load import external_files, load_model
+
+    yield from external_files(load_model(path))
+
+
+def check_output(path: Path, inputs: Iterable[Path]) -> None:
+    with writing(path):
+        if path.is_dir():
+            raise InputError(f"cannot write {path}: it is a folder")
+        if not path.parent.is_dir():
+            raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+        if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
+            raise InputError(f"will not overwrite {path}: it is an input")
+
+
+def is_stream(path: Path) -> bool:
+    """Whether `path` is a device or a pipe, which must be written in place and never replaced."""
+    return path.exists() and not path.is_file()
+
+
+def write_output(path: Path, content: bytes) -> None:
+    with writing(path):
+        if is_stream(path):
+            with contextlib.suppress(BrokenPipeError):
+                path.write_bytes(content)
+        else:
+            write_whole(path.resolve(), content)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name `path`, and not some scratch file, in what goes wrong."""
+    try:
+        yield
+    except OSError as error:
+        kind = OnnxfuseError if error.errno in _FAULTS_OF_THE_MACHINE else InputError
+        raise kind(f"cannot write {path}: {error.strerror or error}") from error

@@ -1,0 +1,97 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from onnxfuse._errors import UnavailableError
+
+COMMANDS = ["optimize", "report", "verify"]
+
+
+def run_in_a_process(*arguments, **options):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+    return subprocess.run([sys.executable, "-m", "onnxfuse", *arguments], check=False, **options)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_an_example(cli, command):
+    outcome = cli(command, "--help")
+    assert outcome.status == 0
+    assert f"Example:\n    onnxfuse {command} " in outcome.stdout
+
+
+def test_help_and_version_import_nothing_heavy():
+    program = (
+        "import sys; from onnxfuse._cli import main; main(['--version']); main(['verify', '--help']);"
+        "print({'numpy', 'onnx', 'onnxruntime', 'cupy'} & sys.modules.keys())"
+    )
+    lines = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
+    assert lines[0].startswith("onnxfuse 0.")
+    assert lines[-1] == "set()"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["frobnicate"], "No such command"),
+        (["optimize"], "Missing argument"),
+        (["optimize", "m.onnx", "--precision", "int3"], "'fp32', 'tf32'"),
+        (["optimize", "m.onnx", "--shape", "x=1,2"], "input_ids=1x128"),
+        (["optimize", "m.onnx", "--shape", "x=1", "--shape", "x=2"], "twice"),
+        (["report"], "no *.report.json"),
+    ],
+)
+def test_bad_usage_gets_one_line(cli, arguments, words):
+    assert cli(*arguments).is_refusal(words)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("flaw", ["missing", "empty", "truncated", "text"])
+def test_an_unusable_file_gets_one_line_and_leaves_nothing(cli, write_model, command, flaw):
+    contents = {"empty": b"", "truncated": write_model().read_bytes()[:40], "text": b"<html></html>\n"}
+    if flaw in contents:
+        Path("bad.onnx").write_bytes(contents[flaw])
+    before = set(Path().iterdir())
+    assert cli(command, "bad.onnx").is_refusal("bad.onnx")
+    assert set(Path().iterdir()) == before
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "line"),
+    [
+        (UnavailableError("install\nthis"), 3, "error: install this\n"),
+        (KeyError("[red]\x1b"), 3, "error: unexpected KeyError: '[red]"),
+        (KeyboardInterrupt(), 130, "error: interrupted\n"),
+    ],
+)
+def test_a_fault_gets_one_line(cli, monkeypatch, error, status, line):
+    def fail(folder):
+        raise error
+
+    monkeypatch.setattr("onnxfuse._report.storage.newest_report", fail)
+    outcome = cli("report")
+    assert (outcome.status, outcome.stderr.count("\n")) == (status, 1)
+    assert outcome.stderr.startswith(line)
+
+
+def test_a_traceback_can_be_asked_for(cli, monkeypatch):
+    monkeypatch.setenv("ONNXFUSE_TRACEBACK", "1")
+    assert "Traceback" in cli("report").stderr
+
+
+def test_a_name_stays_text_on_a_terminal_that_cannot_show_it(cli):
+    finished = run_in_a_process("report", "[b]模\x1b.json", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert finished.returncode == 2
+    assert rb"[b]\u6a21\x1b.json" in finished.stderr
+
+
+@pytest.mark.parametrize(("arguments", "status"), [(["--help"], 0), (["verify", "model.onnx"], 1)])
+def test_a_closed_pipe_is_quiet_and_keeps_the_status(write_model, arguments, status):
+    write_model(x=[1], y=[5])
+    reader, writer = os.pipe()
+    os.close(reader)
+    finished = run_in_a_process(*arguments, stdout=writer)
+    os.close(writer)
+    assert (finished.returncode, finished.stderr) == (status, b"")

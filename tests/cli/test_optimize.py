@@ -1,0 +1,49 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+
+@pytest.mark.parametrize(
+    ("options", "written"),
+    [([], {"model.fused.onnx", "model.fused.report.json"}), (["-o", "x.onnx"], {"x.onnx", "x.report.json"})],
+)
+def test_the_model_and_its_report_are_written_and_named(cli, write_model, options, written):
+    outcome = cli("optimize", write_model(), *options)
+    assert (outcome.status, outcome.stderr) == (0, "")
+    assert {path.name for path in Path().iterdir()} == {"model.onnx", *written}
+    assert all(words in outcome.stdout for words in ["2 -> 1", *written])
+
+
+def test_options_reach_the_report_and_the_verification(cli, write_model):
+    outcome = cli("optimize", write_model(), "--shape", "x=77", "--precision", "fp32", "--verify")
+    assumed = json.loads(Path("model.fused.report.json").read_text())["assumptions"]
+    assert (assumed["shapes"], assumed["precision"]) == ({"x": [77]}, "fp32")
+    assert outcome.status == 0
+    assert "PASS model.fused.onnx" in outcome.stdout
+    assert "at fp32" in outcome.stdout
+    assert "(x=77): 1 launch, 0 fallback nodes" in outcome.stdout
+
+
+@pytest.mark.parametrize("command", ["optimize", "report"])
+@pytest.mark.parametrize(
+    ("output", "words"),
+    [
+        ("model.onnx", "input"),
+        ("link.onnx", "input"),
+        ("weights.bin", "input"),
+        (".", "folder"),
+        ("absent/x.onnx", "no folder"),
+    ],
+)
+def test_a_bad_destination_changes_nothing(cli, write_model, command, output, words):
+    model = onnx.load(write_model(body="y = Add(x, w)"))
+    model.graph.initializer.append(numpy_helper.from_array(np.ones(1, np.float32), "w"))
+    onnx.save(model, "model.onnx", save_as_external_data=True, location="weights.bin", size_threshold=0)
+    Path("link.onnx").symlink_to("model.onnx")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    assert cli(command, "model.onnx", "-o", output).is_refusal(words)
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before

@@ -1,0 +1,40 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from onnxfuse._toolchain import nvrtc
+
+
+@pytest.mark.parametrize("source", [[], ["model.fused.report.json"], ["model.fused.onnx"], ["model.onnx"]])
+def test_every_kind_of_source_tells_the_same_story(cli, write_model, source):
+    cli("optimize", write_model())
+    saved = json.loads(Path("model.fused.report.json").read_text())
+    assert json.loads(cli("report", *source, "--format", "json").stdout)["summary"] == saved["summary"]
+    assert "Add, Relu" in cli("report", *source).stdout
+
+
+def test_a_dry_run_writes_only_what_it_is_asked_to(cli, write_model):
+    outcome = cli("report", write_model(), "-o", "report.txt", "--arch", "sm_90")
+    assert (outcome.status, outcome.stdout) == (0, "")
+    assert {path.name for path in Path().iterdir()} == {"model.onnx", "report.txt"}
+    assert "sm_90" in Path("report.txt").read_text()
+
+
+@pytest.mark.parametrize("source", ["model.fused.onnx", "model.fused.report.json"])
+def test_kernels_are_written_as_files_that_compile_alone(cli, write_model, source):
+    cli("optimize", write_model())
+    report = json.loads(cli("report", source, "--kernels", "out/kernels", "--format", "json").stdout)
+    (kernel,) = Path("out/kernels").iterdir()
+    assert [kernel.name] == [f"{name}.cu" for name in report["fused_ops"][0]["kernels"]]
+    assert nvrtc.compile_cuda(kernel.read_text(), "sm_80").cubin_path.stat().st_size > 0
+
+
+def test_a_report_without_its_model_cannot_give_kernels(cli, write_model):
+    cli("optimize", write_model())
+    Path("model.fused.onnx").unlink()
+    assert cli("report", "model.fused.report.json", "--kernels", "out").is_refusal("need a model")
+
+
+def test_an_unknown_architecture_is_answered_with_the_known_ones(cli, write_model):
+    assert cli("report", write_model(), "--arch", "sm_1").is_refusal("sm_80")
