@@ -1,0 +1,57 @@
+"""The PyTorch side: its fastest layouts and flags, replayed from a CUDA graph as ours is."""
+
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from kernel_check.cases import Case
+from kernel_check.workloads import Feeds, Tensors
+
+_REPLAYS = 30
+
+
+def to_tensors(weights: Feeds, feeds: Feeds, device: str) -> Tensors:
+    tensors = {name: torch.from_numpy(values).to(device) for name, values in (weights | feeds).items()}
+    for name, weight in weights.items():
+        if weight.ndim == 4:
+            tensors[name] = tensors[name].contiguous(memory_format=torch.channels_last)
+        elif weight.ndim == 2 and not name.startswith(("embeddings", "pooler", "classifier")):
+            # MatMul's weight is the transpose of the one that torch.nn.Linear keeps.
+            tensors[name] = tensors[name].t().contiguous().t()
+    return tensors
+
+
+def run_and_time(case: Case, weights: Feeds, feeds: Feeds) -> tuple[list[np.ndarray], float]:
+    """The outputs, and the median microseconds of one replay."""
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = case.arithmetic != "fp32"
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    torch.backends.cudnn.benchmark = True
+    tensors = to_tensors(weights, feeds, "cuda")
+    with torch.no_grad():
+        graph, outputs = _capture(lambda: case.workload.eager(torch, tensors))
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_REPLAYS)]
+    graph.replay()
+    for start, end in events:
+        start.record()
+        graph.replay()
+        end.record()
+    torch.cuda.synchronize()
+    microseconds = 1000 * statistics.median(start.elapsed_time(end) for start, end in events)
+    return [output.cpu().numpy() for output in outputs], microseconds
+
+
+def _capture(run: Callable[[], list[Any]]) -> tuple[Any, list[Any]]:
+    # cuDNN picks its algorithms and cuBLAS makes its handle on first use, which a capture forbids.
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            run()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        outputs = run()
+    return graph, outputs

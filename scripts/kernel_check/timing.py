@@ -1,0 +1,27 @@
+"""Time one case beside PyTorch, with nothing else on the GPU."""
+
+import traceback
+
+from kernel_check import eager
+from kernel_check.cases import Case
+from kernel_check.results import Result, relative_error
+from onnxfuse import InferenceSession
+
+# Loose: it only has to show that both sides were timed on the same computation.
+_MOST_DISAGREEMENT = 3e-2
+
+
+def add_timings(case: Case, results: list[Result]) -> None:
+    try:
+        graph, all_feeds = case.build()
+        session = InferenceSession(graph.model(), device="cuda", precision=case.precision)
+        for result, (_, feeds) in zip(results, case.runs(all_feeds), strict=True):
+            ours = session.run(None, feeds)
+            result.microseconds = session._time(feeds)
+            theirs, result.torch_microseconds = eager.run_and_time(case, graph.weights, feeds)
+            result.profile = session._profile(feeds)
+            if (error := relative_error(theirs, ours)) > _MOST_DISAGREEMENT:
+                result.problems.append(f"PyTorch's outputs differ from ours by {error:.1e} of the largest")
+    except Exception as error:
+        traceback.print_exc(limit=-4)
+        results[-1].problems.append(f"while timing, {type(error).__name__}: {error}")

@@ -1,0 +1,122 @@
+"""Optimize and run the models that zoo.py built, and print one row of figures for each.
+
+    python scripts/zoo_check.py ZOO_DIR [NAME...] [--device cuda|emulator|cpu]
+
+Errors are the worst output's largest error over its largest golden value. The warm run is a
+repeat at tf32, with its copies. The status is 1 if a model cannot be run, or if its fused file
+fails the checker or stock ONNX Runtime.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import numpy as np
+import onnx
+from onnxfuse._runtime.devices import cuda_available
+
+import onnxfuse
+from onnxfuse._graph.onnx_runtime import open_session
+from onnxfuse._verify.comparison import compare
+from onnxfuse._verify.golden_data import read_values
+from onnxfuse._verify.reference import input_signature, signature
+from onnxfuse._verify.tolerance import Tolerance
+
+COLUMNS = (
+    "optimize s",
+    "launches",
+    "fallbacks",
+    "attention",
+    "fp32 error",
+    "tf32 error",
+    "warm run s",
+    "checker",
+    "stock ORT",
+)
+
+
+def measure(folder: Path, device: str, fused: Path, row: dict[str, str]) -> None:
+    """Fill `row` step by step, so that a failure keeps the figures before it."""
+    start = time.perf_counter()
+    result = onnxfuse.optimize(folder / "model.onnx")
+    result.save(fused)
+    row["optimize s"] = f"{time.perf_counter() - start:.1f}"
+    row["attention"] = str(result.report["summary"]["fusions"].get("attention", 0))
+    del result
+
+    try:
+        onnx.checker.check_model(fused, full_check=True)
+        row["checker"] = "ok"
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        print(f"{folder.name}: {error}", file=sys.stderr)
+        row["checker"] = "FAIL"
+
+    stock = open_session(fused, optimize=False)
+    feeds = read_values(folder / "test_data_set_0", "input", input_signature(stock))
+    golden = read_values(folder / "test_data_set_0", "output", signature(stock.get_outputs()))
+    pairs = zip(golden, stock.run(list(golden), feeds), strict=True)
+    differs = any(
+        each.mismatch for name, got in pairs for each in compare(name, got, golden[name], Tolerance())
+    )
+    row["stock ORT"] = "FAIL" if differs else "ok"
+    del stock
+
+    for precision in ("fp32", "tf32"):
+        session = onnxfuse.InferenceSession(fused, device=device, precision=precision)
+        row[f"{precision} error"] = f"{largest_error(session.run(list(golden), feeds), golden):.1e}"
+        row["launches"], row["fallbacks"] = str(session.stats.launches), str(session.stats.fallback_nodes)
+    if device == "cuda":
+        session.run(None, feeds)  # The second run captures the CUDA graph.
+    start = time.perf_counter()
+    session.run(None, feeds)
+    row["warm run s"] = f"{time.perf_counter() - start:.3g}"
+
+
+def largest_error(outputs: list[Any], golden: dict[str, Any]) -> float:
+    errors = [
+        np.abs(ours.astype(np.float64) - expected).max() / np.abs(expected).max()
+        if ours.shape == expected.shape
+        else np.inf
+        for ours, expected in zip(outputs, golden.values(), strict=True)
+    ]
+    return float(np.max(errors))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("zoo", type=Path, metavar="ZOO_DIR")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="default: every model in ZOO_DIR")
+    parser.add_argument("--device", choices=["cuda", "emulator", "cpu"], help="default: cuda, else emulator")
+    arguments = parser.parse_args()
+    present = sorted(path.parent.name for path in arguments.zoo.glob("*/model.onnx"))
+    if not present:
+        parser.error(f"{arguments.zoo} holds no models: run zoo.py first")
+    if missing := [name for name in arguments.names if name not in present]:
+        parser.error(f"{arguments.zoo} has no model named {', '.join(missing)}")
+    device = arguments.device or ("cuda" if cuda_available() else "emulator")
+
+    width = max(map(len, [*present, f"on {device}"]))
+    print(f"on {device}".ljust(width), *COLUMNS, sep="  ", flush=True)
+    failed = False
+    for name in arguments.names or present:
+        row: dict[str, str] = {}
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                measure(arguments.zoo / name, device, Path(scratch, "fused.onnx"), row)
+            except Exception:
+                traceback.print_exc()
+        failed |= len(row) < len(COLUMNS) or "FAIL" in row.values()
+        cells = (row.get(column, "-").rjust(len(column)) for column in COLUMNS)
+        print(name.ljust(width), *cells, sep="  ", flush=True)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

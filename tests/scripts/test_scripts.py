@@ -1,0 +1,70 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+ROOT = Path(__file__).parents[2]
+
+
+def run_script(name, *arguments):
+    command = [sys.executable, ROOT / "scripts" / name, *arguments]
+    finished = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    return finished.stdout
+
+
+def test_the_committed_models_are_the_ones_that_the_script_makes(tmp_path):
+    run_script("make_models.py", tmp_path)
+    made = [path.relative_to(tmp_path) for path in tmp_path.rglob("*.*")]
+    assert {path.parts[0] for path in made} == {"cnn", "encoder", "decoder"}
+    for path in made:
+        pair = tmp_path / path, ROOT / "models" / path
+        if path.suffix == ".onnx":
+            assert len({tuple(node.name for node in onnx.load(file).graph.node) for file in pair}) == 1
+        else:
+            # ONNX Runtime's last bits depend on the processor.
+            values = [numpy_helper.to_array(onnx.load_tensor(file)) for file in pair]
+            np.testing.assert_allclose(*values, rtol=1e-4, atol=1e-4, strict=True)
+    assert (
+        sum(path.stat().st_size for path in (ROOT / "models").rglob("*.*") if ".fused" not in path.name) < 5e6
+    )
+
+
+def test_gpu_check_passes_on_the_emulator(tmp_path):
+    run_script("gpu_check.py", "--device", "emulator", "--json", tmp_path / "figures.json")
+    results = json.loads((tmp_path / "figures.json").read_text())["results"]
+    assert {"matmul", "conv", "attention", "bert-base", "resnet-50"} < {
+        row["name"].split()[0] for row in results
+    }
+    assert all(row["launches"] and not row["problems"] and row["microseconds"] is None for row in results)
+
+
+def test_zoo_check_fills_its_row():
+    _, row = run_script("zoo_check.py", ROOT / "models", "encoder", "--device", "emulator").splitlines()
+    name, _, _, fallbacks, attention, fp32_error, _, _, checker, stock = row.split()
+    assert (name, fallbacks, attention, checker, stock) == ("encoder", "0", "2", "ok", "ok")
+    assert float(fp32_error) < 2e-5
+
+
+def test_a_case_that_raises_or_dies_does_not_stop_the_others():
+    program = """
+import os
+from kernel_check.cases import all_cases
+from kernel_check.isolation import check_each
+from kernel_check.results import Result, table
+
+cases = all_cases(small=True)[:4]
+def check(case):
+    if case is cases[0]:
+        os._exit(9)
+    if case is cases[1]:
+        raise RuntimeError("illegal address")
+    return [Result(case.name)]
+print(table([result for _, found in check_each(cases, check) for result in found], timed=False))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT / "scripts", text=True)
+    assert all(words in printed for words in ("status 9", "RuntimeError: illegal address", "2 of 4 passed"))
