@@ -1,0 +1,84 @@
+"""Every model in models/, on our kernels and, as a fused file, in stock ONNX Runtime."""
+
+import dataclasses
+import functools
+from pathlib import Path
+
+import onnx
+import pytest
+
+import onnxfuse
+from onnxfuse._graph.onnx_runtime import open_session, run_session
+from onnxfuse._verify import golden_data
+from onnxfuse._verify.comparison import compare
+from onnxfuse._verify.reference import input_signature, signature
+from onnxfuse._verify.verify_model import verify_model
+
+FOLDERS = sorted(path.parent for path in (Path(__file__).parents[2] / "models").rglob("model.onnx"))
+FALLBACK_NODES = {"if_captures_intermediate": 1, "random_twins": 2, "fusion_cycle": 1}
+PRODUCTS = {"Attention", "Conv", "ConvTranspose", "Gemm", "MatMul"}
+
+
+def has_a_product(folder):
+    model = onnx.load(folder / "model.onnx")
+    return any(node.op_type in PRODUCTS for body in (model.graph, *model.functions) for node in body.node)
+
+
+def for_each(folders):
+    return pytest.mark.parametrize("folder", folders, ids=lambda folder: folder.name)
+
+
+@pytest.fixture(scope="module")
+def fused(tmp_path_factory):
+    @functools.cache
+    def fuse(folder):
+        path = tmp_path_factory.mktemp(folder.name) / "fused.onnx"
+        onnxfuse.optimize(folder / "model.onnx").save(path)
+        return path
+
+    return fuse
+
+
+def assert_gives_golden_outputs(session, run, folder):
+    """With rtol and atol alone: these models are too small to need the allowance for scale."""
+    data_sets = golden_data.data_sets_named(folder)
+    for data_set in data_sets:
+        tolerance = dataclasses.replace(golden_data.read_tolerance(data_set), is_stated=True)
+        outputs = signature(session.get_outputs())
+        golden = golden_data.read_values(data_set, "output", outputs)
+        values = run(golden_data.read_values(data_set, "input", input_signature(session)))
+        for name, value in zip(outputs, values, strict=True):
+            (comparison,) = compare(name, value, golden[name], tolerance)
+            assert comparison.mismatch is None, f"{data_set.name}, {name}"
+
+
+def test_the_models_are_found():
+    assert {"cnn", "encoder", "decoder", *FALLBACK_NODES} < {folder.name for folder in FOLDERS}
+
+
+@for_each(FOLDERS)
+def test_at_fp32(folder, fused, device):
+    session = onnxfuse.InferenceSession(fused(folder), device=device, precision="fp32")
+
+    def run(feeds):
+        outputs = session.run(None, feeds)
+        assert session.stats.fallback_nodes == FALLBACK_NODES.get(folder.name, 0)
+        return outputs
+
+    assert_gives_golden_outputs(session, run, folder)
+    assert session.stats.kernels > 0
+
+
+@for_each(list(filter(has_a_product, FOLDERS)))
+def test_at_tf32(folder, fused, device):
+    verification = verify_model(fused(folder), data=folder, device=device, precision="tf32")
+    assert [each for each in verification.comparisons if each.mismatch] == []
+    assert verification.passed
+    assert {run.fallback_nodes for run in verification.runs} == {FALLBACK_NODES.get(folder.name, 0)}
+
+
+@for_each(FOLDERS)
+def test_the_fused_file_is_ordinary_onnx(folder, fused):
+    onnx.checker.check_model(fused(folder), full_check=True)
+    session = open_session(fused(folder), optimize=False)
+    assert_gives_golden_outputs(session, functools.partial(run_session, session, None), folder)

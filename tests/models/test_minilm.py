@@ -1,0 +1,82 @@
+"""A trained sentence encoder, exactly as its publisher exported it."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxfuse
+from onnxfuse._graph.onnx_runtime import open_session
+
+pytestmark = pytest.mark.download
+
+ASSUMED_SHAPE = (2, 128)
+INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+# The batch and length, and the part of the last row that is padding.
+SAMPLES = {
+    "right padding": (ASSUMED_SHAPE, slice(17, None)),
+    "left padding": (ASSUMED_SHAPE, slice(None, 75)),
+    "batch 3, length 37": ((3, 37), slice(30, None)),
+}
+
+
+@pytest.fixture(scope="module")
+def original():
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    except Exception as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"MiniLM cannot be downloaded: {error}")
+
+
+@pytest.fixture(scope="module")
+def result(original):
+    return onnxfuse.optimize(original, shapes=dict.fromkeys(INPUTS, ASSUMED_SHAPE))
+
+
+@pytest.fixture(scope="module")
+def samples(original):
+    """The feeds and the expected output of each sample."""
+    reference = open_session(original, optimize=False)
+    random = np.random.default_rng(0)
+    made = {}
+    for name, (shape, padding) in SAMPLES.items():
+        mask = np.ones(shape, np.int64)
+        mask[-1, padding] = 0
+        values = random.integers(1000, 30000, shape) * mask, mask, random.integers(2, size=shape)
+        feeds = dict(zip(INPUTS, values, strict=True))
+        made[name] = feeds, reference.run(None, feeds)[0]
+    return made
+
+
+def share_of_largest(ours, expected):
+    assert (ours.shape, ours.dtype) == (expected.shape, expected.dtype)
+    return np.abs(ours - expected).max() / np.abs(expected).max()
+
+
+def test_every_attention_block_is_fused_and_nothing_falls_back(result):
+    summary = result.report["summary"]
+    assert (summary["fusions"]["attention"], summary["fallback_nodes"]) == (6, 0)
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("fp32", 2e-4), ("tf32", 3e-3)])
+def test_it_matches_onnx_runtime_in_few_launches(result, samples, device, precision, limit):
+    session = onnxfuse.InferenceSession(result.model, device=device, precision=precision)
+    for name, (feeds, expected) in samples.items():
+        assert share_of_largest(session.run(None, feeds)[0], expected) < limit, name
+        assert session.stats.fallback_nodes == 0
+        assert session.stats.launches <= 60
+        if precision == result.report["assumptions"]["precision"] and expected.shape[:2] == ASSUMED_SHAPE:
+            assert session.stats.launches == result.report["summary"]["kernels_after"]
+
+
+def test_the_fused_file_is_ordinary_onnx(result, samples):
+    onnx.checker.check_model(result.model, full_check=True)
+    session = open_session(result.model, optimize=True)
+    for name, (feeds, expected) in samples.items():
+        assert share_of_largest(session.run(None, feeds)[0], expected) < 2e-5, name
