@@ -1,0 +1,120 @@
+/* Turns one lane's address into host memory, making every check on the way. */
+#pragma once
+
+#include "lanes.h"
+#include "ordering.h"
+
+typedef enum { READ, WRITE, UPDATE } Intent;
+
+/* What all the lanes of an instruction have in common. */
+typedef struct {
+    Intent intent;
+    u32 mode;
+    u32 size, alignment;
+    Stamp flags; /* Added to each lane's stamp. */
+} Request;
+
+static const char *const VERBS[] = {"reads", "writes", "updates"};
+
+INLINE void check_place(Warp *warp, int lane, Request request, u64 address, s64 offset, u64 limit,
+                        const char *name) {
+    if (UNLIKELY((u64)offset > limit || request.size > limit - offset))
+        report(warp, lane, "out-of-bounds", "%s %u bytes at offset %lld of %s, which has %llu bytes",
+               VERBS[request.intent], request.size, (long long)offset, name, (unsigned long long)limit);
+    if (UNLIKELY(address & (request.alignment - 1)))
+        report(warp, lane, "misaligned", "%s offset %lld of %s, whose address is not a multiple of %u",
+               VERBS[request.intent], (long long)offset, name, request.alignment);
+}
+
+INLINE void record(Access access, Request request, Shadow *shadow, u64 position, u32 shift, uint8_t *place,
+                   const void *value) {
+    size_t first = position >> shift, count = ((position + request.size - 1) >> shift) - first + 1;
+    if (request.intent == READ) {
+        record_read(access, shadow, first, count);
+        return;
+    }
+    if (request.intent == UPDATE)
+        for (size_t i = 0; i < count; i++) check_read(&access, shadow, first + i);
+    record_write(access, shadow, first, count, shift, place, value);
+}
+
+INLINE void check_written(Warp *warp, int lane, const Window *window, u64 offset, u32 size) {
+    u64 bit = window->first_bit + offset, bits;
+    memcpy(&bits, window->written + bit / 8, sizeof bits);
+    u64 unwritten = ~(bits >> bit % 8) & (((u64)1 << size) - 1);
+    if (UNLIKELY(unwritten))
+        report(warp, lane, "uninitialized", "reads byte %llu of %s, which nothing has written",
+               (unsigned long long)offset + __builtin_ctzll(unwritten), window->name);
+}
+
+/* Stores are aligned to their size, so their bits lie within one byte or fill whole ones. */
+INLINE void mark_written(const Window *window, u64 offset, u32 size) {
+    u64 bit = window->first_bit + offset;
+    if (size < 8)
+        window->written[bit / 8] |= ((1u << size) - 1) << bit % 8;
+    else
+        memset(window->written + bit / 8, 0xff, size / 8);
+}
+
+/* `value` is what a WRITE is about to store. */
+INLINE uint8_t *reach_global(Warp *warp, int lane, Request request, u64 address, const void *value) {
+    const Launch *launch = warp->block->launch;
+    u64 number = (address >> WINDOW_SHIFT) - 1;
+    if (UNLIKELY(number >= launch->window_count))
+        report(warp, lane, "out-of-bounds", "%s address 0x%llx, which is in no tensor", VERBS[request.intent],
+               (unsigned long long)address);
+    const Window *window = &launch->windows[number];
+    u64 offset = address - window->base;
+    check_place(warp, lane, request, address, offset, window->size, window->name);
+    if (UNLIKELY(request.intent != READ && !window->writable))
+        report(warp, lane, "read-only", "%s offset %llu of %s, which is read-only", VERBS[request.intent],
+               (unsigned long long)offset, window->name);
+    uint8_t *place = window->data + offset;
+    if (window->written) {
+        if (request.intent == WRITE)
+            mark_written(window, offset, request.size);
+        else
+            check_written(warp, lane, window, offset, request.size);
+    }
+    if (window->shadow) {
+        Access access = {warp, lane, stamp_of(warp, lane, request.mode), request.mode, false, window->name, offset};
+        u64 position = window->shadow_offset + offset;
+        u32 shift = launch->global_granule_shift;
+        bool synchronizes = request.mode & ACCESS_STRONG && !(request.mode & ACCESS_BLOCK_SCOPE);
+        if (synchronizes && request.intent != WRITE && !(request.mode & ACCESS_DISCARDED) &&
+            window->shadow->writer[position >> shift] & STAMP_STRONG)
+            acquire(warp, lane, place);
+        record(access, request, window->shadow, position, shift, place, value);
+        if (synchronizes && request.intent != READ) release(warp, lane, place);
+    }
+    return place;
+}
+
+INLINE u32 shared_position(u32 address) { return address & ((1u << SHARED_TAG_SHIFT) - 1); }
+
+INLINE uint8_t *reach_shared(Warp *warp, int lane, Request request, u32 address, const void *value) {
+    Block *block = warp->block;
+    const Launch *launch = block->launch;
+    /* The nearest tag, so that a small negative offset is still blamed on its own variable. */
+    u32 number = ((address + (1u << (SHARED_TAG_SHIFT - 1))) >> SHARED_TAG_SHIFT) - 1;
+    if (UNLIKELY(number >= launch->shared_variable_count))
+        report(warp, lane, "out-of-bounds", "%s shared address 0x%x, which is in no variable",
+               VERBS[request.intent], address);
+    const SharedVariable *variable = &launch->shared_variables[number];
+    s32 offset = address - ((number + 1) << SHARED_TAG_SHIFT) - variable->start;
+    check_place(warp, lane, request, address, offset, variable->size, variable->name);
+    uint8_t *place = block->shared + shared_position(address);
+    if (launch->checks) {
+        Stamp stamp = stamp_of(warp, request.flags & STAMP_WHOLE_WARP ? 0 : lane, request.mode) | request.flags;
+        Access access = {warp, lane, stamp, request.mode, true, variable->name, offset};
+        record(access, request, &block->shared_shadow, shared_position(address), launch->shared_granule_shift,
+               place, value);
+    }
+    return place;
+}
+
+INLINE uint8_t *reach_local(Warp *warp, int lane, Request request, u32 address) {
+    u32 frame = warp->block->launch->local_bytes;
+    check_place(warp, lane, request, address, (s32)address, frame, "local memory");
+    return warp->local + (size_t)lane * frame + address;
+}
