@@ -83,7 +83,7 @@ def _predicted_size(
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         return None
 
-    # What these select depends on the data, but is never more than their first input holds.
+    # What these select depends on the data, but is never more than their largest input holds.
     selects = is_op(node, "NonZero", "Unique", "Compress", "NonMaxSuppression")
     most = max(known[value].size for value in reads(node)) if selects else None
     total = 0

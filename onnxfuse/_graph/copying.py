@@ -108,7 +108,8 @@ def describe_like(value: ir.Value, example: ir.Value) -> None:
     """Give `value` all that a file records about `example`, its name included."""
     value.name = example.name
     value.type = copy.copy(example.type)
-    value.shape = None if example.shape is None else example.shape.copy()
+    # A file cannot hold a shape without a type.
+    value.shape = None if example.shape is None or example.type is None else example.shape.copy()
     value.doc_string = example.doc_string
     value.metadata_props.update(example.metadata_props)
 

@@ -6,9 +6,11 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from onnxfuse._errors import InputError
 from onnxfuse._graph.copying import copy_model
 from onnxfuse._graph.external_data import DataFiles
 from onnxfuse._graph.tensors import all_tensors, labelled_like, raw_bytes, replace_tensors, size_of
+from onnxfuse._graph.wire import field_header
 
 Piece = bytes | ir.TensorProtocol
 
@@ -25,7 +27,7 @@ def fits_in_one_file(model: ir.Model) -> bool:
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     """The model as a self-contained message, with every weight inline."""
-    return ir.serde.serialize_model(_writable_copy(model))
+    return _serialize(_writable_copy(model))
 
 
 def encode_inline(model: ir.Model) -> list[Piece]:
@@ -37,7 +39,7 @@ def encode_inline(model: ir.Model) -> list[Piece]:
         if tensor is not None and tensor.dtype != ir.DataType.STRING:
             weights[name] = tensor
             value.const_value = _reference(tensor, "", 0)
-    proto = ir.serde.serialize_model(model)
+    proto = _serialize(model)
 
     initializers: list[list[Piece]] = []
     for header in proto.graph.initializer:
@@ -66,7 +68,7 @@ def encode_external(model: ir.Model, location: str) -> tuple[list[Piece], list[P
 
     model = _writable_copy(model)
     replace_tensors(model, move_out)
-    return [ir.serde.serialize_model(model).SerializeToString(deterministic=True)], data
+    return [_serialize(model).SerializeToString(deterministic=True)], data
 
 
 def contents(pieces: Iterable[Piece]) -> Iterator[bytes | memoryview]:
@@ -78,6 +80,22 @@ def _writable_copy(model: ir.Model) -> ir.Model:
     replace_tensors(copied, lambda each: files.map(each) if isinstance(each, ir.ExternalTensor) else each)
     copied.graph.name = copied.graph.name or "main"
     return copied
+
+
+def _serialize(model: ir.Model) -> onnx.ModelProto:
+    try:
+        return ir.serde.serialize_model(model)
+    except (ir.serde.SerdeError, UnicodeError) as error:
+        if isinstance(first_cause(error), UnicodeError):
+            raise InputError("cannot write the model: its metadata has text that is not UTF-8") from error
+        raise
+
+
+def first_cause(error: BaseException) -> BaseException:
+    """onnx-ir wraps an error once for each level of the model that it passes."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return error
 
 
 def _reference(tensor: ir.TensorProtocol, location: str, offset: int) -> ir.TensorProtocol:
@@ -100,13 +118,5 @@ def _with_field(message: Any, name: str, entries: list[list[Piece]]) -> list[Pie
     pieces: list[Piece] = [whole[:split]]
     for entry in entries:
         length = sum(len(piece) if isinstance(piece, bytes) else size_of(piece) for piece in entry)
-        pieces += [_varint(number << 3 | 2) + _varint(length), *entry]
+        pieces += [field_header(number, length), *entry]
     return [*pieces, whole[split:]]
-
-
-def _varint(number: int) -> bytes:
-    encoded = bytearray()
-    while number >= 0x80:
-        encoded.append(number & 0x7F | 0x80)
-        number >>= 7
-    return bytes([*encoded, number])

@@ -52,7 +52,7 @@ def _absorb_pad(convolution: ir.Node) -> ir.Node | None:
 
 
 def _fills_with_zeros(pad: ir.Node) -> bool:
-    if pad.attributes.get_string("mode", "constant") != "constant" or pad.attributes.get_float("value", 0.0):
+    if pad.attributes.get_string("mode", "constant") != "constant" or pad.attributes.get_float("value"):
         return False
     fill = optional_input(pad, 2)
     if fill is None:

@@ -16,9 +16,10 @@ from onnxfuse._errors import InputError
 from onnxfuse._graph.copying import copy_model
 from onnxfuse._graph.densify import densified
 from onnxfuse._graph.edges import nested_graphs, root_graphs
+from onnxfuse._graph.encode import first_cause
 from onnxfuse._graph.external_data import FILES_KEY, DataFiles, external_files
 from onnxfuse._graph.names import make_names_unique
-from onnxfuse._graph.read_file import parse_bytes, read_file
+from onnxfuse._graph.read_file import Parsed, parse_bytes, read_file
 from onnxfuse._graph.tensors import labelled_like, replace_tensors, unpacked
 from onnxfuse._graph.validate import sort_nodes, validate
 
@@ -29,7 +30,7 @@ def load_model(source: Any) -> ir.Model:
     """Load a path, bytes, a ModelProto, an `ir.Model` or a graphsurgeon Graph, and leave it unchanged."""
     path = Path(os.fsdecode(source)) if isinstance(source, str | os.PathLike) else None
     try:
-        model = copy_model(source) if isinstance(source, ir.Model) else _deserialize(_proto_of(source, path))
+        model = copy_model(source) if isinstance(source, ir.Model) else _deserialize(*_parse(source, path))
         data_files = DataFiles(path)
         replace_tensors(model, lambda tensor: _own(tensor, data_files))
         model.meta[FILES_KEY] = frozenset(external_files(model))
@@ -46,26 +47,26 @@ def load_model(source: Any) -> ir.Model:
     return model
 
 
-def _proto_of(source: Any, path: Path | None) -> onnx.ModelProto:
+def _parse(source: Any, path: Path | None) -> Parsed:
     if path is not None:
         return read_file(path)
     if isinstance(source, bytes | bytearray | memoryview):
-        return parse_bytes(bytes(source))
+        return parse_bytes(memoryview(source).cast("B"))
     if isinstance(source, onnx.ModelProto):
-        return source
+        return source, {}
     # Whoever holds such a graph has imported the package already.
     graphsurgeon = sys.modules.get("onnx_graphsurgeon")
     if graphsurgeon is not None and isinstance(source, graphsurgeon.Graph):
         try:
-            return graphsurgeon.export_onnx(source.copy(), do_type_check=False)
+            return graphsurgeon.export_onnx(source.copy(), do_type_check=False), {}
         except Exception as error:
-            raise InputError(f"graphsurgeon cannot export it: {_first_cause(error)}") from error
+            raise InputError(f"graphsurgeon cannot export it: {_summary(error)}") from error
     raise InputError(
         f"expected a path, bytes, a ModelProto, an ir.Model or a gs.Graph, not {type(source).__name__}"
     )
 
 
-def _deserialize(proto: onnx.ModelProto) -> ir.Model:
+def _deserialize(proto: onnx.ModelProto, weights: dict[str, memoryview]) -> ir.Model:
     if not proto.HasField("graph"):
         raise InputError("it has no graph")
     proto = densified(proto)
@@ -76,9 +77,13 @@ def _deserialize(proto: onnx.ModelProto) -> ir.Model:
                 raise InputError(f"it has {count} {kind}s named {name!r}")
     try:
         with _silenced("onnx_ir.serde"):
-            return ir.serde.deserialize_model(proto)
+            model = ir.serde.deserialize_model(proto)
     except Exception as error:
-        raise InputError(f"it is malformed or unsupported: {_first_cause(error)}") from error
+        raise InputError(f"it is malformed or unsupported: {_summary(error)}") from error
+    for name, value in model.graph.initializers.items():
+        if name in weights and isinstance(value.const_value, ir.serde.TensorProtoTensor):
+            value.const_value = unpacked(value.const_value, weights[name])
+    return model
 
 
 @contextlib.contextmanager
@@ -95,10 +100,9 @@ def _silenced(name: str) -> Iterator[None]:
         logging.getLogger(name).removeFilter(drop)
 
 
-def _first_cause(error: BaseException) -> str:
-    while error.__cause__ is not None:
-        error = error.__cause__
-    return str(error).partition("\n")[0].partition(". ")[0][:200] or type(error).__name__
+def _summary(error: BaseException) -> str:
+    cause = first_cause(error)
+    return str(cause).partition("\n")[0].partition(". ")[0][:200] or type(cause).__name__
 
 
 def _own(tensor: ir.TensorProtocol, data_files: DataFiles) -> ir.TensorProtocol:

@@ -32,12 +32,13 @@ def node_names(graph: ir.Graph) -> Names:
 
 
 def make_names_unique(graph: ir.Graph) -> None:
-    """Name every node, and rename repeats. The first holder, outermost first, keeps a name."""
+    """Name every node, and rename repeats. Inputs and outputs, then outer values, keep their names."""
     graphs = list(nested_graphs(graph))
     nodes = [node for inner in graphs for node in inner]
     _rename_repeats(nodes, [node.name or node.op_type for node in nodes])
+    ordered = [*graph.inputs, *graph.outputs, *(value for inner in graphs for value in defined_values(inner))]
     # An empty name marks an optional output that is left out.
-    values = [value for inner in graphs for value in defined_values(inner) if value.name != ""]
+    values = [value for value in dict.fromkeys(ordered) if value.name != ""]
     _rename_repeats(values, [value.name or "value" for value in values])
 
 

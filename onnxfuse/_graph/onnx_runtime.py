@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -79,9 +80,14 @@ def run_session(session: Any, output_names: Sequence[str] | None, feeds: Mapping
         fed = {name: _feedable(value) for name, value in feeds.items()}
         if not any(types.get(name) in _EXTENDED_TYPES for name in names):
             return list(session.run(names, fed))
+        # Only `run` gives sequences and maps, and only `run_with_ort_values` the extended types.
+        tensors = [name for name in names if types.get(name, "").startswith("tensor(")]
+        others = [name for name in names if name not in tensors]
+        results = dict(zip(others, session.run(others, fed), strict=True)) if others else {}
         wrap = _import_runtime().OrtValue.ortvalue_from_numpy
         fed = {name: wrap(value) if isinstance(value, np.ndarray) else value for name, value in fed.items()}
-        return [_to_array(value) for value in session.run_with_ort_values(names, fed)]
+        results.update(zip(tensors, map(_to_array, session.run_with_ort_values(tensors, fed)), strict=True))
+        return [results[name] for name in names]
     except MemoryError:
         raise
     except Exception as error:
@@ -90,10 +96,14 @@ def run_session(session: Any, output_names: Sequence[str] | None, feeds: Mapping
 
 def _import_runtime() -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    first = "onnxruntime" not in sys.modules
     try:
         import onnxruntime
     except ImportError as error:
         raise UnavailableError(f"ONNX Runtime cannot be imported ({error}); reinstall onnxfuse") from error
+    # The level is the whole process's, so a program that has its own use for ONNX Runtime keeps its choice.
+    if first:
+        onnxruntime.set_default_logger_severity(_FATAL_ONLY)
     return onnxruntime
 
 

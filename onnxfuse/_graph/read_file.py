@@ -1,5 +1,7 @@
 """Turn a file or its bytes into a ModelProto, or say what the file is instead."""
 
+import contextlib
+import mmap
 from pathlib import Path
 
 import onnx
@@ -7,40 +9,47 @@ from google.protobuf.message import DecodeError
 
 from onnxfuse._errors import InputError
 from onnxfuse._graph.external_data import LFS_POINTER
+from onnxfuse._graph.wire import split_weights
 
-_PROTOBUF_LIMIT = 2**31
+# A model, and by name the raw data that was left out of its initializers.
+Parsed = tuple[onnx.ModelProto, dict[str, memoryview]]
 
 
-def read_file(path: Path) -> onnx.ModelProto:
+def read_file(path: Path) -> Parsed:
+    if "\0" in str(path):
+        raise InputError("it is not a valid path")
     try:
         if path.is_dir():
             raise InputError("it is a folder, not an ONNX file")
+        if path.is_char_device() or path.is_block_device():
+            raise InputError("it is a device, not an ONNX file")
         with path.open("rb") as file:
-            if path.stat().st_size >= _PROTOBUF_LIMIT:
-                raise InputError(_recognize(file.read(512)) or "it is over 2 GB, which no ONNX file can be")
-            if path.is_char_device() or path.is_block_device():
-                raise InputError("it is a device, not an ONNX file")
-            return parse_bytes(file.read())
+            try:
+                content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            except (OSError, ValueError):
+                # Pipes, empty files and some network file systems cannot be mapped.
+                content = memoryview(file.read())
     except FileNotFoundError as error:
         raise InputError("no such file") from error
     except OSError as error:
         raise InputError(f"it cannot be read: {error.strerror}") from error
+    return parse_bytes(content)
 
 
-def parse_bytes(content: bytes) -> onnx.ModelProto:
-    if not content:
+def parse_bytes(content: memoryview) -> Parsed:
+    start = bytes(content[:512])
+    if not start:
         raise InputError("it is empty")
-    model = onnx.ModelProto()
-    try:
-        model.ParseFromString(content)
+    with contextlib.suppress(DecodeError):
+        structure, weights = split_weights(content)
+        model = onnx.ModelProto.FromString(structure)
         if model.HasField("graph"):
-            return model
-    except DecodeError:
-        pass
+            pairs = zip(model.graph.initializer, weights, strict=True)
+            return model, {tensor.name: data for tensor, data in pairs if data is not None}
     # Writers put the IR version first: field 1, a small number.
-    starts_well = content[0] == 0x08 and content[1:2] < b"\x40"
+    starts_well = start[0] == 0x08 and start[1:2] < b"\x40"
     fallback = "it is truncated or corrupt" if starts_well else "it is not an ONNX model"
-    raise InputError(_recognize(content[:512]) or fallback)
+    raise InputError(_recognize(start) or fallback)
 
 
 def _recognize(start: bytes) -> str | None:

@@ -48,11 +48,11 @@ def shared(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     return copy.copy(tensor)
 
 
-def unpacked(tensor: ir.serde.TensorProtoTensor) -> ir.TensorProtocol:
+def unpacked(tensor: ir.serde.TensorProtoTensor, raw_data: memoryview | None = None) -> ir.TensorProtocol:
     """Take a tensor out of its message, which would copy the elements on every read."""
     try:
-        dtype, shape = tensor.dtype, tensor.shape.numpy()
-        expected, content = size_of(tensor), tensor.tobytes()
+        dtype, shape, expected = tensor.dtype, tensor.shape.numpy(), size_of(tensor)
+        content = tensor.tobytes() if raw_data is None else raw_data
     except (ValueError, TypeError, AssertionError) as error:
         raise InputError(f"tensor {tensor.name!r} has an unknown type, or data of another type") from error
     if len(content) != expected or min(shape, default=0) < 0:

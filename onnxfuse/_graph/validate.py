@@ -6,6 +6,7 @@ Runtime adds to the default domain.
 
 import graphlib
 from collections.abc import Mapping
+from typing import SupportsInt, cast
 
 import onnx
 import onnx_ir as ir
@@ -24,6 +25,7 @@ def validate(model: ir.Model) -> None:
         if value.type is None:
             raise InputError(f"input {value.name!r} has no type")
     for root in root_graphs(model):
+        _check_text(root)
         _check_values(root, set())
         opsets = {**model.opset_imports, **root.opset_imports}
         for node in (node for graph in nested_graphs(root) for node in graph):
@@ -54,6 +56,20 @@ def _is_sorted(graph: ir.Graph) -> bool:
     return True
 
 
+def _check_text(root: ir.Graph) -> None:
+    """Protobuf hands over a string that is not UTF-8 as bytes, and refuses to write it back."""
+    texts: list[object] = [*root.opset_imports]
+    for graph in nested_graphs(root):
+        for node in graph:
+            texts += [node.name, node.domain, node.op_type, *node.attributes]
+        for value in defined_values(graph):
+            symbols = [size.value for size in value.shape or () if isinstance(size, ir.SymbolicDim)]
+            texts += [value.name, *symbols]
+    for text in texts:
+        if isinstance(text, bytes):
+            raise InputError(f"the name {text!r} is not UTF-8; the file may be corrupt")
+
+
 def _check_values(graph: ir.Graph, visible: set[ir.Value]) -> None:
     local = set(defined_values(graph))
     visible |= local
@@ -75,6 +91,9 @@ def _check_values(graph: ir.Graph, visible: set[ir.Value]) -> None:
 def _node_problem(node: ir.Node, model: ir.Model, opsets: Mapping[str, int], in_function: bool) -> str | None:
     if not in_function and any(attribute.is_ref() for attribute in node.attributes.values()):
         return "refers to a function's attribute outside any function"
+    for name, attribute in node.attributes.items():
+        if attribute.type == ir.AttributeType.UNDEFINED and not attribute.is_ref():
+            return f"has no type for the attribute {name!r}"
     if schema := schema_of(node, opsets):
         return _operand_problem(node, schema) or _attribute_problem(node, schema)
     if (function := model.functions.get(node.op_identifier())) is not None:
@@ -116,10 +135,10 @@ def _attribute_problem(node: ir.Node, schema: onnx.defs.OpSchema) -> str | None:
             # The standard lets private attributes through, and any on LayerNormalization.
             if not name.startswith("__") and not is_op(node, "LayerNormalization"):
                 return f"has an attribute {name!r}, which the op does not take at this opset"
-        elif not attribute.is_ref() and attribute.type.value != int(formals[name].type):
-            return (
-                f"has {attribute.type.name} for the attribute {name!r}, which takes {formals[name].type.name}"
-            )
+        elif not attribute.is_ref():
+            expected = ir.AttributeType(int(cast(SupportsInt, formals[name].type)))
+            if attribute.type != expected:
+                return f"has {attribute.type.name} for the attribute {name!r}, which takes {expected.name}"
     if is_op(node, "Constant") and not node.attributes:
         return "has no value"
     return None
