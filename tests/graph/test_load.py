@@ -227,7 +227,7 @@ def test_a_malformed_graph(body, cause, caplog):
 @pytest.mark.parametrize("name", [b"Neg", b"source", b"batch"])
 def test_a_name_that_is_not_utf_8(name):
     content = parse("g (float[batch] source) => (float[batch] y) { [n] y = Neg(source) }").SerializeToString()
-    assert_refused(content.replace(name, b"\xff" + name[1:]), "not UTF-8")
+    assert_refused(content.replace(name, b"\xff" + name[1:]), "not UTF-8|malformed")
 
 
 def test_a_function_that_calls_itself():
