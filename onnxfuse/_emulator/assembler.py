@@ -69,10 +69,12 @@ class Assembler:
         return pool[used]
 
     def source(self, text: str, type_name: str) -> int:
+        bits = TYPE_BITS[type_name]
+        if text[:1].isdigit() and bits > 1:
+            return self.storage.constant(literal_bits(text, type_name), bits)
         found = self.scope.find(text)
         if isinstance(found, Register):
             return _checked(found, text, type_name)
-        bits = TYPE_BITS[type_name]
         if bits == 1:
             if text[0] != "!":
                 return self.storage.constant(ALL_LANES if integer(text) else 0)

@@ -1,5 +1,6 @@
 """Split PTX text into functions, statements and declarations."""
 
+import functools
 import math
 import re
 import struct
@@ -157,6 +158,7 @@ def integer(text: str) -> int:
         raise UnsupportedError(f"{text} is not declared, or not emulated") from None
 
 
+@functools.lru_cache(maxsize=4096)
 def literal_bits(text: str, type_name: str) -> int:
     """The bits of a literal when it is used as `type_name`."""
     bits = TYPE_BITS[type_name]

@@ -27,7 +27,8 @@ def align(position: int, alignment: int) -> int:
     return -(-position // alignment) * alignment
 
 
-class Register(NamedTuple):
+@dataclass(slots=True)
+class Register:
     offset: int
     bits: int
 
@@ -149,10 +150,10 @@ class Scope:
         if found := self.placed.get(name):
             return found
         prefix = name.rstrip("0123456789")
-        if name in self._registers:
-            found = Register(self.storage.register(self._registers[name]), self._registers[name])
-        elif prefix != name and int(name[len(prefix) :]) < self._numbered.get(prefix, (0, 0))[1]:
-            bits = self._numbered[prefix][0]
+        bits, count = self._numbered.get(prefix, (0, 0))
+        if not (count and prefix != name and int(name[len(prefix) :]) < count):
+            bits = self._registers.get(name, 0)
+        if bits:
             found = Register(self.storage.register(bits), bits)
         elif name in self._variables:
             found = self.storage.place(self._variables[name])

@@ -5,12 +5,12 @@ __device__ unsigned swizzled(const float* tile, int row, int chunk) {
     return __cvta_generic_to_shared(tile + row * DEPTH + (chunk ^ (row & 7)) * 4);
 }
 
-__device__ void fetch(float* tile, const float* rows, int k, int K) {
+__device__ void fetch(float* tile, const float* rows, int start, int K) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
         int row = threadIdx.x / 8 + 16 * i, chunk = threadIdx.x % 8;
         asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(swizzled(tile, row, chunk)),
-                     "l"(rows + row * K + k + chunk * 4), "r"(k < K ? 16 : 0));
+                     "l"(rows + row * K + start + chunk * 4), "r"(start < K ? 16 : 0));
     }
 }
 
@@ -22,7 +22,7 @@ __device__ void load_rounded(unsigned (&fragment)[4], unsigned address) {
     for (unsigned& word : fragment) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
 }
 
-extern "C" __global__ void __launch_bounds__(128) matmul(const float* A, const float* B, float* C, int N, int K) {
+extern "C" __global__ void __launch_bounds__(128) k(const float* A, const float* B, float* C, int N, int K) {
     extern __shared__ float tiles[];
     int lane = threadIdx.x % 32, top = threadIdx.x / 64 * 32, left = threadIdx.x / 32 % 2 * 32;
     auto prefetch = [&](int step) {

@@ -77,7 +77,8 @@ INLINE uint8_t *reach_global(Warp *warp, int lane, Request request, u64 address,
             check_written(warp, lane, window, offset, request.size);
     }
     if (window->shadow) {
-        Access access = {warp, lane, stamp_of(warp, lane, request.mode), request.mode, false, window->name, offset};
+        Access access = {warp,         lane,  stamp_of(warp, lane, request.mode), request.mode, false,
+                         window->name, offset};
         u64 position = window->shadow_offset + offset;
         u32 shift = launch->global_granule_shift;
         bool synchronizes = request.mode & ACCESS_STRONG && !(request.mode & ACCESS_BLOCK_SCOPE);
@@ -105,7 +106,8 @@ INLINE uint8_t *reach_shared(Warp *warp, int lane, Request request, u32 address,
     check_place(warp, lane, request, address, offset, variable->size, variable->name);
     uint8_t *place = block->shared + shared_position(address);
     if (launch->checks) {
-        Stamp stamp = stamp_of(warp, request.flags & STAMP_WHOLE_WARP ? 0 : lane, request.mode) | request.flags;
+        Stamp stamp =
+            stamp_of(warp, request.flags & STAMP_WHOLE_WARP ? 0 : lane, request.mode) | request.flags;
         Access access = {warp, lane, stamp, request.mode, true, variable->name, offset};
         record(access, request, &block->shared_shadow, shared_position(address), launch->shared_granule_shift,
                place, value);

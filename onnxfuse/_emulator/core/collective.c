@@ -4,7 +4,8 @@
 
 /* Operands: the result, whether the source was in range, the value, the lane or distance, the limits. */
 HANDLER(shuffle) {
-    const u32 *values = OPERAND(2), *selectors = OPERAND(3), *limits = OPERAND(4), *members = OPERAND(MEMBERS);
+    const u32 *values = OPERAND(2), *selectors = OPERAND(3), *limits = OPERAND(4),
+              *members = OPERAND(MEMBERS);
     u32 result[LANES], mode = instruction->mode;
     Mask in_range = 0;
     EACH_LANE(lane) {
@@ -62,4 +63,6 @@ HANDLER(warp_barrier) {
     }
 }
 
-HANDLER(active_mask) { EACH_ACTIVE(lane, mask) OPERAND(0)[lane] = mask; }
+HANDLER(active_mask) {
+    EACH_ACTIVE(lane, mask) OPERAND(0)[lane] = mask;
+}

@@ -84,7 +84,8 @@ static u32 to_16_bits(f64 value, Type type, u32 mode) {
     int exponent = value == 0 ? least_exponent : MAX(ilogb(value), least_exponent);
     u32 significand = fabs(to_integral(ldexp(value, fraction_bits - exponent), rounding));
     u32 magnitude = ((exponent - least_exponent) << fraction_bits) + significand;
-    bool stays_finite = mode & KEEP_FINITE || rounding == ROUND_RZ || rounding == (sign ? ROUND_RP : ROUND_RM);
+    bool stays_finite =
+        mode & KEEP_FINITE || rounding == ROUND_RZ || rounding == (sign ? ROUND_RP : ROUND_RM);
     return sign | MIN(magnitude, infinity - stays_finite);
 }
 
@@ -105,7 +106,8 @@ HANDLER(cvt_integer_integer) {
     EACH_ACTIVE(lane, mask) {
         u64 value = extend(read_bits(source, lane, from), from);
         if (mode & SATURATE)
-            value = from.kind == KIND_S && (s64)value < 0 ? (u64)MAX((s64)value, smallest(to)) : MIN(value, largest(to));
+            value = from.kind == KIND_S && (s64)value < 0 ? (u64)MAX((s64)value, smallest(to))
+                                                          : MIN(value, largest(to));
         write_bits(result, lane, to, extend(value, to));
     }
 }
@@ -142,6 +144,7 @@ HANDLER(cvt_float_float) {
     u32 *result = OPERAND(0), *source = OPERAND(1), mode = instruction->mode;
     EACH_ACTIVE(lane, mask) {
         f64 value = read_float(source, lane, from);
-        write_float(result, lane, to, mode & TO_INTEGRAL ? to_integral(value, mode & ROUND_BITS) : value, mode);
+        write_float(result, lane, to, mode & TO_INTEGRAL ? to_integral(value, mode & ROUND_BITS) : value,
+                    mode);
     }
 }

@@ -6,11 +6,11 @@
 #include "lanes.h"
 
 /* min and max prefer a number to a NaN, and put -0 below +0. */
-#define EXTREME(Type, name, comparison, merge)                                \
-    INLINE Type name##_of_##Type(Type a, Type b) {                            \
-        Type tie = as_##Type(Type##_bits(a) merge Type##_bits(b));            \
-        return a == b ? tie : (a comparison b) | (b != b) ? a : b;            \
-    }                                                                         \
+#define EXTREME(Type, name, comparison, merge)                     \
+    INLINE Type name##_of_##Type(Type a, Type b) {                 \
+        Type tie = as_##Type(Type##_bits(a) merge Type##_bits(b)); \
+        return a == b ? tie : (a comparison b) | (b != b) ? a : b; \
+    }                                                              \
     UNIFORM(name##_##Type, Type, name##_of_##Type(a, b))
 
 #define ARITHMETIC(Type, Bits, suffix, smallest_normal)                                                   \

@@ -7,43 +7,43 @@
 typedef unsigned __int128 u128;
 typedef __int128 s128;
 
-#define SIGNLESS(bits)                                                                        \
-    UNIFORM(mov_b##bits, u##bits, a)                                                          \
-    UNIFORM(add_b##bits, u##bits, a + b)                                                      \
-    UNIFORM(sub_b##bits, u##bits, a - b)                                                      \
-    UNIFORM(neg_b##bits, u##bits, -a)                                                         \
-    UNIFORM(mul_lo_b##bits, u##bits, a * b)                                                   \
-    UNIFORM(mad_lo_b##bits, u##bits, a * b + c)                                               \
-    UNIFORM(and_b##bits, u##bits, a & b)                                                      \
-    UNIFORM(or_b##bits, u##bits, a | b)                                                       \
-    UNIFORM(xor_b##bits, u##bits, a ^ b)                                                      \
-    UNIFORM(not_b##bits, u##bits, ~a)                                                         \
-    LANEWISE(shl_b##bits, u##bits, u##bits, u32, u32, u32, b < bits ? a << (b % bits) : 0)    \
-    LANEWISE(popc_b##bits, u32, u##bits, u32, u32, u32, __builtin_popcountll(a))              \
-    LANEWISE(clz_b##bits, u32, u##bits, u32, u32, u32, bits - bit_length(a))                  \
-    UNIFORM(brev_b##bits, u##bits, reverse_bits(a) >> (64 - bits))                            \
+#define SIGNLESS(bits)                                                                                 \
+    UNIFORM(mov_b##bits, u##bits, a)                                                                   \
+    UNIFORM(add_b##bits, u##bits, a + b)                                                               \
+    UNIFORM(sub_b##bits, u##bits, a - b)                                                               \
+    UNIFORM(neg_b##bits, u##bits, -a)                                                                  \
+    UNIFORM(mul_lo_b##bits, u##bits, a * b)                                                            \
+    UNIFORM(mad_lo_b##bits, u##bits, a * b + c)                                                        \
+    UNIFORM(and_b##bits, u##bits, a & b)                                                               \
+    UNIFORM(or_b##bits, u##bits, a | b)                                                                \
+    UNIFORM(xor_b##bits, u##bits, a ^ b)                                                               \
+    UNIFORM(not_b##bits, u##bits, ~a)                                                                  \
+    LANEWISE(shl_b##bits, u##bits, u##bits, u32, u32, u32, b < bits ? a << (b % bits) : 0)             \
+    LANEWISE(popc_b##bits, u32, u##bits, u32, u32, u32, __builtin_popcountll(a))                       \
+    LANEWISE(clz_b##bits, u32, u##bits, u32, u32, u32, bits - bit_length(a))                           \
+    UNIFORM(brev_b##bits, u##bits, reverse_bits(a) >> (64 - bits))                                     \
     LANEWISE(bfi_b##bits, u##bits, u##bits, u##bits, u32, u32, insert_field(a, b, c & 0xff, d & 0xff)) \
-    LANEWISE(bfe_u##bits, u##bits, u##bits, u32, u32, u32, unsigned_field(a, b & 0xff, c & 0xff)) \
-    LANEWISE(bfe_s##bits, s##bits, s##bits, u32, u32, u32, signed_field(a, b & 0xff, c & 0xff)) \
-    LANEWISE(bfind_u##bits, u32, u##bits, u32, u32, u32, bit_length(a) - 1)                   \
+    LANEWISE(bfe_u##bits, u##bits, u##bits, u32, u32, u32, unsigned_field(a, b & 0xff, c & 0xff))      \
+    LANEWISE(bfe_s##bits, s##bits, s##bits, u32, u32, u32, signed_field(a, b & 0xff, c & 0xff))        \
+    LANEWISE(bfind_u##bits, u32, u##bits, u32, u32, u32, bit_length(a) - 1)                            \
     LANEWISE(bfind_s##bits, u32, s##bits, u32, u32, u32, bit_length(a < 0 ? ~a : a) - 1)
 
-#define ORDERED(Type, Wide)                                                     \
-    UNIFORM(min_##Type, Type, MIN(a, b))                                        \
-    UNIFORM(max_##Type, Type, MAX(a, b))                                        \
-    UNIFORM(mul_hi_##Type, Type, (Wide)a * b >> 8 * sizeof(Type))               \
+#define ORDERED(Type, Wide)                                       \
+    UNIFORM(min_##Type, Type, MIN(a, b))                          \
+    UNIFORM(max_##Type, Type, MAX(a, b))                          \
+    UNIFORM(mul_hi_##Type, Type, (Wide)a * b >> 8 * sizeof(Type)) \
     PREDICATE(setp_##Type, Type, a < b ? IS_LESS : a == b ? IS_EQUAL : IS_GREATER)
 
 /* Division by zero is unspecified, but does not trap on a GPU and must not here. */
-#define BY_SIGN(bits, wider)                                                                  \
-    ORDERED(u##bits, u##wider)                                                                \
-    ORDERED(s##bits, s##wider)                                                                \
-    UNIFORM(abs_s##bits, s##bits, a < 0 ? -a : a)                                             \
-    UNIFORM(div_u##bits, u##bits, b ? a / b : (u##bits)-1)                                    \
-    UNIFORM(rem_u##bits, u##bits, b ? a % b : (u##bits)-1)                                    \
-    UNIFORM(div_s##bits, s##bits, b == 0 ? -1 : b == -1 ? -a : a / b)                         \
-    UNIFORM(rem_s##bits, s##bits, b == 0 ? -1 : b == -1 ? 0 : a % b)                          \
-    LANEWISE(shr_u##bits, u##bits, u##bits, u32, u32, u32, b < bits ? a >> (b % bits) : 0)    \
+#define BY_SIGN(bits, wider)                                                               \
+    ORDERED(u##bits, u##wider)                                                             \
+    ORDERED(s##bits, s##wider)                                                             \
+    UNIFORM(abs_s##bits, s##bits, a < 0 ? -a : a)                                          \
+    UNIFORM(div_u##bits, u##bits, b ? a / b : (u##bits)-1)                                 \
+    UNIFORM(rem_u##bits, u##bits, b ? a % b : (u##bits)-1)                                 \
+    UNIFORM(div_s##bits, s##bits, b == 0 ? -1 : b == -1 ? -a : a / b)                      \
+    UNIFORM(rem_s##bits, s##bits, b == 0 ? -1 : b == -1 ? 0 : a % b)                       \
+    LANEWISE(shr_u##bits, u##bits, u##bits, u32, u32, u32, b < bits ? a >> (b % bits) : 0) \
     LANEWISE(shr_s##bits, s##bits, s##bits, u32, u32, u32, a >> MIN(b, bits - 1))
 
 #define WIDENING(Type, Wide) LANEWISE(mul_wide_##Type, Wide, Type, Type, Type, Type, (Wide)a * b)
@@ -139,16 +139,16 @@ HANDLER(or_pred) { commit_predicate(OPERAND(0), *OPERAND(1) | *OPERAND(2), mask)
 HANDLER(xor_pred) { commit_predicate(OPERAND(0), *OPERAND(1) ^ *OPERAND(2), mask); }
 
 /* One link of a carry chain. After a subtraction the flag is the borrow. */
-#define CARRYING(bits)                                                                     \
-    HANDLER(carry_b##bits) {                                                               \
-        u32 *flags = warp->registers + PLANE_CARRY * LANES, mode = instruction->mode;      \
-        EACH_ACTIVE(lane, mask) {                                                          \
-            u128 a = get_u##bits(OPERAND(1), lane), b = get_u##bits(OPERAND(2), lane);     \
-            if (mode & CARRY_IN) b += flags[lane] & 1;                                     \
-            u128 total = mode & CARRY_SUBTRACT ? a - b : a + b;                            \
-            put_u##bits(OPERAND(0), lane, total);                                          \
-            if (mode & CARRY_OUT) flags[lane] = total >> bits & 1;                         \
-        }                                                                                  \
+#define CARRYING(bits)                                                                 \
+    HANDLER(carry_b##bits) {                                                           \
+        u32 *flags = warp->registers + PLANE_CARRY * LANES, mode = instruction->mode;  \
+        EACH_ACTIVE(lane, mask) {                                                      \
+            u128 a = get_u##bits(OPERAND(1), lane), b = get_u##bits(OPERAND(2), lane); \
+            if (mode & CARRY_IN) b += flags[lane] & 1;                                 \
+            u128 total = mode & CARRY_SUBTRACT ? a - b : a + b;                        \
+            put_u##bits(OPERAND(0), lane, total);                                      \
+            if (mode & CARRY_OUT) flags[lane] = total >> bits & 1;                     \
+        }                                                                              \
     }
 CARRYING(32)
 CARRYING(64)

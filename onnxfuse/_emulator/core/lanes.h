@@ -53,40 +53,40 @@ INLINE void put_f32(u32 *plane, int lane, f32 value) {
 
 /* Computes `expression` of a, b, c and d in all lanes, since that vectorizes, and keeps the active ones.
  * It must therefore be defined for any input. */
-#define LANEWISE(name, Result, A, B, C, D, expression)                                       \
-    HANDLER(name) {                                                                          \
-        const u32 *first = OPERAND(1), *second = OPERAND(2);                                 \
-        const u32 *third = OPERAND(3), *fourth = OPERAND(4);                                 \
-        u32 result[2 * LANES];                                                               \
-        EACH_LANE(lane) {                                                                    \
-            A a = get_##A(first, lane);                                                      \
-            B b = get_##B(second, lane);                                                     \
-            C c = get_##C(third, lane);                                                      \
-            D d = get_##D(fourth, lane);                                                     \
-            (void)a, (void)b, (void)c, (void)d;                                              \
-            put_##Result(result, lane, expression);                                          \
-        }                                                                                    \
-        u32 *destination = OPERAND(0);                                                       \
-        commit(destination, result, mask);                                                   \
-        if (sizeof(Result) == 8) commit(destination + LANES, result + LANES, mask);          \
+#define LANEWISE(name, Result, A, B, C, D, expression)                              \
+    HANDLER(name) {                                                                 \
+        const u32 *first = OPERAND(1), *second = OPERAND(2);                        \
+        const u32 *third = OPERAND(3), *fourth = OPERAND(4);                        \
+        u32 result[2 * LANES];                                                      \
+        EACH_LANE(lane) {                                                           \
+            A a = get_##A(first, lane);                                             \
+            B b = get_##B(second, lane);                                            \
+            C c = get_##C(third, lane);                                             \
+            D d = get_##D(fourth, lane);                                            \
+            (void)a, (void)b, (void)c, (void)d;                                     \
+            put_##Result(result, lane, expression);                                 \
+        }                                                                           \
+        u32 *destination = OPERAND(0);                                              \
+        commit(destination, result, mask);                                          \
+        if (sizeof(Result) == 8) commit(destination + LANES, result + LANES, mask); \
     }
 
 /* The same, with one type throughout. */
 #define UNIFORM(name, Type, expression) LANEWISE(name, Type, Type, Type, Type, Type, expression)
 
 /* Sets a predicate where `relation` of a and b has one of the bits in the instruction's mode. */
-#define PREDICATE(name, Type, relation)                                \
-    HANDLER(name) {                                                    \
-        const u32 *first = OPERAND(1), *second = OPERAND(2);           \
-        u32 wanted = instruction->mode;                                \
-        Mask result = 0;                                               \
-        EACH_LANE(lane) {                                              \
-            Type a = get_##Type(first, lane);                          \
-            Type b = get_##Type(second, lane);                         \
-            (void)b;                                                   \
+#define PREDICATE(name, Type, relation)                                    \
+    HANDLER(name) {                                                        \
+        const u32 *first = OPERAND(1), *second = OPERAND(2);               \
+        u32 wanted = instruction->mode;                                    \
+        Mask result = 0;                                                   \
+        EACH_LANE(lane) {                                                  \
+            Type a = get_##Type(first, lane);                              \
+            Type b = get_##Type(second, lane);                             \
+            (void)b;                                                       \
             result |= LANE_BIT[lane] & -(u32)(((relation) & wanted) != 0); \
-        }                                                              \
-        commit_predicate(OPERAND(0), result, mask);                    \
+        }                                                                  \
+        commit_predicate(OPERAND(0), result, mask);                        \
     }
 
 INLINE f32 half_to_f32(u32 half) {

@@ -31,7 +31,8 @@ static void find_addresses(Warp *warp, const Instruction *instruction, Mask mask
 
     Counters *counters = &warp->block->launch->counters;
     if (addresses->shared)
-        counters->bank_conflicts += count_bank_conflicts(addresses->narrow, addresses->shared, instruction->size);
+        counters->bank_conflicts +=
+            count_bank_conflicts(addresses->narrow, addresses->shared, instruction->size);
     if (addresses->global && space != SPACE_CONST)
         *(intent == READ ? &counters->load_sectors : &counters->store_sectors) +=
             count_sectors(addresses->wide, addresses->global);
@@ -39,7 +40,8 @@ static void find_addresses(Warp *warp, const Instruction *instruction, Mask mask
 
 static uint8_t *reach(Warp *warp, int lane, Request request, const Addresses *addresses, const void *value) {
     if (addresses->global >> lane & 1) return reach_global(warp, lane, request, addresses->wide[lane], value);
-    if (addresses->shared >> lane & 1) return reach_shared(warp, lane, request, addresses->narrow[lane], value);
+    if (addresses->shared >> lane & 1)
+        return reach_shared(warp, lane, request, addresses->narrow[lane], value);
     return reach_local(warp, lane, request, addresses->narrow[lane]);
 }
 
@@ -57,14 +59,17 @@ static void count_poll(Warp *warp, const Instruction *instruction, const Address
 static void unpack_narrow(Warp *warp, const Instruction *instruction, int lane, const uint8_t *place) {
     bool is_signed = instruction->mode & ACCESS_SIGNED;
     if (instruction->mode & ACCESS_BYTES) {
-        for (u32 i = 0; i < instruction->size; i++) OPERAND(1 + i)[lane] = is_signed ? (int8_t)place[i] : place[i];
+        for (u32 i = 0; i < instruction->size; i++)
+            OPERAND(1 + i)[lane] = is_signed ? (int8_t)place[i] : place[i];
     } else {
         const u16 *halves = (const u16 *)place;
-        for (u32 i = 0; i < instruction->size / 2u; i++) OPERAND(1 + i)[lane] = is_signed ? (s16)halves[i] : halves[i];
+        for (u32 i = 0; i < instruction->size / 2u; i++)
+            OPERAND(1 + i)[lane] = is_signed ? (s16)halves[i] : halves[i];
     }
 }
 
-INLINE void unpack(Warp *warp, const Instruction *instruction, int lane, Request request, const uint8_t *place) {
+INLINE void unpack(Warp *warp, const Instruction *instruction, int lane, Request request,
+                   const uint8_t *place) {
     if (request.mode & (ACCESS_BYTES | ACCESS_HALVES))
         unpack_narrow(warp, instruction, lane, place);
     else
@@ -83,9 +88,11 @@ INLINE void pack(Warp *warp, const Instruction *instruction, int lane, Request r
 INLINE void load(Warp *warp, const Instruction *instruction, const Addresses *addresses, u32 size) {
     Request request = {READ, instruction->mode, size, size, 0};
     EACH_ACTIVE(lane, addresses->global)
-        unpack(warp, instruction, lane, request, reach_global(warp, lane, request, addresses->wide[lane], NULL));
+        unpack(warp, instruction, lane, request,
+               reach_global(warp, lane, request, addresses->wide[lane], NULL));
     EACH_ACTIVE(lane, addresses->shared)
-        unpack(warp, instruction, lane, request, reach_shared(warp, lane, request, addresses->narrow[lane], NULL));
+        unpack(warp, instruction, lane, request,
+               reach_shared(warp, lane, request, addresses->narrow[lane], NULL));
     EACH_ACTIVE(lane, addresses->local)
         unpack(warp, instruction, lane, request, reach_local(warp, lane, request, addresses->narrow[lane]));
 }
@@ -106,12 +113,12 @@ INLINE void store(Warp *warp, const Instruction *instruction, const Addresses *a
 }
 
 /* The commonest sizes get their own copies of the loops. */
-#define WITH_CONSTANT_SIZE(function)                      \
-    if (instruction->size == 4)                           \
-        function(warp, instruction, &addresses, 4);       \
-    else if (instruction->size == 16)                     \
-        function(warp, instruction, &addresses, 16);      \
-    else                                                  \
+#define WITH_CONSTANT_SIZE(function)                 \
+    if (instruction->size == 4)                      \
+        function(warp, instruction, &addresses, 4);  \
+    else if (instruction->size == 16)                \
+        function(warp, instruction, &addresses, 16); \
+    else                                             \
         function(warp, instruction, &addresses, instruction->size)
 
 HANDLER(load) {
@@ -208,7 +215,8 @@ HANDLER(reduce_lanes) {
         u64 total = widen(OPERAND(1), lane, 4, is_signed);
         for (int other = 0; other < LANES; other++)
             if (other != (int)lane && OPERAND(MEMBERS)[lane] & mask & LANE_BIT[other])
-                total = combine(instruction->operands[2], is_signed, total, widen(OPERAND(1), other, 4, is_signed), 0);
+                total = combine(instruction->operands[2], is_signed, total,
+                                widen(OPERAND(1), other, 4, is_signed), 0);
         result[lane] = total;
     }
     commit(OPERAND(0), result, mask);

@@ -96,7 +96,8 @@ static bool is_ordered_in_block(const Warp *warp, Stamp earlier, Stamp stamp) {
 void release(Warp *warp, int lane, const void *place) {
     Block *block = warp->block;
     if (block->last_fence <= block->start) return;
-    if (!block->releases) block->releases = allocate(block, (block->launch->block_count + 1) * sizeof(void *));
+    if (!block->releases)
+        block->releases = allocate(block, (block->launch->block_count + 1) * sizeof(void *));
     Release *release = allocate(block, sizeof *release), **list = &block->releases[serial_of(block->now)];
     release->place = place;
     release->threads = block->fenced_before_barrier;

@@ -67,8 +67,9 @@ INLINE void record_read(Access access, Shadow *shadow, size_t first, size_t coun
     bool must_be_unwritten = !access.shared && access.mode & ACCESS_NONCOHERENT;
     shadow->was_read = true;
     for (size_t granule = first; granule < first + count; granule++) {
-        if (UNLIKELY(must_be_unwritten ? writer[granule] != 0
-                                       : !is_settled(block, writer[granule], access.shared, !access.shared))) {
+        if (UNLIKELY(must_be_unwritten
+                         ? writer[granule] != 0
+                         : !is_settled(block, writer[granule], access.shared, !access.shared))) {
             Access copy = access; /* So that the quick path keeps `access` in registers. */
             check_read(&copy, shadow, granule);
         }

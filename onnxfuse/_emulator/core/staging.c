@@ -20,7 +20,8 @@ INLINE void copy_lanes(Warp *warp, const Instruction *instruction, Mask mask, co
         uint8_t value[16] = {0};
         Request read = {READ, 0, source_sizes[lane], size, 0};
         if (read.size == size)
-            memcpy(value, reach_global(warp, lane, (Request){READ, 0, size, size, 0}, sources[lane], NULL), size);
+            memcpy(value, reach_global(warp, lane, (Request){READ, 0, size, size, 0}, sources[lane], NULL),
+                   size);
         else if (read.size > size)
             report(warp, lane, "out-of-bounds", "reads %u bytes for a copy of %u", read.size, size);
         else if (read.size)
@@ -55,7 +56,9 @@ HANDLER(copy_async) {
     memcpy(copy->groups, warp->committed_groups, sizeof copy->groups);
 }
 
-HANDLER(commit_copies) { EACH_LANE(lane) warp->committed_groups[lane] += (mask & LANE_BIT[lane]) != 0; }
+HANDLER(commit_copies) {
+    EACH_LANE(lane) warp->committed_groups[lane] += (mask & LANE_BIT[lane]) != 0;
+}
 
 /* From here on the bytes count as just written by the waiting thread: others still need a barrier. */
 static void finish(Warp *warp, const Copy *copy, Mask lanes) {
@@ -75,7 +78,8 @@ HANDLER(wait_copies) {
     for (size_t i = 0; i < warp->copies.count; i++) {
         Copy *copy = &copies[i];
         Mask due = 0;
-        EACH_LANE(lane) due |= LANE_BIT[lane] & -(Mask)(warp->committed_groups[lane] - copy->groups[lane] > allowed);
+        EACH_LANE(lane)
+            due |= LANE_BIT[lane] & -(Mask)(warp->committed_groups[lane] - copy->groups[lane] > allowed);
         finish(warp, copy, copy->unfinished & due & mask);
         copy->unfinished &= ~(due & mask);
         if (copy->unfinished) copies[kept++] = *copy;

@@ -106,4 +106,6 @@ INLINE void commit_predicate(Mask *predicate, Mask result, Mask mask) {
     *predicate = (*predicate & ~mask) | (result & mask);
 }
 
-INLINE void fill_plane(uint32_t *plane, uint32_t word) { EACH_LANE(lane) plane[lane] = word; }
+INLINE void fill_plane(uint32_t *plane, uint32_t word) {
+    EACH_LANE(lane) plane[lane] = word;
+}

@@ -60,7 +60,8 @@ INLINE void accumulate_truncating(Floats *result, const Floats *addend, const Fl
 /* Operands: four planes of D, then those of A and of B, then four of C starting at `addend`. */
 INLINE void multiply(Warp *warp, const Instruction *instruction, const Slice *slices, int count, int addend) {
     Floats by_k[MOST_SLICES][8];
-    UNROLLED for (int slice = 0; slice < count; slice++) transpose_columns(&slices[slice].columns, by_k[slice]);
+    UNROLLED for (int slice = 0; slice < count; slice++)
+        transpose_columns(&slices[slice].columns, by_k[slice]);
     const Floats *addends[4];
     Floats *results[4];
     UNROLLED for (int i = 0; i < 4; i++) {
@@ -73,7 +74,8 @@ INLINE void multiply(Warp *warp, const Instruction *instruction, const Slice *sl
             UNROLLED for (int i = 0; i < 4; i++) {
                 Floats a = slices[slice].rows[i / 2].chunks[chunk];
                 const Floats *b = by_k[slice] + 4 * (i % 2);
-                Floats sum = (SPREAD(a, 0) * b[0] + SPREAD(a, 1) * b[1]) + (SPREAD(a, 2) * b[2] + SPREAD(a, 3) * b[3]);
+                Floats sum =
+                    (SPREAD(a, 0) * b[0] + SPREAD(a, 1) * b[1]) + (SPREAD(a, 2) * b[2] + SPREAD(a, 3) * b[3]);
                 sums[i] = slice ? sums[i] + sum : sum;
             }
         }
@@ -85,7 +87,8 @@ INLINE void multiply(Warp *warp, const Instruction *instruction, const Slice *sl
 }
 
 INLINE void read_tf32(Plane *restrict plane, const u32 *words) {
-    UNROLLED for (int i = 0; i < CHUNKS; i++) plane->chunks[i] = (Floats)(((const Words *)words)[i] & ~0x1fff);
+    UNROLLED for (int i = 0; i < CHUNKS; i++)
+        plane->chunks[i] = (Floats)(((const Words *)words)[i] & ~0x1fff);
 }
 
 HANDLER(mma_m16n8k8_tf32) {

@@ -29,6 +29,8 @@ def _move(spelling: Spelling) -> Emitter:
     plain = lanewise(f"mov_{signless(type_name)}", type_name, type_name)
 
     def emit(assembler: Assembler, operands: list[str]) -> None:
+        if "{" not in "".join(operands):
+            return plain(assembler, operands)
         results, sources = map(elements, expect(operands, 2))
         if len(results) == len(sources) == 1:
             return plain(assembler, results + sources)

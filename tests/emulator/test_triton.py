@@ -1,0 +1,122 @@
+"""The emulator runs PTX that another compiler wrote, and that is known to work on hardware."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from onnxfuse._emulator import Pointer
+from tests.emulator.devices import emulate_ptx
+
+triton = pytest.importorskip("triton")
+tl = pytest.importorskip("triton.language")
+
+
+@triton.jit
+def matmul(a, b, c, rows, columns, depth, TILE: tl.constexpr, STEP: tl.constexpr):
+    row = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
+    column = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
+    total = tl.zeros((TILE, TILE), tl.float32)
+    for start in range(0, depth, STEP):
+        k = start + tl.arange(0, STEP)
+        left = tl.load(a + row * depth + k[None, :], (row < rows) & (k[None, :] < depth), 0.0)
+        right = tl.load(b + k[:, None] * columns + column, (k[:, None] < depth) & (column < columns), 0.0)
+        total = tl.dot(left, right, total)
+    tl.store(c + row * columns + column, total, (row < rows) & (column < columns))
+
+
+@triton.jit
+def softmax(x, y, width, TILE: tl.constexpr):
+    column = tl.arange(0, TILE)
+    place = tl.program_id(0) * width + column
+    values = tl.load(x + place, column < width, float("-inf"))
+    weights = tl.exp(values - tl.max(values, 0))
+    tl.store(y + place, weights / tl.sum(weights, 0), column < width)
+
+
+@triton.jit
+def causal_attention(q, k, v, y, length, scale, TILE: tl.constexpr, WIDTH: tl.constexpr):
+    head = tl.program_id(1) * length * WIDTH + tl.arange(0, WIDTH)[None, :]
+    row = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    queries = tl.load(q + head + row[:, None] * WIDTH)
+    peak = tl.full((TILE,), float("-inf"), tl.float32)
+    mass = tl.zeros((TILE,), tl.float32)
+    total = tl.zeros((TILE, WIDTH), tl.float32)
+    for start in range(0, (tl.program_id(0) + 1) * TILE, TILE):
+        key = start + tl.arange(0, TILE)
+        scores = tl.dot(queries, tl.trans(tl.load(k + head + key[:, None] * WIDTH))) * scale
+        scores = tl.where(key[None, :] <= row[:, None], scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp(scores - new_peak[:, None])
+        decay = tl.exp(peak - new_peak)
+        values = tl.load(v + head + key[:, None] * WIDTH)
+        total = tl.dot(weights.to(values.dtype), values, total * decay[:, None])
+        mass = mass * decay + tl.sum(weights, 1)
+        peak = new_peak
+    tl.store(y + head + row[:, None] * WIDTH, total / mass[:, None])
+
+
+def launch(function, grid, arguments, **constants):
+    """Compile for sm_80, emulate, and return the PTX."""
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    names = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "int32": "i32"}
+    types = ["*" * isinstance(each, np.ndarray) + names[each.dtype.name] for each in arguments]
+    signature = dict(zip(function.arg_names, types + ["constexpr"] * len(constants), strict=True))
+    aligned = {
+        (number,): [["tt.divisibility", 16]]
+        for number, each in enumerate(arguments)
+        if isinstance(each, np.ndarray) or (isinstance(each, np.int32) and each % 16 == 0)
+    }
+    compiled = triton.compile(
+        ASTSource(function, signature, constants, aligned),
+        target=GPUTarget("cuda", 80, 32),
+        options={"num_warps": 4, "num_stages": 3},
+    )
+    ptx = compiled.asm["ptx"]
+    scratch = [Pointer(0, 0)] * (ptx.count(".param .") - len(arguments))  # Triton appends these itself.
+    emulate_ptx(
+        ptx, *arguments, *scratch, grid=grid, block=(128, 1, 1), shared_bytes=compiled.metadata.shared
+    )
+    return ptx
+
+
+def as_tensor_cores_see(array):
+    if array.dtype == np.float32:
+        array = (array.view(np.uint32) & 0xFFFFE000).view(np.float32)
+    return array.astype(np.float64)
+
+
+def reference_softmax(scores):
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
+@pytest.mark.parametrize("sizes", [(100, 80, 176), (70, 67, 45)], ids=["aligned", "ragged"])
+def test_matmul(dtype, sizes):
+    rows, columns, depth = sizes
+    generator = np.random.default_rng(0)
+    a, b = (generator.standard_normal(shape).astype(dtype) for shape in [(rows, depth), (depth, columns)])
+    c = np.zeros((rows, columns), np.float32)
+    ptx = launch(matmul, (2, 2, 1), [a, b, c, *map(np.int32, sizes)], TILE=64, STEP=32)
+    assert "mma.sync" in ptx and ("cp.async" in ptx or depth % 16)
+    np.testing.assert_allclose(c, as_tensor_cores_see(a) @ as_tensor_cores_see(b), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("width", [1024, 781, 20])
+def test_softmax(width):
+    x = 4 * np.random.default_rng(0).standard_normal((9, width), np.float32)
+    y = np.zeros_like(x)
+    launch(softmax, (9, 1, 1), [x, y, np.int32(width)], TILE=triton.next_power_of_2(width))
+    np.testing.assert_allclose(y, reference_softmax(x.astype(np.float64)), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float16, 2e-3), (np.float32, 5e-3)])
+def test_attention(dtype, tolerance):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 2, 192, 32)).astype(dtype)
+    y = np.zeros_like(q)
+    launch(causal_attention, (3, 2, 1), [q, k, v, y, np.int32(192), np.float32(0.2)], TILE=64, WIDTH=32)
+    q, k, v = map(as_tensor_cores_see, (q, k, v))
+    scores = np.where(np.tri(192, dtype=bool), 0.2 * q @ k.transpose(0, 2, 1), -np.inf)
+    np.testing.assert_allclose(y, reference_softmax(scores) @ v, rtol=0, atol=tolerance)
