@@ -67,6 +67,10 @@ def test_arithmetic(run, name):
         check(run, f"{opcode}.{name}", name, [name] * 2, reference)
     check(run, f"mad.lo.{name}", name, [name] * 3, lambda a, b, c: a * b + c)
     check(run, f"mad.hi.{name}", name, [name] * 3, lambda a, b, c: (a * b >> bits) + c)
+    check(run, f"sad.{name}", name, [name] * 3, lambda a, b, c: abs(a - b) + c)
+    if bits == 32:
+        narrow = f"{name[0]}24"
+        check(run, f"mul24.lo.{name}", name, [name] * 2, lambda a, b: wrapped(a, narrow) * wrapped(b, narrow))
     if name[0] == "s":
         check(run, f"abs.{name}", name, [name], abs)
         check(run, f"neg.{name}", name, [name], lambda a: -a)
@@ -133,6 +137,7 @@ def test_bit_counting_and_fields(run, bits):
     check(run, f"brev.b{bits}", unsigned, [unsigned], lambda a: int(f"{a:0{bits}b}"[::-1], 2))
     for name in (unsigned, signed):
         check(run, f"bfind.{name}", "u32", [name], lambda a: max(a, ~a).bit_length() - 1)
+    check(run, f"bfind.shiftamt.{unsigned}", "u32", [unsigned], lambda a: bits - a.bit_length() if a else -1)
     check(run, f"bfe.{unsigned}", unsigned, [unsigned, places, places], lambda a, at, n: (a >> at) % 2**n)
     check(
         run,

@@ -10,6 +10,9 @@ from tests.emulator.devices import emulate_ptx
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
 
+# Either default will do.
+pytestmark = pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
+
 
 @triton.jit
 def matmul(a, b, c, rows, columns, depth, TILE: tl.constexpr, STEP: tl.constexpr):

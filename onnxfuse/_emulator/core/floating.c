@@ -9,7 +9,7 @@
 #define EXTREME(Type, name, comparison, merge)                     \
     INLINE Type name##_of_##Type(Type a, Type b) {                 \
         Type tie = as_##Type(Type##_bits(a) merge Type##_bits(b)); \
-        return a == b ? tie : (a comparison b) | (b != b) ? a : b; \
+        return a == b ? tie : (a comparison b || b != b) ? a : b; \
     }                                                              \
     UNIFORM(name##_##Type, Type, name##_of_##Type(a, b))
 
@@ -38,8 +38,8 @@
 ARITHMETIC(f32, u32, f, FLT_MIN)
 ARITHMETIC(f64, u64, , DBL_MIN)
 
-UNIFORM(min_NaN_f32, f32, (a != a) | (b != b) ? NAN : min_of_f32(a, b))
-UNIFORM(max_NaN_f32, f32, (a != a) | (b != b) ? NAN : max_of_f32(a, b))
+UNIFORM(min_NaN_f32, f32, a != a || b != b ? NAN : min_of_f32(a, b))
+UNIFORM(max_NaN_f32, f32, a != a || b != b ? NAN : max_of_f32(a, b))
 UNIFORM(ex2_f32, f32, exp2f(a))
 UNIFORM(lg2_f32, f32, log2f(a))
 UNIFORM(sin_f32, f32, sinf(a))

@@ -31,6 +31,7 @@ typedef __int128 s128;
 #define ORDERED(Type, Wide)                                       \
     UNIFORM(min_##Type, Type, MIN(a, b))                          \
     UNIFORM(max_##Type, Type, MAX(a, b))                          \
+    UNIFORM(sad_##Type, Type, c + (a < b ? b - a : a - b))        \
     UNIFORM(mul_hi_##Type, Type, (Wide)a * b >> 8 * sizeof(Type)) \
     PREDICATE(setp_##Type, Type, a < b ? IS_LESS : a == b ? IS_EQUAL : IS_GREATER)
 
@@ -105,6 +106,9 @@ WIDENING(s32, s64)
 
 UNIFORM(add_sat_s32, s32, clamp_to_s32((s64)a + b))
 UNIFORM(sub_sat_s32, s32, clamp_to_s32((s64)a - b))
+UNIFORM(mul24_lo_u32, u32, (a & 0xffffff) * (b & 0xffffff))
+UNIFORM(mul24_lo_s32, s32, signed_field(a, 0, 24) * signed_field(b, 0, 24))
+UNIFORM(position_to_shift, u32, a == UINT32_MAX ? a : b - a)
 UNIFORM(prmt_b32, u32, permute_bytes(a, b, c))
 UNIFORM(lop3_b32, u32, look_up_bits(a, b, c, d))
 UNIFORM(shf_l_wrap_b32, u32, ((u64)b << 32 | a) << (c & 31) >> 32)

@@ -85,7 +85,7 @@ INLINE void record_write(Access access, Shadow *shadow, size_t first, size_t cou
     for (size_t i = 0, granule = first; i < count; i++, granule++) {
         bool settled = is_settled(block, shadow->writer[granule], access.shared, true);
         if (access.shared || shadow->was_read)
-            settled &= is_settled(block, shadow->first_reader[granule], access.shared, true) &
+            settled &= is_settled(block, shadow->first_reader[granule], access.shared, true) &&
                        is_settled(block, shadow->last_reader[granule], access.shared, true);
         if (UNLIKELY(!settled || !value)) {
             Access copy = access;

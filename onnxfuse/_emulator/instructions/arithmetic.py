@@ -191,6 +191,25 @@ def _funnel_shift(spelling: Spelling) -> Emitter:
     return lanewise(handler, *["b32"] * 4)
 
 
+def _multiply_24_bits(spelling: Spelling) -> Emitter:
+    type_name = spelling.need("u32", "s32")
+    return lanewise(f"mul24_{spelling.need('lo')}_{type_name}", *[type_name] * 3)
+
+
+def _find_bit(spelling: Spelling) -> Emitter:
+    type_name = spelling.need(*INTEGERS[2:])
+    find = lanewise(f"bfind_{type_name}", "u32", type_name)
+
+    def find_shift(assembler: Assembler, operands: list[str]) -> None:
+        find(assembler, operands)
+        result = assembler.destination(operands[0], "u32")
+        assembler.emit(
+            "position_to_shift", result, result, assembler.storage.constant(TYPE_BITS[type_name] - 1)
+        )
+
+    return find_shift if spelling.take("shiftamt") else find
+
+
 def _test_class(spelling: Spelling) -> Emitter:
     type_name = spelling.need(*FLOATS)
     return lanewise(f"testp_{type_name}", "pred", type_name, mode=_CLASSES[spelling.need(*_CLASSES)])
@@ -233,6 +252,8 @@ def _compare(spelling: Spelling) -> Emitter:
 OPCODES: dict[str, Opcode] = {
     **dict.fromkeys(("add", "sub", "addc", "subc"), _add_or_subtract),
     "mul": _multiply,
+    "mul24": _multiply_24_bits,
+    "sad": _typed(INTEGERS, "T T T T"),
     "mad": _multiply_add,
     "madc": _multiply_add,
     "fma": _fused_multiply_add,
@@ -253,7 +274,7 @@ OPCODES: dict[str, Opcode] = {
     "popc": _typed(BITS[1:], "u32 T"),
     "clz": _typed(BITS[1:], "u32 T"),
     "brev": _typed(BITS[1:], "T T"),
-    "bfind": _typed(INTEGERS[2:], "u32 T"),
+    "bfind": _find_bit,
     "bfe": _typed(INTEGERS[2:], "T T u32 u32"),
     "bfi": _typed(BITS[1:], "T T T u32 u32"),
     "prmt": _typed(("b32",), "T T T T"),
