@@ -1,1 +1,25 @@
-"""Fuse ONNX models into generated CUDA kernels."""
+"""Fuse ONNX models into generated CUDA kernels. The names in `__all__` are the whole public interface."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from onnxfuse._errors import InputError, OnnxfuseError, UnavailableError
+
+if TYPE_CHECKING:
+    from onnxfuse._optimize import optimize
+    from onnxfuse._runtime.session import InferenceSession
+
+__all__ = ["InferenceSession", "InputError", "OnnxfuseError", "UnavailableError", "optimize"]
+
+# Imported on first use, so that `onnxfuse --help` does not wait for onnx and NumPy.
+_HOMES = {"optimize": "onnxfuse._optimize", "InferenceSession": "onnxfuse._runtime.session"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'onnxfuse' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

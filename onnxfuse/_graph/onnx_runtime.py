@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import functools
+import io
 import os
 import re
 import sys
@@ -24,7 +26,7 @@ from onnxfuse._graph.save import save_model
 from onnxfuse._graph.schemas import schema_of
 from onnxfuse._graph.tensors import byte_count, from_bytes, raw_bytes
 
-__all__ = ["extract", "open_session", "run_session"]
+__all__ = ["cuda_provider_listed", "extract", "open_session", "run_session"]
 
 _FATAL_ONLY = 4
 # The types that NumPy has only through ml_dtypes, by ONNX Runtime's names. Its `run` converts none rightly.
@@ -92,6 +94,18 @@ def run_session(session: Any, output_names: Sequence[str] | None, feeds: Mapping
         raise
     except Exception as error:
         raise InputError(f"ONNX Runtime cannot run the model: {_one_line(error)}") from error
+
+
+@functools.cache
+def cuda_provider_listed() -> bool:
+    """Whether this build has the CUDA provider. Only a session's `get_providers` tells that it works."""
+    runtime = _import_runtime()
+    if "CUDAExecutionProvider" not in runtime.get_available_providers():
+        return False
+    # It prints what it cannot find, and stdout is for results.
+    with contextlib.redirect_stdout(io.StringIO()):
+        runtime.preload_dlls()
+    return True
 
 
 def _import_runtime() -> Any:

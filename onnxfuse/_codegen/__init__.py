@@ -1,0 +1,1 @@
+"""Schedules and source for the kernels."""

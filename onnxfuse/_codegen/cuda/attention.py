@@ -1,0 +1,203 @@
+"""Chooses a schedule for the attention template and fills its hooks."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxfuse._codegen.cuda.block import Block, Coordinates, declare_sizes, spread
+from onnxfuse._codegen.cuda.operands import copy_piece, math_for, math_words, tile_bytes
+from onnxfuse._codegen.cuda.source import Function, SizeClass, Source, flag, hook
+from onnxfuse._codegen.cuda.spelling import TYPES, literal
+from onnxfuse._codegen.cuda.template import VECTOR_BYTES, Template, ceil_div
+from onnxfuse._codegen.launch import KernelCall, Sizes
+from onnxfuse._lowering.kernels import AttentionKernel, Axes, extent_of
+from onnxfuse._ops.dtypes import byte_size
+from onnxfuse._ops.scalar import Apply, Constant, Read, Scalar, constant, is_nan, walk
+from onnxfuse._symbolic.expression import Variable, evaluate
+
+
+@dataclass(frozen=True)
+class Schedule:
+    warps: int
+    rows: int  # queries per warp
+    keys: int  # per step
+
+    @property
+    def queries(self) -> int:
+        return self.warps * self.rows
+
+
+def _padded(axes: Axes, multiple: int) -> int:
+    return ceil_div(evaluate(extent_of(axes), {}), multiple) * multiple
+
+
+class AttentionTemplate(Template[AttentionKernel]):
+    def calls(self, sizes: Sizes) -> list[KernelCall]:
+        kernel, size_class = self.kernel, self.size_class(sizes)
+        batch, queries = (evaluate(extent_of(axes), sizes) for axes in (kernel.batch, kernel.queries))
+        schedule = self.choose(batch, queries)
+        function = self.function(
+            size_class, schedule, lambda source: self._write(source, size_class, schedule)
+        )
+        words = f"{schedule.queries} queries x {schedule.keys} keys, {math_words(self._math, kernel.dtype)}"
+        grid = (batch * ceil_div(queries, schedule.queries), 1, 1)
+        arguments = function.arguments(sizes, {})
+        return [
+            KernelCall(
+                function.code,
+                words,
+                grid,
+                32 * schedule.warps,
+                self._shared_bytes(schedule),
+                arguments,
+                kernel.kind,
+            )
+        ]
+
+    def choose(self, batch: int, queries: int) -> Schedule:
+        """The largest tile of queries that still gives every multiprocessor a block."""
+        head = max(self._depth, self._width)
+        keys = 64 if head * byte_size(self.kernel.dtype) <= 256 else 32
+        schedules = [Schedule(4, 16, keys), Schedule(2, 16, keys)]
+        if self._math == "Half" and head <= 64:
+            schedules.insert(0, Schedule(4, 32, keys))
+        for schedule in schedules:
+            if (
+                batch * ceil_div(queries, schedule.queries) >= self.target.multiprocessors
+                and queries > schedule.queries // 2
+            ):
+                return schedule
+        return schedules[-1]
+
+    @property
+    def _math(self) -> str:
+        return math_for(self.kernel.dtype, self.precision)
+
+    @property
+    def _depth(self) -> int:
+        return _padded(self.kernel.depth, 2 * VECTOR_BYTES // byte_size(self.kernel.dtype))
+
+    @property
+    def _width(self) -> int:
+        return _padded(self.kernel.width, 16)
+
+    def _shared_bytes(self, schedule: Schedule) -> int:
+        dtype = self.kernel.dtype
+        stage = tile_bytes(schedule.keys, self._depth, dtype) + tile_bytes(schedule.keys, self._width, dtype)
+        return tile_bytes(schedule.queries, self._depth, dtype) + 2 * stage
+
+    def _frame(self, schedule: Schedule, in_range: bool) -> tuple[dict[str, Variable], Coordinates]:
+        """The hooks' variables. Those of the copies run on to the end of their tiles."""
+        kernel = self.kernel
+        groups = {
+            "batch": (kernel.batch, 0),
+            "query": (kernel.queries, schedule.queries),
+            "key": (kernel.keys, schedule.keys),
+            "term": (kernel.depth, self._depth - _padded(kernel.depth, 1)),
+            "column": (kernel.width, self._width - _padded(kernel.width, 1)),
+        }
+        names = {
+            name: Variable(name, extent_of(axes) + (0 if in_range else past))
+            for name, (axes, past) in groups.items()
+        }
+        coordinates: Coordinates = {}
+        for name, (axes, _) in groups.items():
+            coordinates |= spread(names[name].expr, axes)
+        return names, coordinates
+
+    def _write(self, source: Source, size_class: SizeClass, schedule: Schedule) -> Function:
+        kernel = self.kernel
+        extents = {"queries": kernel.queries, "keys": kernel.keys, "columns": kernel.width}
+        body = declare_sizes(source, {name: extent_of(axes) for name, axes in extents.items()})
+        body += self._operands(source, size_class, schedule)
+
+        names, coordinates = self._frame(schedule, in_range=True)
+        place = "Index batch, Index query, Index key"
+        body += hook("score", f"{place}, float product", self._score(Block(source, coordinates)))
+        block = Block(source, coordinates)
+        block.bind(kernel.probability, "probability")
+        for x in walk([kernel.weight], lambda x: x is kernel.probability):
+            # A row with a NaN is settled by weight_of_nan, so a guard against NaN has no work here.
+            if isinstance(x, Apply) and x.function == "select" and x.operands[0] is is_nan(x.operands[2]):
+                block.bind(x.operands[0], "false")
+        body += hook("weight", f"{place}, float probability", _returning(block, kernel.weight))
+        block = Block(source, coordinates)
+        block.bind(kernel.probability, literal(constant(math.nan, kernel.score.dtype)))
+        body += hook("weight_of_nan", place, _returning(block, kernel.weight))
+
+        width = self.dividing_width(size_class, extent_of(kernel.width), 2)
+        block = Block(source, coordinates, names["column"], width)
+        block.bind(kernel.result, f"sums[{block.lane}]")
+        for store in kernel.stores:
+            block.store(store)
+        body += hook(
+            "epilogue",
+            f"Index batch, Index query, Index column, const Pack<float, {width}>& sums",
+            block.lines(),
+        )
+        body += [
+            f"Attention<Math::{self._math}, Query, Key, Value, {schedule.warps}, {schedule.rows}, {schedule.keys}, "
+            f"{self._width}, {width}>::run(",
+            "    queries, keys, columns, copy_query, copy_key, copy_value, score, weight, weight_of_nan, epilogue);",
+        ]
+        return source.finish(kernel.kind, ["tiles", "attention"], f"{32 * schedule.warps}, 1", body)
+
+    def _operands(self, source: Source, size_class: SizeClass, schedule: Schedule) -> list[str]:
+        kernel = self.kernel
+        names, coordinates = self._frame(schedule, in_range=False)
+        lines = []
+        for side, operand, (row, rows), (along, columns), shape in (
+            (
+                "query",
+                kernel.query,
+                ("query", kernel.queries),
+                ("term", kernel.depth),
+                (schedule.queries, self._depth),
+            ),
+            ("key", kernel.key, ("key", kernel.keys), ("term", kernel.depth), (schedule.keys, self._depth)),
+            (
+                "value",
+                kernel.value,
+                ("key", kernel.keys),
+                ("column", kernel.width),
+                (self._width, schedule.keys),
+            ),
+        ):
+            width = self.dividing_width(
+                size_class, extent_of(columns), VECTOR_BYTES // byte_size(kernel.dtype)
+            )
+            while width > 1 and not (
+                isinstance(operand, Read)
+                and self.probe(size_class, coordinates, names[along], width).is_contiguous(operand)
+            ):
+                width //= 2
+            limits = [extent_of(rows) - 1 - names[row].expr, extent_of(columns) - 1 - names[along].expr]
+            copy = copy_piece(
+                source, Block(source, coordinates, names[along], width), operand, kernel.dtype, limits
+            )
+            is_value = side == "value"
+            lines += [
+                f"using {side.title()} = Tile<{TYPES[kernel.dtype]}, {shape[0]}, {shape[1]}, "
+                f"{flag(not is_value)}, {width}, false, {flag(is_value)}>;",
+                *hook(f"copy_{side}", f"u32 to, Index batch, Index {row}, Index {along}", copy),
+            ]
+        return lines
+
+    def _score(self, block: Block) -> list[str]:
+        product = self.kernel.product
+        block.bind(product, "product")
+        for x in walk([self.kernel.score], lambda x: x is product):
+            match x:
+                # The product is already inexact, and a true division would cost more than the exponential.
+                case Apply(function="div", operands=(numerator, Constant(value=scale))) if (
+                    numerator is product
+                ):
+                    if 1e-30 < np.abs(scale) < 1e30:
+                        block.bind(x, f"(product * {literal(constant(1 / float(scale), x.dtype))})")
+        return _returning(block, self.kernel.score)
+
+
+def _returning(block: Block, scalar: Scalar) -> list[str]:
+    value = block.value(scalar)
+    return [*block.lines(), f"return {value};"]

@@ -1,0 +1,144 @@
+// Types, vector accesses and scalar primitives. Needs no other header.
+
+using i8 = signed char;
+using i16 = short;
+using i32 = int;
+using i64 = long long;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+
+#define DEVICE __device__ __forceinline__
+
+template <class A, class B> constexpr bool is_same = false;
+template <class A> constexpr bool is_same<A, A> = true;
+template <class T> constexpr bool is_real = is_same<T, float> || is_same<T, double>;
+template <bool FIRST, class A, class B> struct Choice { using Type = B; };
+template <class A, class B> struct Choice<true, A, B> { using Type = A; };
+template <bool FIRST, class A, class B> using Choose = typename Choice<FIRST, A, B>::Type;
+template <bool VALUE> struct Flag { static constexpr bool value = VALUE; };
+
+// The type in which T's arithmetic wraps around, as ONNX's does, and is not undefined.
+template <class T> using Wrapping = Choose<is_real<T>, T, Choose<sizeof(T) == 8, u64, u32>>;
+
+// ---- Indices
+
+using Unsigned = Wrapping<Index>;
+DEVICE Index quotient(Index x, Index divisor) { return Unsigned(x) / Unsigned(divisor); }
+DEVICE Index modulo(Index x, Index divisor) { return Unsigned(x) % Unsigned(divisor); }
+DEVICE Index floor_quotient(Index x, Index divisor) { return x / divisor - (x % divisor < 0); }
+DEVICE Index floor_modulo(Index x, Index divisor) { return x - floor_quotient(x, divisor) * divisor; }
+DEVICE Index ceil_quotient(Index x, Index divisor) { return quotient(x + divisor - 1, divisor); }
+DEVICE Index at_most(Index x, Index limit) { return x < limit ? x : limit; }
+
+// An index that came from data. A bad one is reported and replaced, so nothing outside a tensor is read.
+DEVICE Index checked_index(i64 index, Index extent, bool is_used, u32* status) {
+  if (index < 0) index += extent;
+  if (u64(index) < u64(extent)) return Index(index);
+  if (is_used) atomicOr(status, 1u);
+  return 0;
+}
+
+// ---- Memory
+
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+  T lanes[N];
+  DEVICE T& operator[](int lane) { return lanes[lane]; }
+  DEVICE const T& operator[](int lane) const { return lanes[lane]; }
+};
+
+template <int N, class T> DEVICE Pack<T, N> load(const T* from) {
+  return *reinterpret_cast<const Pack<T, N>*>(from);
+}
+template <int N, class T> DEVICE Pack<T, N> load_if(bool inside, const T* from) {
+  Pack<T, N> values = {};
+  if (inside) values = load<N>(from);
+  return values;
+}
+template <int N, class T> DEVICE void store(T* to, const Pack<T, N>& values) {
+  *reinterpret_cast<Pack<T, N>*>(to) = values;
+}
+
+// Reads what another block of this launch wrote, from the cache that all blocks share.
+template <class T> DEVICE T load_fresh(const T* from) {
+  using Word = Choose<alignof(T) % 16 == 0, uint4, Choose<sizeof(T) % 4 == 0, u32, u8>>;
+  union { T value; Word words[sizeof(T) / sizeof(Word)]; } copy;
+#pragma unroll
+  for (int i = 0; i < sizeof(T) / sizeof(Word); ++i) copy.words[i] = __ldcg(reinterpret_cast<const Word*>(from) + i);
+  return copy.value;
+}
+
+// True in the last of `blocks` blocks to get here, which then sees all that the others wrote.
+DEVICE bool arrives_last(u32* counter, u32 blocks) {
+  __threadfence();
+  __syncthreads();
+  // The counter wraps to zero at the last arrival, ready for the next launch.
+  const bool is_last = __syncthreads_or(threadIdx.x == 0 && [&] {
+    const bool last = atomicInc(counter, blocks - 1) == blocks - 1;
+    __threadfence();
+    return last;
+  }());
+  return is_last;
+}
+
+// ---- Half-width types, which are stored narrow and computed on as float
+
+template <class T> DEVICE T widen(T x) { return x; }
+DEVICE float widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
+DEVICE float widen(f16 x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+template <class T, class Wide> DEVICE T narrow(Wide x) {
+  T result;
+  if constexpr (is_same<T, f16>) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(x));
+  else if constexpr (is_same<T, bf16>) asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result.bits) : "f"(x));
+  else result = x;
+  return result;
+}
+
+// ---- Scalar primitives that C++ does not spell as ONNX means them
+
+template <class To, class From> DEVICE To convert(From x) {
+  if constexpr (is_same<To, bool>) return x != From(0);
+  else if constexpr (is_real<From> && sizeof(To) < 4) return To(i32(x));
+  else return To(x);
+}
+template <class T> DEVICE T add(T a, T b) { return T(Wrapping<T>(a) + Wrapping<T>(b)); }
+template <class T> DEVICE T subtract(T a, T b) { return T(Wrapping<T>(a) - Wrapping<T>(b)); }
+template <class T> DEVICE T multiply(T a, T b) { return T(Wrapping<T>(a) * Wrapping<T>(b)); }
+template <class T> DEVICE T negate(T x) { return subtract(T(0), x); }
+template <class T> DEVICE T magnitude(T x) { return x < T(0) ? negate(x) : x; }
+template <class T> DEVICE bool is_minus_one(T x) { return T(-1) < T(0) && x == T(-1); }
+template <class T> DEVICE T divide(T a, T b) { return b == 0 ? T(0) : is_minus_one(b) ? negate(a) : T(a / b); }
+template <class T> DEVICE T rest(T a, T b) { return b == 0 || is_minus_one(b) ? T(0) : T(a % b); }
+
+template <class T> DEVICE T multiply_add(T a, T b, T sum) {
+  if constexpr (is_same<T, float>) return fmaf(a, b, sum);
+  else if constexpr (is_same<T, double>) return fma(a, b, sum);
+  else return add(multiply(a, b), sum);
+}
+
+DEVICE i64 power(i64 base, i64 exponent) {
+  if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
+  i64 result = 1;
+  for (; exponent; exponent >>= 1, base = multiply(base, base))
+    if (exponent & 1) result = multiply(result, base);
+  return result;
+}
+
+// Both give NaN if either operand is NaN.
+template <class T> DEVICE T maximum(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> DEVICE T minimum(T a, T b) { return a < b || a != a ? a : b; }
+DEVICE float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+DEVICE float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}

@@ -1,0 +1,146 @@
+// The tiled product. Convolution is the same loop with another hook for the left operand.
+//
+// Each block computes ROWS x COLUMNS results, a slab of the depth at a time, with STAGES - 1 slabs
+// on their way from global memory. Blocks that differ in blockIdx.y share a tile's depth, and the
+// last of them to finish adds their sums in order.
+//
+//   copy_left(to, batch, row, slab, term) and copy_right(to, batch, column, slab, term) fill the tiles.
+//   epilogue(batch, row, column, sums) takes WIDTH results along a row or, if DOWNWARD, a column.
+
+template <Math MATH, class Left, class Right, int ROWS, int COLUMNS, int WARPS_DOWN, int WARPS_ACROSS, int STAGES,
+          int WIDTH, bool DOWNWARD>
+struct Matmul {
+  static constexpr int THREADS = 32 * WARPS_DOWN * WARPS_ACROSS, STAGE_BYTES = Left::BYTES + Right::BYTES;
+  using Warp = WarpProduct<MATH, Left, Right, ROWS / WARPS_DOWN, COLUMNS / WARPS_ACROSS>;
+  using Sum = SumOf<typename Left::Element>;
+  using Sums = typename Warp::Sums;
+
+  static DEVICE u32 warp_row() { return threadIdx.x / 32 / WARPS_ACROSS * (ROWS / WARPS_DOWN); }
+  static DEVICE u32 warp_column() { return threadIdx.x / 32 % WARPS_ACROSS * (COLUMNS / WARPS_ACROSS); }
+
+  template <class CopyLeft, class CopyRight, class Epilogue>
+  static DEVICE void run(Index rows, Index columns, Index slabs, Sum* partials, u32* counters, CopyLeft copy_left,
+                         CopyRight copy_right, Epilogue epilogue) {
+    // Blocks walk down bands of 8 tiles, so that those running together share operands in L2.
+    const Index tiles_down = ceil_quotient(rows, ROWS), tiles_across = ceil_quotient(columns, COLUMNS);
+    const Index batch = quotient(blockIdx.x, tiles_down * tiles_across);
+    const Index tile = blockIdx.x - batch * tiles_down * tiles_across;
+    const Index band = quotient(tile, 8 * tiles_across), in_band = tile - band * 8 * tiles_across;
+    const Index band_height = at_most(tiles_down - band * 8, 8);
+    const Index row = (band * 8 + modulo(in_band, band_height)) * ROWS, column = quotient(in_band, band_height) * COLUMNS;
+
+    const Index share = ceil_quotient(slabs, gridDim.y), first = blockIdx.y * share;
+    Sums sums = {};
+    accumulate(sums, first, at_most(first + share, slabs), [&](u32 stage, Index slab) {
+      // Past a ragged edge the last piece is read again; those results are never stored.
+      Left::template fill<THREADS>(stage, [&](u32 to, Index place, Index term) {
+        copy_left(to, batch, at_most(row + place, rows - Left::PIECE_EXTENT), slab, term);
+      });
+      Right::template fill<THREADS>(stage + Left::BYTES, [&](u32 to, Index place, Index term) {
+        copy_right(to, batch, at_most(column + place, columns - Right::PIECE_EXTENT), slab, term);
+      });
+    });
+    if (gridDim.y > 1 && !join_splits(sums, partials, counters)) return;
+    finish(sums, rows - row, columns - column, [&](Index down, Index across, const Pack<Sum, WIDTH>& results) {
+      epilogue(batch, row + down, column + across, results);
+    });
+  }
+
+  template <class Fill> static DEVICE void accumulate(Sums& sums, Index first, Index end, Fill fill) {
+    u32 reading = 0, writing = 0;
+    const auto advance = [](u32& stage) { stage = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES; };
+    const auto prefetch = [&](Index slab) {
+      if (slab < end) fill(writing, slab);
+      commit_copies();
+      advance(writing);
+    };
+#pragma unroll 1
+    for (int ahead = 0; ahead < STAGES - 1; ++ahead) prefetch(first + ahead);
+
+    if constexpr (MATH == Math::Exact) {
+      for (Index slab = first; slab < end; ++slab, advance(reading)) {
+        await_copies<STAGES - 2>();
+        prefetch(slab + STAGES - 1);
+        Warp::multiply_tiles(sums, reading, warp_row(), reading + Left::BYTES, warp_column());
+      }
+    } else {
+      // Each step's fragments are loaded during the step before it, across the barrier too.
+      typename Warp::Fragments fragments[2];
+      const auto load_step = [&](int step) {
+        fragments[step % 2].load(reading, warp_row(), reading + Left::BYTES, warp_column(), step);
+      };
+      await_copies<STAGES - 2>();
+      load_step(0);
+#pragma unroll 1
+      for (Index slab = first; slab < end; ++slab) {
+#pragma unroll
+        for (int step = 0; step < Left::STEPS; ++step) {
+          if (step + 1 < Left::STEPS) {
+            load_step(step + 1);
+          } else {
+            await_copies<STAGES - 2>();
+            if (slab + 1 < end) advance(reading);
+            load_step(0);
+          }
+          fragments[step % 2].multiply_into(sums);
+          if (step == 0) prefetch(slab + STAGES - 1);
+        }
+      }
+    }
+  }
+
+  // True in the one block that ends up with the whole sums.
+  static DEVICE bool join_splits(Sums& sums, Sum* partials, u32* counters) {
+    constexpr int PIECES = Warp::DOWN * Warp::ACROSS;
+    auto* pieces = reinterpret_cast<Pack<Sum, 4>*>(partials) + blockIdx.x * gridDim.y * PIECES * THREADS + threadIdx.x;
+#pragma unroll
+    for (int i = 0; i < PIECES; ++i) pieces[(blockIdx.y * PIECES + i) * THREADS] = sums[i / Warp::ACROSS][i % Warp::ACROSS];
+    if (!arrives_last(counters + blockIdx.x, gridDim.y)) return false;
+#pragma unroll
+    for (int i = 0; i < PIECES; ++i) sums[i / Warp::ACROSS][i % Warp::ACROSS] = {};
+#pragma unroll(PIECES <= 8 ? 16 / PIECES : 1)
+    for (u32 split = 0; split < gridDim.y; ++split)
+#pragma unroll
+      for (int i = 0; i < PIECES; ++i) {
+        const Pack<Sum, 4> piece = load_fresh(pieces + (split * PIECES + i) * THREADS);
+        Pack<Sum, 4>& sum = sums[i / Warp::ACROSS][i % Warp::ACROSS];
+#pragma unroll
+        for (int k = 0; k < 4; ++k) sum[k] = add(sum[k], piece[k]);
+      }
+    return true;
+  }
+
+  // The sums pass through shared memory, so that the epilogue reads and writes whole lines.
+  template <class Epilogue>
+  static DEVICE void finish(const Sums& sums, Index rows_left, Index columns_left, Epilogue epilogue) {
+    constexpr int LINES = DOWNWARD ? COLUMNS : ROWS, LENGTH = DOWNWARD ? ROWS : COLUMNS;
+    constexpr int PITCH = LENGTH + (DOWNWARD ? 4 : 8), PER_LINE = LENGTH / WIDTH, PIECES = LINES * PER_LINE;
+    Sum* results = &shared_at<Sum>(0);
+    await_copies<0>();
+#pragma unroll
+    for (int i = 0; i < Warp::DOWN * 2; ++i)
+#pragma unroll
+      for (int j = 0; j < Warp::ACROSS; ++j) {
+        const u32 row = warp_row() + i * 8 + lane_id() / 4, column = warp_column() + j * 8 + lane_id() % 4 * 2;
+        const Pack<Sum, 2> pair = {sums[i / 2][j][i % 2 * 2], sums[i / 2][j][i % 2 * 2 + 1]};
+        if constexpr (DOWNWARD) results[column * PITCH + row] = pair[0], results[(column + 1) * PITCH + row] = pair[1];
+        else store(results + row * PITCH + column, pair);
+      }
+    __syncthreads();
+
+    const auto finish_piece = [&](u32 piece, bool is_inside) {
+      const Index line = piece / PER_LINE, place = piece % PER_LINE * WIDTH;
+      const Index down = DOWNWARD ? place : line, across = DOWNWARD ? line : place;
+      if (is_inside || (down < rows_left && across < columns_left))
+        epilogue(down, across, load<WIDTH>(results + line * PITCH + place));
+    };
+    if (PIECES % THREADS == 0 && rows_left >= ROWS && columns_left >= COLUMNS) {
+      // With no test between them, the loads of several pieces are in flight at once.
+#pragma unroll 4
+      for (u32 turn = 0; turn < PIECES / THREADS; ++turn) finish_piece(turn * THREADS + threadIdx.x, true);
+    } else {
+#pragma unroll 1
+      for (u32 piece = threadIdx.x; piece < PIECES; piece += THREADS) finish_piece(piece, false);
+    }
+  }
+};

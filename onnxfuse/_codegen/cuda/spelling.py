@@ -1,0 +1,86 @@
+"""How CUDA spells the types, literals and primitives of scalar expressions."""
+
+import numpy as np
+from onnx_ir import DataType
+
+from onnxfuse._ops.dtypes import FLOATS
+from onnxfuse._ops.scalar import Constant
+
+TYPES = {
+    DataType.FLOAT: "float",
+    DataType.DOUBLE: "double",
+    DataType.FLOAT16: "f16",
+    DataType.BFLOAT16: "bf16",
+    DataType.BOOL: "bool",
+    DataType.INT8: "i8",
+    DataType.INT16: "i16",
+    DataType.INT32: "i32",
+    DataType.INT64: "i64",
+    DataType.UINT8: "u8",
+    DataType.UINT16: "u16",
+    DataType.UINT32: "u32",
+    DataType.UINT64: "u64",
+}
+
+_ANY_TYPE = {
+    "min": "minimum({0}, {1})",
+    "max": "maximum({0}, {1})",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "equal": "{0} == {1}",
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "xor": "{0} ^ {1}",
+    "select": "{0} ? {1} : {2}",
+    "cast": "convert<{type}>({0})",
+}
+_REAL = {
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "div": "{0} / {1}",
+    "neg": "-({0})",
+    "abs": "fabs({0})",
+    "round_float16": "widen(narrow<f16>({0}))",
+    "round_bfloat16": "widen(narrow<bf16>({0}))",
+}
+_WHOLE = {
+    "add": "add({0}, {1})",
+    "sub": "subtract({0}, {1})",
+    "mul": "multiply({0}, {1})",
+    "div": "divide({0}, {1})",
+    "fmod": "rest({0}, {1})",
+    "pow": "power({0}, {1})",
+    "neg": "negate({0})",
+    "abs": "magnitude({0})",
+    "not": "~{0}",
+}
+
+
+def application(function: str, dtype: DataType, operands: list[str]) -> str:
+    """`dtype` is the result's. Any other function of reals has the name C gives it."""
+    if function == "not" and dtype == DataType.BOOL:
+        return f"!{operands[0]}"
+    pattern = _ANY_TYPE.get(function) or (_REAL.get(function) if dtype in FLOATS else _WHOLE[function])
+    if pattern is None:
+        return f"{function}{'f' if dtype == DataType.FLOAT else ''}({', '.join(operands)})"
+    return pattern.format(*operands, type=TYPES[dtype])
+
+
+def literal(constant: Constant) -> str:
+    value, dtype = constant.value, constant.dtype
+    if dtype == DataType.BOOL:
+        return "true" if value else "false"
+    if dtype not in FLOATS:
+        digits = str(value) if -(2**63) < int(value) < 2**63 else f"{int(value) % 2**64:#x}ull"
+        return f"{TYPES[dtype]}({digits})"
+    if np.isfinite(value):
+        # The shortest digits that read back as the same value.
+        digits = (
+            np.format_float_scientific(value)
+            if value and not 1e-4 <= abs(value) < 1e9
+            else np.format_float_positional(value, trim="0")
+        )
+        return digits + ("f" if dtype == DataType.FLOAT else "")
+    bits = np.float32(value).view(np.uint32)
+    return f"{TYPES[dtype]}(__uint_as_float({bits:#x}u))"

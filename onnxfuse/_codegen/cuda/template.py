@@ -1,0 +1,81 @@
+"""What the templates share: size classes, vector widths and a cache of generated code."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Generic, TypeVar
+
+from onnxfuse._codegen.cuda.block import Block, Coordinates
+from onnxfuse._codegen.cuda.source import Function, SizeClass, Source
+from onnxfuse._codegen.cuda.target import Target
+from onnxfuse._codegen.launch import KernelCall, Sizes, Storage
+from onnxfuse._lowering.kernels import Kernel, extent_of
+from onnxfuse._ops.dtypes import byte_size
+from onnxfuse._ops.scalar import Read, Scalar, walk
+from onnxfuse._ops.tensor import Tensor
+from onnxfuse._symbolic.expression import Dim, Symbol, Variable, evaluate, leaves_of
+
+VECTOR_BYTES = 16
+# Half the range of an int, which leaves room for indices in the padding and past a ragged edge.
+_NARROW_LIMIT = 2**30
+
+_Kernel = TypeVar("_Kernel", bound=Kernel)
+_Cached = TypeVar("_Cached")
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two_above(x: int) -> int:
+    return 1 << max(x - 1, 0).bit_length()
+
+
+class Template(Generic[_Kernel]):
+    def __init__(
+        self, kernel: _Kernel, storage: Mapping[Tensor, Storage], target: Target, precision: str
+    ) -> None:
+        self.kernel, self.storage, self.target, self.precision = kernel, storage, target, precision
+        tensors = (*kernel.inputs, *kernel.outputs)
+        indices = [index for scalar in kernel.scalars for index in scalar.indices]
+        self._counts: set[Dim] = {x.size for x in tensors} | {
+            extent_of([axis]) for work in kernel.work for axis in work.axes
+        }
+        self._counts |= {extent_of(work.axes) for work in kernel.work[-1:]}
+        leaves = leaves_of(*self._counts, *indices)
+        self._symbols = sorted(atom for atom in leaves if isinstance(atom, Symbol))
+        self._counts |= {symbol.expr for symbol in self._symbols}
+        self._cache: dict[Hashable, object] = {}
+
+    def calls(self, sizes: Sizes) -> list[KernelCall]:
+        raise NotImplementedError
+
+    def size_class(self, sizes: Sizes) -> SizeClass:
+        multiples = tuple((x, next(n for n in (8, 4, 1) if sizes[x] % n == 0)) for x in self._symbols)
+        return SizeClass(multiples, any(evaluate(count, sizes) >= _NARROW_LIMIT for count in self._counts))
+
+    def cached(self, key: Hashable, make: Callable[[], _Cached]) -> _Cached:
+        if key not in self._cache:
+            self._cache[key] = make()
+        return self._cache[key]  # type: ignore[return-value]
+
+    def function(
+        self, size_class: SizeClass, schedule: Hashable, write: Callable[[Source], Function]
+    ) -> Function:
+        return self.cached((size_class, schedule), lambda: write(Source(self.storage, size_class)))
+
+    def probe(self, size_class: SizeClass, coordinates: Coordinates, along: Variable, width: int) -> Block:
+        """A block for asking how accesses would line up; nothing is written from it."""
+        return Block(Source(self.storage, size_class), coordinates, along, width)
+
+    def reads_in(self, scalars: Iterable[Scalar]) -> list[Read]:
+        supplied = set(self.kernel.supplied)
+        return [x for x in walk(scalars, supplied.__contains__) if isinstance(x, Read) and x not in supplied]
+
+    def widest(self, tensors: Iterable[Tensor]) -> int:
+        """Lanes that make 16 bytes of the narrowest type, without holding too many of the widest."""
+        widths = [byte_size(self.storage[tensor].dtype) for tensor in tensors] or [4]
+        return max(min(VECTOR_BYTES // min(widths), 2 * VECTOR_BYTES // max(widths)), 1)
+
+    def dividing_width(self, size_class: SizeClass, extent: Dim, width: int) -> int:
+        while not self.probe(size_class, {}, Variable("lane", width), width).lanes.is_multiple(extent):
+            width //= 2
+        return width

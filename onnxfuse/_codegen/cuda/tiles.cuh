@@ -1,0 +1,188 @@
+// Operand tiles in shared memory, and a warp's product of two of them.
+//
+// A warp's sums are laid out as mma.sync has them, in 16 x 8 pieces of four values per lane:
+// rows lane / 4 and 8 below it, columns lane % 4 * 2 and the next.
+
+extern __shared__ __align__(128) char shared_memory[];
+
+enum class Math { Exact, Tf32, Half };  // Exact uses no tensor core
+
+template <class T> using SumOf = Choose<sizeof(T) == 2, float, T>;
+
+DEVICE u32 lane_id() { return threadIdx.x % 32; }
+DEVICE u32 shared_address(u32 offset) { return u32(__cvta_generic_to_shared(shared_memory)) + offset; }
+template <class T> DEVICE T& shared_at(u32 offset) { return *reinterpret_cast<T*>(shared_memory + offset); }
+
+// Starts copying N elements to shared memory, or zeros if not `inside`.
+template <int N, class T> DEVICE void copy_async(u32 to, const T* from, bool inside) {
+  constexpr int BYTES = N * sizeof(T);
+  const u32 address = shared_address(to), bytes = inside ? BYTES : 0;
+  if constexpr (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes));
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(from), "r"(bytes), "n"(BYTES));
+}
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
+template <int STILL_PENDING> DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
+  __syncthreads();
+}
+
+// Tensor cores would truncate, which is ten times less accurate.
+DEVICE u32 round_to_tf32(u32 bits) {
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#else
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#endif
+  return bits;
+}
+
+// EXTENT rows or columns of a product by DEPTH terms of its sum. Lines of the tile run along the
+// depth or across it, as they do in global memory, and are filled WIDTH elements at a time.
+// The 16-byte chunks of each line are swizzled, so that the reads below meet no bank conflict.
+// With PAIRED, a tf32 step takes its terms in the order 0 2 4 6 1 3 5 7, in which sums are held.
+template <class T, int EXTENT, int DEPTH, bool ALONG_DEPTH, int WIDTH, bool ROUNDED = false, bool PAIRED = false>
+struct Tile {
+  using Element = T;
+  static constexpr int CHUNK = 16 / sizeof(T), STEP = 2 * CHUNK, STEPS = DEPTH / STEP;
+  static constexpr int LINES = ALONG_DEPTH ? EXTENT : DEPTH, LENGTH = ALONG_DEPTH ? DEPTH : EXTENT;
+  static constexpr int CHUNKS = LENGTH / CHUNK;
+  static constexpr int PITCH = CHUNKS <= 2 ? 2 : CHUNKS <= 4 ? 4 : (CHUNKS + 7) / 8 * 8;
+  static constexpr int BYTES = LINES * PITCH * 16, PIECE_EXTENT = ALONG_DEPTH ? 1 : WIDTH;
+
+  // `first_line` is a multiple of 8, which the swizzle ignores.
+  static DEVICE u32 offset(u32 first_line, u32 line, u32 place) {
+    constexpr int SPREAD = !ALONG_DEPTH && sizeof(T) == 4 && !PAIRED ? 2 : 1;
+    const u32 swizzle = PITCH >= 8 ? line * SPREAD % 8 : line * PITCH / 8 % PITCH;
+    return first_line * PITCH * 16 + (line * PITCH + (place / CHUNK ^ swizzle)) * 16 + place % CHUNK * sizeof(T);
+  }
+
+  // Calls copy(shared offset, place along the extent, place along the depth) for each piece.
+  template <int THREADS, class Copy> static DEVICE void fill(u32 tile, Copy copy) {
+    constexpr int PER_LINE = LENGTH / WIDTH, PIECES = LINES * PER_LINE, TURNS = (PIECES + THREADS - 1) / THREADS;
+    constexpr bool WHOLE_LINES = THREADS % (8 * PER_LINE) == 0;
+    // Unrolling lets each piece keep its address in registers, of which narrow pieces would need too many.
+#pragma unroll(TURNS <= 8 ? TURNS : 4)
+    for (u32 turn = 0; turn < TURNS; ++turn) {
+      const u32 piece = threadIdx.x + (WHOLE_LINES ? 0 : turn * THREADS);
+      const u32 first_line = WHOLE_LINES ? turn * (THREADS / PER_LINE) : 0;
+      const u32 line = piece / PER_LINE, place = piece % PER_LINE * WIDTH;
+      if (PIECES % THREADS == 0 || first_line + line < LINES) {
+        const u32 to = tile + offset(first_line, line, place);
+        if constexpr (ALONG_DEPTH) copy(to, first_line + line, place);
+        else copy(to, place, first_line + line);
+      }
+    }
+  }
+
+  // One step of 16 rows or columns from `first` on, as the registers that mma.sync takes:
+  // one left operand, or two right operands.
+  template <bool IS_LEFT> static DEVICE void load_fragment(u32 (&to)[4], u32 tile, u32 first, u32 step) {
+    const u32 lane = lane_id();
+    if constexpr (ALONG_DEPTH || sizeof(T) == 2) {
+      const u32 far = IS_LEFT ? lane / 8 % 2 : lane / 16, deep = IS_LEFT ? lane / 16 : lane / 8 % 2;
+      if constexpr (ALONG_DEPTH)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                     : "r"(shared_address(tile + offset(first, far * 8 + lane % 8, step * STEP + deep * CHUNK))));
+      else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                     : "r"(shared_address(tile + offset(step * STEP, deep * 8 + lane % 8, first + far * 8))));
+    } else {
+#pragma unroll
+      for (u32 i = 0; i < 4; ++i) {
+        const u32 far = IS_LEFT ? i % 2 : i / 2, deep = IS_LEFT ? i / 2 : i % 2;
+        const u32 term = PAIRED ? lane % 4 * 2 + deep : deep * 4 + lane % 4;
+        to[i] = shared_at<u32>(tile + offset(step * STEP, term, first + far * 8 + lane / 4));
+      }
+    }
+  }
+
+  static DEVICE void round_fragment(u32 (&fragment)[4]) {
+    if constexpr (sizeof(T) == 4 && !ROUNDED)
+#pragma unroll
+      for (int i = 0; i < 4; ++i) fragment[i] = round_to_tf32(fragment[i]);
+  }
+
+  // One chunk of terms of row or column `first + place`.
+  static DEVICE Pack<T, CHUNK> load_terms(u32 tile, u32 first, u32 place, u32 depth) {
+    if constexpr (ALONG_DEPTH) return shared_at<Pack<T, CHUNK>>(tile + offset(first, place, depth));
+    Pack<T, CHUNK> terms;
+#pragma unroll
+    for (int i = 0; i < CHUNK; ++i) terms[i] = shared_at<T>(tile + offset(0, depth + i, first + place));
+    return terms;
+  }
+};
+
+#define MMA(SHAPE, TYPE)                                                                      \
+  asm volatile("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE ".f32 "                \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"              \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                   \
+               : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right0), "r"(right1))
+
+template <class T> DEVICE void mma(Pack<float, 4>& sums, const u32 (&left)[4], u32 right0, u32 right1) {
+  if constexpr (is_same<T, f16>) MMA("m16n8k16", "f16");
+  else if constexpr (is_same<T, bf16>) MMA("m16n8k16", "bf16");
+  else MMA("m16n8k8", "tf32");
+}
+
+// A warp's ROWS x COLUMNS part of Left times Right, from `row` and `column` of the tiles on.
+template <Math MATH, class Left, class Right, int ROWS, int COLUMNS> struct WarpProduct {
+  using T = typename Left::Element;
+  static constexpr int DOWN = ROWS / 16, ACROSS = COLUMNS / 8;
+  using Sums = Pack<SumOf<T>, 4>[DOWN][ACROSS];
+
+  struct Fragments {
+    u32 left[DOWN][4], right[ACROSS / 2][4];
+
+    DEVICE void load(u32 left_tile, u32 row, u32 right_tile, u32 column, int step) {
+#pragma unroll
+      for (int i = 0; i < DOWN; ++i) Left::template load_fragment<true>(left[i], left_tile, row + i * 16, step);
+#pragma unroll
+      for (int j = 0; j < ACROSS / 2; ++j)
+        Right::template load_fragment<false>(right[j], right_tile, column + j * 16, step);
+    }
+
+    DEVICE void multiply_into(Sums& sums) {
+#pragma unroll
+      for (int j = 0; j < ACROSS / 2; ++j) Right::round_fragment(right[j]);
+#pragma unroll
+      for (int i = 0; i < DOWN; ++i) {
+        Left::round_fragment(left[i]);
+#pragma unroll
+        for (int j = 0; j < ACROSS; ++j) mma<T>(sums[i][j], left[i], right[j / 2][j % 2 * 2], right[j / 2][j % 2 * 2 + 1]);
+      }
+    }
+  };
+
+  static DEVICE void multiply_tiles(Sums& sums, u32 left_tile, u32 row, u32 right_tile, u32 column) {
+    if constexpr (MATH != Math::Exact) {
+#pragma unroll
+      for (int step = 0; step < Left::STEPS; ++step) {
+        Fragments fragments;
+        fragments.load(left_tile, row, right_tile, column, step);
+        fragments.multiply_into(sums);
+      }
+    } else {
+#pragma unroll 2
+      for (u32 depth = 0; depth < Left::STEPS * Left::STEP; depth += Left::CHUNK) {
+        Pack<T, Left::CHUNK> left[DOWN * 2];
+#pragma unroll
+        for (int i = 0; i < DOWN * 2; ++i) left[i] = Left::load_terms(left_tile, row + i * 8, lane_id() / 4, depth);
+#pragma unroll
+        for (int j = 0; j < ACROSS * 2; ++j) {
+          const auto right = Right::load_terms(right_tile, column + j / 2 * 8, lane_id() % 4 * 2 + j % 2, depth);
+#pragma unroll
+          for (int k = 0; k < Left::CHUNK; ++k)
+#pragma unroll
+            for (int i = 0; i < DOWN * 2; ++i) {
+              T& sum = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
+              sum = multiply_add(left[i][k], right[k], sum);
+            }
+        }
+      }
+    }
+  }
+};

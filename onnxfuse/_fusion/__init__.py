@@ -1,0 +1,1 @@
+"""Decide the regions, record the refusals, and write the regions as functions."""

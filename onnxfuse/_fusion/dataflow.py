@@ -1,0 +1,136 @@
+"""Sort traced nodes by the part they play in planning, and find who reads whom.
+
+An *owned* node belongs to exactly one region. A *free* node (a view, or cheap work on an input)
+belongs to none and is recomputed by each region that needs it. Shape arithmetic is the host's.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+import onnx_ir as ir
+
+from onnxfuse._graph.edges import reads
+from onnxfuse._graph.trace import Trace
+from onnxfuse._ops.table import OPS, Kind
+from onnxfuse._ops.tensor import Map, Tensor, View
+
+# Longer chains are stored once, which also bounds the depth of any region.
+_LONGEST_CHEAP_CHAIN, _LONGEST_FREE_CHAIN = 8, 24
+
+
+class Dataflow:
+    def __init__(self, trace: Trace, nodes: Sequence[ir.Node], results: Collection[ir.Value]) -> None:
+        self.trace, self.nodes = trace, nodes
+        self.position = {node: place for place, node in enumerate(nodes)}
+        self.stored = set(results)  # values that must reach memory, however the rest is fused
+        self.free: set[ir.Node] = set()
+        self.owned: list[ir.Node] = []
+        self._sort_nodes()
+        self._owned = set(self.owned)
+        self.readers: dict[ir.Value, list[ir.Node]] = defaultdict(list)
+        self._sources: dict[ir.Value, tuple[ir.Value, ...]] = {}
+        self._origins: dict[ir.Value, tuple[ir.Value, ...]] = {}
+        self._connect()
+
+    def is_owned(self, node: ir.Node | None) -> bool:
+        return node in self._owned
+
+    def is_opaque(self, node: ir.Node | None) -> bool:
+        return node in self.trace.unsupported
+
+    def sources(self, node: ir.Node) -> tuple[ir.Value, ...]:
+        """The values in memory that `node` reads, directly or through free nodes."""
+        return _joined(self._sources.get(value, (value,)) for value in self.trace.data_inputs(node))
+
+    def origins(self, values: Iterable[ir.Value]) -> tuple[ir.Value, ...]:
+        """Like `sources`, but through shape arithmetic too: what must exist first in the file."""
+        return _joined(self._origins.get(value, (value,)) for value in values)
+
+    def outputs(self, members: Collection[ir.Node]) -> list[ir.Value]:
+        return [
+            value
+            for node in sorted(members, key=self.position.__getitem__)
+            for value in self.trace.data_outputs(node)
+            if value in self.stored or any(reader not in members for reader in self.readers[value])
+        ]
+
+    def boundary(self, members: Collection[ir.Node]) -> Callable[[Tensor], bool]:
+        """Tells the tensors that a region of `members` finds in memory."""
+
+        def is_outside(tensor: Tensor) -> bool:
+            value = self.trace.values.get(tensor)
+            return value is not None and value.producer() not in members and value.producer() not in self.free
+
+        return is_outside
+
+    def _is_view(self, node: ir.Node) -> bool:
+        tensors = [self.trace[value] for value in self.trace.data_outputs(node)]
+        return OPS[node.op_type].kind == Kind.VIEW and all(
+            isinstance(tensor, Map) and tensor.view != View.NONE for tensor in tensors
+        )
+
+    def _is_cheap(self, node: ir.Node) -> bool:
+        op, trace = OPS[node.op_type], self.trace
+        large_inputs = sum(trace[value].size != 1 for value in trace.data_inputs(node))
+        return op.kind == Kind.POINTWISE and (
+            trace[node.outputs[0]].size == 1 or (op.cheap and large_inputs <= 1)
+        )
+
+    def _free_candidates(self, working: Sequence[ir.Node]) -> set[ir.Node]:
+        chain: dict[ir.Node | None, int] = {}
+        computed: set[ir.Node | None] = set()  # nodes that depend on more than inputs and free work
+        for node in working:
+            if self.is_opaque(node):
+                continue
+            producers = [value.producer() for value in self.trace.data_inputs(node)]
+            length = 1 + max((chain.get(producer, 0) for producer in producers), default=0)
+            on_inputs = computed.isdisjoint(producers)
+            if self._is_view(node):
+                if length <= _LONGEST_FREE_CHAIN:
+                    chain[node] = length
+            elif on_inputs and length <= _LONGEST_CHEAP_CHAIN and self._is_cheap(node):
+                chain[node] = length
+            if not on_inputs or node not in chain:
+                computed.add(node)
+        return {node for node in chain if node is not None}
+
+    def _sort_nodes(self) -> None:
+        trace = self.trace
+        working = [node for node in self.nodes if self.is_opaque(node) or trace.data_outputs(node)]
+        candidates = self._free_candidates(working)
+        needed, anchor_operands = set(self.stored), set[ir.Value]()
+        for node in reversed(working):
+            if self.is_opaque(node):
+                self.owned.append(node)
+                self.stored.update(trace.data_inputs(node))
+            elif needed.isdisjoint(trace.data_outputs(node)):
+                continue  # only its shape is used
+            else:
+                feeds_anchor = not anchor_operands.isdisjoint(node.outputs)
+                is_free = (
+                    node in candidates
+                    and self.stored.isdisjoint(node.outputs)
+                    and (not feeds_anchor or self._is_view(node))
+                )
+                if is_free:
+                    self.free.add(node)
+                else:
+                    self.owned.append(node)
+                if OPS[node.op_type].kind == Kind.ANCHOR or (is_free and feeds_anchor):
+                    anchor_operands.update(value for value in node.inputs[:2] if value)
+            needed.update(trace.data_inputs(node))
+        self.owned.reverse()
+
+    def _connect(self) -> None:
+        for node in self.nodes:
+            if self.is_owned(node):
+                for source in self.sources(node):
+                    self.readers[source].append(node)
+                continue
+            self._origins.update(dict.fromkeys(node.outputs, self.origins(reads(node))))
+            if node in self.free:
+                self._sources.update(dict.fromkeys(node.outputs, self.sources(node)))
+
+
+def _joined(groups: Iterable[Iterable[ir.Value]]) -> tuple[ir.Value, ...]:
+    return tuple(dict.fromkeys(value for group in groups for value in group))

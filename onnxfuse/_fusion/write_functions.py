@@ -1,0 +1,143 @@
+"""Rewrite a graph so that each region is one call of a model-local function."""
+
+import hashlib
+import json
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from onnxfuse._fusion.dataflow import Dataflow
+from onnxfuse._fusion.file_format import SOURCE_NODES_KEY, hand_over
+from onnxfuse._graph.copying import Copier
+from onnxfuse._graph.edges import reads
+from onnxfuse._graph.names import node_names
+from onnxfuse._graph.schemas import FUSED_DOMAIN
+from onnxfuse._graph.tensors import constant_of
+
+_FIRST_IR_VERSION_WITH_FUNCTIONS = 8
+_LONGEST_EMBEDDED_LIST = 16  # of integers, such as axes or a shape
+
+
+@dataclass(eq=False)
+class Region:
+    kind: str
+    members: Collection[ir.Node]
+    body: list[ir.Node] = field(default_factory=list)
+    inputs: list[ir.Value] = field(default_factory=list)
+    outputs: set[ir.Value] = field(default_factory=set)
+
+
+def write_functions(model: ir.Model, flow: Dataflow, regions: Sequence[Region]) -> None:
+    graph, opset = model.graph, flow.trace.context.opset
+    for region in regions:
+        region.body = _body(flow, region.members)
+        made = {value for node in region.body for value in node.outputs}
+        used = dict.fromkeys(value for node in region.body for value in reads(node))
+        region.inputs = [value for value in used if value not in made and not _is_embedded(value, opset)]
+    kept = _find_live(graph, regions)
+
+    names = node_names(graph)
+    replacements = []
+    for region in regions:
+        outputs = [value for node in region.body for value in node.outputs if value in region.outputs]
+        function, sources = _function(region, outputs, opset)
+        model.functions.setdefault(function.identifier(), function)
+        call = ir.Node(FUSED_DOMAIN, function.name, region.inputs, num_outputs=len(outputs))
+        # The id follows the result's name, so it outlives changes elsewhere in the model.
+        call.name = names.fresh(f"{region.kind}_{_digest((outputs[-1].name or '').encode())[:6]}")
+        call.metadata_props[SOURCE_NODES_KEY] = json.dumps(sources, separators=(",", ":"))
+        replacements.append((max(region.members, key=flow.position.__getitem__), call, outputs))
+
+    dropped = [node for node in graph if node not in kept]
+    for last_member, call, outputs in replacements:
+        graph.insert_after(last_member, call)
+        hand_over(outputs, list(call.outputs))
+    graph.remove(dropped, safe=True)
+    for value in list(graph.initializers.values()):
+        if not value.uses() and not value.is_graph_input() and not value.is_graph_output():
+            del graph.initializers[value.name or ""]
+    graph.sort()
+    if regions:
+        model.opset_imports[FUSED_DOMAIN] = 1
+        model.ir_version = max(model.ir_version, _FIRST_IR_VERSION_WITH_FUNCTIONS)
+
+
+def _body(flow: Dataflow, members: Collection[ir.Node]) -> list[ir.Node]:
+    """The members, the free nodes they read through, and the shape arithmetic on their own tensors."""
+    body = set(members)
+
+    def take(needs: Callable[[ir.Node], list[ir.Value]], is_wanted: Callable[[ir.Value], bool]) -> None:
+        pending = list(body)
+        while pending:
+            for value in needs(pending.pop()):
+                producer = value.producer()
+                if (
+                    producer in flow.position
+                    and producer not in body
+                    and not flow.is_owned(producer)
+                    and is_wanted(value)
+                ):
+                    body.add(producer)
+                    pending.append(producer)
+
+    take(flow.trace.data_inputs, lambda value: value.producer() in flow.free)
+    at_hand = {value for node in members for value in (*node.outputs, *flow.sources(node))}
+    at_hand -= flow.trace.context.constants.keys()
+    take(reads, lambda value: not at_hand.isdisjoint(flow.origins([value])))
+    return sorted(body, key=flow.position.__getitem__)
+
+
+def _is_embedded(value: ir.Value, opset: int) -> bool:
+    tensor = constant_of(value)
+    if tensor is None:
+        return False
+    if tensor.dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16):
+        return tensor.size == 1
+    # Before opset 9 a Constant holds only floats.
+    is_whole = tensor.dtype in (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
+    return opset >= 9 and is_whole and tensor.size <= _LONGEST_EMBEDDED_LIST
+
+
+def _find_live(graph: ir.Graph, regions: Sequence[Region]) -> set[ir.Node]:
+    """The nodes that stay in the main graph. Fills in each region's outputs on the way."""
+    region_of = {node: region for region in regions for node in region.members}
+    kept: set[ir.Node] = set()
+    pending = list(graph.outputs)
+    while pending:
+        value = pending.pop()
+        producer = value.producer()
+        if producer in region_of:
+            region = region_of[producer]
+            pending += [] if region.outputs else region.inputs
+            region.outputs.add(value)
+        elif producer is not None and producer not in kept:
+            kept.add(producer)
+            pending += reads(producer)
+    return kept
+
+
+def _function(region: Region, outputs: Sequence[ir.Value], opset: int) -> tuple[ir.Function, list[str]]:
+    """The region's function, which holds no name from the model, and the source name of each of its nodes."""
+    values = {value: ir.Value(name=f"x{number}") for number, value in enumerate(region.inputs)}
+    inputs = list(values.values())
+    for node in region.body:
+        for value in (*reads(node), *node.outputs):
+            values.setdefault(value, ir.Value(name=value.name and f"t{len(values)}"))
+    constants = [
+        ir.Node("", "Constant", [], [ir.AttrTensor("value", ir.Tensor(tensor.numpy()))], outputs=[inner])
+        for value, inner in values.items()
+        if inner not in inputs and (tensor := constant_of(value)) is not None
+    ]
+    nodes = constants + list(map(Copier(values).node, region.body))
+    for number, node in enumerate(nodes):
+        node.name, node.doc_string = f"n{number}", None
+        node.metadata_props.clear()
+    body = ir.Graph(inputs, [values[value] for value in outputs], nodes=nodes, opset_imports={"": opset})
+    function = ir.Function(FUSED_DOMAIN, "", graph=body, attributes=[])
+    function.name = f"{region.kind}_{_digest(ir.serde.serialize_function(function).SerializeToString())[:16]}"
+    return function, [""] * len(constants) + [node.name or "" for node in region.body]
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

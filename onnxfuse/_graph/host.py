@@ -1,0 +1,160 @@
+"""Shape arithmetic: small tensors that the host works out from sizes, by the op table's own formulas."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from onnx_ir import DataType
+
+from onnxfuse._ops import scalar
+from onnxfuse._ops.dtypes import FLOATS, INTEGERS, limits
+from onnxfuse._ops.scalar import Apply, Constant, Inside, Position, Scalar
+from onnxfuse._ops.tensor import Known, Map, Reader, Reduction, Source, Tensor, known_scalar
+from onnxfuse._symbolic.assumptions import Assumptions
+from onnxfuse._symbolic.expression import Dim, Expr
+from onnxfuse._symbolic.indexing import Index
+
+MOST_ELEMENTS = 64
+
+# Only exactly rounded functions, so that the host and the device cannot disagree.
+_EXACT: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b,
+    "fmod": np.fmod,
+    "neg": np.negative,
+    "abs": np.abs,
+    "min": np.minimum,
+    "max": np.maximum,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "sqrt": np.sqrt,
+    "less": np.less,
+    "less_equal": np.less_equal,
+    "equal": np.equal,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "cast": lambda x: x,
+}
+_POLYNOMIAL: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+}
+
+
+class _NotKnownError(Exception):
+    pass
+
+
+def host_value(tensor: Tensor, assume: Assumptions, decides_a_shape: bool) -> Known | None:
+    """`tensor`'s elements, if its operands are all constant or known and it is small."""
+    if not isinstance(tensor.size, int) or tensor.size > MOST_ELEMENTS:
+        return None
+    reader = _HostReader(assume, decides_a_shape)
+    try:
+        values = tuple(reader.number(reader(tensor, index)) for index in np.ndindex(*tensor.shape))
+    except _NotKnownError:
+        return None
+    if tensor.dtype in INTEGERS:
+        values = tuple(map(_as_size, values))
+    return Known(tensor.dtype, tensor.shape, values)
+
+
+def _as_size(number: Any) -> Dim:
+    return number if isinstance(number, Expr) else int(number)
+
+
+class _HostReader(Reader):
+    def __init__(self, assume: Assumptions, may_fix_sizes: bool) -> None:
+        super().__init__(boundary=lambda _: False)
+        self._assume, self._may_fix_sizes = assume, may_fix_sizes
+
+    def element(self, tensor: Tensor, index: Index) -> Scalar:
+        index = tuple(map(self._fixed, index))
+        if isinstance(tensor, Source) and tensor.data is not None:
+            return scalar.constant(tensor.data.numpy()[index], tensor.dtype)  # type: ignore[index]
+        if isinstance(tensor, Known | Map):
+            return known_scalar(self.number(super().element(tensor, index)), tensor.dtype)
+        if isinstance(tensor, Reduction) and tensor.dtype not in FLOATS:
+            (x,) = tensor.operands
+            if isinstance(x.size, int) and x.size <= MOST_ELEMENTS:
+                spans = [
+                    range(self._fixed(x.shape[axis])) if axis in tensor.axes else [place]
+                    for axis, place in enumerate(index)
+                ]
+                terms = [self(x, place) for place in itertools.product(*spans)]
+                return functools.reduce(functools.partial(scalar.apply, tensor.combine), terms)
+        raise _NotKnownError
+
+    def when(self, conditions: Any, then: Callable[[], Scalar], otherwise: Scalar) -> Scalar:
+        return then() if all(self._fixed(x) >= 0 for x in conditions) else otherwise
+
+    def lookup(self, value: Scalar, extent: Dim) -> Dim:
+        place, size = self._fixed(_as_size(self.number(value))), self._fixed(extent)
+        if not -size <= place < size:
+            raise _NotKnownError
+        return place % size
+
+    def number(self, x: Scalar) -> Any:
+        """A NumPy scalar, or an expression in sizes."""
+        if isinstance(x, Constant | Position):
+            return x.value
+        if isinstance(x, Inside):
+            return np.bool_(all(self._assume.at_least(condition, 0) for condition in x.conditions))
+        assert isinstance(x, Apply)
+        if x.function == "select":
+            return self.number(x.operands[1 if self.number(x.operands[0]) else 2])
+        numbers = [self.number(operand) for operand in x.operands]
+        if any(isinstance(number, Expr) for number in numbers):
+            result = self._symbolic(x, *map(_as_size, numbers))
+        elif x.function in _EXACT:
+            with np.errstate(all="ignore"):
+                result = _EXACT[x.function](*numbers)
+        else:
+            raise _NotKnownError
+        if not isinstance(result, Expr):
+            return scalar.constant(result, x.dtype).value
+        if x.dtype != DataType.INT64:
+            lowest, highest = map(int, limits(x.dtype))
+            if not (self._assume.at_least(result, lowest) and self._assume.at_least(highest, result)):
+                raise _NotKnownError
+        return result
+
+    def _symbolic(self, x: Apply, a: Dim, b: Dim = 0) -> Any:
+        assume = self._assume
+        match x.function:
+            case "add" | "sub" | "mul" | "neg":
+                return _POLYNOMIAL[x.function](*(a, b)[: len(x.operands)])
+            case "div" | "fmod" if assume.at_least(a, 0) and assume.at_least(b, 1):
+                return a // b if x.function == "div" else a % b
+            case "abs":
+                return assume.maximum(a, -a)
+            case "min":
+                return assume.minimum(a, b)
+            case "max":
+                return assume.maximum(a, b)
+            case "less":
+                return not assume.at_least(a, b)
+            case "less_equal":
+                return assume.at_least(b, a)
+            case "equal":
+                return assume.equal(a, b)
+            case "cast" if x.dtype == DataType.BOOL:
+                return not assume.equal(a, 0)
+            case "cast":
+                return a if x.dtype in INTEGERS else self._fixed(a)
+        raise _NotKnownError
+
+    def _fixed(self, x: Dim) -> int:
+        """Fixing a size means a new plan for each of its values, which only a shape is worth."""
+        if isinstance(x, Expr) and not self._may_fix_sizes:
+            raise _NotKnownError
+        return self._assume.fixed(x)

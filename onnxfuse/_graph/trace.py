@@ -1,0 +1,145 @@
+"""Describe a graph's nodes, one after another, as primitive tensors with symbolic shapes."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import onnx
+import onnx_ir as ir
+
+from onnxfuse._graph.edges import reads
+from onnxfuse._graph.host import host_value
+from onnxfuse._ops.compose import reshape
+from onnxfuse._ops.dtypes import SUPPORTED
+from onnxfuse._ops.table import Call, Op, UnsupportedError, find_op
+from onnxfuse._ops.tensor import Known, Source, Tensor
+from onnxfuse._symbolic.assumptions import Assumptions
+
+# The opsets that the op table was written against.
+_OLDEST_OPSET, _NEWEST_OPSET = 7, 29
+# Each input is a kernel parameter, and those may total 4 KiB.
+_MOST_INPUTS = 256
+
+
+@dataclass(frozen=True)
+class Context:
+    """What is fixed about a model, whatever it is fed."""
+
+    opset: int
+    constants: Mapping[ir.Value, ir.TensorProtocol]
+    nodes: list[ir.Node]  # those that are not folded on load
+    shape_deciders: frozenset[ir.Value]  # values whose elements may decide some shape
+
+
+def context_of(model: ir.Model, constants: Mapping[ir.Value, ir.TensorProtocol]) -> Context:
+    nodes = [node for node in model.graph if not any(value in constants for value in node.outputs)]
+    deciders: set[ir.Value] = set()
+    for node in reversed(nodes):
+        if op := find_op(node):
+            decides = not deciders.isdisjoint(node.outputs)
+            for slot, value in enumerate(node.inputs):
+                if value and (slot in op.host_inputs or (decides and slot not in op.shape_inputs)):
+                    deciders.add(value)
+    return Context(model.opset_imports.get("", 0), constants, nodes, frozenset(deciders))
+
+
+def op_for(node: ir.Node, opset: int) -> Op:
+    op = find_op(node)
+    if op is None:
+        raise UnsupportedError("there is no kernel for this op")
+    if opset < _OLDEST_OPSET:
+        raise UnsupportedError(f"kernels need opset {_OLDEST_OPSET} or later")
+    if opset > _NEWEST_OPSET and (
+        opset > onnx.defs.onnx_opset_version()
+        or onnx.defs.get_schema(node.op_type, opset).since_version > _NEWEST_OPSET
+    ):
+        raise UnsupportedError(f"its definition is newer than opset {_NEWEST_OPSET}")
+    return op
+
+
+class Trace:
+    """`outside` describes the values that no traced node makes; None means not a usable tensor."""
+
+    def __init__(
+        self, context: Context, assume: Assumptions, outside: Callable[[ir.Value], Tensor | None]
+    ) -> None:
+        self.context, self.assume = context, assume
+        self.unsupported: dict[ir.Node, str] = {}
+        self.values: dict[Tensor, ir.Value] = {}
+        self._tensors: dict[ir.Value, Tensor | None] = {}
+        self._outside = outside
+
+    def __getitem__(self, value: ir.Value) -> Tensor:
+        tensor = self.find(value)
+        assert tensor is not None, value.name
+        return tensor
+
+    def find(self, value: ir.Value) -> Tensor | None:
+        if value not in self._tensors:
+            data = self.context.constants.get(value)
+            found = (
+                self._outside(value) if data is None else Source(data.dtype, tuple(data.shape.numpy()), data)
+            )
+            self.define(value, found)
+        return self._tensors[value]
+
+    def define(self, value: ir.Value, tensor: Tensor | None) -> None:
+        if tensor is not None:
+            if tensor.size == 0:
+                tensor = Known(tensor.dtype, tensor.shape, ())
+            self.values[tensor] = value
+        self._tensors[value] = tensor
+
+    def add(self, node: ir.Node) -> bool:
+        """Describe `node`'s outputs, or record why there is no kernel for it and return False."""
+        try:
+            tensors = self._describe(node)
+        except UnsupportedError as problem:
+            self.unsupported[node] = str(problem)
+            return False
+        for value, tensor in zip(node.outputs, tensors, strict=False):
+            self.define(value, tensor)
+        return True
+
+    def data_inputs(self, node: ir.Node) -> list[ir.Value]:
+        """The values whose elements `node` needs from memory."""
+        values: Iterable[ir.Value | None] = reads(node)
+        if node not in self.unsupported:
+            ignored = op_for(node, self.context.opset).shape_inputs
+            values = (value for slot, value in enumerate(node.inputs) if slot not in ignored)
+        return list(
+            dict.fromkeys(value for value in values if value and not isinstance(self.find(value), Known))
+        )
+
+    def data_outputs(self, node: ir.Node) -> list[ir.Value]:
+        """The outputs of a traced node that the host does not know. None, for shape arithmetic."""
+        return [value for value in node.outputs if not isinstance(self._tensors.get(value), Known | None)]
+
+    def _describe(self, node: ir.Node) -> list[Tensor]:
+        op = op_for(node, self.context.opset)
+        if len(node.inputs) > _MOST_INPUTS:
+            raise UnsupportedError(f"it has more than {_MOST_INPUTS} inputs")
+        inputs = [value and self._operand(value) for value in node.inputs]
+        call = Call(node, inputs, self.context.opset, self.assume)
+        described = op.describe(call)
+        tensors = [described] if isinstance(described, Tensor) else list(described)
+        if call.unread_attributes:
+            raise UnsupportedError(f"no kernel takes its attribute {min(call.unread_attributes)}")
+        if any(value.uses() or value.is_graph_output() for value in node.outputs[len(tensors) :]):
+            raise UnsupportedError("no kernel writes its optional outputs")
+
+        operands = [x for slot, x in enumerate(inputs) if x is not None and slot not in op.shape_inputs]
+        if all(isinstance(x, Known) or (isinstance(x, Source) and x.data is not None) for x in operands):
+            decides = not self.context.shape_deciders.isdisjoint(node.outputs)
+            tensors = [
+                x if isinstance(x, Known) else host_value(x, self.assume, decides) or x for x in tensors
+            ]
+        # Each value needs a tensor of its own.
+        return [reshape(x, x.shape) if x in self.values else x for x in tensors]
+
+    def _operand(self, value: ir.Value) -> Tensor:
+        tensor = self.find(value)
+        if tensor is None:
+            raise UnsupportedError("an input is not a tensor of known rank")
+        if tensor.dtype not in SUPPORTED:
+            raise UnsupportedError(f"no kernel reads {tensor.dtype.name.lower()}")
+        return tensor

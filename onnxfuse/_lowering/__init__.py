@@ -1,0 +1,1 @@
+"""Turn a region into one target-neutral kernel description, or say why it is not one."""

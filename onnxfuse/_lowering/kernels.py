@@ -1,0 +1,206 @@
+"""What a kernel computes, with no word of threads, tiles or storage.
+
+Each description is a set of loops and the scalar expressions that fill a template's hooks.
+An anchor's or a reduction's result appears in them as a Read that the template supplies.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+from onnx_ir import DataType
+
+from onnxfuse._ops.scalar import Read, Scalar, walk
+from onnxfuse._ops.tensor import Combine, Tensor
+from onnxfuse._symbolic.expression import Dim, Variable, product, variables_of
+from onnxfuse._symbolic.indexing import Index
+
+Axes: TypeAlias = tuple[Variable, ...]  # nested loops, outermost first
+
+
+def extent_of(*groups: Iterable[Variable]) -> Dim:
+    return product(variable.extent for axes in groups for variable in axes)
+
+
+@dataclass(frozen=True)
+class Store:
+    tensor: Tensor
+    index: Index
+    value: Scalar
+
+
+@dataclass(frozen=True)
+class Fold:
+    result: Read
+    combine: Combine
+    value: Scalar
+    # Set when `value` is (x - mean(x))^2, to x, so that one pass over x can find the result.
+    variance_of: Scalar | None = None
+
+
+@dataclass(frozen=True)
+class Work:
+    """Expressions, and the loops they are evaluated in."""
+
+    axes: Axes
+    scalars: tuple[Scalar, ...]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    kind: str
+    stores: tuple[Store, ...]
+
+    @property
+    def work(self) -> list[Work]:
+        raise NotImplementedError
+
+    @property
+    def supplied(self) -> tuple[Scalar, ...]:
+        """The values that the template computes itself."""
+        return ()
+
+    @property
+    def product_flops(self) -> Dim:
+        return 0
+
+    @cached_property
+    def scalars(self) -> list[Scalar]:
+        supplied = set(self.supplied)
+        roots = [root for work in self.work for root in work.scalars]
+        return [scalar for scalar in walk(roots, supplied.__contains__) if scalar not in supplied]
+
+    @cached_property
+    def reads(self) -> list[Read]:
+        return [scalar for scalar in self.scalars if isinstance(scalar, Read)]
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return list(dict.fromkeys(read.tensor for read in self.reads))
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [store.tensor for store in self.stores]
+
+    @property
+    def stored_values(self) -> tuple[Scalar, ...]:
+        return tuple(store.value for store in self.stores)
+
+
+@dataclass(frozen=True)
+class MapKernel(Kernel):
+    """Independent points. With a fold, each first combines a window of taps."""
+
+    axes: Axes
+    taps: Axes = ()
+    fold: Fold | None = None
+
+    @property
+    def work(self) -> list[Work]:
+        window = [Work(self.axes + self.taps, (self.fold.value,))] if self.fold else []
+        return [*window, Work(self.axes, self.stored_values)]
+
+    @property
+    def supplied(self) -> tuple[Scalar, ...]:
+        return (self.fold.result,) if self.fold else ()
+
+    @property
+    def product_flops(self) -> Dim:
+        return 2 * extent_of(self.axes, self.taps) if self.kind == "conv" else 0
+
+
+@dataclass(frozen=True)
+class ReduceKernel(Kernel):
+    """Each row folds its columns, perhaps several times over. A store is per row or per element."""
+
+    rows: Axes
+    columns: Axes
+    folds: tuple[Fold, ...]
+
+    def is_per_row(self, store: Store) -> bool:
+        return variables_of(*store.index).isdisjoint(self.columns)
+
+    @property
+    def work(self) -> list[Work]:
+        per_element = [store.value for store in self.stores if not self.is_per_row(store)]
+        return [
+            Work(self.rows + self.columns, (*(fold.value for fold in self.folds), *per_element)),
+            Work(self.rows, tuple(store.value for store in self.stores if self.is_per_row(store))),
+        ]
+
+    @property
+    def supplied(self) -> tuple[Scalar, ...]:
+        return tuple(fold.result for fold in self.folds)
+
+
+@dataclass(frozen=True)
+class ProductKernel(Kernel):
+    """result = sum over depth of left * right; left ignores the columns and right the rows."""
+
+    dtype: DataType
+    batch: Axes
+    rows: Axes
+    columns: Axes
+    depth: Axes
+    left: Scalar
+    right: Scalar
+    result: Read
+
+    @property
+    def work(self) -> list[Work]:
+        return [
+            Work(self.batch + self.rows + self.depth, (self.left,)),
+            Work(self.batch + self.columns + self.depth, (self.right,)),
+            Work(self.batch + self.rows + self.columns, self.stored_values),
+        ]
+
+    @property
+    def supplied(self) -> tuple[Scalar, ...]:
+        return (self.result,)
+
+    @property
+    def product_flops(self) -> Dim:
+        return 2 * extent_of(self.batch, self.rows, self.columns, self.depth)
+
+
+@dataclass(frozen=True)
+class AttentionKernel(Kernel):
+    """product = query . key; probability = softmax(score) over the keys; result = weight . value."""
+
+    dtype: DataType
+    batch: Axes
+    queries: Axes
+    keys: Axes
+    depth: Axes
+    width: Axes
+    query: Scalar
+    key: Scalar
+    value: Scalar
+    product: Read
+    score: Scalar
+    probability: Scalar
+    weight: Scalar  # proportional to the probability, unless that is NaN
+    result: Read
+
+    @property
+    def work(self) -> list[Work]:
+        return [
+            Work(self.batch + self.queries + self.depth, (self.query,)),
+            Work(self.batch + self.keys + self.depth, (self.key,)),
+            Work(self.batch + self.keys + self.width, (self.value,)),
+            Work(self.batch + self.queries + self.keys, (self.score, self.weight)),
+            Work(self.batch + self.queries + self.width, self.stored_values),
+        ]
+
+    @property
+    def supplied(self) -> tuple[Scalar, ...]:
+        return self.product, self.probability, self.result
+
+    @property
+    def product_flops(self) -> Dim:
+        return (
+            2
+            * extent_of(self.batch, self.queries, self.keys)
+            * (extent_of(self.depth) + extent_of(self.width))
+        )

@@ -1,0 +1,112 @@
+"""A region's primitive tensors, and the questions that each lowering asks of them."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from onnxfuse._lowering.kernels import Axes, Store
+from onnxfuse._ops.scalar import Read, Scalar, walk
+from onnxfuse._ops.tensor import Contraction, Known, Map, Reader, Source, Tensor, View
+from onnxfuse._symbolic.expression import Variable, lone_atom
+from onnxfuse._symbolic.indexing import Index
+
+
+class NotOneKernelError(Exception):
+    """`unstorable`, if set, is an output without which the region might have been one kernel."""
+
+    def __init__(self, reason: str, unstorable: Tensor | None = None) -> None:
+        super().__init__(reason)
+        self.unstorable = unstorable
+
+
+def axes_of(index: Index) -> Axes:
+    return tuple(atom for atom in map(lone_atom, index) if isinstance(atom, Variable))
+
+
+class Region:
+    """Everything between `outputs` and the tensors that `boundary` says are in memory."""
+
+    def __init__(self, outputs: Sequence[Tensor], boundary: Callable[[Tensor], bool]) -> None:
+        self.outputs = outputs
+        self.at = Reader(boundary)
+        self.tensors = self._in_order(outputs, boundary)
+        self.anchors = [tensor for tensor in self.tensors if not isinstance(tensor, Map)]
+
+    @staticmethod
+    def _in_order(outputs: Sequence[Tensor], boundary: Callable[[Tensor], bool]) -> dict[Tensor, None]:
+        done: dict[Tensor, None] = {}
+        pending = [(tensor, False) for tensor in reversed(outputs)]
+        while pending:
+            tensor, expanded = pending.pop()
+            if expanded:
+                done[tensor] = None
+            elif tensor not in done and not isinstance(tensor, Source | Known) and not boundary(tensor):
+                pending += [(tensor, True), *((operand, False) for operand in reversed(tensor.operands))]
+        return done
+
+    def matching(self, roots: Mapping[Tensor, Index]) -> dict[Tensor, Index]:
+        """The index of each tensor whose elements pair off one to one with those of a root."""
+        ups: dict[Tensor, list[tuple[Tensor, Callable[[Index], Index]]]] = defaultdict(list)
+        for tensor in self.tensors:
+            for link in tensor.links if isinstance(tensor, Map) else ():
+                ups[link.operand].append((tensor, link.up))
+        found = dict(roots)
+        # Consumers first: where two pairings exist, theirs is the one that reads the root in place.
+        ahead, behind = deque(roots), deque[Tensor]()
+        while ahead or behind:
+            if ahead:
+                behind.append(tensor := ahead.popleft())
+                steps = ups[tensor]
+            else:
+                tensor = behind.popleft()
+                links = tensor.links if isinstance(tensor, Map) and tensor in self.tensors else ()
+                steps = [(link.operand, link.down) for link in links]
+            for neighbour, step in steps:
+                if neighbour not in found:
+                    found[neighbour] = step(found[tensor])
+                    ahead.append(neighbour)
+        return found
+
+    def stores(self, places: Mapping[Tensor, Index], reason: str) -> tuple[Store, ...]:
+        """A store for each output, at its place or that of a tensor of the same shape."""
+        stores = []
+        for output in self.outputs:
+            index = place_of(output, places)
+            if index is None:
+                raise NotOneKernelError(reason, output)
+            stores.append(Store(output, index, self.at(output, index)))
+        return tuple(stores)
+
+    def anchor_reads(self, scalars: Iterable[Scalar]) -> list[Read]:
+        return [x for x in walk(scalars) if isinstance(x, Read) and x.tensor in self.tensors]
+
+    def require_only(self, allowed: Iterable[Read], scalars: Iterable[Scalar], reason: str) -> None:
+        if not set(self.anchor_reads(scalars)) <= set(allowed):
+            raise NotOneKernelError(reason)
+
+    def epilogue(self, result: Read) -> tuple[Store, ...]:
+        """The stores of an anchor's kernel, each of which may use one element of its result."""
+        places = self.matching({result.tensor: result.index})
+        stores = self.stores(places, "an epilogue stores one value per element of its anchor")
+        values = (store.value for store in stores)
+        self.require_only([result], values, "an epilogue sees only its own element of the anchor's result")
+        return stores
+
+    def behind_views(self, tensor: Tensor) -> Tensor:
+        while tensor in self.tensors and isinstance(tensor, Map) and tensor.view != View.NONE:
+            (tensor,) = tensor.operands
+        return tensor
+
+    def require_stored_operand(self, operand: Tensor) -> None:
+        """Tensor cores are fed by asynchronous copies, which cannot compute."""
+        if self.behind_views(operand) in self.tensors:
+            raise NotOneKernelError("a product's operand must be in memory; only views of it are free")
+
+    @property
+    def products(self) -> list[Contraction]:
+        return [anchor for anchor in self.anchors if isinstance(anchor, Contraction)]
+
+
+def place_of(tensor: Tensor, places: Mapping[Tensor, Index]) -> Index | None:
+    if tensor in places:
+        return places[tensor]
+    return next((index for other, index in places.items() if other.shape == tensor.shape), None)

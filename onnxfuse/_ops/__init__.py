@@ -1,0 +1,4 @@
+"""One table of ONNX ops: each op's class, shape rule and meaning, per opset."""
+
+# Importing a family enters its ops in the table.
+from onnxfuse._ops import gathers, generators, pointwise, products, reductions, views, windows  # noqa: F401

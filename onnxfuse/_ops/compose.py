@@ -1,0 +1,123 @@
+"""Building blocks that the entries of the op table share."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from onnx_ir import DataType
+
+from onnxfuse._ops import scalar
+from onnxfuse._ops.scalar import Scalar
+from onnxfuse._ops.table import Call
+from onnxfuse._ops.tensor import Combine, Link, Map, Reader, Reduction, Tensor, View, identity_of
+from onnxfuse._symbolic.expression import Dim, product
+from onnxfuse._symbolic.indexing import Index, Shape, reshape_index
+
+
+def filled(value: Scalar, dtype: DataType, shape: Shape) -> Map:
+    return Map(dtype, shape, lambda at, index: value)
+
+
+def broadcast_shape(call: Call, shapes: Sequence[Shape]) -> Shape:
+    result: list[Dim] = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if size == 1:
+                continue
+            if result[axis] == 1:
+                result[axis] = size
+            elif not call.assume.match(result[axis], size) and not call.assume.equal(size, 1):
+                call.require(call.assume.equal(result[axis], 1), "its input shapes do not broadcast")
+                result[axis] = size
+    return tuple(result)
+
+
+def stretched_axes(call: Call, shape: Shape, target: Shape) -> list[bool]:
+    """For each axis of `shape`, whether broadcasting to `target` repeats it."""
+    aligned = target[len(target) - len(shape) :]
+    return [size == 1 or not call.assume.equal(size, full) for size, full in zip(shape, aligned, strict=True)]
+
+
+def broadcast_index(stretched: Sequence[bool], index: Index) -> Index:
+    aligned = index[len(index) - len(stretched) :]
+    return tuple(0 if repeat else place for repeat, place in zip(stretched, aligned, strict=True))
+
+
+def elementwise(
+    call: Call,
+    formula: Callable[..., Scalar],
+    *operands: Tensor,
+    dtype: DataType | None = None,
+    shape: Shape | None = None,
+    view: View = View.NONE,
+) -> Map:
+    """`formula` over broadcast operands. If `shape` is given, they must broadcast to exactly that."""
+    full = broadcast_shape(call, [*([] if shape is None else [shape]), *(x.shape for x in operands)])
+    if shape is not None:
+        call.require_equal(full, shape)
+    downs = [partial(broadcast_index, stretched_axes(call, x.shape, full)) for x in operands]
+    links = []
+    for operand, down in zip(operands, downs, strict=True):
+        padding = len(full) - operand.rank
+        if (1,) * padding + operand.shape == full:
+            links.append(Link(operand, down, partial(tuple.__add__, (0,) * padding)))
+
+    def element(at: Reader, index: Index) -> Scalar:
+        return formula(*[at(operand, down(index)) for operand, down in zip(operands, downs, strict=True)])
+
+    return Map(dtype or operands[0].dtype, full, element, tuple(links), view, operands=operands)
+
+
+def strided(x: Tensor, shape: Shape, down: Callable[[Index], Index]) -> Map:
+    return Map(x.dtype, shape, lambda at, index: at(x, down(index)), (), View.STRIDED, operands=(x,))
+
+
+def _rearranged(link: Link, shape: Shape, view: View) -> Map:
+    x = link.operand
+    return Map(x.dtype, shape, lambda at, index: at(x, link.down(index)), (link,), view, operands=(x,))
+
+
+def reshape(x: Tensor, shape: Sequence[Dim]) -> Map:
+    shape = tuple(shape)
+    down = partial(reshape_index, source=shape, target=x.shape)
+    up = partial(reshape_index, source=x.shape, target=shape)
+    return _rearranged(Link(x, down, up), shape, View.RESHAPE)
+
+
+def transpose(x: Tensor, order: Sequence[int]) -> Map:
+    def up(index: Index) -> Index:
+        return tuple(index[axis] for axis in order)
+
+    def down(index: Index) -> Index:
+        return tuple(index[order.index(axis)] for axis in range(x.rank))
+
+    moved = [axis for axis in order if x.shape[axis] != 1]
+    return _rearranged(
+        Link(x, down, up), up(x.shape), View.RESHAPE if moved == sorted(moved) else View.STRIDED
+    )
+
+
+def along_axis(call: Call, vector: Tensor, axis: int, x: Tensor) -> Map:
+    """One value per position of `axis`, shaped to broadcast against `x`."""
+    call.require_equal(vector.shape, [x.shape[axis]])
+    return reshape(vector, vector.shape + (1,) * (x.rank - axis - 1))
+
+
+def reduce(x: Tensor, combine: Combine, axes: Sequence[int]) -> Tensor:
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    if x.size == 0:
+        return filled(identity_of(combine, x.dtype), x.dtype, shape)
+    if shape == x.shape:
+        return reshape(x, shape)
+    return Reduction(x.dtype, shape, combine, tuple(sorted(axes)), operands=(x,))
+
+
+def mean(call: Call, x: Tensor, axes: Sequence[int]) -> Tensor:
+    count = product(x.shape[axis] for axis in axes)
+    call.require(count != 0, "it is a mean of nothing")
+    return elementwise(
+        call, lambda total: total / scalar.cast(scalar.position(count), total.dtype), reduce(x, "add", axes)
+    )
+
+
+def replaced(index: Index, axis: int, *places: Dim) -> Index:
+    return (*index[:axis], *places, *index[axis + 1 :])

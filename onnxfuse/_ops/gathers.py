@@ -1,0 +1,60 @@
+"""Ops whose indices are data."""
+
+from onnxfuse._ops.compose import replaced, strided
+from onnxfuse._ops.scalar import Scalar
+from onnxfuse._ops.table import Call, Kind, known_integers, op
+from onnxfuse._ops.tensor import Map, Reader, Tensor
+from onnxfuse._symbolic.indexing import Index
+
+
+def _operands(call: Call) -> tuple[Tensor, Tensor]:
+    call.require(call[0].size != 0 or call[1].size == 0, "it gathers from an empty tensor")
+    return call[0], call[1]
+
+
+@op("Gather", Kind.VIEW)
+def gather(call: Call) -> Tensor:
+    x, indices = _operands(call)
+    axis = call.axis(call.attribute("axis", 0), x.rank)
+    shape, end = replaced(x.shape, axis, *indices.shape), axis + indices.rank
+    if indices.size == 1 and (known := known_integers(indices)):
+        place = known[0] if call.assume.at_least(known[0], 0) else known[0] + x.shape[axis]
+        inside = call.assume.at_least(place, 0) and call.assume.at_least(x.shape[axis] - 1, place)
+        call.require(inside, "its index is out of range")
+        return strided(x, shape, lambda index: (*index[:axis], place, *index[end:]))
+
+    def element(at: Reader, index: Index) -> Scalar:
+        return at(x, (*index[:axis], at.lookup(at(indices, index[axis:end]), x.shape[axis]), *index[end:]))
+
+    return Map(x.dtype, shape, element, operands=(x, indices))
+
+
+@op("GatherElements", Kind.VIEW)
+def gather_elements(call: Call) -> Tensor:
+    x, indices = _operands(call)
+    axis = call.axis(call.attribute("axis", 0), x.rank)
+    fits = x.rank == indices.rank and all(
+        map(call.assume.at_least, replaced(x.shape, axis), replaced(indices.shape, axis))
+    )
+    call.require(fits, "its input shapes do not fit together")
+
+    def element(at: Reader, index: Index) -> Scalar:
+        return at(x, replaced(index, axis, at.lookup(at(indices, index), x.shape[axis])))
+
+    return Map(x.dtype, indices.shape, element, operands=(x, indices))
+
+
+@op("GatherND", Kind.VIEW)
+def gather_nd(call: Call) -> Tensor:
+    x, indices = _operands(call)
+    batch, outer = call.attribute("batch_dims", 0), indices.rank - 1
+    call.require(0 <= batch <= outer, "its batch_dims is out of range")
+    depth = call.assume.fixed(indices.shape[-1])
+    call.require(0 < depth <= x.rank - batch, "its indices do not fit its input's rank")
+    call.require_equal(x.shape[:batch], indices.shape[:batch])
+
+    def element(at: Reader, index: Index) -> Scalar:
+        found = [at.lookup(at(indices, (*index[:outer], k)), x.shape[batch + k]) for k in range(depth)]
+        return at(x, (*index[:batch], *found, *index[outer:]))
+
+    return Map(x.dtype, indices.shape[:-1] + x.shape[batch + depth :], element, operands=(x, indices))

@@ -1,0 +1,232 @@
+"""Pointwise ops. To add one, add a formula here and a case to tests/ops/test_pointwise.py."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from onnx_ir import DataType
+
+from onnxfuse._ops.compose import along_axis, elementwise
+from onnxfuse._ops.dtypes import FLOATS, INTEGERS, SUPPORTED, limits
+from onnxfuse._ops.scalar import Constant, Scalar, apply, cast, equal, is_nan, maximum, minimum, select
+from onnxfuse._ops.table import Call, Kind, op
+from onnxfuse._ops.tensor import Tensor
+
+exp, expm1, tanh, sqrt = (partial(apply, name) for name in ("exp", "expm1", "tanh", "sqrt"))
+
+
+def formula(
+    name: str,
+    function: Callable[..., Scalar],
+    *,
+    cheap: bool = False,
+    floats_only: bool = False,
+    dtype: DataType | None = None,
+    **defaults: object,
+) -> None:
+    """Enter an op whose `function` takes one scalar per input, then its attributes by name."""
+
+    @op(name, Kind.POINTWISE, cheap=cheap)
+    def describe(call: Call) -> Tensor:
+        call.require(not floats_only or call[0].dtype in FLOATS, "its input is not floating-point")
+        call.require(len({x.dtype for x in call.inputs}) == 1, "its inputs differ in type")
+        attributes = {key: call.attribute(key, default) for key, default in defaults.items()}
+        return elementwise(call, partial(function, **attributes), *call.inputs, dtype=dtype)
+
+
+def folded(function: Callable[[Scalar, Scalar], Scalar]) -> Callable[..., Scalar]:
+    return lambda *xs: functools.reduce(function, xs)
+
+
+def clamp(x: Scalar, low: float, high: float) -> Scalar:
+    return minimum(maximum(x, low), high)
+
+
+def sigmoid(x: Scalar) -> Scalar:
+    return 1 / (1 + exp(-x))
+
+
+def softplus(x: Scalar) -> Scalar:
+    return maximum(x, 0) + apply("log1p", exp(-abs(x)))
+
+
+def gelu(x: Scalar, approximate: str) -> Scalar:
+    if approximate == "tanh":
+        return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return 0.5 * x * (1 + apply("erf", x * math.sqrt(0.5)))
+
+
+def is_infinite(x: Scalar, detect_negative: int, detect_positive: int) -> Scalar:
+    return (equal(x, -math.inf) & bool(detect_negative)) | (equal(x, math.inf) & bool(detect_positive))
+
+
+for _name in ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh", "Sin", "Sinh", "Tan", "Tanh"):
+    formula(_name, partial(apply, _name.lower()), floats_only=True)
+for _name in ("Erf", "Exp", "Log", "Sqrt"):
+    formula(_name, partial(apply, _name.lower()), floats_only=True)
+formula("Floor", partial(apply, "floor"), cheap=True, floats_only=True)
+formula("Ceil", partial(apply, "ceil"), cheap=True, floats_only=True)
+formula("Round", partial(apply, "rint"), cheap=True, floats_only=True)
+
+formula("Add", operator.add, cheap=True)
+formula("Sub", operator.sub, cheap=True)
+formula("Mul", operator.mul, cheap=True)
+formula("Div", operator.truediv)
+formula("Neg", operator.neg, cheap=True)
+formula("Abs", abs, cheap=True)
+formula("Sign", lambda x: select(x > 0, 1, select(x < 0, -1, x)), cheap=True)
+formula("Reciprocal", lambda x: 1 / x, floats_only=True)
+formula("Sum", folded(operator.add), cheap=True)
+formula("Mean", lambda *xs: folded(operator.add)(*xs) / len(xs), floats_only=True)
+formula("Max", folded(maximum), cheap=True)
+formula("Min", folded(minimum), cheap=True)
+
+formula("Equal", equal, cheap=True, dtype=DataType.BOOL)
+formula("Less", operator.lt, cheap=True, dtype=DataType.BOOL)
+formula("LessOrEqual", operator.le, cheap=True, dtype=DataType.BOOL)
+formula("Greater", operator.gt, cheap=True, dtype=DataType.BOOL)
+formula("GreaterOrEqual", operator.ge, cheap=True, dtype=DataType.BOOL)
+formula("IsNaN", is_nan, cheap=True, dtype=DataType.BOOL)
+formula("IsInf", is_infinite, floats_only=True, dtype=DataType.BOOL, detect_negative=1, detect_positive=1)
+formula("And BitwiseAnd", operator.and_, cheap=True)
+formula("Or BitwiseOr", operator.or_, cheap=True)
+formula("Xor BitwiseXor", operator.xor, cheap=True)
+formula("Not BitwiseNot", operator.invert, cheap=True)
+
+formula("Relu", lambda x: maximum(x, 0), cheap=True)
+formula("PRelu", lambda x, slope: select(x < 0, x * slope, x), cheap=True)
+formula("LeakyRelu", lambda x, alpha: select(x < 0, x * alpha, x), cheap=True, alpha=0.01)
+formula("ThresholdedRelu", lambda x, alpha: select(x > alpha, x, 0), cheap=True, alpha=1.0)
+formula("Elu", lambda x, alpha: select(x < 0, alpha * expm1(x), x), alpha=1.0)
+formula("Celu", lambda x, alpha: maximum(x, 0) + minimum(alpha * expm1(x / alpha), 0), alpha=1.0)
+formula(
+    "Selu",
+    lambda x, alpha, gamma: gamma * select(x > 0, x, alpha * expm1(x)),
+    alpha=1.67326319217681884765625,
+    gamma=1.05070102214813232421875,
+)
+formula("Sigmoid", sigmoid)
+formula("HardSigmoid", lambda x, alpha, beta: clamp(x * alpha + beta, 0, 1), alpha=0.2, beta=0.5)
+formula("HardSwish", lambda x: x * clamp(x * (1 / 6) + 0.5, 0, 1))
+formula("Softplus", softplus)
+formula("Softsign", lambda x: x / (1 + abs(x)))
+formula("Mish", lambda x: x * tanh(softplus(x)))
+formula("Swish", lambda x, alpha: x * sigmoid(x * alpha), alpha=1.0)
+formula("Gelu", gelu, approximate="none")
+
+
+@op("Pow", Kind.POINTWISE)
+def power(call: Call) -> Tensor:
+    call.require(call[0].dtype in FLOATS or call[1].dtype in INTEGERS, "it raises integers to real powers")
+
+    def raised(base: Scalar, exponent: Scalar) -> Scalar:
+        if isinstance(exponent, Constant) and exponent.value in (1, 2, 3):
+            return folded(operator.mul)(*[base] * int(exponent.value))
+        if base.dtype in INTEGERS:
+            return cast(apply("pow", cast(base, DataType.INT64), cast(exponent, DataType.INT64)), base.dtype)
+        return apply("pow", base, cast(exponent, base.dtype))
+
+    return elementwise(call, raised, call[0], call[1])
+
+
+@op("Mod", Kind.POINTWISE)
+def modulo(call: Call) -> Tensor:
+    def with_sign_of_divisor(a: Scalar, b: Scalar) -> Scalar:
+        rest = apply("fmod", a, b)
+        return select(~equal(rest, 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+
+    if call.attribute("fmod", 0):
+        return elementwise(call, partial(apply, "fmod"), call[0], call[1])
+    call.require(call[0].dtype in INTEGERS, "it is a floored remainder of floats")
+    return elementwise(call, with_sign_of_divisor, call[0], call[1])
+
+
+@op("Where", Kind.POINTWISE, cheap=True)
+def where(call: Call) -> Tensor:
+    return elementwise(call, select, *call.inputs, dtype=call[1].dtype)
+
+
+@op("Clip", Kind.POINTWISE, cheap=True)
+def clip(call: Call) -> Tensor:
+    if call.opset < 11:
+        largest = float(np.finfo(np.float32).max)
+        low, high = call.attribute("min", -largest), call.attribute("max", largest)
+        return elementwise(call, partial(clamp, low=low, high=high), call[0])
+    bounds = [bound for slot, bound in ((1, maximum), (2, minimum)) if call.optional(slot) is not None]
+
+    def clipped(x: Scalar, *values: Scalar) -> Scalar:
+        for bound, value in zip(bounds, values, strict=True):
+            x = bound(x, value)
+        return x
+
+    return elementwise(call, clipped, *call.inputs, shape=call[0].shape)
+
+
+@op("Cast CastLike", Kind.POINTWISE, cheap=True, shape_inputs=(1,))
+def convert(call: Call) -> Tensor:
+    target = DataType(call.attribute("to")) if call.node.op_type == "Cast" else call[1].dtype
+    call.require(target in SUPPORTED, f"no kernel writes {target.name.lower()}")
+    for only_for_float8 in ("saturate", "round_mode"):
+        call.attribute(only_for_float8)
+    return elementwise(call, partial(cast, dtype=target), call[0], dtype=target)
+
+
+@op("BatchNormalization", Kind.POINTWISE)
+def batch_normalization(call: Call) -> Tensor:
+    call.attribute("momentum")
+    training = call.attribute("training_mode", 0) or len(call.node.outputs) > 1
+    call.require(not training and call.attribute("spatial", 1) == 1, "it is in training mode")
+    call.require(call[0].rank > 1, "its input has no channel axis")
+    epsilon = call.attribute("epsilon", 1e-5)
+
+    def normalized(x: Scalar, *parameters: Scalar) -> Scalar:
+        scale, bias, mean, variance = (cast(parameter, x.dtype) for parameter in parameters)
+        return (x - mean) * (scale / sqrt(variance + epsilon)) + bias
+
+    return elementwise(call, normalized, call[0], *(along_axis(call, x, 1, call[0]) for x in call.inputs[1:]))
+
+
+def _quantization_parameters(call: Call) -> list[Tensor]:
+    call.require(not call.attribute("block_size", 0), "it is quantized in blocks")
+    axis = call.attribute("axis", 1)
+    return [
+        x if x.size == 1 else along_axis(call, x, call.axis(axis, call[0].rank), call[0])
+        for x in call.inputs[1:]
+    ]
+
+
+@op("QuantizeLinear", Kind.POINTWISE)
+def quantize(call: Call) -> Tensor:
+    call.attribute("saturate")
+    zero_point = call.optional(2)
+    target = DataType(
+        call.attribute("output_dtype", 0) or (zero_point.dtype if zero_point else DataType.UINT8)
+    )
+    call.require(
+        target in INTEGERS and target.bitwidth <= 16, f"no kernel quantizes to {target.name.lower()}"
+    )
+    call.require(call[0].dtype == call[1].dtype == DataType.FLOAT, "it does not divide in float32")
+
+    def quantized(x: Scalar, scale: Scalar, zero: Scalar | None = None) -> Scalar:
+        steps = apply("rint", x / scale)
+        return cast(clamp(steps if zero is None else steps + cast(zero, x.dtype), *limits(target)), target)
+
+    return elementwise(
+        call, quantized, call[0], *_quantization_parameters(call), dtype=target, shape=call[0].shape
+    )
+
+
+@op("DequantizeLinear", Kind.POINTWISE, cheap=True)
+def dequantize(call: Call) -> Tensor:
+    target = DataType(call.attribute("output_dtype", 0) or call[1].dtype)
+
+    def real(x: Scalar, scale: Scalar, zero: Scalar | None = None) -> Scalar:
+        steps = x if zero is None else cast(x, DataType.INT32) - cast(zero, DataType.INT32)
+        return cast(cast(steps, scale.dtype) * scale, target)
+
+    return elementwise(
+        call, real, call[0], *_quantization_parameters(call), dtype=target, shape=call[0].shape
+    )

@@ -1,0 +1,158 @@
+"""Reductions, and the softmaxes and norms composed of them."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from onnx_ir import DataType
+
+from onnxfuse._ops.compose import along_axis, elementwise, mean, reduce, reshape
+from onnxfuse._ops.dtypes import FLOATS
+from onnxfuse._ops.scalar import Scalar, apply, cast, equal, select
+from onnxfuse._ops.table import Call, Kind, op
+from onnxfuse._ops.tensor import Combine, Tensor
+from onnxfuse._symbolic.expression import product
+
+Reducer = Callable[[Call, Tensor, Sequence[int]], Tensor]
+exp, log, sqrt = (partial(apply, name) for name in ("exp", "log", "sqrt"))
+
+
+def square(x: Scalar) -> Scalar:
+    return x * x
+
+
+def combining(
+    combine: Combine,
+    before: Callable[[Scalar], Scalar] | None = None,
+    after: Callable[[Scalar], Scalar] | None = None,
+) -> Reducer:
+    def reducer(call: Call, x: Tensor, axes: Sequence[int]) -> Tensor:
+        call.require(after is None or x.dtype in FLOATS, "its input is not floating-point")
+        result = reduce(x if before is None else elementwise(call, before, x), combine, axes)
+        return result if after is None else elementwise(call, after, result)
+
+    return reducer
+
+
+def log_sum_exp(call: Call, x: Tensor, axes: Sequence[int]) -> Tensor:
+    call.require(x.dtype in FLOATS, "its input is not floating-point")
+    shift = elementwise(call, lambda top: select(abs(top) < math.inf, top, 0), reduce(x, "max", axes))
+    total = reduce(elementwise(call, lambda a, b: exp(a - b), x, shift), "add", axes)
+    return elementwise(call, lambda a, b: log(a) + b, total, shift)
+
+
+def reduction(name: str, reducer: Reducer) -> None:
+    @op(name, Kind.REDUCTION, host_inputs=(1,))
+    def describe(call: Call) -> Tensor:
+        x = call[0]
+        default = range(0 if call.attribute("noop_with_empty_axes", 0) else x.rank)
+        axes = sorted({call.axis(axis, x.rank) for axis in call.integers(1, "axes") or default})
+        result = reducer(call, x, axes)
+        if call.attribute("keepdims", 1):
+            return result
+        return reshape(result, [size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+reduction("ReduceSum", combining("add"))
+reduction("ReduceProd", combining("mul"))
+reduction("ReduceMax", combining("max"))
+reduction("ReduceMin", combining("min"))
+reduction("ReduceMean", mean)
+reduction("ReduceL1", combining("add", abs))
+reduction("ReduceL2", combining("add", square, sqrt))
+reduction("ReduceSumSquare", combining("add", square))
+reduction("ReduceLogSum", combining("add", after=log))
+reduction("ReduceLogSumExp", log_sum_exp)
+
+
+@op("GlobalAveragePool GlobalMaxPool", Kind.REDUCTION)
+def global_pool(call: Call) -> Tensor:
+    reducer = mean if call.node.op_type == "GlobalAveragePool" else combining("max")
+    return reducer(call, call[0], range(2, call[0].rank))
+
+
+def _trailing_axes(call: Call, default: int) -> range:
+    return range(call.axis(call.attribute("axis", default), call[0].rank), call[0].rank)
+
+
+@op("Softmax LogSoftmax", Kind.REDUCTION)
+def softmax(call: Call) -> Tensor:
+    x = call[0]
+    axes = _trailing_axes(call, 1) if call.opset < 13 else _trailing_axes(call, -1)[:1]
+    shifted = elementwise(call, operator.sub, x, reduce(x, "max", axes))
+    weights = elementwise(call, exp, shifted)
+    total = reduce(weights, "add", axes)
+    if call.node.op_type == "Softmax":
+        return elementwise(call, operator.truediv, weights, total)
+    return elementwise(call, lambda a, b: a - log(b), shifted, total)
+
+
+def _inverse_root_mean_square(call: Call, x: Tensor, axes: Sequence[int]) -> Tensor:
+    epsilon = call.attribute("epsilon", 1e-5)
+    return elementwise(call, lambda m: 1 / sqrt(m + epsilon), mean(call, elementwise(call, square, x), axes))
+
+
+def _standardize(call: Call, x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """The standardized tensor, the mean and the inverse standard deviation."""
+    center = mean(call, x, axes)
+    deviation = elementwise(call, operator.sub, x, center)
+    inverse = _inverse_root_mean_square(call, deviation, axes)
+    return elementwise(call, operator.mul, deviation, inverse), center, inverse
+
+
+def _affine(call: Call, x: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+    scaled = elementwise(call, lambda a, b: cast(a, b.dtype) * b, x, scale, dtype=scale.dtype, shape=x.shape)
+    return scaled if bias is None else elementwise(call, operator.add, scaled, bias, shape=x.shape)
+
+
+def _require_float_statistics(call: Call) -> None:
+    call.require(call.attribute("stash_type", 1) == DataType.FLOAT, "its statistics are not float32")
+
+
+@op("LayerNormalization", Kind.REDUCTION)
+def layer_normalization(call: Call) -> list[Tensor]:
+    _require_float_statistics(call)
+    standard, *statistics = _standardize(call, call[0], _trailing_axes(call, -1))
+    as_float = partial(cast, dtype=DataType.FLOAT)
+    return [
+        _affine(call, standard, call[1], call.optional(2)),
+        *(elementwise(call, as_float, x, dtype=DataType.FLOAT) for x in statistics),
+    ]
+
+
+@op("RMSNormalization", Kind.REDUCTION)
+def rms_normalization(call: Call) -> Tensor:
+    _require_float_statistics(call)
+    inverse = _inverse_root_mean_square(call, call[0], _trailing_axes(call, -1))
+    return _affine(call, elementwise(call, operator.mul, call[0], inverse), call[1], None)
+
+
+def _per_channel_affine(call: Call, x: Tensor) -> Tensor:
+    return _affine(call, x, along_axis(call, call[1], 1, x), along_axis(call, call[2], 1, x))
+
+
+@op("InstanceNormalization", Kind.REDUCTION)
+def instance_normalization(call: Call) -> Tensor:
+    call.require(call[0].rank > 2, "its input has no spatial axis")
+    return _per_channel_affine(call, _standardize(call, call[0], range(2, call[0].rank))[0])
+
+
+@op("GroupNormalization", Kind.REDUCTION)
+def group_normalization(call: Call) -> Tensor:
+    x, groups = call[0], call.attribute("num_groups")
+    _require_float_statistics(call)
+    call.require(call.opset >= 21, "ONNX withdrew its first definition")
+    fits = x.rank > 1 and groups > 0 and x.size != 0 and call.assume.equal(x.shape[1] % groups, 0)
+    call.require(fits, "its groups do not divide its channels")
+    grouped = reshape(x, [x.shape[0], groups, x.shape[1] // groups, product(x.shape[2:])])
+    return _per_channel_affine(call, reshape(_standardize(call, grouped, (2, 3))[0], x.shape))
+
+
+@op("LpNormalization", Kind.REDUCTION)
+def lp_normalization(call: Call) -> Tensor:
+    order = call.attribute("p", 2)
+    call.require(order in (1, 2), "its order is neither 1 nor 2")
+    reducer = combining("add", abs) if order == 1 else combining("add", square, sqrt)
+    norm = reducer(call, call[0], _trailing_axes(call, -1)[:1])
+    return elementwise(call, lambda x, length: select(equal(length, 0), 0, x / length), call[0], norm)

@@ -1,0 +1,130 @@
+"""The op table, and what an entry is given when it describes a node."""
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import onnx_ir as ir
+
+from onnxfuse._ops.tensor import Known, Source, Tensor
+from onnxfuse._symbolic.assumptions import Assumptions
+from onnxfuse._symbolic.expression import Dim
+
+
+class UnsupportedError(Exception):
+    """This node has no description, so it runs in ONNX Runtime. The message says why."""
+
+
+class Kind(enum.Enum):
+    POINTWISE = "pointwise"
+    VIEW = "view"
+    REDUCTION = "reduction"
+    ANCHOR = "anchor"
+
+
+class Call:
+    """One node, with its operands as tensors."""
+
+    def __init__(
+        self, node: ir.Node, inputs: Sequence[Tensor | None], opset: int, assume: Assumptions
+    ) -> None:
+        self.node, self.opset, self.assume = node, opset, assume
+        self._inputs = inputs
+        self.unread_attributes = set(node.attributes)
+
+    def __getitem__(self, slot: int) -> Tensor:
+        tensor = self.optional(slot)
+        if tensor is None:
+            raise UnsupportedError(f"input {slot} is missing")
+        return tensor
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [tensor for tensor in self._inputs if tensor is not None]
+
+    def optional(self, slot: int) -> Tensor | None:
+        return self._inputs[slot] if slot < len(self._inputs) else None
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        self.unread_attributes.discard(name)
+        attribute = self.node.attributes.get(name)
+        return default if attribute is None else attribute.value
+
+    def sizes(self, slot: int, attribute: str = "") -> list[Dim] | None:
+        """The integers in an input, or in the attribute that held them in older opsets."""
+        if (listed := self.attribute(attribute)) is not None:
+            return list(listed)
+        tensor = self.optional(slot)
+        if tensor is None:
+            return None
+        if (values := known_integers(tensor)) is None:
+            raise UnsupportedError("its output shape depends on data")
+        return values
+
+    def integers(self, slot: int, attribute: str = "") -> list[int] | None:
+        sizes = self.sizes(slot, attribute)
+        return None if sizes is None else [self.assume.fixed(size) for size in sizes]
+
+    def require(self, condition: bool, problem: str) -> None:
+        if not condition:
+            raise UnsupportedError(problem)
+
+    def require_equal(self, a: Sequence[Dim], b: Sequence[Dim]) -> None:
+        fits = len(a) == len(b) and all(map(self.assume.match, a, b))
+        self.require(fits, "its input shapes do not fit together")
+
+    def axis(self, axis: int, rank: int) -> int:
+        self.require(-rank <= axis < rank, f"axis {axis} is outside rank {rank}")
+        return axis % rank
+
+    def axes(self, axes: Sequence[int], rank: int) -> list[int]:
+        found = [self.axis(axis, rank) for axis in axes]
+        self.require(len(set(found)) == len(found), "it repeats an axis")
+        return found
+
+
+def known_integers(tensor: Tensor) -> list[Dim] | None:
+    if not tensor.dtype.is_integer():
+        return None
+    if tensor.size == 0:
+        return []
+    if isinstance(tensor, Known):
+        return list(tensor.values)
+    if isinstance(tensor, Source) and tensor.data is not None:
+        return tensor.data.numpy().ravel().tolist()
+    return None
+
+
+Describe: TypeAlias = Callable[[Call], Tensor | Sequence[Tensor]]
+
+
+@dataclass(frozen=True)
+class Op:
+    kind: Kind
+    describe: Describe
+    cheap: bool  # costs about one instruction per element
+    host_inputs: tuple[int, ...]  # inputs whose values decide the output's shape or indexing
+    shape_inputs: tuple[int, ...]  # inputs of which only the shape or type matters
+
+
+OPS: dict[str, Op] = {}
+
+
+def op(
+    names: str,
+    kind: Kind,
+    *,
+    cheap: bool = False,
+    host_inputs: tuple[int, ...] = (),
+    shape_inputs: tuple[int, ...] = (),
+) -> Callable[[Describe], Describe]:
+    def register(describe: Describe) -> Describe:
+        OPS.update(dict.fromkeys(names.split(), Op(kind, describe, cheap, host_inputs, shape_inputs)))
+        return describe
+
+    return register
+
+
+def find_op(node: ir.Node) -> Op | None:
+    return OPS.get(node.op_type) if node.domain == "" else None

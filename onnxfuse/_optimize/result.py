@@ -1,0 +1,70 @@
+"""`onnxfuse.optimize`, and what it returns."""
+
+import operator
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from onnxfuse._codegen.cuda.target import DEFAULT_ARCH
+from onnxfuse._graph.copying import copy_model
+from onnxfuse._graph.load import load_model
+from onnxfuse._graph.save import save_model, to_proto
+from onnxfuse._optimize.describe import describe_fused, name_of
+from onnxfuse._optimize.pipeline import fuse
+from onnxfuse._precision import DEFAULT_PRECISION, checked_precision
+from onnxfuse._report.schema import Report
+from onnxfuse._report.storage import report_bytes
+
+
+class OptimizeResult:
+    """A fused model and its report. Made by `optimize`."""
+
+    def __init__(self, model: ir.Model, report: Report, source_file: Path | None) -> None:
+        self._model, self._source_file = model, source_file
+        self.report = report
+
+    @cached_property
+    def model(self) -> onnx.ModelProto:
+        """The fused model, with its weights inside."""
+        return to_proto(self._model)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model to `path` and the report beside it, both or neither. The input is never replaced."""
+        # Once the caller has had the proto, it may hold their changes.
+        model = self._model
+        if "model" in self.__dict__:
+            model = load_model(self.model)
+            model.meta.update(self._model.meta)
+        protected = [self._source_file] if self._source_file else []
+        save_model(model, path, protected=protected, beside={report_path(path): report_bytes(self.report)})
+
+
+def optimize(
+    model: Any, precision: str = DEFAULT_PRECISION, *, shapes: Mapping[str, Sequence[int]] | None = None
+) -> OptimizeResult:
+    """Fuse `model`: a path, a ModelProto, an `ir.Model` or a graphsurgeon Graph. It is left unchanged.
+
+    `precision` is the default that sessions will use. `shapes` gives input shapes to plan and count
+    for; symbolic dimensions stay symbolic either way.
+    """
+    checked_precision(precision)
+    fused = load_model(model)
+    fuse(
+        fused,
+        precision,
+        {name: [operator.index(size) for size in shape] for name, shape in (shapes or {}).items()},
+    )
+    report = describe_fused(copy_model(fused), name_of(model, fused), DEFAULT_ARCH, precision).report
+    return OptimizeResult(
+        fused, report, Path(model).absolute() if isinstance(model, str | os.PathLike) else None
+    )
+
+
+def report_path(model_path: str | os.PathLike[str]) -> Path:
+    path = Path(model_path)
+    return path.parent / f"{path.name.removesuffix('.onnx')}.report.json"

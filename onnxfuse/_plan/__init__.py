@@ -1,0 +1,1 @@
+"""Layouts, launches and the arena for given shapes. Touches no device."""

@@ -1,0 +1,186 @@
+"""Choose how each tensor is stored, and the order of each kernel's loops to match.
+
+A result is stored in the order its kernel makes it, and a kernel loops in the order its largest
+input is stored. A convolution makes its channels last, so that layout spreads by itself.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from onnxfuse._codegen.launch import PACKED_ROW_BYTES, Sizes, Storage
+from onnxfuse._lowering.kernels import (
+    AttentionKernel,
+    Axes,
+    Kernel,
+    MapKernel,
+    ProductKernel,
+    ReduceKernel,
+    extent_of,
+)
+from onnxfuse._ops.dtypes import byte_size
+from onnxfuse._ops.scalar import Read, Scalar, read
+from onnxfuse._ops.tensor import Source, Tensor
+from onnxfuse._plan.weights import Weight
+from onnxfuse._symbolic.expression import (
+    Atom,
+    Dim,
+    Division,
+    Quotient,
+    Variable,
+    atoms_of,
+    evaluate,
+    terms_of,
+    variables_of,
+)
+from onnxfuse._symbolic.indexing import Index, dense_strides, offset_of
+
+
+class Layout:
+    """`dense` are the tensors that someone else reads or writes in row-major order."""
+
+    def __init__(
+        self, kernels: Sequence[Kernel], dense: Collection[Tensor], samples: Sizes, precision: str
+    ) -> None:
+        self.storage: dict[Tensor, Storage] = {}
+        self.weights: dict[Tensor, Weight] = {}
+        self._samples, self._precision = samples, precision
+        for tensor in dense:
+            self._assign(tensor, range(tensor.rank))
+        # A product's left operand is best stored in the order that the product reads it.
+        self._wishes = {
+            kernel.left.tensor: (
+                self._order(kernel.left.index, kernel.batch + kernel.rows + kernel.depth),
+                kernel.kind,
+            )
+            for kernel in reversed(kernels)
+            if isinstance(kernel, ProductKernel) and isinstance(kernel.left, Read)
+        }
+        self.kernels = list(map(self._place, kernels))
+
+    def _place(self, kernel: Kernel) -> Kernel:
+        if isinstance(kernel, ProductKernel):
+            left, right = (
+                self._packed(kernel, kernel.left, kernel.rows),
+                self._packed(kernel, kernel.right, kernel.columns),
+            )
+            kernel = replace(kernel, left=left, right=right)
+        for one in kernel.reads:
+            if one.tensor not in self.storage:
+                if isinstance(kernel, MapKernel) and _data(one.tensor) and set(kernel.taps) & one.variables:
+                    # A depthwise weight goes channels-last, like the image it meets.
+                    self._assign(one.tensor, [*range(1, one.tensor.rank), 0])
+                else:
+                    self._assign(one.tensor, range(one.tensor.rank))
+        for tensor in kernel.outputs:
+            order, consumer = self._wishes.get(tensor, ((), ""))
+            if consumer == "conv" and tensor not in self.storage:
+                self._assign(tensor, order)
+
+        kernel, loops = self._with_ordered_loops(kernel)
+        for store in kernel.stores:
+            if store.tensor not in self.storage:
+                order = self._order(store.index, loops)
+                wish, _ = self._wishes.get(store.tensor, (order, ""))
+                self._assign(store.tensor, wish if wish[-1:] == order[-1:] else order)
+        return kernel
+
+    def _with_ordered_loops(self, kernel: Kernel) -> tuple[Kernel, Axes]:
+        if isinstance(kernel, ProductKernel):
+            return kernel, kernel.batch + kernel.rows + kernel.columns
+        if isinstance(kernel, AttentionKernel):
+            return kernel, kernel.batch + kernel.queries + kernel.width
+        accesses = [(x.tensor, x.index) for x in kernel.reads if not x.lookups and not _data(x.tensor)]
+        if isinstance(kernel, MapKernel) and not kernel.fold:
+            # Scattered stores cost more than scattered loads, which the cache softens.
+            accesses = [(x.tensor, x.index) for x in kernel.stores if x.tensor in self.storage] + accesses
+        guide: Dim = 0
+        if accesses:
+            tensor, index = max(accesses, key=lambda access: len(variables_of(*access[1])))
+            guide = offset_of(index, self.storage[tensor].strides)
+        if isinstance(kernel, MapKernel):
+            axes = self._by_stride(kernel.axes, guide)
+            return replace(kernel, axes=axes), axes
+        assert isinstance(kernel, ReduceKernel)
+        loops = self._by_stride(tuple(sorted(kernel.rows + kernel.columns, key=_logical_place)), guide)
+        rows, columns = (
+            tuple(axis for axis in loops if axis in group) for group in (kernel.rows, kernel.columns)
+        )
+        return replace(kernel, rows=rows, columns=columns), loops
+
+    def _by_stride(self, axes: Axes, offset: Dim) -> Axes:
+        """`axes` from the longest stride in `offset` to the shortest. Those it ignores keep their places."""
+        origin: dict[Atom, int] = {**self._samples, **dict.fromkeys(variables_of(offset), 0)}
+        strides = {}
+        for axis in axes:
+            steps = max(evaluate(axis.extent, origin) - 1, 1)
+            if distance := abs(evaluate(offset, {**origin, axis: steps}) - evaluate(offset, origin)):
+                strides[axis] = distance / steps
+        moved = iter(sorted(strides, key=lambda axis: -strides[axis]))
+        return tuple(next(moved) if axis in strides else axis for axis in axes)
+
+    def _order(self, index: Index, loops: Axes) -> list[int]:
+        """The tensor's axes, from the one that changes most slowly as `loops` run to the fastest."""
+        extents = [evaluate(axis.extent, self._samples) for axis in loops]
+        periods: dict[Atom, float] = {
+            axis: math.prod(extents[place + 1 :]) for place, axis in enumerate(loops)
+        }
+
+        def period(x: Dim) -> float:
+            return min(map(atom_period, atoms_of(x)), default=math.inf)
+
+        def atom_period(atom: Atom) -> float:
+            if isinstance(atom, Division):
+                return period(atom.numerator) * (
+                    evaluate(atom.divisor, self._samples) if isinstance(atom, Quotient) else 1
+                )
+            return periods.get(atom, math.inf)
+
+        return sorted(range(len(index)), key=lambda axis: -period(index[axis]))
+
+    def _assign(self, tensor: Tensor, order: Sequence[int]) -> None:
+        self.storage[tensor] = Storage(tensor.dtype, dense_strides(tensor.shape, order))
+        if data := _data(tensor):
+            shape, strides = _static(tensor.shape), _static(dense_strides(tensor.shape))
+            self.weights[tensor] = Weight(
+                data, id(data), tuple(shape[axis] for axis in order), tuple(strides[axis] for axis in order)
+            )
+
+    def _packed(self, kernel: ProductKernel, operand: Scalar, own: Axes) -> Scalar:
+        """A constant operand as padded rows of its terms, whatever views it was read through."""
+        if (
+            not isinstance(operand, Read)
+            or operand.guard
+            or not kernel.depth
+            or not (data := _data(operand.tensor))
+        ):
+            return operand
+        outer = tuple(axis for axis in kernel.batch + own if axis in operand.variables)
+        factors = dict(terms_of(offset_of(operand.index, dense_strides(operand.tensor.shape))))
+        start = factors.pop((), 0)
+        strides = tuple(factors.pop((axis,), 0) for axis in outer + kernel.depth)
+        if factors or not isinstance(extent_of(outer, kernel.depth), int):
+            return operand
+        shape = _static([axis.extent for axis in outer + kernel.depth])
+        terms = math.prod(shape[len(outer) :])
+        pitch = terms + -terms % (PACKED_ROW_BYTES // byte_size(kernel.dtype))
+        packed = Source(kernel.dtype, (*shape[: len(outer)], pitch))
+        tf32 = kernel.dtype == ir.DataType.FLOAT and self._precision == "tf32"
+        self.weights[packed] = Weight(data, id(data), shape, strides, start, terms, pitch, tf32)
+        self.storage[packed] = Storage(kernel.dtype, dense_strides(packed.shape), packed=True)
+        term = offset_of([axis.expr for axis in kernel.depth], dense_strides(shape[len(outer) :]))
+        return read(packed, (*(axis.expr for axis in outer), term))
+
+
+def _data(tensor: Tensor) -> ir.TensorProtocol | None:
+    return tensor.data if isinstance(tensor, Source) else None
+
+
+def _static(sizes: Sequence[Dim]) -> tuple[int, ...]:
+    return tuple(evaluate(size, {}) for size in sizes)
+
+
+def _logical_place(axis: Variable) -> tuple[int, str]:
+    return len(axis.name), axis.name

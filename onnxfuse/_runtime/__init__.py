@@ -1,0 +1,1 @@
+"""The session, its ONNX Runtime islands and its devices."""

@@ -1,0 +1,127 @@
+"""Run the nodes that have no kernel in ONNX Runtime."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfuse._errors import InputError
+from onnxfuse._graph.edges import reads
+from onnxfuse._graph.onnx_runtime import cuda_provider_listed, extract, open_session, run_session
+from onnxfuse._plan.program import Program
+from onnxfuse._plan.stage import Island
+from onnxfuse._runtime.devices.cuda import CudaDevice
+from onnxfuse._runtime.devices.interface import Device
+from onnxfuse._runtime.values import dtype_of, is_on_gpu, on_host
+
+# The element types that both CuPy and ONNX Runtime's binding take, by the latter's names.
+_BINDABLE = {
+    f"tensor({dtype.name.lower()})": dtype.numpy()
+    for dtype in ir.DataType
+    if dtype != ir.DataType.UNDEFINED
+    and dtype.numpy().kind in "biuf"
+    and dtype.numpy().type.__module__ == "numpy"
+}
+
+
+class IslandRunner:
+    def __init__(
+        self, program: Program, island: Island, device: Device, precision: str, threads: int | None
+    ) -> None:
+        self._program, self._island, self._threads = program, island, threads
+        self._gpu = device if isinstance(device, CudaDevice) else None
+        self._precision = precision
+        self._session: Any = None
+        made = {value for node in island.reasons for value in node.outputs}
+        needed = dict.fromkeys(value for node in island.reasons for value in reads(node))
+        self._inputs = [
+            value for value in needed if value not in made and value not in program.context.constants
+        ]
+
+    def run(self, values: Mapping[ir.Value, Any], sequence_types: dict[ir.Value, Any]) -> dict[ir.Value, Any]:
+        """`sequence_types` has the type of each earlier result that is not a tensor, and gains this island's."""
+        outputs = self._island.outputs
+        if not outputs:
+            return {}
+        session = self._session = self._session or self._open(values, sequence_types)
+        feeds = {value.name or "": values[value] for value in self._inputs}
+        for value, output in zip(outputs, session.get_outputs(), strict=True):
+            if not output.type.startswith("tensor("):
+                sequence_types[value] = _parse_type(output.type)
+        types = [x.type for x in (*session.get_inputs(), *session.get_outputs())]
+        if (
+            self._gpu
+            and "CUDAExecutionProvider" in session.get_providers()
+            and all(x in _BINDABLE for x in types)
+        ):
+            results = _run_on_gpu(session, feeds, self._gpu)
+        else:
+            results = run_session(session, None, {name: on_host(fed) for name, fed in feeds.items()})
+        return dict(zip(outputs, results, strict=True))
+
+    def _open(self, values: Mapping[ir.Value, Any], sequence_types: Mapping[ir.Value, Any]) -> Any:
+        def type_of(value: ir.Value) -> Any:
+            if value.is_graph_input():
+                return value.type
+            return sequence_types.get(value) or ir.TensorType(
+                dtype_of(values[value]) or ir.DataType.UNDEFINED
+            )
+
+        providers: list[Any] = ["CPUExecutionProvider"]
+        program, inputs = self._program, {value: type_of(value) for value in self._inputs}
+        model = extract(
+            program.model, self._island.reasons, inputs, self._island.outputs, program.context.constants
+        )
+        if self._gpu and cuda_provider_listed():
+            options = {
+                "device_id": str(self._gpu.id),
+                "user_compute_stream": str(self._gpu.stream.ptr),
+                "use_tf32": str(int(self._precision == "tf32")),
+            }
+            try:
+                return open_session(
+                    model,
+                    optimize=False,
+                    threads=self._threads,
+                    providers=[("CUDAExecutionProvider", options), *providers],
+                )
+            except InputError:
+                pass  # listed, but its libraries are missing
+        return open_session(model, optimize=False, threads=self._threads, providers=providers)
+
+
+def _parse_type(text: str) -> Any:
+    kind, _, inner = text.removesuffix(")").partition("(")
+    if kind == "tensor":
+        return ir.TensorType(ir.DataType[inner.upper()])
+    wrapper = {"seq": ir.SequenceType, "optional": ir.OptionalType}.get(kind)
+    return wrapper and wrapper(_parse_type(inner))
+
+
+def _run_on_gpu(session: Any, feeds: Mapping[str, Any], gpu: CudaDevice) -> list[Any]:
+    """On our stream and our buffers. ONNX Runtime allocates the outputs, whose shapes only it knows."""
+    cupy, binding = gpu.cupy, session.io_binding()
+    # The binding keeps no reference, so these stay alive here.
+    arrays = {
+        name: (cupy if is_on_gpu(x) and x.size else np).require(x if x.size else on_host(x), requirements="C")
+        for name, x in feeds.items()
+    }
+    gpu.follow_caller()
+    try:
+        for name, array in arrays.items():
+            if is_on_gpu(array):
+                binding.bind_input(name, "cuda", gpu.id, array.dtype.type, array.shape, array.data.ptr)
+            else:
+                binding.bind_cpu_input(name, array)
+        for output in session.get_outputs():
+            binding.bind_output(output.name, "cuda", gpu.id)
+        session.run_with_iobinding(binding)
+    except Exception as error:
+        raise InputError(f"ONNX Runtime cannot run the model: {' '.join(str(error).split())}") from error
+    found = binding.get_outputs()
+    results = [
+        gpu.read(x.data_ptr(), _BINDABLE[x.data_type()], tuple(x.shape()), to_host=False) for x in found
+    ]
+    gpu.synchronize()
+    return results

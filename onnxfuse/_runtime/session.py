@@ -1,0 +1,138 @@
+"""`onnxfuse.InferenceSession`."""
+
+import logging
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfuse._errors import InputError
+from onnxfuse._fusion.file_format import default_precision, expand_fused_ops, is_fused
+from onnxfuse._graph.load import load_model
+from onnxfuse._graph.onnx_runtime import open_session, run_session
+from onnxfuse._optimize.pipeline import fuse
+from onnxfuse._precision import DEFAULT_PRECISION, checked_precision
+from onnxfuse._runtime.devices import open_device, resolve_device
+from onnxfuse._runtime.devices.cuda import CudaDevice
+from onnxfuse._runtime.engine import Engine, Outcome
+from onnxfuse._runtime.timing import launch_microseconds, replay_microseconds
+from onnxfuse._runtime.values import ValueInfo, checked_feed, is_on_gpu, on_host, value_info
+
+_log = logging.getLogger("onnxfuse")
+
+
+@dataclass(frozen=True)
+class Stats:
+    launches: int = 0  # of the last run; moving its inputs in and its outputs out is not counted
+    fallback_nodes: int = 0  # nodes that ONNX Runtime ran in the last run
+    kernels: int = 0  # distinct compiled kernels loaded so far
+
+
+class InferenceSession:
+    """Runs a model, with the interface of `onnxruntime.InferenceSession`. A plain model is optimized first.
+
+    `device` is "cuda", "emulator", "cpu" or "auto". `precision` overrides the fused file's default.
+    `threads` limits ONNX Runtime's threads. Threads may share a session; their runs take turns.
+    """
+
+    def __init__(
+        self, path: Any, device: str = "auto", precision: str | None = None, threads: int | None = None
+    ) -> None:
+        if threads is not None and (not isinstance(threads, int) or threads < 1):
+            raise InputError(f"threads must be a whole number from 1 up, not {threads!r}")
+        model = load_model(path)
+        self.device = resolve_device(device)
+        self._device = None if self.device == "cpu" else open_device(self.device)
+        if not is_fused(model):
+            fuse(model, DEFAULT_PRECISION, {})
+        self.precision = checked_precision(default_precision(model) if precision is None else precision)
+        self.stats = Stats()
+        self._graph, self._lock = model.graph, threading.Lock()
+        if self._device is None:
+            _log.warning("the cpu device has no kernels of its own: ONNX Runtime runs the whole model")
+            expand_fused_ops(model)
+            # Its optimizations change the results of some valid models.
+            self._onnx_runtime = open_session(model, optimize=False, threads=threads)
+        else:
+            self._engine = Engine(model, self._device, self.precision, threads)
+
+    def get_inputs(self) -> list[ValueInfo]:
+        return [value_info(value) for value in self._graph.inputs if value.const_value is None]
+
+    def get_overridable_initializers(self) -> list[ValueInfo]:
+        return [value_info(value) for value in self._graph.inputs if value.const_value is not None]
+
+    def get_outputs(self) -> list[ValueInfo]:
+        return list(map(value_info, self._graph.outputs))
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+        """The named outputs, or all. They are CuPy arrays if any input is on the GPU, else NumPy arrays."""
+        outputs = self._outputs(output_names)
+        if self._device is None:
+            feeds = {value.name or "": fed for value, fed in self._checked(input_feed).items()}
+            results = run_session(self._onnx_runtime, [value.name or "" for value in outputs], feeds)
+            self.stats = Stats(fallback_nodes=sum(node.op_type != "Constant" for node in self._graph))
+            return results
+        to_host = not any(map(is_on_gpu, input_feed.values()))
+        with self._lock, self._device.active():
+            values = self._run(input_feed, to_host).values
+            return [on_host(values[value]) if to_host else self._on_gpu(values[value]) for value in outputs]
+
+    def _run(self, input_feed: Mapping[str, Any], to_host: bool) -> Outcome:
+        outcome = self._engine.run(self._checked(input_feed), to_host)
+        launches = sum(len(prepared.commands) for prepared in outcome.plans)
+        self.stats = Stats(launches, outcome.fallback_nodes, len(self._engine.executor.kernels))
+        return outcome
+
+    def _outputs(self, names: Sequence[str] | None) -> list[ir.Value]:
+        by_name = {value.name: value for value in self._graph.outputs}
+        if isinstance(names, str):
+            raise InputError(f"output_names must be a list of names or None, not the string {names!r}")
+        for name in names or ():
+            if name not in by_name:
+                raise InputError(
+                    f"there is no output {name!r}; the outputs are {', '.join(map(repr, by_name))}"
+                )
+        return [by_name[name] for name in names] if names else list(self._graph.outputs)
+
+    def _checked(self, input_feed: Mapping[str, Any]) -> dict[ir.Value, Any]:
+        by_name = {value.name or "": value for value in self._graph.inputs}
+        for name in input_feed:
+            if name not in by_name:
+                raise InputError(
+                    f"there is no input {name!r}; the inputs are {', '.join(map(repr, by_name))}"
+                )
+        feeds = {}
+        for name, value in by_name.items():
+            if name in input_feed:
+                feeds[value] = checked_feed(value, input_feed[name], self._device)
+            elif isinstance(value.type, ir.OptionalType):
+                feeds[value] = None
+            elif value.const_value is None:
+                raise InputError(f"input {name!r} is missing")
+        return feeds
+
+    def _on_gpu(self, result: Any) -> Any:
+        assert isinstance(self._device, CudaDevice)
+        is_numeric = isinstance(result, np.ndarray) and result.dtype.kind in "biufc"
+        return self._device.cupy.asarray(result) if is_numeric else result
+
+    def _time(self, input_feed: Mapping[str, Any]) -> float:
+        """Microseconds of one graph replay on cuda, for a model without islands."""
+        assert isinstance(self._device, CudaDevice)
+        with self._lock, self._device.active():
+            (prepared,) = self._run(input_feed, to_host=True).plans
+            return replay_microseconds(self._device, prepared.commands)
+
+    def _profile(self, input_feed: Mapping[str, Any]) -> list[tuple[str, str, float]]:
+        """The name, schedule and microseconds of each launch, likewise."""
+        assert isinstance(self._device, CudaDevice)
+        with self._lock, self._device.active():
+            (prepared,) = self._run(input_feed, to_host=True).plans
+            return [
+                (launch.call.code.name, launch.call.schedule, launch_microseconds(self._device, command))
+                for launch, command in zip(prepared.plan.launches, prepared.commands, strict=True)
+            ]

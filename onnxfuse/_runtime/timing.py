@@ -1,0 +1,28 @@
+"""Device time of plans that have just run, for the benchmarks."""
+
+import statistics
+from collections.abc import Sequence
+
+from onnxfuse._runtime.devices.cuda import CudaDevice
+from onnxfuse._runtime.devices.interface import Command
+
+_REPLAYS = 30
+
+
+def replay_microseconds(device: CudaDevice, commands: Sequence[Command]) -> float:
+    """The median time of the commands as one CUDA graph, between events, with the queue kept full."""
+    cuda, batch = device.cupy.cuda, device.batch(commands)
+    for _ in range(3):
+        batch.run()
+    events = [(cuda.Event(), cuda.Event()) for _ in range(_REPLAYS)]
+    for start, end in events:
+        start.record(device.stream)
+        batch.run()
+        end.record(device.stream)
+    device.synchronize()
+    return 1000 * statistics.median(cuda.get_elapsed_time(start, end) for start, end in events)
+
+
+def launch_microseconds(device: CudaDevice, command: Command) -> float:
+    """One launch's time with a warm cache. Repeating it in the graph hides the graph's own cost."""
+    return replay_microseconds(device, [command] * 10) / 10

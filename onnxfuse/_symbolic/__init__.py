@@ -1,0 +1,1 @@
+"""Dimension and index expressions."""

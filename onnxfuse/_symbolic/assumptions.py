@@ -1,0 +1,129 @@
+"""Decisions about symbolic sizes, each taken on sample sizes and remembered as a guard.
+
+Whatever was built on these decisions is valid for all sizes that pass the guards.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import TypeVar
+
+from onnxfuse._symbolic.expression import (
+    Atom,
+    Dim,
+    Symbol,
+    evaluate,
+    is_nonnegative,
+    leaves_of,
+    substitute,
+    terms_of,
+)
+
+
+_Built = TypeVar("_Built")
+
+
+class _SampleChangedError(Exception):
+    """A made-up sample size did not fit the model."""
+
+
+class Assumptions:
+    def __init__(self) -> None:
+        self.samples: dict[Atom, int] = {}
+        self._symbols: dict[Hashable, Symbol] = {}
+        self._made_up: set[Atom] = set()
+        self._equalities: dict[Atom, Dim] = {}
+        self._nonnegative: set[Dim] = set()
+        self._zero: set[Dim] = set()
+        self._nonzero: set[Dim] = set()
+
+    def symbol(self, label: Hashable, sample: int, made_up: bool = False) -> Dim:
+        """The size called `label`. A sample below 1 is no symbol, but that constant."""
+        if sample < 1:
+            return sample
+        if label not in self._symbols:
+            symbol = self._symbols[label] = Symbol(len(self._symbols))
+            self.samples[symbol] = sample
+            if made_up:
+                self._made_up.add(symbol)
+        return self._equalities.get(self._symbols[label], self._symbols[label].expr)
+
+    def settle(self, build: Callable[[], _Built]) -> _Built:
+        """Build again while symbols turn out to be equal, so that equal sizes end up spelled alike."""
+        while True:
+            known = len(self._equalities)
+            self._nonnegative, self._zero, self._nonzero = set(), set(), set()
+            try:
+                built = build()
+            except _SampleChangedError:
+                continue
+            if len(self._equalities) == known:
+                return built
+
+    def hold_for(self, sizes: Mapping[Atom, int]) -> bool:
+        try:
+            return (
+                all(evaluate(x, sizes) >= 0 for x in self._nonnegative)
+                and all(evaluate(x, sizes) == 0 for x in self._zero)
+                and all(evaluate(x, sizes) != 0 for x in self._nonzero)
+            )
+        except ZeroDivisionError:
+            return False
+
+    def sample(self, x: Dim) -> int:
+        """The value at the sample sizes. It records no guard, so it may steer speed but not results."""
+        return evaluate(x, self.samples)
+
+    def at_least(self, a: Dim, b: Dim) -> bool:
+        holds = self.sample(a - b) >= 0
+        fact = a - b if holds else b - a - 1
+        if not is_nonnegative(fact):
+            self._nonnegative.add(fact)
+        return holds
+
+    def equal(self, a: Dim, b: Dim) -> bool:
+        difference = a - b
+        if isinstance(difference, int):
+            return difference == 0
+        if self.sample(difference) == 0:
+            self._zero.add(difference)
+            self._solve(difference, self.samples)
+            return True
+        if not is_nonnegative(difference - 1) and not is_nonnegative(-difference - 1):
+            self._nonzero.add(difference)
+        return False
+
+    def match(self, a: Dim, b: Dim) -> bool:
+        """`equal`, for sizes that the model expects to agree: a made-up sample gives way."""
+        if self.sample(a - b) != 0 and self._solve(a - b, self._made_up):
+            raise _SampleChangedError
+        return self.equal(a, b)
+
+    def fixed(self, x: Dim) -> int:
+        value = self.sample(x)
+        self.equal(x, value)
+        return value
+
+    def minimum(self, a: Dim, b: Dim) -> Dim:
+        # On a tie the symbolic side wins, since it also serves the sizes next to the sample.
+        if isinstance(a, int):
+            a, b = b, a
+        return a if self.at_least(b, a) else b
+
+    def maximum(self, a: Dim, b: Dim) -> Dim:
+        return -self.minimum(-a, -b)
+
+    def size(self, x: Dim) -> Dim:
+        """`x` as a dimension, which is either the constant 0 or guarded to be at least 1."""
+        return x if self.at_least(x, 1) else 0
+
+    def _solve(self, zero: Dim, unknowns: Collection[Atom]) -> bool:
+        zero = substitute(zero, self._equalities)
+        for monomial, factor in reversed(terms_of(zero)):
+            if len(monomial) == 1 and abs(factor) == 1 and isinstance(symbol := monomial[0], Symbol):
+                value = symbol.expr - zero * factor
+                if symbol in unknowns and symbol not in leaves_of(value) and is_nonnegative(value - 1):
+                    self._equalities = {
+                        s: substitute(x, {symbol: value}) for s, x in self._equalities.items()
+                    }
+                    self._equalities[symbol] = value
+                    return True
+        return False

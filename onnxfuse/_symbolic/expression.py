@@ -1,0 +1,415 @@
+"""Integer expressions in one normal form: polynomials over atoms.
+
+A constant is a plain `int`, so static shapes pay nothing. Equal expressions compare equal
+whenever the rules here can show it, which is how a reshape and its inverse cancel.
+Divisors are always positive, and division rounds down.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self, TypeAlias
+
+Dim: TypeAlias = "int | Expr"
+Monomial: TypeAlias = "tuple[Atom, ...]"
+Range: TypeAlias = "tuple[Dim, Dim]"
+
+
+class Atom(str):
+    """An indivisible factor. Its text is its identity, so it hashes and sorts at C speed."""
+
+    variables: frozenset[Variable] = frozenset()
+
+    @property
+    def expr(self) -> Expr:
+        return Expr((((self,), 1),))
+
+
+class Symbol(Atom):
+    """A size that is known only when the model runs. It is at least 1."""
+
+    def __new__(cls, number: int) -> Self:
+        return super().__new__(cls, f"s{number:04}")
+
+
+class Variable(Atom):
+    """A loop index, from 0 up to but not including `extent`."""
+
+    name: str
+    extent: Dim
+
+    def __new__(cls, name: str, extent: Dim) -> Self:
+        self = super().__new__(cls, f"{name}<{extent}>")
+        self.name, self.extent, self.variables = name, extent, frozenset([self])
+        return self
+
+
+class Lookup(Atom):
+    """An index below `extent` that is read from memory, as Gather's is. Checked where `guard` holds."""
+
+    source: Any
+    extent: Dim
+    guard: tuple[Dim, ...]
+
+    def __new__(cls, number: int, source: Any, extent: Dim, guard: tuple[Dim, ...]) -> Self:
+        self = super().__new__(cls, f"l{number:04}<{id(source)},{extent},{guard}>")
+        self.source, self.extent, self.guard = source, extent, guard
+        self.variables = source.variables | variables_of(*guard)
+        return self
+
+
+class Division(Atom):
+    numerator: Dim
+    divisor: Dim
+
+    def __new__(cls, numerator: Dim, divisor: Dim) -> Self:
+        # A digest, since the text of nested divisions doubles with each level.
+        digest = hashlib.blake2b(f"{numerator},{divisor}".encode(), digest_size=12).hexdigest()
+        self = super().__new__(cls, f"{cls.__name__}.{digest}")
+        self.numerator, self.divisor, self.variables = numerator, divisor, variables_of(numerator)
+        return self
+
+
+class Quotient(Division):
+    pass
+
+
+class Remainder(Division):
+    pass
+
+
+class Expr:
+    """A polynomial that is not a constant."""
+
+    __slots__ = ("terms",)
+
+    def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
+        self.terms = terms
+
+    def __hash__(self) -> int:
+        return hash(self.terms)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self.terms == other.terms
+
+    def __repr__(self) -> str:
+        return "+".join("*".join([str(factor), *monomial]) for monomial, factor in self.terms)
+
+    def __add__(self, other: Dim) -> Dim:
+        return self if other == 0 else from_terms((*self.terms, *terms_of(other)))
+
+    def __mul__(self, other: Dim) -> Dim:
+        if isinstance(other, int):
+            return Expr(tuple((monomial, factor * other) for monomial, factor in self.terms)) if other else 0
+        return from_terms((tuple(sorted(a + b)), x * y) for a, x in self.terms for b, y in other.terms)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: int) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, divisor: Dim) -> Dim:
+        return _quotient(self, divisor)
+
+    def __rfloordiv__(self, numerator: int) -> Dim:
+        return _quotient(numerator, self)
+
+    def __mod__(self, divisor: Dim) -> Dim:
+        return _remainder(self, divisor)
+
+    def __rmod__(self, numerator: int) -> Dim:
+        return _remainder(numerator, self)
+
+
+def terms_of(x: Dim) -> tuple[tuple[Monomial, int], ...]:
+    if isinstance(x, Expr):
+        return x.terms
+    return (((), x),) if x else ()
+
+
+def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    sums: dict[Monomial, int] = {}
+    for monomial, factor in terms:
+        sums[monomial] = sums.get(monomial, 0) + factor
+    kept = sorted(term for term in sums.items() if term[1])
+    if not kept:
+        return 0
+    return Expr(tuple(kept)) if kept[-1][0] else kept[0][1]
+
+
+def product(factors: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for factor in factors:
+        result = result * factor
+    return result
+
+
+def atoms_of(x: Dim) -> Iterator[Atom]:
+    return (atom for monomial, _ in terms_of(x) for atom in monomial)
+
+
+def lone_atom(x: Dim) -> Atom | None:
+    match terms_of(x):
+        case (((atom,), 1),):
+            return atom
+    return None
+
+
+def variables_of(*expressions: Dim) -> frozenset[Variable]:
+    return frozenset().union(*(atom.variables for x in expressions for atom in atoms_of(x)))
+
+
+def leaves_of(*expressions: Dim) -> list[Atom]:
+    """The symbols, variables and lookups inside, at any depth."""
+    seen: dict[Atom, None] = {}
+    pending = list(expressions)
+    while pending:
+        for atom in atoms_of(pending.pop()):
+            if atom not in seen:
+                seen[atom] = None
+                if isinstance(atom, Division):
+                    pending += [atom.numerator, atom.divisor]
+    return [atom for atom in seen if not isinstance(atom, Division)]
+
+
+def substitute(x: Dim, values: Mapping[Atom, Dim]) -> Dim:
+    done: dict[Atom, Dim] = {}
+
+    def replace(atom: Atom) -> Dim:
+        if atom in values or not isinstance(atom, Division):
+            return values.get(atom, atom.expr)
+        if atom not in done:
+            numerator, divisor = visit(atom.numerator), visit(atom.divisor)
+            done[atom] = numerator // divisor if isinstance(atom, Quotient) else numerator % divisor
+        return done[atom]
+
+    def visit(y: Dim) -> Dim:
+        return recombine(sum(product(map(replace, monomial)) * factor for monomial, factor in terms_of(y)))
+
+    return visit(x)
+
+
+def evaluate(x: Dim, values: Mapping[Atom, int]) -> int:
+    if isinstance(x, int):
+        return x
+    total = 0
+    for monomial, term in x.terms:
+        for atom in monomial:
+            if isinstance(atom, Division):
+                quotient, remainder = divmod(evaluate(atom.numerator, values), evaluate(atom.divisor, values))
+                term *= quotient if isinstance(atom, Quotient) else remainder
+            else:
+                term *= values[atom]
+        total += term
+    return total
+
+
+def divide_exactly(x: Dim, divisor: Dim) -> Dim | None:
+    """Polynomial long division; None unless nothing is left over."""
+
+    def leading(y: Dim) -> tuple[Monomial, int]:
+        return max(terms_of(y), key=lambda term: (len(term[0]), term[0]))
+
+    divisor_monomial, divisor_factor = leading(divisor)
+    quotient: Dim = 0
+    while x != 0:
+        monomial, factor = leading(x)
+        rest = _without(monomial, divisor_monomial)
+        if rest is None or factor % divisor_factor:
+            return None
+        step = from_terms([(rest, factor // divisor_factor)])
+        quotient, x = quotient + step, x - step * divisor
+    return quotient
+
+
+def _without(monomial: Monomial, atoms: Monomial) -> Monomial | None:
+    rest = list(monomial)
+    for atom in atoms:
+        if atom not in rest:
+            return None
+        rest.remove(atom)
+    return tuple(rest)
+
+
+def _varies(atom: Atom) -> bool:
+    return bool(atom.variables) or isinstance(atom, Lookup)
+
+
+def _coefficients(x: Dim) -> dict[Monomial, Dim]:
+    """`x` as a polynomial in the atoms that vary within a launch, with sizes as coefficients."""
+    groups: dict[Monomial, list[tuple[Monomial, int]]] = {}
+    for monomial, factor in terms_of(x):
+        fixed = tuple(atom for atom in monomial if not _varies(atom))
+        groups.setdefault(tuple(filter(_varies, monomial)), []).append((fixed, factor))
+    return {varying: from_terms(terms) for varying, terms in groups.items()}
+
+
+def _atom_range(atom: Atom) -> Range | None:
+    if isinstance(atom, Variable | Lookup):
+        return 0, atom.extent - 1
+    assert isinstance(atom, Division)
+    if isinstance(atom, Remainder):
+        return 0, atom.divisor - 1
+    if (inner := value_range(atom.numerator)) is None:
+        return None
+    count = divide_exactly(inner[1] + 1, atom.divisor)
+    return inner[0] // atom.divisor, inner[1] // atom.divisor if count is None else count - 1
+
+
+def value_range(x: Dim) -> Range | None:
+    """Inclusive bounds in terms of sizes alone, or None if there are none to show."""
+    low: Dim = 0
+    high: Dim = 0
+    for varying, coefficient in _coefficients(x).items():
+        least: Dim = 1
+        most: Dim = 1
+        for atom in varying:
+            bounds = _atom_range(atom)
+            if bounds is None or (len(varying) > 1 and not _size_is_nonnegative(bounds[0])):
+                return None
+            least, most = least * bounds[0], most * bounds[1]
+        if varying and not _size_is_nonnegative(coefficient):
+            if not _size_is_nonnegative(-coefficient):
+                return None
+            least, most = most, least
+        low, high = low + coefficient * least, high + coefficient * most
+    return low, high
+
+
+def _size_is_nonnegative(x: Dim) -> bool:
+    if isinstance(x, int):
+        return x >= 0
+    # Count each atom from its least value; a polynomial with no negative factor is then >= 0.
+    shifted: dict[Atom, Dim] = {}
+    for atom in atoms_of(x):
+        if not isinstance(atom, Division):
+            shifted[atom] = atom.expr + 1
+        elif isinstance(atom, Remainder):
+            shifted[atom] = atom.expr
+        elif _size_is_nonnegative(atom.numerator):
+            shifted[atom] = atom.expr + int(_size_is_nonnegative(atom.numerator - atom.divisor))
+        else:
+            return False
+    if all(factor > 0 for _, factor in x.terms):
+        return True
+    counted = sum(product(shifted[atom] for atom in monomial) * factor for monomial, factor in x.terms)
+    return all(factor > 0 for _, factor in terms_of(counted))
+
+
+def is_nonnegative(x: Dim) -> bool:
+    """Whether x >= 0 can be shown for every size and index. False means unknown."""
+    if isinstance(x, int):
+        return x >= 0
+    bounds = value_range(x)
+    return bounds is not None and _size_is_nonnegative(bounds[0])
+
+
+def is_within(x: Dim, extent: Dim) -> bool:
+    bounds = value_range(x)
+    return (
+        bounds is not None
+        and _size_is_nonnegative(bounds[0])
+        and _size_is_nonnegative(extent - 1 - bounds[1])
+    )
+
+
+def _split(x: Dim, divisor: Dim) -> tuple[Dim, Dim]:
+    """(whole, rest) with x == whole * divisor + rest, taking out the terms that divide."""
+    if isinstance(divisor, int):
+        whole = from_terms(
+            (monomial, factor // divisor)
+            for monomial, factor in terms_of(x)
+            if not monomial or factor % divisor == 0
+        )
+    else:
+        parts = (
+            [from_terms([(varying, 1)]) * coefficient for varying, coefficient in _coefficients(x).items()]
+            if len(divisor.terms) > 1
+            else [from_terms([term]) for term in terms_of(x)]
+        )
+        whole = sum(divide_exactly(part, divisor) or 0 for part in parts)
+    return whole, x - whole * divisor
+
+
+def _common_factor(a: Dim, b: Dim) -> Dim:
+    match terms_of(a), terms_of(b):
+        case ((a_atoms, a_factor),), ((b_atoms, b_factor),):
+            shared = tuple(
+                sorted(atom for atom in set(a_atoms) if atom in b_atoms and isinstance(atom, Symbol))
+            )
+            return from_terms([(shared, math.gcd(a_factor, b_factor))])
+    return a if _size_is_nonnegative(a - 1) and divide_exactly(b, a) is not None else 1
+
+
+def _low_digit(x: Dim, divisor: Dim) -> tuple[Dim, Dim, Dim, Dim] | None:
+    """(high, divisor / base, base, low) where x == high * base + low and 0 <= low < base."""
+    for coefficient in _coefficients(x).values():
+        base = _common_factor(coefficient, divisor)
+        if base != 1 and base != divisor:
+            high, low = _split(x, base)
+            if is_within(low, base) and (rest := divide_exactly(divisor, base)) is not None:
+                return high, rest, base, low
+    return None
+
+
+def _quotient(x: Dim, divisor: Dim) -> Dim:
+    if divisor == 1:
+        return x
+    whole, rest = _split(recombine(x), divisor)
+    if is_within(rest, divisor):
+        return whole
+    if digit := _low_digit(rest, divisor):
+        return whole + digit[0] // digit[1]
+    inner = lone_atom(rest)
+    if isinstance(inner, Quotient):
+        return whole + inner.numerator // (inner.divisor * divisor)
+    if isinstance(inner, Remainder) and (count := divide_exactly(inner.divisor, divisor)) is not None:
+        return whole + inner.numerator // divisor % count
+    return whole + Quotient(rest, divisor).expr
+
+
+def _remainder(x: Dim, divisor: Dim) -> Dim:
+    if divisor == 1:
+        return 0
+    _, rest = _split(recombine(x), divisor)
+    if is_within(rest, divisor):
+        return rest
+    if digit := _low_digit(rest, divisor):
+        high, count, base, low = digit
+        return high % count * base + low
+    inner = lone_atom(rest)
+    if isinstance(inner, Remainder) and divide_exactly(inner.divisor, divisor) is not None:
+        return inner.numerator % divisor
+    return Remainder(rest, divisor).expr
+
+
+def recombine(x: Dim) -> Dim:
+    """Put digits back together: x // d * d + x % d is x, and x // d % e * d + x % d is x % (d * e)."""
+    if isinstance(x, int) or len(x.terms) < 2:
+        return x
+    remainders = sorted({atom for atom in atoms_of(x) if isinstance(atom, Remainder)})
+    for low in remainders:
+        scale = from_terms(
+            (rest, factor) for monomial, factor in x.terms if (rest := _without(monomial, (low,))) is not None
+        )
+        high = low.numerator // low.divisor
+        joins = [(high, low.numerator)]
+        joins += [
+            (other.expr, low.numerator % (low.divisor * other.divisor))
+            for other in remainders
+            if other.numerator == high
+        ]
+        for upper, joined in joins:
+            digits = (upper * low.divisor + low.expr) * scale
+            if joined != upper * low.divisor + low.expr and set(terms_of(digits)) <= set(x.terms):
+                return recombine(x - digits + joined * scale)
+    return x

@@ -1,0 +1,50 @@
+"""Row-major index arithmetic."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from onnxfuse._symbolic.expression import Dim, Variable, recombine
+
+Shape: TypeAlias = tuple[Dim, ...]
+Index: TypeAlias = tuple[Dim, ...]
+
+
+def loop_index(prefix: str, shape: Sequence[Dim]) -> Index:
+    """An index that runs over `shape`. An axis of size 1 needs no variable."""
+    return tuple(
+        0 if size == 1 else Variable(f"{prefix}{axis}", size).expr for axis, size in enumerate(shape)
+    )
+
+
+def dense_strides(shape: Sequence[Dim], order: Sequence[int] | None = None) -> tuple[Dim, ...]:
+    """Strides without gaps, for axes stored in `order`, outermost first."""
+    strides: list[Dim] = [0] * len(shape)
+    step: Dim = 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis], step = step, step * shape[axis]
+    return tuple(strides)
+
+
+def offset_of(index: Sequence[Dim], strides: Sequence[Dim]) -> Dim:
+    return recombine(sum(position * stride for position, stride in zip(index, strides, strict=True)))
+
+
+def unflatten(position: Dim, shape: Sequence[Dim]) -> Index:
+    index: list[Dim] = []
+    outermost = True
+    for size, stride in zip(shape, dense_strides(shape), strict=True):
+        if size == 1:
+            index.append(0)
+        else:
+            index.append(position // stride if outermost else position // stride % size)
+            outermost = False
+    return tuple(index)
+
+
+def reshape_index(index: Index, source: Shape, target: Shape) -> Index:
+    """The index in `target` of the element that `index` names in `source`."""
+    if source and target and source[0] == target[0]:
+        return (index[0], *reshape_index(index[1:], source[1:], target[1:]))
+    if source and target and source[-1] == target[-1]:
+        return (*reshape_index(index[:-1], source[:-1], target[:-1]), index[-1])
+    return unflatten(offset_of(index, dense_strides(source)), target)
