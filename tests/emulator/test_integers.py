@@ -163,6 +163,19 @@ def test_byte_permutation_replicates_signs_on_request(run):
     check(run, "prmt.b32", "u32", ["u32", "u32", [0x3210, 0x7531, 0x0123, 0x8880, 0xFB94]], permuted)
 
 
+@pytest.mark.parametrize("types", ["u32.u32", "u32.s32", "s32.u32", "s32.s32"])
+@pytest.mark.parametrize(
+    ("opcode", "bits", "first_byte"), [("dp2a.lo", 16, 0), ("dp2a.hi", 16, 2), ("dp4a", 8, 0)]
+)
+def test_dot_products(run, opcode, bits, first_byte, types):
+    def dot(a, b, c):
+        left = [wrapped(a >> shift, f"{types[0]}{bits}") for shift in range(0, 32, bits)]
+        right = [wrapped(b >> 8 * byte, f"{types[4]}8") for byte in range(first_byte, 4)]
+        return c + sum(x * y for x, y in zip(left, right, strict=False))
+
+    check(run, f"{opcode}.{types}", "u32", ["u32"] * 3, dot)
+
+
 @pytest.mark.parametrize("function", [lambda a, b, c: a & b | c, lambda a, b, c: a ^ (b & ~c)])
 def test_three_input_logic(run, function):
     check(run, f"lop3.b32 %0, %1, %2, %3, {function(0xF0, 0xCC, 0xAA) & 0xFF}", "u32", ["u32"] * 3, function)

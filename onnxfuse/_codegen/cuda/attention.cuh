@@ -37,13 +37,17 @@ struct Attention {
     const Index first_query = (blockIdx.x - batch * tiles) * WARPS * ROWS, warp_row = threadIdx.x / 32 * ROWS;
     const auto query_of = [&](int row) { return first_query + warp_row + row * 8 + Index(lane_id() / 4); };
     const auto fill = [&](u32 stage, Index first_key) {
-      Key::template fill<THREADS>(stage, [&](u32 to, Index key, Index term) { copy_key(to, batch, first_key + key, term); });
-      Value::template fill<THREADS>(stage + Key::BYTES, [&](u32 to, Index column, Index key) {
+      Key::template each_piece<THREADS>(stage, [&](u32, u32 to, Index key, Index term) {
+        copy_key(to, batch, first_key + key, term);
+      });
+      Value::template each_piece<THREADS>(stage + Key::BYTES, [&](u32, u32 to, Index column, Index key) {
         copy_value(to, batch, first_key + key, column);
       });
       commit_copies();
     };
-    Query::template fill<THREADS>(0, [&](u32 to, Index row, Index term) { copy_query(to, batch, first_query + row, term); });
+    Query::template each_piece<THREADS>(0, [&](u32, u32 to, Index row, Index term) {
+      copy_query(to, batch, first_query + row, term);
+    });
     u32 stage = Query::BYTES;
     fill(stage, 0);
 
@@ -164,7 +168,7 @@ struct Attention {
 #pragma unroll
         for (int j = 0; j < COLUMNS / 16; ++j) {
           u32 right[4];
-          Value::template load_fragment<false>(right, tile, j * 16, step);
+          Value::template load_fragment<false>(right, tile, 0, j * 16, step);
           Value::round_fragment(right);
 #pragma unroll
           for (int i = 0; i < DOWN; ++i) {

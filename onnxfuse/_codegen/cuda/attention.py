@@ -1,12 +1,13 @@
 """Chooses a schedule for the attention template and fills its hooks."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
+from onnxfuse._codegen.cuda import attention_schedule
+from onnxfuse._codegen.cuda.attention_schedule import Problem, Schedule
 from onnxfuse._codegen.cuda.block import Block, Coordinates, declare_sizes, spread
-from onnxfuse._codegen.cuda.operands import copy_piece, math_for, math_words, tile_bytes
+from onnxfuse._codegen.cuda.operands import copy_piece, math_for, math_words
 from onnxfuse._codegen.cuda.source import Function, SizeClass, Source, flag, hook
 from onnxfuse._codegen.cuda.spelling import TYPES, literal
 from onnxfuse._codegen.cuda.template import VECTOR_BYTES, Template, ceil_div
@@ -17,17 +18,6 @@ from onnxfuse._ops.scalar import Apply, Constant, Read, Scalar, constant, is_nan
 from onnxfuse._symbolic.expression import Variable, evaluate
 
 
-@dataclass(frozen=True)
-class Schedule:
-    warps: int
-    rows: int  # queries per warp
-    keys: int  # per step
-
-    @property
-    def queries(self) -> int:
-        return self.warps * self.rows
-
-
 def _padded(axes: Axes, multiple: int) -> int:
     return ceil_div(evaluate(extent_of(axes), {}), multiple) * multiple
 
@@ -35,40 +25,24 @@ def _padded(axes: Axes, multiple: int) -> int:
 class AttentionTemplate(Template[AttentionKernel]):
     def calls(self, sizes: Sizes) -> list[KernelCall]:
         kernel, size_class = self.kernel, self.size_class(sizes)
-        batch, queries = (evaluate(extent_of(axes), sizes) for axes in (kernel.batch, kernel.queries))
-        schedule = self.choose(batch, queries)
+        counts = (evaluate(extent_of(axes), sizes) for axes in (kernel.batch, kernel.queries, kernel.keys))
+        batch, queries, keys = counts
+        problem = Problem(batch, queries, keys, self._depth, self._width, self._math, byte_size(kernel.dtype))
+        schedule = attention_schedule.choose(problem, self.target)
         function = self.function(
             size_class, schedule, lambda source: self._write(source, size_class, schedule)
         )
-        words = f"{schedule.queries} queries x {schedule.keys} keys, {math_words(self._math, kernel.dtype)}"
-        grid = (batch * ceil_div(queries, schedule.queries), 1, 1)
-        arguments = function.arguments(sizes, {})
         return [
             KernelCall(
                 function.code,
-                words,
-                grid,
+                f"{schedule.queries} queries x {schedule.keys} keys, {math_words(self._math, kernel.dtype)}",
+                (problem.blocks(schedule), 1, 1),
                 32 * schedule.warps,
-                self._shared_bytes(schedule),
-                arguments,
+                problem.shared_bytes(schedule),
+                function.arguments(sizes, {}),
                 kernel.kind,
             )
         ]
-
-    def choose(self, batch: int, queries: int) -> Schedule:
-        """The largest tile of queries that still gives every multiprocessor a block."""
-        head = max(self._depth, self._width)
-        keys = 64 if head * byte_size(self.kernel.dtype) <= 256 else 32
-        schedules = [Schedule(4, 16, keys), Schedule(2, 16, keys)]
-        if self._math == "Half" and head <= 64:
-            schedules.insert(0, Schedule(4, 32, keys))
-        for schedule in schedules:
-            if (
-                batch * ceil_div(queries, schedule.queries) >= self.target.multiprocessors
-                and queries > schedule.queries // 2
-            ):
-                return schedule
-        return schedules[-1]
 
     @property
     def _math(self) -> str:
@@ -81,11 +55,6 @@ class AttentionTemplate(Template[AttentionKernel]):
     @property
     def _width(self) -> int:
         return _padded(self.kernel.width, 16)
-
-    def _shared_bytes(self, schedule: Schedule) -> int:
-        dtype = self.kernel.dtype
-        stage = tile_bytes(schedule.keys, self._depth, dtype) + tile_bytes(schedule.keys, self._width, dtype)
-        return tile_bytes(schedule.queries, self._depth, dtype) + 2 * stage
 
     def _frame(self, schedule: Schedule, in_range: bool) -> tuple[dict[str, Variable], Coordinates]:
         """The hooks' variables. Those of the copies run on to the end of their tiles."""

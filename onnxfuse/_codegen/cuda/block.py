@@ -108,13 +108,23 @@ class Block:
 
     def condition(self, conditions: Iterable[Dim], per_lane: bool = False) -> str:
         """That each of the placed `conditions` is >= 0."""
-        tests = []
-        for x in conditions:
-            if not is_nonnegative(x):
-                terms = [(monomial, abs(factor), factor > 0) for monomial, factor in terms_of(x)]
-                sides = ([term[:2] for term in terms if term[2] == sign] for sign in (True, False))
-                tests.append(" >= ".join(self._sum(side, per_lane) for side in sides))
-        return " && ".join(dict.fromkeys(tests)) or "true"
+        return self.tests((x for x in conditions if not is_nonnegative(x)), per_lane)
+
+    def tests(self, conditions: Iterable[Dim], per_lane: bool = False) -> str:
+        """The same, without leaving out those that the variables' ranges settle."""
+        tests, pending = [], list(dict.fromkeys(conditions))
+        while pending:
+            x = pending.pop(0)
+            other = next((y for y in pending if isinstance(span := x + y, int) and span >= 0), None)
+            if other is not None:
+                # Both bounds in one comparison, since a negative index is a huge unsigned one.
+                pending.remove(other)
+                tests.append(f"Unsigned({self.index(x, per_lane)}) <= {x + other}")
+                continue
+            plus = [(monomial, factor) for monomial, factor in terms_of(x) if factor > 0]
+            minus = [(monomial, -factor) for monomial, factor in terms_of(x) if factor < 0]
+            tests.append(f"{self._sum(plus, per_lane)} >= {self._sum(minus, per_lane)}")
+        return " & ".join(f"({test})" for test in tests) if len(tests) > 1 else "".join(tests) or "true"
 
     def index(self, x: Dim, per_lane: bool = False) -> str:
         """A placed index in the current lane, or else in the first."""

@@ -4,8 +4,42 @@
 // on their way from global memory. Blocks that differ in blockIdx.y share a tile's depth, and the
 // last of them to finish adds their sums in order.
 //
-//   copy_left(to, batch, row, slab, term) and copy_right(to, batch, column, slab, term) fill the tiles.
+//   locate_left(batch, row, term) gives the parts of a piece's address that no slab changes.
+//   copy_left(to, located, batch, row, slab, term) fills that piece. The right operand has the same two.
 //   epilogue(batch, row, column, sums) takes WIDTH results along a row or, if DOWNWARD, a column.
+
+// Fills one operand's tiles, slab after slab.
+template <class Tile, int THREADS, class Locate, class Copy> struct Loader {
+  static constexpr bool KEEPS_PLACES = Tile::template UNROLLED<THREADS>;
+  Index batch, first, count;
+  Locate locate;
+  Copy copy;
+  decltype(locate(0, 0, 0)) places[KEEPS_PLACES ? Tile::template TURNS<THREADS> : 1];
+
+  // Past a ragged edge the last piece is read again; those results are never stored.
+  DEVICE Index clamped(Index place) const { return at_most(first + place, count - Tile::PIECE_EXTENT); }
+
+  DEVICE Loader(Index batch, Index first, Index count, Locate locate, Copy copy)
+      : batch(batch), first(first), count(count), locate(locate), copy(copy) {
+    if constexpr (KEEPS_PLACES)
+      Tile::template each_piece<THREADS>(0, [&](u32 turn, u32, Index place, Index term) {
+        places[turn] = locate(batch, clamped(place), term);
+#pragma unroll
+        for (Index& part : places[turn].lanes) keep(part);
+      });
+  }
+
+  // Hides how a value was made, or the compiler would make it again for every slab.
+  static DEVICE void keep(int& x) { asm volatile("" : "+r"(x)); }
+  static DEVICE void keep(i64& x) { asm volatile("" : "+l"(x)); }
+
+  DEVICE void fill(u32 tile, Index slab) const {
+    Tile::template each_piece<THREADS>(tile, [&](u32 turn, u32 to, Index place, Index term) {
+      if constexpr (KEEPS_PLACES) copy(to, places[turn], batch, clamped(place), slab, term);
+      else copy(to, locate(batch, clamped(place), term), batch, clamped(place), slab, term);
+    });
+  }
+};
 
 template <Math MATH, class Left, class Right, int ROWS, int COLUMNS, int WARPS_DOWN, int WARPS_ACROSS, int STAGES,
           int WIDTH, bool DOWNWARD>
@@ -18,9 +52,9 @@ struct Matmul {
   static DEVICE u32 warp_row() { return threadIdx.x / 32 / WARPS_ACROSS * (ROWS / WARPS_DOWN); }
   static DEVICE u32 warp_column() { return threadIdx.x / 32 % WARPS_ACROSS * (COLUMNS / WARPS_ACROSS); }
 
-  template <class CopyLeft, class CopyRight, class Epilogue>
-  static DEVICE void run(Index rows, Index columns, Index slabs, Sum* partials, u32* counters, CopyLeft copy_left,
-                         CopyRight copy_right, Epilogue epilogue) {
+  template <class LocateLeft, class CopyLeft, class LocateRight, class CopyRight, class Epilogue>
+  static DEVICE void run(Index rows, Index columns, Index slabs, Sum* partials, u32* counters, LocateLeft locate_left,
+                         CopyLeft copy_left, LocateRight locate_right, CopyRight copy_right, Epilogue epilogue) {
     // Blocks walk down bands of 8 tiles, so that those running together share operands in L2.
     const Index tiles_down = ceil_quotient(rows, ROWS), tiles_across = ceil_quotient(columns, COLUMNS);
     const Index batch = quotient(blockIdx.x, tiles_down * tiles_across);
@@ -30,15 +64,12 @@ struct Matmul {
     const Index row = (band * 8 + modulo(in_band, band_height)) * ROWS, column = quotient(in_band, band_height) * COLUMNS;
 
     const Index share = ceil_quotient(slabs, gridDim.y), first = blockIdx.y * share;
+    const Loader<Left, THREADS, LocateLeft, CopyLeft> left(batch, row, rows, locate_left, copy_left);
+    const Loader<Right, THREADS, LocateRight, CopyRight> right(batch, column, columns, locate_right, copy_right);
     Sums sums = {};
     accumulate(sums, first, at_most(first + share, slabs), [&](u32 stage, Index slab) {
-      // Past a ragged edge the last piece is read again; those results are never stored.
-      Left::template fill<THREADS>(stage, [&](u32 to, Index place, Index term) {
-        copy_left(to, batch, at_most(row + place, rows - Left::PIECE_EXTENT), slab, term);
-      });
-      Right::template fill<THREADS>(stage + Left::BYTES, [&](u32 to, Index place, Index term) {
-        copy_right(to, batch, at_most(column + place, columns - Right::PIECE_EXTENT), slab, term);
-      });
+      left.fill(stage, slab);
+      right.fill(stage + Left::BYTES, slab);
     });
     if (gridDim.y > 1 && !join_splits(sums, partials, counters)) return;
     finish(sums, rows - row, columns - column, [&](Index down, Index across, const Pack<Sum, WIDTH>& results) {

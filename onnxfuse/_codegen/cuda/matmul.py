@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from onnxfuse._codegen.cuda import matmul_schedule
 from onnxfuse._codegen.cuda.block import Block, Coordinates, declare_sizes, spread
 from onnxfuse._codegen.cuda.matmul_schedule import SLAB_BYTES, Problem, Tiling
-from onnxfuse._codegen.cuda.operands import copy_piece, math_for, math_words
+from onnxfuse._codegen.cuda.operands import Hoisted, copy_piece, math_for, math_words
 from onnxfuse._codegen.cuda.source import Function, SizeClass, Source, flag, hook
 from onnxfuse._codegen.cuda.spelling import TYPES
-from onnxfuse._codegen.cuda.template import VECTOR_BYTES, Template, ceil_div
+from onnxfuse._codegen.cuda.template import VECTOR_BYTES, Template, ceil_div, power_of_two_above
 from onnxfuse._codegen.launch import KernelCall, Shared, Sizes, Workspace
 from onnxfuse._lowering.kernels import Axes, ProductKernel, extent_of
 from onnxfuse._ops.dtypes import byte_size, compute_type
@@ -42,8 +42,8 @@ class MatmulTemplate(Template[ProductKernel]):
             for axes in (kernel.batch, kernel.rows, kernel.columns, kernel.depth)
         )
         plain = all(
-            access.width == self._chunk and isinstance(operand, Read) and not operand.guard
-            for access, operand in ((accesses.left, kernel.left), (accesses.right, kernel.right))
+            access.width == self._chunk and (access.along_depth or math == "Half")
+            for access in (accesses.left, accesses.right)
         )
         problem = Problem(batch, rows, columns, ceil_div(depth, self._slab), math, sum_bytes, plain)
         tiling, splits = matmul_schedule.choose(problem, self.target)
@@ -145,13 +145,21 @@ class MatmulTemplate(Template[ProductKernel]):
                 source, self._coordinates(), names["term" if access.along_depth else name], access.width
             )
             limits = [] if packed else [extent_of(kernel.depth) - 1 - self._depth_position()]
+            hoisted, locating = Hoisted(names["slab"]), Block(source, {})
+            copy = copy_piece(source, block, operand, kernel.dtype, limits, hoisted)
+            located = f"Pack<Index, {power_of_two_above(len(hoisted.parts))}>"
+            parts = ", ".join(map(locating.index, hoisted.parts))
+            tile = f"{element}, {extent}, {self._slab}, {flag(access.along_depth)}, {access.width}, {flag(packed)}"
+            place = f"Index batch, Index {name}"
             body += [
-                f"using {side.title()} = Tile<{element}, {extent}, {self._slab}, "
-                f"{flag(access.along_depth)}, {access.width}, {flag(packed)}>;",
+                f"using {side.title()} = Tile<{tile}>;",
                 *hook(
-                    f"copy_{side}",
-                    f"u32 to, Index batch, Index {name}, Index slab, Index term",
-                    copy_piece(source, block, operand, kernel.dtype, limits),
+                    f"locate_{side}",
+                    f"{place}, Index term",
+                    [*locating.lines(), f"return {located}{{{parts}}};"],
+                ),
+                *hook(
+                    f"copy_{side}", f"u32 to, const {located}& located, {place}, Index slab, Index term", copy
                 ),
             ]
 
@@ -168,7 +176,7 @@ class MatmulTemplate(Template[ProductKernel]):
         body += [
             f"Matmul<Math::{math}, Left, Right, {tiling.rows}, {tiling.columns}, {tiling.warps_down}, "
             f"{tiling.warps_across}, {tiling.stages}, {width}, {flag(accesses.downward)}>::run(",
-            f"    rows, columns, slabs, {source.workspace('partials', total)}, {source.shared(Shared.COUNTERS)}, "
-            "copy_left, copy_right, epilogue);",
+            f"    rows, columns, slabs, {source.workspace('partials', total)}, {source.shared(Shared.COUNTERS)},",
+            "    locate_left, copy_left, locate_right, copy_right, epilogue);",
         ]
         return source.finish(kernel.kind, ["tiles", "matmul"], f"{tiling.threads}, 1", body)

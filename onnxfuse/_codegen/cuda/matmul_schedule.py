@@ -32,13 +32,21 @@ class Tiling:
 
 
 TILINGS = (
+    Tiling(128, 256, 2, 4, 3),
     Tiling(128, 128, 2, 2, 3),
     Tiling(128, 128, 2, 4, 3),
     Tiling(128, 64, 2, 2, 3),
-    Tiling(64, 64, 2, 2, 4),
-    Tiling(32, 64, 2, 2, 4),
+    Tiling(128, 64, 4, 2, 3),
+    Tiling(64, 128, 2, 2, 3),
+    Tiling(64, 128, 1, 4, 3),
+    Tiling(64, 64, 2, 2, 3),
+    Tiling(64, 64, 2, 2, 6),
+    Tiling(64, 32, 4, 1, 6),
+    Tiling(32, 64, 2, 2, 6),
     Tiling(32, 32, 2, 2, 4),
-    Tiling(16, 64, 1, 4, 4),
+    Tiling(32, 32, 2, 2, 8),
+    Tiling(16, 64, 1, 4, 6),
+    Tiling(16, 32, 1, 2, 8),
 )
 
 
@@ -50,7 +58,7 @@ class Problem:
     slabs: int
     math: str
     sum_bytes: int
-    plain: bool  # both operands arrive 16 bytes at a time, with no padding to test for
+    plain: bool  # both operands arrive 16 bytes at a time and are read with ldmatrix
 
     def tiles(self, tiling: Tiling) -> int:
         return self.batch * ceil_div(self.rows, tiling.rows) * ceil_div(self.columns, tiling.columns)

@@ -22,6 +22,12 @@ template <int N, class T> DEVICE void copy_async(u32 to, const T* from, bool ins
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(from), "r"(bytes), "n"(BYTES));
 }
+// pointer + count in one instruction; left to itself, the compiler regroups the sum and needs four.
+template <class T> DEVICE const T* advanced(const T* pointer, Index count) {
+  if constexpr (sizeof(Index) == 8) return pointer + count;
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(pointer) : "r"(int(count)), "n"(int(sizeof(T))));
+  return pointer;
+}
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
 template <int STILL_PENDING> DEVICE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
@@ -58,44 +64,56 @@ struct Tile {
     return first_line * PITCH * 16 + (line * PITCH + (place / CHUNK ^ swizzle)) * 16 + place % CHUNK * sizeof(T);
   }
 
-  // Calls copy(shared offset, place along the extent, place along the depth) for each piece.
-  template <int THREADS, class Copy> static DEVICE void fill(u32 tile, Copy copy) {
-    constexpr int PER_LINE = LENGTH / WIDTH, PIECES = LINES * PER_LINE, TURNS = (PIECES + THREADS - 1) / THREADS;
+  template <int THREADS> static constexpr int TURNS = (LINES * (LENGTH / WIDTH) + THREADS - 1) / THREADS;
+  // Unrolling lets each piece keep its address in registers, of which narrow pieces would need too many.
+  template <int THREADS> static constexpr bool UNROLLED = TURNS<THREADS> <= 8;
+
+  // Calls visit(turn, shared offset, place along the extent, place along the depth) for this thread's pieces.
+  template <int THREADS, class Visit> static DEVICE void each_piece(u32 tile, Visit visit) {
+    constexpr int PER_LINE = LENGTH / WIDTH;
     constexpr bool WHOLE_LINES = THREADS % (8 * PER_LINE) == 0;
-    // Unrolling lets each piece keep its address in registers, of which narrow pieces would need too many.
-#pragma unroll(TURNS <= 8 ? TURNS : 4)
-    for (u32 turn = 0; turn < TURNS; ++turn) {
+#pragma unroll(UNROLLED<THREADS> ? TURNS<THREADS> : 4)
+    for (u32 turn = 0; turn < TURNS<THREADS>; ++turn) {
       const u32 piece = threadIdx.x + (WHOLE_LINES ? 0 : turn * THREADS);
       const u32 first_line = WHOLE_LINES ? turn * (THREADS / PER_LINE) : 0;
       const u32 line = piece / PER_LINE, place = piece % PER_LINE * WIDTH;
-      if (PIECES % THREADS == 0 || first_line + line < LINES) {
+      if (LINES * PER_LINE % THREADS == 0 || first_line + line < LINES) {
         const u32 to = tile + offset(first_line, line, place);
-        if constexpr (ALONG_DEPTH) copy(to, first_line + line, place);
-        else copy(to, place, first_line + line);
+        if constexpr (ALONG_DEPTH) visit(turn, to, first_line + line, place);
+        else visit(turn, to, place, first_line + line);
       }
     }
   }
 
-  // One step of 16 rows or columns from `first` on, as the registers that mma.sync takes:
-  // one left operand, or two right operands.
-  template <bool IS_LEFT> static DEVICE void load_fragment(u32 (&to)[4], u32 tile, u32 first, u32 step) {
+  // Reads that differ by whole lines then share one register. In C++ the sum would become an `or`,
+  // which cannot be folded into an instruction's offset.
+  static DEVICE u32 lines_on(u32 address, u32 lines) {
+    asm("add.u32 %0, %0, %1;" : "+r"(address) : "r"(lines * PITCH * 16));
+    return address;
+  }
+
+  // One step of the 16 rows or columns from `first + ahead` on, as the registers that mma.sync takes:
+  // one left operand, or two right operands. `ahead` and `step` are known at compile time.
+  template <bool IS_LEFT> static DEVICE void load_fragment(u32 (&to)[4], u32 tile, u32 first, u32 ahead, u32 step) {
     const u32 lane = lane_id();
     if constexpr (ALONG_DEPTH || sizeof(T) == 2) {
       const u32 far = IS_LEFT ? lane / 8 % 2 : lane / 16, deep = IS_LEFT ? lane / 16 : lane / 8 % 2;
-      if constexpr (ALONG_DEPTH)
+      if constexpr (ALONG_DEPTH) {
+        const u32 from = shared_address(tile + offset(first, far * 8 + lane % 8, step * STEP + deep * CHUNK));
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                     : "r"(shared_address(tile + offset(first, far * 8 + lane % 8, step * STEP + deep * CHUNK))));
-      else
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(lines_on(from, ahead)));
+      } else {
+        const u32 from = shared_address(tile + offset(0, deep * 8 + lane % 8, first + ahead + far * 8));
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                     : "r"(shared_address(tile + offset(step * STEP, deep * 8 + lane % 8, first + far * 8))));
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(lines_on(from, step * STEP)));
+      }
     } else {
 #pragma unroll
       for (u32 i = 0; i < 4; ++i) {
         const u32 far = IS_LEFT ? i % 2 : i / 2, deep = IS_LEFT ? i / 2 : i % 2;
-        const u32 term = PAIRED ? lane % 4 * 2 + deep : deep * 4 + lane % 4;
-        to[i] = shared_at<u32>(tile + offset(step * STEP, term, first + far * 8 + lane / 4));
+        const u32 term = PAIRED ? lane % 4 * 2 + deep : lane % 4, skipped = step * STEP + (PAIRED ? 0 : deep * 4);
+        const u32 from = shared_address(tile + offset(0, term, first + ahead + far * 8 + lane / 4));
+        asm volatile("ld.shared.b32 %0, [%1];" : "=r"(to[i]) : "r"(lines_on(from, skipped)));
       }
     }
   }
@@ -139,10 +157,10 @@ template <Math MATH, class Left, class Right, int ROWS, int COLUMNS> struct Warp
 
     DEVICE void load(u32 left_tile, u32 row, u32 right_tile, u32 column, int step) {
 #pragma unroll
-      for (int i = 0; i < DOWN; ++i) Left::template load_fragment<true>(left[i], left_tile, row + i * 16, step);
+      for (int i = 0; i < DOWN; ++i) Left::template load_fragment<true>(left[i], left_tile, row, i * 16, step);
 #pragma unroll
       for (int j = 0; j < ACROSS / 2; ++j)
-        Right::template load_fragment<false>(right[j], right_tile, column + j * 16, step);
+        Right::template load_fragment<false>(right[j], right_tile, column, j * 16, step);
     }
 
     DEVICE void multiply_into(Sums& sums) {

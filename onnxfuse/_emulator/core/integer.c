@@ -94,6 +94,24 @@ INLINE u32 look_up_bits(u32 a, u32 b, u32 c, u32 table) {
 
 INLINE s32 clamp_to_s32(s64 value) { return MAX(INT32_MIN, MIN(value, INT32_MAX)); }
 
+// Adds to `sum` the products of `a`'s halves or bytes with as many bytes of `b`.
+INLINE u32 dot_product(u32 a, u32 b, u32 sum, int bits, int a_is_signed, int b_is_signed) {
+    for (int i = 0; i < 32 / bits; i++) {
+        u32 left = a_is_signed ? (u32)signed_field(a, i * bits, bits) : a >> i * bits & ((1u << bits) - 1);
+        sum += left * (b_is_signed ? (u32)signed_field(b, i * 8, 8) : b >> i * 8 & 0xff);
+    }
+    return sum;
+}
+
+#define DOT_PRODUCTS(types, a_is_signed, b_is_signed)                                      \
+    UNIFORM(dp2a_lo_##types, u32, dot_product(a, b, c, 16, a_is_signed, b_is_signed))       \
+    UNIFORM(dp2a_hi_##types, u32, dot_product(a, b >> 16, c, 16, a_is_signed, b_is_signed)) \
+    UNIFORM(dp4a_##types, u32, dot_product(a, b, c, 8, a_is_signed, b_is_signed))
+
+DOT_PRODUCTS(u32_u32, 0, 0)
+DOT_PRODUCTS(u32_s32, 0, 1)
+DOT_PRODUCTS(s32_u32, 1, 0)
+DOT_PRODUCTS(s32_s32, 1, 1)
 SIGNLESS(32)
 SIGNLESS(64)
 BY_SIGN(16, 32)

@@ -191,6 +191,12 @@ def _funnel_shift(spelling: Spelling) -> Emitter:
     return lanewise(handler, *["b32"] * 4)
 
 
+def _dot_product(spelling: Spelling) -> Emitter:
+    half = [spelling.need("lo", "hi")] if spelling.name == "dp2a" else []
+    types = [spelling.need("u32", "s32") for _ in range(2)]
+    return lanewise("_".join([spelling.name, *half, *types]), *["b32"] * 4)
+
+
 def _multiply_24_bits(spelling: Spelling) -> Emitter:
     type_name = spelling.need("u32", "s32")
     return lanewise(f"mul24_{spelling.need('lo')}_{type_name}", *[type_name] * 3)
@@ -253,6 +259,7 @@ OPCODES: dict[str, Opcode] = {
     **dict.fromkeys(("add", "sub", "addc", "subc"), _add_or_subtract),
     "mul": _multiply,
     "mul24": _multiply_24_bits,
+    **dict.fromkeys(("dp2a", "dp4a"), _dot_product),
     "sad": _typed(INTEGERS, "T T T T"),
     "mad": _multiply_add,
     "madc": _multiply_add,
