@@ -60,7 +60,7 @@ struct Tile {
   // `first_line` is a multiple of 8, which the swizzle ignores.
   static DEVICE u32 offset(u32 first_line, u32 line, u32 place) {
     constexpr int SPREAD = !ALONG_DEPTH && sizeof(T) == 4 && !PAIRED ? 2 : 1;
-    const u32 swizzle = PITCH >= 8 ? line * SPREAD % 8 : line * PITCH / 8 % PITCH;
+    const u32 swizzle = PITCH >= 8 ? line * SPREAD % 8 : line * PITCH / 8 * SPREAD % PITCH;
     return first_line * PITCH * 16 + (line * PITCH + (place / CHUNK ^ swizzle)) * 16 + place % CHUNK * sizeof(T);
   }
 
