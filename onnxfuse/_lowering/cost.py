@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 
-from onnxfuse._lowering.kernels import Kernel, extent_of
+from onnxfuse._lowering.kernels import Kernel, Work, extent_of
 from onnxfuse._ops.dtypes import byte_size
 from onnxfuse._ops.scalar import Apply, Read, Scalar, walk
 from onnxfuse._symbolic.expression import Dim, variables_of
 
 Sample = Callable[[Dim], int]
 
-_ONE_INSTRUCTION = frozenset(
-    "add sub mul neg abs min max floor ceil rint less less_equal equal and or xor not select cast".split()
-)
+_ARITHMETIC = {"add", "sub", "mul", "neg", "abs", "min", "max", "floor", "ceil", "rint", "cast"}
+_LOGIC = {"less", "less_equal", "equal", "and", "or", "xor", "not", "select"}
+_ONE_INSTRUCTION = _ARITHMETIC | _LOGIC
 _LIBRARY_CALL, _CACHED_LOAD = 12, 4
 
 
@@ -32,11 +32,11 @@ def _instructions(scalar: Scalar) -> int:
     return _CACHED_LOAD if isinstance(scalar, Read) else 0
 
 
+def instructions_per_point(kernel: Kernel, work: Work) -> int:
+    supplied = set(kernel.supplied)
+    return sum(_instructions(x) for x in walk(work.scalars, supplied.__contains__) if x not in supplied)
+
+
 def scalar_instructions(kernel: Kernel, sample: Sample) -> int:
     """A rough count of the work in the hooks, in which recomputing a value shows."""
-    supplied = set(kernel.supplied)
-    return sum(
-        sample(extent_of(work.axes))
-        * sum(_instructions(x) for x in walk(work.scalars, supplied.__contains__) if x not in supplied)
-        for work in kernel.work
-    )
+    return sum(sample(extent_of(work.axes)) * instructions_per_point(kernel, work) for work in kernel.work)

@@ -29,6 +29,17 @@ struct Attention {
     return combined(x, __shfl_xor_sync(~0u, x, 2));
   }
 
+  // Calls visit(score, key, whether there is such a key) for this lane's part of one row.
+  template <class Visit>
+  static DEVICE void each_score(Scores& scores, int row, Index first_key, Index keys, bool is_full, Visit visit) {
+#pragma unroll
+    for (int i = 0; i < KEYS / 4; ++i) {
+      const Index key = first_key + i / 2 * 8 + lane_id() % 4 * 2 + i % 2;
+      const bool is_key = is_full || key < keys;
+      visit(scores[row / 2][i / 2][row % 2 * 2 + i % 2], is_key ? key : keys - 1, is_key);
+    }
+  }
+
   template <class CopyQuery, class CopyKey, class CopyValue, class Score, class Weight, class WeightOfNan, class Epilogue>
   static DEVICE void run(Index queries, Index keys, Index columns, CopyQuery copy_query, CopyKey copy_key,
                          CopyValue copy_value, Score score, Weight weight, WeightOfNan weight_of_nan, Epilogue epilogue) {
@@ -56,22 +67,14 @@ struct Attention {
 #pragma unroll
     for (int row = 0; row < DOWN * 2; ++row) largest[row] = -infinity, total[row] = 0, if_nan[row] = 0;
 
-    const auto take_keys = [&](Index first_key, auto is_full) {
+    const auto take_keys = [&](Index first_key, bool is_full) __attribute__((always_inline)) {
       Scores scores = {};
       Scoring::multiply_tiles(scores, 0, warp_row, stage, 0);
 #pragma unroll
       for (int row = 0; row < DOWN * 2; ++row) {
         const Index query = at_most(query_of(row), queries - 1);
-        const auto each_score = [&](auto visit) {
-#pragma unroll
-          for (int i = 0; i < KEYS / 4; ++i) {
-            const Index key = first_key + i / 2 * 8 + lane_id() % 4 * 2 + i % 2;
-            const bool is_key = decltype(is_full)::value || key < keys;
-            visit(scores[row / 2][i / 2][row % 2 * 2 + i % 2], is_key ? key : keys - 1, is_key);
-          }
-        };
         float top = largest[row];
-        each_score([&](float& x, Index key, bool is_key) {
+        each_score(scores, row, first_key, keys, is_full, [&](float& x, Index key, bool is_key) {
           const float scored = score(batch, query, key, x);
           x = is_key ? scored : -infinity;
           top = fmaxf(top, x);
@@ -81,7 +84,7 @@ struct Attention {
         const float shift = top == -infinity ? 0 : top, shrink = exponential(largest[row] - shift);
         largest[row] = top;
         total[row] *= shrink;
-        each_score([&](float& x, Index key, bool is_key) {
+        each_score(scores, row, first_key, keys, is_full, [&](float& x, Index key, bool is_key) {
           x = exponential(x - shift);
           total[row] += x;
           const float weighted = weight(batch, query, key, x), unruly = weight_of_nan(batch, query, key);
@@ -99,8 +102,8 @@ struct Attention {
       const u32 next = 2 * Query::BYTES + STAGE_BYTES - stage;
       await_copies<0>();
       if (first_key + KEYS < keys) fill(next, first_key + KEYS);
-      if (first_key + KEYS <= keys) take_keys(first_key, Flag<true>());
-      else take_keys(first_key, Flag<false>());
+      if (first_key + KEYS <= keys) take_keys(first_key, true);
+      else take_keys(first_key, false);
       stage = next;
     }
 

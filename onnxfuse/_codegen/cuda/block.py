@@ -6,7 +6,7 @@ What all lanes share, and each load that they can make together, comes before a 
 from collections.abc import Iterable, Mapping, Sequence
 
 from onnxfuse._codegen.cuda.source import Source, braced
-from onnxfuse._codegen.cuda.spelling import TYPES, application, literal
+from onnxfuse._codegen.cuda.spelling import TYPES, application, function_of, literal
 from onnxfuse._codegen.launch import Shared
 from onnxfuse._lowering.kernels import Axes, Store
 from onnxfuse._ops.dtypes import HALVES
@@ -162,8 +162,10 @@ class Block:
                 assert isinstance(atom, Lookup)
                 is_used = self.condition(map(self.placed, atom.guard), per_lane)
                 status = self._source.shared(Shared.STATUS)
-                text = f"checked_index({self.value(atom.source)}, {self.index(atom.extent)}, {is_used}, {status})"
-            self._atoms[atom, per_lane] = self._define("Index", "i", text, per_lane)
+                value, extent = self.value(atom.source), self.index(atom.extent)
+                text = f"checked_index({value}, {extent}, {is_used}, {status})"
+            # Not "i", which would make i8 and i32 hide the types.
+            self._atoms[atom, per_lane] = self._define("Index", "at", text, per_lane)
         return self._atoms[atom, per_lane]
 
     def _is_shared(self, lookup: Lookup) -> bool:
@@ -199,7 +201,7 @@ class Block:
             text = self.condition(map(self.placed, scalar.conditions), varies)
         else:
             assert isinstance(scalar, Apply)
-            text = application(scalar.function, scalar.dtype, [self._texts[x] for x in scalar.operands])
+            text = application(function_of(scalar), scalar.dtype, [self._texts[x] for x in scalar.operands])
         return self._define(TYPES[scalar.dtype], "v", text, varies)
 
     def _read(self, read: Read, varies: bool) -> str:

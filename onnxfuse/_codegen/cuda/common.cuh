@@ -19,7 +19,6 @@ template <class T> constexpr bool is_real = is_same<T, float> || is_same<T, doub
 template <bool FIRST, class A, class B> struct Choice { using Type = B; };
 template <class A, class B> struct Choice<true, A, B> { using Type = A; };
 template <bool FIRST, class A, class B> using Choose = typename Choice<FIRST, A, B>::Type;
-template <bool VALUE> struct Flag { static constexpr bool value = VALUE; };
 
 // The type in which T's arithmetic wraps around, as ONNX's does, and is not undefined.
 template <class T> using Wrapping = Choose<is_real<T>, T, Choose<sizeof(T) == 8, u64, u32>>;
@@ -75,13 +74,13 @@ template <class T> DEVICE T load_fresh(const T* from) {
 DEVICE bool arrives_last(u32* counter, u32 blocks) {
   __threadfence();
   __syncthreads();
-  // The counter wraps to zero at the last arrival, ready for the next launch.
-  const bool is_last = __syncthreads_or(threadIdx.x == 0 && [&] {
-    const bool last = atomicInc(counter, blocks - 1) == blocks - 1;
+  bool is_last = false;
+  if (threadIdx.x == 0) {
+    // The counter wraps to zero at the last arrival, ready for the next launch.
+    is_last = atomicInc(counter, blocks - 1) == blocks - 1;
     __threadfence();
-    return last;
-  }());
-  return is_last;
+  }
+  return __syncthreads_or(is_last);
 }
 
 // ---- Half-width types, which are stored narrow and computed on as float
@@ -121,6 +120,13 @@ template <class T> DEVICE T multiply_add(T a, T b, T sum) {
   if constexpr (is_same<T, float>) return fmaf(a, b, sum);
   else if constexpr (is_same<T, double>) return fma(a, b, sum);
   else return add(multiply(a, b), sum);
+}
+
+// x / divisor for a divisor known in advance, with no branch to keep neighbouring lanes apart. One
+// correction of the estimate rounds it exactly (Brisebarre, Muller and Raina, 2004), short of underflow.
+DEVICE float divide_by_constant(float x, float divisor) {
+  const float inverse = 1 / divisor, estimate = x * inverse, rest = fmaf(-divisor, estimate, x);
+  return fabsf(rest) > 0 ? fmaf(rest, inverse, estimate) : estimate;
 }
 
 DEVICE i64 power(i64 base, i64 exponent) {

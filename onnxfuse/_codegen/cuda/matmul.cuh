@@ -42,7 +42,7 @@ template <class Tile, int THREADS, class Locate, class Copy> struct Loader {
 };
 
 template <Math MATH, class Left, class Right, int ROWS, int COLUMNS, int WARPS_DOWN, int WARPS_ACROSS, int STAGES,
-          int WIDTH, bool DOWNWARD>
+          int WIDTH, bool DOWNWARD, int TOGETHER>
 struct Matmul {
   static constexpr int THREADS = 32 * WARPS_DOWN * WARPS_ACROSS, STAGE_BYTES = Left::BYTES + Right::BYTES;
   using Warp = WarpProduct<MATH, Left, Right, ROWS / WARPS_DOWN, COLUMNS / WARPS_ACROSS>;
@@ -166,8 +166,8 @@ struct Matmul {
         epilogue(down, across, load<WIDTH>(results + line * PITCH + place));
     };
     if (PIECES % THREADS == 0 && rows_left >= ROWS && columns_left >= COLUMNS) {
-      // With no test between them, the loads of several pieces are in flight at once.
-#pragma unroll 4
+      // With no test between them, the loads of several pieces are in flight TOGETHER.
+#pragma unroll TOGETHER
       for (u32 turn = 0; turn < PIECES / THREADS; ++turn) finish_piece(turn * THREADS + threadIdx.x, true);
     } else {
 #pragma unroll 1

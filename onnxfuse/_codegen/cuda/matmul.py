@@ -1,6 +1,7 @@
 """Fills the hooks of the matmul template, for matrix products and convolutions alike."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from onnxfuse._codegen.cuda import matmul_schedule
 from onnxfuse._codegen.cuda.block import Block, Coordinates, declare_sizes, spread
@@ -10,6 +11,7 @@ from onnxfuse._codegen.cuda.source import Function, SizeClass, Source, flag, hoo
 from onnxfuse._codegen.cuda.spelling import TYPES
 from onnxfuse._codegen.cuda.template import VECTOR_BYTES, Template, ceil_div, power_of_two_above
 from onnxfuse._codegen.launch import KernelCall, Shared, Sizes, Workspace
+from onnxfuse._lowering.cost import instructions_per_point
 from onnxfuse._lowering.kernels import Axes, ProductKernel, extent_of
 from onnxfuse._ops.dtypes import byte_size, compute_type
 from onnxfuse._ops.scalar import Read, Scalar
@@ -45,8 +47,20 @@ class MatmulTemplate(Template[ProductKernel]):
             access.width == self._chunk and (access.along_depth or math == "Half")
             for access in (accesses.left, accesses.right)
         )
-        problem = Problem(batch, rows, columns, ceil_div(depth, self._slab), math, sum_bytes, plain)
+        problem = Problem(
+            batch,
+            rows,
+            columns,
+            ceil_div(depth, self._slab),
+            math,
+            sum_bytes,
+            plain,
+            self._epilogue_instructions,
+        )
         tiling, splits = matmul_schedule.choose(problem, self.target)
+        if isinstance(extent_of(kernel.depth), int):
+            # Stages that would never be filled only keep other blocks off the multiprocessor.
+            tiling = tiling.for_slabs(problem.slabs)
         function = self.function(
             size_class, tiling, lambda source: self._write(source, tiling, accesses, math)
         )
@@ -72,6 +86,10 @@ class MatmulTemplate(Template[ProductKernel]):
     @property
     def _chunk(self) -> int:
         return VECTOR_BYTES // byte_size(self.kernel.dtype)
+
+    @cached_property
+    def _epilogue_instructions(self) -> int:
+        return 4 * len(self.kernel.stores) + instructions_per_point(self.kernel, self.kernel.work[-1])
 
     def _variables(self) -> dict[str, Variable]:
         kernel = self.kernel
@@ -164,6 +182,9 @@ class MatmulTemplate(Template[ProductKernel]):
             ]
 
         width = accesses.epilogue_width
+        # A short epilogue waits for memory, and a long one has work enough to hide that.
+        together = max(min(1024 // (width * self._epilogue_instructions), 32 // width, 8), 1)
+        together = 1 << together.bit_length() - 1
         block = Block(source, self._coordinates(), names["row" if accesses.downward else "column"], width)
         block.bind(kernel.result, f"sums[{block.lane}]")
         for store in kernel.stores:
@@ -175,7 +196,7 @@ class MatmulTemplate(Template[ProductKernel]):
         )
         body += [
             f"Matmul<Math::{math}, Left, Right, {tiling.rows}, {tiling.columns}, {tiling.warps_down}, "
-            f"{tiling.warps_across}, {tiling.stages}, {width}, {flag(accesses.downward)}>::run(",
+            f"{tiling.warps_across}, {tiling.stages}, {width}, {flag(accesses.downward)}, {together}>::run(",
             f"    rows, columns, slabs, {source.workspace('partials', total)}, {source.shared(Shared.COUNTERS)},",
             "    locate_left, copy_left, locate_right, copy_right, epilogue);",
         ]

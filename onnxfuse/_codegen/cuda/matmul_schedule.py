@@ -1,7 +1,7 @@
 """The tiles of the matmul template, and the time estimate that chooses among them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnxfuse._codegen.cuda.target import Target
 from onnxfuse._codegen.cuda.template import ceil_div
@@ -26,6 +26,9 @@ class Tiling:
     def sums_per_thread(self) -> int:
         return self.rows * self.columns // self.threads
 
+    def for_slabs(self, slabs: int) -> "Tiling":
+        return replace(self, stages=min(self.stages, max(slabs, 2)))
+
     def shared_bytes(self, sum_bytes: int) -> int:
         pipeline = self.stages * (self.rows + self.columns) * SLAB_BYTES
         return max(pipeline, (self.rows + 8) * (self.columns + 8) * sum_bytes)
@@ -36,15 +39,12 @@ TILINGS = (
     Tiling(128, 128, 2, 2, 3),
     Tiling(128, 128, 2, 4, 3),
     Tiling(128, 64, 2, 2, 3),
-    Tiling(128, 64, 4, 2, 3),
     Tiling(64, 128, 2, 2, 3),
-    Tiling(64, 128, 1, 4, 3),
     Tiling(64, 64, 2, 2, 3),
-    Tiling(64, 64, 2, 2, 6),
-    Tiling(64, 32, 4, 1, 6),
+    Tiling(64, 64, 2, 2, 4),
+    Tiling(64, 64, 2, 4, 6),
     Tiling(32, 64, 2, 2, 6),
-    Tiling(32, 32, 2, 2, 4),
-    Tiling(32, 32, 2, 2, 8),
+    Tiling(32, 32, 2, 2, 6),
     Tiling(16, 64, 1, 4, 6),
     Tiling(16, 32, 1, 2, 8),
 )
@@ -59,6 +59,7 @@ class Problem:
     math: str
     sum_bytes: int
     plain: bool  # both operands arrive 16 bytes at a time and are read with ldmatrix
+    epilogue: int  # instructions per result
 
     def tiles(self, tiling: Tiling) -> int:
         return self.batch * ceil_div(self.rows, tiling.rows) * ceil_div(self.columns, tiling.columns)

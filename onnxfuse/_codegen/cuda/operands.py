@@ -7,7 +7,7 @@ from onnx_ir import DataType
 from onnxfuse._codegen.cuda.block import Block
 from onnxfuse._codegen.cuda.source import Source
 from onnxfuse._codegen.cuda.spelling import TYPES
-from onnxfuse._ops.dtypes import HALVES, byte_size
+from onnxfuse._ops.dtypes import HALVES
 from onnxfuse._ops.scalar import Read, Scalar
 from onnxfuse._symbolic.expression import Dim, Variable, from_terms, is_nonnegative, terms_of, variables_of
 
@@ -63,25 +63,15 @@ def copy_piece(
     hoisted: Hoisted | None = None,
 ) -> list[str]:
     """Copies the block's lanes of `operand` to `to`, or zeros where one of `limits` is negative."""
-    if isinstance(operand, Read) and block.width * byte_size(dtype) >= 4:
-        offset = block.offset(operand.tensor, operand.index)
-        conditions = [x for x in (*map(block.placed, operand.guard), *limits) if not is_nonnegative(x)]
-        fixed, moving = hoisted.split(offset) if hoisted else (0, offset)
-        address = f"{source.input(operand.tensor)} + ({block.index(moving)})"
-        address = address if fixed == 0 else f"advanced({address}, {block.index(fixed)})"
-        inside = block.tests(sum(hoisted.split(x)) if hoisted else x for x in conditions)
-        return [*block.lines(), f"copy_async<{block.width}>(to, {address}, {inside});"]
-    # Too narrow for an asynchronous copy, or not in memory at all: through a register.
     element = TYPES[dtype]
-    inside = Block(source, {})
-    test = inside.condition(limits)
-    value = block.value(operand)
-    return [
-        *inside.lines(),
-        f"{element} element = {{}};",
-        f"if ({test}) {{",
-        *(f"  {line}" for line in block.lines()),
-        f"  element = narrow<{element}>({value});",
-        "}",
-        f"shared_at<{element}>(to) = element;",
-    ]
+    if not isinstance(operand, Read):
+        # A constant or a list of sizes. It reads no memory, so it may be evaluated anywhere.
+        value, inside = block.value(operand), block.condition(limits)
+        return [*block.lines(), f"shared_at<{element}>(to) = narrow<{element}>({inside} ? {value} : 0);"]
+    offset = block.offset(operand.tensor, operand.index)
+    conditions = [x for x in (*map(block.placed, operand.guard), *limits) if not is_nonnegative(x)]
+    fixed, moving = hoisted.split(offset) if hoisted else (0, offset)
+    address = f"{source.input(operand.tensor)} + ({block.index(moving)})"
+    address = address if fixed == 0 else f"advanced({address}, {block.index(fixed)})"
+    inside = block.tests(sum(hoisted.split(x)) if hoisted else x for x in conditions)
+    return [*block.lines(), f"copy_async<{block.width}>(to, {address}, {inside});"]

@@ -1,14 +1,17 @@
 """The pointwise and window templates: a thread computes one vector of neighbouring results."""
 
+from collections.abc import Sequence
+
 from onnxfuse._codegen.cuda.block import Block, Coordinates, declare_sizes, spread
 from onnxfuse._codegen.cuda.source import Function, SizeClass, Source, braced
 from onnxfuse._codegen.cuda.spelling import TYPES, application, literal
 from onnxfuse._codegen.cuda.template import Template, ceil_div
 from onnxfuse._codegen.launch import KernelCall, Sizes
 from onnxfuse._lowering.kernels import Fold, MapKernel, extent_of
-from onnxfuse._ops.scalar import Apply
+from onnxfuse._ops.scalar import Apply, Read
 from onnxfuse._ops.tensor import identity_of
 from onnxfuse._symbolic.expression import Variable, evaluate
+from onnxfuse._symbolic.indexing import unflatten
 
 _THREADS = 128
 _MOST_UNROLLED_TAPS = 27
@@ -51,7 +54,7 @@ class MapTemplate(Template[MapKernel]):
     def _vector(self, source: Source, width: int) -> list[str]:
         kernel = self.kernel
         point = Variable("point", extent_of(kernel.axes))
-        coordinates = spread(point.expr, kernel.axes)
+        coordinates = self._coordinates(source, point, width)
         window = self._window(source, kernel.fold, coordinates, point, width) if kernel.fold else []
         block = Block(source, coordinates, point, width)
         if kernel.fold:
@@ -59,6 +62,33 @@ class MapTemplate(Template[MapKernel]):
         for store in kernel.stores:
             block.store(store)
         return window + block.lines()
+
+    def _coordinates(self, source: Source, point: Variable, width: int) -> Coordinates:
+        """Row by row or, if a full-size input runs along another axis, in patches that suit both."""
+        axes = self.kernel.axes
+
+        def runs_along(read: Read, axis: Variable) -> bool:
+            block = Block(source, {}, axis, 2)
+            return block.lanes.step(block.offset(read.tensor, read.index)) == 1
+
+        def part_of(axis: Variable, choices: Sequence[int]) -> int:
+            return next((n for n in choices if Block(source, {}, axis, n).lanes.is_multiple(axis.extent)), 0)
+
+        full = [x for x in self.kernel.reads if x.variables >= set(axes) and not self.kernel.fold]
+        for other in (axis for axis in axes[:-1] if any(runs_along(x, axis) for x in full)):
+            tall, wide = part_of(other, (8, 4)), part_of(axes[-1], (4 * width, 2 * width))
+            if tall and wide and isinstance(extent_of([other, axes[-1]]), int):
+                rest = [axis for axis in axes[:-1] if axis != other]
+                patches = [axes[-1].extent // wide, other.extent // tall]
+                *outer, across, down, line, place = unflatten(
+                    point.expr, [*(x.extent for x in rest), *patches, tall, wide]
+                )
+                return {
+                    **dict(zip(rest, outer, strict=True)),
+                    other: down * tall + line,
+                    axes[-1]: across * wide + place,
+                }
+        return spread(point.expr, axes)
 
     def _window(
         self, source: Source, fold: Fold, coordinates: Coordinates, point: Variable, width: int

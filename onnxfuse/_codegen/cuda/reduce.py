@@ -22,7 +22,7 @@ from onnxfuse._symbolic.expression import Variable, evaluate
 
 _COMBINERS = {"add": "Sum", "mul": "Product", "max": "Largest", "min": "Smallest"}
 _MOST_HELD_ELEMENTS, _MOST_HELD_REGISTERS = 32, 64  # per thread
-_LARGEST_TEAM, _STREAMING_THREADS = 512, 256
+_LARGEST_TEAM, _ACROSS_THREADS = 512, 256
 _BLOCKS_PER_MULTIPROCESSOR = 4  # what it takes to keep the memory busy
 
 
@@ -95,7 +95,7 @@ class ReduceTemplate(Template[ReduceKernel]):
             block_rows = (
                 min(power_of_two_above(rows), 32) if isinstance(extent_of(self.kernel.rows), int) else 32
             )
-            team = max(min(power_of_two_above(vectors), _STREAMING_THREADS // block_rows), 32 // block_rows)
+            team = max(min(power_of_two_above(vectors), _ACROSS_THREADS // block_rows), 32 // block_rows)
         else:
             # Few loads per thread keep the latency low; the largest team takes more if it must.
             team = max(
@@ -108,7 +108,7 @@ class ReduceTemplate(Template[ReduceKernel]):
             return Schedule(team, block_rows, across, width, items), 1
 
         if not across:
-            team, block_rows = _STREAMING_THREADS, 1
+            team, block_rows = _LARGEST_TEAM, 1
         wanted = _BLOCKS_PER_MULTIPROCESSOR * self.target.multiprocessors // ceil_div(rows, block_rows)
         splits = max(min(wanted, columns // (team * width * 4)), 1)
         return Schedule(team, block_rows, across, width, split=splits > 1), splits
@@ -292,7 +292,7 @@ class _Writer:
         if self.schedule.split:
             first, step = f"(Index(blockIdx.y) * {team} + {first})", f"Index(gridDim.y) * {step}"
         return [
-            "#pragma unroll 4",
+            f"#pragma unroll {8 if width == 1 else 4}",
             *braced(f"for (Index column = {first} * {width}; column < columns; column += {step})", elements),
         ]
 

@@ -4,7 +4,7 @@ import numpy as np
 from onnx_ir import DataType
 
 from onnxfuse._ops.dtypes import FLOATS
-from onnxfuse._ops.scalar import Constant
+from onnxfuse._ops.scalar import Apply, Constant
 
 TYPES = {
     DataType.FLOAT: "float",
@@ -39,6 +39,7 @@ _REAL = {
     "sub": "{0} - {1}",
     "mul": "{0} * {1}",
     "div": "{0} / {1}",
+    "divide_by_constant": "divide_by_constant({0}, {1})",
     "neg": "-({0})",
     "abs": "fabs({0})",
     "round_float16": "widen(narrow<f16>({0}))",
@@ -55,6 +56,14 @@ _WHOLE = {
     "abs": "magnitude({0})",
     "not": "~{0}",
 }
+
+
+def function_of(scalar: Apply) -> str:
+    match scalar:
+        # From 1 up, so that the quotient cannot overflow.
+        case Apply(DataType.FLOAT, "div", (_, Constant(value=divisor))) if 1 <= abs(divisor) <= 2**24:
+            return "divide_by_constant"
+    return scalar.function
 
 
 def application(function: str, dtype: DataType, operands: list[str]) -> str:

@@ -19,8 +19,10 @@ template <int N, class T> DEVICE void copy_async(u32 to, const T* from, bool ins
   const u32 address = shared_address(to), bytes = inside ? BYTES : 0;
   if constexpr (BYTES == 16)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes));
-  else
+  else if constexpr (BYTES >= 4)
     asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(from), "r"(bytes), "n"(BYTES));
+  else  // too narrow for the copy unit
+    shared_at<u16>(to) = inside ? __ldg(reinterpret_cast<const u16*>(from)) : 0;
 }
 // pointer + count in one instruction; left to itself, the compiler regroups the sum and needs four.
 template <class T> DEVICE const T* advanced(const T* pointer, Index count) {
@@ -72,7 +74,7 @@ struct Tile {
   template <int THREADS, class Visit> static DEVICE void each_piece(u32 tile, Visit visit) {
     constexpr int PER_LINE = LENGTH / WIDTH;
     constexpr bool WHOLE_LINES = THREADS % (8 * PER_LINE) == 0;
-#pragma unroll(UNROLLED<THREADS> ? TURNS<THREADS> : 4)
+#pragma unroll(UNROLLED<THREADS> ? TURNS<THREADS> : 8)
     for (u32 turn = 0; turn < TURNS<THREADS>; ++turn) {
       const u32 piece = threadIdx.x + (WHOLE_LINES ? 0 : turn * THREADS);
       const u32 first_line = WHOLE_LINES ? turn * (THREADS / PER_LINE) : 0;
