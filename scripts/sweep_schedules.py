@@ -167,16 +167,11 @@ def main() -> int:
                 next(row for row in timed if row["is_default"]),
             )
             ratios.append(default["microseconds"] / best["microseconds"])
-            print(
-                f"{case.name}: default takes {ratios[-1]:.2f} times the best, {best['microseconds']:.1f} us",
-                flush=True,
-            )
+            print(f"{case.name}: the default takes {ratios[-1]:.2f} times the best", flush=True)
             if arguments.json:
                 arguments.json.write_text(json.dumps(rows))
     wrong = [row for row in rows if not row["agrees"]]
-    print(
-        f"geometric mean {statistics.geometric_mean(ratios):.3f}; {len(wrong)} of {len(rows)} schedules disagree"
-    )
+    print(f"geometric mean {statistics.geometric_mean(ratios):.3f}; {len(wrong)} of {len(rows)} disagree")
     return int(bool(wrong))
 
 

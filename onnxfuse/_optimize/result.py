@@ -34,7 +34,7 @@ class OptimizeResult:
         return to_proto(self._model)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model to `path` and the report beside it, both or neither. The input is never replaced."""
+        """Write the model and, beside it, the report: both or neither, and never over the input."""
         # Once the caller has had the proto, it may hold their changes.
         model = self._model
         if "model" in self.__dict__:

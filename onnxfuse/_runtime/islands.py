@@ -40,7 +40,7 @@ class IslandRunner:
         ]
 
     def run(self, values: Mapping[ir.Value, Any], sequence_types: dict[ir.Value, Any]) -> dict[ir.Value, Any]:
-        """`sequence_types` has the type of each earlier result that is not a tensor, and gains this island's."""
+        """`sequence_types` has the types of earlier results that are not tensors, and gains ours."""
         outputs = self._island.outputs
         if not outputs:
             return {}

@@ -53,7 +53,9 @@ def dtype_of(array: Any) -> ir.DataType | None:
 def fact_about(array: Any) -> Fact | None:
     """None for a sequence, a map or an absent optional."""
     dtype = dtype_of(array) if hasattr(array, "shape") else None
-    return dtype and Fact(dtype, tuple(array.shape), lambda: on_host(array).ravel().tolist())
+    if dtype is None:
+        return None
+    return Fact(dtype, tuple(array.shape), lambda: on_host(array).ravel().tolist())
 
 
 def checked_feed(value: ir.Value, fed: Any, device: Device | None) -> Any:

@@ -105,10 +105,11 @@ class AttentionTemplate(Template[AttentionKernel]):
             f"Index batch, Index query, Index column, const Pack<float, {width}>& sums",
             block.lines(),
         )
+        shape = f"{schedule.warps}, {schedule.rows}, {schedule.keys}, {self._width}, {width}"
         body += [
-            f"Attention<Math::{self._math}, Query, Key, Value, {schedule.warps}, {schedule.rows}, {schedule.keys}, "
-            f"{self._width}, {width}>::run(",
-            "    queries, keys, columns, copy_query, copy_key, copy_value, score, weight, weight_of_nan, epilogue);",
+            f"Attention<Math::{self._math}, Query, Key, Value, {shape}>::run(",
+            "    queries, keys, columns, copy_query, copy_key, copy_value,",
+            "    score, weight, weight_of_nan, epilogue);",
         ]
         return source.finish(kernel.kind, ["tiles", "attention"], f"{32 * schedule.warps}, 1", body)
 

@@ -1,6 +1,6 @@
 """Fills the hooks of the matmul template, for matrix products and convolutions alike."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 
 from onnxfuse._codegen.cuda import matmul_schedule
@@ -43,19 +43,15 @@ class MatmulTemplate(Template[ProductKernel]):
             evaluate(extent_of(axes), sizes)
             for axes in (kernel.batch, kernel.rows, kernel.columns, kernel.depth)
         )
-        plain = all(
-            access.width == self._chunk and (access.along_depth or math == "Half")
-            for access in (accesses.left, accesses.right)
-        )
+        copies = self._chunk // accesses.left.width, self._chunk // accesses.right.width
+        plain = math != "Exact" and copies == (1, 1) and not size_class.wide
+        for access, operand in ((accesses.left, kernel.left), (accesses.right, kernel.right)):
+            plain &= (
+                isinstance(operand, Read) and not operand.guard and (access.along_depth or math == "Half")
+            )
+        slabs = ceil_div(depth, self._slab)
         problem = Problem(
-            batch,
-            rows,
-            columns,
-            ceil_div(depth, self._slab),
-            math,
-            sum_bytes,
-            plain,
-            self._epilogue_instructions,
+            batch, rows, columns, slabs, math, sum_bytes, copies, plain, self._epilogue_instructions
         )
         tiling, splits = matmul_schedule.choose(problem, self.target)
         if isinstance(extent_of(kernel.depth), int):
@@ -66,7 +62,8 @@ class MatmulTemplate(Template[ProductKernel]):
         )
         tiles = problem.tiles(tiling)
         partials = Workspace(tiles * splits * tiling.rows * tiling.columns * sum_bytes if splits > 1 else 0)
-        words = f"{tiling.rows}x{tiling.columns}x{self._slab} tiles, {tiling.stages} stages, {math_words(math, kernel.dtype)}"
+        words = f"{tiling.rows}x{tiling.columns}x{self._slab} tiles, {tiling.stages} stages, "
+        words += math_words(math, kernel.dtype)
         return [
             KernelCall(
                 function.code,
@@ -167,10 +164,10 @@ class MatmulTemplate(Template[ProductKernel]):
             copy = copy_piece(source, block, operand, kernel.dtype, limits, hoisted)
             located = f"Pack<Index, {power_of_two_above(len(hoisted.parts))}>"
             parts = ", ".join(map(locating.index, hoisted.parts))
-            tile = f"{element}, {extent}, {self._slab}, {flag(access.along_depth)}, {access.width}, {flag(packed)}"
+            layout = f"{flag(access.along_depth)}, {access.width}, {flag(packed)}"
             place = f"Index batch, Index {name}"
             body += [
-                f"using {side.title()} = Tile<{tile}>;",
+                f"using {side.title()} = Tile<{element}, {extent}, {self._slab}, {layout}>;",
                 *hook(
                     f"locate_{side}",
                     f"{place}, Index term",
@@ -194,10 +191,12 @@ class MatmulTemplate(Template[ProductKernel]):
             f"Index batch, Index row, Index column, const Pack<{total}, {width}>& sums",
             block.lines(),
         )
+        shape = ", ".join(map(str, astuple(tiling)))
+        finish = f"{width}, {flag(accesses.downward)}, {together}"
+        joining = f"{source.workspace('partials', total)}, {source.shared(Shared.COUNTERS)}"
         body += [
-            f"Matmul<Math::{math}, Left, Right, {tiling.rows}, {tiling.columns}, {tiling.warps_down}, "
-            f"{tiling.warps_across}, {tiling.stages}, {width}, {flag(accesses.downward)}, {together}>::run(",
-            f"    rows, columns, slabs, {source.workspace('partials', total)}, {source.shared(Shared.COUNTERS)},",
+            f"Matmul<Math::{math}, Left, Right, {shape}, {finish}>::run(",
+            f"    rows, columns, slabs, {joining},",
             "    locate_left, copy_left, locate_right, copy_right, epilogue);",
         ]
         return source.finish(kernel.kind, ["tiles", "matmul"], f"{tiling.threads}, 1", body)

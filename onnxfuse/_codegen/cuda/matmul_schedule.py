@@ -1,5 +1,7 @@
 """The tiles of the matmul template, and the time estimate that chooses among them."""
 
+import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -58,7 +60,8 @@ class Problem:
     slabs: int
     math: str
     sum_bytes: int
-    plain: bool  # both operands arrive 16 bytes at a time and are read with ldmatrix
+    copies: tuple[int, int]  # that 16 bytes of the left and of the right operand take
+    plain: bool  # loading the operands needs so few registers that 128 are left for sums
     epilogue: int  # instructions per result
 
     def tiles(self, tiling: Tiling) -> int:
@@ -67,28 +70,60 @@ class Problem:
 
 def candidates(problem: Problem, target: Target) -> Iterator[tuple[Tiling, int]]:
     """Each legal tiling, with each useful number of blocks to share a tile's depth."""
+    # No split may be left without a slab.
+    splits = {ceil_div(problem.slabs, ceil_div(problem.slabs, n)) for n in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)}
+    most_blocks = min(4 * target.multiprocessors, COUNTERS)
     for tiling in TILINGS:
-        most_sums = 128 if problem.plain and problem.math != "Exact" else 256 // problem.sum_bytes
-        if tiling.sums_per_thread > most_sums or tiling.shared_bytes(problem.sum_bytes) > target.shared_bytes:
-            continue
-        yield tiling, 1
-        tiles = problem.tiles(tiling)
-        # No split may be left without a slab.
-        splits = {
-            ceil_div(problem.slabs, ceil_div(problem.slabs, n)) for n in (2, 3, 4, 6, 8, 12, 16, 32, 64)
-        }
-        for count in sorted(splits - {1}):
-            if tiles * count <= min(4 * target.multiprocessors, COUNTERS):
-                yield tiling, count
+        if (
+            tiling.sums_per_thread <= (128 if problem.plain else 256 // problem.sum_bytes)
+            and tiling.shared_bytes(problem.sum_bytes) <= target.shared_bytes
+        ):
+            tiles = problem.tiles(tiling)
+            yield from (
+                (tiling, count) for count in sorted(splits) if count == 1 or tiles * count <= most_blocks
+            )
 
 
-def estimated_cycles(problem: Problem, tiling: Tiling, splits: int, target: Target) -> float:
-    blocks = ceil_div(problem.tiles(tiling) * splits, target.multiprocessors)
-    area, edge = tiling.rows * tiling.columns, tiling.rows + tiling.columns
-    slab = max(area / (4 if problem.math == "Exact" else 16), edge * 4, 150)
-    joining = 3000 + splits * area / 12 if splits > 1 else 0
-    return blocks * (ceil_div(problem.slabs, splits) * slab + area / 8) + joining
+# Nanoseconds on one multiprocessor, fitted to the timings of scripts/sweep_schedules.py.
+_TENSOR_CORE_SUM, _EXACT_SUM = 0.0247, 0.201  # one slab's terms of one result
+_LEFT_LINE, _RIGHT_LINE, _NARROW_COPY = 1.3, 0.861, 0.5  # one slab's terms of one row or column
+_LATENCY, _BLOCK = 424, 1330  # waiting for a slab; starting and ending a block
+_SERIAL = 0.325  # the share of a slab's work that cannot hide its block's own wait
+_RESULT, _INSTRUCTION = 0.0428, 0.00465  # in the epilogue
+_JOIN, _JOIN_SUM, _PARTIAL = 1300, 5.68, 0.155  # for a split: once; per sum of a thread; per result
 
 
+def estimated_nanoseconds(problem: Problem, target: Target, tiling: Tiling, splits: int) -> float:
+    """The time of the busiest multiprocessor, which takes its blocks in waves.
+
+    Costs that overlap are joined by `hypot`, a maximum with its corner rounded as measured ones are.
+    """
+    tiling, area = tiling.for_slabs(problem.slabs), tiling.rows * tiling.columns
+    left, right = (1 + _NARROW_COPY * (copies - 1) for copies in problem.copies)
+    busy = math.hypot(
+        area * (_EXACT_SUM if problem.math == "Exact" else _TENSOR_CORE_SUM),
+        tiling.rows * _LEFT_LINE * left + tiling.columns * _RIGHT_LINE * right,
+    )
+    wait = _LATENCY / (tiling.stages - 1) + _SERIAL * busy
+    tail = area * ((_RESULT + _INSTRUCTION * problem.epilogue) / splits + _PARTIAL * (splits > 1))
+
+    def wave(blocks: int) -> float:
+        return (
+            blocks
+            and ceil_div(problem.slabs, splits) * math.hypot(blocks * busy, wait) + _BLOCK + blocks * tail
+        )
+
+    registers = min(72 + tiling.sums_per_thread * 3 // 2, 255) * tiling.threads
+    resident = min(
+        (target.shared_bytes + 1024) // (tiling.shared_bytes(problem.sum_bytes) + 1024), 65536 // registers
+    )
+    full, rest = divmod(ceil_div(problem.tiles(tiling) * splits, target.multiprocessors), resident)
+    joining = _JOIN + splits * tiling.sums_per_thread * _JOIN_SUM if splits > 1 else 0
+    return full * wave(resident) + wave(rest) + joining
+
+
+@functools.lru_cache(maxsize=4096)
 def choose(problem: Problem, target: Target) -> tuple[Tiling, int]:
-    return min(candidates(problem, target), key=lambda choice: estimated_cycles(problem, *choice, target))
+    return min(
+        candidates(problem, target), key=lambda choice: estimated_nanoseconds(problem, target, *choice)
+    )
