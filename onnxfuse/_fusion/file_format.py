@@ -39,8 +39,8 @@ def is_fused(model: ir.Model) -> bool:
     version = model.metadata_props.get(_VERSION_KEY)
     if version not in (None, str(FORMAT_VERSION)):
         raise InputError(
-            f"the model has fused format version {version!r}, but this onnxfuse reads version {FORMAT_VERSION}: "
-            "upgrade onnxfuse"
+            f"the model has fused format version {version!r}, "
+            f"but this onnxfuse reads version {FORMAT_VERSION}: upgrade onnxfuse"
         )
     return version is not None
 

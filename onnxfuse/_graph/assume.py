@@ -81,14 +81,14 @@ class _Tracer:
     def run(self, inputs: Sequence[ir.Value]) -> AssumedTrace:
         trace = self._trace
         for value in inputs:
-            trace.define(value, self._input(value))
+            self._define(value, self._input(value))
         for node in trace.context.nodes:
             if not trace.add(node):
                 symbolic = guess_outputs(self._model, trace, node, self._name)
                 sampled = guess_outputs(self._model, trace, node, self._assume.sample)
                 for value in node.outputs:
                     guess = symbolic.get(value) or declared(value)
-                    trace.define(value, guess and self._guessed(value, guess, sampled.get(value)))
+                    self._define(value, self._guessed(value, guess, sampled.get(value)) if guess else None)
                     self._exact &= guess is not None or not value.uses()
         shapes = {
             value.name or "": list(map(self._assume.sample, tensor.shape))
@@ -96,6 +96,11 @@ class _Tracer:
             if (tensor := trace.find(value))
         }
         return AssumedTrace(trace, shapes, self._exact and len(shapes) == len(inputs))
+
+    def _define(self, value: ir.Value, tensor: Tensor | None) -> None:
+        self._trace.define(value, tensor)
+        # A session reads such a value before it plans, and may then need no island.
+        self._exact &= value not in self._trace.context.shape_deciders
 
     def _name(self, size: Dim) -> int | str:
         if isinstance(size, int):
@@ -109,7 +114,7 @@ class _Tracer:
             guess = Guess(value.type.dtype, [None] * len(given))
         if guess is None:
             return None
-        shape = []
+        shape: list[Dim] = []
         for axis, dim in enumerate(guess.shape):
             if isinstance(dim, int):
                 shape.append(dim)

@@ -56,11 +56,14 @@ class _NotKnownError(Exception):
 
 def host_value(tensor: Tensor, assume: Assumptions, decides_a_shape: bool) -> Known | None:
     """`tensor`'s elements, if its operands are all constant or known and it is small."""
+    if tensor.size == 0:
+        return Known(tensor.dtype, tensor.shape, ())
     if not isinstance(tensor.size, int) or tensor.size > MOST_ELEMENTS:
         return None
     reader = _HostReader(assume, decides_a_shape)
+    indices = np.ndindex(*map(assume.fixed, tensor.shape))
     try:
-        values = tuple(reader.number(reader(tensor, index)) for index in np.ndindex(*tensor.shape))
+        values = tuple(reader.number(reader(tensor, index)) for index in indices)
     except _NotKnownError:
         return None
     if tensor.dtype in INTEGERS:
@@ -80,7 +83,7 @@ class _HostReader(Reader):
     def element(self, tensor: Tensor, index: Index) -> Scalar:
         index = tuple(map(self._fixed, index))
         if isinstance(tensor, Source) and tensor.data is not None:
-            return scalar.constant(tensor.data.numpy()[index], tensor.dtype)  # type: ignore[index]
+            return scalar.constant(tensor.data.numpy()[tuple(map(self._fixed, index))], tensor.dtype)
         if isinstance(tensor, Known | Map):
             return known_scalar(self.number(super().element(tensor, index)), tensor.dtype)
         if isinstance(tensor, Reduction) and tensor.dtype not in FLOATS:

@@ -43,8 +43,8 @@ def guess_outputs(
         if isinstance(tensor, Source) and tensor.data is not None and tensor.data.size <= MOST_ELEMENTS:
             data[name] = onnx.numpy_helper.from_array(tensor.data.numpy(), name)
         elif isinstance(tensor, Known) and tensor.dtype.is_integer() and tensor.values:
-            numbers = list(map(spell, tensor.values))
-            if all(isinstance(number, int) for number in numbers):
+            numbers = [number for number in map(spell, tensor.values) if isinstance(number, int)]
+            if len(numbers) == len(tensor.values):
                 data[name] = onnx.helper.make_tensor(
                     name, tensor.dtype, list(map(trace.assume.sample, tensor.shape)), numbers
                 )

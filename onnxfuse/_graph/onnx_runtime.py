@@ -77,7 +77,7 @@ def open_session(
 def run_session(session: Any, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
     """As `session.run`, but arrays of bfloat16 and the other ml_dtypes go in and come out too."""
     types = {output.name: output.type for output in session.get_outputs()}
-    names = list(output_names or types)
+    names = list(output_names or (output.name for output in session.get_outputs()))
     try:
         fed = {name: _feedable(value) for name, value in feeds.items()}
         if not any(types.get(name) in _EXTENDED_TYPES for name in names):

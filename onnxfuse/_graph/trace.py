@@ -118,7 +118,7 @@ class Trace:
         op = op_for(node, self.context.opset)
         if len(node.inputs) > _MOST_INPUTS:
             raise UnsupportedError(f"it has more than {_MOST_INPUTS} inputs")
-        inputs = [value and self._operand(value) for value in node.inputs]
+        inputs = [self._operand(value) if value else None for value in node.inputs]
         call = Call(node, inputs, self.context.opset, self.assume)
         described = op.describe(call)
         tensors = [described] if isinstance(described, Tensor) else list(described)

@@ -9,6 +9,9 @@ from onnxfuse._ops.tensor import Contraction, Known, Map, Reader, Source, Tensor
 from onnxfuse._symbolic.expression import Variable, lone_atom
 from onnxfuse._symbolic.indexing import Index
 
+# Elements are inlined recursively, and each view may nest their indices one level deeper.
+_LONGEST_CHAIN = 80
+
 
 class NotOneKernelError(Exception):
     """`unstorable`, if set, is an output without which the region might have been one kernel."""
@@ -30,6 +33,11 @@ class Region:
         self.at = Reader(boundary)
         self.tensors = self._in_order(outputs, boundary)
         self.anchors = [tensor for tensor in self.tensors if not isinstance(tensor, Map)]
+        chain: dict[Tensor, int] = {}
+        for tensor in self.tensors:
+            chain[tensor] = 1 + max((chain.get(operand, 0) for operand in tensor.operands), default=0)
+            if chain[tensor] > _LONGEST_CHAIN:
+                raise NotOneKernelError(f"a kernel chains at most {_LONGEST_CHAIN} steps")
 
     @staticmethod
     def _in_order(outputs: Sequence[Tensor], boundary: Callable[[Tensor], bool]) -> dict[Tensor, None]:

@@ -1,5 +1,6 @@
 """The element types that kernels accept."""
 
+import ml_dtypes
 import numpy as np
 from onnx_ir import DataType
 
@@ -27,3 +28,10 @@ def limits(dtype: DataType) -> tuple[float, float]:
         return False, True
     info = np.iinfo(dtype.numpy())
     return int(info.min), int(info.max)
+
+
+def finite_limits(dtype: DataType) -> tuple[float, float]:
+    if dtype not in FLOATS:
+        return limits(dtype)
+    largest = float(ml_dtypes.finfo(dtype.numpy()).max)
+    return -largest, largest

@@ -6,14 +6,24 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
 from onnx_ir import DataType
 
 from onnxfuse._ops.compose import along_axis, elementwise
-from onnxfuse._ops.dtypes import FLOATS, INTEGERS, SUPPORTED, limits
-from onnxfuse._ops.scalar import Constant, Scalar, apply, cast, equal, is_nan, maximum, minimum, select
+from onnxfuse._ops.dtypes import FLOATS, INTEGERS, SUPPORTED, finite_limits, limits
+from onnxfuse._ops.scalar import (
+    Constant,
+    Operand,
+    Scalar,
+    apply,
+    cast,
+    equal,
+    is_nan,
+    maximum,
+    minimum,
+    select,
+)
 from onnxfuse._ops.table import Call, Kind, op
-from onnxfuse._ops.tensor import Tensor
+from onnxfuse._ops.tensor import Known, Tensor
 
 exp, expm1, tanh, sqrt = (partial(apply, name) for name in ("exp", "expm1", "tanh", "sqrt"))
 
@@ -37,11 +47,25 @@ def formula(
         return elementwise(call, partial(function, **attributes), *call.inputs, dtype=dtype)
 
 
+def comparison(name: str, function: Callable[..., Scalar], **defaults: object) -> None:
+    """Like `formula`, but on half-width values as they would be stored, so that one equals its copy."""
+
+    @op(name, Kind.POINTWISE, cheap=True)
+    def describe(call: Call) -> Tensor:
+        call.require(len({x.dtype for x in call.inputs}) == 1, "its inputs differ in type")
+        attributes = {key: call.attribute(key, default) for key, default in defaults.items()}
+
+        def compared(*operands: Scalar) -> Scalar:
+            return function(*(cast(x, call[0].dtype) for x in operands), **attributes)
+
+        return elementwise(call, compared, *call.inputs, dtype=DataType.BOOL)
+
+
 def folded(function: Callable[[Scalar, Scalar], Scalar]) -> Callable[..., Scalar]:
     return lambda *xs: functools.reduce(function, xs)
 
 
-def clamp(x: Scalar, low: float, high: float) -> Scalar:
+def clamp(x: Scalar, low: Operand, high: Operand) -> Scalar:
     return minimum(maximum(x, low), high)
 
 
@@ -84,13 +108,13 @@ formula("Mean", lambda *xs: folded(operator.add)(*xs) / len(xs), floats_only=Tru
 formula("Max", folded(maximum), cheap=True)
 formula("Min", folded(minimum), cheap=True)
 
-formula("Equal", equal, cheap=True, dtype=DataType.BOOL)
-formula("Less", operator.lt, cheap=True, dtype=DataType.BOOL)
-formula("LessOrEqual", operator.le, cheap=True, dtype=DataType.BOOL)
-formula("Greater", operator.gt, cheap=True, dtype=DataType.BOOL)
-formula("GreaterOrEqual", operator.ge, cheap=True, dtype=DataType.BOOL)
+comparison("Equal", equal)
+comparison("Less", operator.lt)
+comparison("LessOrEqual", operator.le)
+comparison("Greater", operator.gt)
+comparison("GreaterOrEqual", operator.ge)
+comparison("IsInf", is_infinite, detect_negative=1, detect_positive=1)
 formula("IsNaN", is_nan, cheap=True, dtype=DataType.BOOL)
-formula("IsInf", is_infinite, floats_only=True, dtype=DataType.BOOL, detect_negative=1, detect_positive=1)
 formula("And BitwiseAnd", operator.and_, cheap=True)
 formula("Or BitwiseOr", operator.or_, cheap=True)
 formula("Xor BitwiseXor", operator.xor, cheap=True)
@@ -152,17 +176,15 @@ def where(call: Call) -> Tensor:
 @op("Clip", Kind.POINTWISE, cheap=True)
 def clip(call: Call) -> Tensor:
     if call.opset < 11:
-        largest = float(np.finfo(np.float32).max)
-        low, high = call.attribute("min", -largest), call.attribute("max", largest)
+        low, high = map(call.attribute, ("min", "max"), finite_limits(DataType.FLOAT))
         return elementwise(call, partial(clamp, low=low, high=high), call[0])
-    bounds = [bound for slot, bound in ((1, maximum), (2, minimum)) if call.optional(slot) is not None]
-
-    def clipped(x: Scalar, *values: Scalar) -> Scalar:
-        for bound, value in zip(bounds, values, strict=True):
-            x = bound(x, value)
-        return x
-
-    return elementwise(call, clipped, *call.inputs, shape=call[0].shape)
+    dtype = call[0].dtype
+    # A missing bound is the largest finite number, so it still clips an infinity.
+    bounds = (
+        call.optional(slot) or Known(dtype, (), (default,))
+        for slot, default in enumerate(finite_limits(dtype), 1)
+    )
+    return elementwise(call, clamp, call[0], *bounds, shape=call[0].shape)
 
 
 @op("Cast CastLike", Kind.POINTWISE, cheap=True, shape_inputs=(1,))

@@ -42,6 +42,17 @@ def log_sum_exp(call: Call, x: Tensor, axes: Sequence[int]) -> Tensor:
     return elementwise(call, lambda a, b: log(a) + b, total, shift)
 
 
+def any_mean(call: Call, x: Tensor, axes: Sequence[int]) -> Tensor:
+    if x.dtype in FLOATS or x.dtype.bitwidth == 64:
+        return mean(call, x, axes)
+    # The mean of narrow integers fits their type, though their sum may not.
+    return converted(call, mean(call, converted(call, x, DataType.INT64), axes), x.dtype)
+
+
+def converted(call: Call, x: Tensor, dtype: DataType) -> Tensor:
+    return elementwise(call, partial(cast, dtype=dtype), x, dtype=dtype)
+
+
 def reduction(name: str, reducer: Reducer) -> None:
     @op(name, Kind.REDUCTION, host_inputs=(1,))
     def describe(call: Call) -> Tensor:
@@ -58,7 +69,7 @@ reduction("ReduceSum", combining("add"))
 reduction("ReduceProd", combining("mul"))
 reduction("ReduceMax", combining("max"))
 reduction("ReduceMin", combining("min"))
-reduction("ReduceMean", mean)
+reduction("ReduceMean", any_mean)
 reduction("ReduceL1", combining("add", abs))
 reduction("ReduceL2", combining("add", square, sqrt))
 reduction("ReduceSumSquare", combining("add", square))
@@ -114,10 +125,9 @@ def _require_float_statistics(call: Call) -> None:
 def layer_normalization(call: Call) -> list[Tensor]:
     _require_float_statistics(call)
     standard, *statistics = _standardize(call, call[0], _trailing_axes(call, -1))
-    as_float = partial(cast, dtype=DataType.FLOAT)
     return [
         _affine(call, standard, call[1], call.optional(2)),
-        *(elementwise(call, as_float, x, dtype=DataType.FLOAT) for x in statistics),
+        *(converted(call, x, DataType.FLOAT) for x in statistics),
     ]
 
 

@@ -161,11 +161,11 @@ _interning = threading.Lock()
 
 def _intern(kind: type[_Kind], *fields: Any, key: Hashable = None) -> _Kind:
     # Objects enter the key by id, so that the table keeps no model alive.
-    key = (kind, fields if key is None else key)
+    entry = (kind, fields if key is None else key)
     with _interning:
-        scalar = _interned.get(key)
+        scalar = _interned.get(entry)
         if scalar is None:
-            scalar = _interned[key] = kind(*fields)
+            scalar = _interned[entry] = kind(*fields)
     return scalar
 
 

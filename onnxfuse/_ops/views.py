@@ -124,11 +124,13 @@ def slice_op(call: Call) -> Tensor:
     cuts: dict[int, tuple[Dim, Dim, int]] = {}
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         size = x.shape[axis]
+        call.require(abs(step) < 2**30, "its step is too large for an index")
         if step > 0:
             first = clamped(start, size, 0, size)
             span = clamped(end, size, 0, size) - first
         else:
-            call.require(end not in (2**31 - 1, 2**63 - 1), "runtimes disagree on its end")
+            is_largest = any(assume.equal(end, largest) for largest in (2**31 - 1, 2**63 - 1))
+            call.require(not is_largest, "runtimes disagree on its end")
             first = clamped(start, size, 0, size - 1)
             span = first - clamped(end, size, -1, size - 1)
         length = assume.size((span + abs(step) - 1) // abs(step))

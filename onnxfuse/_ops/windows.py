@@ -101,7 +101,7 @@ def _with_bias(call: Call, result: Tensor) -> Tensor:
 
 
 def _grouped_product(call: Call, shape: Index, depth: Index, image: Term, weight: Term) -> Tensor:
-    """`shape` is (batch, group, channel in group, *spatial) and `depth` is (*taps, input channel in group)."""
+    """`shape` is (batch, group, channel in group, *spatial); `depth` is (*taps, input channel in group)."""
     result = Contraction(call[0].dtype, shape, depth, image, weight, "conv", operands=(call[0], call[1]))
     return _with_bias(call, reshape(result, (shape[0], shape[1] * shape[2], *shape[3:])))
 
@@ -172,6 +172,13 @@ def pool(call: Call) -> Tensor:
     x, taps = call[0], tuple(call.attribute("kernel_shape"))
     call.attribute("storage_order")
     axes, spatial = _slide(call, taps, bool(call.attribute("ceil_mode", 0)))
+    for axis in axes:
+        is_unpadded = axis.before == axis.after == 0
+        reaches_input = is_unpadded or (
+            all(call.assume.at_least(axis.reach - 1, pad) for pad in (axis.before, axis.after))
+            and call.assume.at_least(axis.size, axis.dilation)
+        )
+        call.require(reaches_input, "runtimes disagree on a window that holds only padding")
     fill = identity_of("max" if call.node.op_type == "MaxPool" else "add", x.dtype)
     window = Window(
         x.dtype,

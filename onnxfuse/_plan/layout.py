@@ -4,6 +4,7 @@ A result is stored in the order its kernel makes it, and a kernel loops in the o
 input is stored. A convolution makes its channels last, so that layout spreads by itself.
 """
 
+import functools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -131,6 +132,7 @@ class Layout:
         def period(x: Dim) -> float:
             return min(map(atom_period, atoms_of(x)), default=math.inf)
 
+        @functools.cache
         def atom_period(atom: Atom) -> float:
             if isinstance(atom, Division):
                 return period(atom.numerator) * (

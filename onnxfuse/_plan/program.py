@@ -83,7 +83,7 @@ class Program:
         return [value for node in nodes for value in node.outputs if self.is_needed(value, end)]
 
     def _labels(self, value: ir.Value, fact: Fact) -> list[Hashable]:
-        """Which dimensions can be expected to change, and which to be equal. A wrong guess costs only time."""
+        """Which dimensions are likely to change, and which to be equal. A wrong guess costs only time."""
         expected: list[Hashable] = []
         if value.is_graph_input():
             expected += guess.shape if (guess := declared(value)) else []

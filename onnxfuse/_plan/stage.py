@@ -147,7 +147,8 @@ class Stage:
             owner = self._owner(tensor)
             return slots[owner] if owner in slots else weights[owner]
 
-        launches, claimed = [], set(inputs.values())
+        launches = []
+        claimed: set[Hashable] = set(inputs.values())
         for (step, call), buffers in zip(calls, uses, strict=True):
             arguments = tuple(place(x) if isinstance(x, Tensor | Workspace) else x for x in call.arguments)
             writes = frozenset(

@@ -17,7 +17,6 @@ from onnxfuse._symbolic.expression import (
     terms_of,
 )
 
-
 _Built = TypeVar("_Built")
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any, Self, TypeAlias
 
 Dim: TypeAlias = "int | Expr"
@@ -61,6 +62,8 @@ class Lookup(Atom):
 
 
 class Division(Atom):
+    """Each level of a nest uses the one below several times, so whatever descends must remember."""
+
     numerator: Dim
     divisor: Dim
 
@@ -70,6 +73,24 @@ class Division(Atom):
         self = super().__new__(cls, f"{cls.__name__}.{digest}")
         self.numerator, self.divisor, self.variables = numerator, divisor, variables_of(numerator)
         return self
+
+    @cached_property
+    def bounds(self) -> Range | None:
+        if isinstance(self, Remainder):
+            return 0, self.divisor - 1
+        if (inner := value_range(self.numerator)) is None:
+            return None
+        count = divide_exactly(inner[1] + 1, self.divisor)
+        return inner[0] // self.divisor, inner[1] // self.divisor if count is None else count - 1
+
+    @cached_property
+    def least_size(self) -> int | None:
+        """For a division of sizes, 1 or 0 if it can be shown to be at least that."""
+        if isinstance(self, Remainder):
+            return 0
+        if not _size_is_nonnegative(self.numerator):
+            return None
+        return int(_size_is_nonnegative(self.numerator - self.divisor))
 
 
 class Quotient(Division):
@@ -170,6 +191,10 @@ def variables_of(*expressions: Dim) -> frozenset[Variable]:
 
 def leaves_of(*expressions: Dim) -> list[Atom]:
     """The symbols, variables and lookups inside, at any depth."""
+    return [atom for atom in nested_atoms(*expressions) if not isinstance(atom, Division)]
+
+
+def nested_atoms(*expressions: Dim) -> list[Atom]:
     seen: dict[Atom, None] = {}
     pending = list(expressions)
     while pending:
@@ -178,7 +203,7 @@ def leaves_of(*expressions: Dim) -> list[Atom]:
                 seen[atom] = None
                 if isinstance(atom, Division):
                     pending += [atom.numerator, atom.divisor]
-    return [atom for atom in seen if not isinstance(atom, Division)]
+    return list(seen)
 
 
 def substitute(x: Dim, values: Mapping[Atom, Dim]) -> Dim:
@@ -199,14 +224,20 @@ def substitute(x: Dim, values: Mapping[Atom, Dim]) -> Dim:
 
 
 def evaluate(x: Dim, values: Mapping[Atom, int]) -> int:
+    return x if isinstance(x, int) else _evaluate(x, values, {})
+
+
+def _evaluate(x: Dim, values: Mapping[Atom, int], done: dict[Atom, int]) -> int:
     if isinstance(x, int):
         return x
     total = 0
     for monomial, term in x.terms:
         for atom in monomial:
             if isinstance(atom, Division):
-                quotient, remainder = divmod(evaluate(atom.numerator, values), evaluate(atom.divisor, values))
-                term *= quotient if isinstance(atom, Quotient) else remainder
+                if atom not in done:
+                    a, b = _evaluate(atom.numerator, values, done), _evaluate(atom.divisor, values, done)
+                    done[atom] = a // b if isinstance(atom, Quotient) else a % b
+                term *= done[atom]
             else:
                 term *= values[atom]
         total += term
@@ -257,12 +288,7 @@ def _atom_range(atom: Atom) -> Range | None:
     if isinstance(atom, Variable | Lookup):
         return 0, atom.extent - 1
     assert isinstance(atom, Division)
-    if isinstance(atom, Remainder):
-        return 0, atom.divisor - 1
-    if (inner := value_range(atom.numerator)) is None:
-        return None
-    count = divide_exactly(inner[1] + 1, atom.divisor)
-    return inner[0] // atom.divisor, inner[1] // atom.divisor if count is None else count - 1
+    return atom.bounds
 
 
 def value_range(x: Dim) -> Range | None:
@@ -291,14 +317,10 @@ def _size_is_nonnegative(x: Dim) -> bool:
     # Count each atom from its least value; a polynomial with no negative factor is then >= 0.
     shifted: dict[Atom, Dim] = {}
     for atom in atoms_of(x):
-        if not isinstance(atom, Division):
-            shifted[atom] = atom.expr + 1
-        elif isinstance(atom, Remainder):
-            shifted[atom] = atom.expr
-        elif _size_is_nonnegative(atom.numerator):
-            shifted[atom] = atom.expr + int(_size_is_nonnegative(atom.numerator - atom.divisor))
-        else:
+        least = atom.least_size if isinstance(atom, Division) else 1
+        if least is None:
             return False
+        shifted[atom] = atom.expr + least
     if all(factor > 0 for _, factor in x.terms):
         return True
     counted = sum(product(shifted[atom] for atom in monomial) * factor for monomial, factor in x.terms)

@@ -1,0 +1,33 @@
+from pathlib import Path
+
+import onnx
+import pytest
+
+import onnxfuse
+from onnxfuse._ops.table import OPS
+from tests.ops.tables import family_of
+from tests.support import parse
+
+
+def test_every_family_of_ops_has_a_test_file():
+    """Each of those files fails in turn when one of its ops has no case."""
+    for family in set(map(family_of, OPS)):
+        text = Path(__file__).with_name(f"test_{family}.py").read_text()
+        assert f'ops_without_a_case("{family}", TABLES)' in text
+
+
+def test_every_entry_is_an_onnx_op():
+    assert [name for name in OPS if not onnx.defs.has(name)] == []
+
+
+@pytest.mark.parametrize(
+    ("opset", "output", "node", "reason"),
+    [
+        (18, "float", "Hardmax(x)", "there is no kernel for this op"),
+        (6, "float", "Relu(x)", "kernels need opset 7 or later"),
+        (21, "float8e5m2", "Cast<to=19>(x)", "no kernel writes float8e5m2"),
+    ],
+)
+def test_a_node_without_a_kernel_is_reported_with_the_reason(opset, output, node, reason):
+    model = parse(f"g (float[2, 3] x) => ({output}[2, 3] y) {{ y = {node} }}", opset)
+    assert [fallback["reason"] for fallback in onnxfuse.optimize(model).report["fallbacks"]] == [reason]
