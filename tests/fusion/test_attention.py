@@ -28,7 +28,8 @@ def attention(
     return parse(
         f"""
         g ({heads} q, {heads} k, {heads} v {inputs}) => ({heads} y {outputs})
-          <float zero = {{0}}, float one = {{1}}, float half = {{0.5}}, float four = {{4}}, int64[1] last = {{-1}}> {{
+          <float zero = {{0}}, float one = {{1}}, float half = {{0.5}}, float four = {{4}},
+           int64[1] last = {{-1}}> {{
             {before}
             {turn}
             product = {product}

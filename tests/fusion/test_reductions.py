@@ -53,7 +53,8 @@ def test_a_norm_is_one_kernel_with_its_residual_and_its_activation(name):
     model = parse(
         f"""
         g (float[N, 6, 20] x, float[N, 6, 20] residual) => (float[N, 6, 20] y)
-          <int64[1] last = {{-1}}, int64[3] grouped = {{0, 2, 60}}, float two = {{2}}, float epsilon = {{1e-5}}> {{
+          <int64[1] last = {{-1}}, int64[3] grouped = {{0, 2, 60}},
+           float two = {{2}}, float epsilon = {{1e-5}}> {{
             sum = Add(x, residual)
             {NORMS[name]}
             y = Tanh(normal)

@@ -157,7 +157,8 @@ def test_a_costly_producer_is_not_recomputed_under_a_large_broadcast():
 
 def test_a_view_of_a_computed_tensor_is_cloned_into_each_reader():
     model = parse("""
-        g (float[9, 16] x, float[16, 16] w, float[9, 5] u, float[9, 7] v) => (float[16, 5] a, float[16, 7] b) {
+        g (float[9, 16] x, float[16, 16] w, float[9, 5] u, float[9, 7] v)
+          => (float[16, 5] a, float[16, 7] b) {
             p = MatMul(x, w)
             turned = Transpose(p)
             a = MatMul(turned, u)
