@@ -1,0 +1,53 @@
+"""Force a schedule on a template, and see what a session launched."""
+
+import contextlib
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from onnxfuse._codegen.cuda import attention_schedule, matmul_schedule
+
+# An element type in ONNX's text syntax and in NumPy, and the precision to run it at.
+ARITHMETICS = {
+    "tf32": ("float", np.float32, "tf32"),
+    "fp32": ("float", np.float32, "fp32"),
+    "fp16": ("float16", np.float16, "fp32"),
+    "bf16": ("bfloat16", ml_dtypes.bfloat16, "fp32"),
+    "double": ("double", np.float64, "fp32"),
+    "int32": ("int32", np.int32, "fp32"),
+    "int64": ("int64", np.int64, "fp32"),
+}
+
+
+def last_calls(session):
+    """The kernel calls of the plan that ran last."""
+    *_, prepared = session._engine.executor._prepared.values()
+    return [launch.call for launch in prepared.plan.launches]
+
+
+@contextlib.contextmanager
+def _forcing(module, pick):
+    """A schedule that is never legal for the test's problem is never chosen for it either."""
+
+    def choose(problem, target):
+        return pick(list(module.candidates(problem, target))) or pytest.skip("not legal for these operands")
+
+    with mock.patch.object(module, "choose", side_effect=choose) as patched:
+        yield
+    assert patched.called
+
+
+def forced_tiling(tiling, split=False):
+    """Without `split` the depth is whole. With it, it is split in about three."""
+
+    def pick(candidates):
+        counts = [count for one, count in candidates if one == tiling and (count > 1) == split]
+        return counts and (tiling, min(counts, key=lambda count: abs(count - 3)))
+
+    return _forcing(matmul_schedule, pick)
+
+
+def forced_attention(schedule):
+    return _forcing(attention_schedule, lambda candidates: schedule in candidates and schedule)

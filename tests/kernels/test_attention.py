@@ -1,0 +1,87 @@
+"""The attention template, at every schedule, arithmetic and head size."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import onnxfuse
+from onnxfuse._codegen.cuda.attention_schedule import SCHEDULES
+from tests.kernels.inspection import ARITHMETICS, forced_attention
+from tests.support import assert_matches_reference, parse, random, random_feeds
+
+
+def attention(element, depth=32, width=32):
+    return parse(f"""
+        g ({element}[2, S, {depth}] q, {element}[2, T, {depth}] k, {element}[2, T, {width}] v,
+           {element}[S, T] bias) => ({element}[2, S, {width}] y) {{
+            turned = Transpose<perm = [0, 2, 1]>(k)
+            product = MatMul(q, turned)
+            scores = Add(product, bias)
+            p = Softmax(scores)
+            y = MatMul(p, v)
+        }}""")
+
+
+def reference(q, k, v, bias):
+    """In double precision: ONNX Runtime has no bfloat16 products."""
+    dtype, (q, k, v, bias) = q.dtype, (x.astype(np.float64) for x in (q, k, v, bias))
+    scores = q @ k.swapaxes(1, 2) + bias
+    with np.errstate(invalid="ignore"):
+        power = np.exp(scores - scores.max(-1, keepdims=True))
+    return [(power / power.sum(-1, keepdims=True) @ v).astype(dtype)]
+
+
+def causal(shape):
+    """The early queries see nothing of the later steps, and the last sees nothing at all."""
+    bias = np.where(np.tri(*shape, shape[1] // 2), 0, -np.inf)
+    bias[1:][-1:] = -np.inf
+    return bias
+
+
+def assert_attends(model, device, precision, **sizes):
+    feeds = {"q": lambda shape: random(*shape) / np.sqrt(shape[-1]), "bias": causal}
+    assert_matches_reference(model, device, precision, launches=1, feeds=feeds, reference=reference, **sizes)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES, ids=lambda x: str(dataclasses.astuple(x)))
+@pytest.mark.parametrize("arithmetic", ["tf32", "fp16", "fp32"])
+def test_every_schedule_handles_ragged_queries_and_keys(device, schedule, arithmetic):
+    element, _, precision = ARITHMETICS[arithmetic]
+    sizes = {"S": [schedule.queries + 3, 1], "T": [2 * schedule.keys + 5, 3]}
+    with forced_attention(schedule):
+        assert_attends(attention(element), device, precision, **sizes)
+
+
+@pytest.mark.parametrize(("depth", "width"), [(7, 9), (8, 16), (20, 6), (64, 64), (80, 40), (128, 128)])
+@pytest.mark.parametrize("arithmetic", ["tf32", "fp16"])
+def test_heads_are_padded_to_whole_steps(device, depth, width, arithmetic):
+    element, _, precision = ARITHMETICS[arithmetic]
+    assert_attends(attention(element, depth, width), device, precision, S=19, T=70)
+
+
+def test_bfloat16_attends_too(device):
+    assert_attends(attention("bfloat16"), device, "fp32", S=19, T=70)
+
+
+@pytest.mark.parametrize("slope", [4, -4], ids=["rising", "falling"])
+def test_earlier_steps_are_rescaled_as_the_largest_score_moves(device, slope):
+    feeds = {"q": np.zeros, "bias": lambda shape: np.broadcast_to(slope * np.arange(shape[1]), shape)}
+    assert_matches_reference(attention("float"), device, launches=1, feeds=feeds, S=19, T=[131, 201])
+
+
+@pytest.mark.parametrize("arithmetic", ["tf32", "fp16", "fp32"])
+def test_tensor_cores_run_only_the_precisions_that_allow_them(arithmetic):
+    element, _, precision = ARITHMETICS[arithmetic]
+    model = attention(element)
+    session = onnxfuse.InferenceSession(model, "emulator", precision)
+    session.run(None, random_feeds(model, S=19, T=3))
+    count = session._engine.executor.device.counters.tensor_core_instructions
+    assert (count > 0) == (arithmetic != "fp32")
+
+
+def test_the_scores_never_reach_global_memory():
+    model = attention("float")
+    session = onnxfuse.InferenceSession(model, "emulator")
+    (y,) = session.run(None, random_feeds(model, S=19, T=201))
+    assert session._engine.executor.device.counters.store_sectors == y.nbytes // 32

@@ -1,0 +1,166 @@
+"""The matmul template, at every tiling, arithmetic and way of reading an operand."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import onnxfuse
+from onnxfuse._codegen.cuda.matmul_schedule import SLAB_BYTES, TILINGS
+from tests.kernels.inspection import ARITHMETICS, forced_tiling, last_calls
+from tests.support import assert_matches_reference, parse, random, random_feeds
+
+every_tiling = pytest.mark.parametrize("tiling", TILINGS, ids=lambda x: str(dataclasses.astuple(x)))
+SMALLEST = min(TILINGS, key=lambda tiling: tiling.sums_per_thread)
+
+
+def product(element, transposed_a=False, transposed_b=False, **weights):
+    """y = a b + c, with a reference that sums in double precision, and that knows every type."""
+    a, b = "K, M" if transposed_a else "M, K", "N, K" if transposed_b else "K, N"
+    model = parse(
+        f"""
+        g ({element}[{a}] a, {element}[{b}] b, {element}[N] c) => ({element}[M, N] y) {{
+            y = Gemm<transA = {int(transposed_a)}, transB = {int(transposed_b)}>(a, b, c)
+        }}""",
+        **weights,
+    )
+
+    def reference(**feeds):
+        a, b, c = map((feeds | weights).get, "abc")
+        left, right = a.T if transposed_a else a, b.T if transposed_b else b
+        return [(left.astype(np.float64) @ right.astype(np.float64) + c.astype(np.float64)).astype(a.dtype)]
+
+    return model, reference
+
+
+@every_tiling
+@pytest.mark.parametrize("arithmetic", ["tf32", "fp16", "fp32"])
+def test_every_tiling_handles_ragged_edges_with_whole_and_split_depth(device, tiling, arithmetic):
+    element, dtype, precision = ARITHMETICS[arithmetic]
+    slab = SLAB_BYTES // np.dtype(dtype).itemsize
+    model, reference = product(element, transposed_b=True)
+    # Two tiles each way and a depth that laps the pipeline, then less than one of each.
+    sizes = {
+        "M": [tiling.rows + 3, 1],
+        "N": [tiling.columns + 8, 8],
+        "K": [slab * (tiling.stages + 1) + 8, 8],
+    }
+    with forced_tiling(tiling):
+        assert_matches_reference(model, device, precision, launches=1, reference=reference, **sizes)
+    sizes = {"M": tiling.rows + 3, "N": tiling.columns - 8, "K": slab * 4 + 8}
+    with forced_tiling(tiling, split=True):
+        session = assert_matches_reference(model, device, precision, launches=1, reference=reference, **sizes)
+    assert "depth split" in last_calls(session)[0].schedule
+
+
+@every_tiling
+@pytest.mark.parametrize("arithmetic", ["tf32", "fp16"])
+def test_every_tiling_reads_operands_whose_depth_is_the_outer_axis(device, tiling, arithmetic):
+    element, _, precision = ARITHMETICS[arithmetic]
+    model, reference = product(element, transposed_a=True)
+    sizes = {"M": tiling.rows + 8, "N": tiling.columns + 8, "K": 71}
+    with forced_tiling(tiling):
+        assert_matches_reference(model, device, precision, launches=1, reference=reference, **sizes)
+
+
+@every_tiling
+def test_every_tiling_convolves_with_packed_weights_and_stores_channels_first(device, tiling):
+    model = parse(
+        """
+        g (float[2, 9, 8, 12] image) => (float[2, 70, 9, 8] y) {
+            x = Transpose<perm = [0, 3, 1, 2]>(image)
+            y = Conv<pads = [1, 1, 1, 1]>(x, w, b)
+        }""",
+        w=random(70, 12, 3, 3),
+        b=random(70),
+    )
+    with forced_tiling(tiling):
+        assert_matches_reference(model, device, "tf32", launches=1)
+
+
+@pytest.mark.parametrize("arithmetic", ARITHMETICS)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_odd_sizes_are_read_element_by_element_in_every_type(device, arithmetic, transposed):
+    element, _, precision = ARITHMETICS[arithmetic]
+    model, reference = product(element, transposed, transposed)
+    assert_matches_reference(model, device, precision, launches=1, reference=reference, M=37, N=19, K=75)
+
+
+@pytest.mark.parametrize("arithmetic", ARITHMETICS)
+def test_a_packed_weight_and_a_split_depth_work_in_every_type(device, arithmetic):
+    element, dtype, precision = ARITHMETICS[arithmetic]
+    model, reference = product(element, b=random(328, 24, dtype=dtype))
+    with forced_tiling(SMALLEST, split=True):
+        assert_matches_reference(model, device, precision, launches=1, reference=reference, M=37, N=24, K=328)
+
+
+@pytest.mark.parametrize("arithmetic", ["tf32", "fp16"])
+def test_rows_of_two_or_four_elements_take_narrower_copies(device, arithmetic):
+    element, _, precision = ARITHMETICS[arithmetic]
+    model = parse(f"""
+        g ({element}[3, 21, 38] a, {element}[3, 38, 20] b) => ({element}[3, 21, 20] y) {{
+            y = MatMul(a, b)
+        }}""")
+    assert_matches_reference(model, device, precision, launches=1)
+
+
+def test_integer_sums_are_exact_past_the_reach_of_a_double(device):
+    model = parse("g (int64[5, 40] a, int64[40, 6] b) => (int64[5, 6] y) { y = MatMul(a, b) }")
+    assert_matches_reference(model, device, feeds={"a": lambda shape: random(*shape, dtype=int) + 2**54})
+
+
+def test_half_products_are_summed_in_single_precision(device):
+    model, _ = product("float16")
+    feeds = {"a": np.ones((1, 4096), np.float16), "b": np.ones((4096, 8), np.float16)}
+    feeds["a"][0, 0] = 4096  # in float16, 4096 + 1 is 4096
+    with forced_tiling(SMALLEST):
+        (y,) = onnxfuse.InferenceSession(model, device).run(None, {**feeds, "c": np.ones(8, np.float16)})
+    assert y.tolist() == [[8192] * 8]
+
+
+@pytest.mark.parametrize("arithmetic", ["tf32", "fp16", "fp32"])
+def test_nan_and_infinity_stay_in_their_own_rows_and_columns(device, arithmetic):
+    element, dtype, precision = ARITHMETICS[arithmetic]
+    a, b = random(37, 75, dtype=dtype), random(75, 19, dtype=dtype)
+    a[3, 0], a[36, 74], b[0, 18] = np.nan, np.inf, -np.inf
+    model, reference = product(element)
+    with np.errstate(invalid="ignore"):
+        assert_matches_reference(model, device, precision, feeds={"a": a, "b": b}, reference=reference, N=19)
+
+
+@pytest.mark.parametrize("constant", [None, "left", "right"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_tf32_rounds_each_operand_to_nearest(device, side, constant):
+    place = 2.0**-10
+    fractions = np.resize([0.25, 0.75, 1.4, 1.6, 1023.9], (16, 16))
+    signs = np.resize([1, -1], (16, 16))
+    operands = dict.fromkeys(["left", "right"], np.eye(16, dtype=np.float32))
+    operands[side] = np.float32(signs * (1 + fractions * place))
+    model = parse(
+        "g (float[16, 16] left, float[16, 16] right) => (float[16, 16] y) { y = MatMul(left, right) }",
+        **({constant: operands.pop(constant)} if constant else {}),
+    )
+    (y,) = onnxfuse.InferenceSession(model, device, "tf32").run(None, operands)
+    np.testing.assert_array_equal(y, signs * (1 + fractions.round() * place))
+
+
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_rounding_to_tf32_never_turns_a_nan_into_a_number(device, is_constant):
+    nans = np.resize(np.uint32([0x7FFFFFFF, 0xFFFFFFFF, 0x7FC00000, 0x7F800001]), (1, 16)).view(np.float32)
+    model = parse(
+        "g (float[16, 1] a, float[1, 16] b) => (float[16, 16] y) { y = MatMul(a, b) }",
+        **({"b": nans} if is_constant else {}),
+    )
+    feeds = {"a": np.ones((16, 1), np.float32), **({} if is_constant else {"b": nans})}
+    (y,) = onnxfuse.InferenceSession(model, device, "tf32").run(None, feeds)
+    assert np.isnan(y[0]).tolist() == [True] * 16
+
+
+@pytest.mark.parametrize("arithmetic", ["tf32", "fp16", "bf16", "fp32", "double"])
+def test_tensor_cores_run_only_the_precisions_that_allow_them(arithmetic):
+    element, _, precision = ARITHMETICS[arithmetic]
+    model, _ = product(element)
+    session = onnxfuse.InferenceSession(model, "emulator", precision)
+    session.run(None, random_feeds(model, M=37, N=19, K=75))
+    count = session._engine.executor.device.counters.tensor_core_instructions
+    assert (count > 0) == (arithmetic in ("tf32", "fp16", "bf16"))
