@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -9,6 +10,7 @@ import pytest
 
 import onnxfuse
 from onnxfuse._graph.onnx_runtime import open_session
+from onnxfuse._runtime.devices.emulated import EmulatedDevice
 
 pytestmark = pytest.mark.download
 
@@ -80,3 +82,16 @@ def test_the_fused_file_is_ordinary_onnx(result, samples):
     session = open_session(result.model, optimize=True)
     for name, (feeds, expected) in samples.items():
         assert share_of_largest(session.run(None, feeds)[0], expected) < 2e-5, name
+
+
+def test_one_session_serves_every_length_with_few_kernels(result, device, monkeypatch):
+    # Only planning and loading count here, so the emulator need not run anything.
+    monkeypatch.setattr(EmulatedDevice, "batch", mock.Mock())
+    monkeypatch.setattr(
+        EmulatedDevice, "read", lambda _, address, dtype, shape, *rest: np.zeros(shape, dtype)
+    )
+    session = onnxfuse.InferenceSession(result.model, device=device)
+    for length in range(1, 129):
+        session.run(None, dict.fromkeys(INPUTS, np.ones((1, length), np.int64)))
+        assert session.stats.fallback_nodes == 0
+    assert 0 < session.stats.kernels <= 48

@@ -1,0 +1,93 @@
+"""What has no kernel runs in ONNX Runtime, between stretches that run on ours."""
+
+import numpy as np
+import pytest
+
+from onnxfuse import InferenceSession, InputError
+from tests.support import assert_close, assert_matches_reference, parse, random, reference_outputs
+
+
+def test_kernels_follow_a_shape_that_depends_on_data(device):
+    model = parse("""
+        g (float[20] x) => (float[?] y) <float zero = {0}> {
+            keep = Greater(x, zero)
+            kept = Compress(x, keep)
+            y = Exp(kept)
+        }""")
+    session = assert_matches_reference(model, device, launches=2, fallback_nodes=1)
+    for count in (20, 1, 0, 7):
+        feeds = {"x": np.float32(np.arange(20) < count) - np.float32(0.5)}
+        assert_close(session.run(None, feeds), reference_outputs(model, feeds))
+        assert session.stats.fallback_nodes == 1
+
+
+def test_a_sequence_passes_from_island_to_island_and_out(device):
+    model = parse("""
+        g (float[M, 4] x) => (seq(float[?, 4]) both, float[M, 4] y) <int64 first = {0}> {
+            a = Exp(x)
+            one = SequenceConstruct(a)
+            element = SequenceAt(one, first)
+            y = Tanh(element)
+            both = SequenceInsert(one, y)
+        }""")
+    assert_matches_reference(model, device, launches=2, fallback_nodes=3, M=[3, 5])
+
+
+def test_a_sequence_may_be_fed(device):
+    model = parse("""
+        g (seq(float[?]) parts) => (float[?] y) {
+            joined = ConcatFromSequence<axis = 0>(parts)
+            y = Exp(joined)
+        }""")
+    feeds = {"parts": [random(3), random(5)]}
+    assert_matches_reference(model, device, launches=1, fallback_nodes=1, feeds=feeds)
+
+
+def test_strings_go_in_and_come_out(device):
+    model = parse(
+        """
+        g (string[3] words, float[3] x) => (string[3] doubled, float[3] y) {
+            doubled = StringConcat(words, words)
+            numbers = Cast<to = 1>(doubled)
+            y = Add(numbers, x)
+        }""",
+        opset=20,
+    )
+    feeds = {"words": np.array(["1", "20", "3"], object)}
+    assert_matches_reference(model, device, launches=1, fallback_nodes=2, feeds=feeds)
+
+
+def test_a_branch_may_capture_a_kernels_result_and_decide_the_next_kernels_shape(device):
+    model = parse("""
+        g (bool flag, float[3, 4] x) => (float[?, ?] y) {
+            inner = Exp(x)
+            chosen = If(flag) <
+                then_branch = yes () => (float[3, 4] a) { a = Neg(inner) },
+                else_branch = no () => (float[4, 3] b) { b = Transpose(inner) }>
+            y = Softmax(chosen)
+        }""")
+    session = InferenceSession(model, device)
+    for flag in (True, False, True):
+        feeds = {"flag": np.array(flag), "x": random(3, 4)}
+        assert_close(session.run(None, feeds), reference_outputs(model, feeds))
+        assert (session.stats.launches, session.stats.fallback_nodes) == (2, 1)
+
+
+def test_a_result_from_before_an_island_outlives_the_kernels_after_it(device):
+    model = parse("""
+        g (float[3, 3] x) => (float[3, 3] early, float[3, 3] y) {
+            early = Tanh(x)
+            determinant = Det(early)
+            scaled = Mul(x, determinant)
+            mixed = MatMul(scaled, x)
+            y = Add(mixed, early)
+        }""")
+    assert_matches_reference(model, device, launches=3, fallback_nodes=1)
+
+
+def test_an_island_that_fails_is_an_error_that_the_session_outlives(device):
+    model = parse("g (float[4] x, int64[1] k) => (float[?] y, int64[?] places) { y, places = TopK(x, k) }")
+    session, good = InferenceSession(model, device), {"x": random(4), "k": np.int64([2])}
+    with pytest.raises(InputError, match="TopK"):
+        session.run(None, {**good, "k": np.int64([5])})
+    assert_close(session.run(None, good), reference_outputs(model, good))
