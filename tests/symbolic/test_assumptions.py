@@ -1,0 +1,49 @@
+"""A decision taken on sample sizes is right wherever its guards hold."""
+
+import itertools
+import operator
+
+import pytest
+
+from onnxfuse._symbolic.assumptions import Assumptions
+from onnxfuse._symbolic.expression import evaluate, lone_atom
+
+DECISIONS = {"at_least": operator.ge, "equal": operator.eq, "minimum": min, "maximum": max}
+
+
+@pytest.mark.parametrize("decision", DECISIONS)
+@pytest.mark.parametrize("samples", [(2, 5), (3, 5), (6, 1)], ids=["less", "equal", "greater"])
+def test_a_decision_holds_wherever_its_guards_do_and_serves_other_sizes(decision, samples):
+    assume = Assumptions()
+    a, b = assume.symbol("a", samples[0]), assume.symbol("b", samples[1])
+    decided, allowed = getattr(assume, decision)(2 * a, b + 1), []
+    for x, y in itertools.product(range(1, 9), repeat=2):
+        if assume.hold_for(sizes := {lone_atom(a): x, lone_atom(b): y}):
+            assert evaluate(decided, sizes) == DECISIONS[decision](2 * x, y + 1)
+            allowed.append((x, y))
+    assert samples in allowed
+    assert len(allowed) > 1
+
+
+def test_sizes_found_equal_end_up_spelled_alike():
+    assume = Assumptions()
+
+    def build():
+        a, b = assume.symbol("a", 4), assume.symbol("b", 4)
+        assume.equal(a, b)
+        return a, b
+
+    a, b = assume.settle(build)
+    assert a == b
+
+
+def test_a_made_up_size_gives_way_to_what_the_model_needs():
+    assume = Assumptions()
+    assert assume.settle(lambda: assume.match(assume.symbol("a", 128, made_up=True), 7))
+    assert assume.symbol("a", 128) == 7
+
+
+def test_an_empty_dimension_is_a_constant():
+    assume = Assumptions()
+    assert assume.symbol("a", 0) == 0
+    assert assume.size(assume.symbol("b", 2) - 3) == 0
