@@ -155,7 +155,7 @@ class Apply(Scalar):
 
 
 _Kind = TypeVar("_Kind", bound=Scalar)
-_interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+_interned: weakref.WeakValueDictionary[tuple[type, Hashable], Any] = weakref.WeakValueDictionary()
 _interning = threading.Lock()
 
 
