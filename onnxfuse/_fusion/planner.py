@@ -119,10 +119,11 @@ class _Planner:
         for group in self.graph.groups:
             for producer in self._producers(group):
                 reason = self._refused.get(frozenset([producer, group]))
-                if reason and producer.seconds and group.seconds and producer.kernel:
+                if reason and producer.kernel and group.kernel and producer.seconds and group.seconds:
                     value = next(x for x in self._inputs(group) if x.producer() in producer.members)
                     reader = next(node for node in self._flow.readers[value] if node in group.members)
-                    found.append(Refusal(producer.kernel.kind, reader.name or "", reason))
+                    kinds = f"{producer.kernel.kind} + {group.kernel.kind}"
+                    found.append(Refusal(kinds, reader.name or "", reason))
         return list(dict.fromkeys(found))
 
     def _groups(self, nodes: Iterable[ir.Node | None]) -> set[Group]:

@@ -53,6 +53,11 @@ class Kernel:
     stores: tuple[Store, ...]
 
     @property
+    def loops(self) -> list[Axes]:
+        """The groups of axes that a template counts through as one."""
+        raise NotImplementedError
+
+    @property
     def work(self) -> list[Work]:
         raise NotImplementedError
 
@@ -97,6 +102,10 @@ class MapKernel(Kernel):
     fold: Fold | None = None
 
     @property
+    def loops(self) -> list[Axes]:
+        return [self.axes, self.taps]
+
+    @property
     def work(self) -> list[Work]:
         window = [Work(self.axes + self.taps, (self.fold.value,))] if self.fold else []
         return [*window, Work(self.axes, self.stored_values)]
@@ -117,6 +126,10 @@ class ReduceKernel(Kernel):
     rows: Axes
     columns: Axes
     folds: tuple[Fold, ...]
+
+    @property
+    def loops(self) -> list[Axes]:
+        return [self.rows, self.columns]
 
     def is_per_row(self, store: Store) -> bool:
         return variables_of(*store.index).isdisjoint(self.columns)
@@ -146,6 +159,10 @@ class ProductKernel(Kernel):
     left: Scalar
     right: Scalar
     result: Read
+
+    @property
+    def loops(self) -> list[Axes]:
+        return [self.batch, self.rows, self.columns, self.depth]
 
     @property
     def work(self) -> list[Work]:
@@ -182,6 +199,10 @@ class AttentionKernel(Kernel):
     probability: Scalar
     weight: Scalar  # proportional to the probability, unless that is NaN
     result: Read
+
+    @property
+    def loops(self) -> list[Axes]:
+        return [self.batch, self.queries, self.keys, self.depth, self.width]
 
     @property
     def work(self) -> list[Work]:

@@ -151,7 +151,10 @@ def power(call: Call) -> Tensor:
             return folded(operator.mul)(*[base] * int(exponent.value))
         if base.dtype in INTEGERS:
             return cast(apply("pow", cast(base, DataType.INT64), cast(exponent, DataType.INT64)), base.dtype)
-        return apply("pow", base, cast(exponent, base.dtype))
+        # Rounded to float32, a large whole exponent would lose its parity, and the result its sign.
+        is_small = isinstance(exponent, Constant) and -(2**24) <= exponent.value <= 2**24
+        wide = base.dtype if is_small or exponent.dtype in FLOATS else DataType.DOUBLE
+        return cast(apply("pow", cast(base, wide), cast(exponent, wide)), base.dtype)
 
     return elementwise(call, raised, call[0], call[1])
 

@@ -188,10 +188,12 @@ def pad(call: Call) -> Tensor:
         call.require(call.assume.at_least(x.shape[axis] + low + high, 0), "it crops more than there is")
         before[axis], shape[axis] = low, call.assume.size(x.shape[axis] + low + high)
         if mode != "constant":
-            inner = all(
-                call.assume.at_least(n, 0) and call.assume.at_least(x.shape[axis] - 1, n) for n in (low, high)
-            )
-            call.require(inner, f"it pads in {mode} mode by a negative amount or a whole axis")
+            most = x.shape[axis] - 1 if mode != "edge" or x.size == 0 else None
+            for amount in (low, high):
+                fits = call.assume.at_least(amount, 0) and (
+                    most is None or call.assume.at_least(most, amount)
+                )
+                call.require(fits, f"it pads in {mode} mode by a negative amount or a whole axis")
     value = scalar.constant(call.attribute("value", 0), x.dtype)
 
     def mirrored(at: Reader, place: Dim, size: Dim) -> Dim:

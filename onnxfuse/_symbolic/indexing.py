@@ -30,14 +30,14 @@ def offset_of(index: Sequence[Dim], strides: Sequence[Dim]) -> Dim:
 
 
 def unflatten(position: Dim, shape: Sequence[Dim]) -> Index:
-    index: list[Dim] = []
-    outermost = True
-    for size, stride in zip(shape, dense_strides(shape), strict=True):
-        if size == 1:
-            index.append(0)
-        else:
-            index.append(position // stride if outermost else position // stride % size)
-            outermost = False
+    # One axis at a time, so that each digit is spelled as `recombine` expects to find it.
+    outermost = next((axis for axis, size in enumerate(shape) if size != 1), None)
+    index: list[Dim] = [0] * len(shape)
+    for axis in reversed(range(len(shape))):
+        if axis == outermost:
+            index[axis] = position
+            break
+        index[axis], position = position % shape[axis], position // shape[axis]
     return tuple(index)
 
 

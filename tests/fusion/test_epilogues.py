@@ -94,7 +94,7 @@ def test_an_epilogue_that_mixes_elements_of_the_product_is_refused():
             y = Add(p, turned)
         }""")
     assert refusals(model) == [
-        "gemm not fused at y: an epilogue sees only its own element of the anchor's result"
+        "gemm + pointwise not fused at y: an epilogue sees only its own element of the anchor's result"
     ]
     assert_matches_reference(model, launches=2)
 
@@ -106,7 +106,7 @@ def test_an_epilogue_that_is_larger_than_the_product_is_refused():
             y = Add(p, z)
         }""")
     (refusal,) = refusals(model)
-    assert refusal.startswith("gemm not fused at y")
+    assert refusal.startswith("gemm + pointwise not fused at y")
     assert "an epilogue stores one value per element of its anchor" in refusal
     assert_matches_reference(model, launches=2)
 
@@ -153,7 +153,7 @@ def test_a_merge_that_would_make_a_cycle_is_refused():
             y = Add(p, last)
         }""")
     assert regions(model) == [("gemm", ["MatMul"]), ("gemm", ["MatMul"]), ("gemm", ["MatMul", "Add"])]
-    assert "gemm not fused at y: it would make a cycle through middle" in refusals(model)
+    assert "gemm + gemm not fused at y: it would make a cycle through middle" in refusals(model)
     assert_matches_reference(model, launches=3)
 
 

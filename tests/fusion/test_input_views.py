@@ -66,6 +66,6 @@ def test_arithmetic_in_front_of_an_operand_is_refused():
         }""")
     assert regions(model) == [("pointwise", ["Exp"]), ("gemm", ["Transpose", "MatMul"])]
     assert refusals(model) == [
-        "pointwise not fused at y: a product's operand must be in memory; only views of it are free"
+        "pointwise + gemm not fused at y: a product's operand must be in memory; only views of it are free"
     ]
     assert_matches_reference(model, launches=2)

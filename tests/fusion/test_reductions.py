@@ -98,7 +98,7 @@ def test_reductions_over_different_axes_are_refused():
             rows = Softmax<axis = 1>(x)
             y = Softmax<axis = 0>(rows)
         }""")
-    assert refusals(model) == ["reduce not fused at y: its reductions run over different axes"]
+    assert refusals(model) == ["reduce + reduce not fused at y: its reductions run over different axes"]
     assert_matches_reference(model, launches=2)
 
 
@@ -108,7 +108,9 @@ def test_a_row_that_needs_the_sum_of_another_row_is_refused():
             total = ReduceSum<keepdims = 0>(x, last)
             y = Sub(x, total)
         }""")
-    assert refusals(model) == ["reduce not fused at y: a row needs the reduced value of another row"]
+    assert refusals(model) == [
+        "reduce + pointwise not fused at y: a row needs the reduced value of another row"
+    ]
     assert_matches_reference(model, launches=2)
 
 
@@ -119,7 +121,7 @@ def test_a_norm_after_a_product_is_refused():
             y = LayerNormalization(p, gain)
         }""")
     assert refusals(model) == [
-        "gemm not fused at y: a reduction needs whole rows, but a product or window works in tiles"
+        "gemm + reduce not fused at y: a reduction needs whole rows, but a product or window works in tiles"
     ]
     assert_matches_reference(model, launches=2)
 

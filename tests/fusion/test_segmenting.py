@@ -38,7 +38,8 @@ def test_results_of_different_shapes_are_refused():
             large = Add(small, z)
         }""")
     assert refusals(model) == [
-        "pointwise not fused at large: the result of small is a graph output, and its results differ in shape"
+        "pointwise + pointwise not fused at large: "
+        "the result of small is a graph output, and its results differ in shape"
     ]
     assert_matches_reference(model, launches=2)
 
@@ -57,7 +58,7 @@ def test_a_merge_that_removes_a_tensor_comes_before_one_across_a_stored_tensor()
 def test_a_chain_too_long_for_one_kernel_is_cut_with_a_reason():
     model = chain(100)
     assert [len(op_types) for _, op_types in regions(model)] == [64, 36]
-    assert refusals(model) == ["pointwise not fused at t65: a region holds at most 64 nodes"]
+    assert refusals(model) == ["pointwise + pointwise not fused at t65: a region holds at most 64 nodes"]
     assert_matches_reference(model, launches=2)
 
 
@@ -149,7 +150,7 @@ def test_a_costly_producer_is_not_recomputed_under_a_large_broadcast():
             y = Mul(c, z)
         }""")
     assert refusals(model, shapes={"z": (4096, 4096)}) == [
-        "pointwise not fused at y: recomputing the producer would cost more than storing it"
+        "pointwise + pointwise not fused at y: recomputing the producer would cost more than storing it"
     ]
     assert refusals(model, shapes={"z": (4, 16)}) == []
     assert_matches_reference(model, M=4, N=16, launches=1)

@@ -76,6 +76,7 @@ TABLES = {
             *(f"Pow(x, {power})" for power in (0, 1.0, 2.0, 3, -1.0)),
             "Pow(Abs(x), y)",
             "Pow(x, n)",
+            "Pow(Sign(x), 16777217)",
             "Pow(i, Abs(n))",
             "Mod(x, y, fmod=1)",
             "Mod(n, -3)",

@@ -78,6 +78,7 @@ TABLES = {
             "Pad(x, [0, 1, -1, 2, -2, 3])",
             "Pad(x, [2, 1], fill, [-1])",
             *(f"Pad(x, [1, 1, 2, 1, 3, 0], mode='{mode}')" for mode in ("edge", "reflect", "wrap")),
+            "Pad(x, [0, 9, 0, 0, 0, 12], mode='edge')",
         ],
         sizes={"N": [2, 3]},
     ),

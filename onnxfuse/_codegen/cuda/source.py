@@ -12,7 +12,6 @@ from onnxfuse._codegen.launch import Argument, Code, Number, Shared, Sizes, Stor
 from onnxfuse._ops.tensor import Tensor
 from onnxfuse._symbolic.expression import Atom, Symbol
 
-
 Parameter = Tensor | Symbol | Shared | str
 
 

@@ -11,7 +11,7 @@ from onnxfuse._lowering.kernels import Kernel, extent_of
 from onnxfuse._ops.dtypes import byte_size
 from onnxfuse._ops.scalar import Read, Scalar, walk
 from onnxfuse._ops.tensor import Tensor
-from onnxfuse._symbolic.expression import Dim, Symbol, Variable, evaluate, leaves_of
+from onnxfuse._symbolic.expression import Dim, Division, Symbol, Variable, evaluate, leaves_of, nested_atoms
 
 VECTOR_BYTES = 16
 # Half the range of an int, which leaves room for indices in the padding and past a ragged edge.
@@ -34,15 +34,14 @@ class Template(Generic[_Kernel]):
         self, kernel: _Kernel, storage: Mapping[Tensor, Storage], target: Target, precision: str
     ) -> None:
         self.kernel, self.storage, self.target, self.precision = kernel, storage, target, precision
-        tensors = (*kernel.inputs, *kernel.outputs)
-        indices = [index for scalar in kernel.scalars for index in scalar.indices]
-        self._counts: set[Dim] = {x.size for x in tensors} | {
-            extent_of([axis]) for work in kernel.work for axis in work.axes
-        }
-        self._counts |= {extent_of(work.axes) for work in kernel.work[-1:]}
-        leaves = leaves_of(*self._counts, *indices)
-        self._symbols = sorted(atom for atom in leaves if isinstance(atom, Symbol))
-        self._counts |= {symbol.expr for symbol in self._symbols}
+        counts = [x.size for x in (*kernel.inputs, *kernel.outputs)] + list(map(extent_of, kernel.loops))
+        atoms = nested_atoms(*counts, *(index for scalar in kernel.scalars for index in scalar.indices))
+        self._symbols = sorted(atom for atom in atoms if isinstance(atom, Symbol))
+        # Everything that an Index must hold, the steps of arithmetic on sizes included.
+        self._counts = {*counts, *(symbol.expr for symbol in self._symbols)}
+        for x in atoms:
+            if isinstance(x, Division) and all(isinstance(leaf, Symbol) for leaf in leaves_of(x.expr)):
+                self._counts |= {x.numerator, -x.numerator, x.divisor}
         self._cache: dict[Hashable, object] = {}
 
     def calls(self, sizes: Sizes) -> list[KernelCall]:
