@@ -19,9 +19,7 @@ from onnxfuse._report.text import summary_text
 @click.option(
     "--precision",
     type=PRECISION,
-    default="tf32",
-    show_default=True,
-    help="How sessions multiply float32 matrices, unless they are told otherwise.",
+    help="How sessions multiply float32 matrices, unless they are told otherwise. [default: tf32]",
 )
 @click.option(
     "--shape",
@@ -33,7 +31,7 @@ from onnxfuse._report.text import summary_text
 )
 @click.option("--verify", is_flag=True, help="Then run the fused model and compare it with MODEL.")
 def optimize(
-    model: Path, output: Path | None, precision: str, shapes: dict[str, tuple[int, ...]], verify: bool
+    model: Path, output: Path | None, precision: str | None, shapes: dict[str, tuple[int, ...]], verify: bool
 ) -> Status:
     """Fuse MODEL, and write the fused model with a JSON report beside it.
 

@@ -35,15 +35,17 @@ def report(
         source = storage.newest_report(Path())
         terminal.note(f"Showing {source}")
     saved = storage.read_report(source) if storage.looks_like_report(source) else None
+    model = source if saved is None else _model_beside(source)
     if output is not None:
-        outputs.check_output(output, outputs.files_of_model(source) if saved is None else [source])
+        # A saved report's model is as much an input as the report, whether or not it is read.
+        outputs.check_output(output, [source])
+        outputs.check_output(output, outputs.files_of_model(model) if model.is_file() else [])
 
     if saved is not None and kernels is None and arch in (None, saved["assumptions"]["arch"]):
         content = saved
     else:
-        model = source if saved is None else _model_beside(source)
-        if output is not None and saved is not None:
-            outputs.check_output(output, outputs.files_of_model(model))
+        if saved is not None and not model.is_file():
+            raise InputError(f"--kernels and --arch need a model, and {source} has none beside it: name one")
         content, sources = _describe(model, arch, saved)
         if kernels is not None:
             _write_kernels(sources, kernels, model)
@@ -57,12 +59,7 @@ def report(
 
 
 def _model_beside(saved_report: Path) -> Path:
-    model = saved_report.with_name(saved_report.name.removesuffix(".report.json") + ".onnx")
-    if not model.is_file():
-        raise InputError(
-            f"--kernels and --arch need a model, and {saved_report} has none beside it: name one"
-        )
-    return model
+    return saved_report.with_name(saved_report.name.removesuffix(".report.json") + ".onnx")
 
 
 def _describe(model: Path, arch: str | None, saved: Report | None) -> tuple[Report, dict[str, str]]:

@@ -19,6 +19,8 @@ def verification_lines(verification: Verification) -> list[Line]:
         lines += _run_lines(run)
     if not verification.passed and not verification.differs:
         lines.append([("  Nothing was compared: every expected output is missing, empty or all NaN.", "red")])
+    if verification.differs and verification.precision == "tf32" and verification.ran_our_kernels:
+        lines.append("  Some models amplify tf32's rounding. If --precision fp32 passes, optimize with that.")
     if not verification.ran_our_kernels:
         lines.append([("  No onnxfuse kernel ran, so this says nothing about the kernels.", "yellow")])
     return lines

@@ -37,11 +37,12 @@ class FusedOp:
 
 def is_fused(model: ir.Model) -> bool:
     version = model.metadata_props.get(_VERSION_KEY)
-    if version not in (None, str(FORMAT_VERSION)):
-        raise InputError(
-            f"the model has fused format version {version!r}, "
-            f"but this onnxfuse reads version {FORMAT_VERSION}: upgrade onnxfuse"
-        )
+    for found in (version, model.opset_imports.get(FUSED_DOMAIN)):
+        if found is not None and str(found) != str(FORMAT_VERSION):
+            raise InputError(
+                f"the model has fused format version {found!r}, but this onnxfuse reads version "
+                f"{FORMAT_VERSION}: upgrade onnxfuse"
+            )
     return version is not None
 
 
@@ -54,7 +55,10 @@ def mark(model: ir.Model, precision: str, record: Record) -> None:
 def default_precision(model: ir.Model) -> str:
     precision = model.metadata_props.get(_PRECISION_KEY)
     if precision not in PRECISIONS:
-        raise InputError(f"the model's {_PRECISION_KEY} is {precision!r}, not {' or '.join(PRECISIONS)}")
+        raise InputError(
+            f"the model's {_PRECISION_KEY} is {precision!r}, which this onnxfuse does not know: "
+            f"upgrade onnxfuse, or ask for {' or '.join(PRECISIONS)}"
+        )
     return precision
 
 
@@ -86,7 +90,12 @@ def expand_fused_ops(model: ir.Model) -> list[FusedOp]:
             or len(call.outputs) != len(function.outputs)
         ):
             continue
-        copier = Copier(dict(zip(function.inputs, call.inputs, strict=True)), call=call)
+        # Only an edited file has such a function, and ONNX Runtime can run it as it stands.
+        if len(set(function.outputs) - set(function.inputs)) < len(function.outputs):
+            continue
+        copier = Copier(
+            dict(zip(function.inputs, call.inputs, strict=True)), call=call, defaults=function.attributes
+        )
         nodes = [copier.node(node) for node in function]
         for node, name in zip(nodes, _source_names(call, len(nodes)), strict=True):
             node.name = name

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnxfuse._fusion.dataflow import Dataflow
-from onnxfuse._fusion.file_format import SOURCE_NODES_KEY, hand_over
+from onnxfuse._fusion.file_format import FORMAT_VERSION, SOURCE_NODES_KEY, hand_over
 from onnxfuse._graph.copying import Copier
 from onnxfuse._graph.edges import reads
 from onnxfuse._graph.names import node_names
@@ -45,7 +45,8 @@ def write_functions(model: ir.Model, flow: Dataflow, regions: Sequence[Region]) 
         model.functions.setdefault(function.identifier(), function)
         call = ir.Node(FUSED_DOMAIN, function.name, region.inputs, num_outputs=len(outputs))
         # The id follows the result's name, so it outlives changes elsewhere in the model.
-        call.name = names.fresh(f"{region.kind}_{_digest((outputs[-1].name or '').encode())[:6]}")
+        family = region.kind.removeprefix("split_")  # splitting depends on the shapes planned for
+        call.name = names.fresh(f"{family}_{_digest((outputs[-1].name or '').encode())[:6]}")
         call.metadata_props[SOURCE_NODES_KEY] = json.dumps(sources, separators=(",", ":"))
         replacements.append((max(region.members, key=flow.position.__getitem__), call, outputs))
 
@@ -59,7 +60,7 @@ def write_functions(model: ir.Model, flow: Dataflow, regions: Sequence[Region]) 
             del graph.initializers[value.name or ""]
     graph.sort()
     if regions:
-        model.opset_imports[FUSED_DOMAIN] = 1
+        model.opset_imports[FUSED_DOMAIN] = FORMAT_VERSION
         model.ir_version = max(model.ir_version, _FIRST_IR_VERSION_WITH_FUNCTIONS)
 
 

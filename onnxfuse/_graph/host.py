@@ -125,10 +125,9 @@ class _HostReader(Reader):
             raise _NotKnownError
         if not isinstance(result, Expr):
             return scalar.constant(result, x.dtype).value
-        if x.dtype != DataType.INT64:
-            lowest, highest = map(int, limits(x.dtype))
-            if not (self._assume.at_least(result, lowest) and self._assume.at_least(highest, result)):
-                raise _NotKnownError
+        lowest, highest = map(int, limits(x.dtype))
+        if not (self._assume.at_least(result, lowest) and self._assume.at_least(highest, result)):
+            raise _NotKnownError  # it wraps around, which a polynomial does not
         return result
 
     def _symbolic(self, x: Apply, a: Dim, b: Dim = 0) -> Any:

@@ -48,6 +48,13 @@ def shared(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     return copy.copy(tensor)
 
 
+def owned(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """A copy that no change to a mapped file or to the caller's array can reach."""
+    if tensor.dtype == ir.DataType.STRING:
+        return tensor
+    return labelled_like(from_bytes(bytes(raw_bytes(tensor)), tensor.dtype, tensor.shape.numpy()), tensor)
+
+
 def unpacked(tensor: ir.serde.TensorProtoTensor, raw_data: memoryview | None = None) -> ir.TensorProtocol:
     """Take a tensor out of its message, which would copy the elements on every read."""
     try:

@@ -13,6 +13,7 @@ from onnxfuse._symbolic.indexing import loop_index
 
 TYPES = HALVES | {DataType.FLOAT}
 LARGEST_HEAD = 128  # a warp keeps a row of the result in registers
+_LARGEST_FLOAT16 = 65504
 
 
 def lower_attention(region: Region, first: Contraction, second: Contraction) -> Kernel:
@@ -21,8 +22,11 @@ def lower_attention(region: Region, first: Contraction, second: Contraction) -> 
     weight, value = second.left(region.at, index, key_index), second.right(region.at, index, key_index)
     _require(len(axes_of(key_index)) == 1, "there is only one key")
     (key_axis,) = axes_of(key_index)
-    probability, score = _find_softmax(region, weight, key_axis)
-    _require(_is_proportional(weight, probability), "the softmax's result is changed by more than a factor")
+    probability, score, is_shifted = _find_softmax(region, weight, key_axis)
+    _require(
+        _is_proportional(weight, probability, second.dtype),
+        "the softmax's result is changed by more than a factor",
+    )
     names = ", ".join(sorted(dtype.name.lower() for dtype in TYPES))
     _require(
         first.dtype == second.dtype in TYPES and score.dtype == DataType.FLOAT,
@@ -73,6 +77,7 @@ def lower_attention(region: Region, first: Contraction, second: Contraction) -> 
         product=product,
         score=score,
         probability=probability,
+        is_shifted=is_shifted,
         weight=weight,
         result=result,
     )
@@ -83,8 +88,8 @@ def _require(condition: bool, reason: str) -> None:
         raise NotOneKernelError(reason)
 
 
-def _find_softmax(region: Region, weight: Scalar, key: Variable) -> tuple[Scalar, Scalar]:
-    """The probability exp(score - max) / sum inside `weight`, and its score."""
+def _find_softmax(region: Region, weight: Scalar, key: Variable) -> tuple[Scalar, Scalar, bool]:
+    """The probability exp(score - max) / sum inside `weight`, its score, and whether it has the max."""
 
     def require_over_keys(total: Read, combine: Combine, term: Scalar) -> None:
         reduction = total.tensor
@@ -123,7 +128,7 @@ def _find_softmax(region: Region, weight: Scalar, key: Variable) -> tuple[Scalar
         _require(
             all(x.tensor not in region.tensors for x in others), "the scores are used again after the softmax"
         )
-        return probability, score
+        return probability, score, score is not power.operands[0]
     raise NotOneKernelError("no softmax leads to the left operand of the second product")
 
 
@@ -134,26 +139,52 @@ def _inverse(x: Scalar) -> Read | None:
     return None
 
 
-def _is_proportional(x: Scalar, probability: Scalar) -> bool:
-    """Whether scaling a probability that is not NaN scales `x` alike, so the sum can divide last."""
+def _is_proportional(x: Scalar, probability: Scalar, dtype: DataType) -> bool:
+    """Whether scaling a probability that is not NaN scales `x` alike, so that the sum can divide last.
+
+    Until it does, a probability may be 1, so in float16 its factor must be one that float16 holds.
+    """
+    rounding = f"round_{dtype.name.lower()}"
 
     def is_fixed(y: Scalar) -> bool:
         return probability not in walk([y])
 
-    def scales(y: Scalar) -> bool:
+    def is_bare(y: Scalar) -> bool:
+        return y is probability or (
+            isinstance(y, Apply) and y.function == rounding and is_bare(y.operands[0])
+        )
+
+    def scaled(y: Scalar, factor: Scalar, may_grow: bool) -> bool:
+        if dtype != DataType.FLOAT16:
+            return is_fixed(factor) and scales(y, may_grow)
+        return may_grow and is_fixed(factor) and _fits_float16(factor) and scales(y, may_grow=False)
+
+    def scales(y: Scalar, may_grow: bool) -> bool:
         match y:
             case _ if y is probability:
                 return True
             case Constant(value=0):
                 return True
-            case Apply(function="round_float16" | "round_bfloat16" | "neg", operands=(inner,)):
-                return scales(inner)
+            case Apply(function=function, operands=(inner,)) if function in (rounding, "neg"):
+                return scales(inner, may_grow)
             case Apply(function="mul", operands=(a, b)):
-                return (is_fixed(b) and scales(a)) or (is_fixed(a) and scales(b))
+                return scaled(a, b, may_grow) or scaled(b, a, may_grow)
             case Apply(function="div", operands=(a, b)):
-                return is_fixed(b) and scales(a)
+                return scaled(a, 1 / b, may_grow)
             case Apply(function="select", operands=(condition, a, b)):
-                return (is_fixed(condition) or condition is is_nan(b)) and scales(a) and scales(b)
+                is_guard = is_bare(b) and condition is is_nan(b)
+                return (is_guard or is_fixed(condition)) and scales(a, may_grow) and scales(b, may_grow)
         return False
 
-    return scales(x)
+    return scales(x, may_grow=True)
+
+
+def _fits_float16(x: Scalar) -> bool:
+    match x:
+        case Constant(value=value):
+            return bool(abs(value) <= _LARGEST_FLOAT16)
+        case Apply(function="div", operands=(Constant(value=1), Constant(value=value))):
+            return bool(abs(value) * _LARGEST_FLOAT16 >= 1)
+        case Read(tensor=tensor):
+            return tensor.dtype == DataType.FLOAT16
+    return isinstance(x, Apply) and x.function == "round_float16"

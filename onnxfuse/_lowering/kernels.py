@@ -197,6 +197,7 @@ class AttentionKernel(Kernel):
     product: Read
     score: Scalar
     probability: Scalar
+    is_shifted: bool  # the model subtracts the largest score; if not, a row can overflow or vanish into NaN
     weight: Scalar  # proportional to the probability, unless that is NaN
     result: Read
 

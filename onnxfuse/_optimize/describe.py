@@ -18,7 +18,7 @@ from onnxfuse._ops.tensor import Known
 from onnxfuse._optimize.pipeline import fuse, node_traffic
 from onnxfuse._plan.program import Program
 from onnxfuse._plan.signature import Fact
-from onnxfuse._precision import DEFAULT_PRECISION, checked_precision
+from onnxfuse._precision import checked_precision
 from onnxfuse._report import schema
 from onnxfuse._symbolic.expression import evaluate
 
@@ -32,10 +32,10 @@ class Description:
 def describe(
     source: Any, arch: str = DEFAULT_ARCH, precision: str | None = None, shapes: Shapes | None = None
 ) -> Description:
-    """For a plain model this is a dry run."""
+    """For a plain model this is a dry run at `shapes`. A fused one has its own."""
     model = load_model(source)
-    if shapes or not is_fused(model):
-        fuse(model, checked_precision(precision or DEFAULT_PRECISION), shapes or {})
+    if not is_fused(model):
+        fuse(model, None, shapes or {})
     return describe_fused(
         model, name_of(source, model), arch, checked_precision(precision or default_precision(model))
     )

@@ -1,29 +1,54 @@
 """The steps of optimizing, in order."""
 
+import contextlib
 from dataclasses import astuple
 
 import onnx_ir as ir
 
 from onnxfuse._codegen.cuda.generate import cuda_generator
 from onnxfuse._codegen.cuda.target import DEFAULT_ARCH, target_for
+from onnxfuse._errors import InputError
 from onnxfuse._fusion.dataflow import Dataflow
-from onnxfuse._fusion.file_format import Record, is_fused, mark
+from onnxfuse._fusion.file_format import (
+    Record,
+    default_precision,
+    expand_fused_ops,
+    is_fused,
+    mark,
+    read_record,
+)
 from onnxfuse._fusion.groups import Group
 from onnxfuse._fusion.planner import is_only_a_reshape, plan_regions
 from onnxfuse._fusion.write_functions import Region, write_functions
 from onnxfuse._graph.assume import Shapes, assumed_trace, default_context
+from onnxfuse._graph.names import make_names_unique
 from onnxfuse._graph.simplify import normalize, simplify
 from onnxfuse._graph.trace import Trace
 from onnxfuse._ops.table import Kind, find_op
 from onnxfuse._ops.tensor import Map, View
 from onnxfuse._plan.layout import Layout
+from onnxfuse._precision import DEFAULT_PRECISION
 
 
-def fuse(model: ir.Model, precision: str, shapes: Shapes) -> None:
-    """Turn a loaded model into a fused one, in place. One that is already fused is fused afresh."""
-    is_fused(model)  # refuses a newer format
+def fuse(model: ir.Model, precision: str | None, shapes: Shapes) -> None:
+    """Turn a loaded model into a fused one, in place.
+
+    One that is already fused is fused afresh. It keeps its precision and shapes unless others are given.
+    """
+    earlier = None
+    if is_fused(model):
+        precision = precision or default_precision(model)
+        if not shapes:
+            with contextlib.suppress(InputError):  # fusing afresh is what mends a damaged record
+                earlier = read_record(model)
+                shapes = earlier.shapes
+        expand_fused_ops(model)
+        make_names_unique(model.graph)
     normalize(model)
-    kernels_before, bytes_before = _unfused_work(_trace(model, shapes))
+    # Its bodies repeat the nodes that they share, so only the record knows the original's figures.
+    before = (
+        (earlier.kernels_before, earlier.bytes_before) if earlier else _unfused_work(_trace(model, shapes))
+    )
     simplifications = simplify(model)
     trace = _trace(model, shapes)
     flow = Dataflow(trace, trace.context.nodes, model.graph.outputs)
@@ -34,7 +59,7 @@ def fuse(model: ir.Model, precision: str, shapes: Shapes) -> None:
     write_functions(model, flow, [Region(_kind(group, trace), group.members) for group in groups])
     stated = {name: list(shape) for name, shape in sorted(shapes.items())}
     refusals = [list(astuple(refusal)) for refusal in partition.refusals]
-    mark(model, precision, Record(stated, kernels_before, bytes_before, simplifications, refusals))
+    mark(model, precision or DEFAULT_PRECISION, Record(stated, *before, simplifications, refusals))
 
 
 def _trace(model: ir.Model, shapes: Shapes) -> Trace:

@@ -11,12 +11,13 @@ import onnx
 import onnx_ir as ir
 
 from onnxfuse._codegen.cuda.target import DEFAULT_ARCH
+from onnxfuse._fusion.file_format import default_precision
 from onnxfuse._graph.copying import copy_model
 from onnxfuse._graph.load import load_model
 from onnxfuse._graph.save import save_model, to_proto
 from onnxfuse._optimize.describe import describe_fused, name_of
 from onnxfuse._optimize.pipeline import fuse
-from onnxfuse._precision import DEFAULT_PRECISION, checked_precision
+from onnxfuse._precision import checked_precision
 from onnxfuse._report.schema import Report
 from onnxfuse._report.storage import report_bytes
 
@@ -45,21 +46,24 @@ class OptimizeResult:
 
 
 def optimize(
-    model: Any, precision: str = DEFAULT_PRECISION, *, shapes: Mapping[str, Sequence[int]] | None = None
+    model: Any, precision: str | None = None, *, shapes: Mapping[str, Sequence[int]] | None = None
 ) -> OptimizeResult:
     """Fuse `model`: a path, a ModelProto, an `ir.Model` or a graphsurgeon Graph. It is left unchanged.
 
-    `precision` is the default that sessions will use. `shapes` gives input shapes to plan and count
-    for; symbolic dimensions stay symbolic either way.
+    `precision` is the default that sessions will use: "tf32", unless this or a fused `model` says otherwise.
+    `shapes` gives input shapes to plan and count for; symbolic dimensions stay symbolic either way.
     """
-    checked_precision(precision)
+    if precision is not None:
+        checked_precision(precision)
     fused = load_model(model)
     fuse(
         fused,
         precision,
         {name: [operator.index(size) for size in shape] for name, shape in (shapes or {}).items()},
     )
-    report = describe_fused(copy_model(fused), name_of(model, fused), DEFAULT_ARCH, precision).report
+    report = describe_fused(
+        copy_model(fused), name_of(model, fused), DEFAULT_ARCH, default_precision(fused)
+    ).report
     return OptimizeResult(
         fused, report, Path(model).absolute() if isinstance(model, str | os.PathLike) else None
     )

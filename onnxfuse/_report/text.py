@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
@@ -47,7 +48,7 @@ def _summary(report: Report) -> list[str]:
         "Arithmetic": quantity(summary["flops"], "FLOP"),
         "Fallbacks": f"{counted(fallbacks, 'node')} left to ONNX Runtime" if fallbacks else "none",
         "Fusions": _tally(summary["fusions"]),
-        "Refused": counted(len(report["refusals"]), "fusion") if report["refusals"] else "none",
+        "Refused": _tally(Counter(refusal["kind"] for refusal in report["refusals"])),
         "Simplified": _tally(report["simplifications"]),
         "Shapes assumed": shapes_text(assumed["shapes"]),
         "Target": f"{assumed['arch']}, {assumed['precision']}",

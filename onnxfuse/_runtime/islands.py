@@ -1,5 +1,8 @@
 """Run the nodes that have no kernel in ONNX Runtime."""
 
+import contextlib
+import functools
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,9 +33,10 @@ class IslandRunner:
         self, program: Program, island: Island, device: Device, precision: str, threads: int | None
     ) -> None:
         self._program, self._island, self._threads = program, island, threads
-        self._gpu = device if isinstance(device, CudaDevice) else None
         self._precision = precision
+        # In this order, so that the session is released before the stream that it borrows.
         self._session: Any = None
+        self._gpu = device if isinstance(device, CudaDevice) else None
         made = {value for node in island.reasons for value in node.outputs}
         needed = dict.fromkeys(value for node in island.reasons for value in reads(node))
         self._inputs = [
@@ -68,27 +72,33 @@ class IslandRunner:
                 dtype_of(values[value]) or ir.DataType.UNDEFINED
             )
 
-        providers: list[Any] = ["CPUExecutionProvider"]
         program, inputs = self._program, {value: type_of(value) for value in self._inputs}
         model = extract(
             program.model, self._island.reasons, inputs, self._island.outputs, program.context.constants
         )
+        start = functools.partial(open_session, model, optimize=False, threads=self._threads)
         if self._gpu and cuda_provider_listed():
             options = {
                 "device_id": str(self._gpu.id),
                 "user_compute_stream": str(self._gpu.stream.ptr),
                 "use_tf32": str(int(self._precision == "tf32")),
             }
-            try:
-                return open_session(
-                    model,
-                    optimize=False,
-                    threads=self._threads,
-                    providers=[("CUDAExecutionProvider", options), *providers],
-                )
-            except InputError:
-                pass  # listed, but its libraries are missing
-        return open_session(model, optimize=False, threads=self._threads, providers=providers)
+            # The provider may be listed though its libraries are missing.
+            with contextlib.suppress(InputError):
+                session = start(providers=[("CUDAExecutionProvider", options), "CPUExecutionProvider"])
+                if "CUDAExecutionProvider" in session.get_providers():
+                    return session
+        if self._gpu:
+            _warn_of_cpu_islands()
+        return start()
+
+
+@functools.cache
+def _warn_of_cpu_islands() -> None:
+    logging.getLogger("onnxfuse").warning(
+        "nodes without a kernel run on the CPU, since ONNX Runtime's CUDA provider is not active; "
+        'pip install "onnxruntime-gpu[cuda,cudnn]" brings its libraries'
+    )
 
 
 def _parse_type(text: str) -> Any:
@@ -107,7 +117,9 @@ def _run_on_gpu(session: Any, feeds: Mapping[str, Any], gpu: CudaDevice) -> list
         name: (cupy if is_on_gpu(x) and x.size else np).require(x if x.size else on_host(x), requirements="C")
         for name, x in feeds.items()
     }
+    # Binding may copy an input at once, outside our stream.
     gpu.follow_caller()
+    gpu.synchronize()
     try:
         for name, array in arrays.items():
             if is_on_gpu(array):

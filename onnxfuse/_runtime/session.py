@@ -13,8 +13,9 @@ from onnxfuse._errors import InputError
 from onnxfuse._fusion.file_format import default_precision, expand_fused_ops, is_fused
 from onnxfuse._graph.load import load_model
 from onnxfuse._graph.onnx_runtime import open_session, run_session
+from onnxfuse._graph.tensors import owned, replace_tensors
 from onnxfuse._optimize.pipeline import fuse
-from onnxfuse._precision import DEFAULT_PRECISION, checked_precision
+from onnxfuse._precision import checked_precision
 from onnxfuse._runtime.devices import open_device, resolve_device
 from onnxfuse._runtime.devices.cuda import CudaDevice
 from onnxfuse._runtime.engine import Engine, Outcome
@@ -47,7 +48,7 @@ class InferenceSession:
         self.device = resolve_device(device)
         self._device = None if self.device == "cpu" else open_device(self.device)
         if not is_fused(model):
-            fuse(model, DEFAULT_PRECISION, {})
+            fuse(model, None, {})
         self.precision = checked_precision(default_precision(model) if precision is None else precision)
         self.stats = Stats()
         self._graph, self._lock = model.graph, threading.Lock()
@@ -57,6 +58,8 @@ class InferenceSession:
             # Its optimizations change the results of some valid models.
             self._onnx_runtime = open_session(model, optimize=False, threads=threads)
         else:
+            # Weights are packed when a plan first needs them, which may be days from now.
+            replace_tensors(model, owned)
             self._engine = Engine(model, self._device, self.precision, threads)
 
     def get_inputs(self) -> list[ValueInfo]:
@@ -79,7 +82,8 @@ class InferenceSession:
         to_host = not any(map(is_on_gpu, input_feed.values()))
         with self._lock, self._device.active():
             values = self._run(input_feed, to_host).values
-            return [on_host(values[value]) if to_host else self._on_gpu(values[value]) for value in outputs]
+            results = [values[value] for value in outputs]
+            return list(map(on_host, results)) if to_host else self._on_gpu(results)
 
     def _run(self, input_feed: Mapping[str, Any], to_host: bool) -> Outcome:
         outcome = self._engine.run(self._checked(input_feed), to_host)
@@ -115,10 +119,14 @@ class InferenceSession:
                 raise InputError(f"input {name!r} is missing")
         return feeds
 
-    def _on_gpu(self, result: Any) -> Any:
+    def _on_gpu(self, results: list[Any]) -> list[Any]:
         assert isinstance(self._device, CudaDevice)
-        is_numeric = isinstance(result, np.ndarray) and result.dtype.kind in "biufc"
-        return self._device.cupy.asarray(result) if is_numeric else result
+        cupy = self._device.cupy
+        results = [
+            cupy.asarray(x) if isinstance(x, np.ndarray) and x.dtype.kind in "biufc" else x for x in results
+        ]
+        cupy.cuda.get_current_stream().synchronize()
+        return results
 
     def _time(self, input_feed: Mapping[str, Any]) -> float:
         """Microseconds of one graph replay on cuda, for a model without islands."""

@@ -38,3 +38,15 @@ def test_a_report_without_its_model_cannot_give_kernels(cli, write_model):
 
 def test_an_unknown_architecture_is_answered_with_the_known_ones(cli, write_model):
     assert cli("report", write_model(), "--arch", "sm_1").is_refusal("sm_80")
+
+
+def test_a_saved_report_never_overwrites_its_model(cli, write_model):
+    cli("optimize", write_model())
+    assert cli("report", "model.fused.report.json", "-o", "model.fused.onnx").is_refusal("it is an input")
+
+
+def test_asking_for_kernels_does_not_change_the_story(cli, write_model):
+    cli("optimize", write_model())
+    saved = json.loads(Path("model.fused.report.json").read_text())
+    told = json.loads(cli("report", "model.fused.report.json", "--kernels", "out", "--format", "json").stdout)
+    assert {**told, "model": saved["model"]} == saved

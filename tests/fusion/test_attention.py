@@ -319,3 +319,52 @@ def test_probabilities_changed_by_more_than_a_factor_are_refused(change):
 def test_scores_that_mix_elements_of_the_product_are_refused():
     model = attention(scores="mirror = Transpose<perm = [0, 1, 3, 2]>(product) scores = Add(product, mirror)")
     assert_is_refused(model, "each score must use one element of the product", launches=3)
+
+
+def test_a_guard_against_a_nan_that_a_factor_made_is_refused():
+    model = attention(
+        inputs=", float[2, 3, S, S] factor",
+        result="""weighted = Mul(p, factor)
+            bad = IsNaN(weighted)
+            guarded = Where(bad, zero, weighted)
+            y = MatMul(guarded, v)""",
+    )
+    feeds = {"factor": lambda shape: np.where(random(*shape) > 1, np.nan, 1)}
+    assert_is_refused(model, "the softmax's result is changed by more than a factor", 3, feeds=feeds)
+
+
+def test_probabilities_rounded_to_another_type_are_refused():
+    model = attention(result="narrow = Cast<to = 16>(p) wide = Cast<to = 1>(narrow) y = MatMul(wide, v)")
+    assert refusals(model)[0].endswith("at p: the softmax's result is changed by more than a factor")
+
+
+@pytest.mark.parametrize(
+    ("factors", "is_fused"), [("w = Mul(p, big)", True), ("u = Mul(p, big) w = Mul(u, big)", False)]
+)
+def test_float16_weights_cannot_overflow_before_they_are_normalized(factors, is_fused):
+    model = parse(
+        f"""
+        g (float16[64, 16] q, float16[16, 64] k, float16[64, 16] v) => (float16[64, 16] y) {{
+            s = MatMul(q, k)
+            p = Softmax(s)
+            {factors}
+            y = MatMul(w, v)
+        }}""",
+        big=np.float16(300),
+    )
+    assert ("attention" in dict(regions(model))) == is_fused
+    assert_matches_reference(model, feeds={"q": np.zeros, "v": lambda shape: np.full(shape, 0.01)})
+
+
+@pytest.mark.parametrize(
+    "result", ["y = MatMul(p, v)", "bad = IsNaN(p) w = Where(bad, zero, p) y = MatMul(w, v)"]
+)
+@pytest.mark.parametrize("offset", [-1e4, 1e3])
+def test_a_softmax_without_its_maximum_still_vanishes_and_overflows(offset, result):
+    model = attention(
+        inputs=", float[S, 1] offset",
+        scores="scores = Add(product, offset)",
+        softmax="power = Exp(scores) total = ReduceSum(power, last) p = Div(power, total)",
+        result=result,
+    )
+    assert_is_one_kernel(model, feeds={"offset": lambda shape: np.arange(shape[0])[:, None] % 2 * offset})

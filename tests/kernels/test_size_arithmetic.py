@@ -13,3 +13,8 @@ from tests.ops.tables import Table
 )
 def test_arithmetic_on_sizes_may_pass_32_bits_though_no_tensor_does(device, case):
     Table("float[N] x", [case], sizes={"N": [4100, 5000]}).check(device)
+
+
+def test_arithmetic_on_sizes_wraps_at_64_bits(device):
+    cases = ["Mod(Mul(Shape(x), 6364136223846793005), 1000)"]
+    Table("float[N] x", cases, sizes={"N": [1, 3]}).check(device)

@@ -140,3 +140,34 @@ def test_a_body_that_was_edited_runs_as_it_now_reads():
     session = InferenceSession(fused, "emulator", "fp32")
     assert_close(session.run(None, feeds), reference_outputs(fused, feeds))
     assert (session.stats.launches, session.stats.fallback_nodes) == (4, 0)
+
+
+def test_fusing_a_fused_file_again_keeps_its_precision_shapes_and_names():
+    first = onnxfuse.optimize(layers(), "fp32", shapes={"x": (7, 16)})
+    again = onnxfuse.optimize(first.model).report
+    assert again["assumptions"] == first.report["assumptions"]
+    assert again["summary"] == first.report["summary"]
+    assert again["fused_ops"] == first.report["fused_ops"]
+    assert onnxfuse.optimize(first.model, "tf32").report["assumptions"]["precision"] == "tf32"
+
+
+def test_an_id_does_not_change_when_a_reduction_is_split():
+    model = parse("g (float[2, N] x) => (float[1, 1] y) { y = ReduceSum(x) }")
+    short, long = (onnxfuse.optimize(model, shapes={"x": (2, n)}).report["fused_ops"][0] for n in (8, 10**6))
+    assert (short["kind"], long["kind"]) == ("reduce", "split_reduce")
+    assert short["id"] == long["id"]
+
+
+def test_a_newer_version_of_the_fused_domain_is_refused():
+    fused = onnxfuse.optimize(layers()).model
+    next(opset for opset in fused.opset_import if opset.domain == "ai.onnxfuse").version = 2
+    with pytest.raises(InputError, match="upgrade onnxfuse"):
+        InferenceSession(fused, "emulator")
+
+
+def test_an_edited_function_keeps_its_attribute_defaults():
+    fused, feeds = onnxfuse.optimize(layers(), "fp32").model, {"x": random(3, 16)}
+    (function,) = fused.functions
+    function.attribute_proto.append(helper.make_attribute("slope", 0.25))
+    function.node[-1].attribute[0].CopyFrom(onnx.AttributeProto(name="alpha", ref_attr_name="slope", type=1))
+    assert_close(InferenceSession(fused, "emulator").run(None, feeds), reference_outputs(fused, feeds))

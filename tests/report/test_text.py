@@ -9,7 +9,7 @@ def test_the_summary_comes_first_and_like_rows_are_folded(report):
         "  Arithmetic      8.0 GFLOP\n"
         "  Fallbacks       1 node left to ONNX Runtime\n"
         "  Fusions         3 gemm, 1 reduce\n"
-        "  Refused         3 fusions\n"
+        "  Refused         3 attention\n"
         "  Simplified      7 constants folded\n"
         "  Shapes assumed  ids=1x128\n"
         "  Target          sm_80, tf32\n"

@@ -9,7 +9,8 @@
 //   weight_of_nan(batch, query, key) is that weight where the whole softmax row is NaN.
 //   epilogue(batch, query, column, results) takes WIDTH results along a row.
 
-template <Math MATH, class Query, class Key, class Value, int WARPS, int ROWS, int KEYS, int COLUMNS, int WIDTH>
+template <Math MATH, class Query, class Key, class Value, int WARPS, int ROWS, int KEYS, int COLUMNS, int WIDTH,
+          bool SHIFTED>
 struct Attention {
   using T = typename Query::Element;
   using Scoring = WarpProduct<MATH, Query, Key, ROWS, KEYS>;
@@ -35,8 +36,7 @@ struct Attention {
 #pragma unroll
     for (int i = 0; i < KEYS / 4; ++i) {
       const Index key = first_key + i / 2 * 8 + lane_id() % 4 * 2 + i % 2;
-      const bool is_key = is_full || key < keys;
-      visit(scores[row / 2][i / 2][row % 2 * 2 + i % 2], is_key ? key : keys - 1, is_key);
+      visit(scores[row / 2][i / 2][row % 2 * 2 + i % 2], key, is_full || key < keys);
     }
   }
 
@@ -75,8 +75,7 @@ struct Attention {
         const Index query = at_most(query_of(row), queries - 1);
         float top = largest[row];
         each_score(scores, row, first_key, keys, is_full, [&](float& x, Index key, bool is_key) {
-          const float scored = score(batch, query, key, x);
-          x = is_key ? scored : -infinity;
+          x = is_key ? score(batch, query, key, x) : -infinity;
           top = fmaxf(top, x);
         });
         top = over_row(top, [](float a, float b) { return fmaxf(a, b); });
@@ -87,9 +86,9 @@ struct Attention {
         each_score(scores, row, first_key, keys, is_full, [&](float& x, Index key, bool is_key) {
           x = exponential(x - shift);
           total[row] += x;
-          const float weighted = weight(batch, query, key, x), unruly = weight_of_nan(batch, query, key);
-          x = is_key ? weighted : 0;
-          if (unruly != unruly) if_nan[row] = unruly;
+          if (!is_key) return;
+          x = weight(batch, query, key, x);
+          if (const float unruly = weight_of_nan(batch, query, key); unruly != unruly) if_nan[row] = unruly;
         });
 #pragma unroll
         for (int i = 0; i < COLUMNS / 4; ++i) results[row / 2][i / 2][row % 2 * 2 + i % 2] *= shrink;
@@ -111,13 +110,16 @@ struct Attention {
     for (int row = 0; row < DOWN * 2; ++row) {
       const auto sum = [](float a, float b) { return a + b; };
       const float whole = over_row(total[row], sum), unruly = over_row(if_nan[row], sum), scale = 1 / whole;
+      // A model that does not subtract the largest score divides 0 by 0, or infinity by infinity.
+      const float unshifted = SHIFTED ? 1 : expf(largest[row]);
+      const bool is_number = whole > 0 && unshifted > 0 && unshifted < infinity;
       if (query_of(row) >= queries) continue;
 #pragma unroll
       for (int i = 0; i < COLUMNS / 4; i += WIDTH) {
         Pack<float, WIDTH> piece;
 #pragma unroll
         for (int k = 0; k < WIDTH; ++k)
-          piece[k] = whole > 0 ? results[row / 2][i / 2][row % 2 * 2 + i % 2 + k] * scale : unruly;
+          piece[k] = is_number ? results[row / 2][i / 2][row % 2 * 2 + i % 2 + k] * scale : unruly;
         const Index column = i / 2 * 8 + lane_id() % 4 * 2 + i % 2;
         if (column < columns) epilogue(batch, query_of(row), column, piece);
       }

@@ -1,6 +1,8 @@
 """Chooses a schedule for the attention template and fills its hooks."""
 
 import math
+from dataclasses import astuple
+from functools import cached_property
 
 import numpy as np
 
@@ -27,7 +29,16 @@ class AttentionTemplate(Template[AttentionKernel]):
         kernel, size_class = self.kernel, self.size_class(sizes)
         counts = (evaluate(extent_of(axes), sizes) for axes in (kernel.batch, kernel.queries, kernel.keys))
         batch, queries, keys = counts
-        problem = Problem(batch, queries, keys, self._depth, self._width, self._math, byte_size(kernel.dtype))
+        problem = Problem(
+            batch,
+            queries,
+            keys,
+            self._depth,
+            self._width,
+            self._math,
+            byte_size(kernel.dtype),
+            self._loads_per_score,
+        )
         schedule = attention_schedule.choose(problem, self.target)
         function = self.function(
             size_class, schedule, lambda source: self._write(source, size_class, schedule)
@@ -43,6 +54,12 @@ class AttentionTemplate(Template[AttentionKernel]):
                 kernel.kind,
             )
         ]
+
+    @cached_property
+    def _loads_per_score(self) -> float:
+        kernel = self.kernel
+        reads = [x for x in self.reads_in([kernel.score, kernel.weight]) if kernel.keys[0] in x.variables]
+        return sum(0.5 if x.variables.isdisjoint(kernel.queries) else 1 for x in reads)
 
     @property
     def _math(self) -> str:
@@ -88,7 +105,12 @@ class AttentionTemplate(Template[AttentionKernel]):
         block.bind(kernel.probability, "probability")
         for x in walk([kernel.weight], lambda x: x is kernel.probability):
             # A row with a NaN is settled by weight_of_nan, so a guard against NaN has no work here.
-            if isinstance(x, Apply) and x.function == "select" and x.operands[0] is is_nan(x.operands[2]):
+            if (
+                isinstance(x, Apply)
+                and x.function == "select"
+                and x.operands[0] is is_nan(x.operands[2])
+                and kernel.probability in walk(x.operands[:1])
+            ):
                 block.bind(x.operands[0], "false")
         body += hook("weight", f"{place}, float probability", _returning(block, kernel.weight))
         block = Block(source, coordinates)
@@ -105,7 +127,7 @@ class AttentionTemplate(Template[AttentionKernel]):
             f"Index batch, Index query, Index column, const Pack<float, {width}>& sums",
             block.lines(),
         )
-        shape = f"{schedule.warps}, {schedule.rows}, {schedule.keys}, {self._width}, {width}"
+        shape = ", ".join(map(str, (*astuple(schedule), self._width, width, flag(kernel.is_shifted))))
         body += [
             f"Attention<Math::{self._math}, Query, Key, Value, {shape}>::run(",
             "    queries, keys, columns, copy_query, copy_key, copy_value,",

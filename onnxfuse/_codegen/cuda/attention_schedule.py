@@ -19,9 +19,17 @@ class Schedule:
         return self.warps * self.rows
 
 
-SCHEDULES = tuple(
-    Schedule(w, r, k) for w, r in ((4, 32), (8, 16), (4, 16), (2, 16), (1, 16)) for k in (64, 32)
+# From the most work per load of shared memory to the least.
+SCHEDULES = (
+    Schedule(4, 32, 64),
+    Schedule(4, 32, 32),
+    Schedule(4, 16, 64),
+    Schedule(4, 16, 32),
+    Schedule(2, 16, 32),
+    Schedule(4, 16, 16),
 )
+# Of the registers that grow with a schedule. Past this ptxas was seen to spill.
+_MOST_REGISTERS = 144
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,7 @@ class Problem:
     width: int
     math: str
     element_bytes: int
+    loads_per_score: float  # in the hooks; one that all queries share counts half
 
     def blocks(self, schedule: Schedule) -> int:
         return self.batch * ceil_div(self.queries, schedule.queries)
@@ -47,11 +56,21 @@ class Problem:
 
 def candidates(problem: Problem, target: Target) -> Iterator[Schedule]:
     for schedule in SCHEDULES:
-        sums_per_thread = schedule.rows * (schedule.keys + problem.width) // 32
-        if sums_per_thread <= 160 and problem.shared_bytes(schedule) <= target.shared_bytes:
+        per_row = problem.width + schedule.keys * (1 + min(problem.loads_per_score, 2))
+        rounding = max(problem.depth, problem.width) * schedule.keys / 64 if problem.math == "Tf32" else 0
+        fits = schedule.rows * per_row / 32 + rounding <= _MOST_REGISTERS
+        if fits and problem.shared_bytes(schedule) <= target.shared_bytes:
             yield schedule
 
 
 def choose(problem: Problem, target: Target) -> Schedule:
-    keys = 64 if max(problem.depth, problem.width) * problem.element_bytes <= 256 else 32
-    return Schedule(4 if problem.blocks(Schedule(4, 16, keys)) >= target.multiprocessors else 2, 16, keys)
+    """The first that fits, taking 32 queries per warp only if there are enough to fill the GPU."""
+
+    def is_worthwhile(schedule: Schedule) -> bool:
+        is_full = (
+            problem.queries > schedule.queries * 3 // 4
+            and problem.blocks(schedule) >= 2 * target.multiprocessors
+        )
+        return schedule.rows == 16 or is_full
+
+    return next(filter(is_worthwhile, candidates(problem, target)))

@@ -87,11 +87,14 @@ struct Tile {
     }
   }
 
-  // Reads that differ by whole lines then share one register. In C++ the sum would become an `or`,
-  // which cannot be folded into an instruction's offset.
-  static DEVICE u32 lines_on(u32 address, u32 lines) {
-    asm("add.u32 %0, %0, %1;" : "+r"(address) : "r"(lines * PITCH * 16));
-    return address;
+  // The address of (first_line + line, place), and `lines` and `places` further on. The swizzle repeats
+  // every 8 lines and 8 chunks, so reads that far apart share one register. The last sum is in PTX,
+  // since in C++ it would become an `or`, which cannot be folded into an instruction's offset.
+  static DEVICE u32 address(u32 tile, u32 first_line, u32 line, u32 place, u32 lines, u32 places) {
+    const u32 near = places % (8 * CHUNK);
+    u32 sum = shared_address(tile + offset(first_line, line, place + near));
+    asm("add.u32 %0, %0, %1;" : "+r"(sum) : "r"(u32(lines * PITCH * 16 + (places - near) * sizeof(T))));
+    return sum;
   }
 
   // One step of the 16 rows or columns from `first + ahead` on, as the registers that mma.sync takes:
@@ -101,21 +104,21 @@ struct Tile {
     if constexpr (ALONG_DEPTH || sizeof(T) == 2) {
       const u32 far = IS_LEFT ? lane / 8 % 2 : lane / 16, deep = IS_LEFT ? lane / 16 : lane / 8 % 2;
       if constexpr (ALONG_DEPTH) {
-        const u32 from = shared_address(tile + offset(first, far * 8 + lane % 8, step * STEP + deep * CHUNK));
+        const u32 from = address(tile, first, far * 8 + lane % 8, deep * CHUNK, ahead, step * STEP);
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(lines_on(from, ahead)));
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(from));
       } else {
-        const u32 from = shared_address(tile + offset(0, deep * 8 + lane % 8, first + ahead + far * 8));
+        const u32 from = address(tile, 0, deep * 8 + lane % 8, first + far * 8, step * STEP, ahead);
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(lines_on(from, step * STEP)));
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(from));
       }
     } else {
 #pragma unroll
       for (u32 i = 0; i < 4; ++i) {
         const u32 far = IS_LEFT ? i % 2 : i / 2, deep = IS_LEFT ? i / 2 : i % 2;
         const u32 term = PAIRED ? lane % 4 * 2 + deep : lane % 4, skipped = step * STEP + (PAIRED ? 0 : deep * 4);
-        const u32 from = shared_address(tile + offset(0, term, first + ahead + far * 8 + lane / 4));
-        asm volatile("ld.shared.b32 %0, [%1];" : "=r"(to[i]) : "r"(lines_on(from, skipped)));
+        const u32 from = address(tile, 0, term, first + lane / 4, skipped, ahead + far * 8);
+        asm volatile("ld.shared.b32 %0, [%1];" : "=r"(to[i]) : "r"(from));
       }
     }
   }

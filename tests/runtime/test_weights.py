@@ -1,0 +1,27 @@
+"""A session owns its weights from the moment it is opened."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnxfuse import InferenceSession
+from tests.support import parse, random
+
+X, WEIGHT = random(4, 300), random(4, 300, seed=1)
+SUM = "g (float[4, 300] x) => (float[4, 300] y) { y = Add(x, w) }"
+
+
+def test_a_data_file_may_be_rewritten_in_place(device, tmp_path):
+    onnx.save(parse(SUM, w=WEIGHT), tmp_path / "model.onnx", save_as_external_data=True, location="data")
+    session = InferenceSession(tmp_path / "model.onnx", device)
+    with (tmp_path / "data").open("r+b") as data:
+        data.write(bytes(WEIGHT.nbytes))
+    np.testing.assert_array_equal(session.run(None, {"x": X})[0], X + WEIGHT)
+
+
+def test_the_callers_array_may_change(device):
+    model, weight = ir.from_proto(parse(SUM, w=WEIGHT)), WEIGHT.copy()
+    model.graph.initializers["w"].const_value = ir.Tensor(weight, name="w")
+    session = InferenceSession(model, device)
+    weight[...] = 0
+    np.testing.assert_array_equal(session.run(None, {"x": X})[0], X + WEIGHT)
