@@ -77,6 +77,24 @@ def test_no_kernel_spills_at_sizes_that_fill_a_gpu(arithmetic, head, arch):
     assert {name: count for name, count in found.items() if count} == {}
 
 
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("head", [64, 128])
+@pytest.mark.parametrize("arithmetic", ["tf32", "fp16"])
+@pytest.mark.parametrize("bias", ["B, 1, 1, S", "B, 1, S, S"])
+def test_attention_with_a_mask_does_not_spill(bias, arithmetic, head, arch):
+    element, _, precision = ARITHMETICS[arithmetic]
+    heads = f"{element}[B, 12, S, {head}]"
+    model = parse(f"""
+        g ({heads} q, {heads} k, {heads} v, {element}[{bias}] bias) => ({heads} y) {{
+            turned = Transpose<perm = [0, 1, 3, 2]>(k)
+            product = MatMul(q, turned)
+            scores = Add(product, bias)
+            p = Softmax(scores)
+            y = MatMul(p, v)
+        }}""")
+    assert list(spills(model, arch, precision, {"q": (32, 12, 512, head)}).values()) == [0]
+
+
 def test_no_text_from_the_model_reaches_the_source():
     plain, hostile = every_template(), every_template()
     text, graph = '*/ "\n#error from the model: ', hostile.graph

@@ -200,7 +200,9 @@ class _Writer:
             body += ["", *self._pass(source, number)]
             if number == last_folding:
                 body += self._row_stores(source)
-        return source.finish(self.kind, ["reduce"], str(schedule.team * schedule.rows), body)
+        # Unless told how many blocks must fit, ptxas spills to fit more.
+        bounds = f"{schedule.team * schedule.rows}, {1 if schedule.items else 2}"
+        return source.finish(self.kind, ["reduce"], bounds, body)
 
     def _name(self, fold: Fold, prefix: str = "fold") -> str:
         return f"{prefix}{self.kernel.folds.index(fold)}"
