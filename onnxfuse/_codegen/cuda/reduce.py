@@ -89,7 +89,8 @@ class ReduceTemplate(Template[ReduceKernel]):
         vectors = columns // width
         if not isinstance(extent_of(self.kernel.columns), int):
             vectors = max(power_of_two_above(vectors), 32)
-        registers = sum(ceil_div(byte_size(scalar.dtype), 4) for scalar in self._held)
+        # A double counts four times over: twice for its width, and again for what its math needs.
+        registers = sum(ceil_div(byte_size(scalar.dtype), 4) ** 2 for scalar in self._held)
         most_items = max(min(_MOST_HELD_ELEMENTS, _MOST_HELD_REGISTERS // max(registers, 1)) // width, 1)
         if across:
             block_rows = (
