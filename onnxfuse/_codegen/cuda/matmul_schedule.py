@@ -37,16 +37,14 @@ class Tiling:
 
 
 TILINGS = (
-    Tiling(128, 256, 2, 4, 3),
     Tiling(128, 128, 2, 2, 3),
     Tiling(128, 128, 2, 4, 3),
     Tiling(128, 64, 2, 2, 3),
     Tiling(64, 128, 2, 2, 3),
     Tiling(64, 64, 2, 2, 3),
-    Tiling(64, 64, 2, 2, 4),
-    Tiling(64, 64, 2, 4, 6),
+    Tiling(64, 64, 2, 2, 6),
     Tiling(32, 64, 2, 2, 6),
-    Tiling(32, 32, 2, 2, 6),
+    Tiling(32, 32, 2, 2, 8),
     Tiling(16, 64, 1, 4, 6),
     Tiling(16, 32, 1, 2, 8),
 )
