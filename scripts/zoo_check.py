@@ -20,10 +20,10 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
 import onnx
-from onnxfuse._runtime.devices import cuda_available
 
 import onnxfuse
 from onnxfuse._graph.onnx_runtime import open_session
+from onnxfuse._runtime.devices import cuda_available
 from onnxfuse._verify.comparison import compare
 from onnxfuse._verify.golden_data import read_values
 from onnxfuse._verify.reference import input_signature, signature
