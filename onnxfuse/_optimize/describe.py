@@ -57,9 +57,10 @@ def describe_fused(model: ir.Model, name: str, arch: str, precision: str) -> Des
         tensor = assumed.trace.find(value)
         if tensor is None:
             return None
-        is_known = isinstance(tensor, Known) and tensor.dtype.is_integer()
-        elements = list(map(sample, tensor.values)).copy if isinstance(tensor, Known) and is_known else None
-        return Fact(tensor.dtype, tuple(map(sample, tensor.shape)), elements)
+        shape = tuple(map(sample, tensor.shape))
+        if isinstance(tensor, Known) and tensor.dtype.is_integer():
+            return Fact(tensor.dtype, shape, lambda: list(map(sample, tensor.values)))
+        return Fact(tensor.dtype, shape)
 
     rows = {
         fused_op: schema.FusedOp(

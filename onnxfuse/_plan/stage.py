@@ -1,7 +1,7 @@
 """One stretch of a model between islands: its kernels, valid for every size that its guards allow."""
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxfuse._codegen.cuda.generate import cuda_generator
 from onnxfuse._codegen.cuda.target import Target
-from onnxfuse._codegen.launch import Generator, KernelCall, Sizes, Workspace
+from onnxfuse._codegen.launch import Argument, Generator, KernelCall, Sizes, Workspace
 from onnxfuse._fusion.dataflow import Dataflow
 from onnxfuse._fusion.file_format import FusedOp
 from onnxfuse._fusion.planner import plan_regions
@@ -116,47 +116,25 @@ class Stage:
         return [step.generator.calls(sizes) for step in self.steps]
 
     def plan(self, sizes: Sizes) -> LaunchPlan:
-        weights = self._layout.weights
-        calls = [
-            (step, call) for step, calls in zip(self.steps, self.calls(sizes), strict=True) for call in calls
-        ]
-        uses = [
-            [
-                x
-                for x in map(self._owner, call.arguments)
-                if isinstance(x, Tensor | Workspace) and x not in weights
-            ]
-            for _, call in calls
-        ]
-        kept = [
-            x
-            for x in map(self._owner, self._results.values())
-            if not isinstance(x, Known) and x not in weights
-        ]
-        used = {*itertools.chain(*uses), *kept}
-        inputs = {value: tensor for value, tensor in self.signature.tensors.items() if tensor in used}
-        nbytes = {
-            x: x.nbytes
-            if isinstance(x, Workspace)
-            else evaluate(x.size, sizes) * byte_size(self._layout.storage[x].dtype)
-            for x in used
-        }
+        steps = zip(self.steps, self.calls(sizes), strict=True)
+        calls = [(step.kernel, call) for step, calls in steps for call in calls]
+        uses = [self._in_arena(call.arguments) for _, call in calls]
+        kept = self._in_arena(self._results.values())
+        nbytes: dict[Hashable, int] = {x: self._nbytes(x, sizes) for x in itertools.chain(*uses, kept)}
+        inputs = {value: tensor for value, tensor in self.signature.tensors.items() if tensor in nbytes}
         slots, arena_bytes = lay_out_arena(nbytes, uses, list(inputs.values()), kept)
 
-        def place(tensor: Hashable) -> Slot | Weight:
-            owner = self._owner(tensor)
-            return slots[owner] if owner in slots else weights[owner]
+        def place(buffer: Tensor | Workspace) -> Slot | Weight:
+            owner = self._owner(buffer)
+            return slots[owner] if owner in slots else self._layout.weights[owner]
 
         launches = []
         claimed: set[Hashable] = set(inputs.values())
-        for (step, call), buffers in zip(calls, uses, strict=True):
+        for (kernel, call), buffers in zip(calls, uses, strict=True):
             arguments = tuple(place(x) if isinstance(x, Tensor | Workspace) else x for x in call.arguments)
-            writes = frozenset(
-                slots[x] for x in buffers if isinstance(x, Workspace) or x in step.kernel.outputs
-            )
-            launches.append(
-                Launch(call, arguments, writes, tuple(slots[x] for x in buffers if x not in claimed))
-            )
+            writes = frozenset(slots[x] for x in buffers if isinstance(x, Workspace) or x in kernel.outputs)
+            claims = tuple(slots[x] for x in buffers if x not in claimed)
+            launches.append(Launch(call, arguments, writes, claims))
             claimed.update(buffers)
         outputs: dict[ir.Value, Result | np.ndarray] = {}
         for value, tensor in self._results.items():
@@ -166,9 +144,16 @@ class Stage:
                 outputs[value] = np.array(elements, tensor.dtype.numpy()).reshape(shape)
             else:
                 outputs[value] = Result(place(tensor), tensor.dtype, shape)
-        return LaunchPlan(
-            launches, arena_bytes, {value: slots[tensor] for value, tensor in inputs.items()}, outputs
-        )
+        return LaunchPlan(launches, arena_bytes, {value: slots[x] for value, x in inputs.items()}, outputs)
+
+    def _in_arena(self, arguments: Iterable[Argument]) -> list[Tensor | Workspace]:
+        buffers = (self._owner(x) for x in arguments if isinstance(x, Tensor | Workspace))
+        return [x for x in buffers if not isinstance(x, Known) and x not in self._layout.weights]
+
+    def _nbytes(self, buffer: Tensor | Workspace, sizes: Sizes) -> int:
+        if isinstance(buffer, Workspace):
+            return buffer.nbytes
+        return evaluate(buffer.size, sizes) * byte_size(self._layout.storage[buffer].dtype)
 
     def _owner(self, argument: Any) -> Any:
         while argument in self._aliases:

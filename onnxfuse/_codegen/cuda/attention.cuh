@@ -40,9 +40,11 @@ struct Attention {
     }
   }
 
-  template <class CopyQuery, class CopyKey, class CopyValue, class Score, class Weight, class WeightOfNan, class Epilogue>
+  template <class CopyQuery, class CopyKey, class CopyValue, class Score, class Weight, class WeightOfNan,
+            class Epilogue>
   static DEVICE void run(Index queries, Index keys, Index columns, CopyQuery copy_query, CopyKey copy_key,
-                         CopyValue copy_value, Score score, Weight weight, WeightOfNan weight_of_nan, Epilogue epilogue) {
+                         CopyValue copy_value, Score score, Weight weight, WeightOfNan weight_of_nan,
+                         Epilogue epilogue) {
     const float infinity = __int_as_float(0x7f800000);
     const Index tiles = ceil_quotient(queries, WARPS * ROWS), batch = quotient(blockIdx.x, tiles);
     const Index first_query = (blockIdx.x - batch * tiles) * WARPS * ROWS, warp_row = threadIdx.x / 32 * ROWS;

@@ -119,13 +119,10 @@ class AttentionTemplate(Template[AttentionKernel]):
 
         width = self.dividing_width(size_class, extent_of(kernel.width), 2)
         block = Block(source, coordinates, names["column"], width)
-        block.bind(kernel.result, f"sums[{block.lane}]")
-        for store in kernel.stores:
-            block.store(store)
         body += hook(
             "epilogue",
             f"Index batch, Index query, Index column, const Pack<float, {width}>& sums",
-            block.lines(),
+            self.epilogue(block, kernel.result, "sums"),
         )
         shape = ", ".join(map(str, (*astuple(schedule), self._width, width, flag(kernel.is_shifted))))
         body += [

@@ -61,7 +61,8 @@ struct Matmul {
     const Index tile = blockIdx.x - batch * tiles_down * tiles_across;
     const Index band = quotient(tile, 8 * tiles_across), in_band = tile - band * 8 * tiles_across;
     const Index band_height = at_most(tiles_down - band * 8, 8);
-    const Index row = (band * 8 + modulo(in_band, band_height)) * ROWS, column = quotient(in_band, band_height) * COLUMNS;
+    const Index row = (band * 8 + modulo(in_band, band_height)) * ROWS;
+    const Index column = quotient(in_band, band_height) * COLUMNS;
 
     const Index share = ceil_quotient(slabs, gridDim.y), first = blockIdx.y * share;
     const Loader<Left, THREADS, LocateLeft, CopyLeft> left(batch, row, rows, locate_left, copy_left);
@@ -125,7 +126,8 @@ struct Matmul {
     constexpr int PIECES = Warp::DOWN * Warp::ACROSS;
     auto* pieces = reinterpret_cast<Pack<Sum, 4>*>(partials) + blockIdx.x * gridDim.y * PIECES * THREADS + threadIdx.x;
 #pragma unroll
-    for (int i = 0; i < PIECES; ++i) pieces[(blockIdx.y * PIECES + i) * THREADS] = sums[i / Warp::ACROSS][i % Warp::ACROSS];
+    for (int i = 0; i < PIECES; ++i)
+      pieces[(blockIdx.y * PIECES + i) * THREADS] = sums[i / Warp::ACROSS][i % Warp::ACROSS];
     if (!arrives_last(counters + blockIdx.x, gridDim.y)) return false;
 #pragma unroll
     for (int i = 0; i < PIECES; ++i) sums[i / Warp::ACROSS][i % Warp::ACROSS] = {};

@@ -117,11 +117,7 @@ class MatmulTemplate(Template[ProductKernel]):
 
     def _accesses(self, size_class: SizeClass) -> _Accesses:
         kernel = self.kernel
-        first = kernel.stores[0]
-        downward = False
-        if kernel.rows:
-            probe = self.probe(size_class, {}, kernel.rows[-1], 2)
-            downward = probe.lanes.step(probe.offset(first.tensor, first.index)) == 1
+        downward = bool(kernel.rows) and self.runs_along(size_class, kernel.stores[0], kernel.rows[-1])
         extent = extent_of(kernel.rows if downward else kernel.columns)
         return _Accesses(
             self._operand_access(size_class, kernel.left, "row", kernel.rows),
@@ -143,8 +139,7 @@ class MatmulTemplate(Template[ProductKernel]):
                     return _Access(along_depth, width)
             width //= 2
         # Element by element: along the depth only if that is where the neighbours are.
-        probe = self.probe(size_class, {}, self.kernel.depth[-1], 2)
-        return _Access(not axes or probe.lanes.step(probe.offset(operand.tensor, operand.index)) == 1, 1)
+        return _Access(not axes or self.runs_along(size_class, operand, self.kernel.depth[-1]), 1)
 
     def _write(self, source: Source, tiling: Tiling, accesses: _Accesses, math: str) -> Function:
         kernel, names = self.kernel, self._variables()
@@ -183,13 +178,10 @@ class MatmulTemplate(Template[ProductKernel]):
         together = max(min(1024 // (width * self._epilogue_instructions), 32 // width, 8), 1)
         together = 1 << together.bit_length() - 1
         block = Block(source, self._coordinates(), names["row" if accesses.downward else "column"], width)
-        block.bind(kernel.result, f"sums[{block.lane}]")
-        for store in kernel.stores:
-            block.store(store)
         body += hook(
             "epilogue",
             f"Index batch, Index row, Index column, const Pack<{total}, {width}>& sums",
-            block.lines(),
+            self.epilogue(block, kernel.result, "sums"),
         )
         shape = ", ".join(map(str, astuple(tiling)))
         finish = f"{width}, {flag(accesses.downward)}, {together}"

@@ -1,14 +1,12 @@
 """The pointwise and window templates: a thread computes one vector of neighbouring results."""
 
-from collections.abc import Sequence
-
 from onnxfuse._codegen.cuda.block import Block, Coordinates, declare_sizes, spread
 from onnxfuse._codegen.cuda.source import Function, SizeClass, Source, braced
 from onnxfuse._codegen.cuda.spelling import TYPES, application, literal
 from onnxfuse._codegen.cuda.template import Template, ceil_div
 from onnxfuse._codegen.launch import KernelCall, Sizes
 from onnxfuse._lowering.kernels import Fold, MapKernel, extent_of
-from onnxfuse._ops.scalar import Apply, Read
+from onnxfuse._ops.scalar import Apply
 from onnxfuse._ops.tensor import identity_of
 from onnxfuse._symbolic.expression import Variable, evaluate
 from onnxfuse._symbolic.indexing import unflatten
@@ -45,49 +43,42 @@ class MapTemplate(Template[MapKernel]):
             *declare_sizes(source, {"points": points}),
             f"Index point = (Index(blockIdx.x) * {_THREADS} + threadIdx.x) * {width};",
         ]
-        body += braced(f"if (point + {width} <= points)", self._vector(source, width))
+        body += braced(f"if (point + {width} <= points)", self._vector(source, size_class, width))
         if self.dividing_width(size_class, points, width) < width:
-            tail = ["#pragma unroll 1", *braced("for (; point < points; ++point)", self._vector(source, 1))]
+            tail = [
+                "#pragma unroll 1",
+                *braced("for (; point < points; ++point)", self._vector(source, size_class, 1)),
+            ]
             body[-1:] = braced("} else", tail)
         return source.finish(self.kernel.kind, [], str(_THREADS), body)
 
-    def _vector(self, source: Source, width: int) -> list[str]:
+    def _vector(self, source: Source, size_class: SizeClass, width: int) -> list[str]:
         kernel = self.kernel
         point = Variable("point", extent_of(kernel.axes))
-        coordinates = self._coordinates(source, point, width)
-        window = self._window(source, kernel.fold, coordinates, point, width) if kernel.fold else []
-        block = Block(source, coordinates, point, width)
         if kernel.fold:
-            block.bind(kernel.fold.result, f"window[{block.lane}]")
+            coordinates = spread(point.expr, kernel.axes)
+            window = self._window(source, kernel.fold, coordinates, point, width)
+            return window + self.epilogue(
+                Block(source, coordinates, point, width), kernel.fold.result, "window"
+            )
+        block = Block(source, self._coordinates(size_class, point, width), point, width)
         for store in kernel.stores:
             block.store(store)
-        return window + block.lines()
+        return block.lines()
 
-    def _coordinates(self, source: Source, point: Variable, width: int) -> Coordinates:
+    def _coordinates(self, size_class: SizeClass, point: Variable, width: int) -> Coordinates:
         """Row by row or, if a full-size input runs along another axis, in patches that suit both."""
         axes = self.kernel.axes
-
-        def runs_along(read: Read, axis: Variable) -> bool:
-            block = Block(source, {}, axis, 2)
-            return block.lanes.step(block.offset(read.tensor, read.index)) == 1
-
-        def part_of(axis: Variable, choices: Sequence[int]) -> int:
-            return next((n for n in choices if Block(source, {}, axis, n).lanes.is_multiple(axis.extent)), 0)
-
-        full = [x for x in self.kernel.reads if x.variables >= set(axes) and not self.kernel.fold]
-        for other in (axis for axis in axes[:-1] if any(runs_along(x, axis) for x in full)):
-            tall, wide = part_of(other, (8, 4)), part_of(axes[-1], (4 * width, 2 * width))
-            if tall and wide and isinstance(extent_of([other, axes[-1]]), int):
+        full = [x for x in self.kernel.reads if x.variables.issuperset(axes)]
+        for other in (axis for axis in axes[:-1] if any(self.runs_along(size_class, x, axis) for x in full)):
+            tall = self.dividing_width(size_class, other.extent, 8)
+            wide = self.dividing_width(size_class, axes[-1].extent, 4 * width)
+            if tall >= 4 and wide > width and isinstance(extent_of([other, axes[-1]]), int):
                 rest = [axis for axis in axes[:-1] if axis != other]
-                patches = [axes[-1].extent // wide, other.extent // tall]
-                *outer, across, down, line, place = unflatten(
-                    point.expr, [*(x.extent for x in rest), *patches, tall, wide]
-                )
-                return {
-                    **dict(zip(rest, outer, strict=True)),
-                    other: down * tall + line,
-                    axes[-1]: across * wide + place,
-                }
+                shape = [*(x.extent for x in rest), axes[-1].extent // wide, other.extent // tall, tall, wide]
+                *outer, across, down, line, place = unflatten(point.expr, shape)
+                patch = [*outer, down * tall + line, across * wide + place]
+                return dict(zip([*rest, other, axes[-1]], patch, strict=True))
         return spread(point.expr, axes)
 
     def _window(

@@ -7,7 +7,7 @@ from onnxfuse._codegen.cuda.block import Block, Coordinates
 from onnxfuse._codegen.cuda.source import Function, SizeClass, Source
 from onnxfuse._codegen.cuda.target import Target
 from onnxfuse._codegen.launch import KernelCall, Sizes, Storage
-from onnxfuse._lowering.kernels import Kernel, extent_of
+from onnxfuse._lowering.kernels import Kernel, Store, extent_of
 from onnxfuse._ops.dtypes import byte_size
 from onnxfuse._ops.scalar import Read, Scalar, walk
 from onnxfuse._ops.tensor import Tensor
@@ -64,6 +64,18 @@ class Template(Generic[_Kernel]):
     def probe(self, size_class: SizeClass, coordinates: Coordinates, along: Variable, width: int) -> Block:
         """A block for asking how accesses would line up; nothing is written from it."""
         return Block(Source(self.storage, size_class), coordinates, along, width)
+
+    def runs_along(self, size_class: SizeClass, access: Read | Store, axis: Variable) -> bool:
+        """Whether a step along `axis` is a step to the next element in memory."""
+        probe = self.probe(size_class, {}, axis, 2)
+        return probe.lanes.step(probe.offset(access.tensor, access.index)) == 1
+
+    def epilogue(self, block: Block, result: Read, sums: str) -> list[str]:
+        """The kernel's stores, with the anchor's `result` in the array called `sums`."""
+        block.bind(result, f"{sums}[{block.lane}]")
+        for store in self.kernel.stores:
+            block.store(store)
+        return block.lines()
 
     def reads_in(self, scalars: Iterable[Scalar]) -> list[Read]:
         supplied = set(self.kernel.supplied)

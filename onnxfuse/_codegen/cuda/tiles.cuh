@@ -175,7 +175,8 @@ template <Math MATH, class Left, class Right, int ROWS, int COLUMNS> struct Warp
       for (int i = 0; i < DOWN; ++i) {
         Left::round_fragment(left[i]);
 #pragma unroll
-        for (int j = 0; j < ACROSS; ++j) mma<T>(sums[i][j], left[i], right[j / 2][j % 2 * 2], right[j / 2][j % 2 * 2 + 1]);
+        for (int j = 0; j < ACROSS; ++j)
+          mma<T>(sums[i][j], left[i], right[j / 2][j % 2 * 2], right[j / 2][j % 2 * 2 + 1]);
       }
     }
   };
