@@ -20,7 +20,7 @@ def lower_attention(region: Region, first: Contraction, second: Contraction) -> 
     _require(first.name == second.name == "gemm", "a kernel holds one convolution")
     index, key_index = loop_index("i", second.shape), loop_index("key", second.depth)
     weight, value = second.left(region.at, index, key_index), second.right(region.at, index, key_index)
-    _require(len(axes_of(key_index)) == 1, "there is only one key")
+    _require(len(axes_of(key_index)) == 1, "the keys are not one axis longer than 1")
     (key_axis,) = axes_of(key_index)
     probability, score, is_shifted = _find_softmax(region, weight, key_axis)
     _require(

@@ -14,7 +14,8 @@ from onnxfuse._ops.compose import (
 )
 from onnxfuse._ops.dtypes import FLOATS
 from onnxfuse._ops.table import Call, Kind, op
-from onnxfuse._ops.tensor import Contraction, Tensor
+from onnxfuse._ops.tensor import Contraction, Tensor, Term
+from onnxfuse._symbolic.expression import Dim
 
 
 def _matrix_product(call: Call, a: Tensor, b: Tensor) -> Tensor:
@@ -64,3 +65,50 @@ def gemm(call: Call) -> Tensor:
         return result
     add = operator.add if beta == 1 else lambda x, c: x + c * beta
     return elementwise(call, add, result, bias, shape=result.shape)
+
+
+def _einsum_labels(call: Call) -> tuple[list[list[str]], list[str]]:
+    """The axis labels of each operand and of the result. An ellipsis numbers its axes from the end."""
+    left, arrow, right = call.attribute("equation").replace(" ", "").partition("->")
+    terms = left.split(",")
+    call.require(len(terms) == len(call.inputs) == 2, "it is not a product of two tensors")
+
+    def spelled_out(term: str, count: int) -> list[str]:
+        before, dots, after = term.partition("...")
+        call.require(all(letter.isalpha() for letter in before + after), "its equation is malformed")
+        return [*before, *(str(place) for place in range(-count, 0) if dots), *after]
+
+    hidden = [x.rank - len(term.replace("...", "")) for term, x in zip(terms, call.inputs, strict=True)]
+    operands = list(map(spelled_out, terms, hidden))
+    call.require(
+        [len(x) for x in operands] == [x.rank for x in call.inputs], "its equation does not fit its inputs"
+    )
+    call.require(len(set(hidden) - {0}) <= 1, "its ellipses differ in length")
+    if not arrow:
+        right = "..." + "".join(
+            sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1)
+        )
+    return operands, spelled_out(right, max(hidden))
+
+
+@op("Einsum", Kind.ANCHOR)
+def einsum(call: Call) -> Tensor:
+    operands, result = _einsum_labels(call)
+    call.require(all(len(set(x)) == len(x) for x in (*operands, result)), "it takes a diagonal")
+    sizes: dict[str, Dim] = {}
+    for labels, x in zip(operands, call.inputs, strict=True):
+        for label, size in zip(labels, x.shape, strict=True):
+            call.require_equal([sizes.setdefault(label, size)], [size])
+    summed = [label for label in sizes if label not in result]
+    is_product = all(label in labels for label in summed for labels in operands) and set(result) <= set(sizes)
+    call.require(is_product and bool(summed) and call[0].dtype == call[1].dtype, "it is not a matrix product")
+    shape, depth = (tuple(sizes[label] for label in labels) for labels in (result, summed))
+    if 0 in depth:
+        return filled(scalar.constant(0, call[0].dtype), call[0].dtype, shape)
+
+    def term(x: Tensor, labels: list[str]) -> Term:
+        places = [(result + summed).index(label) for label in labels]
+        return lambda at, index, k: at(x, tuple((index + k)[place] for place in places))
+
+    left, right = map(term, call.inputs, operands)
+    return Contraction(call[0].dtype, shape, depth, left, right, "gemm", operands=tuple(call.inputs))

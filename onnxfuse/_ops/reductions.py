@@ -7,11 +7,11 @@ from functools import partial
 
 from onnx_ir import DataType
 
-from onnxfuse._ops.compose import along_axis, elementwise, mean, reduce, reshape
+from onnxfuse._ops.compose import along_axis, elementwise, mean, reduce, replaced, reshape
 from onnxfuse._ops.dtypes import FLOATS
-from onnxfuse._ops.scalar import Scalar, apply, cast, equal, select
+from onnxfuse._ops.scalar import Scalar, apply, cast, equal, is_nan, position, select
 from onnxfuse._ops.table import Call, Kind, op
-from onnxfuse._ops.tensor import Combine, Tensor
+from onnxfuse._ops.tensor import Combine, Map, Tensor, identity_of
 from onnxfuse._symbolic.expression import product
 
 Reducer = Callable[[Call, Tensor, Sequence[int]], Tensor]
@@ -166,3 +166,20 @@ def lp_normalization(call: Call) -> Tensor:
     reducer = combining("add", abs) if order == 1 else combining("add", square, sqrt)
     norm = reducer(call, call[0], _trailing_axes(call, -1)[:1])
     return elementwise(call, lambda x, length: select(equal(length, 0), 0, x / length), call[0], norm)
+
+
+@op("ArgMax ArgMin", Kind.REDUCTION)
+def place_of_extreme(call: Call) -> Tensor:
+    x, takes_last = call[0], call.attribute("select_last_index", 0)
+    axis = call.axis(call.attribute("axis", 0), x.rank)
+    call.require(x.shape[axis] != 0, "it searches an empty axis")
+    exact = elementwise(call, partial(cast, dtype=x.dtype), x)
+    extreme = reduce(exact, "max" if call.node.op_type == "ArgMax" else "min", [axis])
+    places = Map(DataType.INT64, x.shape, lambda at, index: position(index[axis]))
+    pick: Combine = "max" if takes_last else "min"
+
+    def candidate(value: Scalar, best: Scalar, place: Scalar) -> Scalar:
+        return select(equal(value, best) | is_nan(value), place, identity_of(pick, DataType.INT64))
+
+    result = reduce(elementwise(call, candidate, exact, extreme, places, dtype=DataType.INT64), pick, [axis])
+    return result if call.attribute("keepdims", 1) else reshape(result, replaced(x.shape, axis))

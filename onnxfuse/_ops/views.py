@@ -78,6 +78,20 @@ def transpose_op(call: Call) -> Tensor:
     return transpose(call[0], order)
 
 
+@op("DepthToSpace", Kind.VIEW)
+def depth_to_space(call: Call) -> Tensor:
+    x, side, mode = call[0], call.attribute("blocksize"), call.attribute("mode", "DCR")
+    call.require(x.rank == 4 and side > 0 and mode in ("DCR", "CRD"), "its blocks are malformed")
+    batch, depth, height, width = x.shape
+    channels = depth // side**2
+    call.require_equal([depth], [channels * side**2])
+    if mode == "DCR":
+        blocks = transpose(reshape(x, [batch, side, side, channels, height, width]), [0, 3, 4, 1, 5, 2])
+    else:
+        blocks = transpose(reshape(x, [batch, channels, side, side, height, width]), [0, 1, 4, 2, 5, 3])
+    return reshape(blocks, [batch, channels, height * side, width * side])
+
+
 @op("Expand", Kind.VIEW, host_inputs=(1,))
 def expand(call: Call) -> Tensor:
     wanted = call.sizes(1) or []

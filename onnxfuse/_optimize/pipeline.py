@@ -24,8 +24,9 @@ from onnxfuse._graph.assume import Shapes, assumed_trace, default_context
 from onnxfuse._graph.names import make_names_unique
 from onnxfuse._graph.simplify import normalize, simplify
 from onnxfuse._graph.trace import Trace
+from onnxfuse._lowering.lower import reshaped_from
 from onnxfuse._ops.table import Kind, find_op
-from onnxfuse._ops.tensor import Map, View
+from onnxfuse._ops.tensor import Tensor
 from onnxfuse._plan.layout import Layout
 from onnxfuse._precision import DEFAULT_PRECISION
 
@@ -80,10 +81,11 @@ def _unfused_work(trace: Trace) -> tuple[int, int]:
     """Kernels and bytes at one kernel per node, with shape arithmetic and reshapes free."""
 
     def is_free(node: ir.Node) -> bool:
+        def is_input(tensor: Tensor) -> bool:
+            return tensor in trace.values and trace.values[tensor].producer() is not node
+
         outputs = (trace[value] for value in trace.data_outputs(node))
-        return node not in trace.unsupported and all(
-            isinstance(x, Map) and x.view == View.RESHAPE for x in outputs
-        )
+        return node not in trace.unsupported and all(reshaped_from(x, is_input) for x in outputs)
 
     working = [node for node in trace.context.nodes if not is_free(node)]
     return len(working), sum(node_traffic(trace, node) for node in working)

@@ -368,3 +368,11 @@ def test_a_softmax_without_its_maximum_still_vanishes_and_overflows(offset, resu
         result=result,
     )
     assert_is_one_kernel(model, feeds={"offset": lambda shape: np.arange(shape[0])[:, None] % 2 * offset})
+
+
+def test_products_may_be_spelled_as_einsum():
+    model = attention(
+        product='Einsum<equation = "bhqd,bhkd->bhqk">(q, k)',
+        result='y = Einsum<equation = "...qk,...kd->...qd">(p, v)',
+    )
+    assert_is_one_kernel(model)

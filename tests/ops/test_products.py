@@ -3,6 +3,19 @@ import pytest
 from tests.ops.tables import Table, ops_without_a_case
 
 TABLES = {
+    "einsum": Table(
+        "float[2, N, 3, 8] a, float[2, 5, 3, 8] b, float[3, 8, 4] w, float[8, 4] v",
+        [
+            "Einsum(a, b, equation='bqhd,bkhd->bhqk')",
+            "Einsum(a, w, equation='...hd, hdo -> ...o')",
+            "Einsum(a, v, equation='...z,za')",
+        ],
+        sizes={"N": [7, 1]},
+        launches=3,
+    ),
+    "einsum that is no product": Table(
+        "float[3, 3] a", ["Einsum(a, equation='ii')", "Einsum(a, a, equation='ij,jk->i')"], fallback_nodes=2
+    ),
     "batches broadcast": Table("float[2, 1, 5, 7] a, float[3, 7, 4] b", ["MatMul(a, b)"]),
     "vectors": Table("float[2, 7, 7] a, float[7] v", ["MatMul(a, v)", "MatMul(v, a)", "MatMul(v, v)"]),
     "degenerate sizes": Table(

@@ -11,6 +11,16 @@ def all_over(axes, names=REDUCTIONS):
 
 
 TABLES = {
+    "places of extremes, with ties": Table(
+        "int32[5, N] x, float[5, N] y",
+        [
+            "ArgMax(x, axis=1)",
+            "ArgMin(x, axis=-1, select_last_index=1, keepdims=0)",
+            "ArgMax(y)",
+            "ArgMin(Round(y), axis=1)",
+        ],
+        sizes={"N": [37, 1, 70001]},
+    ),
     "the last axis": Table(
         "float[3, N] x", [*all_over([-1]), "ReduceLogSum(Abs(x), [1])"], sizes={"N": [9, 1]}
     ),

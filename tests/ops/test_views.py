@@ -6,6 +6,11 @@ from tests.ops.tables import Table, ops_without_a_case
 LARGEST, SMALLEST = 2**63 - 1, -(2**63)
 
 TABLES = {
+    "depth to space": Table(
+        "float[2, 18, H, 3] x",
+        ["DepthToSpace(x, blocksize=3)", "Relu(DepthToSpace(x, blocksize=3, mode='CRD'))"],
+        sizes={"H": [4, 1]},
+    ),
     "reshapes launch nothing": Table(
         "float[N, 1, 6] x",
         [
