@@ -95,6 +95,20 @@ def test_attention_with_a_mask_does_not_spill(bias, arithmetic, head, arch):
     assert list(spills(model, arch, precision, {"q": (32, 12, 512, head)}).values()) == [0]
 
 
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("arithmetic", ["tf32", "fp16"])
+@pytest.mark.parametrize("turned", [0, 1])
+def test_a_large_product_of_two_inputs_does_not_spill(turned, arithmetic, arch):
+    element, _, precision = ARITHMETICS[arithmetic]
+    square = f"{element}[4096, 4096]"
+    model = parse(
+        f"g ({square} a, {square} b, {element}[4096] c) => ({square} y)"
+        f"{{ p = Gemm<transB = {turned}>(a, b, c) y = Gelu(p) }}",
+        opset=20,
+    )
+    assert list(spills(model, arch, precision).values()) == [0]
+
+
 def test_no_text_from_the_model_reaches_the_source():
     plain, hostile = every_template(), every_template()
     text, graph = '*/ "\n#error from the model: ', hostile.graph

@@ -46,9 +46,7 @@ class MatmulTemplate(Template[ProductKernel]):
         copies = self._chunk // accesses.left.width, self._chunk // accesses.right.width
         plain = math != "Exact" and copies == (1, 1) and not size_class.wide
         for access, operand in ((accesses.left, kernel.left), (accesses.right, kernel.right)):
-            plain &= (
-                isinstance(operand, Read) and not operand.guard and (access.along_depth or math == "Half")
-            )
+            plain &= isinstance(operand, Read) and not operand.guard and access.along_depth
         slabs = ceil_div(depth, self._slab)
         problem = Problem(
             batch, rows, columns, slabs, math, sum_bytes, copies, plain, self._epilogue_instructions
