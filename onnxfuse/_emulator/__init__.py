@@ -1,6 +1,9 @@
 """Run PTX on the CPU, checking every access and counting its cost. See docs/emulator.md."""
 
+from onnxfuse._emulator.counters import Counters, Profile
 from onnxfuse._emulator.errors import SanitizerError
-from onnxfuse._emulator.machine import Counters, Kernel, Machine, Pointer
+from onnxfuse._emulator.machine import Kernel, Machine
+from onnxfuse._emulator.memory import Pointer
+from onnxfuse._emulator.tensor_map import TensorMap
 
-__all__ = ["Counters", "Kernel", "Machine", "Pointer", "SanitizerError"]
+__all__ = ["Counters", "Kernel", "Machine", "Pointer", "Profile", "SanitizerError", "TensorMap"]

@@ -12,6 +12,7 @@ from onnxfuse._emulator.storage import ALL_LANES, LANES, SPECIAL_REGISTERS, Regi
 GENERIC_BASES = {
     "shared": CORE.WINDOW_OF_SHARED << CORE.WINDOW_SHIFT,
     "local": CORE.WINDOW_OF_LOCAL << CORE.WINDOW_SHIFT,
+    "param": CORE.WINDOW_OF_PARAM << CORE.WINDOW_SHIFT,
     "global": 0,
     "const": 0,
 }
@@ -85,8 +86,8 @@ class Assembler:
             return SPECIAL_REGISTERS[text]
         name, _, offset = text.partition("+")
         if isinstance(variable := self.scope.find(name), Variable):
-            if variable.space == "param":
-                raise UnsupportedError("the address of a kernel parameter is not emulated")
+            if variable.space == "param" and variable.size != CORE.TENSOR_MAP_BYTES:
+                raise UnsupportedError("the address of a kernel parameter is emulated only for a tensor map")
             return self.storage.constant((variable.address + integer(offset or "0")) % (1 << bits), bits)
         return self.storage.constant(literal_bits(text, type_name), bits)
 

@@ -3,19 +3,21 @@
 import ctypes
 import math
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onnxfuse._emulator import native
+from onnxfuse._emulator.counters import Counters, Profile
 from onnxfuse._emulator.decoder import Program, decode
 from onnxfuse._emulator.errors import SanitizerError, quoted
-from onnxfuse._emulator.memory import Allocation, Memory
+from onnxfuse._emulator.memory import Allocation, Memory, Pointer
 from onnxfuse._emulator.parser import Declaration
 from onnxfuse._emulator.storage import LOWEST_ADDRESS, STATIC_SHARED_LIMIT, window_address
 from onnxfuse._emulator.targets import SHARED_KIB_PER_BLOCK, Extents, kernel_refusal, launch_refusal
+from onnxfuse._emulator.tensor_map import TensorMap
 from onnxfuse._emulator.windows import Tensor, Windows
 from onnxfuse._errors import InputError, OnnxfuseError
 
@@ -25,31 +27,7 @@ _MOST_BLOCKS = 2**26 - 1
 _NO_MEMORY = Allocation(LOWEST_ADDRESS, np.zeros(0, np.uint8), None)
 
 
-@dataclass(frozen=True)
-class Pointer:
-    """A pointer argument, and the bytes that the kernel may reach through it. Address 0 is null."""
-
-    address: int
-    nbytes: int
-    writable: bool = True
-
-
-@dataclass(frozen=True)
-class Counters:
-    """What launches did. These are counts of PTX, not timings."""
-
-    warp_instructions: int = 0
-    tensor_core_instructions: int = 0
-    load_sectors: int = 0
-    store_sectors: int = 0
-    bank_conflicts: int = 0
-
-    @property
-    def global_sectors(self) -> int:
-        return self.load_sectors + self.store_sectors
-
-    def __add__(self, other: "Counters") -> "Counters":
-        return Counters(*(own + its for own, its in zip(astuple(self), astuple(other), strict=True)))
+Argument = Pointer | TensorMap | np.generic
 
 
 class Kernel:
@@ -127,11 +105,41 @@ class Machine:
         kernel: Kernel,
         grid: Sequence[int],
         block: Sequence[int],
-        arguments: Sequence[Pointer | np.generic],
+        arguments: Sequence[Argument],
         shared_bytes: int = 0,
     ) -> Counters:
         """Run a kernel to its end, with `shared_bytes` of dynamic shared memory."""
-        grid, block = _extents(grid), _extents(block)
+        return self._run(kernel, _extents(grid), _extents(block), arguments, shared_bytes)[0]
+
+    def profile(
+        self,
+        kernel: Kernel,
+        grid: Sequence[int],
+        block: Sequence[int],
+        arguments: Sequence[Argument],
+        shared_bytes: int = 0,
+        blocks: Sequence[int] | None = None,
+    ) -> Profile:
+        """A launch of all the blocks, or of those numbered in `blocks`, with x counting fastest."""
+        if blocks is not None and not all(0 <= number < math.prod(grid) for number in blocks):
+            raise SanitizerError("launch-limit", f"kernel {kernel.name}: a chosen block is not in the grid")
+        counts = np.zeros((len(kernel.program.statements), len(fields(Counters))), np.uint64)
+        total, sectors = self._run(
+            kernel, _extents(grid), _extents(block), arguments, shared_bytes, blocks, counts
+        )
+        loops = (counts[x.start : x.stop].sum(axis=0).tolist() for x in native.loops_in(kernel.program.code))
+        return Profile(total, [Counters(*loop) for loop in loops if any(loop)], sectors)
+
+    def _run(
+        self,
+        kernel: Kernel,
+        grid: Extents,
+        block: Extents,
+        arguments: Sequence[Argument],
+        shared_bytes: int,
+        blocks: Sequence[int] | None = None,
+        counts: NDArray[np.uint64] | None = None,
+    ) -> tuple[Counters, dict[int, int]]:
         program, storage = kernel.program, kernel.program.storage
         if refusal := launch_refusal(program, self.arch, grid, block, shared_bytes):
             raise SanitizerError("launch-limit", f"kernel {kernel.name}: {refusal}")
@@ -139,18 +147,20 @@ class Machine:
             raise SanitizerError(
                 "unsupported", f"kernel {kernel.name}: at most {_MOST_BLOCKS} blocks are emulated"
             )
-        parameters, tensors = self._bind(kernel, arguments)
+        parameters, tensors, owners = self._bind(kernel, arguments)
         windows = Windows(tensors, storage.narrowest_global_store if self.checks else None)
         shared = [
             native.SharedVariable(start, shared_bytes if size is None else size, name.encode())
             for name, start, size in storage.shared
         ]
-        order = self._random.permutation(math.prod(grid)).astype(np.uint32)
+        order = self._random.permutation(math.prod(grid) if blocks is None else blocks).astype(np.uint32)
         launch = native.Launch(
             code=kernel.code.ctypes.data,
             constants=kernel.constants.ctypes.data,
             constant_count=len(kernel.constants),
             parameters=parameters,
+            parameter_bytes=len(parameters),
+            profile=None if counts is None else counts.ctypes.data,
             windows=windows.table,
             window_count=len(tensors),
             shared_variables=(native.SharedVariable * len(shared))(*shared),
@@ -171,7 +181,7 @@ class Machine:
         self._core.run_launch(ctypes.byref(launch))
         if launch.finding.kind:
             raise _error_for(launch.finding, program, grid, block)
-        return Counters(*launch.counters)
+        return Counters(*launch.counters), {number: windows.table[x].sectors for number, x in owners.items()}
 
     def _find(self, address: int, nbytes: int, purpose: str) -> tuple[Allocation, int]:
         """An empty range touches nothing, so it may be anywhere."""
@@ -182,37 +192,45 @@ class Machine:
         allocation.mark(offset, nbytes, written=True)
         return allocation.data[offset : offset + nbytes]
 
-    def _bind(self, kernel: Kernel, arguments: Sequence[Pointer | np.generic]) -> tuple[bytes, list[Tensor]]:
-        """The bytes of the kernel's parameters, and the tensors that it can reach, in window order."""
+    def _bind(
+        self, kernel: Kernel, arguments: Sequence[Argument]
+    ) -> tuple[bytes, list[Tensor], dict[int, int]]:
+        """The bytes of the kernel's parameters, the tensors that it can reach, and each argument's tensor."""
         parameters = kernel.program.parameters
         if len(arguments) != len(parameters):
             raise SanitizerError(
                 "arguments", f"kernel {kernel.name} takes {len(parameters)} arguments, not {len(arguments)}"
             )
-        packed = b""
-        tensors = list(kernel.variables)
+        packed, tensors, owners = b"", list(kernel.variables), {}
+
+        def window_of(pointer: Pointer, number: int, which: str) -> int:
+            allocation, offset = self._find(pointer.address, pointer.nbytes, which)
+            owners[number] = len(tensors)
+            tensors.append(
+                Tensor(f"argument {number}", allocation, offset, int(pointer.nbytes), pointer.writable)
+            )
+            return window_address(owners[number], tensors[-1].address)
+
         for number, (argument, parameter) in enumerate(zip(arguments, parameters, strict=True)):
             which = f"kernel {kernel.name}, argument {number}"
             if isinstance(argument, np.generic):
                 value = argument.tobytes()
-            elif not isinstance(argument, Pointer):
+            elif isinstance(argument, TensorMap):
+                if refusal := argument.refusal():
+                    raise SanitizerError("arguments", f"{which}: {refusal}")
+                value = argument.packed(window_of(argument.tensor, number, which))
+            elif isinstance(argument, Pointer):
+                value = (argument.address and window_of(argument, number, which)).to_bytes(8, "little")
+            else:
                 raise SanitizerError(
                     "arguments", f"{which}: a {type(argument).__name__} is not a Pointer or a NumPy scalar"
                 )
-            elif argument.address == 0:
-                value = bytes(8)
-            else:
-                allocation, offset = self._find(argument.address, argument.nbytes, which)
-                tensors.append(
-                    Tensor(f"argument {number}", allocation, offset, int(argument.nbytes), argument.writable)
-                )
-                value = window_address(len(tensors) - 1, tensors[-1].address).to_bytes(8, "little")
             if len(value) != parameter.size:
                 raise SanitizerError(
                     "arguments", f"{which}: {len(value)} bytes given for a parameter of {parameter.size}"
                 )
             packed = packed.ljust(parameter.address, b"\0") + value
-        return packed, tensors
+        return packed, tensors, owners
 
 
 def _extents(given: Sequence[int]) -> Extents:

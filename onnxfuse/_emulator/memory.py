@@ -12,6 +12,15 @@ from onnxfuse._emulator.storage import LOWEST_ADDRESS, align
 _ALIGNMENT = 256
 
 
+@dataclass(frozen=True)
+class Pointer:
+    """A pointer argument, and the bytes that the kernel may reach through it. Address 0 is null."""
+
+    address: int
+    nbytes: int
+    writable: bool = True
+
+
 @dataclass(frozen=True, eq=False)
 class Allocation:
     address: int

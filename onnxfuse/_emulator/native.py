@@ -57,6 +57,7 @@ class Window(ctypes.Structure):
         ("shadow_offset", c_uint64),
         ("writable", c_uint64),
         ("name", c_char_p),
+        ("sectors", c_uint64),
     )
 
 
@@ -82,6 +83,7 @@ class Launch(ctypes.Structure):
         ("windows", ctypes.POINTER(Window)),
         ("shared_variables", ctypes.POINTER(SharedVariable)),
         ("block_order", c_void_p),
+        ("profile", c_void_p),
         ("instruction_limit", c_uint64),
         ("constant_count", c_uint32),
         ("window_count", c_uint32),
@@ -96,6 +98,7 @@ class Launch(ctypes.Structure):
         ("global_granule_shift", c_uint32),
         ("shared_granule_shift", c_uint32),
         ("checks", c_uint32),
+        ("parameter_bytes", c_uint32),
         ("counters", c_uint64 * 5),
         ("finding", Finding),
     )
@@ -124,6 +127,15 @@ def _handler(name: str | None) -> int:
     if not has_handler(name):
         raise UnsupportedError("this form of the instruction is not emulated")
     return ctypes.cast(getattr(library(), f"op_{name}"), c_void_p).value or 0
+
+
+def loops_in(code: bytes) -> list[range]:
+    """The instructions of each outermost loop. The layout keeps them together, with the jump back last."""
+    loops: list[range] = []
+    for place, (_, _, target, _, _, _, flow, *_) in enumerate(_INSTRUCTION.iter_unpack(code)):
+        if flow == CORE.FLOW_BRANCH and target <= place:
+            loops = [*(loop for loop in loops if loop.start < target), range(target, place + 1)]
+    return loops
 
 
 def pack_instruction(

@@ -32,7 +32,7 @@ _DECLARATION = re.compile(
         (?:=(?P<values>.*))?""",
     re.X | re.S,
 )
-_OPERAND = re.compile(r"\{[^}]*\}|\([^)]*\)|[^,]+")
+_OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|\([^)]*\)|[^,]+")
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 _LARGEST_BLOCK = (1024, 1024, 64)
 _MOST_THREADS = 1024
 _MOST_LOCAL_BYTES = 512 * 1024
+_WGMMA = re.compile(r"\bwgmma\.")
 _FP8, _FIRST_WITH_FP8 = re.compile(r"\.e(4m3|5m2)"), 89
 
 
@@ -35,6 +36,8 @@ def kernel_refusal(program: Program, arch: str) -> str | None:
         return f"it targets {program.target or 'nothing'}, which {arch} cannot run"
     if int(target[1]) < _FIRST_WITH_FP8 and any(map(_FP8.search, program.statements)):
         return f"it targets {program.target}, but fp8 instructions need sm_{_FIRST_WITH_FP8}"
+    if program.target != "sm_90a" and any(map(_WGMMA.search, program.statements)):
+        return f"it targets {program.target}, but wgmma needs sm_90a"
     if program.storage.static_shared_bytes > STATIC_SHARED_LIMIT:
         return f"{program.storage.static_shared_bytes} bytes of static shared memory exceed 48 KiB"
     if program.storage.local_bytes > _MOST_LOCAL_BYTES:

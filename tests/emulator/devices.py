@@ -3,10 +3,12 @@
 Arrays are passed as pointers and updated in place. NumPy scalars are passed by value.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from onnxfuse._emulator import Machine, Pointer
+from onnxfuse._emulator import Machine, Pointer, TensorMap
 from onnxfuse._toolchain import compile_cuda
 
 
@@ -29,9 +31,28 @@ def download(machine, pointer, dtype):
     return machine.read(pointer.address, pointer.nbytes).view(dtype)
 
 
+def tensor_map(array, box, swizzle_bytes=0, rounds_to_tf32=False):
+    """It holds the array itself until it is passed. `box` is in the array's order of axes."""
+    return TensorMap(
+        array,
+        array.itemsize,
+        array.shape[::-1],
+        array.strides[-2::-1],
+        box[::-1],
+        swizzle_bytes,
+        rounds_to_tf32,
+    )
+
+
 def emulate_ptx(ptx, *arguments, grid=(1, 1, 1), block=(32, 1, 1), shared_bytes=0, **options):
     machine = Machine(**options)
-    passed = [upload(machine, each) if isinstance(each, np.ndarray) else each for each in arguments]
+
+    def on_device(argument):
+        if isinstance(argument, TensorMap):
+            return replace(argument, tensor=upload(machine, argument.tensor, writable=False))
+        return upload(machine, argument) if isinstance(argument, np.ndarray) else argument
+
+    passed = list(map(on_device, arguments))
     counters = machine.launch(machine.load(ptx), grid, block, passed, shared_bytes)
     for array, pointer in zip(arguments, passed, strict=True):
         if isinstance(array, np.ndarray):

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from onnxfuse._emulator import Counters
-from tests.emulator.devices import emulate, emulate_ptx, kernel
+from onnxfuse._emulator import Counters, Machine
+from onnxfuse._toolchain import compile_cuda
+from tests.emulator.devices import download, emulate, emulate_ptx, kernel, upload
 
 
 def instructions(body, **options):
@@ -108,3 +109,25 @@ def test_counters_add_up():
     assert sum([Counters(1, 2, 3, 4, 5), Counters(10, 20, 30, 40, 50)], Counters()) == Counters(
         11, 22, 33, 44, 55
     )
+
+
+def test_a_profile_tells_loops_and_arguments_apart_and_can_take_some_blocks():
+    body = """
+        __shared__ int s[1024];
+        s[t * 32] = x[b * 32 + t];
+        int total = 0;
+        #pragma unroll 1
+        for (int i = 0; i < n; ++i) total += ((volatile int*)s)[(t & 1) * 32 + i / n], __syncwarp();
+        y[b * 64 + t * 2] = total;"""
+    machine = Machine(checks=False)
+    code = machine.load(compile_cuda(kernel("int n, const int* x, int* y", body), "sm_80").ptx)
+    x, y = (upload(machine, np.ones(640, np.int32)) for _ in range(2))
+    profile = machine.profile(code, (10,), (32,), [np.int32(5), x, y], blocks=[2, 7])
+    assert profile.sectors == {1: 2 * 4, 2: 2 * 8}
+    (loop,) = profile.loops
+    assert (loop.bank_conflicts, profile.total.bank_conflicts, loop.global_sectors) == (
+        2 * 5,
+        2 * (5 + 31),
+        0,
+    )
+    assert np.flatnonzero(download(machine, y, np.int32)[::64] == 5).tolist() == [2, 7]

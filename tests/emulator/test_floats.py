@@ -263,3 +263,12 @@ def test_pairs_of_fp8_widen_exactly(run, name):
     text = f"cvt.rn.f16x2.{name}x2 %0, %1"
     result = apply_instruction(run, text, np.uint32, codes.view(np.uint16), arch="sm_89")
     assert_same_bits(result.view(np.float16), codes.view(FP8[name]).astype(np.float32))
+
+
+@pytest.mark.parametrize(("name", "function"), [("add", np.add), ("sub", np.subtract), ("mul", np.multiply)])
+def test_arithmetic_on_pairs_of_halves(run, name, function):
+    a, b = np.random.default_rng(0).integers(0, 2**32, (2, 4096), np.uint32)
+    result = apply_instruction(run, f"{name}.rn.f16x2 %0, %1, %2", np.uint32, a, b)
+    with np.errstate(all="ignore"):
+        exact = function(*(x.view(np.float16).astype(np.float64) for x in (a, b)))
+        assert_same_bits(result.view(np.float16), exact.astype(np.float16))

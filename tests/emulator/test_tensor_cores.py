@@ -74,6 +74,17 @@ def test_integer_fragment_layouts(run, element, depth):
     assert (mma(run, element, a, b, c) == a @ b.T + c).all()
 
 
+def test_the_integer_fragments_of_sm_75(run):
+    generator = np.random.default_rng(0)
+    a, b = generator.integers(0, 256, (8, 16), np.uint8), generator.integers(-128, 128, (8, 16), np.int8)
+    sums = generator.integers(-(2**30), 2**30, (8, 8), np.int32)
+    expected = a.astype(int) @ b.astype(int).T + sums
+    body = """asm("mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+r"(C[t].x), "+r"(C[t].y) : "r"(A[t]), "r"(B[t]));"""
+    run(kernel("const unsigned* A, const unsigned* B, uint2* C", body), a, b, sums, arch="sm_75")
+    assert (sums == expected).all()
+
+
 @pytest.mark.parametrize("depth", [16, 32])
 @pytest.mark.parametrize("satfinite", [False, True])
 def test_an_integer_sum_wraps_unless_it_saturates(run, depth, satfinite):

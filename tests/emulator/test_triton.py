@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from onnxfuse._emulator import Pointer
-from tests.emulator.devices import emulate_ptx
+from onnxfuse._emulator import Pointer, TensorMap
+from tests.emulator.devices import emulate_ptx, tensor_map
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
@@ -38,6 +38,18 @@ def matmul_of_bytes(a, b, c, rows, columns, depth, TILE: tl.constexpr, STEP: tl.
         right = tl.load(b + k[:, None] + column % columns * depth)
         total = tl.dot(left, right, total, out_dtype=c.dtype.element_ty)
     tl.store(c + row * columns + column, total, (row < rows) & (column < columns))
+
+
+@triton.jit
+def matmul_by_tma(a, b, c, depth, TILE: tl.constexpr, STEP: tl.constexpr, TRANSPOSED: tl.constexpr):
+    top, left = tl.program_id(0) * TILE, tl.program_id(1) * TILE
+    total = tl.zeros((TILE, TILE), tl.float32)
+    for k in range(0, depth, STEP):
+        if TRANSPOSED:
+            total = tl.dot(a.load([k, top]).T, b.load([k, left]), total)
+        else:
+            total = tl.dot(a.load([top, k]), b.load([left, k]).T, total)
+    tl.store(c + (top + tl.arange(0, TILE)[:, None]) * 2 * TILE + left + tl.arange(0, TILE)[None, :], total)
 
 
 @triton.jit
@@ -77,6 +89,14 @@ def causal_attention(q, k, v, y, length, scale, TILE: tl.constexpr, WIDTH: tl.co
     tl.store(y + head + row[:, None] * WIDTH, total / mass[:, None])
 
 
+def as_triton_passes(argument):
+    """A tensor map is followed by its tensor's shape and strides."""
+    if not isinstance(argument, TensorMap):
+        return [argument]
+    array = argument.tensor
+    return [argument, *np.int32(array.shape), *np.int64(array.strides) // array.itemsize]
+
+
 def launch(function, grid, arguments, capability=80, **constants):
     """Compile, emulate, and return the PTX."""
     from triton.backends.compiler import GPUTarget
@@ -84,7 +104,12 @@ def launch(function, grid, arguments, capability=80, **constants):
 
     names = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "int32": "i32"}
     names |= {"int8": "i8", "float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"}
-    types = ["*" * isinstance(each, np.ndarray) + names[each.dtype.name] for each in arguments]
+    types = [
+        f"tensordesc<{names[each.tensor.dtype.name]}[{each.box[1]},{each.box[0]}]>"
+        if isinstance(each, TensorMap)
+        else "*" * isinstance(each, np.ndarray) + names[each.dtype.name]
+        for each in arguments
+    ]
     signature = dict(zip(function.arg_names, types + ["constexpr"] * len(constants), strict=True))
     aligned = {
         (number,): [["tt.divisibility", 16]]
@@ -97,6 +122,7 @@ def launch(function, grid, arguments, capability=80, **constants):
         options={"num_warps": 4, "num_stages": 3},
     )
     ptx = compiled.asm["ptx"]
+    arguments = [part for each in arguments for part in as_triton_passes(each)]
     scratch = [Pointer(0, 0)] * (ptx.count(".param .") - len(arguments))  # Triton appends these itself.
     emulate_ptx(
         ptx,
@@ -123,22 +149,46 @@ def reference_softmax(scores):
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
 @pytest.mark.parametrize("sizes", [(100, 80, 176), (70, 67, 45)], ids=["aligned", "ragged"])
-def test_matmul(dtype, sizes):
+@pytest.mark.parametrize("capability", [80, 90])
+def test_matmul(dtype, sizes, capability):
     rows, columns, depth = sizes
     generator = np.random.default_rng(0)
     a, b = (generator.standard_normal(shape).astype(dtype) for shape in [(rows, depth), (depth, columns)])
     c = np.zeros((rows, columns), np.float32)
-    ptx = launch(matmul, (2, 2, 1), [a, b, c, *map(np.int32, sizes)], TILE=64, STEP=32)
-    assert "mma.sync" in ptx and ("cp.async" in ptx or depth % 16)
+    ptx = launch(matmul, (2, 2, 1), [a, b, c, *map(np.int32, sizes)], capability, TILE=64, STEP=32)
+    assert ("wgmma" if capability == 90 else "mma.sync") in ptx and ("cp.async" in ptx or depth % 16)
     np.testing.assert_allclose(c, as_tensor_cores_see(a) @ as_tensor_cores_see(b), rtol=0, atol=1e-4)
 
 
-def test_int8_matmul():
+@pytest.mark.parametrize(
+    ("dtype", "step", "is_transposed"),
+    [(np.float16, 64, False), (np.float16, 32, False), (np.float16, 16, False), (np.float32, 32, False)]
+    + [(ml_dtypes.bfloat16, 32, True)],
+)
+def test_matmul_fed_by_tma(dtype, step, is_transposed):
+    """With each swizzle, and with boxes that reach past the tensors on both axes."""
+    generator = np.random.default_rng(0)
+    a, b = (generator.standard_normal((count, 328)).astype(dtype) for count in (104, 80))
+    box = (step, 64) if is_transposed else (64, step)
+    maps = [tensor_map(x.T.copy() if is_transposed else x, box, box[1] * x.itemsize) for x in (a, b)]
+    c = np.ones((128, 128), np.float32)
+    ptx = launch(
+        matmul_by_tma, (2, 2, 1), [*maps, c, np.int32(328)], 90, TILE=64, STEP=step, TRANSPOSED=is_transposed
+    )
+    assert all(word in ptx for word in ("wgmma", "cp.async.bulk.tensor", "mbarrier"))
+    expected = np.pad(as_tensor_cores_see(a) @ as_tensor_cores_see(b).T, [(0, 24), (0, 48)])
+    np.testing.assert_allclose(c, expected, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize(("capability", "instruction"), [(80, "s32.s8.s8.s32"), (90, "k32.s32.s8.s8 ")])
+def test_int8_matmul(capability, instruction):
     generator = np.random.default_rng(0)
     a, b = (generator.integers(-128, 128, (count, 256), np.int8) for count in (100, 80))
     c = np.zeros((100, 80), np.int32)
-    ptx = launch(matmul_of_bytes, (2, 2, 1), [a, b, c, *np.int32([100, 80, 256])], TILE=64, STEP=64)
-    assert "s32.s8.s8.s32" in ptx
+    ptx = launch(
+        matmul_of_bytes, (2, 2, 1), [a, b, c, *np.int32([100, 80, 256])], capability, TILE=64, STEP=64
+    )
+    assert instruction in ptx
     np.testing.assert_array_equal(c, a.astype(int) @ b.astype(int).T)
 
 
@@ -171,10 +221,14 @@ def test_softmax(width):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float16, 2e-3), (np.float32, 5e-3)])
-def test_attention(dtype, tolerance):
-    q, k, v = np.random.default_rng(0).standard_normal((3, 2, 192, 32)).astype(dtype)
-    y = np.zeros_like(q)
-    launch(causal_attention, (3, 2, 1), [q, k, v, y, np.int32(192), np.float32(0.2)], TILE=64, WIDTH=32)
+@pytest.mark.parametrize(("capability", "width"), [(80, 32), (90, 32), (90, 128)])
+def test_attention(dtype, tolerance, capability, width):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 2, 192, width)).astype(dtype)
+    y, scale = np.zeros_like(q), np.float32(width**-0.5)
+    ptx = launch(
+        causal_attention, (3, 2, 1), [q, k, v, y, np.int32(192), scale], capability, TILE=64, WIDTH=width
+    )
+    assert ("wgmma" in ptx) == (capability == 90)
     q, k, v = map(as_tensor_cores_see, (q, k, v))
-    scores = np.where(np.tri(192, dtype=bool), 0.2 * q @ k.transpose(0, 2, 1), -np.inf)
+    scores = np.where(np.tri(192, dtype=bool), scale * q @ k.transpose(0, 2, 1), -np.inf)
     np.testing.assert_allclose(y, reference_softmax(scores) @ v, rtol=0, atol=tolerance)

@@ -91,6 +91,27 @@ INLINE uint8_t *reach_global(Warp *warp, int lane, Request request, u64 address,
     return place;
 }
 
+/* Counts `count` sectors of the tensor that `address` is in. */
+INLINE void count_global_sectors(Warp *warp, u64 address, Intent intent, u32 count) {
+    Launch *launch = warp->block->launch;
+    u64 number = (address >> WINDOW_SHIFT) - 1;
+    *(intent == READ ? &launch->counters.load_sectors : &launch->counters.store_sectors) += count;
+    if (number < launch->window_count) launch->windows[number].sectors += count;
+}
+
+/* Hopper's units exchange the 16-byte chunks within each `span` bytes, by the address's 128-byte line. */
+INLINE u32 swizzled(u32 address, u32 span) { return span ? address ^ (address >> 3 & (span - 16)) : address; }
+
+/* An 8 x 8 matrix of 16-bit elements as a fragment: row r goes to lanes 4r to 4r + 3. */
+INLINE void spread_matrix(u32 *fragment, u16 rows[8][8], bool is_transposed) {
+    if (!is_transposed) {
+        memcpy(fragment, rows, 8 * sizeof *rows);
+        return;
+    }
+    for (int row = 0; row < 8; row++)
+        for (int column = 0; column < 8; column++) ((u16 *)fragment)[row * 8 + column] = rows[column][row];
+}
+
 INLINE u32 shared_position(u32 address) { return address & ((1u << SHARED_TAG_SHIFT) - 1); }
 
 INLINE uint8_t *reach_shared(Warp *warp, int lane, Request request, u32 address, const void *value) {

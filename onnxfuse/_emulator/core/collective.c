@@ -66,3 +66,13 @@ HANDLER(warp_barrier) {
 HANDLER(active_mask) {
     EACH_ACTIVE(lane, mask) OPERAND(0)[lane] = mask;
 }
+
+/* Operands: the elected lane, and whether it is this one. */
+HANDLER(elect) {
+    Mask elected = 0;
+    EACH_ACTIVE(lane, mask) {
+        OPERAND(0)[lane] = __builtin_ctz(OPERAND(MEMBERS)[lane] & mask);
+        elected |= LANE_BIT[OPERAND(0)[lane]];
+    }
+    commit_predicate(OPERAND(1), elected, mask);
+}

@@ -42,6 +42,15 @@ INLINE u32 to_e5m2(f32 value) { return to_fp8(value, 2, 15, 0x7b); }
 FP8_PAIRS(e4m3)
 FP8_PAIRS(e5m2)
 
+/* A float has enough bits for rounding twice to give what rounding once would. */
+#define HALF_PAIRS(name, operator)                                                            \
+    UNIFORM(name##_f16x2, u32,                                                                \
+            to_half(f32_bits(half_to_f32(a >> 16) operator half_to_f32(b >> 16))) << 16 |     \
+                to_half(f32_bits(half_to_f32(a) operator half_to_f32(b))))
+HALF_PAIRS(add, +)
+HALF_PAIRS(sub, -)
+HALF_PAIRS(mul, *)
+
 #define TF32_BITS 0xffffe000u
 UNIFORM(cvt_rna_tf32_f32, u32, (is_nan(a) ? CANONICAL_NAN : a + 0x1000) & TF32_BITS)
 UNIFORM(cvt_rn_tf32_f32, u32, is_nan(a) ? CANONICAL_NAN & TF32_BITS : round_off(a, 13) << 13)

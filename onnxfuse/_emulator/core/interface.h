@@ -29,7 +29,8 @@ enum {
 };
 
 /* The top bits of an address say which tensor or variable it was derived from. */
-enum { WINDOW_SHIFT = 48, WINDOW_OF_SHARED = 0x7000, WINDOW_OF_LOCAL = 0x7100, SHARED_TAG_SHIFT = 24 };
+enum { WINDOW_SHIFT = 48, SHARED_TAG_SHIFT = 24 };
+enum { WINDOW_OF_SHARED = 0x7000, WINDOW_OF_LOCAL = 0x7100, WINDOW_OF_PARAM = 0x7200 };
 
 enum {
     FLOW_NEXT = 0,
@@ -127,7 +128,15 @@ typedef struct {
     uint64_t shadow_offset;
     uint64_t writable;
     const char *name;
+    uint64_t sectors;
 } Window;
+
+/* A GPU's is opaque, so this layout is our own. Axes go from the innermost out. */
+enum { TENSOR_MAP_BYTES = 128, TENSOR_MAP_MARK = 0x746d6170 };
+typedef struct __attribute__((packed)) {
+    uint64_t address, strides[4];
+    uint32_t extents[5], box[5], rank, element_bytes, swizzle_bytes, rounds_to_tf32, mark;
+} TensorMap;
 
 typedef struct {
     uint32_t start, size;
@@ -148,15 +157,16 @@ typedef struct {
     const Instruction *code;
     const uint32_t *constants; /* Pairs: the offset of a plane, and the word that fills it. */
     const uint8_t *parameters;
-    const Window *windows;
+    Window *windows;
     const SharedVariable *shared_variables;
     const uint32_t *block_order;
+    Counters *profile;          /* For each instruction; may be null. */
     uint64_t instruction_limit; /* For one block. */
     uint32_t constant_count, window_count, shared_variable_count, block_count;
     uint32_t grid[3], block[3];
     uint32_t register_words, local_bytes, shared_bytes, dynamic_shared_bytes;
     uint32_t global_granule_shift, shared_granule_shift;
-    uint32_t checks;
+    uint32_t checks, parameter_bytes;
     Counters counters;
     Finding finding;
 } Launch;

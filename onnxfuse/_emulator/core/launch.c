@@ -105,12 +105,14 @@ static void start_block(Block *block, uint32_t position) {
     const Launch *launch = block->launch;
     block->index = launch->block_order[position];
     block->last_instruction = launch->counters.warp_instructions + launch->instruction_limit;
+    block->mbarrier_count = 0;
     start_ordering(block, position + 1);
     for (uint32_t number = 0; number < block->warp_count; number++) {
         Warp *warp = &block->warps[number];
         uint32_t lanes = thread_count(launch) - warp->first_thread;
         warp->alive = lanes >= LANES ? ALL_LANES : (1u << lanes) - 1;
-        warp->polls = warp->copies.count = 0;
+        warp->polls = warp->copies.count = warp->readings.count = 0;
+        warp->has_fenced_products = false;
         fill_plane(warp->next, 0);
         fill_plane(warp->committed_groups, 0);
         for (int axis = 0; axis < 3; axis++)
@@ -125,6 +127,7 @@ static __attribute__((noinline)) void run_until_stopped(Block *block) {
     for (uint32_t position = 0; position < block->launch->block_count; position++) {
         start_block(block, position);
         run_block(block);
+        check_transfers_finished(block);
     }
 }
 

@@ -2,7 +2,7 @@
 #include "address.h"
 #include "traffic.h"
 
-enum { WIDEST_ACCESS = 32, MOST_POLLS = 1 << 16 };
+enum { WIDEST_ACCESS = 32 };
 
 /* An instruction's addresses, with its lanes sorted by the space that they fall in. */
 typedef struct {
@@ -34,8 +34,8 @@ static void find_addresses(Warp *warp, const Instruction *instruction, Mask mask
         counters->bank_conflicts +=
             count_bank_conflicts(addresses->narrow, addresses->shared, instruction->size);
     if (addresses->global && space != SPACE_CONST)
-        *(intent == READ ? &counters->load_sectors : &counters->store_sectors) +=
-            count_sectors(addresses->wide, addresses->global);
+        count_global_sectors(warp, addresses->wide[__builtin_ctz(addresses->global)], intent,
+                             count_sectors(addresses->wide, addresses->global));
 }
 
 static uint8_t *reach(Warp *warp, int lane, Request request, const Addresses *addresses, const void *value) {

@@ -29,7 +29,7 @@ void start_ordering(Block *block, uint32_t serial) {
     block->acquisitions.count = 0;
 }
 
-static Stamp tick(Warp *warp) {
+Stamp tick(Warp *warp) {
     Stamp now = warp->block->now += STAMP_TICK;
     if (is_unfinished(now))
         report(warp, 0, "deadlock", "is still looping after %lld synchronizations",
@@ -54,6 +54,8 @@ static void gather_fences(Block *block) {
 void synchronize_block(Block *block) {
     if (block->last_fence > block->barrier) gather_fences(block);
     block->barrier = tick(&block->warps[0]);
+    for (uint32_t number = 0; number < block->warp_count; number++)
+        block->warps[number].proxy_fence_at_barrier = block->warps[number].proxy_fence;
 }
 
 void synchronize_lanes(Warp *warp, Mask lanes) {
@@ -86,6 +88,7 @@ HANDLER(fence) { fence(warp, mask); }
 /* Whether `earlier`, a stamp of this block, happens before the access stamped `stamp`. */
 static bool is_ordered_in_block(const Warp *warp, Stamp earlier, Stamp stamp) {
     if (earlier < warp->block->barrier) return true;
+    if (is_bulk(earlier)) return earlier < warp->observed[earlier & STAMP_THREAD];
     if ((earlier ^ stamp) & STAMP_WARP) return false;
     if (earlier < warp->synchronized) return true;
     if ((earlier | stamp) & STAMP_WHOLE_WARP) return false;
@@ -149,7 +152,7 @@ static bool is_absent(const Access *access, Stamp earlier) {
 
 static bool conflicts(const Access *access, Stamp earlier) {
     if (is_absent(access, earlier)) return false;
-    bool both_strong = earlier & access->stamp & STAMP_STRONG;
+    bool both_strong = earlier & access->stamp & STAMP_STRONG && !is_bulk(earlier);
     if (earlier >= access->warp->block->start)
         return !both_strong && !is_ordered_in_block(access->warp, earlier, access->stamp);
     if (both_strong && !(access->mode & ACCESS_BLOCK_SCOPE)) return false;
@@ -164,7 +167,10 @@ static _Noreturn void report_race(const Access *access, const char *does, Stamp 
     int length = earlier & STAMP_WHOLE_WARP ? snprintf(who, sizeof who, "warp %u", thread / LANES)
                                             : snprintf(who, sizeof who, "thread %u", thread);
     const char *missing = (earlier ^ access->stamp) & STAMP_WARP ? "barrier" : "__syncwarp or barrier";
-    if (earlier < block->start) {
+    if (is_bulk(earlier)) {
+        snprintf(who, sizeof who, "a tensor copy");
+        missing = "wait for its mbarrier";
+    } else if (earlier < block->start) {
         uint32_t index = block->launch->block_order[serial_of(earlier) - 1];
         snprintf(who + length, sizeof who - length, " of block (%u, %u, %u)", index % grid[0],
                  index / grid[0] % grid[1], index / grid[0] / grid[1]);
@@ -185,7 +191,7 @@ static void check_is_defined(const Access *access, Stamp writer) {
 static void check_is_finished(const Access *access, const char *does, Stamp writer) {
     if (!is_absent(access, writer) && is_unfinished(writer))
         report(access->warp, access->lane, "unfinished-copy",
-               "%s byte %llu of %s before thread %u has waited for its cp.async there", does,
+               "%s byte %llu of %s before the copy there, of thread %u, has been waited for", does,
                (unsigned long long)access->offset, access->name, (uint32_t)(writer & STAMP_THREAD));
 }
 

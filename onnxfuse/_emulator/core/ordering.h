@@ -13,6 +13,7 @@
 #define STAMP_WARP ((Stamp)0x3e0)
 #define STAMP_WHOLE_WARP ((Stamp)0x400) /* Made by the warp as one, as ldmatrix is. */
 #define STAMP_STRONG ((Stamp)0x800)
+#define STAMP_BULK (STAMP_WHOLE_WARP | STAMP_STRONG) /* By a tensor copy; the thread is its mbarrier. */
 #define STAMP_TICK ((Stamp)0x1000)
 #define STAMP_BLOCK_SHIFT 37
 #define STAMP_CLOCK (((Stamp)1 << STAMP_BLOCK_SHIFT) - STAMP_TICK)
@@ -30,6 +31,7 @@ typedef struct {
 } Access;
 
 void start_ordering(Block *block, uint32_t serial);
+Stamp tick(Warp *warp);
 void synchronize_block(Block *block);
 void synchronize_lanes(Warp *warp, Mask lanes);
 void fence(Warp *warp, Mask lanes);
@@ -41,6 +43,8 @@ void acquire(Warp *warp, int lane, const void *place);
 /* The complete checks, for granules that fail the quick ones below. */
 void check_read(const Access *access, const Shadow *shadow, size_t granule);
 void check_write(const Access *access, const Shadow *shadow, size_t granule, bool changes_value);
+
+INLINE bool is_bulk(Stamp stamp) { return (stamp & STAMP_BULK) == STAMP_BULK; }
 
 INLINE Stamp stamp_of(const Warp *warp, int lane, uint32_t mode) {
     return warp->block->now | (mode & ACCESS_STRONG ? STAMP_STRONG : 0) | (warp->first_thread + lane);

@@ -62,6 +62,15 @@ static void arrive_at_barrier(Warp *warp, const Instruction *instruction, Mask m
     warp->at_barrier |= mask;
 }
 
+/* Gives `instruction` all that has been counted since `before`, which it brings up to date. */
+static void attribute(Launch *launch, const Instruction *instruction, Counters *before, uint64_t count) {
+    launch->counters.warp_instructions = count;
+    uint64_t *own = (uint64_t *)&launch->profile[instruction - launch->code];
+    for (size_t i = 0; i < sizeof(Counters) / sizeof *own; i++)
+        own[i] += ((uint64_t *)&launch->counters)[i] - ((uint64_t *)before)[i];
+    *before = launch->counters;
+}
+
 /* Runs `active` from `position` until they part, wait, exit, or catch up with other lanes at `rejoin`.
  * Returns false if the warp should give way to the others. */
 static bool run_lanes(Warp *warp, Mask active, uint32_t position, uint32_t rejoin) {
@@ -70,7 +79,11 @@ static bool run_lanes(Warp *warp, Mask active, uint32_t position, uint32_t rejoi
     const uint32_t *registers = warp->registers;
     uint64_t count = launch->counters.warp_instructions;
     bool keeps_going = true;
+    const bool is_profiled = launch->profile;
+    Counters before = launch->counters;
+    warp->instruction = &code[position];
     while (position < rejoin) {
+        if (UNLIKELY(is_profiled)) attribute(launch, warp->instruction, &before, count);
         const Instruction *instruction = warp->instruction = &code[position++];
         Mask mask = active & (registers[instruction->guard] ^ instruction->guard_flip);
         count += instruction->counted;
@@ -108,6 +121,7 @@ static bool run_lanes(Warp *warp, Mask active, uint32_t position, uint32_t rejoi
             break;
         }
     }
+    if (is_profiled) attribute(launch, warp->instruction, &before, count);
     park(warp, active, position);
     launch->counters.warp_instructions = count;
     return keeps_going;

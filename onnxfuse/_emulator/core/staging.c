@@ -42,7 +42,8 @@ HANDLER(copy_async) {
         sources[lane] = get_u64(global_base, lane) + instruction->immediate;
         reading |= LANE_BIT[lane] & -(Mask)(source_sizes[lane] != 0);
     }
-    launch->counters.load_sectors += count_sectors(sources, mask & reading);
+    if ((reading &= mask))
+        count_global_sectors(warp, sources[__builtin_ctz(reading)], READ, count_sectors(sources, reading));
     launch->counters.bank_conflicts += count_bank_conflicts(destinations, mask, size);
     if (size == 16)
         copy_lanes(warp, instruction, mask, destinations, sources, 16);
@@ -87,7 +88,7 @@ HANDLER(wait_copies) {
     warp->copies.count = kept;
 }
 
-/* Lanes 8m to 8m + 7 address the rows of matrix m, and row r goes to lanes 4r to 4r + 3. */
+/* Lanes 8m to 8m + 7 address the rows of matrix m. */
 HANDLER(load_matrices) {
     u32 addresses[LANES], count = instruction->size;
     const u32 *base = OPERAND(0);
@@ -96,14 +97,9 @@ HANDLER(load_matrices) {
         count_bank_conflicts(addresses, ALL_LANES >> (LANES - count * ROWS), ROW_BYTES);
     Request request = {READ, 0, ROW_BYTES, ROW_BYTES, STAMP_WHOLE_WARP};
     for (u32 matrix = 0; matrix < count; matrix++) {
-        u16 rows[ROWS][ROWS], *result = (u16 *)OPERAND(1 + matrix);
+        u16 rows[ROWS][ROWS];
         for (int row = 0, lane = matrix * ROWS; row < ROWS; row++, lane++)
             memcpy(rows[row], reach_shared(warp, lane, request, addresses[lane], NULL), ROW_BYTES);
-        for (int row = 0; row < ROWS; row++) {
-            if (instruction->mode & ACCESS_TRANSPOSED)
-                for (int column = 0; column < ROWS; column++) result[row * ROWS + column] = rows[column][row];
-            else
-                memcpy(result + row * ROWS, rows[row], ROW_BYTES);
-        }
+        spread_matrix(OPERAND(1 + matrix), rows, instruction->mode & ACCESS_TRANSPOSED);
     }
 }

@@ -20,6 +20,8 @@
 /* The decoder finds handlers by these names. */
 #define HANDLER(name) void op_##name(Warp *warp, const Instruction *instruction, Mask mask)
 
+enum { MOST_POLLS = 1 << 16, MOST_MBARRIERS = 64 };
+
 typedef struct Block Block;
 typedef struct Release Release;
 
@@ -28,6 +30,12 @@ typedef struct {
     void *items;
     size_t count, capacity;
 } List;
+
+/* A phase ends when no arrivals are pending and all the bytes that were announced have come. */
+typedef struct {
+    uint32_t expected, pending, phase;
+    int64_t bytes;
+} Mbarrier;
 
 struct Warp {
     uint32_t *registers;
@@ -50,6 +58,13 @@ struct Warp {
 
     List copies; /* Unfinished cp.async instructions. */
     uint32_t committed_groups[LANES];
+
+    List readings; /* What unfinished wgmma instructions read. */
+    uint32_t committed_products;
+    bool has_fenced_products;
+    /* The latest proxy fence, the block's last barrier at that time, and the fence before its last barrier. */
+    Stamp proxy_fence, barrier_at_proxy_fence, proxy_fence_at_barrier;
+    Stamp observed[MOST_MBARRIERS]; /* When it last saw each mbarrier complete a phase. */
 };
 
 struct Block {
@@ -70,6 +85,10 @@ struct Block {
     List acquisitions;
     Release **releases; /* Of every block so far, by serial number; null until there is one. */
 
+    Mbarrier mbarriers[MOST_MBARRIERS];
+    uint32_t mbarrier_count;
+    List transfers; /* Tensor copies that nobody has waited for. */
+
     void *allocations;
     jmp_buf stop;
 };
@@ -83,6 +102,7 @@ void *allocate(Block *block, size_t bytes);
 void *append(Block *block, List *list, size_t item_bytes);
 
 void run_block(Block *block);
+void check_transfers_finished(Block *block);
 HANDLER(warp_barrier);
 
 /* A table, because compilers vectorize a load more readily than a shift by the loop counter. */

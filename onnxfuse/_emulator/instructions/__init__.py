@@ -3,12 +3,12 @@
 import functools
 
 from onnxfuse._emulator.errors import UnsupportedError
-from onnxfuse._emulator.instructions import accesses, arithmetic, collectives, conversions
+from onnxfuse._emulator.instructions import accesses, arithmetic, collectives, conversions, hopper
 from onnxfuse._emulator.instructions.forms import Emitter, Spelling, expect
 
 __all__ = ["emitter_for", "expect"]
 
-_OPCODES = arithmetic.OPCODES | conversions.OPCODES | accesses.OPCODES | collectives.OPCODES
+_OPCODES = arithmetic.OPCODES | conversions.OPCODES | accesses.OPCODES | collectives.OPCODES | hopper.OPCODES
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from onnxfuse._emulator.instructions.forms import (
     expect,
     without_operands,
 )
+from onnxfuse._emulator.instructions.hopper import copy_tensor
 from onnxfuse._emulator.native import CORE
 from onnxfuse._emulator.parser import TYPE_BITS, elements, integer
 from onnxfuse._emulator.storage import LANES, Variable
@@ -137,6 +138,10 @@ def _atomic(spelling: Spelling) -> Emitter:
 
 def _fence(spelling: Spelling) -> Emitter:
     """A fence matters to the checks only if it publishes this thread's writes to other blocks."""
+    if spelling.name == "fence" and spelling.take("proxy"):
+        spelling.need("async")
+        spelling.take("shared::cta")
+        return without_operands("fence_proxy")
     if spelling.name == "membar":
         publishes = spelling.need("cta", "gl", "sys") != "cta"
     else:
@@ -147,7 +152,9 @@ def _fence(spelling: Spelling) -> Emitter:
 
 def _copy(spelling: Spelling) -> Emitter:
     spelling.need("async")
-    action = spelling.need("ca", "cg", "commit_group", "wait_group", "wait_all")
+    action = spelling.need("bulk", "ca", "cg", "commit_group", "wait_group", "wait_all")
+    if action == "bulk":
+        return copy_tensor(spelling)
     if action == "commit_group":
         return without_operands("commit_copies")
     if action == "wait_group":

@@ -68,6 +68,11 @@ def _rounded(spelling: Spelling, name: str, type_name: str, arity: int, rounding
     return lanewise(f"{name}_{type_name}", *[type_name] * (1 + arity), modifiers=modifiers)
 
 
+def _on_half_pairs(spelling: Spelling) -> Emitter:
+    spelling.take("rn")
+    return lanewise(f"{spelling.name}_f16x2", *["b32"] * 3)
+
+
 def _carry_mode(spelling: Spelling) -> int:
     carries_in = spelling.name in ("addc", "subc", "madc")
     return (CORE.CARRY_IN if carries_in else 0) | (CORE.CARRY_OUT if spelling.take("cc") else 0)
@@ -75,6 +80,8 @@ def _carry_mode(spelling: Spelling) -> int:
 
 def _add_or_subtract(spelling: Spelling) -> Emitter:
     name = spelling.name[:3]
+    if spelling.take("f16x2"):
+        return _on_half_pairs(spelling)
     if carry := _carry_mode(spelling):
         type_name = spelling.need(*INTEGERS[2:])
         mode = carry | (CORE.CARRY_SUBTRACT if name == "sub" else 0)
@@ -94,6 +101,8 @@ def _integer_product(spelling: Spelling, type_name: str) -> tuple[str, str]:
 
 
 def _multiply(spelling: Spelling) -> Emitter:
+    if spelling.take("f16x2"):
+        return _on_half_pairs(spelling)
     type_name = spelling.need(*INTEGERS, *FLOATS)
     if type_name in FLOATS:
         return _rounded(spelling, "mul", type_name, 2, spelling.take(*ROUNDINGS) or "rn")

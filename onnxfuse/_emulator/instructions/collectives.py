@@ -1,5 +1,7 @@
 """Instructions that threads run together, and those that end or pause a thread."""
 
+from dataclasses import dataclass
+
 from onnxfuse._emulator.assembler import Assembler
 from onnxfuse._emulator.instructions.forms import (
     Emitter,
@@ -100,35 +102,53 @@ def _load_matrices(spelling: Spelling) -> Emitter:
     return emit
 
 
-def _multiply_matrices(spelling: Spelling) -> Emitter:
-    for modifier in ("sync", "aligned", "row", "col"):
-        spelling.need(modifier)
+@dataclass(frozen=True)
+class Multiplication:
+    """The types of a tensor-core instruction."""
+
+    sum_type: str
+    variant: str
+    terms_per_register: int  # of each column of B, over the four lanes that share it
+    formats: tuple[int, ...] = (0, 0)
+
+    def emit(self, assembler: Assembler, depth: int, planes: list[int]) -> None:
+        assembler.emit(
+            f"mma_m16n8k{depth}_{self.variant}",
+            *planes,
+            flow=CORE.FLOW_WHOLE_WARP,
+            mode=self.formats[0],
+            immediate=self.formats[1],
+        )
+
+
+def multiplication(spelling: Spelling) -> Multiplication:
     sum_type = spelling.need("f32", "s32")
     left = spelling.need(*_INTEGER_BYTES) if sum_type == "s32" else spelling.need(*_FLOAT_BITS)
     family = next((names for names in (_INTEGER_BYTES, _FLOAT_BYTES) if left in names), (left,))
-    right = spelling.need(*family)
-    spelling.need(sum_type)
-    # B has 128 bits of each column in a register.
-    per_register = 128 // _FLOAT_BITS.get(left, 8)
-    shapes = {f"m16n8k{count * per_register}": count for count in ((2,) if left == "tf32" else (1, 2))}
-    shape = spelling.need(*shapes)
-    counts = (4, 2 * shapes[shape], shapes[shape], 4)
-    variant, formats = left, [0, 0]
-    if len(family) > 1:
-        variant = "fp8" if sum_type == "f32" else spelling.take("satfinite") or "integer"
-        formats = [enumerator("BYTE", name) for name in (left, right)]
+    right, terms = spelling.need(*family), 128 // _FLOAT_BITS.get(left, 8)
+    if len(family) == 1:
+        return Multiplication(sum_type, left, terms)
+    variant = "fp8" if sum_type == "f32" else spelling.take("satfinite") or "integer"
+    return Multiplication(sum_type, variant, terms, tuple(enumerator("BYTE", name) for name in (left, right)))
+
+
+def _multiply_matrices(spelling: Spelling) -> Emitter:
+    for modifier in ("sync", "aligned", "row", "col"):
+        spelling.need(modifier)
+    product = multiplication(spelling)
+    sum_type, terms = spelling.need(product.sum_type), product.terms_per_register
+    shapes = {f"m16n8k{count * terms}": count for count in ((2,) if product.variant == "tf32" else (1, 2))}
+    is_upper_half = sum_type == "s32" and spelling.take("m8n8k16")
+    count = 1 if is_upper_half else shapes[spelling.need(*shapes)]
+    counts = (2, 1, 1, 2) if is_upper_half else (4, 2 * count, count, 4)
 
     def emit(assembler: Assembler, operands: list[str]) -> None:
-        results, *sources = map(expect, map(elements, expect(operands, 4)), counts)
+        results, left, right, addends = map(expect, map(elements, expect(operands, 4)), counts)
+        if is_upper_half:
+            results, left, addends = [*results, "_", "_"], [*left, "0"], [*addends, "0", "0"]
         planes = [assembler.destination(text, sum_type) for text in results]
-        planes += [assembler.source(text, "b32") for fragment in sources for text in fragment]
-        assembler.emit(
-            f"mma_{shape}_{variant}",
-            *planes,
-            flow=CORE.FLOW_WHOLE_WARP,
-            mode=formats[0],
-            immediate=formats[1],
-        )
+        planes += [assembler.source(text, "b32") for text in (*left, *right, *addends)]
+        product.emit(assembler, count * terms, planes)
 
     return emit
 
