@@ -103,6 +103,7 @@ def assert_matches_reference(
     fallback_nodes=0,
     feeds=None,
     reference=None,
+    arch=None,
     **sizes,
 ):
     """Check the fused file and one session of it against the original, and return that session.
@@ -113,7 +114,7 @@ def assert_matches_reference(
     """
     fused = onnxfuse.optimize(model, precision).model
     onnx.checker.check_model(fused, full_check=True)
-    session = onnxfuse.InferenceSession(fused, device=device, threads=1)
+    session = onnxfuse.InferenceSession(fused, device=device, threads=1, arch=arch)
     if reference is None:
         original, stock = (open_session(x, optimize=False, threads=1) for x in (model, fused))
     for run in zip(*np.broadcast_arrays([0], *sizes.values()), strict=True):

@@ -2,13 +2,14 @@
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from onnx_ir import DataType
 
 from onnxfuse._ops.tensor import Tensor
-from onnxfuse._symbolic.expression import Atom, Dim
+from onnxfuse._symbolic.expression import Atom, Dim, Symbol
 
 Sizes = Mapping[Atom, int]
 
@@ -35,13 +36,6 @@ class Code:
     source: str
 
 
-@dataclass(eq=False)
-class Workspace:
-    """Memory that lives as long as the launches that name it."""
-
-    nbytes: int
-
-
 class Shared(enum.Enum):
     """Small buffers that all kernels share."""
 
@@ -49,27 +43,60 @@ class Shared(enum.Enum):
     STATUS = enum.auto()  # set when a looked-up index is out of range
 
 
-@dataclass(frozen=True)
-class Number:
-    value: int
-    wide: bool = False
+# A string names a workspace, which lives as long as the launches of one kernel description that use it.
+Buffer = Tensor | Shared | str
 
 
-Argument = Tensor | Workspace | Shared | Number
+class Boxes(NamedTuple):
+    """A buffer as Hopper's copy unit sees it. Axes go from the innermost out, which has no stride."""
+
+    buffer: int  # its place among the call's buffers
+    start: int  # in bytes, like the strides
+    element_bytes: int
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]  # its lines are as long as the swizzle
+    rounds_to_tf32: bool
 
 
-@dataclass(frozen=True)
-class KernelCall:
+class Choice(NamedTuple):
+    """One of a template's schedules, which is a dataclass, and how many blocks share each of its sums."""
+
+    schedule: Any
+    splits: int
+
+    def settings(self) -> dict[str, int | str]:
+        return {**asdict(self.schedule), "splits": self.splits}
+
+
+class KernelCall(NamedTuple):
+    """The kernel's parameters are the buffers, the boxes and the numbers, in that order."""
+
     code: Code
+    kind: str
     schedule: str  # in words, for the report
     grid: tuple[int, int, int]
     threads: int
     shared_bytes: int
-    arguments: tuple[Argument, ...]
-    kind: str
+    buffers: tuple[Buffer, ...]
+    boxes: tuple[Boxes, ...]
+    numbers: tuple[np.integer, ...]
+    workspaces: Mapping[str, int]  # their bytes
+    choice: Choice | None
 
 
 class Generator(Protocol):
     """The calls that run one kernel description. Sizes of one class get the same code."""
 
-    def calls(self, sizes: Sizes) -> list[KernelCall]: ...
+    symbols: list[Symbol]  # the only sizes that matter to it
+
+    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
+        """`choice` is one of the candidates, to take in place of the default."""
+
+    def candidates(self, sizes: Sizes) -> list[Choice]:
+        """What is worth timing, with the most promising first."""
+
+    def estimated_seconds(self, sizes: Sizes) -> float: ...
+
+    def floor_seconds(self, sizes: Sizes) -> float:
+        """The roofline: the time of its traffic or of its products, at the device's peak."""

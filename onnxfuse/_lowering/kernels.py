@@ -129,11 +129,11 @@ class Kernel:
     def reads(self) -> list[Read]:
         return [scalar for scalar in self.scalars if isinstance(scalar, Read)]
 
-    @property
+    @cached_property
     def inputs(self) -> list[Tensor]:
         return list(dict.fromkeys(read.tensor for read in self.reads))
 
-    @property
+    @cached_property
     def outputs(self) -> list[Tensor]:
         return list(dict.fromkeys(store.tensor for store in self.stores))
 
@@ -225,6 +225,15 @@ class ReduceKernel(Kernel):
 
 
 @dataclass(frozen=True)
+class Reach:
+    """A causal mask hides all but a query's first `keys`. Later queries see no fewer."""
+
+    keys: Dim
+    score: Scalar  # of those first keys
+    drowned: float  # hidden keys still count in a row whose largest score is no more than this
+
+
+@dataclass(frozen=True)
 class AttentionKernel(Kernel):
     """product = scale * query . key; probability = softmax(score) over the keys; result = weight . value."""
 
@@ -244,6 +253,7 @@ class AttentionKernel(Kernel):
     is_shifted: bool  # the model subtracts the largest score; if not, a row can overflow or vanish into NaN
     weight: Scalar  # proportional to the probability, unless that is NaN
     result: Read
+    reach: Reach | None = None
 
     @property
     def loops(self) -> list[Axes]:

@@ -256,12 +256,16 @@ def is_nan(x: Scalar) -> Scalar:
     return ~equal(x, x)
 
 
+def with_operands(x: Apply, operands: Iterable[Scalar]) -> Scalar:
+    return _apply(x.function, tuple(operands), x.dtype)
+
+
 def with_reads(root: Scalar, change: Callable[[Read], Scalar]) -> Scalar:
     """`root` with each read changed. Those that only give an index to another stay."""
     changed: dict[Scalar, Scalar] = {}
     for x in walk([root], lambda x: isinstance(x, Read)):
         if isinstance(x, Apply):
-            changed[x] = _apply(x.function, tuple(changed[operand] for operand in x.operands), x.dtype)
+            changed[x] = with_operands(x, map(changed.__getitem__, x.operands))
         else:
             changed[x] = change(x) if isinstance(x, Read) else x
     return changed[root]

@@ -20,7 +20,7 @@ from onnxfuse._ops.tensor import Known
 from onnxfuse._optimize.pipeline import fuse, node_traffic
 from onnxfuse._plan.program import Program
 from onnxfuse._plan.signature import Fact
-from onnxfuse._plan.stage import Stage
+from onnxfuse._plan.stage import Setting, Stage
 from onnxfuse._precision import checked_precision
 from onnxfuse._report import schema
 from onnxfuse._symbolic.expression import evaluate
@@ -54,7 +54,7 @@ def describe_fused(model: ir.Model, name: str, arch: str, precision: str) -> Des
     context = default_context(model)
     assumed = assumed_trace(model, context, record.shapes)
     tally = _Tally({fused_op: _row(fused_op) for fused_op in fused_ops})
-    tally.add_graph(Program(model, fused_ops, context, target_for(arch), precision), assumed, runs=1)
+    tally.add_graph(Program(model, fused_ops, context, Setting(target_for(arch), precision)), assumed, runs=1)
     rows = tally.rows
 
     report = schema.Report(
@@ -134,7 +134,8 @@ class _Tally:
     def _add_stage(self, stage: Stage, sizes: Sizes, runs: int) -> None:
         for fused_op in stage.stored_in_place:
             self.rows[fused_op]["schedule"] = "no launch: its producers store in place"
-        for step, calls in zip(stage.steps, stage.calls(sizes), strict=True):
+        for step in stage.steps:
+            calls = step.twins.calls(sizes)
             moved, flops = stage.traffic(step, sizes), evaluate(step.kernel.product_flops, sizes)
             self.launches += runs * len(calls)
             self.moved += runs * moved

@@ -5,7 +5,6 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from onnxfuse._codegen.cuda.target import Target
 from onnxfuse._fusion.file_format import FusedOp
 from onnxfuse._graph.assume import assumed_trace
 from onnxfuse._graph.assume_bodies import AssumedTrace
@@ -16,7 +15,7 @@ from onnxfuse._graph.trace import Context, Trace, is_size_list, op_for
 from onnxfuse._ops.table import UnsupportedError
 from onnxfuse._ops.tensor import Known, Tensor
 from onnxfuse._plan.signature import Facts, Signature
-from onnxfuse._plan.stage import Island, Stage
+from onnxfuse._plan.stage import Island, Setting, Stage
 from onnxfuse._symbolic.assumptions import Assumptions
 
 
@@ -32,15 +31,15 @@ class Program:
         model: ir.Model,
         fused_ops: Collection[FusedOp],
         context: Context,
-        target: Target,
-        precision: str,
+        setting: Setting,
         assume: Callable[[], AssumedTrace] | None = None,
     ) -> None:
-        self.model, self.context, self._target, self._precision = model, context, target, precision
+        self.model, self.context, self._setting = model, context, setting
         self._fused_ops, self._assume = fused_ops, assume
         self._fused_op_of = {node: fused_op for fused_op in fused_ops for node in fused_op.nodes}
         self._last_use = {value: place for place, node in enumerate(context.nodes) for value in reads(node)}
         self._last_use.update(dict.fromkeys(context.graph.outputs, len(context.nodes)))
+        self._inputs = set(model.graph.inputs)
         self._bodies: dict[ir.Graph, Program] = {}
 
     @cached_property
@@ -54,15 +53,14 @@ class Program:
                 self.model,
                 self._fused_ops,
                 self.context.inside(body),
-                self._target,
-                self._precision,
+                self._setting,
                 lambda: self.assumed.bodies[body],
             )
         return self._bodies[body]
 
     def is_input(self, value: ir.Value) -> bool:
         """Whether the caller feeds `value`, so that what is declared about it has been checked."""
-        return value.is_graph_input() and value.graph is self.model.graph
+        return value in self._inputs
 
     def is_needed(self, value: ir.Value, position: int) -> bool:
         """Whether anything from `position` on uses `value`."""
@@ -113,8 +111,7 @@ class Program:
             self._fused_op_of,
             island,
             end,
-            self._target,
-            self._precision,
+            self._setting,
         )
 
     def _results(self, nodes: Collection[ir.Node], end: int) -> list[ir.Value]:

@@ -1,18 +1,17 @@
 """The symbolic shapes of the values that a stage starts from, and matching real ones against them."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
 from onnxfuse._ops.tensor import Known, Source, Tensor
 from onnxfuse._symbolic.assumptions import Assumptions
 from onnxfuse._symbolic.expression import Atom, Dim, Symbol, evaluate, lone_atom
+from onnxfuse._symbolic.indexing import Shape
 
 
-@dataclass(frozen=True)
-class Fact:
+class Fact(NamedTuple):
     """A tensor that exists. `elements` fetches its contents, and is None if there are none to show."""
 
     dtype: ir.DataType
@@ -27,10 +26,12 @@ class Signature:
     def __init__(self, assume: Assumptions) -> None:
         self._assume = assume
         self.tensors: dict[ir.Value, Tensor | None] = {}
+        self._shapes: dict[Shape, Shape] = {}
 
     def add(self, value: ir.Value, fact: Fact | None, expected: Sequence[Hashable]) -> Tensor | None:
         """A tensor in memory. `expected` has for each axis its static size, a name, or None."""
-        self.tensors[value] = Source(fact.dtype, self._sizes(value, fact.shape, expected)) if fact else None
+        shape = self._sizes(value, fact.shape, expected) if fact else ()
+        self.tensors[value] = Source(fact.dtype, self._shapes.setdefault(shape, shape)) if fact else None
         return self.tensors[value]
 
     def add_list(self, value: ir.Value, fact: Fact, expected: Sequence[Hashable]) -> Tensor:
@@ -54,6 +55,8 @@ class Signature:
     def bind(self, facts: Facts) -> dict[Atom, int] | None:
         """The value of each symbol, if the facts fit and every guard holds."""
         pairs: list[tuple[Dim, int]] = []
+        # The tensors of a decoder's cache all have one shape, which is then matched once.
+        matched: dict[int, tuple[int, ...]] = {}
         for value, tensor in self.tensors.items():
             fact = facts(value)
             if fact is None or tensor is None:
@@ -62,7 +65,9 @@ class Signature:
                 continue
             if fact.dtype != tensor.dtype or len(fact.shape) != tensor.rank:
                 return None
-            pairs += zip(tensor.shape, fact.shape, strict=True)
+            if matched.get(id(tensor.shape)) != fact.shape:
+                matched[id(tensor.shape)] = fact.shape
+                pairs += zip(tensor.shape, fact.shape, strict=True)
             if isinstance(tensor, Known):
                 if fact.shape != tensor.shape or fact.elements is None:
                     return None

@@ -1,32 +1,41 @@
 """One stretch of a model between islands: its kernels, valid for every size that its guards allow."""
 
 import itertools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxfuse._codegen.cuda.generate import cuda_generator
 from onnxfuse._codegen.cuda.target import Target
-from onnxfuse._codegen.launch import Argument, Generator, KernelCall, Sizes, Workspace
+from onnxfuse._codegen.launch import Choice, Sizes
 from onnxfuse._fusion.dataflow import Dataflow
 from onnxfuse._fusion.file_format import FusedOp
 from onnxfuse._fusion.planner import plan_regions
 from onnxfuse._graph.trace import Trace
+from onnxfuse._lowering.causal import with_reach
 from onnxfuse._lowering.cost import traffic
-from onnxfuse._lowering.kernels import Kernel
+from onnxfuse._lowering.kernels import AttentionKernel, Kernel
 from onnxfuse._lowering.lower import lower_apart, lower_in_steps, reshaped_from
 from onnxfuse._lowering.region import NotOneKernelError
-from onnxfuse._ops.dtypes import byte_size
 from onnxfuse._ops.tensor import Known, Tensor
+from onnxfuse._plan.arranging import Arranger, Step
 from onnxfuse._plan.in_place import store_in_place
-from onnxfuse._plan.launch_plan import Launch, LaunchPlan, Narrowed, Result, Slot, lay_out_arena
+from onnxfuse._plan.launch_plan import LaunchPlan
 from onnxfuse._plan.layout import Layout
 from onnxfuse._plan.signature import Signature
-from onnxfuse._plan.weights import Weight
-from onnxfuse._symbolic.expression import Expr, evaluate
+from onnxfuse._plan.tuning import Tuning
+from onnxfuse._plan.twins import Twins, likeness
+from onnxfuse._symbolic.expression import evaluate
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What kernels are made for."""
+
+    target: Target
+    precision: str
+    tuning: Tuning = field(default_factory=Tuning)
 
 
 @dataclass(eq=False)
@@ -35,14 +44,6 @@ class Island:
 
     reasons: dict[ir.Node, str]
     outputs: list[ir.Value]
-
-
-@dataclass
-class Step:
-    kernel: Kernel
-    generator: Generator
-    fused_op: FusedOp | None
-    narrowed: list[Tensor]
 
 
 class Stage:
@@ -55,39 +56,46 @@ class Stage:
         fused_op_of: Mapping[ir.Node, FusedOp],
         island: Island | None,
         end: int,
-        target: Target,
-        precision: str,
+        setting: Setting,
     ) -> None:
         self.signature, self.island, self.end = signature, island, end
         self._trace = trace
-        self._results = {value: trace[value] for value in results}
+        self.results = {value: trace[value] for value in results}
         self._aliases: dict[Tensor, Tensor] = {}
         lowered = self._lower_backwards(nodes, fused_op_of)
         dense = [
             x
-            for x in (*self._results.values(), *self._aliases, *self._aliases.values())
+            for x in (*self.results.values(), *self._aliases, *self._aliases.values())
             if not isinstance(x, Known)
         ]
         kernels = store_in_place([kernel for kernel, _ in lowered], dense)
         launched = {lowered[number][1] for number in kernels}
         self.stored_in_place = [x for _, x in lowered if x and x not in launched]
-        layout = Layout(list(kernels.values()), dense, trace.assume.samples, precision)
-        self._layout = layout
+        self._layout = layout = Layout(list(kernels.values()), dense, trace.assume.samples, setting.precision)
+        twins: dict[Hashable, Twins] = {}
         self.steps = [
-            Step(
-                kernel,
-                cuda_generator(kernel, layout.storage, target, precision),
-                lowered[number][1],
-                layout.narrowed_inputs(kernel),
-            )
+            self._step(kernel, lowered[number][1], twins, setting)
             for kernel, number in zip(layout.kernels, kernels, strict=True)
         ]
+        self._arranger = Arranger(self.steps, signature.tensors, self.results, layout, self._owner)
+
+    def _step(
+        self, kernel: Kernel, fused_op: FusedOp | None, twins: dict[Hashable, Twins], setting: Setting
+    ) -> Step:
+        layout, function = self._layout, fused_op.function if fused_op else None
+        kernel = with_reach(kernel) if isinstance(kernel, AttentionKernel) else kernel
+        description, tensors = likeness(kernel, layout.storage)
+        if (found := twins.get((description, function))) is None:
+            generator = cuda_generator(kernel, layout.storage, setting.target, setting.precision)
+            found = twins[description, function] = Twins(kernel, tensors, generator, function, setting.tuning)
+        narrowed = {x: self._name(x) for x in layout.narrowed_inputs(kernel)}
+        return Step(kernel, found, dict(zip(found.tensors, tensors, strict=True)), fused_op, narrowed)
 
     def _lower_backwards(
         self, nodes: Sequence[ir.Node], fused_op_of: Mapping[ir.Node, FusedOp]
     ) -> list[tuple[Kernel, FusedOp | None]]:
         """From the results back, so that a value of which only the shape is used is never computed."""
-        trace, needed = self._trace, set(self._results.values())
+        trace, needed = self._trace, set(self.results.values())
         units = [list(unit) for _, unit in itertools.groupby(nodes, lambda node: fused_op_of.get(node, node))]
         lowered: list[tuple[Kernel, FusedOp | None]] = []
         for unit in reversed(units):
@@ -123,64 +131,17 @@ class Stage:
             kernels += group.kernels or lower_apart(stored, flow.boundary(group.members))
         return kernels
 
-    def calls(self, sizes: Sizes) -> list[list[KernelCall]]:
-        return [step.generator.calls(sizes) for step in self.steps]
-
     def traffic(self, step: Step, sizes: Sizes) -> int:
         return traffic(step.kernel, lambda x: evaluate(x, sizes), lambda x: self._layout.storage[x].dtype)
 
-    def plan(self, sizes: Sizes) -> LaunchPlan:
-        steps = zip(self.steps, self.calls(sizes), strict=True)
-        calls = [(step, call) for step, calls in steps for call in calls]
-        uses = [self._in_arena(call.arguments) for _, call in calls]
-        kept = self._in_arena(self._results.values())
-        nbytes: dict[Hashable, int] = {x: self._nbytes(x, sizes) for x in itertools.chain(*uses, kept)}
-        inputs = {value: tensor for value, tensor in self.signature.tensors.items() if tensor in nbytes}
-        slots, arena_bytes = lay_out_arena(nbytes, uses, list(inputs.values()), kept)
-
-        def place(buffer: Tensor | Workspace) -> Slot | Weight:
-            owner = self._owner(buffer)
-            return slots[owner] if owner in slots else self._layout.weights[owner]
-
-        launches = []
-        claimed: set[Hashable] = set(inputs.values())
-        for (step, call), buffers in zip(calls, uses, strict=True):
-            arguments = tuple(place(x) if isinstance(x, Tensor | Workspace) else x for x in call.arguments)
-            writes = frozenset(
-                slots[x] for x in buffers if isinstance(x, Workspace) or x in step.kernel.outputs
-            )
-            claims = tuple(slots[x] for x in buffers if x not in claimed)
-            narrowed = tuple(
-                Narrowed(self._name(x), slots[owner], self._layout.storage[x].dtype)
-                for x in step.narrowed
-                if (owner := self._owner(x)) in buffers
-            )
-            launches.append(Launch(call, arguments, writes, claims, narrowed))
-            claimed.update(buffers)
-        outputs: dict[ir.Value, Result | np.ndarray] = {}
-        for value, tensor in self._results.items():
-            shape = tuple(evaluate(size, sizes) for size in tensor.shape)
-            if isinstance(tensor, Known):
-                elements = [evaluate(x, sizes) if isinstance(x, Expr) else x for x in tensor.values]
-                outputs[value] = np.array(elements, tensor.dtype.numpy()).reshape(shape)
-            else:
-                outputs[value] = Result(place(tensor), tensor.dtype, shape)
-        return LaunchPlan(launches, arena_bytes, {value: slots[x] for value, x in inputs.items()}, outputs)
+    def plan(self, sizes: Sizes, forced: Mapping[Twins, Choice] | None = None) -> LaunchPlan:
+        return self._arranger.plan(sizes, forced or {})
 
     def _name(self, tensor: Tensor) -> str:
         value = self._trace.values.get(tensor)
         return (value and value.name) or "a tensor inside a node"
 
-    def _in_arena(self, arguments: Iterable[Argument]) -> list[Tensor | Workspace]:
-        buffers = (self._owner(x) for x in arguments if isinstance(x, Tensor | Workspace))
-        return [x for x in buffers if not isinstance(x, Known) and x not in self._layout.weights]
-
-    def _nbytes(self, buffer: Tensor | Workspace, sizes: Sizes) -> int:
-        if isinstance(buffer, Workspace):
-            return buffer.nbytes
-        return evaluate(buffer.size, sizes) * byte_size(self._layout.storage[buffer].dtype)
-
-    def _owner(self, argument: Any) -> Any:
-        while argument in self._aliases:
-            argument = self._aliases[argument]
-        return argument
+    def _owner(self, tensor: Tensor) -> Tensor:
+        while tensor in self._aliases:
+            tensor = self._aliases[tensor]
+        return tensor

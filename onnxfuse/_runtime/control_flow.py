@@ -67,10 +67,8 @@ def _stacked(rows: Sequence[Any], node: ir.Node, device: Device) -> Any:
     if not first.size or not any(map(is_on_gpu, rows)):
         return np.stack(list(map(on_host, rows)))
     memory = device.allocate(len(rows) * first.nbytes)
-    for place, row in enumerate(rows):
-        device.write(memory.address + place * first.nbytes, row)
-    stacked = device.read(memory.address, first.dtype, (len(rows), *first.shape), to_host=False)
-    device.synchronize()
+    device.write([(memory.address + place * first.nbytes, row) for place, row in enumerate(rows)])
+    (stacked,) = device.read([(memory.address, first.dtype, (len(rows), *first.shape))], to_host=False)
     return stacked
 
 

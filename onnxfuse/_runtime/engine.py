@@ -1,10 +1,10 @@
 """Take a model through its stages, islands, Ifs and Loops on one device."""
 
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -14,9 +14,10 @@ from onnxfuse._fusion.file_format import expand_fused_ops
 from onnxfuse._graph.assume import default_context
 from onnxfuse._graph.constants import constant_values
 from onnxfuse._graph.control_flow import ControlFlow
+from onnxfuse._ops.tensor import Source
 from onnxfuse._plan.program import Program
 from onnxfuse._plan.signature import Fact
-from onnxfuse._plan.stage import Stage
+from onnxfuse._plan.stage import Setting, Stage
 from onnxfuse._runtime.control_flow import drive
 from onnxfuse._runtime.devices.interface import Device
 from onnxfuse._runtime.executor import Executor, Prepared
@@ -24,38 +25,75 @@ from onnxfuse._runtime.islands import IslandRunner
 from onnxfuse._runtime.values import fact_about
 
 _MOST_VARIANTS = 32  # of one stage; past that the oldest is planned again when it is next needed
+_MOST_REPEATS = 1024
+_LEFT_BY_TUNING = "ONNX Runtime ran it faster when the model was tuned"
+
+
+class Visit(NamedTuple):
+    """A stage that ran, and the values that it could read."""
+
+    stage: Stage
+    sizes: Sizes
+    prepared: Prepared
+    values: Mapping[ir.Value, Any]
 
 
 @dataclass
 class Outcome:
     values: dict[ir.Value, Any] = field(default_factory=dict)  # the outputs
-    plans: list[Prepared] = field(default_factory=list)  # of the main graph
+    visits: list[Visit] = field(default_factory=list)  # of the main graph
     launches: int = 0
     fallback_nodes: set[ir.Node] = field(default_factory=set)
     sequence_types: dict[ir.Value, Any] = field(default_factory=dict)  # of results that are not tensors
 
 
 class Engine:
-    def __init__(self, model: ir.Model, device: Device, precision: str, threads: int | None) -> None:
-        self._model, self._precision, self._threads = model, precision, threads
-        self._fused_ops = expand_fused_ops(model)
+    def __init__(self, model: ir.Model, device: Device, setting: Setting, threads: int | None) -> None:
+        self._model, self._setting, self._threads = model, setting, threads
+        self.fused_ops = expand_fused_ops(model)
+        for fused_op in self.fused_ops:
+            if fused_op.function in setting.tuning.left_to_onnx_runtime:
+                fused_op.fallback = fused_op.fallback or _LEFT_BY_TUNING
         self._constants = constant_values(model)
         self.executor = Executor(device)
+        self.keeps_values = False  # in each visit, so that its stage can be run again
         self._programs: dict[frozenset[ir.Value], Program] = {}
         self._stages: dict[tuple[Program, int], deque[Stage]] = defaultdict(
             lambda: deque(maxlen=_MOST_VARIANTS)
         )
         self._islands: dict[tuple[Program, int, int], IslandRunner] = {}
+        self._repeats: dict[Hashable, tuple[Stage, Sizes]] = {}
 
     def run(self, feeds: Mapping[ir.Value, Any], to_host: bool) -> Outcome:
-        outcome = Outcome()
-        results = self._run_graph(self._program(frozenset(feeds)), dict(feeds), outcome, to_host)
+        shapes = (*feeds, *[getattr(x, "shape", None) for x in feeds.values()])
+        if repeat := self._repeats.get(shapes):
+            prepared = self.executor.prepare(*repeat)
+            values = self.executor.run(prepared, feeds, to_host)
+            return Outcome(values, [Visit(*repeat, prepared, feeds)], len(prepared.placed.commands))
+        program, outcome = self._program(frozenset(feeds)), Outcome()
+        results = self._run_graph(program, dict(feeds), outcome, to_host)
+        if outcome.visits and self._is_all_there_is(program, outcome.visits[0].stage):
+            if len(self._repeats) == _MOST_REPEATS:
+                self._repeats.clear()
+            self._repeats[shapes] = outcome.visits[0][:2]
         # An output may be an input or another output that was only handed on.
         owned = set(map(id, feeds.values()))
         for value, x in zip(self._model.graph.outputs, results, strict=True):
             outcome.values[value] = x.copy() if id(x) in owned and hasattr(x, "copy") else x
             owned.add(id(x))
         return outcome
+
+    def _is_all_there_is(self, program: Program, stage: Stage) -> bool:
+        """Whether the feeds' shapes alone lead to this stage, and its results are just the outputs."""
+        outputs = self._model.graph.outputs
+        return (
+            stage.island is None
+            and stage.end == len(program.context.nodes)
+            and all(isinstance(x.type, ir.TensorType) for x in self._model.graph.inputs)
+            and all(isinstance(x, Source) for x in stage.signature.tensors.values())
+            and not program.context.control_flow
+            and set(outputs) == stage.results.keys()
+        )
 
     def _run_graph(
         self, program: Program, values: dict[ir.Value, Any], outcome: Outcome, to_host: bool
@@ -87,15 +125,15 @@ class Engine:
         prepared = self.executor.prepare(stage, sizes)
         # Tensors that others will read stay on the GPU.
         is_last = stage.island is None and stage.end == len(program.context.nodes)
-        values |= self.executor.run(prepared, values, to_host and is_last)
-        outcome.launches += len(prepared.commands)
         if program.context.graph is self._model.graph:
-            outcome.plans.append(prepared)
+            outcome.visits.append(Visit(stage, sizes, prepared, dict(values) if self.keeps_values else {}))
+        values |= self.executor.run(prepared, values, to_host and is_last)
+        outcome.launches += len(prepared.placed.commands)
         if stage.island:
             key = (program, stage.end, len(stage.island.reasons))
             if key not in self._islands:
                 self._islands[key] = IslandRunner(
-                    program, stage.island, self.executor.device, self._precision, self._threads
+                    program, stage.island, self.executor.device, self._setting.precision, self._threads
                 )
             values |= self._islands[key].run(values, outcome.sequence_types)
             outcome.fallback_nodes.update(stage.island.reasons)
@@ -103,8 +141,8 @@ class Engine:
 
     def _program(self, fed: frozenset[ir.Value]) -> Program:
         if fed not in self._programs:
-            context, target = default_context(self._model, self._constants, fed), self.executor.device.target
-            self._programs[fed] = Program(self._model, self._fused_ops, context, target, self._precision)
+            context = default_context(self._model, self._constants, fed)
+            self._programs[fed] = Program(self._model, self.fused_ops, context, self._setting)
         return self._programs[fed]
 
     def _stage(

@@ -2,8 +2,9 @@
 
 import math
 import os
+import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +12,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse._codegen.launch import COUNTERS, Number, Shared, Sizes
+from onnxfuse._codegen.launch import COUNTERS, KernelCall, Shared, Sizes
 from onnxfuse._errors import InputError
-from onnxfuse._plan.launch_plan import Launch, LaunchPlan, Result, Slot
+from onnxfuse._plan.launch_plan import Arrangement, Launch, LaunchPlan, Slot
 from onnxfuse._plan.stage import Stage
 from onnxfuse._plan.weights import Weight
-from onnxfuse._runtime.devices.interface import Batch, Command, Device, Memory, Span
+from onnxfuse._runtime.devices.interface import Batch, Command, Device, Located, Memory, Span
 from onnxfuse._runtime.headroom import Headroom
 from onnxfuse._toolchain import compile_cuda
 
@@ -25,12 +26,24 @@ _WORD = np.dtype(np.uint32)
 _SHARED_WORDS = {Shared.COUNTERS: COUNTERS, Shared.STATUS: 1}
 
 
-@dataclass
-class Prepared:
-    plan: LaunchPlan
+@dataclass(frozen=True)
+class _Placed:
+    """An arrangement at the arena's present address."""
+
     commands: list[Command]
-    batch: Batch
+    inputs: list[tuple[int, ir.Value]]
+    outputs: list[tuple[int, np.dtype[Any], int]]
     looks_up_indices: bool
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Valid until the arena grows, which only preparing another plan can make it do."""
+
+    plan: LaunchPlan
+    placed: _Placed
+    batch: Batch
+    outputs: list[Located]
 
 
 class Executor:
@@ -40,11 +53,13 @@ class Executor:
         self.headroom: Headroom | None = None  # if set, runs measure it
         self._weights: dict[Weight, Memory] = {}
         self._prepared: OrderedDict[Hashable, Prepared] = OrderedDict()
+        self._placed: weakref.WeakKeyDictionary[Arrangement, _Placed] = weakref.WeakKeyDictionary()
         with device.active():
             self._arena, self._arena_bytes = device.allocate(0), 0
             self._shared = {
                 name: device.allocate(words * _WORD.itemsize) for name, words in _SHARED_WORDS.items()
             }
+        self._status = np.zeros(1, _WORD)
         self._is_clean = False
 
     def prepare(self, stage: Stage, sizes: Sizes) -> Prepared:
@@ -52,60 +67,63 @@ class Executor:
         if key in self._prepared:
             self._prepared.move_to_end(key)
             return self._prepared[key]
-        plan = stage.plan(sizes)
-        self._load_kernels(plan)
-        if plan.arena_bytes > self._arena_bytes:
-            self._grow_arena(plan.arena_bytes)
-        commands = list(map(self._command, plan.launches))
-        looks_up = any(Shared.STATUS in launch.arguments for launch in plan.launches)
-        self._prepared[key] = prepared = Prepared(plan, commands, self.device.batch(commands), looks_up)
+        self._prepared[key] = prepared = self.place(stage.plan(sizes))
         if len(self._prepared) > _MOST_PLANS:
             self._prepared.popitem(last=False)
         return prepared
 
+    def place(self, plan: LaunchPlan) -> Prepared:
+        arrangement = plan.arrangement
+        if (placed := self._placed.get(arrangement)) is None:
+            self.load_kernels(plan.calls)
+            if arrangement.arena_bytes > self._arena_bytes:
+                self._grow_arena(arrangement.arena_bytes)
+            placed = self._placed[arrangement] = _Placed(
+                [self._command(launch, plan) for launch in arrangement.launches],
+                [(self.span(slot).address, value) for value, slot in arrangement.inputs.items()],
+                [
+                    (self.span(x.place).address, x.dtype.numpy(), x.shape)
+                    for x in arrangement.outputs.values()
+                ],
+                any(Shared.STATUS in call.buffers for call in plan.calls),
+            )
+        outputs = [(address, dtype, plan.shapes[shape]) for address, dtype, shape in placed.outputs]
+        return Prepared(plan, placed, self.device.batch(placed.commands, plan), outputs)
+
     def run(self, prepared: Prepared, values: Mapping[ir.Value, Any], to_host: bool) -> dict[ir.Value, Any]:
         """Copy the inputs in, launch, and copy the outputs out, so that no caller's address is ever kept."""
         device, plan = self.device, prepared.plan
-        if not self._is_clean:
-            for name, memory in self._shared.items():
-                device.write(memory.address, np.zeros(_SHARED_WORDS[name], _WORD))
-        self._is_clean = False  # until this run has ended well
-        for value, slot in plan.inputs.items():
-            device.write(self._arena.address + slot.offset, values[value])
+        self.start(prepared, values)
         if self.headroom is None:
             prepared.batch.run()
         else:
             self._run_watched(prepared, self.headroom)
-        results = {
-            value: device.read(self._span(x.place).address, x.dtype.numpy(), x.shape, to_host)
-            if isinstance(x, Result)
-            else x.copy()
-            for value, x in plan.outputs.items()
-        }
-        if prepared.looks_up_indices and device.read(self._shared[Shared.STATUS].address, _WORD, (), True):
+        if prepared.placed.looks_up_indices:
+            device.read_into(self._shared[Shared.STATUS].address, self._status)
+        results = dict(zip(plan.arrangement.outputs, device.read(prepared.outputs, to_host), strict=True))
+        if prepared.placed.looks_up_indices and self._status[0]:
             raise InputError("an index given to a gather or a scatter is out of range")
-        device.synchronize()
         self._is_clean = True
+        for value, array in plan.known.items():
+            results[value] = array.copy()
         return results
 
-    def _run_watched(self, prepared: Prepared, headroom: Headroom) -> None:
-        """A launch at a time, since the arena reuses a tensor's slot after its last reader."""
-        for launch, command in zip(prepared.plan.launches, prepared.commands, strict=True):
-            self.device.batch([command]).run()
-            for x in launch.narrowed:
-                dtype = x.dtype.numpy()
-                shape = (x.slot.nbytes // dtype.itemsize,)
-                headroom.include(x.name, self.device.read(self._span(x.slot).address, dtype, shape, True))
+    def start(self, prepared: Prepared, values: Mapping[ir.Value, Any]) -> None:
+        """All that must come before the first launch."""
+        if not self._is_clean:
+            self.device.write(
+                [(x.address, np.zeros(_SHARED_WORDS[name], _WORD)) for name, x in self._shared.items()]
+            )
+        self._is_clean = False  # until a run has ended well
+        self.device.write([(address, values[value]) for address, value in prepared.placed.inputs])
 
-    def _grow_arena(self, nbytes: int) -> None:
-        # With room to spare, since a decoder asks for a little more at every step.
-        nbytes = max(nbytes, math.ceil(self._arena_bytes * 1.25))
-        self._prepared.clear()
-        self._arena, self._arena_bytes = self.device.allocate(0), 0
-        self._arena, self._arena_bytes = self.device.allocate(nbytes), nbytes
+    def read_slot(self, slot: Slot, plan: LaunchPlan, dtype: np.dtype[Any]) -> np.ndarray:
+        located = self.span(slot).address, dtype, (plan.nbytes[slot.measure] // dtype.itemsize,)
+        (array,) = self.device.read([located], to_host=True)
+        return array
 
-    def _load_kernels(self, plan: LaunchPlan) -> None:
-        missing = {x.call.code.name: x.call for x in plan.launches if x.call.code.name not in self.kernels}
+    def load_kernels(self, calls: Iterable[KernelCall]) -> None:
+        missing = {call.code.name: call for call in calls if call.code.name not in self.kernels}
         if not missing:
             return
         arch = self.device.target.arch
@@ -114,26 +132,35 @@ class Executor:
         for (name, call), kernel in zip(missing.items(), compiled, strict=True):
             self.kernels[name] = self.device.load(name, kernel, call.shared_bytes)
 
-    def _command(self, launch: Launch) -> Command:
-        arguments = tuple(
-            (np.int64 if x.wide else np.int32)(x.value)
-            if isinstance(x, Number)
-            else self._span(x, x in launch.writes)
-            for x in launch.arguments
-        )
-        call, claims = launch.call, tuple(map(self._span, launch.claims))
-        return Command(
-            self.kernels[call.code.name], call.grid, call.threads, call.shared_bytes, arguments, claims
-        )
-
-    def _span(self, place: Slot | Weight | Shared, writable: bool = False) -> Span:
+    def span(self, place: Slot | Weight | Shared, writable: bool = False) -> Span:
         if isinstance(place, Slot):
-            return Span(self._arena.address + place.offset, place.nbytes, writable)
+            return Span(self._arena.address + place.offset, writable=writable, measure=place.measure)
         if isinstance(place, Shared):
             return Span(self._shared[place].address, _SHARED_WORDS[place] * _WORD.itemsize, True)
-        if place not in self._weights:
+        if (memory := self._weights.get(place)) is None:
             memory, array = self.device.allocate(place.nbytes), place.array()
-            self.device.write(memory.address, array)
+            self.device.write([(memory.address, array)])
             self.device.synchronize()
             self._weights[place] = memory
-        return Span(self._weights[place].address, place.nbytes)
+        return Span(memory.address, place.nbytes)
+
+    def _run_watched(self, prepared: Prepared, headroom: Headroom) -> None:
+        """A launch at a time, since the arena reuses a tensor's slot after its last reader."""
+        plan = prepared.plan
+        for launch, command in zip(plan.arrangement.launches, prepared.placed.commands, strict=True):
+            self.device.batch([command], plan).run()
+            for x in launch.narrowed:
+                headroom.include(x.name, self.read_slot(x.slot, plan, x.dtype.numpy()))
+
+    def _grow_arena(self, nbytes: int) -> None:
+        # With room to spare, since a decoder asks for a little more now and then.
+        nbytes = max(nbytes, math.ceil(self._arena_bytes * 1.25))
+        self._prepared.clear()
+        self._placed.clear()
+        self._arena, self._arena_bytes = self.device.allocate(0), 0
+        self._arena, self._arena_bytes = self.device.allocate(nbytes), nbytes
+
+    def _command(self, launch: Launch, plan: LaunchPlan) -> Command:
+        buffers = tuple(self.span(x, isinstance(x, Slot) and x in launch.writes) for x in launch.places)
+        kernel = self.kernels[plan.calls[launch.call].code.name]
+        return Command(kernel, launch.call, buffers, tuple(map(self.span, launch.claims)))

@@ -132,8 +132,6 @@ def _run_on_gpu(session: Any, feeds: Mapping[str, Any], gpu: CudaDevice) -> list
     except Exception as error:
         raise InputError(f"ONNX Runtime cannot run the model: {' '.join(str(error).split())}") from error
     found = binding.get_outputs()
-    results = [
-        gpu.read(x.data_ptr(), _BINDABLE[x.data_type()], tuple(x.shape()), to_host=False) for x in found
-    ]
-    gpu.synchronize()
-    return results
+    return gpu.read(
+        [(x.data_ptr(), _BINDABLE[x.data_type()], tuple(x.shape())) for x in found], to_host=False
+    )

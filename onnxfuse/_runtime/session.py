@@ -15,13 +15,15 @@ from onnxfuse._graph.load import load_model
 from onnxfuse._graph.onnx_runtime import open_session, run_session
 from onnxfuse._graph.tensors import owned, replace_tensors
 from onnxfuse._optimize.pipeline import fuse
+from onnxfuse._plan.stage import Setting
+from onnxfuse._plan.tuning import Tuning
 from onnxfuse._precision import checked_precision
 from onnxfuse._runtime.devices import open_device, resolve_device
 from onnxfuse._runtime.devices.cuda import CudaDevice
 from onnxfuse._runtime.engine import Engine, Outcome
+from onnxfuse._runtime.feeds import Inputs
 from onnxfuse._runtime.headroom import Headroom
-from onnxfuse._runtime.timing import launch_microseconds, replay_microseconds
-from onnxfuse._runtime.values import ValueInfo, checked_feed, is_on_gpu, on_host, value_info
+from onnxfuse._runtime.values import ValueInfo, is_on_gpu, on_host, value_info
 
 _log = logging.getLogger("onnxfuse")
 
@@ -38,16 +40,25 @@ class InferenceSession:
 
     `device` is "cuda", "emulator", "cpu" or "auto". `precision` overrides the fused file's default.
     `threads` limits ONNX Runtime's threads. Threads may share a session; their runs take turns.
+    `arch` is the architecture to emulate, or "sm_90a" for Hopper's own kernels. `tuning` is the path of a
+    file from `onnxfuse tune`.
     """
 
     def __init__(
-        self, path: Any, device: str = "auto", precision: str | None = None, threads: int | None = None
+        self,
+        path: Any,
+        device: str = "auto",
+        precision: str | None = None,
+        threads: int | None = None,
+        *,
+        arch: str | None = None,
+        tuning: Any = None,
     ) -> None:
         if threads is not None and (not isinstance(threads, int) or threads < 1):
             raise InputError(f"threads must be a whole number from 1 up, not {threads!r}")
         model = load_model(path)
         self.device = resolve_device(device)
-        self._device = None if self.device == "cpu" else open_device(self.device)
+        self._device = None if self.device == "cpu" else open_device(self.device, arch)
         if not is_fused(model):
             fuse(model, None, {})
         self.precision = checked_precision(default_precision(model) if precision is None else precision)
@@ -61,7 +72,10 @@ class InferenceSession:
         else:
             # Weights are packed when a plan first needs them, which may be days from now.
             replace_tensors(model, owned)
-            self._engine = Engine(model, self._device, self.precision, threads)
+            self._engine = Engine(
+                model, self._device, Setting(self._device.target, self.precision, tuning or Tuning()), threads
+            )
+        self._inputs, self._all_outputs = Inputs(model.graph.inputs, self._device), list(model.graph.outputs)
 
     def get_inputs(self) -> list[ValueInfo]:
         return [value_info(value) for value in self._graph.inputs if value.const_value is None]
@@ -74,9 +88,9 @@ class InferenceSession:
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """The named outputs, or all. They are CuPy arrays if any input is on the GPU, else NumPy arrays."""
-        outputs = self._outputs(output_names)
+        outputs = self._all_outputs if output_names is None else self._outputs(output_names)
         if self._device is None:
-            feeds = {value.name or "": fed for value, fed in self._checked(input_feed).items()}
+            feeds = {value.name or "": fed for value, fed in self._inputs.checked(input_feed).items()}
             results = run_session(self._onnx_runtime, [value.name or "" for value in outputs], feeds)
             self.stats = Stats(fallback_nodes=sum(node.op_type != "Constant" for node in self._graph))
             return results
@@ -87,37 +101,20 @@ class InferenceSession:
             return list(map(on_host, results)) if to_host else self._on_gpu(results)
 
     def _run(self, input_feed: Mapping[str, Any], to_host: bool) -> Outcome:
-        outcome = self._engine.run(self._checked(input_feed), to_host)
+        outcome = self._engine.run(self._inputs.checked(input_feed), to_host)
         self.stats = Stats(outcome.launches, len(outcome.fallback_nodes), len(self._engine.executor.kernels))
         return outcome
 
-    def _outputs(self, names: Sequence[str] | None) -> list[ir.Value]:
+    def _outputs(self, names: Sequence[str]) -> list[ir.Value]:
         by_name = {value.name: value for value in self._graph.outputs}
         if isinstance(names, str):
             raise InputError(f"output_names must be a list of names or None, not the string {names!r}")
-        for name in names or ():
+        for name in names:
             if name not in by_name:
                 raise InputError(
                     f"there is no output {name!r}; the outputs are {', '.join(map(repr, by_name))}"
                 )
-        return [by_name[name] for name in names] if names else list(self._graph.outputs)
-
-    def _checked(self, input_feed: Mapping[str, Any]) -> dict[ir.Value, Any]:
-        by_name = {value.name or "": value for value in self._graph.inputs}
-        for name in input_feed:
-            if name not in by_name:
-                raise InputError(
-                    f"there is no input {name!r}; the inputs are {', '.join(map(repr, by_name))}"
-                )
-        feeds = {}
-        for name, value in by_name.items():
-            if name in input_feed:
-                feeds[value] = checked_feed(value, input_feed[name], self._device)
-            elif isinstance(value.type, ir.OptionalType):
-                feeds[value] = None
-            elif value.const_value is None:
-                raise InputError(f"input {name!r} is missing")
-        return feeds
+        return [by_name[name] for name in names] or self._all_outputs
 
     def _on_gpu(self, results: list[Any]) -> list[Any]:
         assert isinstance(self._device, CudaDevice)
@@ -134,20 +131,3 @@ class InferenceSession:
             return None
         self._engine.executor.headroom = headroom = Headroom()
         return headroom
-
-    def _time(self, input_feed: Mapping[str, Any]) -> float:
-        """Microseconds of one graph replay on cuda, for a model without islands."""
-        assert isinstance(self._device, CudaDevice)
-        with self._lock, self._device.active():
-            (prepared,) = self._run(input_feed, to_host=True).plans
-            return replay_microseconds(self._device, prepared.commands)
-
-    def _profile(self, input_feed: Mapping[str, Any]) -> list[tuple[str, str, float]]:
-        """The name, schedule and microseconds of each launch, likewise."""
-        assert isinstance(self._device, CudaDevice)
-        with self._lock, self._device.active():
-            (prepared,) = self._run(input_feed, to_host=True).plans
-            return [
-                (launch.call.code.name, launch.call.schedule, launch_microseconds(self._device, command))
-                for launch, command in zip(prepared.plan.launches, prepared.commands, strict=True)
-            ]

@@ -1,14 +1,13 @@
-"""The values that go in and out of a session: describing them, and checking what is fed."""
+"""The values that go in and out of a session: describing them, and finding where they are."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse._errors import InputError
 from onnxfuse._plan.signature import Fact
-from onnxfuse._runtime.devices.interface import Device
 
 _DLPACK_CPU_DEVICES = (1, 3)  # plain and pinned host memory
 
@@ -44,8 +43,13 @@ def on_host(array: Any) -> Any:
 
 
 def dtype_of(array: Any) -> ir.DataType | None:
+    return _onnx_type(array.dtype)
+
+
+@functools.cache
+def _onnx_type(dtype: np.dtype[Any]) -> ir.DataType | None:
     try:
-        return ir.DataType.from_numpy(array.dtype)
+        return ir.DataType.from_numpy(dtype)
     except TypeError:
         return None
 
@@ -56,35 +60,3 @@ def fact_about(array: Any) -> Fact | None:
     if dtype is None:
         return None
     return Fact(dtype, tuple(array.shape), lambda: on_host(array).ravel().tolist())
-
-
-def checked_feed(value: ir.Value, fed: Any, device: Device | None) -> Any:
-    """`fed` as an array of the input's type and a shape that it allows."""
-    if not isinstance(value.type, ir.TensorType):
-        return fed
-    name, wanted = repr(value.name), value.type.dtype
-    if is_on_gpu(fed):
-        if device is None:
-            raise InputError(f"input {name} is on a GPU, but the session's device is cpu")
-        array = device.adopt(fed)
-    else:
-        try:
-            array = np.asarray(fed)
-            if not hasattr(fed, "dtype"):  # Python numbers have no width of their own
-                exact, array = array, np.asarray(fed, wanted.numpy())
-                if not wanted.is_floating_point() and not np.array_equal(exact, array):
-                    raise ValueError("its values would change")
-        except (TypeError, ValueError, OverflowError, RuntimeError) as error:
-            raise InputError(
-                f"input {name} cannot be made a tensor of {wanted.name.lower()}: {error}"
-            ) from error
-        array = array.astype(array.dtype.newbyteorder("="), copy=False) if not array.dtype.isnative else array
-    if dtype_of(array) != wanted:
-        raise InputError(f"input {name} must be {np.dtype(wanted.numpy()).name}, not {array.dtype}")
-    shape = value_info(value).shape
-    fits = len(shape) == array.ndim and all(
-        dim == size for dim, size in zip(shape, array.shape, strict=True) if isinstance(dim, int)
-    )
-    if value.shape is not None and not fits:
-        raise InputError(f"input {name} must have shape {shape}, not {list(array.shape)}")
-    return array

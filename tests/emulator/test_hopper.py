@@ -30,9 +30,13 @@ PREAMBLE = """
     __device__ void publish() { ASM("fence.proxy.async.shared::cta;" ::); }
     __device__ void begin() { ASM("wgmma.fence.sync.aligned;" ::); }
     __device__ void commit() { ASM("wgmma.commit_group.sync.aligned;" ::); }
-    template <int pending> __device__ void finish() { ASM("wgmma.wait_group.sync.aligned %0;" :: "n"(pending)); }
+    template <int pending> __device__ void finish() {
+        ASM("wgmma.wait_group.sync.aligned %0;" :: "n"(pending));
+    }
     // Unswizzled: the two halves of the depth are 128 bytes apart, and each 8 rows 256.
-    __device__ unsigned long long describe(int word) { return (at(word) & 0x3ffff) >> 4 | 8 << 16 | 16ull << 32; }
+    __device__ unsigned long long describe(int word) {
+        return (at(word) & 0x3ffff) >> 4 | 8 << 16 | 16ull << 32;
+    }
     __device__ void multiply(float* d, int left, int right) {
         ASM("wgmma.mma_async.sync.aligned.m64n8k8.f32.tf32.tf32 {%0, %1, %2, %3}, %4, %5, 0, 1, 1;"
             : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "l"(describe(left)), "l"(describe(right)));

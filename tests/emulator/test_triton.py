@@ -162,8 +162,13 @@ def test_matmul(dtype, sizes, capability):
 
 @pytest.mark.parametrize(
     ("dtype", "step", "is_transposed"),
-    [(np.float16, 64, False), (np.float16, 32, False), (np.float16, 16, False), (np.float32, 32, False)]
-    + [(ml_dtypes.bfloat16, 32, True)],
+    [
+        (np.float16, 64, False),
+        (np.float16, 32, False),
+        (np.float16, 16, False),
+        (np.float32, 32, False),
+        (ml_dtypes.bfloat16, 32, True),
+    ],
 )
 def test_matmul_fed_by_tma(dtype, step, is_transposed):
     """With each swizzle, and with boxes that reach past the tensors on both axes."""

@@ -6,7 +6,6 @@ import pytest
 import onnxfuse
 from onnxfuse._codegen.cuda.matmul_schedule import TILINGS
 from onnxfuse._optimize import describe
-from onnxfuse._runtime import devices
 from onnxfuse._toolchain import compile_cuda
 from tests.kernels.inspection import forced_tiling, last_calls
 from tests.ops.codes import E4M3, E5M2, INT4, UINT4, any_codes, codes, scales
@@ -146,8 +145,7 @@ def test_a_sum_too_long_for_32_bits_is_taken_in_floats():
 
 @pytest.mark.parametrize(("arch", "words"), [("sm_80", "f16 tensor cores"), ("sm_89", "e4m3 tensor cores")])
 @pytest.mark.parametrize("right", [E4M3, E5M2])
-def test_fp8_codes_use_the_tensor_cores_that_the_target_has(monkeypatch, right, arch, words):
-    monkeypatch.setattr(devices.EmulatedDevice.__init__, "__defaults__", (arch,))
+def test_fp8_codes_use_the_tensor_cores_that_the_target_has(right, arch, words):
     model = parse(
         """
         g (float[M, 144] x) => (float[M, 24] y) <float scale = {0.125}> {
@@ -165,7 +163,7 @@ def test_fp8_codes_use_the_tensor_cores_that_the_target_has(monkeypatch, right, 
         return [(x * 8).astype(E4M3).astype(np.float32) / 8 @ (w.astype(np.float32) * scales(24))]
 
     assert words in schedules(
-        assert_matches_reference(model, precision="tf32", reference=reference, M=[1, 37])
+        assert_matches_reference(model, precision="tf32", reference=reference, arch=arch, M=[1, 37])
     )
 
 

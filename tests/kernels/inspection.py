@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from onnxfuse._codegen.cuda import attention_schedule, matmul_schedule
+from onnxfuse._codegen.launch import Choice
 
 # An element type in ONNX's text syntax and in NumPy, and the precision to run it at.
 ARITHMETICS = {
@@ -24,15 +25,15 @@ ARITHMETICS = {
 def last_calls(session):
     """The kernel calls of the plan that ran last."""
     *_, prepared = session._engine.executor._prepared.values()
-    return [launch.call for launch in prepared.plan.launches]
+    return [prepared.plan.calls[launch.call] for launch in prepared.plan.arrangement.launches]
 
 
 @contextlib.contextmanager
 def _forcing(module, pick):
     """A schedule that is never legal for the test's problem is never chosen for it either."""
 
-    def choose(problem, target):
-        return pick(list(module.candidates(problem, target))) or pytest.skip("not legal for these operands")
+    def choose(*arguments):
+        return pick(list(module.candidates(*arguments))) or pytest.skip("not legal for these operands")
 
     with mock.patch.object(module, "choose", side_effect=choose) as patched:
         yield
@@ -44,7 +45,7 @@ def forced_tiling(tiling, split=False):
 
     def pick(candidates):
         counts = [count for one, count in candidates if one == tiling and (count > 1) == split]
-        return counts and (tiling, min(counts, key=lambda count: abs(count - 3)))
+        return counts and Choice(tiling, min(counts, key=lambda count: abs(count - 3)))
 
     return _forcing(matmul_schedule, pick)
 

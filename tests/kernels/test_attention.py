@@ -74,8 +74,8 @@ def test_the_largest_head_has_a_schedule_on_every_architecture(target):
     for queries, (math, element_bytes) in itertools.product(
         [1, 4096], [("Tf32", 4), ("Exact", 4), ("Half", 2)]
     ):
-        problem = Problem(64, queries, 4096, LARGEST_HEAD, LARGEST_HEAD, math, element_bytes, 8)
-        assert problem.shared_bytes(choose(problem, target)[0]) <= target.shared_bytes
+        problem = Problem(64, queries, LARGEST_HEAD, LARGEST_HEAD, math, element_bytes, 8)
+        assert problem.shared_bytes(choose(problem, target, 4096).schedule, target) <= target.shared_bytes
 
 
 @pytest.mark.parametrize("queries", [1, 128])

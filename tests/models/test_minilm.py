@@ -88,7 +88,9 @@ def test_one_session_serves_every_length_with_few_kernels(result, device, monkey
     # Only planning and loading count here, so the emulator need not run anything.
     monkeypatch.setattr(EmulatedDevice, "batch", mock.Mock())
     monkeypatch.setattr(
-        EmulatedDevice, "read", lambda _, address, dtype, shape, *rest: np.zeros(shape, dtype)
+        EmulatedDevice,
+        "read",
+        lambda _, arrays, to_host: [np.zeros(shape, dtype) for _, dtype, shape in arrays],
     )
     session = onnxfuse.InferenceSession(result.model, device=device)
     for length in range(1, 129):

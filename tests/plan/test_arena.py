@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from onnxfuse._plan.launch_plan import lay_out_arena
+from onnxfuse._plan.arena import lay_out_arena
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -16,16 +16,16 @@ def test_slots_are_aligned_and_never_overlap_while_live(seed):
         uses = [generator.choices(range(step, step + 5), k=3) for step in range(20)]
         first = generator.sample(range(24), 2)
         kept = generator.sample(sorted(set(itertools.chain(*uses))), 2)
-        slots, total = lay_out_arena(sizes, uses, first, kept)
+        offsets, total = lay_out_arena(sizes, uses, first, kept)
 
         timeline = [first, *uses, kept]
-        assert slots.keys() == set(itertools.chain(*timeline))
-        for name, slot in slots.items():
-            assert (slot.nbytes, slot.offset % 256) == (sizes[name], 0)
-            assert slot.offset + slot.nbytes <= total
+        assert offsets.keys() == set(itertools.chain(*timeline))
+        for name, offset in offsets.items():
+            assert offset % 256 == 0
+            assert offset + sizes[name] <= total
         for step in range(len(timeline)):
             live = set(itertools.chain(*timeline[: step + 1])) & set(itertools.chain(*timeline[step:]))
-            spans = sorted((slots[x].offset, slots[x].offset + sizes[x]) for x in live if sizes[x])
+            spans = sorted((offsets[x], offsets[x] + sizes[x]) for x in live if sizes[x])
             assert all(end <= start for (_, end), (start, _) in itertools.pairwise(spans))
 
 

@@ -50,7 +50,7 @@ def test_a_bad_option_is_refused(options, message):
     ("gpu", "message"),
     [
         ({"side_effect": RuntimeError("no driver")}, r"no CUDA GPU can be used \(no driver\)"),
-        ({"return_value": mock.Mock(compute_capability="75")}, "this GPU is sm_75"),
+        ({"return_value": mock.Mock(compute_capability="70")}, "this GPU is sm_70"),
     ],
 )
 def test_cuda_without_a_usable_gpu_is_refused_with_the_reason(monkeypatch, gpu, message):

@@ -1,11 +1,15 @@
 """The schedules of the attention template, and the choice among them."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
+from onnxfuse._codegen.cuda import estimate
 from onnxfuse._codegen.cuda.operands import tile_bytes
 from onnxfuse._codegen.cuda.target import Target
 from onnxfuse._codegen.cuda.template import ceil_div
+from onnxfuse._codegen.launch import Choice
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,7 @@ class Schedule:
     column_warps: int  # these all compute the same scores
     warp_queries: int
     warp_keys: int
+    loop: Literal["mma", "wgmma"] = "mma"
 
     @property
     def threads(self) -> int:
@@ -32,7 +37,7 @@ class Schedule:
 
     @property
     def is_for_a_full_gpu(self) -> bool:
-        return self.warp_queries > 16
+        return self.queries > 64
 
 
 # From the most work per load of shared memory to the least. The last one fits every problem.
@@ -48,17 +53,19 @@ SCHEDULES = (
     Schedule(1, 2, 2, 16, 16),
     Schedule(1, 1, 4, 16, 16),
 )
-# Of the registers that grow with a schedule. Past this ptxas was seen to spill.
-_MOST_REGISTERS, _MOST_WARP_COLUMNS = 144, 128
+# For half types only: wgmma cannot read 32-bit values along their keys.
+WGMMA_SCHEDULES = (Schedule(8, 1, 1, 16, 64, "wgmma"), Schedule(4, 1, 1, 16, 64, "wgmma"))
+# Of the registers that grow with a schedule. Past these ptxas was seen to spill.
+_MOST_REGISTERS, _MOST_WITH_QUERIES, _MOST_WARP_COLUMNS = 144, 160, 128
 # One block joins the splits alone, so each must have been worth the wait.
 _MOST_SPLITS, _LEAST_KEYS_PER_SPLIT = 32, 128
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
+    """All but the number of keys, which decides only the splits."""
+
     batch: int
     queries: int
-    keys: int
     depth: int  # padded to whole steps
     width: int
     math: str
@@ -69,7 +76,9 @@ class Problem:
         return self.batch * ceil_div(self.queries, schedule.queries)
 
     def warp_columns(self, schedule: Schedule) -> int:
-        return ceil_div(self.width, 16 * schedule.column_warps) * 16
+        # wgmma reads whole panels of the values.
+        multiple = 64 if schedule.loop == "wgmma" and self.width > 32 else 16
+        return ceil_div(self.width, multiple * schedule.column_warps) * multiple
 
     def columns(self, schedule: Schedule) -> int:
         return schedule.column_warps * self.warp_columns(schedule)
@@ -79,22 +88,37 @@ class Problem:
         per_thread = schedule.warp_queries * (self.warp_columns(schedule) + 16) // 8
         return schedule.threads // schedule.key_warps * per_thread
 
-    def shared_bytes(self, schedule: Schedule) -> int:
+    def shared_bytes(self, schedule: Schedule, target: Target) -> int:
         def tile(lines: int, length: int) -> int:
             return tile_bytes(lines, length * self.element_bytes)
 
         stage = tile(schedule.keys, self.depth) + tile(schedule.keys, self.columns(schedule))
         joining = (schedule.key_warps - 1) * self.partial_bytes(schedule)
-        return max(tile(schedule.queries, self.depth) + 2 * stage, joining)
+        return max(tile(schedule.queries, self.depth) + stages(target) * stage, joining)
+
+    def registers(self, schedule: Schedule) -> float:
+        """Of the results, the scores and what the hooks load."""
+        columns, keys = self.warp_columns(schedule), schedule.warp_keys
+        per_query = columns + keys * (1 + min(self.loads_per_score, 2))
+        rounding = max(self.depth, columns) * keys / 64 if self.math == "Tf32" else 0
+        return schedule.warp_queries * per_query / 32 + rounding
+
+    def holds_queries(self, schedule: Schedule) -> bool:
+        held = schedule.warp_queries * self.depth * self.element_bytes // 128
+        return self.math != "Exact" and held <= 32 and self.registers(schedule) + held <= _MOST_WITH_QUERIES
+
+
+def stages(target: Target) -> int:
+    return 1 if target.is_turing else 2
 
 
 def _fitting(problem: Problem, target: Target) -> Iterator[Schedule]:
-    for schedule in SCHEDULES:
-        columns, keys = problem.warp_columns(schedule), schedule.warp_keys
-        per_query = columns + keys * (1 + min(problem.loads_per_score, 2))
-        rounding = max(problem.depth, columns) * keys / 64 if problem.math == "Tf32" else 0
-        fits = schedule.warp_queries * per_query / 32 + rounding <= _MOST_REGISTERS
-        if fits and columns <= _MOST_WARP_COLUMNS and problem.shared_bytes(schedule) <= target.shared_bytes:
+    for schedule in WGMMA_SCHEDULES * (target.has_wgmma and problem.math == "Half") + SCHEDULES:
+        if (
+            problem.registers(schedule) <= _MOST_REGISTERS
+            and problem.warp_columns(schedule) <= _MOST_WARP_COLUMNS
+            and problem.shared_bytes(schedule, target) <= target.shared_bytes
+        ):
             yield schedule
 
 
@@ -105,20 +129,22 @@ def most_splits(problem: Problem, schedule: Schedule, target: Target) -> int:
     return max(min(2 * target.multiprocessors // problem.tiles(schedule), _MOST_SPLITS), 1)
 
 
-def _split_counts(problem: Problem, schedule: Schedule, target: Target) -> list[int]:
+@functools.lru_cache(maxsize=4096)
+def _split_counts(steps: int, most: int) -> list[int]:
     """Those that leave no block without a step."""
-    steps, most = ceil_div(problem.keys, schedule.keys), most_splits(problem, schedule, target)
     return sorted({ceil_div(steps, ceil_div(steps, count)) for count in range(1, most + 1)})
 
 
-def candidates(problem: Problem, target: Target) -> Iterator[tuple[Schedule, int]]:
+def candidates(problem: Problem, target: Target, keys: int) -> Iterator[Choice]:
     """Each legal schedule, with each useful number of blocks to share a tile's keys."""
     for schedule in _fitting(problem, target):
-        yield from ((schedule, count) for count in _split_counts(problem, schedule, target))
+        counts = _split_counts(ceil_div(keys, schedule.keys), most_splits(problem, schedule, target))
+        yield from (Choice(schedule, count) for count in counts)
 
 
-def choose(problem: Problem, target: Target) -> tuple[Schedule, int]:
-    """The first that fits and that the queries fill. The keys decide only the splits, which need no code."""
+@functools.lru_cache(maxsize=4096)
+def _first_worthwhile(problem: Problem, target: Target) -> Schedule:
+    """The first that fits and that the queries fill."""
 
     def is_worthwhile(schedule: Schedule) -> bool:
         if schedule.is_for_a_full_gpu:
@@ -126,8 +152,37 @@ def choose(problem: Problem, target: Target) -> tuple[Schedule, int]:
             return fills_the_gpu and problem.queries > schedule.queries * 3 // 4
         return schedule.query_warps == 1 or problem.queries > schedule.warp_queries
 
-    schedule = next(filter(is_worthwhile, _fitting(problem, target)))
+    return next(filter(is_worthwhile, _fitting(problem, target)))
+
+
+def choose(problem: Problem, target: Target, keys: int) -> Choice:
+    schedule = _first_worthwhile(problem, target)
     # Each block should read far more than it hands on.
     least_keys = max(_LEAST_KEYS_PER_SPLIT, 4 * min(problem.queries, schedule.queries))
-    counts = _split_counts(problem, schedule, target)
-    return schedule, max(count for count in counts if count == 1 or count * least_keys <= problem.keys)
+    counts = _split_counts(ceil_div(keys, schedule.keys), most_splits(problem, schedule, target))
+    return Choice(schedule, max(count for count in counts if count == 1 or count * least_keys <= keys))
+
+
+_SOFTMAX_INSTRUCTIONS, _BLOCK_NANOSECONDS, _STEP_NANOSECONDS = 7, 1500, 400  # per score; per block; per step
+
+
+def estimated_nanoseconds(
+    problem: Problem, target: Target, keys: int, schedule: Schedule, splits: int
+) -> float:
+    """A warp's products and its softmax take turns, and only other blocks hide its waiting."""
+    scores, warps = schedule.queries * schedule.keys, schedule.threads // 32
+    flops = 2 * scores * (problem.depth * schedule.column_warps + problem.columns(schedule))
+    share = 1 if schedule.loop == "wgmma" else 0.63 if problem.math == "Exact" else target.mma_share
+    busy = flops / (share * estimate.peak_flops_per_nanosecond(target, problem.math))
+    busy += estimate.issuing_nanoseconds(
+        target, scores * (_SOFTMAX_INSTRUCTIONS + 2 * problem.loads_per_score)
+    )
+    busy *= target.multiprocessors * max(4 / warps, 1)
+    blocks = ceil_div(problem.tiles(schedule) * splits, target.multiprocessors)
+    registers = min(96 + int(problem.registers(schedule)), 255)
+    waves = ceil_div(
+        blocks, target.resident_blocks(schedule.threads, registers, problem.shared_bytes(schedule, target))
+    )
+    steps = ceil_div(ceil_div(keys, schedule.keys), splits)
+    working = steps * estimate.overlapped(blocks * busy, waves * _STEP_NANOSECONDS)
+    return working + (waves + (splits > 1)) * _BLOCK_NANOSECONDS

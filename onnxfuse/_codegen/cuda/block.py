@@ -93,6 +93,10 @@ class Block:
         storage = self._source.storage[tensor]
         return self.placed(offset_of(index, storage.strides) + storage.offset)
 
+    def address(self, read: Read) -> str:
+        """Of the first lane's element."""
+        return f"{self._source.input(read.tensor)} + ({self.index(self.offset(read.tensor, read.index))})"
+
     def placed(self, x: Dim) -> Dim:
         if x not in self._placed:
             self._placed[x] = substitute(x, self._coordinates)
@@ -171,9 +175,9 @@ class Block:
 
     def _is_shared(self, lookup: Lookup) -> bool:
         guard = map(self.placed, lookup.guard)
-        return not self._varies(lookup.source) and all(map(self.lanes.agree_on_sign, guard))
+        return not self.varies(lookup.source) and all(map(self.lanes.agree_on_sign, guard))
 
-    def _varies(self, root: Scalar) -> bool:
+    def varies(self, root: Scalar) -> bool:
         for scalar in walk([root], self._varying.__contains__):
             if scalar not in self._varying:
                 self._varying[scalar] = self.width > 1 and not self._is_uniform(scalar)
@@ -193,7 +197,7 @@ class Block:
     def _emit(self, scalar: Scalar) -> str:
         if isinstance(scalar, Constant):
             return literal(scalar)
-        varies = self._varies(scalar)
+        varies = self.varies(scalar)
         if isinstance(scalar, Read):
             return self._read(scalar, varies)
         if isinstance(scalar, Position):

@@ -121,8 +121,14 @@ template <int FRACTION, int BIAS, u32 TOO_LARGE> DEVICE u8 round_to_fp8(float x)
 
 template <class T, class Wide> DEVICE T narrow(Wide x) {
   T result;
-  if constexpr (is_same<T, f16>) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(x));
+  if constexpr (is_same<T, Wide>) result = x;
+  else if constexpr (is_same<T, f16>) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(x));
+#if __CUDA_ARCH__ >= 800
   else if constexpr (is_same<T, bf16>) asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result.bits) : "f"(x));
+#else
+  else if constexpr (is_same<T, bf16>)
+    result.bits = x != x ? 0x7fff : (__float_as_uint(x) + 0x7fff + (__float_as_uint(x) >> 16 & 1)) >> 16;
+#endif
   else if constexpr (is_same<T, e4m3>) result.bits = round_to_fp8<3, 7, 0x7f>(x);
   else if constexpr (is_same<T, e5m2>) result.bits = round_to_fp8<2, 15, 0x7c>(x);
   else if constexpr (is_same<T, i4> || is_same<T, u4>) result.bits = x & 15;
@@ -171,6 +177,7 @@ DEVICE i64 power(i64 base, i64 exponent) {
 // Both give NaN if either operand is NaN.
 template <class T> DEVICE T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> DEVICE T minimum(T a, T b) { return a < b || a != a ? a : b; }
+#if __CUDA_ARCH__ >= 800
 DEVICE float maximum(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
@@ -179,3 +186,4 @@ DEVICE float minimum(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
+#endif

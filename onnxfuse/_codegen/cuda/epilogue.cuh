@@ -2,7 +2,7 @@
 
 // Lines run along the rows of the product or, if DOWNWARD, down its columns.
 template <class Sum, int ROWS, int COLUMNS, int THREADS, bool DOWNWARD> struct ResultTile {
-  static constexpr int PITCH = DOWNWARD ? ROWS + 4 : COLUMNS + 8;
+  static constexpr int PITCH = DOWNWARD ? ROWS + 4 : COLUMNS + 8, SIZE = PITCH * (DOWNWARD ? COLUMNS : ROWS);
   // Products that one epilogue combines take turns in runs of this many columns.
   static constexpr int RUN = 8;
   Index batch, row, column, rows;

@@ -3,7 +3,7 @@
 from onnxfuse._codegen.cuda.block import Block, declare_sizes
 from onnxfuse._codegen.cuda.source import Function, Source, braced
 from onnxfuse._codegen.cuda.template import Template, ceil_div
-from onnxfuse._codegen.launch import KernelCall, Sizes
+from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
 from onnxfuse._lowering.inversion import InversionKernel
 from onnxfuse._lowering.kernels import extent_of, spread
 from onnxfuse._symbolic.expression import Dim, Variable, evaluate
@@ -12,18 +12,16 @@ _THREADS = 256
 
 
 class InversionTemplate(Template[InversionKernel]):
-    def calls(self, sizes: Sizes) -> list[KernelCall]:
+    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
         kernel, calls = self.kernel, []
         for words, write, points in (
             ("clearing the places", self._clear, kernel.outputs[0].size),
             ("the last writer of each place", self._claim, extent_of(kernel.axes)),
         ):
             function = self.function(self.size_class(sizes), words, write)
-            grid, arguments = (
-                (ceil_div(evaluate(points, sizes), _THREADS), 1, 1),
-                function.arguments(sizes, {}),
+            calls.append(
+                function.call(sizes, words, (ceil_div(evaluate(points, sizes), _THREADS), 1, 1), _THREADS)
             )
-            calls.append(KernelCall(function.code, words, grid, _THREADS, 0, arguments, kernel.kind))
         return calls
 
     def _clear(self, source: Source) -> Function:

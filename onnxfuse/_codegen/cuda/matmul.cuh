@@ -1,27 +1,29 @@
 // The tiled product. Convolution is the same loop with another hook for the left operand.
 //
-// Each block computes ROWS x COLUMNS results, a slab of the depth at a time, with STAGES - 1 slabs
-// on their way from global memory. Blocks that differ in blockIdx.y share a tile's depth, and the
-// last of them to finish adds their sums in order.
+// Each block computes ROWS x COLUMNS results, a slab of the depth at a time, with later slabs on their way
+// from global memory. Blocks that differ in blockIdx.y share a tile's depth, and the last of them to finish
+// adds their sums in order.
 //
-//   locate_left(batch, row, term) gives the parts of a piece's address that no slab changes.
-//   copy_left(to, located, batch, row, slab, term) fills that piece. The right operand has the same two.
+//   A Loop multiplies the tiles that the `left` and `right` loaders fill.
 //   zeros corrects the sums of codes that have zero points.
 //   finish(results) takes the block's ResultTile.
 
-// Fills one operand's tiles, slab after slab.
+// Fills one operand's tiles, slab after slab, with every thread.
+//   locate(batch, row or column, term) gives the parts of a piece's address that no slab changes.
+//   copy(to, located, batch, row or column, slab, term) fills that piece.
 template <class Tile, int THREADS, class Locate, class Copy> struct Loader {
+  static constexpr u32 BOX_BYTES = 0;
   static constexpr bool KEEPS_PLACES = Tile::template UNROLLED<THREADS>;
-  Index batch, first, count;
   Locate locate;
   Copy copy;
+  Index batch, first, count;
   decltype(locate(0, 0, 0)) places[KEEPS_PLACES ? Tile::template TURNS<THREADS> : 1];
 
   // Past a ragged edge the last piece is read again; those results are never stored.
   DEVICE Index clamped(Index place) const { return at_most(first + place, count - Tile::PIECE_EXTENT); }
 
-  DEVICE Loader(Index batch, Index first, Index count, Locate locate, Copy copy)
-      : batch(batch), first(first), count(count), locate(locate), copy(copy) {
+  DEVICE void start(Index own_batch, Index first_line, Index lines) {
+    batch = own_batch, first = first_line, count = lines;
     if constexpr (KEEPS_PLACES)
       Tile::template each_piece<THREADS>(0, [&](u32 turn, u32, Index place, Index term) {
         places[turn] = locate(batch, clamped(place), term);
@@ -40,57 +42,29 @@ template <class Tile, int THREADS, class Locate, class Copy> struct Loader {
       else copy(to, locate(batch, clamped(place), term), batch, clamped(place), slab, term);
     });
   }
+  DEVICE void request(u32, Index, u32) const {}
 };
+
+template <class Tile, int THREADS, class Locate, class Copy> DEVICE auto loader(Locate locate, Copy copy) {
+  return Loader<Tile, THREADS, Locate, Copy>{locate, copy};
+}
 
 struct NoZeroPoints {
   template <class Fragments> DEVICE void include(const Fragments&) {}
   template <class Sums> DEVICE void correct(Sums&, Index, Index, Index, Index, Index) const {}
 };
 
-template <Math MATH, class Left, class Right, class Results, int ROWS, int COLUMNS, int WARPS_DOWN, int WARPS_ACROSS,
-          int STAGES>
-struct Matmul {
-  static constexpr int THREADS = 32 * WARPS_DOWN * WARPS_ACROSS, STAGE_BYTES = Left::BYTES + Right::BYTES;
-  using Warp = WarpProduct<MATH, Left, Right, ROWS / WARPS_DOWN, COLUMNS / WARPS_ACROSS>;
-  using Sum = SumOf<typename Left::Element>;
-  using Sums = typename Warp::Sums;
+// The main loop in which each warp loads its own fragments, with STAGES - 1 slabs on their way.
+template <Math MATH, class Left, class Right, class Warp, int STAGES> struct WarpLoop {
+  static constexpr u32 STAGE_BYTES = Left::BYTES + Right::BYTES;
 
-  static DEVICE u32 warp_row() { return threadIdx.x / 32 / WARPS_ACROSS * (ROWS / WARPS_DOWN); }
-  static DEVICE u32 warp_column() { return threadIdx.x / 32 % WARPS_ACROSS * (COLUMNS / WARPS_ACROSS); }
-
-  template <class LocateLeft, class CopyLeft, class LocateRight, class CopyRight, class Zeros, class Finish>
-  static DEVICE void run(Index rows, Index columns, Index slabs, Sum* partials, u32* counters, LocateLeft locate_left,
-                         CopyLeft copy_left, LocateRight locate_right, CopyRight copy_right, Zeros zeros,
-                         Finish finish) {
-    // Blocks walk down bands of 8 tiles, so that those running together share operands in L2.
-    const Index tiles_down = ceil_quotient(rows, ROWS), tiles_across = ceil_quotient(columns, COLUMNS);
-    const Index batch = quotient(blockIdx.x, tiles_down * tiles_across);
-    const Index tile = blockIdx.x - batch * tiles_down * tiles_across;
-    const Index band = quotient(tile, 8 * tiles_across), in_band = tile - band * 8 * tiles_across;
-    const Index band_height = at_most(tiles_down - band * 8, 8);
-    const Index row = (band * 8 + modulo(in_band, band_height)) * ROWS;
-    const Index column = quotient(in_band, band_height) * COLUMNS;
-
-    const Index share = ceil_quotient(slabs, gridDim.y), first = blockIdx.y * share;
-    const Loader<Left, THREADS, LocateLeft, CopyLeft> left(batch, row, rows, locate_left, copy_left);
-    const Loader<Right, THREADS, LocateRight, CopyRight> right(batch, column, columns, locate_right, copy_right);
-    Sums sums = {};
-    accumulate(sums, zeros, first, at_most(first + share, slabs), [&](u32 stage, Index slab) {
-      left.fill(stage, slab);
-      right.fill(stage + Left::BYTES, slab);
-    });
-    zeros.correct(sums, batch, row + warp_row(), column + warp_column(), rows, columns);
-    if (gridDim.y > 1 && !join_splits(sums, partials, counters)) return;
-    share_sums(sums);
-    finish(Results{batch, row, column, rows});
-  }
-
-  template <class Zeros, class Fill>
-  static DEVICE void accumulate(Sums& sums, Zeros& zeros, Index first, Index end, Fill fill) {
+  template <class Zeros, class LeftLoader, class RightLoader>
+  static DEVICE void accumulate(typename Warp::Sums& sums, Zeros& zeros, u32 row, u32 column, Index first, Index end,
+                                const LeftLoader& left, const RightLoader& right) {
     u32 reading = 0, writing = 0;
     const auto advance = [](u32& stage) { stage = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES; };
     const auto prefetch = [&](Index slab) {
-      if (slab < end) fill(writing, slab);
+      if (slab < end) left.fill(writing, slab), right.fill(writing + Left::BYTES, slab);
       commit_copies();
       advance(writing);
     };
@@ -101,14 +75,12 @@ struct Matmul {
       for (Index slab = first; slab < end; ++slab, advance(reading)) {
         await_copies<STAGES - 2>();
         prefetch(slab + STAGES - 1);
-        Warp::multiply_tiles(sums, reading, warp_row(), reading + Left::BYTES, warp_column());
+        Warp::multiply_tiles(sums, reading, row, reading + Left::BYTES, column);
       }
     } else {
       // Each step's fragments are loaded during the step before it, across the barrier too.
       typename Warp::Fragments fragments[2];
-      const auto load_step = [&](int step) {
-        fragments[step % 2].load(reading, warp_row(), reading + Left::BYTES, warp_column(), step);
-      };
+      const auto load_step = [&](int step) { fragments[step % 2].load(reading, row, reading + Left::BYTES, column, step); };
       await_copies<STAGES - 2>();
       load_step(0);
 #pragma unroll 1
@@ -129,14 +101,47 @@ struct Matmul {
       }
     }
   }
+};
 
-  // True in the one block that ends up with the whole sums.
-  static DEVICE bool join_splits(Sums& sums, Sum* partials, u32* counters) {
+template <class Warp, class Loop, class Results, int ROWS, int COLUMNS, int WARPS_DOWN, int WARPS_ACROSS>
+struct Matmul {
+  static constexpr int THREADS = 32 * WARPS_DOWN * WARPS_ACROSS;
+  using Sum = SumOf<typename Warp::T>;
+  using Sums = typename Warp::Sums;
+
+  static DEVICE u32 warp_row() { return threadIdx.x / 32 / WARPS_ACROSS * (ROWS / WARPS_DOWN); }
+  static DEVICE u32 warp_column() { return threadIdx.x / 32 % WARPS_ACROSS * (COLUMNS / WARPS_ACROSS); }
+
+  template <class LeftLoader, class RightLoader, class Zeros, class Finish>
+  static DEVICE void run(Index rows, Index columns, Index slabs, Sum* partials, u32* counters, LeftLoader left,
+                         RightLoader right, Zeros zeros, Finish finish) {
+    // Blocks walk down bands of 8 tiles, so that those running together share operands in L2.
+    const Index tiles_down = ceil_quotient(rows, ROWS), tiles_across = ceil_quotient(columns, COLUMNS);
+    const Index batch = quotient(blockIdx.x, tiles_down * tiles_across);
+    const Index tile = blockIdx.x - batch * tiles_down * tiles_across;
+    const Index band = quotient(tile, 8 * tiles_across), in_band = tile - band * 8 * tiles_across;
+    const Index band_height = at_most(tiles_down - band * 8, 8);
+    const Index row = (band * 8 + modulo(in_band, band_height)) * ROWS;
+    const Index column = quotient(in_band, band_height) * COLUMNS;
+
+    const Index share = ceil_quotient(slabs, gridDim.y), first = blockIdx.y * share;
+    left.start(batch, row, rows);
+    right.start(batch, column, columns);
+    Sums sums = {};
+    Loop::accumulate(sums, zeros, warp_row(), warp_column(), first, at_most(first + share, slabs), left, right);
+    zeros.correct(sums, batch, row + warp_row(), column + warp_column(), rows, columns);
+    if (gridDim.y > 1 && !join_splits(sums, rows - row - warp_row() - lane_id() / 4, partials, counters)) return;
+    share_sums(sums);
+    finish(Results{batch, row, column, rows});
+  }
+
+  // True in the one block that ends up with the whole sums. `rows` are left from this lane's first on.
+  static DEVICE bool join_splits(Sums& sums, Index rows, Sum* partials, u32* counters) {
     constexpr int PIECES = Warp::DOWN * Warp::ACROSS;
     auto* pieces = reinterpret_cast<Pack<Sum, 4>*>(partials) + blockIdx.x * gridDim.y * PIECES * THREADS + threadIdx.x;
 #pragma unroll
     for (int i = 0; i < PIECES; ++i)
-      pieces[(blockIdx.y * PIECES + i) * THREADS] = sums[i / Warp::ACROSS][i % Warp::ACROSS];
+      if (i / Warp::ACROSS * 16 < rows) pieces[(blockIdx.y * PIECES + i) * THREADS] = sums[i / Warp::ACROSS][i % Warp::ACROSS];
     if (!arrives_last(counters + blockIdx.x, gridDim.y)) return false;
 #pragma unroll
     for (int i = 0; i < PIECES; ++i) sums[i / Warp::ACROSS][i % Warp::ACROSS] = {};
@@ -144,7 +149,8 @@ struct Matmul {
     for (u32 split = 0; split < gridDim.y; ++split)
 #pragma unroll
       for (int i = 0; i < PIECES; ++i) {
-        const Pack<Sum, 4> piece = load_fresh(pieces + (split * PIECES + i) * THREADS);
+        Pack<Sum, 4> piece = {};
+        if (i / Warp::ACROSS * 16 < rows) piece = load_fresh(pieces + (split * PIECES + i) * THREADS);
         Pack<Sum, 4>& sum = sums[i / Warp::ACROSS][i % Warp::ACROSS];
 #pragma unroll
         for (int k = 0; k < 4; ++k) sum[k] = add(sum[k], piece[k]);

@@ -16,8 +16,10 @@ from onnxfuse._symbolic.expression import Variable
 class Frame:
     """`columns` are the kernel's own, or those of one of its parts."""
 
-    def __init__(self, kernel: ProductKernel, columns: Axes, column_name: str = "column") -> None:
-        self.terms = SLAB_BYTES // byte_size(kernel.dtype)  # in one slab
+    def __init__(
+        self, kernel: ProductKernel, columns: Axes, column_name: str = "column", terms: int = 0
+    ) -> None:
+        self.terms = terms or SLAB_BYTES // byte_size(kernel.dtype)  # in one slab
         self.batch = Variable("batch", extent_of(kernel.batch))
         self.row = Variable("row", extent_of(kernel.rows))
         self.column = Variable(column_name, extent_of(columns))

@@ -14,7 +14,7 @@ def sums_to_find(kernel: ProductKernel) -> tuple[bool, bool]:
 
 
 def zero_point_lines(source: Source, kernel: ProductKernel) -> list[str]:
-    """Defines `zeros` for the matmul of the type `Multiplier`."""
+    """Defines `zeros` for sums of the type `Warp`."""
     if kernel.left_zero is None and not kernel.has_right_zeros:
         return ["const NoZeroPoints zeros;"]
 
@@ -31,6 +31,6 @@ def zero_point_lines(source: Source, kernel: ProductKernel) -> list[str]:
         *hook("left_zero", "Index batch, Index row", value(frame, kernel.left_zero), "i32"),
         *hook("right_zero", "Index batch, Index column", right_zeros, "i32"),
         *hook("column_sum", "Index batch, Index column", value(frame, kernel.right_sums), "i32"),
-        f"const auto zeros = zero_points<Multiplier::Warp, {sums}>(",
+        f"const auto zeros = zero_points<Warp, {sums}>(",
         "    depth, left_zero, right_zero, column_sum);",
     ]

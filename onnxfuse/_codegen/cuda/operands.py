@@ -6,22 +6,32 @@ from collections.abc import Iterable, Mapping
 from onnx_ir import DataType
 
 from onnxfuse._codegen.cuda.block import Block
+from onnxfuse._codegen.cuda.nibbles import dequantized_nibbles
 from onnxfuse._codegen.cuda.source import Source, braced
 from onnxfuse._codegen.cuda.spelling import TYPES
+from onnxfuse._codegen.cuda.target import Target
 from onnxfuse._codegen.launch import Storage
 from onnxfuse._lowering.kernels import loaded
-from onnxfuse._ops.dtypes import CODES, HALVES
+from onnxfuse._ops.dtypes import CODES, FLOAT8S, HALVES
 from onnxfuse._ops.scalar import Read, Scalar, unrounded, walk
 from onnxfuse._ops.tensor import Tensor
 from onnxfuse._symbolic.expression import Dim, Variable, from_terms, is_nonnegative, terms_of, variables_of
 
 
-def math_for(dtype: DataType, precision: str) -> str:
+def multiplied_as(dtype: DataType, precision: str, target: Target) -> DataType:
+    """A type that holds every value of `dtype`, where the target's tensor cores do not take that."""
+    # float16's also keep more bits of their sums than fp8's do.
+    if dtype in FLOAT8S and (precision == "fp32" or not target.has_fp8):
+        return DataType.FLOAT16
+    return DataType.FLOAT if dtype == DataType.BFLOAT16 and target.is_turing else dtype
+
+
+def math_for(dtype: DataType, precision: str, target: Target) -> str:
     if dtype in HALVES:
         return "Half"
     if dtype in CODES:
         return "Codes"
-    return "Tf32" if dtype == DataType.FLOAT and precision != "fp32" else "Exact"
+    return "Tf32" if dtype == DataType.FLOAT and precision != "fp32" and not target.is_turing else "Exact"
 
 
 def math_words(math: str, dtype: DataType) -> str:
@@ -77,6 +87,24 @@ def _weight_of(tensor: Tensor) -> float:
     return tensor.size if isinstance(tensor.size, int) else math.inf
 
 
+def computed_piece(
+    block: Block, operand: Scalar, dtype: DataType, limits: Iterable[Dim], to_tf32: bool, unless: str = ""
+) -> list[str]:
+    """Defines `piece`: the block's lanes of `operand`, or zeros where one of `limits` is negative.
+
+    Where `unless` holds, none is.
+    """
+    # First, so that what the test needs is defined outside the branch.
+    inside, outside = block.condition(limits), block.lines()
+    operand = unrounded(operand, dtype)
+    value = f"narrow<{TYPES[dtype]}>({dequantized_nibbles(block, operand, dtype) or block.value(operand)})"
+    block.for_each_lane(f"piece[{block.lane}] = {f'to_tf32({value})' if to_tf32 else value};")
+    computing = block.lines()[len(outside) :]
+    if inside != "true":
+        computing = braced(f"if ({unless and unless + ' || '}{inside})", computing)
+    return [*outside, f"Pack<{TYPES[dtype]}, {block.width}> piece = {{}};", *computing]
+
+
 def copy_piece(
     source: Source,
     block: Block,
@@ -84,18 +112,15 @@ def copy_piece(
     dtype: DataType,
     limits: Iterable[Dim],
     hoisted: Hoisted | None = None,
+    to_tf32: bool = False,
 ) -> list[str]:
-    """Puts the block's lanes of `operand` at `to`, or zeros where one of `limits` is negative."""
+    """Puts the block's lanes of `operand` at `to`, or zeros where one of `limits` is negative.
+
+    `to_tf32` is for an operand that is computed.
+    """
     if not is_copied(operand, source.storage, dtype):
-        piece = f"Pack<{TYPES[dtype]}, {block.width}>"
-        # First, so that what the test needs is defined outside the branch.
-        inside, outside = block.condition(limits), block.lines()
-        block.for_each_lane(
-            f"piece[{block.lane}] = narrow<{TYPES[dtype]}>({block.value(unrounded(operand, dtype))});"
-        )
-        computing = block.lines()[len(outside) :]
-        computing = computing if inside == "true" else braced(f"if ({inside})", computing)
-        return [*outside, f"{piece} piece = {{}};", *computing, f"shared_at<{piece}>(to) = piece;"]
+        storing = f"shared_at<Pack<{TYPES[dtype]}, {block.width}>>(to) = piece;"
+        return [*computed_piece(block, operand, dtype, limits, to_tf32), storing]
     read = loaded(operand)
     assert read is not None
     offset, guard = block.offset(read.tensor, read.index), list(map(block.placed, read.guard))

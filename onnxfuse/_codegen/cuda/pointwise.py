@@ -8,7 +8,7 @@ from onnxfuse._codegen.cuda.block import Block, Coordinates, declare_sizes
 from onnxfuse._codegen.cuda.source import Function, SizeClass, Source, braced
 from onnxfuse._codegen.cuda.spelling import TYPES, application, literal
 from onnxfuse._codegen.cuda.template import Template, ceil_div
-from onnxfuse._codegen.launch import KernelCall, Sizes
+from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
 from onnxfuse._lowering.kernels import BundleKernel, Fold, MapKernel, extent_of, spread
 from onnxfuse._ops.scalar import Apply
 from onnxfuse._ops.tensor import identity_of
@@ -20,7 +20,7 @@ _MOST_UNROLLED_TAPS = 27
 
 
 class MapTemplate(Template[MapKernel]):
-    def calls(self, sizes: Sizes) -> list[KernelCall]:
+    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
         return [_call(self, [self], sizes)]
 
     def width(self, size_class: SizeClass) -> int:
@@ -101,7 +101,7 @@ class MapTemplate(Template[MapKernel]):
 class BundleTemplate(Template[BundleKernel]):
     """Each member takes a range of the blocks."""
 
-    def calls(self, sizes: Sizes) -> list[KernelCall]:
+    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
         return [_call(self, self._members, sizes)]
 
     @cached_property
@@ -132,6 +132,4 @@ def _call(template: Template[Any], members: Sequence[MapTemplate], sizes: Sizes)
         ceil_div(evaluate(x, sizes), _THREADS * width) for x, width in zip(counts, widths, strict=True)
     )
     schedule = f"{', '.join(map(str, widths))} per thread"
-    return KernelCall(
-        function.code, schedule, (blocks, 1, 1), _THREADS, 0, function.arguments(sizes, {}), kind
-    )
+    return function.call(sizes, schedule, (blocks, 1, 1), _THREADS)

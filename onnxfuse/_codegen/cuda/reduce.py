@@ -13,7 +13,7 @@ from onnxfuse._codegen.cuda.reduce_schedule import Problem
 from onnxfuse._codegen.cuda.source import Function, SizeClass, Source, braced, flag
 from onnxfuse._codegen.cuda.spelling import TYPES
 from onnxfuse._codegen.cuda.template import Template, ceil_div
-from onnxfuse._codegen.launch import LAST_COUNTER, KernelCall, Shared, Sizes, Workspace
+from onnxfuse._codegen.launch import LAST_COUNTER, Choice, KernelCall, Shared, Sizes
 from onnxfuse._lowering.kernels import REDUCED, Axes, ReduceKernel, extent_of, spread
 from onnxfuse._ops.dtypes import byte_size
 from onnxfuse._ops.scalar import Scalar
@@ -23,24 +23,24 @@ _MOMENTS = 3  # values in the largest running state
 
 
 class ReduceTemplate(Template[ReduceKernel]):
-    def calls(self, sizes: Sizes) -> list[KernelCall]:
+    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
         kernel, size_class = self.kernel, self.size_class(sizes)
         problem = self._problem(size_class, sizes)
         schedule, splits = reduce_schedule.choose(problem, self.target)
         passes, held = (self._held_passes, self._held) if schedule.items else (self._streamed_passes, {})
         workspaces = {
-            f"{name}{number}": Workspace(problem.rows * count * byte_size(fold.value.dtype))
+            f"{name}{number}": problem.rows * count * byte_size(fold.value.dtype)
             for number, fold in enumerate(kernel.folds)
             for name, count in (("partials", _MOMENTS * splits), ("results", 1))
         }
         grid, numbers = (ceil_div(problem.rows, schedule.rows), splits, 1), range(len(passes))
-        workspaces["state_bytes"] = Workspace(grid[0] * splits * JointState(passes[-1].totals).nbytes)
+        workspaces["state_bytes"] = grid[0] * splits * JointState(passes[-1].totals).nbytes
         rows, calls = RowWriter(schedule, kernel.folds, passes, held, extent_of(kernel.columns)), []
         for chosen in [[number] for number in numbers] if schedule.split else [numbers]:
             writer = _Writer(kernel, rows, chosen)
             function = self.function(size_class, (schedule, *chosen), writer.write)
-            words, arguments = schedule.words(splits), function.arguments(sizes, workspaces)
-            calls.append(KernelCall(function.code, words, grid, schedule.threads, 0, arguments, writer.kind))
+            words, choice = schedule.words(splits), Choice(schedule, splits)
+            calls.append(function.call(sizes, words, grid, schedule.threads, 0, workspaces, choice))
         return calls
 
     def _problem(self, size_class: SizeClass, sizes: Sizes) -> Problem:

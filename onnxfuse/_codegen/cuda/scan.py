@@ -12,7 +12,7 @@ from onnxfuse._codegen.cuda.fold_state import COMBINERS
 from onnxfuse._codegen.cuda.source import Function, SizeClass, Source, braced
 from onnxfuse._codegen.cuda.spelling import TYPES, literal
 from onnxfuse._codegen.cuda.template import Template, ceil_div
-from onnxfuse._codegen.launch import KernelCall, Sizes, Workspace
+from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
 from onnxfuse._lowering.kernels import extent_of, spread
 from onnxfuse._lowering.scan import ScanKernel
 from onnxfuse._ops.dtypes import byte_size
@@ -30,19 +30,20 @@ class _Phase(enum.Enum):
 
 
 class ScanTemplate(Template[ScanKernel]):
-    def calls(self, sizes: Sizes) -> list[KernelCall]:
+    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
         kernel, size_class = self.kernel, self.size_class(sizes)
         rows, columns = (evaluate(extent_of(axes), sizes) for axes in (kernel.rows, kernel.columns))
         team = self._team(size_class, rows, columns)
         stretches = 1
         if team == _THREADS:
             stretches = max(min(columns // _SHORTEST_STRETCH, 2 * self.target.multiprocessors // rows), 1)
-        own = {"totals": Workspace(rows * stretches * byte_size(kernel.folds[0].value.dtype))}
+        own = {"totals": rows * stretches * byte_size(kernel.folds[0].value.dtype)}
         grid, calls = (ceil_div(rows, _THREADS // team), stretches, 1), []
         for phase in [_Phase.WHOLE] if stretches == 1 else [_Phase.TOTALS, _Phase.STRETCHES]:
             function = self.function(size_class, (team, phase), partial(self._write, size_class, team, phase))
-            words, arguments = f"scan of {phase.value}, teams of {team}", function.arguments(sizes, own)
-            calls.append(KernelCall(function.code, words, grid, _THREADS, 0, arguments, kernel.kind))
+            calls.append(
+                function.call(sizes, f"scan of {phase.value}, teams of {team}", grid, _THREADS, 0, own)
+            )
         return calls
 
     def _team(self, size_class: SizeClass, rows: int, columns: int) -> int:

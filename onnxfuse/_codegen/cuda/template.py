@@ -3,10 +3,12 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Generic, TypeVar
 
+from onnxfuse._codegen.cuda import estimate
 from onnxfuse._codegen.cuda.block import Block, Coordinates
 from onnxfuse._codegen.cuda.source import Function, SizeClass, Source
 from onnxfuse._codegen.cuda.target import Target
-from onnxfuse._codegen.launch import KernelCall, Sizes, Storage
+from onnxfuse._codegen.launch import Choice, KernelCall, Sizes, Storage
+from onnxfuse._lowering import cost
 from onnxfuse._lowering.kernels import Kernel, Store, extent_of
 from onnxfuse._ops.dtypes import byte_size
 from onnxfuse._ops.scalar import Read, Scalar, walk
@@ -36,19 +38,45 @@ class Template(Generic[_Kernel]):
         self.kernel, self.storage, self.target, self.precision = kernel, storage, target, precision
         counts = [x.size for x in (*kernel.inputs, *kernel.outputs)] + list(map(extent_of, kernel.loops))
         atoms = nested_atoms(*counts, *(index for scalar in kernel.scalars for index in scalar.indices))
-        self._symbols = sorted(atom for atom in atoms if isinstance(atom, Symbol))
+        self.symbols = sorted(atom for atom in atoms if isinstance(atom, Symbol))
         # Everything that an Index must hold, the steps of arithmetic on sizes included.
-        self._counts = {*counts, *(symbol.expr for symbol in self._symbols)}
+        self._counts = {*counts, *(symbol.expr for symbol in self.symbols)}
         for x in atoms:
             if isinstance(x, Division) and all(isinstance(leaf, Symbol) for leaf in leaves_of(x.expr)):
                 self._counts |= {x.numerator, -x.numerator, x.divisor}
         self._cache: dict[Hashable, object] = {}
 
-    def calls(self, sizes: Sizes) -> list[KernelCall]:
+    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
         raise NotImplementedError
 
+    def candidates(self, sizes: Sizes) -> list[Choice]:
+        return []
+
+    @property
+    def math(self) -> str:
+        """What computes its products."""
+        return "Exact"
+
+    def estimated_seconds(self, sizes: Sizes) -> float:
+        moving = estimate.traffic_nanoseconds(self.target, self._traffic(sizes))
+        launching = len(self.calls(sizes)) * estimate.LAUNCH_NANOSECONDS
+        return 1e-9 * (launching + estimate.overlapped(moving, self.working_nanoseconds(sizes)))
+
+    def working_nanoseconds(self, sizes: Sizes) -> float:
+        """If memory kept up."""
+        instructions = cost.scalar_instructions(self.kernel, lambda x: evaluate(x, sizes))
+        return estimate.issuing_nanoseconds(self.target, instructions)
+
+    def floor_seconds(self, sizes: Sizes) -> float:
+        flops = evaluate(self.kernel.product_flops, sizes)
+        multiplying = flops / estimate.peak_flops_per_nanosecond(self.target, self.math)
+        return 1e-9 * max(multiplying, self._traffic(sizes) / self.target.gigabytes_per_second)
+
+    def _traffic(self, sizes: Sizes) -> int:
+        return cost.traffic(self.kernel, lambda x: evaluate(x, sizes), lambda x: self.storage[x].dtype)
+
     def size_class(self, sizes: Sizes) -> SizeClass:
-        multiples = tuple((x, next(n for n in (8, 4, 1) if sizes[x] % n == 0)) for x in self._symbols)
+        multiples = tuple((x, next(n for n in (8, 4, 1) if sizes[x] % n == 0)) for x in self.symbols)
         return SizeClass(multiples, any(evaluate(count, sizes) >= _NARROW_LIMIT for count in self._counts))
 
     def cached(self, key: Hashable, make: Callable[[], _Cached]) -> _Cached:

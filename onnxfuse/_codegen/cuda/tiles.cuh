@@ -3,7 +3,8 @@
 // A warp's sums are laid out as mma.sync has them, in 16 x 8 pieces of four values per lane:
 // rows lane / 4 and 8 below it, columns lane % 4 * 2 and the next.
 
-extern __shared__ __align__(128) char shared_memory[];
+// Hopper's swizzles repeat every 1024 bytes of the address itself.
+extern __shared__ __align__(1024) char shared_memory[];
 
 enum class Math { Exact, Tf32, Half, Codes };  // Exact uses no tensor core
 
@@ -16,6 +17,9 @@ template <class T> DEVICE T& shared_at(u32 offset) { return *reinterpret_cast<T*
 // Starts copying N elements to shared memory, or zeros if not `inside`.
 template <int N, class T> DEVICE void copy_async(u32 to, const T* from, bool inside) {
   constexpr int BYTES = N * sizeof(T);
+#if __CUDA_ARCH__ < 800
+  shared_at<Pack<T, N>>(to) = load_if<N>(inside, from);
+#else
   const u32 address = shared_address(to), bytes = inside ? BYTES : 0;
   if constexpr (BYTES == 16)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes));
@@ -25,6 +29,7 @@ template <int N, class T> DEVICE void copy_async(u32 to, const T* from, bool ins
     using Bits = Choose<BYTES == 2, u16, u8>;
     shared_at<Bits>(to) = inside ? __ldg(reinterpret_cast<const Bits*>(from)) : 0;
   }
+#endif
 }
 // The same, with `fill` where the tile is `inside` its operand but not `in_memory`.
 template <int N, class T> DEVICE void copy_or_fill(u32 to, const T* from, bool inside, bool in_memory, T fill) {
@@ -40,10 +45,30 @@ template <class T> DEVICE const T* advanced(const T* pointer, Index count) {
   asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(pointer) : "r"(int(count)), "n"(int(sizeof(T))));
   return pointer;
 }
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
-template <int STILL_PENDING> DEVICE void await_copies() {
+DEVICE void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;");
+#endif
+}
+// wgmma and TMA see what threads wrote to shared memory only after this.
+DEVICE void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+template <int STILL_PENDING, bool FOR_WGMMA = false> DEVICE void await_copies() {
+#if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
+#endif
+  if constexpr (FOR_WGMMA) publish_tiles();
   __syncthreads();
+}
+
+template <class T> DEVICE u32 pair_of(float low, float high) {
+#if __CUDA_ARCH__ < 800
+  return __byte_perm(narrow<T>(low).bits, narrow<T>(high).bits, 0x5410);
+#else
+  u32 pair;
+  if constexpr (is_same<T, f16>) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  else asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+#endif
 }
 
 // Tensor cores would truncate, which is ten times less accurate.
@@ -55,10 +80,12 @@ DEVICE u32 round_to_tf32(u32 bits) {
 #endif
   return bits;
 }
+DEVICE float to_tf32(float x) { return __uint_as_float(round_to_tf32(__float_as_uint(x))); }
 
 // EXTENT rows or columns of a product by DEPTH terms of its sum. Lines of the tile run along the
 // depth or across it, as they do in global memory, and are filled WIDTH elements at a time.
-// The 16-byte chunks of each line are swizzled, so that the reads below meet no bank conflict.
+// The 16-byte chunks of each line are swizzled, so that the reads below meet no bank conflict, and lines
+// longer than 128 bytes are cut into panels. wgmma and TMA know the same layout.
 // With PAIRED, a tf32 step takes its terms in the order 0 2 4 6 1 3 5 7, in which sums are held.
 template <class T, int EXTENT, int DEPTH, bool ALONG_DEPTH, int WIDTH, bool ROUNDED = false, bool PAIRED = false>
 struct Tile {
@@ -67,13 +94,16 @@ struct Tile {
   static constexpr int LINES = ALONG_DEPTH ? EXTENT : DEPTH, LENGTH = ALONG_DEPTH ? DEPTH : EXTENT;
   static constexpr int CHUNKS = LENGTH / CHUNK;
   static constexpr int PITCH = CHUNKS <= 2 ? 2 : CHUNKS <= 4 ? 4 : (CHUNKS + 7) / 8 * 8;
+  static constexpr int PANEL_CHUNKS = PITCH < 8 ? PITCH : 8, PANEL_BYTES = LINES * PANEL_CHUNKS * 16;
   static constexpr int BYTES = LINES * PITCH * 16, PIECE_EXTENT = ALONG_DEPTH ? 1 : WIDTH;
+  static constexpr bool IS_ALONG_DEPTH = ALONG_DEPTH;
 
   // `first_line` is a multiple of 8, which the swizzle ignores.
   static DEVICE u32 offset(u32 first_line, u32 line, u32 place) {
     constexpr int SPREAD = !ALONG_DEPTH && sizeof(T) == 4 && !PAIRED ? 2 : 1;
     const u32 swizzle = PITCH >= 8 ? line * SPREAD % 8 : line * PITCH / 8 * SPREAD % PITCH;
-    return first_line * PITCH * 16 + (line * PITCH + (place / CHUNK ^ swizzle)) * 16 + place % CHUNK * sizeof(T);
+    const u32 panel = PITCH > 8 ? place / (8 * CHUNK) : 0, chunk = (PITCH > 8 ? place / CHUNK % 8 : place / CHUNK) ^ swizzle;
+    return first_line * PANEL_CHUNKS * 16 + (panel * PANEL_BYTES + (line * PANEL_CHUNKS + chunk) * 16 + place % CHUNK * sizeof(T));
   }
 
   template <int THREADS> static constexpr int TURNS = (LINES * (LENGTH / WIDTH) + THREADS - 1) / THREADS;
@@ -90,9 +120,11 @@ struct Tile {
       const u32 first_line = WHOLE_LINES ? turn * (THREADS / PER_LINE) : 0;
       const u32 line = piece / PER_LINE, place = piece % PER_LINE * WIDTH;
       if (LINES * PER_LINE % THREADS == 0 || first_line + line < LINES) {
+        // A signed sum, whose constant part the compiler may move into an address.
+        const Index own = Index(first_line) + Index(line);
         const u32 to = tile + offset(first_line, line, place);
-        if constexpr (ALONG_DEPTH) visit(turn, to, first_line + line, place);
-        else visit(turn, to, place, first_line + line);
+        if constexpr (ALONG_DEPTH) visit(turn, to, own, place);
+        else visit(turn, to, place, own);
       }
     }
   }
@@ -103,7 +135,7 @@ struct Tile {
   static DEVICE u32 address(u32 tile, u32 first_line, u32 line, u32 place, u32 lines, u32 places) {
     const u32 near = places % (8 * CHUNK);
     u32 sum = shared_address(tile + offset(first_line, line, place + near));
-    asm("add.u32 %0, %0, %1;" : "+r"(sum) : "r"(u32(lines * PITCH * 16 + (places - near) * sizeof(T))));
+    asm("add.u32 %0, %0, %1;" : "+r"(sum) : "r"(u32(lines * PANEL_CHUNKS * 16 + places / (8 * CHUNK) * PANEL_BYTES)));
     return sum;
   }
 
@@ -149,23 +181,40 @@ struct Tile {
   }
 };
 
+#if __CUDA_ARCH__ >= 800
 #define MMA(SHAPE, SUM, REGISTER, LEFT, RIGHT)                                                \
   asm volatile("mma.sync.aligned." SHAPE ".row.col." SUM "." LEFT "." RIGHT "." SUM           \
                " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"             \
                : REGISTER(sums[0]), REGISTER(sums[1]), REGISTER(sums[2]), REGISTER(sums[3])   \
                : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right0), "r"(right1))
-#define MMA_OF_CODES(SUM, REGISTER, TYPE, FIRST, SECOND)                                      \
-  if constexpr (is_same<A, TYPE> && is_same<B, TYPE>) MMA("m16n8k32", SUM, REGISTER, FIRST, FIRST); \
-  else if constexpr (is_same<A, TYPE>) MMA("m16n8k32", SUM, REGISTER, FIRST, SECOND);         \
-  else if constexpr (is_same<B, TYPE>) MMA("m16n8k32", SUM, REGISTER, SECOND, FIRST);         \
-  else MMA("m16n8k32", SUM, REGISTER, SECOND, SECOND)
+#define MMA_OF_CODES(SUM, REGISTER, LEFT, RIGHT) MMA("m16n8k32", SUM, REGISTER, LEFT, RIGHT)
+#else
+// Turing's instructions take half the depth, and for integers half the rows too.
+#define MMA(SHAPE, SUM, REGISTER, LEFT, RIGHT)                                                \
+  _Pragma("unroll") for (int i = 0; i < 2; ++i)                                               \
+  asm volatile("mma.sync.aligned.m16n8k8.row.col." SUM "." LEFT "." RIGHT "." SUM             \
+               " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"                         \
+               : REGISTER(sums[0]), REGISTER(sums[1]), REGISTER(sums[2]), REGISTER(sums[3])   \
+               : "r"(left[2 * i]), "r"(left[2 * i + 1]), "r"(i ? right1 : right0))
+#define MMA_OF_CODES(SUM, REGISTER, LEFT, RIGHT)                                              \
+  _Pragma("unroll") for (int i = 0; i < 4; ++i)                                               \
+  asm volatile("mma.sync.aligned.m8n8k16.row.col." SUM "." LEFT "." RIGHT "." SUM             \
+               " {%0, %1}, {%2}, {%3}, {%0, %1};"                                             \
+               : REGISTER(sums[i % 2 * 2]), REGISTER(sums[i % 2 * 2 + 1])                     \
+               : "r"(left[i]), "r"(i / 2 ? right1 : right0))
+#endif
+#define MMA_OF_EITHER(SUM, REGISTER, TYPE, FIRST, SECOND)                                          \
+  if constexpr (is_same<A, TYPE> && is_same<B, TYPE>) { MMA_OF_CODES(SUM, REGISTER, FIRST, FIRST); } \
+  else if constexpr (is_same<A, TYPE>) { MMA_OF_CODES(SUM, REGISTER, FIRST, SECOND); }             \
+  else if constexpr (is_same<B, TYPE>) { MMA_OF_CODES(SUM, REGISTER, SECOND, FIRST); }             \
+  else { MMA_OF_CODES(SUM, REGISTER, SECOND, SECOND); }
 
 template <class A, class B = A> DEVICE void mma(Pack<SumOf<A>, 4>& sums, const u32 (&left)[4], u32 right0, u32 right1) {
-  if constexpr (is_same<A, f16>) MMA("m16n8k16", "f32", "+f", "f16", "f16");
-  else if constexpr (is_same<A, bf16>) MMA("m16n8k16", "f32", "+f", "bf16", "bf16");
-  else if constexpr (is_same<A, float>) MMA("m16n8k8", "f32", "+f", "tf32", "tf32");
-  else if constexpr (is_same<SumOf<A>, i32>) { MMA_OF_CODES("s32", "+r", i8, "s8", "u8"); }
-  else { MMA_OF_CODES("f32", "+f", e4m3, "e4m3", "e5m2"); }
+  if constexpr (is_same<A, f16>) { MMA("m16n8k16", "f32", "+f", "f16", "f16"); }
+  else if constexpr (is_same<A, bf16>) { MMA("m16n8k16", "f32", "+f", "bf16", "bf16"); }
+  else if constexpr (is_same<A, float>) { MMA("m16n8k8", "f32", "+f", "tf32", "tf32"); }
+  else if constexpr (is_same<SumOf<A>, i32>) { MMA_OF_EITHER("s32", "+r", i8, "s8", "u8") }
+  else { MMA_OF_EITHER("f32", "+f", e4m3, "e4m3", "e5m2") }
 }
 
 // A warp's ROWS x COLUMNS part of Left times Right, from `row` and `column` of the tiles on.

@@ -1,5 +1,6 @@
 """The devices that run launch plans. Only this thin layer differs between a GPU and the emulator."""
 
+from onnxfuse._codegen.cuda.target import DEFAULT_ARCH
 from onnxfuse._errors import InputError, UnavailableError
 from onnxfuse._runtime.devices.cuda import CudaDevice, require_gpu
 from onnxfuse._runtime.devices.emulated import EmulatedDevice
@@ -22,5 +23,5 @@ def resolve_device(name: str) -> str:
     return name if name != "auto" else "cuda" if cuda_available() else "cpu"
 
 
-def open_device(name: str) -> Device:
-    return CudaDevice() if name == "cuda" else EmulatedDevice()
+def open_device(name: str, arch: str | None = None) -> Device:
+    return CudaDevice(arch) if name == "cuda" else EmulatedDevice(arch or DEFAULT_ARCH)

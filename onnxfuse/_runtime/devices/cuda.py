@@ -1,18 +1,20 @@
 """A GPU, through CuPy: one stream, RawKernels, and CUDA graphs for plans that repeat."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+import ctypes
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from onnxfuse._codegen.cuda.target import Target
+from onnxfuse._codegen.cuda.target import target_of_device
 from onnxfuse._errors import InputError, OnnxfuseError, UnavailableError
-from onnxfuse._runtime.devices.interface import Command, Span
+from onnxfuse._plan.launch_plan import LaunchPlan
+from onnxfuse._runtime.devices.interface import Command, Located
+from onnxfuse._runtime.devices.tensor_maps import encoded
 from onnxfuse._toolchain import CompiledKernel, nvrtc_version
 
-_OLDEST_CAPABILITY = 80
+_OLDEST_CAPABILITY = 75
 
 
 def require_gpu() -> Any:
@@ -43,33 +45,50 @@ class _Memory:
     address: int
 
 
-class CudaDevice:
-    def __init__(self) -> None:
-        self.cupy = cupy = require_gpu()
-        self._device = cupy.cuda.Device()
-        self.id = self._device.id
-        attributes = self._device.attributes
-        self.target = Target(
-            f"sm_{self._device.compute_capability}",
-            attributes["MultiProcessorCount"],
-            attributes["MaxSharedMemoryPerBlockOptin"],
-        )
-        with self.active():
-            # Capture needs a stream other than the default one.
-            self.stream = cupy.cuda.Stream(non_blocking=True)
+class _Activation:
+    """Makes a GPU the current one, and turns its errors into ours."""
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        cuda = self.cupy.cuda
-        try:
-            with cuda.Device(self.id):
-                yield
-        except (
+    def __init__(self, cuda: Any, number: int) -> None:
+        self._runtime, self._number = cuda.runtime, number
+        self._errors = (
             cuda.runtime.CUDARuntimeError,
             cuda.driver.CUDADriverError,
             cuda.memory.OutOfMemoryError,
-        ) as error:
+        )
+        self._earlier: list[int] = []
+
+    def __enter__(self) -> None:
+        self._earlier.append(self._runtime.getDevice())
+        self._runtime.setDevice(self._number)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if (earlier := self._earlier.pop()) != self._number:
+            self._runtime.setDevice(earlier)
+        if isinstance(error, self._errors):
             raise OnnxfuseError(f"the GPU failed: {error}") from error
+
+
+class CudaDevice:
+    def __init__(self, arch: str | None = None) -> None:
+        self.cupy = cupy = require_gpu()
+        device, self._runtime = cupy.cuda.Device(), cupy.cuda.runtime
+        self.id, own = device.id, f"sm_{device.compute_capability}"
+        if arch is not None and arch.removesuffix("a") != own:
+            raise UnavailableError(f"{arch} was asked for, but this GPU is {own}")
+        self.target = target_of_device(
+            self._runtime.getDeviceProperties(self.id)["name"].decode(errors="replace"),
+            arch or own,
+            device.attributes["MultiProcessorCount"],
+            device.attributes["MaxSharedMemoryPerBlockOptin"],
+        )
+        self._activation = _Activation(cupy.cuda, self.id)
+        with self.active():
+            # Capture needs a stream other than the default one.
+            self.stream = cupy.cuda.Stream(non_blocking=True)
+            self._caller = cupy.cuda.Event(disable_timing=True)
+
+    def active(self) -> _Activation:
+        return self._activation
 
     def allocate(self, nbytes: int) -> _Memory:
         # Not from CuPy's pool, which would keep a closed session's memory.
@@ -82,43 +101,48 @@ class CudaDevice:
             raise InputError(f"a tensor is on GPU {array.device.id}, but the session is on GPU {self.id}")
         return array
 
-    def write(self, address: int, array: Any) -> None:
-        runtime = self.cupy.cuda.runtime
-        if isinstance(array, np.ndarray):
-            array = np.ascontiguousarray(array)
-            runtime.memcpyAsync(
-                address, array.ctypes.data, array.nbytes, runtime.memcpyHostToDevice, self.stream.ptr
-            )
-        else:
-            original, array = array, self.cupy.ascontiguousarray(array)
-            self.follow_caller()
-            runtime.memcpyAsync(
-                address, array.data.ptr, array.nbytes, runtime.memcpyDeviceToDevice, self.stream.ptr
-            )
-            if array.data.ptr != original.data.ptr:
-                self.synchronize()  # before the temporary goes back to the pool
+    def write(self, arrays: Sequence[tuple[int, Any]]) -> None:
+        runtime, stream, on_gpu = self._runtime, self.stream.ptr, []
+        for address, array in arrays:
+            if isinstance(array, np.ndarray):
+                # The driver has taken its own copy of pageable memory by the time it returns.
+                array = np.ascontiguousarray(array)
+                runtime.memcpyAsync(
+                    address, _address_of(array), array.nbytes, runtime.memcpyHostToDevice, stream
+                )
+            else:
+                on_gpu.append((address, array, self.cupy.ascontiguousarray(array)))
+        if not on_gpu:
+            return
+        self.follow_caller()
+        for address, _, dense in on_gpu:
+            runtime.memcpyAsync(address, dense.data.ptr, dense.nbytes, runtime.memcpyDeviceToDevice, stream)
+        if any(dense is not array for _, array, dense in on_gpu):
+            self.synchronize()  # before a temporary goes back to the pool
 
-    def read(self, address: int, dtype: np.dtype[Any], shape: tuple[int, ...], to_host: bool) -> Any:
-        runtime = self.cupy.cuda.runtime
-        if to_host:
-            array = np.empty(shape, dtype)
-            runtime.memcpyAsync(
-                array.ctypes.data, address, array.nbytes, runtime.memcpyDeviceToHost, self.stream.ptr
-            )
-            self.synchronize()
-        else:
-            array = self.cupy.empty(shape, dtype)
+    def read(self, arrays: Sequence[Located], to_host: bool) -> list[Any]:
+        runtime, stream, empty = self._runtime, self.stream.ptr, np.empty if to_host else self.cupy.empty
+        copies: list[Any] = [empty(shape, dtype) for _, dtype, shape in arrays]
+        if not to_host:
             self.follow_caller()
+        direction = runtime.memcpyDeviceToHost if to_host else runtime.memcpyDeviceToDevice
+        for (address, _, _), copy in zip(arrays, copies, strict=True):
             runtime.memcpyAsync(
-                array.data.ptr, address, array.nbytes, runtime.memcpyDeviceToDevice, self.stream.ptr
+                _address_of(copy) if to_host else copy.data.ptr, address, copy.nbytes, direction, stream
             )
-        return array
+        self.stream.synchronize()
+        return copies
+
+    def read_into(self, address: int, array: np.ndarray) -> None:
+        runtime = self._runtime
+        runtime.memcpyAsync(
+            _address_of(array), address, array.nbytes, runtime.memcpyDeviceToHost, self.stream.ptr
+        )
 
     def follow_caller(self) -> None:
         """Wait for the caller's stream, which may still be writing an input or using a recycled block."""
-        event = self.cupy.cuda.Event(disable_timing=True)
-        event.record(self.cupy.cuda.get_current_stream())
-        self.stream.wait_event(event)
+        self._caller.record(self.cupy.cuda.get_current_stream())
+        self.stream.wait_event(self._caller)
 
     def synchronize(self) -> None:
         self.stream.synchronize()
@@ -128,15 +152,22 @@ class CudaDevice:
         kernel.max_dynamic_shared_size_bytes = shared_bytes
         return kernel
 
-    def batch(self, commands: Sequence[Command]) -> "CudaBatch":
-        return CudaBatch(self.stream, commands)
+    def batch(self, commands: Sequence[Command], plan: LaunchPlan) -> "CudaBatch":
+        return CudaBatch(self.stream, commands, plan)
+
+
+def _address_of(array: Any) -> int:
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # several times as quick as `array.ctypes`
+    except (TypeError, ValueError):  # read-only, empty, or of a type that has no buffer
+        return array.ctypes.data
 
 
 class CudaBatch:
     """Launched directly the first time, since many shapes never come again, and as a graph after that."""
 
-    def __init__(self, stream: Any, commands: Sequence[Command]) -> None:
-        self._stream, self._commands = stream, commands
+    def __init__(self, stream: Any, commands: Sequence[Command], plan: LaunchPlan) -> None:
+        self._stream, self._commands, self._plan = stream, commands, plan
         self._has_run = False
         self._graph: Any = None
 
@@ -155,10 +186,12 @@ class CudaBatch:
         self._graph.launch(self._stream)
 
     def _launch(self) -> None:
+        calls = [(x.grid, (x.threads,), x.boxes, x.numbers, x.shared_bytes) for x in self._plan.calls]
         with self._stream:
             for command in self._commands:
+                grid, block, boxes, numbers, shared_bytes = calls[command.call]
                 # A NumPy scalar is passed by value at its own width, so an address goes as a uint64.
-                arguments = tuple(
-                    np.uint64(x.address) if isinstance(x, Span) else x for x in command.arguments
-                )
-                command.kernel(command.grid, (command.threads,), arguments, shared_mem=command.shared_bytes)
+                arguments: tuple[Any, ...] = command.pointers
+                if boxes:
+                    arguments += tuple(encoded(x, command.buffers[x.buffer].address) for x in boxes)
+                command.kernel(grid, block, arguments + numbers, shared_mem=shared_bytes)

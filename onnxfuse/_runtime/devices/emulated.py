@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from onnxfuse._codegen.cuda.target import DEFAULT_ARCH, target_for
-from onnxfuse._emulator import Counters, Machine, Pointer
+from onnxfuse._codegen.launch import Boxes
+from onnxfuse._emulator import Counters, Machine, Pointer, TensorMap
 from onnxfuse._errors import InputError
-from onnxfuse._runtime.devices.interface import Command, Span
+from onnxfuse._plan.launch_plan import LaunchPlan
+from onnxfuse._runtime.devices.interface import Command, Located, Span
 from onnxfuse._toolchain import CompiledKernel, nvrtc_version
 
 
@@ -43,11 +45,18 @@ class EmulatedDevice:
     def adopt(self, tensor: Any) -> Any:
         raise InputError("a tensor on a GPU needs the cuda device; give the emulator a NumPy array")
 
-    def write(self, address: int, array: Any) -> None:
-        self.machine.write(address, array)
+    def write(self, arrays: Sequence[tuple[int, Any]]) -> None:
+        for address, array in arrays:
+            self.machine.write(address, array)
 
-    def read(self, address: int, dtype: np.dtype[Any], shape: tuple[int, ...], to_host: bool) -> np.ndarray:
-        return self.machine.read(address, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+    def read(self, arrays: Sequence[Located], to_host: bool) -> list[Any]:
+        return [
+            self.machine.read(address, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+            for address, dtype, shape in arrays
+        ]
+
+    def read_into(self, address: int, array: np.ndarray) -> None:
+        (array[...],) = self.read([(address, array.dtype, array.shape)], to_host=True)
 
     def synchronize(self) -> None:
         """Launches finish before they return."""
@@ -55,22 +64,48 @@ class EmulatedDevice:
     def load(self, name: str, compiled: CompiledKernel, shared_bytes: int) -> Any:
         return self.machine.load(compiled.ptx, name)
 
-    def batch(self, commands: Sequence[Command]) -> "_Batch":
-        return _Batch(self, commands)
+    def batch(self, commands: Sequence[Command], plan: LaunchPlan) -> "_Batch":
+        return _Batch(self, commands, plan)
+
+
+def launch_arguments(command: Command, plan: LaunchPlan) -> list[Pointer | TensorMap | np.generic]:
+    call, pointers = plan.calls[command.call], [_pointer(x, plan) for x in command.buffers]
+    return [*pointers, *(_tensor_map(x, pointers[x.buffer]) for x in call.boxes), *call.numbers]
+
+
+def _pointer(span: Span, plan: LaunchPlan) -> Pointer:
+    """To the tensor's own bytes, and not to the room that it has for growing."""
+    return Pointer(
+        span.address, span.nbytes if span.measure is None else plan.nbytes[span.measure], span.writable
+    )
+
+
+def _tensor_map(boxes: Boxes, whole: Pointer) -> TensorMap:
+    tensor = Pointer(whole.address + boxes.start, whole.nbytes - boxes.start, writable=False)
+    swizzle_bytes = boxes.box[0] * boxes.element_bytes
+    return TensorMap(
+        tensor,
+        boxes.element_bytes,
+        boxes.extents,
+        boxes.strides,
+        boxes.box,
+        swizzle_bytes,
+        boxes.rounds_to_tf32,
+    )
 
 
 @dataclass
 class _Batch:
     device: EmulatedDevice
     commands: Sequence[Command]
+    plan: LaunchPlan
 
     def run(self) -> None:
         machine = self.device.machine
         for command in self.commands:
-            for span in command.claims:
-                machine.forget(span.address, span.nbytes)
-            arguments = [Pointer(*x) if isinstance(x, Span) else x for x in command.arguments]
-            block = (command.threads, 1, 1)
+            for claimed in (_pointer(x, self.plan) for x in command.claims):
+                machine.forget(claimed.address, claimed.nbytes)
+            call, arguments = self.plan.calls[command.call], launch_arguments(command, self.plan)
             self.device.counters += machine.launch(
-                command.kernel, command.grid, block, arguments, command.shared_bytes
+                command.kernel, call.grid, (call.threads,), arguments, call.shared_bytes
             )

@@ -3,30 +3,38 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from onnxfuse._codegen.cuda.target import Target
+from onnxfuse._plan.launch_plan import LaunchPlan
 from onnxfuse._toolchain import CompiledKernel
+
+# An address, and the type and shape of the array there.
+Located = tuple[int, np.dtype[Any], tuple[int, ...]]
 
 
 class Span(NamedTuple):
     address: int
-    nbytes: int
+    nbytes: int = 0
     writable: bool = False
+    measure: int | None = None  # if set, the plan's `nbytes` has its size
 
 
 @dataclass(frozen=True)
 class Command:
-    """One launch, with real addresses."""
+    """One launch of an arrangement, with real addresses. Its grid and sizes are those of a plan's call."""
 
     kernel: Any
-    grid: tuple[int, int, int]
-    threads: int
-    shared_bytes: int
-    arguments: tuple[Span | np.integer, ...]
+    call: int
+    buffers: tuple[Span, ...]
     claims: tuple[Span, ...]  # memory whose earlier contents are void from here on
+
+    @cached_property
+    def pointers(self) -> tuple[np.uint64, ...]:
+        return tuple(np.uint64(x.address) for x in self.buffers)
 
 
 class Memory(Protocol):
@@ -52,13 +60,17 @@ class Device(Protocol):
     def adopt(self, tensor: Any) -> Any:
         """Another library's tensor on this device, as an array that `write` takes."""
 
-    def write(self, address: int, array: Any) -> None: ...
+    def write(self, arrays: Sequence[tuple[int, Any]]) -> None:
+        """Copies each array to its address. It must stay as it is until the next `read` or `synchronize`."""
 
-    def read(self, address: int, dtype: np.dtype[Any], shape: tuple[int, ...], to_host: bool) -> Any:
-        """A copy. It is complete on return if `to_host`, and otherwise after `synchronize`."""
+    def read(self, arrays: Sequence[Located], to_host: bool) -> list[Any]:
+        """New copies, once all earlier work has finished."""
+
+    def read_into(self, address: int, array: np.ndarray) -> None:
+        """Complete after the next `read` or `synchronize`."""
 
     def synchronize(self) -> None: ...
 
     def load(self, name: str, compiled: CompiledKernel, shared_bytes: int) -> Any: ...
 
-    def batch(self, commands: Sequence[Command]) -> Batch: ...
+    def batch(self, commands: Sequence[Command], plan: LaunchPlan) -> Batch: ...

@@ -1,0 +1,74 @@
+"""Checks what a caller feeds against what the model declares."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfuse._errors import InputError
+from onnxfuse._runtime.devices.interface import Device
+from onnxfuse._runtime.values import dtype_of, is_on_gpu, value_info
+
+
+class Inputs:
+    def __init__(self, inputs: Sequence[ir.Value], device: Device | None) -> None:
+        self._by_name = {value.name or "": _Input(value, device) for value in inputs}
+
+    def checked(self, input_feed: Mapping[str, Any]) -> dict[ir.Value, Any]:
+        by_name, feeds = self._by_name, {}
+        for name in input_feed:
+            if name not in by_name:
+                raise InputError(
+                    f"there is no input {name!r}; the inputs are {', '.join(map(repr, by_name))}"
+                )
+        for name, one in by_name.items():
+            if name in input_feed:
+                feeds[one.value] = one.checked(input_feed[name])
+            elif isinstance(one.value.type, ir.OptionalType):
+                feeds[one.value] = None
+            elif one.value.const_value is None:
+                raise InputError(f"input {name!r} is missing")
+        return feeds
+
+
+class _Input:
+    def __init__(self, value: ir.Value, device: Device | None) -> None:
+        self.value, self._device, self._name = value, device, repr(value.name)
+        self._dtype = value.type.dtype if isinstance(value.type, ir.TensorType) else None
+        self._shape = None if value.shape is None else value_info(value).shape
+        self._static = [(axis, size) for axis, size in enumerate(self._shape or ()) if isinstance(size, int)]
+
+    def checked(self, fed: Any) -> Any:
+        """`fed` as an array of the input's type and a shape that it allows."""
+        if self._dtype is None:
+            return fed
+        array = fed if type(fed) is np.ndarray and fed.dtype.isnative else self._as_array(fed, self._dtype)
+        if dtype_of(array) != self._dtype:
+            raise InputError(
+                f"input {self._name} must be {np.dtype(self._dtype.numpy()).name}, not {array.dtype}"
+            )
+        shape = array.shape
+        if self._shape is not None and (
+            len(shape) != len(self._shape)
+            or (self._static and any(shape[axis] != size for axis, size in self._static))
+        ):
+            raise InputError(f"input {self._name} must have shape {self._shape}, not {list(shape)}")
+        return array
+
+    def _as_array(self, fed: Any, wanted: ir.DataType) -> Any:
+        if is_on_gpu(fed):
+            if self._device is None:
+                raise InputError(f"input {self._name} is on a GPU, but the session's device is cpu")
+            return self._device.adopt(fed)
+        try:
+            array = np.asarray(fed)
+            if not hasattr(fed, "dtype"):  # Python numbers have no width of their own
+                exact, array = array, np.asarray(fed, wanted.numpy())
+                if not wanted.is_floating_point() and not np.array_equal(exact, array):
+                    raise ValueError("its values would change")
+        except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+            raise InputError(
+                f"input {self._name} cannot be made a tensor of {wanted.name.lower()}: {error}"
+            ) from error
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
