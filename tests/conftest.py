@@ -1,6 +1,7 @@
 import pytest
 
 from onnxfuse._runtime.devices import cuda_available
+from onnxfuse._runtime.devices.cuda import require_gpu
 
 
 @pytest.fixture(params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -9,3 +10,11 @@ def device(request):
     if request.param == "cuda" and not cuda_available():
         pytest.skip("no CUDA GPU")
     return request.param
+
+
+@pytest.fixture
+def hopper(device):
+    """The device, if it can run sm_90a."""
+    if device == "cuda" and require_gpu().cuda.Device().compute_capability != "90":
+        pytest.skip("needs sm_90")
+    return device

@@ -36,7 +36,7 @@ def likeness(kernel: Kernel, storage: Mapping[Tensor, Storage]) -> tuple[Hashabl
             return tuple(map(describe, x))
         return parts_of(x) if is_dataclass(x) else x
 
-    whole = describe(kernel)
+    whole = describe((kernel, *kernel.inputs))  # an input may be read only in a store's index
     return (whole, *described, *((x.dtype, x.shape, storage.get(x)) for x in tensors)), list(tensors)
 
 

@@ -91,7 +91,7 @@ class Joined(Weight):
 class Nibbles(Weight):
     """Rows of 4-bit codes, two to a byte with the first in the low bits."""
 
-    rows: Rows
+    rows: Weight
 
     @property
     def nbytes(self) -> int:
@@ -99,7 +99,22 @@ class Nibbles(Weight):
 
     def array(self) -> np.ndarray:
         codes = self.rows.array()
-        return codes[:, 0::2] & 15 | codes[:, 1::2] << 4
+        return codes[..., 0::2] & 15 | codes[..., 1::2] << 4
+
+
+@dataclass(frozen=True)
+class Turned(Weight):
+    """Rows of `length` elements, as columns."""
+
+    rows: Weight
+    length: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes
+
+    def array(self) -> np.ndarray:
+        return np.ascontiguousarray(self.rows.array().reshape(-1, self.length).T)
 
 
 @dataclass(frozen=True)

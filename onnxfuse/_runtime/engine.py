@@ -83,6 +83,10 @@ class Engine:
             owned.add(id(x))
         return outcome
 
+    def first_stage(self, feeds: Mapping[ir.Value, Any]) -> tuple[Stage, Sizes]:
+        """As a run would plan it, without compiling or running anything."""
+        return self._stage(self._program(frozenset(feeds)), 0, feeds, {})
+
     def _is_all_there_is(self, program: Program, stage: Stage) -> bool:
         """Whether the feeds' shapes alone lead to this stage, and its results are just the outputs."""
         outputs = self._model.graph.outputs

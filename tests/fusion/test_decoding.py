@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxfuse
-from tests.kernels.inspection import last_calls
+from tests.kernels.inspection import counters_of, last_calls
 from tests.support import assert_matches_reference, parse, random, random_feeds, refusals, regions
 
 LOWEST = np.finfo(np.float32).min
@@ -71,7 +71,7 @@ def test_one_token_reads_each_key_and_value_once():
     session.run(None, feeds)
     cache_sectors = (feeds["k"].nbytes + feeds["v"].nbytes) // 32
     # The rest is the bias, and what the splits hand on.
-    assert cache_sectors < session._engine.executor.device.counters.load_sectors < 1.5 * cache_sectors
+    assert cache_sectors < counters_of(session).load_sectors < 1.5 * cache_sectors
 
 
 def test_a_growing_cache_is_split_more_ways_by_the_same_kernel(device):

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from onnxfuse import InferenceSession
 from onnxfuse._codegen.cuda import attention_schedule, matmul_schedule
 from onnxfuse._codegen.launch import Choice
 
@@ -29,15 +30,20 @@ def last_calls(session):
 
 
 @contextlib.contextmanager
-def _forcing(module, pick):
+def _forcing(module, schedule, pick):
     """A schedule that is never legal for the test's problem is never chosen for it either."""
+    default, picked = module.choose, []
 
-    def choose(*arguments):
-        return pick(list(module.candidates(*arguments))) or pytest.skip("not legal for these operands")
+    def choose(problem, target, *rest):
+        if schedule.loop == "wgmma" and not target.has_wgmma:  # a report is for the default architecture
+            return default(problem, target, *rest)
+        picked.append(pick(list(module.candidates(problem, target, *rest))))
+        assert picked[-1] or schedule.loop == "mma", "not legal for these operands"
+        return picked[-1] or pytest.skip("not legal for these operands")
 
-    with mock.patch.object(module, "choose", side_effect=choose) as patched:
+    with mock.patch.object(module, "choose", side_effect=choose):
         yield
-    assert patched.called
+    assert picked
 
 
 def forced_tiling(tiling, split=False):
@@ -47,7 +53,7 @@ def forced_tiling(tiling, split=False):
         counts = [count for one, count in candidates if one == tiling and (count > 1) == split]
         return counts and Choice(tiling, min(counts, key=lambda count: abs(count - 3)))
 
-    return _forcing(matmul_schedule, pick)
+    return _forcing(matmul_schedule, tiling, pick)
 
 
 def forced_attention(schedule):
@@ -56,4 +62,19 @@ def forced_attention(schedule):
     def pick(candidates):
         return next((choice for choice in reversed(candidates) if choice[0] == schedule), None)
 
-    return _forcing(attention_schedule, pick)
+    return _forcing(attention_schedule, schedule, pick)
+
+
+def last_schedules(session):
+    return " ".join(call.schedule for call in last_calls(session))
+
+
+def counters_of(session):
+    """Of all that the emulator has run for it."""
+    return session._engine.executor.device.counters
+
+
+def planned(model, feeds, **options):
+    """The one stage that the feeds lead to, and its sizes. Nothing is compiled."""
+    session = InferenceSession(model, "emulator", **options)
+    return session._engine.first_stage(session._inputs.checked(feeds))

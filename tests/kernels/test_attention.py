@@ -12,7 +12,7 @@ from onnxfuse._codegen.cuda.target import ARCHITECTURES, target_for
 from onnxfuse._lowering.attention import LARGEST_HEAD
 from onnxfuse._optimize import describe
 from onnxfuse._toolchain import compile_cuda
-from tests.kernels.inspection import ARITHMETICS, forced_attention
+from tests.kernels.inspection import ARITHMETICS, counters_of, forced_attention
 from tests.support import assert_matches_reference, parse, random, random_feeds
 
 
@@ -103,7 +103,7 @@ def test_tensor_cores_run_only_the_precisions_that_allow_them(arithmetic):
     model = attention(element)
     session = onnxfuse.InferenceSession(model, "emulator", precision)
     session.run(None, random_feeds(model, S=19, T=3))
-    count = session._engine.executor.device.counters.tensor_core_instructions
+    count = counters_of(session).tensor_core_instructions
     assert (count > 0) == (arithmetic != "fp32")
 
 
@@ -111,4 +111,4 @@ def test_the_scores_never_reach_global_memory():
     model = attention("float")
     session = onnxfuse.InferenceSession(model, "emulator")
     (y,) = session.run(None, random_feeds(model, S=19, T=201))
-    assert session._engine.executor.device.counters.store_sectors == y.nbytes // 32
+    assert counters_of(session).store_sectors == y.nbytes // 32

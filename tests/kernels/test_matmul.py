@@ -7,7 +7,7 @@ import pytest
 
 import onnxfuse
 from onnxfuse._codegen.cuda.matmul_schedule import SLAB_BYTES, TILINGS
-from tests.kernels.inspection import ARITHMETICS, forced_tiling, last_calls
+from tests.kernels.inspection import ARITHMETICS, counters_of, forced_tiling, last_calls
 from tests.support import assert_matches_reference, parse, random, random_feeds
 
 every_tiling = pytest.mark.parametrize("tiling", TILINGS, ids=lambda x: str(dataclasses.astuple(x)))
@@ -162,5 +162,5 @@ def test_tensor_cores_run_only_the_precisions_that_allow_them(arithmetic):
     model, _ = product(element)
     session = onnxfuse.InferenceSession(model, "emulator", precision)
     session.run(None, random_feeds(model, M=37, N=19, K=75))
-    count = session._engine.executor.device.counters.tensor_core_instructions
+    count = counters_of(session).tensor_core_instructions
     assert (count > 0) == (arithmetic in ("tf32", "fp16", "bf16"))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxfuse
-from tests.kernels.inspection import ARITHMETICS
+from tests.kernels.inspection import ARITHMETICS, counters_of
 from tests.support import assert_matches_reference, parse, random, random_feeds
 
 
@@ -53,7 +53,7 @@ def test_whole_vectors_move_in_one_access_each():
     model = parse("g (float[1024] x) => (float[1024] y) { y = Relu(x) }")
     session = onnxfuse.InferenceSession(model, "emulator")
     session.run(None, random_feeds(model))
-    counters = session._engine.executor.device.counters
+    counters = counters_of(session)
     # Four floats a thread in narrower accesses would touch each sector several times.
     assert (counters.load_sectors, counters.store_sectors) == (128, 128)
 
