@@ -128,7 +128,8 @@ class Machine:
             kernel, _extents(grid), _extents(block), arguments, shared_bytes, blocks, counts
         )
         loops = (counts[x.start : x.stop].sum(axis=0).tolist() for x in native.loops_in(kernel.program.code))
-        return Profile(total, [Counters(*loop) for loop in loops if any(loop)], sectors)
+        executions = [x for x in zip(kernel.program.statements, counts[:, 0].tolist(), strict=True) if x[1]]
+        return Profile(total, [Counters(*loop) for loop in loops if any(loop)], sectors, executions)
 
     def _run(
         self,

@@ -68,7 +68,7 @@ class Graph:
         model = helper.make_model(
             helper.make_graph(self._nodes, self.name, self._inputs, self._outputs),
             opset_imports=[helper.make_opsetid("", self.opset)],
-            ir_version=9,
+            ir_version=9 if self.opset < 21 else 10,
         )
         for name, values in self.weights.items():
             model.graph.initializer.append(numpy_helper.from_array(values, name))

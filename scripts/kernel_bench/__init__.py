@@ -1,1 +1,1 @@
-"""The parts of kernel_bench.py."""
+"""The parts of kernel_benchmark.py."""

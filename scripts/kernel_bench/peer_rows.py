@@ -76,7 +76,7 @@ def layer_norm(x, residual, gain, shift, y, N: tl.constexpr, BM: tl.constexpr, B
         tl.float32
     )
     centered = tl.where(inside, values - tl.sum(values, 1)[:, None] / N, 0)
-    normal = centered * libdevice.rsqrt(tl.sum(centered * centered, 1)[:, None] / N + 1e-12)
+    normal = centered * libdevice.rsqrt(tl.sum(centered * centered, 1)[:, None] / N + 1e-5)
     result = normal * tl.load(gain + column, inside).to(tl.float32) + tl.load(shift + column, inside).to(
         tl.float32
     )

@@ -24,7 +24,7 @@ from kernel_check.workloads import (
     Workload,
 )
 
-_BERT_BASE = Sizes(layers=12, heads=12, head_size=64, inner=3072, vocabulary=30522, positions=512)
+BERT_BASE = Sizes(layers=12, heads=12, head_size=64, inner=3072, vocabulary=30522, positions=512)
 _BERT_TINY = Sizes(layers=1, heads=2, head_size=32, inner=64, vocabulary=99, positions=32)
 
 # The name, the kinds of arithmetic, the workload for a GPU and the one for the emulator.
@@ -56,7 +56,7 @@ _TABLE: list[tuple[str, str, Workload, Workload]] = [
     ("split reduction", "fp32", RowSum(8, 1 << 22), RowSum(3, 1 << 17)),
     ("pointwise", "fp32 fp16", PointwiseChain(8192, 4096), PointwiseChain(9, 264)),
     ("transpose", "fp32", Transpose(8192, 4096), Transpose(70, 45)),
-    ("bert-base", "tf32", Bert(_BERT_BASE, 32, 128), Bert(_BERT_TINY, 2, 19)),
+    ("bert-base", "tf32", Bert(BERT_BASE, 32, 128), Bert(_BERT_TINY, 2, 19)),
     ("resnet-50", "tf32", ResNet((3, 4, 6, 3), 64, 32, 224), ResNet((1, 1), 8, 2, 32)),
 ]
 

@@ -14,7 +14,10 @@ _REPLAYS = 30
 
 
 def to_tensors(weights: Feeds, feeds: Feeds, device: str) -> Tensors:
-    tensors = {name: torch.from_numpy(values).to(device) for name, values in (weights | feeds).items()}
+    arrays = {
+        name: x.astype(np.int8) if x.dtype.name == "int4" else x for name, x in (weights | feeds).items()
+    }
+    tensors = {name: torch.from_numpy(values).to(device) for name, values in arrays.items()}
     for name, weight in weights.items():
         if weight.ndim == 4:
             tensors[name] = tensors[name].contiguous(memory_format=torch.channels_last)

@@ -3,11 +3,20 @@
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from building import convolutional
 from building.graph import Graph
 
-from kernel_check.workloads import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Feeds, Tensors, convolve, declare
+from kernel_check.workloads import (
+    TO_CHANNELS_FIRST,
+    TO_CHANNELS_LAST,
+    Convolution,
+    Feeds,
+    Tensors,
+    convolve,
+    declare,
+)
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,46 @@ class Int8Product(_Product):
 
     def eager(self, torch: Any, tensors: Tensors) -> list[Any]:
         return [torch._int_mm(tensors["x"], tensors["weight"]) * 2.0**-14]
+
+
+class Int4Product(_Product):
+    GROUP = 128
+
+    def build(self, graph: Graph) -> Feeds:
+        graph.opset, feeds = 21, declare(graph, x=graph.normal((self.rows, self.depth)))
+        codes = graph.random.integers(-8, 8, (self.depth, self.columns), np.int8).astype(ml_dtypes.int4)
+        scales = graph.normal((self.depth // self.GROUP, self.columns), 0.1 * self.depth**-0.5)
+        operands = graph.weight("codes", codes), graph.weight("scales", scales)
+        weight = graph.op("DequantizeLinear", *operands, axis=0, block_size=self.GROUP)
+        graph.output("y", graph.op("MatMul", "x", weight), (self.rows, self.columns))
+        return feeds
+
+    def eager(self, torch: Any, tensors: Tensors) -> list[Any]:
+        return [tensors["x"] @ (tensors["codes"] * tensors["scales"].repeat_interleave(self.GROUP, 0))]
+
+
+class Int8Convolution(Convolution):
+    def build(self, graph: Graph) -> Feeds:
+        x, weight = (
+            graph.random.integers(-127, 128, shape, np.int8)
+            for shape in (
+                (self.batch, self.size, self.size, self.inputs),
+                (self.outputs, self.inputs, self.kernel, self.kernel),
+            )
+        )
+        feeds, size = declare(graph, x=x), -(-self.size // self.stride)
+        codes = graph.op("Transpose", "x", perm=TO_CHANNELS_FIRST), graph.weight("layer.weight", weight)
+        operands = [graph.op("DequantizeLinear", name, 2.0**-7) for name in codes]
+        y = graph.op("Conv", *operands, pads=[self.kernel // 2] * 4, strides=[self.stride] * 2)
+        graph.output(
+            "y", graph.op("Transpose", y, perm=TO_CHANNELS_LAST), (self.batch, size, size, self.outputs)
+        )
+        return feeds
+
+    def eager(self, torch: Any, tensors: Tensors) -> list[Any]:
+        x, weight = tensors["x"].permute(TO_CHANNELS_FIRST).float(), tensors["layer.weight"].float()
+        y = torch.nn.functional.conv2d(x, weight, None, self.stride, self.kernel // 2)
+        return [y.permute(TO_CHANNELS_LAST) * 2.0**-14]
 
 
 @dataclass(frozen=True)

@@ -125,6 +125,7 @@ class Attention:
     length: int
     head_size: int
     is_masked: bool = False
+    is_causal: bool = False
 
     def build(self, graph: Graph) -> Feeds:
         shape = (self.batch, self.heads, self.length, self.head_size)
@@ -135,12 +136,16 @@ class Attention:
             bias = (_padding_mask(self.batch, self.length) - 1)[:, None, None] * 1e4
             feeds |= declare(graph, mask=bias.astype(graph.float_type))
             scores = graph.op("Add", scores, "mask")
+        if self.is_causal:
+            hidden = graph.op("Expand", -np.inf, [self.length, self.length])
+            scores = graph.op("Add", scores, graph.op("Trilu", hidden, 1))
         graph.output("y", graph.op("MatMul", graph.op("Softmax", scores, axis=-1), "value"), shape)
         return feeds
 
     def eager(self, torch: Any, tensors: Tensors) -> list[Any]:
         operands = tensors["query"], tensors["key"], tensors["value"]
-        return [torch.nn.functional.scaled_dot_product_attention(*operands, attn_mask=tensors.get("mask"))]
+        masking = {"attn_mask": tensors.get("mask"), "is_causal": self.is_causal}
+        return [torch.nn.functional.scaled_dot_product_attention(*operands, **masking)]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,85 @@
+"""The comparison as a table, and the targets that it is held to."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+from kernel_bench.comparison import Comparison
+
+_MOST_MEAN, _MOST_RATIO, _MOST_MOVES = 1.05, 1.25, 1.05
+_HEADINGS = (
+    "case",
+    "loop SASS",
+    "ratio",
+    "rounding too",
+    "sectors",
+    "ratio",
+    "operand",
+    "conflicts",
+    "registers",
+    "spills",
+    "occupancy",
+    "waves",
+    "schedule",
+)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """The first and the last column are text, and the others figures."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:-1], widths[1:]), row[-1]]) for row in rows
+    )
+
+
+def table(comparisons: Sequence[Comparison]) -> str:
+    means = "geometric mean of ours over Triton's: " + ", ".join(
+        f"{mean:.3f} for {name}" for name, mean in _means(comparisons).items()
+    )
+    return "\n".join([aligned([_HEADINGS, *map(_row, comparisons)]), means])
+
+
+def _row(x: Comparison) -> list[str]:
+    def both(field: str, style: str = "") -> str:
+        return "/".join(format(getattr(side, field), style) for side in (x.ours, x.triton))
+
+    return [
+        x.case,
+        "/".join(f"{side.loop_instructions}{'' if side.is_a_loop else '*'}" for side in (x.ours, x.triton)),
+        f"{x.instruction_ratio:.2f}",
+        f"{x.ours.cost_with_rounding / x.triton.cost:.2f}" if "tf32" in x.schedule else "",
+        both("sectors"),
+        f"{x.sector_ratio:.2f}",
+        both("operand_moves", ".2f") if x.is_memory_bound else "",
+        both("bank_conflicts"),
+        both("registers"),
+        both("spill_bytes"),
+        both("occupancy", ".0%"),
+        both("waves", ".1f"),
+        x.schedule,
+    ]
+
+
+def _means(comparisons: Sequence[Comparison]) -> dict[str, float]:
+    return {
+        "instructions": statistics.geometric_mean(x.instruction_ratio for x in comparisons),
+        "sectors": statistics.geometric_mean(x.sector_ratio for x in comparisons),
+    }
+
+
+def misses(comparisons: Sequence[Comparison]) -> Iterator[str]:
+    yield from (
+        f"the mean for {name} is {mean:.3f}"
+        for name, mean in _means(comparisons).items()
+        if mean > _MOST_MEAN
+    )
+    for x in comparisons:
+        faults = {
+            f"{x.instruction_ratio:.2f} times the instructions": x.instruction_ratio > _MOST_RATIO,
+            f"{x.sector_ratio:.2f} times the sectors": x.sector_ratio > _MOST_RATIO,
+            f"its largest operand moves {x.ours.operand_moves:.2f} times": x.is_memory_bound
+            and x.ours.operand_moves > _MOST_MOVES,
+            "bank conflicts": x.ours.bank_conflicts,
+            "spills": x.ours.spill_bytes,
+            "no loop where Triton has one, or the reverse": x.ours.is_a_loop != x.triton.is_a_loop,
+        }
+        yield from (f"{x.case}: {fault}" for fault, holds in faults.items() if holds)
