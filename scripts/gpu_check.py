@@ -1,11 +1,13 @@
-"""Check every kernel family on a GPU, and time it beside eager PyTorch.
+"""Check every kernel family on a GPU, and time it beside PyTorch.
 
-    python scripts/gpu_check.py [--device cuda|emulator] [--only SUBSTRING] [--json FILE]
+    python scripts/gpu_check.py [--device cuda|emulator] [--arch ARCH] [--only SUBSTRING] [--json FILE]
 
 It builds its own models, needs no network, and runs from a checkout that is not installed.
 A case passes if it matches a full-precision reference, leaves no node to ONNX Runtime, and
 gives the same bits when launched directly and when replayed. Times are one replay of a CUDA
-graph on both sides, so inputs that fit in the L2 cache stay there for both.
+graph on both sides, so inputs that fit in the L2 cache stay there for both. PyTorch runs a
+"plain" product in cuBLAS, a "plain" convolution in cuDNN and attention in its own fused kernels.
+Whole models are also timed under torch.compile.
 
 On the emulator the same cases run at small sizes, without PyTorch and without timings.
 """
@@ -34,6 +36,7 @@ from onnxfuse._files import write_whole
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=["cuda", "emulator"], default="cuda")
+    parser.add_argument("--arch", help="sm_90a for Hopper's own kernels, or the architecture to emulate")
     parser.add_argument(
         "--only",
         action="append",
@@ -73,7 +76,9 @@ def main() -> int:
                 arguments.json, json.dumps({"hardware": hardware, "results": rows}, indent=1).encode()
             )
 
-    for case, found in check_each(cases, functools.partial(check, device=arguments.device)):
+    for case, found in check_each(
+        cases, functools.partial(check, device=arguments.device, arch=arguments.arch)
+    ):
         results[case] = found
         record("checked", case)
     right = [case for case in cases if not any(result.problems for result in results[case])]
@@ -83,7 +88,7 @@ def main() -> int:
 
         hardware = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}"
         for case in right:
-            add_timings(case, results[case])
+            add_timings(case, results[case], arguments.arch)
             record("timed", case)
 
     everything = [result for found in results.values() for result in found]

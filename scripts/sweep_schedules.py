@@ -1,6 +1,6 @@
 """Time every legal matmul and attention schedule on a GPU, and see how close the default choice comes.
 
-    python scripts/sweep_schedules.py [--only SUBSTRING] [--json FILE]
+    python scripts/sweep_schedules.py [--arch ARCH] [--only SUBSTRING] [--json FILE]
 
 The shapes are those of BERT, MiniLM, ResNet-50 and a small decoder. Every schedule must give the
 same answer. Weights are read from DRAM and activations from L2, as inside a model. The constants in
@@ -9,26 +9,23 @@ same answer. Weights are read from DRAM and activations from L2, as inside a mod
 
 import argparse
 import dataclasses
-import functools
 import json
 import multiprocessing
 import statistics
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
 from kernel_check.cases import Case
+from kernel_check.results import relative_error
 from kernel_check.workloads import Attention, Convolution, Matmul
 
 from onnxfuse import InferenceSession
-from onnxfuse._codegen.cuda import attention_schedule, matmul_schedule
-from onnxfuse._optimize import describe
 from onnxfuse._runtime.devices.interface import Span
 from onnxfuse._toolchain import compile_cuda
 
@@ -65,70 +62,59 @@ def all_cases() -> Iterator[Case]:
             yield Case(f"{workload} {arithmetic}", workload, arithmetic)
 
 
-def each_choice(case: Case, attempt: Callable[[], Any]) -> Iterator[tuple[Any, Any, bool]]:
-    """The problem that `attempt` meets, each candidate while it is forced, and whether it is the default."""
-    module: Any = attention_schedule if isinstance(case.workload, Attention) else matmul_schedule
-    with mock.patch.object(module, "choose", wraps=module.choose) as spy:
-        attempt()
-    problem, target = spy.call_args.args
-    default = module.choose(problem, target)
-    for choice in module.candidates(problem, target):
-        with mock.patch.object(module, "choose", return_value=choice):
-            yield problem, choice, choice == default
-
-
 def compile_all(case: Case, arch: str) -> None:
     """Fills the kernel cache, in a process that never touches the GPU."""
-    model = case.build()[0].model()
-    attempt = functools.partial(describe, model, arch, case.precision)
-    for _, choice, _ in each_choice(case, attempt):
-        if not isinstance(choice, tuple) or choice[1] == 1:
-            for source in attempt().kernels.values():
-                compile_cuda(source, arch)
-
-
-def time_all(case: Case, cupy: Any, pools: dict[np.dtype, Any]) -> Iterator[dict[str, Any]]:
     graph, feeds = case.build()
-    session = InferenceSession(graph.model(), device="cuda", precision=case.precision)
-    feeds = {name: cupy.asarray(values) for name, values in feeds.items()}
+    session = InferenceSession(graph.model(), "emulator", case.precision, arch=arch)
+    stage, sizes = session._engine.first_stage(session._inputs.checked(feeds))
+    (generator,) = (step.twins.generator for step in stage.steps)
+    for source in {
+        call.code.source for x in generator.candidates(sizes) for call in generator.calls(sizes, x)
+    }:
+        compile_cuda(source, arch)
+
+
+def time_all(case: Case, arch: str, pools: dict[np.dtype, Any]) -> Iterator[dict[str, Any]]:
+    graph, feeds = case.build()
+    session, pool = (
+        InferenceSession(graph.model(), "cuda", case.precision, arch=arch),
+        pools[graph.float_type],
+    )
     (expected,) = session.run(None, feeds)
-    executor, pool = session._engine.executor, pools[graph.float_type]
-
-    def attempt() -> Any:
-        executor._prepared.clear()
-        return session._run(feeds, to_host=False)
-
-    for problem, choice, is_default in each_choice(case, attempt):
-        outcome = attempt()
-        (found,) = outcome.values.values()
-        error = float(abs(found - expected).max() / abs(expected).max())
-        (launch,), (command,) = outcome.plans[0].plan.launches, outcome.plans[0].commands
-        weights = {memory.address for memory in executor._weights.values()}
-        commands = [_reading_from(pool, command, weights, turn) for turn in range(_LAUNCHES)]
-        compiled = compile_cuda(launch.call.code.source, executor.device.target.arch)
-        parts = choice if isinstance(choice, tuple) else (choice, 1)
-        yield {
-            "case": case.name,
-            "problem": dataclasses.asdict(problem),
-            "schedule": dataclasses.astuple(parts[0]),
-            "splits": parts[1],
-            "is_default": is_default,
-            "agrees": error < case.tolerance,
-            "registers": compiled.registers,
-            "spill_bytes": compiled.spill_bytes,
-            "microseconds": _microseconds(executor.device, commands, pool) / _LAUNCHES,
-        }
+    with session._after_a_run(feeds) as (executor, ((stage, sizes, _, values),)):
+        (twins,) = (step.twins for step in stage.steps)
+        for rank, choice in enumerate(twins.generator.candidates(sizes)):
+            prepared = executor.place(stage.plan(sizes, {twins: choice}))
+            executor.spoil_arena()
+            (found,) = executor.run(prepared, values, to_host=True).values()
+            (call,), (command,) = prepared.plan.calls, prepared.placed.commands
+            weights = {memory.address for memory in executor._weights.values()}
+            commands = [_reading_from(pool, command, weights, turn) for turn in range(_LAUNCHES)]
+            compiled, batch = (
+                compile_cuda(call.code.source, arch),
+                executor.device.batch(commands, prepared.plan),
+            )
+            yield {
+                "case": case.name,
+                "settings": choice.settings(),
+                "is_default": rank == 0,
+                "agrees": relative_error([found], [expected]) < case.tolerance,
+                "registers": compiled.registers,
+                "spill_bytes": compiled.spill_bytes,
+                "microseconds": _microseconds(executor.device, batch, pool) / _LAUNCHES,
+            }
 
 
 def _reading_from(pool: Any, command: Any, weights: set[int], turn: int) -> Any:
     """The same launch on weights that no other launch has brought into the cache."""
     moved = Span(pool.data.ptr + turn * _POOL_BYTES // (2 * _LAUNCHES), 0)
-    arguments = (moved if isinstance(x, Span) and x.address in weights else x for x in command.arguments)
-    return dataclasses.replace(command, arguments=tuple(arguments))
+    return dataclasses.replace(
+        command, buffers=tuple(moved if x.address in weights else x for x in command.buffers)
+    )
 
 
-def _microseconds(device: Any, commands: list[Any], pool: Any) -> float:
-    cuda, batch = device.cupy.cuda, device.batch(commands)
+def _microseconds(device: Any, batch: Any, pool: Any) -> float:
+    cuda = device.cupy.cuda
     batch.run()
     batch.run()
     events = [(cuda.Event(), cuda.Event()) for _ in range(_REPLAYS)]
@@ -144,13 +130,14 @@ def _microseconds(device: Any, commands: list[Any], pool: Any) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--arch", help="sm_90a for Hopper's own kernels")
     parser.add_argument("--only", default="", metavar="SUBSTRING")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every timing")
     arguments = parser.parse_args()
     cases = [case for case in all_cases() if arguments.only in case.name]
     import cupy
 
-    arch = f"sm_{cupy.cuda.Device().compute_capability}"
+    arch = arguments.arch or f"sm_{cupy.cuda.Device().compute_capability}"
     pools = {
         np.dtype(dtype): (
             cupy.random.standard_normal(_POOL_BYTES // np.dtype(dtype).itemsize, np.float32) / 32
@@ -161,7 +148,7 @@ def main() -> int:
     with multiprocessing.get_context("spawn").Pool() as workers:
         for case, compiling in [(case, workers.apply_async(compile_all, (case, arch))) for case in cases]:
             compiling.get()
-            rows += (timed := list(time_all(case, cupy, pools)))
+            rows += (timed := list(time_all(case, arch, pools)))
             best, default = (
                 min(timed, key=lambda row: row["microseconds"]),
                 next(row for row in timed if row["is_default"]),

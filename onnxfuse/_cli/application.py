@@ -7,13 +7,17 @@ from collections.abc import Sequence
 import click
 
 from onnxfuse._cli import terminal
+from onnxfuse._cli.bench import bench
 from onnxfuse._cli.optimize import optimize
 from onnxfuse._cli.report import report
 from onnxfuse._cli.status import Status, report_failure
+from onnxfuse._cli.tune import tune
 from onnxfuse._cli.verify import verify
 
 
-@click.group(commands=[optimize, report, verify], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[optimize, report, verify, bench, tune], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="onnxfuse", message="%(prog)s %(version)s")
 def onnxfuse() -> None:
     """Fuse an ONNX model's ops into generated CUDA kernels, and check the result.

@@ -75,7 +75,7 @@ def optimize(
 
     if model.is_dir():
         raise InputError(f"{model} is a folder: name an .onnx file")
-    output = output or model.with_name(_stem(model) + ".fused.onnx")
+    output = output or outputs.beside(model, ".fused.onnx")
     with terminal.progress(f"Optimizing {model}"):
         # A missing model is the better thing to complain of, and loading it will.
         if model.exists():
@@ -107,10 +107,6 @@ def optimize(
         verification = verify_model(output, against=model, shapes=shapes)
     terminal.show("", *verification_lines(verification))
     return Status.FINE if verification.passed else Status.MISMATCH
-
-
-def _stem(model: Path) -> str:
-    return model.stem if model.suffix.lower() == ".onnx" else model.name
 
 
 def _check_destinations(output: Path, model: Path) -> None:

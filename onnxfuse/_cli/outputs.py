@@ -19,6 +19,10 @@ def files_of_model(path: Path) -> Iterator[Path]:
     yield from external_files(load_model(path))
 
 
+def beside(model: Path, ending: str) -> Path:
+    return model.with_name((model.stem if model.suffix.lower() == ".onnx" else model.name) + ending)
+
+
 def check_output(path: Path, inputs: Iterable[Path]) -> None:
     with writing(path):
         if path.is_dir():

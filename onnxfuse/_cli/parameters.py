@@ -1,7 +1,10 @@
 """Parameter types that the commands share."""
 
+import math
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 import click
 
@@ -11,6 +14,24 @@ from onnxfuse._precision import PRECISIONS
 # Whoever opens a file says what is wrong with it, in the same words as the Python interface.
 PATH = click.Path(path_type=Path, readable=False)
 PRECISION = click.Choice(PRECISIONS)
+ARCH = click.option(
+    "--arch",
+    metavar="ARCH",
+    help="sm_90a for Hopper's own kernels, or what to emulate. [default: the GPU's own]",
+)
+TUNING = click.option("--tuning", type=PATH, metavar="FILE", help="A file from onnxfuse tune.")
+
+_MOST_SECONDS = 86400
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+
+class _Seconds(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        seconds = super().convert(value, param, ctx)
+        return self.fail(f"{value} is not a number.", param, ctx) if math.isnan(seconds) else seconds
+
+
+SECONDS = _Seconds(0, _MOST_SECONDS, min_open=True)
 
 
 def parse_shapes(
@@ -40,3 +61,25 @@ def parse_requirements(
             )
         requirements[kind] = max(int(count or 1), requirements.get(kind, 0))
     return requirements
+
+
+def timing_options(command: _Command) -> _Command:
+    """What to time a model on, and with which kernels."""
+    options = [
+        click.option(
+            "--shape",
+            "shapes",
+            multiple=True,
+            metavar="NAME=1x128",
+            callback=parse_shapes,
+            help="An input's shape. Repeat for more inputs. [default: those in MODEL's report]",
+        ),
+        click.option(
+            "--data", type=PATH, metavar="DIR", help="Real inputs: a test_data_set folder, or its parent."
+        ),
+        click.option("--precision", type=PRECISION, help="[default: the one stored in MODEL, else tf32]"),
+        ARCH,
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command

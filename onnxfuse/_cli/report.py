@@ -7,6 +7,7 @@ import click
 from onnxfuse._cli import outputs, terminal
 from onnxfuse._cli.parameters import PATH
 from onnxfuse._errors import InputError
+from onnxfuse._json_files import json_bytes
 from onnxfuse._report import storage
 from onnxfuse._report.schema import Report
 from onnxfuse._report.text import report_text
@@ -50,7 +51,7 @@ def report(
         if kernels is not None:
             _write_kernels(sources, kernels, model)
 
-    rendered = storage.report_bytes(content).decode() if form == "json" else report_text(content)
+    rendered = json_bytes(content).decode() if form == "json" else report_text(content)
     if output is None:
         terminal.show(*rendered.splitlines())
     else:

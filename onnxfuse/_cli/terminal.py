@@ -5,7 +5,7 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TextIO
 
 from rich.console import Console
@@ -44,6 +44,17 @@ def progress(activity: str) -> Iterator[None]:
         return
     with Console(stderr=True).status(Text(printable(activity)), spinner="line"):
         yield
+
+
+@contextlib.contextmanager
+def progress_bar(activity: str, total: float) -> Iterator[Callable[[float], None]]:
+    """Yields a function that takes how much of `total` is done."""
+    from rich.progress import Progress
+
+    is_watched = sys.stderr is not None and sys.stderr.isatty()
+    with Progress(console=Console(stderr=True), transient=True, disable=not is_watched) as bar:
+        task = bar.add_task(activity, total=total)
+        yield lambda done: bar.update(task, completed=done)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from onnxfuse._cli import terminal
-from onnxfuse._cli.parameters import PATH, PRECISION
+from onnxfuse._cli.parameters import ARCH, PATH, PRECISION, TUNING
 from onnxfuse._cli.status import Status, report_failure
 from onnxfuse._errors import InputError, UnavailableError
 
@@ -25,8 +25,16 @@ from onnxfuse._errors import InputError, UnavailableError
     help="Where to run. [default: cuda with a GPU, else emulator]",
 )
 @click.option("--precision", type=PRECISION, help="[default: the one stored in MODEL, else tf32]")
+@ARCH
+@TUNING
 def verify(
-    target: Path, against: Path | None, data: Path | None, device: str | None, precision: str | None
+    target: Path,
+    against: Path | None,
+    data: Path | None,
+    device: str | None,
+    precision: str | None,
+    arch: str | None,
+    tuning: Path | None,
 ) -> Status:
     """Run MODEL, fused or plain, on our kernels and check its outputs.
 
@@ -52,7 +60,13 @@ def verify(
         try:
             with terminal.progress(f"Verifying {model}"):
                 verification = verify_model(
-                    model, against=against, data=data, device=device, precision=precision
+                    model,
+                    against=against,
+                    data=data,
+                    device=device,
+                    precision=precision,
+                    arch=arch,
+                    tuning=tuning,
                 )
         except Exception as error:
             # One bad model does not hide the others, but what the machine lacks is the same for all.

@@ -26,7 +26,14 @@ from onnxfuse._graph.save import save_model
 from onnxfuse._graph.schemas import schema_of
 from onnxfuse._graph.tensors import byte_count, from_bytes, raw_bytes
 
-__all__ = ["cuda_provider_listed", "extract", "open_session", "run_session"]
+__all__ = [
+    "cuda_provider_listed",
+    "cuda_provider_works",
+    "extract",
+    "listed_providers",
+    "open_session",
+    "run_session",
+]
 
 _FATAL_ONLY = 4
 # The types that NumPy has only through ml_dtypes, by ONNX Runtime's names. Its `run` converts none rightly.
@@ -96,6 +103,10 @@ def run_session(session: Any, output_names: Sequence[str] | None, feeds: Mapping
         raise InputError(f"ONNX Runtime cannot run the model: {_one_line(error)}") from error
 
 
+def listed_providers() -> list[str]:
+    return list(_import_runtime().get_available_providers())
+
+
 @functools.cache
 def cuda_provider_listed() -> bool:
     """Whether this build has the CUDA provider. Only a session's `get_providers` tells that it works."""
@@ -106,6 +117,18 @@ def cuda_provider_listed() -> bool:
     with contextlib.redirect_stdout(io.StringIO()):
         runtime.preload_dlls()
     return True
+
+
+def cuda_provider_works() -> bool:
+    if not cuda_provider_listed():
+        return False
+    header = '<ir_version: 8, opset_import: ["": 13]>'
+    model = onnx.parser.parse_model(header + "g (float[1] x) => (float[1] y) { y = Relu(x) }")
+    try:
+        session = open_session(model, optimize=False, providers=["CUDAExecutionProvider"])
+    except InputError:
+        return False
+    return "CUDAExecutionProvider" in session.get_providers()
 
 
 def _import_runtime() -> Any:

@@ -76,11 +76,18 @@ def with_reach(kernel: AttentionKernel) -> AttentionKernel:
     for keys in dict.fromkeys(_first_hidden(x, key) for x in conditions):
         if keys is None or not _grows_with_the_query(keys, kernel):
             continue
-        highest = _upper_bound(_Side(key, keys, True, definitions).settled(kernel.score), ceiling)
-        if highest <= _HIDING_SCORE:
+        hidden = _Side(key, keys, True, definitions).settled(kernel.score)
+        if (highest := _upper_bound(hidden, ceiling)) <= _HIDING_SCORE:
             visible = _Side(key, keys, False, definitions).settled(kernel.score)
-            return replace(kernel, reach=Reach(keys, visible, highest / 2))
+            # A mask that is causal and nothing more need not be read at all.
+            both = select(inside((keys - 1 - key.expr,)), visible, hidden)
+            score = both if _reads_of(both, kernel) < _reads_of(kernel.score, kernel) else kernel.score
+            return replace(kernel, score=score, reach=Reach(keys, visible, highest / 2))
     return kernel
+
+
+def _reads_of(score: Scalar, kernel: AttentionKernel) -> set[Scalar]:
+    return {kernel.product, *(x for x in walk([score], lambda x: x is kernel.product) if isinstance(x, Read))}
 
 
 def _definition(read: Read, key: Variable) -> Scalar:

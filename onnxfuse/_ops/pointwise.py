@@ -75,7 +75,7 @@ def saturated(x: Scalar, dtype: DataType) -> Scalar:
 
 
 def sigmoid(x: Scalar) -> Scalar:
-    return 1 / (1 + exp(-x))
+    return apply("sigmoid", x)
 
 
 def softplus(x: Scalar) -> Scalar:

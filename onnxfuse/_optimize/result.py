@@ -16,11 +16,11 @@ from onnxfuse._fusion.selection import Selection
 from onnxfuse._graph.copying import copy_model
 from onnxfuse._graph.load import load_model
 from onnxfuse._graph.save import save_model, to_proto
+from onnxfuse._json_files import json_bytes
 from onnxfuse._optimize.describe import describe_fused, name_of
 from onnxfuse._optimize.pipeline import Options, fuse
 from onnxfuse._precision import checked_precision
 from onnxfuse._report.schema import Report
-from onnxfuse._report.storage import report_bytes
 
 
 class OptimizeResult:
@@ -43,7 +43,7 @@ class OptimizeResult:
             model = load_model(self.model)
             model.meta.update(self._model.meta)
         protected = [self._source_file] if self._source_file else []
-        save_model(model, path, protected=protected, beside={report_path(path): report_bytes(self.report)})
+        save_model(model, path, protected=protected, beside={report_path(path): json_bytes(self.report)})
 
 
 def optimize(

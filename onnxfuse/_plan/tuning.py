@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from onnxfuse._codegen.launch import Choice
 
-Settings = Mapping[str, int | str]
+Settings = Mapping[str, object]
 
 
 class Place(NamedTuple):

@@ -35,3 +35,10 @@ def shapes_text(shapes: Mapping[str, Sequence[int]], at_most: int = 6) -> str:
     if len(listed) > at_most:
         listed[at_most - 1 :] = [f"and {len(listed) - at_most + 1} more"]
     return ", ".join(listed) or "no inputs"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A table whose first and last columns are text, and the others figures."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:-1], widths[1:]), row[-1]] for row in rows)
+    return ["  ".join(cells).rstrip() for cells in lines]

@@ -18,6 +18,8 @@ from onnxfuse._ops.tensor import Source
 from onnxfuse._plan.program import Program
 from onnxfuse._plan.signature import Fact
 from onnxfuse._plan.stage import Setting, Stage
+from onnxfuse._plan.tuning import Tuning
+from onnxfuse._plan.tuning_file import TuningFile, tuning_for
 from onnxfuse._runtime.control_flow import drive
 from onnxfuse._runtime.devices.interface import Device
 from onnxfuse._runtime.executor import Executor, Prepared
@@ -48,11 +50,15 @@ class Outcome:
 
 
 class Engine:
-    def __init__(self, model: ir.Model, device: Device, setting: Setting, threads: int | None) -> None:
-        self._model, self._setting, self._threads = model, setting, threads
-        self.fused_ops = expand_fused_ops(model)
-        for fused_op in self.fused_ops:
-            if fused_op.function in setting.tuning.left_to_onnx_runtime:
+    def __init__(
+        self, model: ir.Model, device: Device, precision: str, threads: int | None, file: TuningFile | None
+    ) -> None:
+        self._fused_ops = expand_fused_ops(model)
+        functions = [x.function for x in self._fused_ops]
+        tuning = tuning_for(file, device.target.arch, precision, functions) if file else Tuning()
+        self._model, self._setting, self._threads = model, Setting(device.target, precision, tuning), threads
+        for fused_op in self._fused_ops:
+            if fused_op.function in tuning.left_to_onnx_runtime:
                 fused_op.fallback = fused_op.fallback or _LEFT_BY_TUNING
         self._constants = constant_values(model)
         self.executor = Executor(device)
@@ -146,7 +152,7 @@ class Engine:
     def _program(self, fed: frozenset[ir.Value]) -> Program:
         if fed not in self._programs:
             context = default_context(self._model, self._constants, fed)
-            self._programs[fed] = Program(self._model, self.fused_ops, context, self._setting)
+            self._programs[fed] = Program(self._model, self._fused_ops, context, self._setting)
         return self._programs[fed]
 
     def _stage(

@@ -117,6 +117,11 @@ class Executor:
         self._is_clean = False  # until a run has ended well
         self.device.write([(address, values[value]) for address, value in prepared.placed.inputs])
 
+    def spoil_arena(self) -> None:
+        """With NaN, so that a kernel which fails to write is not saved by what an earlier one left."""
+        self.device.write([(self._arena.address, np.full(self._arena_bytes, 0xFF, np.uint8))])
+        self.device.synchronize()
+
     def read_slot(self, slot: Slot, plan: LaunchPlan, dtype: np.dtype[Any]) -> np.ndarray:
         located = self.span(slot).address, dtype, (plan.nbytes[slot.measure] // dtype.itemsize,)
         (array,) = self.device.read([located], to_host=True)

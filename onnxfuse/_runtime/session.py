@@ -1,26 +1,29 @@
 """`onnxfuse.InferenceSession`."""
 
+import contextlib
 import logging
+import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxfuse._codegen.cuda.target import target_for
 from onnxfuse._errors import InputError
 from onnxfuse._fusion.file_format import default_precision, expand_fused_ops, is_fused
 from onnxfuse._graph.load import load_model
 from onnxfuse._graph.onnx_runtime import open_session, run_session
 from onnxfuse._graph.tensors import owned, replace_tensors
 from onnxfuse._optimize.pipeline import fuse
-from onnxfuse._plan.stage import Setting
-from onnxfuse._plan.tuning import Tuning
+from onnxfuse._plan.tuning_file import read_tuning_file
 from onnxfuse._precision import checked_precision
 from onnxfuse._runtime.devices import open_device, resolve_device
 from onnxfuse._runtime.devices.cuda import CudaDevice
-from onnxfuse._runtime.engine import Engine, Outcome
+from onnxfuse._runtime.engine import Engine, Outcome, Visit
+from onnxfuse._runtime.executor import Executor
 from onnxfuse._runtime.feeds import Inputs
 from onnxfuse._runtime.headroom import Headroom
 from onnxfuse._runtime.values import ValueInfo, is_on_gpu, on_host, value_info
@@ -52,10 +55,13 @@ class InferenceSession:
         threads: int | None = None,
         *,
         arch: str | None = None,
-        tuning: Any = None,
+        tuning: str | os.PathLike[str] | None = None,
     ) -> None:
         if threads is not None and (not isinstance(threads, int) or threads < 1):
             raise InputError(f"threads must be a whole number from 1 up, not {threads!r}")
+        if arch is not None:
+            target_for(arch)
+        tuning_file = None if tuning is None else read_tuning_file(tuning)
         model = load_model(path)
         self.device = resolve_device(device)
         self._device = None if self.device == "cpu" else open_device(self.device, arch)
@@ -72,9 +78,7 @@ class InferenceSession:
         else:
             # Weights are packed when a plan first needs them, which may be days from now.
             replace_tensors(model, owned)
-            self._engine = Engine(
-                model, self._device, Setting(self._device.target, self.precision, tuning or Tuning()), threads
-            )
+            self._engine = Engine(model, self._device, self.precision, threads, tuning_file)
         self._inputs, self._all_outputs = Inputs(model.graph.inputs, self._device), list(model.graph.outputs)
 
     def get_inputs(self) -> list[ValueInfo]:
@@ -131,3 +135,11 @@ class InferenceSession:
             return None
         self._engine.executor.headroom = headroom = Headroom()
         return headroom
+
+    @contextlib.contextmanager
+    def _after_a_run(self, input_feed: Mapping[str, Any]) -> Iterator[tuple[Executor, list[Visit]]]:
+        """For timing: the stages of the main graph, each with what it takes to run it again."""
+        assert self._device is not None
+        with self._lock, self._device.active():
+            self._engine.keeps_values = True
+            yield self._engine.executor, self._run(input_feed, to_host=True).visits

@@ -52,7 +52,7 @@ class Reference:
                 continue
             sizes = shapes_text({name: value.shape for name, value in inputs.items()})
             data_set = DataSet(f"generated inputs ({sizes})", inputs, outputs, Tolerance())
-            if any(map(_shows_something, outputs.values())):
+            if any(map(shows_something, outputs.values())):
                 return data_set
             runnable = runnable or [data_set]
         if runnable:
@@ -66,7 +66,7 @@ class Reference:
         return dict(zip(names, run_session(self._session, names, inputs), strict=True))
 
 
-def _shows_something(value: Any) -> bool:
+def shows_something(value: Any) -> bool:
     if isinstance(value, list):
-        return any(map(_shows_something, value))
+        return any(map(shows_something, value))
     return value is not None and bool(np.any(value == value))

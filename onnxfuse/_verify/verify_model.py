@@ -24,6 +24,8 @@ def verify_model(
     device: str | None = None,
     precision: str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    arch: str | None = None,
+    tuning: Path | None = None,
 ) -> Verification:
     """Expected values come from `against` if it is given, else from golden data, else from `model` itself.
 
@@ -31,7 +33,7 @@ def verify_model(
     """
     folders = [] if shapes else _find_data_sets(model, against, data)
     device = device or ("cuda" if cuda_available() else "emulator")
-    session = InferenceSession(model, device=device, precision=precision)
+    session = InferenceSession(model, device=device, precision=precision, arch=arch, tuning=tuning)
 
     data_sets: Iterable[DataSet]
     if folders and against is None:

@@ -19,7 +19,13 @@ from onnxfuse._toolchain import compile_cuda
 def our_side(model: onnx.ModelProto, feeds: Feeds, precision: str, arch: str) -> tuple[Side, KernelCall]:
     session = InferenceSession(model, "emulator", precision, arch=arch)
     executor, values = session._engine.executor, session._inputs.checked(feeds)
-    prepared = executor.prepare(*session._engine.first_stage(values))
+    stage, sizes = session._engine.first_stage(values)
+    (twins,) = (step.twins for step in stage.steps)
+    # Triton's tiles are powers of two, so where the default is not, the next choice is compared.
+    choices = (
+        x for x in twins.generator.candidates(sizes) if getattr(x.schedule, "columns", 1).bit_count() == 1
+    )
+    prepared = executor.place(stage.plan(sizes, {twins: choice} if (choice := next(choices, None)) else {}))
     executor.start(prepared, values)
     (command,), (call,), ((address, _, _),) = prepared.placed.commands, prepared.plan.calls, prepared.outputs
     arguments, compiled = launch_arguments(command, prepared.plan), compile_cuda(call.code.source, arch)

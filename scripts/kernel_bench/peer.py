@@ -31,7 +31,7 @@ class _Boxed(NamedTuple):
 @dataclass
 class _Launch:
     function: Any
-    arguments: list[np.ndarray | _Boxed]
+    arguments: list[np.ndarray | _Boxed | np.int32]
     constants: dict[str, Any]
     stages: int = 1
 
@@ -54,7 +54,7 @@ def peer_side(workload: Any, tensors: Feeds, y: np.ndarray, call: KernelCall, ta
             )
             arguments += [described, *np.int32(shape), *np.int64([shape[1], 1])]
         else:
-            arguments.append(output if x is y else uploaded(x))
+            arguments.append(x if np.isscalar(x) else output if x is y else uploaded(x))
     ptx = compiled.asm["ptx"]
     arguments += [Pointer(0, 0)] * (ptx.count(".param .") - len(arguments))  # Triton's own scratch pointers
     cubin = next(Path(x) for x in compiled.metadata_group.values() if x.endswith(".cubin"))
@@ -65,7 +65,7 @@ def _compiled(launch: _Launch, warps: int, target: Target) -> Any:
     types = [
         f"tensordesc<{_TYPES[x.array.dtype.name]}[{x.box[0]},{x.box[1]}]>"
         if isinstance(x, _Boxed)
-        else f"*{_TYPES[x.dtype.name]}"
+        else "*" * (not np.isscalar(x)) + _TYPES[x.dtype.name]
         for x in launch.arguments
     ]
     signature = dict(
@@ -91,7 +91,10 @@ def _launch(workload: Any, tensors: Feeds, y: np.ndarray, call: KernelCall) -> _
                 "CAUSAL": is_causal,
             }
             return _Launch(
-                peer_rows.attention, [tensors["query"], tensors["key"], tensors["value"], y], constants, 2
+                peer_rows.attention,
+                [tensors["query"], tensors["key"], tensors["value"], y, np.int32(length // schedule.queries)],
+                constants,
+                2,
             )
         case workloads.ResidualLayerNorm(columns=columns):
             arguments = [x, tensors["residual"], tensors["norm.weight"], tensors["norm.bias"], y]
@@ -120,7 +123,9 @@ def _launch(workload: Any, tensors: Feeds, y: np.ndarray, call: KernelCall) -> _
             return _Launch(
                 peer_rows.transpose, [x, y], {"M": rows, "N": columns, "BM": height, "BN": points // height}
             )
-    return _product(workload, tensors, y, call)
+    launch = _product(workload, tensors, y, call)
+    depth = launch.constants.get("K") or workload.inputs * workload.kernel**2
+    return replace(launch, arguments=[*launch.arguments, np.int32(depth // launch.constants["BK"])])
 
 
 def _product(workload: Any, tensors: Feeds, y: np.ndarray, call: KernelCall) -> _Launch:

@@ -1,7 +1,7 @@
 """Triton's products, in the manner of its tutorials and of TorchInductor's templates.
 
-Sizes are compile-time constants, as TorchInductor has them for static shapes. Weights lie as torch.nn.Linear
-and a channels-last convolution keep them, with each column's terms side by side.
+Sizes are compile-time constants, as TorchInductor has them for static shapes, but for the number of slabs: a
+short loop would be unrolled away. Weights lie as torch.nn.Linear and a channels-last convolution keep them.
 """
 
 import triton
@@ -18,12 +18,12 @@ def _tile_of_block(M: tl.constexpr, N: tl.constexpr, BM: tl.constexpr, BN: tl.co
 
 
 @triton.jit
-def _share_of_block(SLABS: tl.constexpr, SPLITS: tl.constexpr):
+def _share_of_block(slabs, SPLITS: tl.constexpr):
     if SPLITS == 1:
-        return 0, SLABS
+        return 0, slabs
     else:
-        share: tl.constexpr = (SLABS + SPLITS - 1) // SPLITS
-        return tl.program_id(1) * share, min((tl.program_id(1) + 1) * share, SLABS)
+        share = (slabs + SPLITS - 1) // SPLITS
+        return tl.program_id(1) * share, min((tl.program_id(1) + 1) * share, slabs)
 
 
 @triton.jit
@@ -69,6 +69,7 @@ def matmul(
     y,
     partials,
     counters,
+    slabs,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -79,7 +80,7 @@ def matmul(
     EPILOGUE: tl.constexpr,
 ):
     top, left = _tile_of_block(M, N, BM, BN)
-    first, end = _share_of_block(K // BK, SPLITS)
+    first, end = _share_of_block(slabs, SPLITS)
     term = first * BK + tl.arange(0, BK)
     x += (top + tl.arange(0, BM))[:, None] % M * K + term[None, :]
     weight += (left + tl.arange(0, BN))[None, :] % N * K + term[:, None]
@@ -99,6 +100,7 @@ def matmul_by_tma(
     y,
     partials,
     counters,
+    slabs,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -109,7 +111,7 @@ def matmul_by_tma(
     EPILOGUE: tl.constexpr,
 ):
     top, left = _tile_of_block(M, N, BM, BN)
-    first, end = _share_of_block(K // BK, SPLITS)
+    first, end = _share_of_block(slabs, SPLITS)
     total = tl.zeros((BM, BN), partials.dtype.element_ty)
     for slab in range(first, end):
         lefts, rights = x.load([top, slab * BK]), weight.load([left, slab * BK])
@@ -125,6 +127,7 @@ def convolution(
     y,
     partials,
     counters,
+    slabs,
     M: tl.constexpr,
     N: tl.constexpr,
     SIZE: tl.constexpr,
@@ -140,7 +143,7 @@ def convolution(
     K: tl.constexpr = TAPS * TAPS * CHANNELS
     OUT: tl.constexpr = (SIZE + STRIDE - 1) // STRIDE
     top, left = _tile_of_block(M, N, BM, BN)
-    first, end = _share_of_block(K // BK, SPLITS)
+    first, end = _share_of_block(slabs, SPLITS)
     row, term = (top + tl.arange(0, BM)) % M, tl.arange(0, BK)
     image, down, across = row // (OUT * OUT), row // OUT % OUT * STRIDE, row % OUT * STRIDE
     x += (((image * SIZE + down) * SIZE + across) * CHANNELS)[:, None] + term[None, :]
@@ -163,6 +166,7 @@ def one_token(
     y,
     partials,
     counters,
+    slabs,
     N: tl.constexpr,
     K: tl.constexpr,
     BN: tl.constexpr,
@@ -172,7 +176,7 @@ def one_token(
 ):
     """TorchInductor makes a product of one row a reduction."""
     left = tl.program_id(0) * BN
-    first, end = _share_of_block(K // BK, SPLITS)
+    first, end = _share_of_block(slabs, SPLITS)
     weight += (left + tl.arange(0, BN))[:, None] * K
     totals = tl.zeros((BN, BK), tl.float32)
     for slab in range(first, end):
@@ -189,6 +193,7 @@ def one_token_int4(
     y,
     partials,
     counters,
+    slabs,
     N: tl.constexpr,
     K: tl.constexpr,
     GROUP: tl.constexpr,
@@ -198,7 +203,7 @@ def one_token_int4(
 ):
     """Eight codes to a word, with a zero point of 8 and a scale for each group."""
     left = tl.program_id(0) * BN
-    first, end = _share_of_block(K // BK, SPLITS)
+    first, end = _share_of_block(slabs, SPLITS)
     column = left + tl.arange(0, BN)[:, None]
     totals = tl.zeros((BN, BK // GROUP), tl.float32)
     for slab in range(first, end):

@@ -44,6 +44,7 @@ def attention(
     key,
     value,
     y,
+    tiles,
     LENGTH: tl.constexpr,
     HEAD: tl.constexpr,
     BM: tl.constexpr,
@@ -51,8 +52,8 @@ def attention(
     CAUSAL: tl.constexpr,
 ):
     SCALE: tl.constexpr = HEAD**-0.5 * 1.4426950408889634
-    head = tl.program_id(0) // (LENGTH // BM) * LENGTH * HEAD
-    top = tl.program_id(0) % (LENGTH // BM) * BM
+    head = tl.program_id(0) // tiles * LENGTH * HEAD
+    top = tl.program_id(0) % tiles * BM
     row = top + tl.arange(0, BM)
     place = head + row[:, None] * HEAD + tl.arange(0, HEAD)[None, :]
     queries, key, value = tl.load(query + place), key + head, value + head

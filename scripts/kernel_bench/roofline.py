@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from building.graph import Graph
 from kernel_check.cases import BERT_BASE
-from kernel_check.workloads import Bert, ResNet
+from kernel_check.whole_models import Bert, ResNet
 
-from kernel_bench.tables import aligned
 from onnxfuse import InferenceSession, optimize
+from onnxfuse._report.wording import aligned
 
 _MODELS = {"BERT-base": Bert(BERT_BASE, 32, 128), "ResNet-50": ResNet((3, 4, 6, 3), 64, 32, 224)}
 _GPUS = {"sm_80": "A100", "sm_90": "H100", "sm_90a": "H100 with sm_90a"}
@@ -70,4 +70,4 @@ def table(found: list[Estimate]) -> str:
                 x.schedule,
             )
         )
-    return aligned(rows)
+    return "\n".join(aligned(rows))

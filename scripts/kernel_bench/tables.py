@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from kernel_bench.comparison import Comparison
+from onnxfuse._report.wording import aligned
 
 _MOST_MEAN, _MOST_RATIO, _MOST_MOVES = 1.05, 1.25, 1.05
 _HEADINGS = (
@@ -23,19 +24,11 @@ _HEADINGS = (
 )
 
 
-def aligned(rows: Sequence[Sequence[str]]) -> str:
-    """The first and the last column are text, and the others figures."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:-1], widths[1:]), row[-1]]) for row in rows
-    )
-
-
 def table(comparisons: Sequence[Comparison]) -> str:
     means = "geometric mean of ours over Triton's: " + ", ".join(
         f"{mean:.3f} for {name}" for name, mean in _means(comparisons).items()
     )
-    return "\n".join([aligned([_HEADINGS, *map(_row, comparisons)]), means])
+    return "\n".join([*aligned([_HEADINGS, *map(_row, comparisons)]), means])
 
 
 def _row(x: Comparison) -> list[str]:

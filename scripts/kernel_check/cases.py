@@ -7,17 +7,25 @@ import numpy as np
 from building.graph import Graph
 from building.language import Sizes
 
-from kernel_check.merged_workloads import Decoding, Gated, HeadNorm, Int8Product, NormedConvolution
+from kernel_check.merged_workloads import (
+    Decoding,
+    Gated,
+    HeadNorm,
+    Int4Product,
+    Int8Product,
+    NormedConvolution,
+    PlainConvolution,
+    PlainProduct,
+)
+from kernel_check.whole_models import Bert, DecoderStep, ResNet
 from kernel_check.workloads import (
     Attention,
-    Bert,
     Convolution,
     Feeds,
     Matmul,
     PointwiseChain,
     Pooling,
     ResidualLayerNorm,
-    ResNet,
     RowSum,
     Softmax,
     Transpose,
@@ -25,10 +33,14 @@ from kernel_check.workloads import (
 )
 
 BERT_BASE = Sizes(layers=12, heads=12, head_size=64, inner=3072, vocabulary=30522, positions=512)
-_BERT_TINY = Sizes(layers=1, heads=2, head_size=32, inner=64, vocabulary=99, positions=32)
+_SMALL_DECODER = Sizes(layers=30, heads=9, head_size=64, inner=1536, vocabulary=49152, positions=8192)
+_TINY = Sizes(layers=1, heads=2, head_size=32, inner=64, vocabulary=99, positions=32)
 
 # The name, the kinds of arithmetic, the workload for a GPU and the one for the emulator.
 _TABLE: list[tuple[str, str, Workload, Workload]] = [
+    ("matmul plain", "tf32 fp16", PlainProduct(4096, 4096, 4096), PlainProduct(160, 128, 96)),
+    ("matmul one token", "tf32 fp16", PlainProduct(1, 11008, 4096), PlainProduct(1, 72, 1024)),
+    ("matmul one token int4", "fp16", Int4Product(1, 11008, 4096), Int4Product(1, 72, 1024)),
     ("matmul large", "tf32 fp16 fp32", Matmul(4096, 4096, 4096), Matmul(160, 128, 96)),
     ("matmul fed weight", "tf32 fp16 fp32", Matmul(4096, 4096, 4096, True), Matmul(160, 128, 96, True)),
     ("matmul bert up", "tf32 fp16", Matmul(4096, 3072, 768), Matmul(96, 128, 96)),
@@ -39,6 +51,7 @@ _TABLE: list[tuple[str, str, Workload, Workload]] = [
     ("matmul head norm", "tf32 fp16", HeadNorm(4096, 4096, 1024), HeadNorm(40, 128, 96)),
     ("matmul int8", "tf32", Int8Product(4096, 4096, 4096), Int8Product(40, 72, 160)),
     ("conv instance norm", "tf32 fp16", NormedConvolution(8, 64, 128), NormedConvolution(2, 9, 32)),
+    ("conv plain", "tf32 fp16", PlainConvolution(32, 28, 128, 128, 3), PlainConvolution(2, 9, 32, 32, 3)),
     ("conv 3x3", "tf32 fp16 fp32", Convolution(32, 28, 128, 128, 3), Convolution(2, 9, 32, 32, 3)),
     ("conv 1x1", "tf32 fp16", Convolution(32, 14, 1024, 256, 1), Convolution(2, 7, 64, 32, 1)),
     ("conv strided", "tf32 fp16", Convolution(32, 28, 256, 256, 3, 2), Convolution(2, 9, 32, 32, 3, 2)),
@@ -49,6 +62,12 @@ _TABLE: list[tuple[str, str, Workload, Workload]] = [
     ("attention head 64", "tf32 fp16", Attention(8, 16, 1024, 64), Attention(1, 2, 80, 64)),
     ("attention head 128", "tf32 fp16", Attention(4, 16, 1024, 128), Attention(1, 1, 80, 128)),
     ("attention masked", "tf32 fp16 fp32", Attention(16, 12, 384, 64, True), Attention(2, 1, 37, 64, True)),
+    (
+        "attention causal",
+        "tf32 fp16",
+        Attention(2, 16, 2048, 128, is_causal=True),
+        Attention(1, 1, 200, 64, is_causal=True),
+    ),
     ("attention decoding", "tf32 fp16", Decoding(8, 8192, 128), Decoding(2, 600, 64)),
     ("layer norm", "fp32 fp16", ResidualLayerNorm(32768, 768), ResidualLayerNorm(9, 768)),
     ("softmax", "fp32 fp16", Softmax(8192, 4096), Softmax(5, 1000)),
@@ -56,8 +75,14 @@ _TABLE: list[tuple[str, str, Workload, Workload]] = [
     ("split reduction", "fp32", RowSum(8, 1 << 22), RowSum(3, 1 << 17)),
     ("pointwise", "fp32 fp16", PointwiseChain(8192, 4096), PointwiseChain(9, 264)),
     ("transpose", "fp32", Transpose(8192, 4096), Transpose(70, 45)),
-    ("bert-base", "tf32", Bert(BERT_BASE, 32, 128), Bert(_BERT_TINY, 2, 19)),
-    ("resnet-50", "tf32", ResNet((3, 4, 6, 3), 64, 32, 224), ResNet((1, 1), 8, 2, 32)),
+    (
+        "decoder step",
+        "tf32 fp16-precision",
+        DecoderStep(_SMALL_DECODER, 3, 32, 512),
+        DecoderStep(_TINY, 1, 2, 19),
+    ),
+    ("bert-base", "tf32 fp16-precision", Bert(BERT_BASE, 32, 128), Bert(_TINY, 2, 19)),
+    ("resnet-50", "tf32 fp16-precision", ResNet((3, 4, 6, 3), 64, 32, 224), ResNet((1, 1), 8, 2, 32)),
 ]
 
 
@@ -70,11 +95,11 @@ class Case:
 
     @property
     def precision(self) -> str:
-        return "fp32" if self.arithmetic == "fp32" else "tf32"
+        return "tf32" if self.arithmetic == "fp16" else self.arithmetic.removesuffix("-precision")
 
     @property
     def is_whole_model(self) -> bool:
-        return isinstance(self.workload, Bert | ResNet)
+        return isinstance(self.workload, Bert | DecoderStep | ResNet)
 
     @property
     def tolerance(self) -> float:

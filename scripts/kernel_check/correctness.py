@@ -9,9 +9,9 @@ from kernel_check.workloads import Feeds, RowSum
 from onnxfuse import InferenceSession
 
 
-def check(case: Case, device: str) -> list[Result]:
+def check(case: Case, device: str, arch: str | None = None) -> list[Result]:
     graph, all_feeds = case.build()
-    session = InferenceSession(graph.model(), device=device, precision=case.precision)
+    session = InferenceSession(graph.model(), device=device, precision=case.precision, arch=arch)
     expected = reference_outputs(case, graph, all_feeds)
     results = []
     for label, feeds in case.runs(all_feeds):

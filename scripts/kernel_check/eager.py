@@ -1,5 +1,6 @@
 """The PyTorch side: its fastest layouts and flags, replayed from a CUDA graph as ours is."""
 
+import functools
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -27,14 +28,27 @@ def to_tensors(weights: Feeds, feeds: Feeds, device: str) -> Tensors:
     return tensors
 
 
-def run_and_time(case: Case, weights: Feeds, feeds: Feeds) -> tuple[list[np.ndarray], float]:
+def runner(case: Case, tensors: Tensors, compiled: bool) -> Callable[[], list[Any]]:
+    def run(tensors: Tensors) -> list[Any]:
+        return case.workload.eager(torch, tensors)
+
+    if case.precision == "fp16":  # as model.half() would
+        tensors = {name: x.half() if x.is_floating_point() else x for name, x in tensors.items()}
+    if compiled:
+        torch.compiler.reset()
+    return functools.partial(torch.compile(run, fullgraph=True, dynamic=False) if compiled else run, tensors)
+
+
+def run_and_time(
+    case: Case, weights: Feeds, feeds: Feeds, compiled: bool = False
+) -> tuple[list[np.ndarray], float]:
     """The outputs, and the median microseconds of one replay."""
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = case.arithmetic != "fp32"
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     torch.backends.cudnn.benchmark = True
-    tensors = to_tensors(weights, feeds, "cuda")
+    run = runner(case, to_tensors(weights, feeds, "cuda"), compiled)
     with torch.no_grad():
-        graph, outputs = _capture(lambda: case.workload.eager(torch, tensors))
+        graph, outputs = _capture(run)
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_REPLAYS)]
     graph.replay()
     for start, end in events:

@@ -1,4 +1,4 @@
-"""Workloads whose kernels hold more than one product and its pointwise epilogue."""
+"""Products with more in their kernel than a pointwise epilogue, with less, or with other types."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +29,33 @@ class _Product:
         return graph.op(
             "MatMul", "x", graph.weight(name, graph.normal((self.depth, self.columns), self.depth**-0.5))
         )
+
+
+class PlainProduct(_Product):
+    def build(self, graph: Graph) -> Feeds:
+        feeds = declare(graph, x=graph.normal((self.rows, self.depth)))
+        graph.output("y", self.times_weight(graph, "weight"), (self.rows, self.columns))
+        return feeds
+
+    def eager(self, torch: Any, tensors: Tensors) -> list[Any]:
+        return [tensors["x"] @ tensors["weight"]]
+
+
+class PlainConvolution(Convolution):
+    def build(self, graph: Graph) -> Feeds:
+        feeds = declare(graph, x=graph.normal((self.batch, self.size, self.size, self.inputs)))
+        x, size = graph.op("Transpose", "x", perm=TO_CHANNELS_FIRST), -(-self.size // self.stride)
+        y = convolutional.convolution(
+            graph, "layer", x, (self.inputs, self.outputs), self.kernel, self.stride, bias=False
+        )
+        graph.output(
+            "y", graph.op("Transpose", y, perm=TO_CHANNELS_LAST), (self.batch, size, size, self.outputs)
+        )
+        return feeds
+
+    def eager(self, torch: Any, tensors: Tensors) -> list[Any]:
+        y = convolve(torch, tensors, "layer", tensors["x"].permute(TO_CHANNELS_FIRST), self.stride)
+        return [y.permute(TO_CHANNELS_LAST)]
 
 
 class Gated(_Product):

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from onnxfuse._tools.timing import KernelTime
+
 
 @dataclass
 class Result:
@@ -14,8 +16,8 @@ class Result:
     launches: int | None = None
     microseconds: float | None = None
     torch_microseconds: float | None = None
-    # Each launch's kernel, schedule and microseconds.
-    profile: list[tuple[str, str, float]] = field(default_factory=list)
+    compiled_microseconds: float | None = None  # with torch.compile
+    profile: list[KernelTime] = field(default_factory=list)
 
 
 def relative_error(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
@@ -29,15 +31,19 @@ def relative_error(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]
 
 
 def table(results: Sequence[Result], timed: bool) -> str:
-    rows = [["case", "", "error", "launches", "ours us", "torch us", "ours/torch"]]
+    rows = [
+        ["case", "", "error", "launches", "ours us", "torch us", "ours/torch", "compiled us", "ours/compiled"]
+    ]
     for result in results:
-        ours, torch = result.microseconds, result.torch_microseconds
+        ours, torch, compiled = result.microseconds, result.torch_microseconds, result.compiled_microseconds
         figures = [
             (result.error, ".1e"),
             (result.launches, "d"),
             (ours, ".1f"),
             (torch, ".1f"),
             (ours / torch if ours and torch else None, ".2f"),
+            (compiled, ".1f"),
+            (ours / compiled if ours and compiled else None, ".2f"),
         ]
         cells = ["-" if value is None else format(value, style) for value, style in figures]
         rows.append([result.name, "FAIL" if result.problems else "ok", *cells])

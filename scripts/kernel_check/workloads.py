@@ -30,7 +30,7 @@ def declare(graph: Graph, **feeds: np.ndarray) -> Feeds:
     return feeds
 
 
-def _padding_mask(batch: int, length: int) -> np.ndarray:
+def padding_mask(batch: int, length: int) -> np.ndarray:
     mask = np.ones((batch, length), np.int64)
     mask[0::2, -(length // 5) :] = 0
     mask[1::2, : length // 3] = 0
@@ -59,7 +59,7 @@ class Matmul:
         return feeds
 
     def eager(self, torch: Any, tensors: Tensors) -> list[Any]:
-        return [torch.nn.functional.gelu(_linear(torch, tensors, "linear", tensors["x"]))]
+        return [torch.nn.functional.gelu(linear(torch, tensors, "linear", tensors["x"]))]
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ class Attention:
         scores = graph.op("MatMul", "query", graph.op("Transpose", "key", perm=[0, 1, 3, 2]))
         scores = graph.op("Mul", scores, self.head_size**-0.5)
         if self.is_masked:
-            bias = (_padding_mask(self.batch, self.length) - 1)[:, None, None] * 1e4
+            bias = (padding_mask(self.batch, self.length) - 1)[:, None, None] * 1e4
             feeds |= declare(graph, mask=bias.astype(graph.float_type))
             scores = graph.op("Add", scores, "mask")
         if self.is_causal:
@@ -166,7 +166,7 @@ class ResidualLayerNorm(_Rows):
         return feeds
 
     def eager(self, torch: Any, tensors: Tensors) -> list[Any]:
-        return [_layer_norm(torch, tensors, "norm", tensors["x"] + tensors["residual"])]
+        return [layer_norm(torch, tensors, "norm", tensors["x"] + tensors["residual"])]
 
 
 class Softmax(_Rows):
@@ -211,81 +211,15 @@ class Transpose(_Rows):
         return [tensors["x"].t().contiguous()]
 
 
-@dataclass(frozen=True)
-class Bert:
-    sizes: language.Sizes
-    batch: int
-    length: int
-
-    def build(self, graph: Graph) -> Feeds:
-        language.encoder(graph, self.sizes)
-        shape = (self.batch, self.length)
-        return {
-            "input_ids": graph.random.integers(self.sizes.vocabulary, size=shape),
-            "attention_mask": _padding_mask(*shape),
-            "token_type_ids": graph.random.integers(2, size=shape),
-        }
-
-    def eager(self, torch: Any, tensors: Tensors) -> list[Any]:
-        functional = torch.nn.functional
-        x = functional.embedding(tensors["input_ids"], tensors["embeddings.words"])
-        x = x + functional.embedding(tensors["token_type_ids"], tensors["embeddings.types"])
-        x = _layer_norm(torch, tensors, "embeddings.norm", x + tensors["embeddings.positions"][: self.length])
-        bias = (1.0 - tensors["attention_mask"][:, None, None].to(x.dtype)) * language.LOWEST
-        for layer in range(self.sizes.layers):
-            name = f"layer.{layer}"
-            heads = [
-                _linear(torch, tensors, f"{name}.{part}", x)
-                .unflatten(2, (self.sizes.heads, -1))
-                .transpose(1, 2)
-                for part in ("query", "key", "value")
-            ]
-            context = (
-                functional.scaled_dot_product_attention(*heads, attn_mask=bias).transpose(1, 2).flatten(2)
-            )
-            x = x + _linear(torch, tensors, f"{name}.output", context)
-            x = _layer_norm(torch, tensors, f"{name}.attention_norm", x)
-            inner = functional.gelu(_linear(torch, tensors, f"{name}.up", x))
-            x = _layer_norm(
-                torch, tensors, f"{name}.norm", x + _linear(torch, tensors, f"{name}.down", inner)
-            )
-        return [x, functional.linear(x[:, 0], tensors["pooler.weight"], tensors["pooler.bias"]).tanh()]
-
-
-@dataclass(frozen=True)
-class ResNet:
-    depths: tuple[int, ...]
-    width: int
-    batch: int
-    size: int
-
-    def build(self, graph: Graph) -> Feeds:
-        convolutional.resnet(graph, self.depths, self.width, self.size, classes=1000)
-        return {"image": graph.normal((self.batch, 3, self.size, self.size))}
-
-    def eager(self, torch: Any, tensors: Tensors) -> list[Any]:
-        functional = torch.nn.functional
-        x = tensors["image"].contiguous(memory_format=torch.channels_last)
-        x = functional.max_pool2d(convolve(torch, tensors, "stem", x, stride=2).relu_(), 3, 2, 1)
-        for name, inputs, inner, stride in convolutional.bottlenecks(self.depths, self.width):
-            y = convolve(torch, tensors, f"{name}.reduce", x).relu_()
-            y = convolve(torch, tensors, f"{name}.spatial", y, stride).relu_()
-            y = convolve(torch, tensors, f"{name}.expand", y)
-            if inputs != 4 * inner:
-                x = convolve(torch, tensors, f"{name}.shortcut", x, stride)
-            x = y.add_(x).relu_()
-        return [functional.linear(x.mean((2, 3)), tensors["classifier.weight"], tensors["classifier.bias"])]
-
-
-def _linear(torch: Any, tensors: Tensors, name: str, x: Any) -> Any:
-    return torch.nn.functional.linear(x, tensors[f"{name}.weight"].t(), tensors[f"{name}.bias"])
+def linear(torch: Any, tensors: Tensors, name: str, x: Any) -> Any:
+    return torch.nn.functional.linear(x, tensors[f"{name}.weight"].t(), tensors.get(f"{name}.bias"))
 
 
 def convolve(torch: Any, tensors: Tensors, name: str, x: Any, stride: int = 1, groups: int = 1) -> Any:
-    weight, bias = tensors[f"{name}.weight"], tensors[f"{name}.bias"]
+    weight, bias = tensors[f"{name}.weight"], tensors.get(f"{name}.bias")
     return torch.nn.functional.conv2d(x, weight, bias, stride, weight.shape[-1] // 2, groups=groups)
 
 
-def _layer_norm(torch: Any, tensors: Tensors, name: str, x: Any) -> Any:
+def layer_norm(torch: Any, tensors: Tensors, name: str, x: Any) -> Any:
     weight, bias = tensors[f"{name}.weight"], tensors[f"{name}.bias"]
     return torch.nn.functional.layer_norm(x, weight.shape, weight, bias, language.NORM_EPSILON)

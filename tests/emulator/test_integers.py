@@ -235,3 +235,10 @@ def test_narrow_loads_extend_and_narrow_stores_truncate(run, c_type, dtype):
     run(source, values, wide, factor)
     assert wide.tolist() == original.tolist()
     assert values.tolist() == (original * factor).tolist()
+
+
+def test_pairs_of_short_integers_are_added_without_a_carry_between_them(run):
+    a, b = np.random.default_rng(0).integers(0, 2**16, (2, 128), np.uint16)
+    pairs = a.view(np.uint32), b.view(np.uint32)
+    result = apply_instruction(run, "add.s16x2 %0, %1, %2", np.uint32, *pairs, arch="sm_90")
+    np.testing.assert_array_equal(result.view(np.uint16), a + b)

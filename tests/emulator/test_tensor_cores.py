@@ -167,6 +167,21 @@ def test_ldmatrix(run, count, transposed):
     assert (loaded.transpose(1, 0, 2).reshape(count, 8, 8) == expected).all()
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_stmatrix(run, transposed):
+    held, rows = np.arange(128, dtype=np.uint16).reshape(32, 2, 2), np.zeros((16, 8), np.uint16)
+    body = f"""
+        __shared__ uint4 tile[16];
+        asm volatile("stmatrix.sync.aligned.m8n8.x2{".trans" * transposed}.shared.b16 [%2], {{%0, %1}};"
+            :: "r"(held[2 * t]), "r"(held[2 * t + 1]),
+               "r"(unsigned(__cvta_generic_to_shared(tile + t * 5 % 16))) : "memory");
+        __syncwarp();
+        if (t < 16) rows[t] = tile[t * 5 % 16];"""
+    run(kernel("const unsigned* held, uint4* rows", body), held, rows, arch="sm_90")
+    matrices = held.transpose(1, 0, 2).reshape(2, 8, 8)
+    assert (rows.reshape(2, 8, 8) == (matrices.transpose(0, 2, 1) if transposed else matrices)).all()
+
+
 @pytest.mark.parametrize(("cache", "size"), [("ca", 4), ("ca", 8), ("ca", 16), ("cg", 16)])
 def test_a_short_copy_is_filled_with_zeros(run, cache, size):
     source, result = np.arange(1, 513).astype(np.uint8) | 1, np.full((32, size), 9, np.uint8)

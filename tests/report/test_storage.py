@@ -3,14 +3,15 @@ import os
 import pytest
 
 from onnxfuse._errors import InputError
-from onnxfuse._report.storage import looks_like_report, newest_report, read_report, report_bytes
+from onnxfuse._json_files import json_bytes
+from onnxfuse._report.storage import looks_like_report, newest_report, read_report
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_a_report_survives_a_shell_that_recodes_it(report, tmp_path, encoding):
     report["model"] = "modèle.onnx"
     path = tmp_path / "saved.txt"
-    path.write_bytes(report_bytes(report).decode("ascii").replace("\n", "\r\n").encode(encoding))
+    path.write_bytes(json_bytes(report).decode("ascii").replace("\n", "\r\n").encode(encoding))
     assert looks_like_report(path)
     assert read_report(path) == report
 
@@ -29,7 +30,7 @@ def test_a_report_survives_a_shell_that_recodes_it(report, tmp_path, encoding):
 )
 def test_a_damaged_report_is_refused_with_the_place(report, tmp_path, damage, message):
     damage(report)
-    (tmp_path / "x.json").write_bytes(report_bytes(report))
+    (tmp_path / "x.json").write_bytes(json_bytes(report))
     with pytest.raises(InputError, match=message):
         read_report(tmp_path / "x.json")
 

@@ -5,6 +5,8 @@ What all lanes share, and each load that they can make together, comes before a 
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from onnx_ir import DataType
+
 from onnxfuse._codegen.cuda.source import Source, braced
 from onnxfuse._codegen.cuda.spelling import TYPES, application, function_of, literal
 from onnxfuse._codegen.launch import Shared
@@ -42,6 +44,7 @@ class Block:
         self._per_lane: list[str] = []
         self._after: list[str] = []
         self._texts: dict[Scalar, str] = {}
+        self._as_stored: dict[tuple[Scalar, DataType], str] = {}  # a copy need not widen and narrow again
         self._varying: dict[Scalar, bool] = {}
         self._atoms: dict[tuple[Atom, bool], str] = {}
         self._placed: dict[Dim, Dim] = {}
@@ -78,9 +81,10 @@ class Block:
 
     def store(self, store: Store) -> None:
         pointer, dtype = self._source.output(store.tensor), self._source.storage[store.tensor].dtype
-        value, offset = self.value(unrounded(store.value, dtype)), self.offset(store.tensor, store.index)
+        scalar = unrounded(store.value, dtype)
+        value, offset = self.value(scalar), self.offset(store.tensor, store.index)
         if compute_type(dtype) != dtype:
-            value = f"narrow<{TYPES[dtype]}>({value})"
+            value = self._as_stored.get((scalar, dtype), f"narrow<{TYPES[dtype]}>({value})")
         if self.width > 1 and self.lanes.is_contiguous(offset):
             name = f"result{next(self._source.numbers)}"
             self._before.append(f"Pack<{TYPES[dtype]}, {self.width}> {name};")
@@ -212,18 +216,29 @@ class Block:
     def _read(self, read: Read, varies: bool) -> str:
         pointer, dtype = self._source.input(read.tensor), self._source.storage[read.tensor].dtype
         together = self.lanes_per_element(read) if varies else None
-        offset = self.index(self.offset(read.tensor, read.index), varies and not together)
+        placed = self.offset(read.tensor, read.index)
+        # Lanes that are a fixed step apart share one address.
+        step = self.lanes.step(placed) if varies and not together and not read.guard else None
+        offset = self.index(placed, varies and not together and not isinstance(step, int))
         guard = self.condition(map(self.placed, read.guard), varies and not together)
         widened = "widen({})" if compute_type(dtype) != dtype else "{}"
         if together:
             count = self.width // together
             call = f"load<{count}>(" if guard == "true" else f"load_if<{count}>({guard}, "
             pack = self.before_lanes(f"{call}{pointer} + ({offset}))")
-            return widened.format(f"{pack}[lane]" if together == 1 else f"{pack}[lane / {together}]")
+            return self._widened(read, f"{pack}[lane]" if together == 1 else f"{pack}[lane / {together}]")
+        if isinstance(step, int):
+            first = self.before_lanes(f"{pointer} + ({offset})")
+            return self._widened(read, self._define("auto", "v", f"{first}[lane * {step}]", True))
         text = widened.format(f"{pointer}[{offset}]")
         return self._define(
             TYPES[read.dtype], "v", text if guard == "true" else f"{guard} ? {text} : 0", varies
         )
+
+    def _widened(self, read: Read, text: str) -> str:
+        dtype = self._source.storage[read.tensor].dtype
+        self._as_stored[read, dtype] = text
+        return f"widen({text})" if compute_type(dtype) != dtype else text
 
     def _define(self, type_name: str, prefix: str, text: str, per_lane: bool) -> str:
         name = f"{prefix}{next(self._source.numbers)}"

@@ -166,6 +166,28 @@ DEVICE float divide_by_constant(float x, float divisor) {
   return fabsf(rest) > 0 ? fmaf(rest, inverse, estimate) : estimate;
 }
 
+// An exponential is inexact anyway, so these take the hardware's own, and its reciprocal. Rounding the
+// exponent costs |x| / 2 last places, which a softmax or a sigmoid has only in results that are next to nothing.
+constexpr float LOG2_E = 1.4426950408889634f;
+DEVICE float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
+DEVICE float sigmoid(float x) {
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(1 + power_of_two(x * -LOG2_E)));
+  return x;
+}
+// Squaring keeps the subnormal results that a logarithm may be taken of.
+DEVICE float softmax_exp(float x) {
+  const float root = power_of_two(x * (LOG2_E / 2));
+  return root * root;
+}
+DEVICE float softmax_divide(float x, float total) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(total));
+  return x;
+}
+
 DEVICE i64 power(i64 base, i64 exponent) {
   if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
   i64 result = 1;

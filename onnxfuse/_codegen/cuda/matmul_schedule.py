@@ -42,7 +42,7 @@ class Tiling:
         """Of the stages or of the results, which take their place."""
         results = (self.rows + 8) * (self.columns + 8) * sum_bytes
         if self.loop == "thin":
-            return results + self.warps_down * self.rows * self.columns * sum_bytes
+            return results + self.warps_down * self.rows * (self.columns + 4) * sum_bytes
         return max(self.stages * (self.rows + self.columns) * SLAB_BYTES, results)
 
     def shared_bytes(self, sum_bytes: int) -> int:
@@ -63,6 +63,8 @@ TILINGS = (
 )
 # Only for the longest groups, which would otherwise leave no small tile to choose.
 _LONG_TILINGS = (Tiling(32, 128, 1, 4, 4), Tiling(128, 32, 4, 1, 4))
+# For a multiprocessor that has room for it, but for only one block of the first tiling, as an A100's has.
+_LONE_TILING = Tiling(128, 256, 2, 4, 3)
 WGMMA_TILINGS = (
     Tiling(128, 256, 8, 1, 4, "wgmma"),
     Tiling(128, 192, 8, 1, 4, "wgmma"),
@@ -120,6 +122,8 @@ def _tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
             yield from (Tiling(rows, columns, warps, 1, 0, "thin") for warps in _THIN_WARPS if columns <= 64)
     if problem.takes_wgmma:
         yield from (x for x in WGMMA_TILINGS if x.columns % width == 0)
+    if target.shared_bytes < 2 * TILINGS[0].shared_bytes(problem.sum_bytes) and not target.is_turing:
+        yield _LONE_TILING
     for tiling in TILINGS + (_LONG_TILINGS if max(height, width) > 64 else ()):
         # Its copies are not asynchronous, so more stages would hide nothing.
         yield replace(tiling, stages=2) if target.is_turing else tiling

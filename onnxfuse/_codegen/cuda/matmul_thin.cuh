@@ -17,9 +17,9 @@ struct ThinMatmul {
   static constexpr bool IS_EXACT = MATH == Math::Exact;
   using Sums = Choose<IS_EXACT, Pack<Sum, ROWS>[ACROSS], Pack<Sum, 4>[ACROSS / 2]>;
 
-  // Each warp's sums lie behind the ResultTile.
+  // Each warp's sums lie behind the ResultTile, in rows that start in different banks.
   static DEVICE Sum& warp_sum(u32 warp, u32 row, u32 column) {
-    return (&shared_at<Sum>(0))[Results::SIZE + (warp * ROWS + row) * COLUMNS + column];
+    return (&shared_at<Sum>(0))[Results::SIZE + (warp * ROWS + row) * (COLUMNS + 4) + column];
   }
 
   template <class LoadLeft, class LoadRight, class Finish>
@@ -99,9 +99,9 @@ struct ThinMatmul {
     const u32 count = rows * COLUMNS;
     partials += blockIdx.x * gridDim.y * count;
     for (u32 place = threadIdx.x; place < count; place += THREADS) {
-      Sum sum = warp_sum(0, 0, place);
+      Sum sum = warp_sum(0, place / COLUMNS, place % COLUMNS);
 #pragma unroll
-      for (int warp = 1; warp < WARPS; ++warp) sum = add(sum, warp_sum(warp, 0, place));
+      for (int warp = 1; warp < WARPS; ++warp) sum = add(sum, warp_sum(warp, place / COLUMNS, place % COLUMNS));
       *(gridDim.y > 1 ? partials + blockIdx.y * count + place : Results::at(place / COLUMNS, place % COLUMNS)) = sum;
     }
     if (gridDim.y > 1) {

@@ -10,6 +10,7 @@ from onnxfuse._codegen.cuda.spelling import TYPES, application, literal
 from onnxfuse._codegen.cuda.template import Template, ceil_div
 from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
 from onnxfuse._lowering.kernels import BundleKernel, Fold, MapKernel, extent_of, spread
+from onnxfuse._ops.dtypes import byte_size
 from onnxfuse._ops.scalar import Apply
 from onnxfuse._ops.tensor import identity_of
 from onnxfuse._symbolic.expression import Variable, evaluate
@@ -65,9 +66,13 @@ class MapTemplate(Template[MapKernel]):
         """Row by row or, if a full-size input runs along another axis, in patches that suit both."""
         axes = self.kernel.axes
         full = [x for x in self.kernel.reads if x.variables.issuperset(axes)]
-        for other in (axis for axis in axes[:-1] if any(self.runs_along(size_class, x, axis) for x in full)):
-            tall = self.dividing_width(size_class, other.extent, 8)
-            wide = self.dividing_width(size_class, axes[-1].extent, 4 * width)
+        for other, read in (
+            (axis, x) for axis in axes[:-1] for x in full if self.runs_along(size_class, x, axis)
+        ):
+            # A warp takes whole sectors of 32 bytes on both sides.
+            lines = 16 if byte_size(self.storage[read.tensor].dtype) < 4 else 8
+            tall = self.dividing_width(size_class, other.extent, lines)
+            wide = self.dividing_width(size_class, axes[-1].extent, 32 // lines * width)
             if tall >= 4 and wide > width and isinstance(extent_of([other, axes[-1]]), int):
                 rest = [axis for axis in axes[:-1] if axis != other]
                 shape = [*(x.extent for x in rest), axes[-1].extent // wide, other.extent // tall, tall, wide]

@@ -10,6 +10,7 @@ from onnxfuse._codegen.cuda.fold_state import JointState, state_of
 from onnxfuse._codegen.cuda.reduce_passes import Accumulation, Pass, held_values, plan_passes
 from onnxfuse._codegen.cuda.reduce_rows import RowWriter
 from onnxfuse._codegen.cuda.reduce_schedule import Problem
+from onnxfuse._codegen.cuda.reduce_staging import StagedReads
 from onnxfuse._codegen.cuda.source import Function, SizeClass, Source, braced, flag
 from onnxfuse._codegen.cuda.spelling import TYPES
 from onnxfuse._codegen.cuda.template import Template, ceil_div
@@ -36,11 +37,14 @@ class ReduceTemplate(Template[ReduceKernel]):
         grid, numbers = (ceil_div(problem.rows, schedule.rows), splits, 1), range(len(passes))
         workspaces["state_bytes"] = grid[0] * splits * JointState(passes[-1].totals).nbytes
         rows, calls = RowWriter(schedule, kernel.folds, passes, held, extent_of(kernel.columns)), []
+        staged = self.cached((size_class, schedule), lambda: StagedReads(self, size_class, schedule, passes))
         for chosen in [[number] for number in numbers] if schedule.split else [numbers]:
-            writer = _Writer(kernel, rows, chosen)
+            writer = _Writer(kernel, rows, chosen, staged)
             function = self.function(size_class, (schedule, *chosen), writer.write)
             words, choice = schedule.words(splits), Choice(schedule, splits)
-            calls.append(function.call(sizes, words, grid, schedule.threads, 0, workspaces, choice))
+            calls.append(
+                function.call(sizes, words, grid, schedule.threads, staged.nbytes, workspaces, choice)
+            )
         return calls
 
     def _problem(self, size_class: SizeClass, sizes: Sizes) -> Problem:
@@ -104,6 +108,7 @@ class _Writer:
     kernel: ReduceKernel
     rows: RowWriter
     chosen: Sequence[int]  # the passes of this launch
+    staged: StagedReads
 
     @property
     def kind(self) -> str:
@@ -119,6 +124,7 @@ class _Writer:
             f"const Index row = is_live ? Index(blockIdx.x) * {schedule.rows} + Team::row() : rows - 1;",
             "const bool is_leader = is_live && Team::member() == 0;",
             *self.rows.held_declarations(),
+            *self.staged.copies(self._block(source, schedule.width)),
         ]
         for earlier in passes[: self.chosen[0]]:
             body += [
@@ -126,12 +132,12 @@ class _Writer:
             ]
         last_folding = max(number for number, one in enumerate(passes) if one.accumulations)
         for number in self.chosen:
-            body += ["", *self._pass(source, number)]
+            body += ["", *self.staged.waiting(number), *self._pass(source, number)]
             if number == last_folding:
                 body += self.rows.row_stores(self._block(source, 1), kernel.row_stores)
         # Unless told how many blocks must fit, ptxas spills to fit more.
         bounds = f"{schedule.threads}, {1 if schedule.items else 2}"
-        return source.finish(self.kind, ["reduce"], bounds, body)
+        return source.finish(self.kind, ["reduce", *self.staged.headers], bounds, body)
 
     def _block(self, source: Source, width: int) -> Block:
         kernel = self.kernel
@@ -142,6 +148,7 @@ class _Writer:
     def _pass(self, source: Source, number: int) -> list[str]:
         one, schedule = self.rows.passes[number], self.rows.schedule
         block, totals = self._block(source, schedule.width), JointState(one.totals)
+        self.staged.bind(block, number)
         self.rows.elements(block, number)
         totals.include(block)
         is_joined = schedule.split and bool(one.accumulations)

@@ -4,11 +4,7 @@
 
 DEVICE float infinity() { return __int_as_float(0x7f800000); }
 
-constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
-DEVICE float power_of_two(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
+constexpr float LN_2 = 0.6931471805599453f;
 DEVICE float exponential(float x) { return power_of_two(x * LOG2_E); }
 
 // While every key so far is hidden, subtracting -infinity would make NaN.

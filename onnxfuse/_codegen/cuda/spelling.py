@@ -4,7 +4,8 @@ import numpy as np
 from onnx_ir import DataType
 
 from onnxfuse._ops.dtypes import FLOATS, compute_type
-from onnxfuse._ops.scalar import Apply, Constant
+from onnxfuse._ops.scalar import Apply, Constant, Read
+from onnxfuse._ops.tensor import Reduction
 
 TYPES = {
     DataType.FLOAT: "float",
@@ -49,6 +50,9 @@ _REAL = {
     "mul": "{0} * {1}",
     "div": "{0} / {1}",
     "divide_by_constant": "divide_by_constant({0}, {1})",
+    "sigmoid": "sigmoid({0})",
+    "softmax_exp": "softmax_exp({0})",
+    "softmax_divide": "softmax_divide({0}, {1})",
     "neg": "-({0})",
     "abs": "fabs({0})",
 }
@@ -71,6 +75,10 @@ def function_of(scalar: Apply) -> str:
         # From 1 up, so that the quotient cannot overflow.
         case Apply(DataType.FLOAT, "div", (_, Constant(value=divisor))) if 1 <= abs(divisor) <= 2**24:
             return "divide_by_constant"
+        case Apply(DataType.FLOAT, "exp", (Apply(_, "sub", (_, Read(tensor=Reduction(combine="max")))),)):
+            return "softmax_exp"
+        case Apply(DataType.FLOAT, "div", (Apply(_, "exp"), Read(tensor=Reduction(combine="add")))):
+            return "softmax_divide"
     return scalar.function
 
 

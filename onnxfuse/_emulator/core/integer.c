@@ -174,3 +174,5 @@ HANDLER(xor_pred) { commit_predicate(OPERAND(0), *OPERAND(1) ^ *OPERAND(2), mask
     }
 CARRYING(32)
 CARRYING(64)
+
+UNIFORM(add_b16x2, u32, ((a >> 16) + (b >> 16)) << 16 | ((a + b) & 0xffff))

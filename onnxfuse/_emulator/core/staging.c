@@ -1,4 +1,4 @@
-/* The path that feeds tensor cores: cp.async into shared memory, and ldmatrix out of it. */
+/* The path that feeds tensor cores: cp.async into shared memory, and ldmatrix out of it. stmatrix goes back. */
 #include "address.h"
 #include "traffic.h"
 
@@ -101,5 +101,21 @@ HANDLER(load_matrices) {
         for (int row = 0, lane = matrix * ROWS; row < ROWS; row++, lane++)
             memcpy(rows[row], reach_shared(warp, lane, request, addresses[lane], NULL), ROW_BYTES);
         spread_matrix(OPERAND(1 + matrix), rows, instruction->mode & ACCESS_TRANSPOSED);
+    }
+}
+
+HANDLER(store_matrices) {
+    const u32 *base = OPERAND(0);
+    u32 addresses[LANES], count = instruction->size;
+    EACH_LANE(lane) addresses[lane] = base[lane] + (u32)instruction->immediate;
+    warp->block->launch->counters.bank_conflicts +=
+        count_bank_conflicts(addresses, ALL_LANES >> (LANES - count * ROWS), ROW_BYTES);
+    Request request = {WRITE, 0, ROW_BYTES, ROW_BYTES, STAMP_WHOLE_WARP};
+    for (u32 lane = 0; lane < count * ROWS; lane++) {
+        u16 held[ROWS][ROWS], row[ROWS];
+        memcpy(held, OPERAND(1 + lane / ROWS), sizeof held);
+        for (int i = 0; i < ROWS; i++)
+            row[i] = instruction->mode & ACCESS_TRANSPOSED ? held[i][lane % ROWS] : held[lane % ROWS][i];
+        memcpy(reach_shared(warp, lane, request, addresses[lane], row), row, ROW_BYTES);
     }
 }

@@ -82,6 +82,8 @@ def _add_or_subtract(spelling: Spelling) -> Emitter:
     name = spelling.name[:3]
     if spelling.take("f16x2"):
         return _on_half_pairs(spelling)
+    if name == "add" and spelling.take("s16x2", "u16x2"):
+        return lanewise("add_b16x2", *["b32"] * 3)
     if carry := _carry_mode(spelling):
         type_name = spelling.need(*INTEGERS[2:])
         mode = carry | (CORE.CARRY_SUBTRACT if name == "sub" else 0)

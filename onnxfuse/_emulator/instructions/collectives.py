@@ -84,19 +84,24 @@ def _reduce(spelling: Spelling) -> Emitter:
     return emit
 
 
-def _load_matrices(spelling: Spelling) -> Emitter:
+def _move_matrices(spelling: Spelling) -> Emitter:
     for modifier in ("sync", "aligned", "m8n8", "b16"):
         spelling.need(modifier)
     count = int(spelling.need("x1", "x2", "x4")[1:])
     mode = CORE.ACCESS_TRANSPOSED if spelling.take("trans") else 0
+    loads = spelling.name == "ldmatrix"
+    handler = "load_matrices" if loads else "store_matrices"
     spelling.need("shared", "shared::cta")
 
     def emit(assembler: Assembler, operands: list[str]) -> None:
-        results, address = expect(operands, 2)
-        planes = [assembler.destination(text, "b32") for text in expect(elements(results), count)]
+        registers, address = expect(operands, 2)[:: 1 if loads else -1]
+        plane_of = assembler.destination if loads else assembler.source
+        planes = [plane_of(text, "b32") for text in expect(elements(registers), count)]
+        if not loads:
+            assembler.note_store("shared", 16)
         base, offset = assembler.address(address, "shared")
         assembler.emit(
-            "load_matrices", base, *planes, flow=CORE.FLOW_WHOLE_WARP, mode=mode, size=count, immediate=offset
+            handler, base, *planes, flow=CORE.FLOW_WHOLE_WARP, mode=mode, size=count, immediate=offset
         )
 
     return emit
@@ -176,7 +181,8 @@ OPCODES: dict[str, Opcode] = {
     "vote": _vote,
     "redux": _reduce,
     "activemask": lambda spelling: lanewise("active_mask", spelling.need("b32")),
-    "ldmatrix": _load_matrices,
+    "ldmatrix": _move_matrices,
+    "stmatrix": _move_matrices,
     "mma": _multiply_matrices,
     "griddepcontrol": _depend_on_grid,
     "nanosleep": _sleep,
