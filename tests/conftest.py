@@ -1,4 +1,5 @@
 import pytest
+from stand_in_cupy import standing_in
 
 from onnxfuse._runtime.devices import cuda_available
 from onnxfuse._runtime.devices.cuda import require_gpu
@@ -18,3 +19,10 @@ def hopper(device):
     if device == "cuda" and require_gpu().cuda.Device().compute_capability != "90":
         pytest.skip("needs sm_90")
     return device
+
+
+@pytest.fixture
+def driver():
+    """The cuda device runs on the emulator, through a stand-in for CuPy that counts the driver's calls."""
+    with standing_in(emulates=True) as standing:
+        yield standing

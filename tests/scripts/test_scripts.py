@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from onnx import numpy_helper
 
 ROOT = Path(__file__).parents[2]
@@ -69,3 +70,18 @@ print(table([result for _, found in check_each(cases, check) for result in found
 """
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT / "scripts", text=True)
     assert all(words in printed for words in ("status 9", "RuntimeError: illegal address", "2 of 4 passed"))
+
+
+def test_the_kernel_benchmark_meets_its_targets_on_a_case_of_each_kind(tmp_path):
+    pytest.importorskip("triton")
+    cases = [
+        "bert up batch 1 tf32",
+        "3x3 batch 32 fp16",
+        "7b out one token fp16",
+        "512 head 64 causal",
+        "norm fp16",
+    ]
+    run_script("kernel_benchmark.py", *(f"--only={x}" for x in cases), "--json", tmp_path / "figures.json")
+    figures = json.loads((tmp_path / "figures.json").read_text())
+    assert {arch: len(rows) for arch, rows in figures.items()} == {"sm_80": 5, "sm_90a": 5}
+    assert all("wgmma" in row["schedule"] for row in figures["sm_90a"] if not row["is_memory_bound"])

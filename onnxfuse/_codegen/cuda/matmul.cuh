@@ -81,24 +81,27 @@ template <Math MATH, class Left, class Right, class Warp, int STAGES> struct War
       // Each step's fragments are loaded during the step before it, across the barrier too.
       typename Warp::Fragments fragments[2];
       const auto load_step = [&](int step) { fragments[step % 2].load(reading, row, reading + Left::BYTES, column, step); };
+      const auto multiply_step = [&](int step) {
+        fragments[step % 2].multiply_into(sums);
+        zeros.include(fragments[step % 2]);
+      };
       await_copies<STAGES - 2>();
       load_step(0);
 #pragma unroll 1
-      for (Index slab = first; slab < end; ++slab) {
+      for (Index slab = first;; ++slab) {
 #pragma unroll
-        for (int step = 0; step < Left::STEPS; ++step) {
-          if (step + 1 < Left::STEPS) {
-            load_step(step + 1);
-          } else {
-            await_copies<STAGES - 2>();
-            if (slab + 1 < end) advance(reading);
-            load_step(0);
-          }
-          fragments[step % 2].multiply_into(sums);
-          zeros.include(fragments[step % 2]);
+        for (int step = 0; step + 1 < Left::STEPS; ++step) {
+          load_step(step + 1);
+          multiply_step(step);
           if (step == 0) prefetch(slab + STAGES - 1);
         }
+        if (slab + 1 >= end) break;
+        await_copies<STAGES - 2>();
+        advance(reading);
+        load_step(0);
+        multiply_step(Left::STEPS - 1);
       }
+      multiply_step(Left::STEPS - 1);
     }
   }
 };

@@ -71,7 +71,10 @@ WGMMA_TILINGS = (
     Tiling(128, 128, 8, 1, 3, "wgmma"),
     Tiling(128, 128, 8, 1, 6, "wgmma"),
     Tiling(128, 64, 8, 1, 4, "wgmma"),
+    Tiling(128, 64, 8, 1, 3, "wgmma"),
     Tiling(64, 128, 4, 1, 4, "wgmma"),
+    Tiling(64, 128, 4, 1, 3, "wgmma"),
+    Tiling(64, 64, 4, 1, 3, "wgmma"),
     Tiling(64, 64, 4, 1, 6, "wgmma"),
     Tiling(64, 32, 4, 1, 8, "wgmma"),
 )

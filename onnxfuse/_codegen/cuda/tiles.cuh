@@ -134,7 +134,9 @@ struct Tile {
   // since in C++ it would become an `or`, which cannot be folded into an instruction's offset.
   static DEVICE u32 address(u32 tile, u32 first_line, u32 line, u32 place, u32 lines, u32 places) {
     const u32 near = places % (8 * CHUNK);
-    u32 sum = shared_address(tile + offset(first_line, line, place + near));
+    // Along the depth a step only flips bits of the first step's address, which no compiler finds out.
+    u32 sum = ALONG_DEPTH ? (shared_address(offset(first_line, line, place)) ^ near * u32(sizeof(T))) + tile
+                          : shared_address(tile + offset(first_line, line, place + near));
     asm("add.u32 %0, %0, %1;" : "+r"(sum) : "r"(u32(lines * PANEL_CHUNKS * 16 + places / (8 * CHUNK) * PANEL_BYTES)));
     return sum;
   }
