@@ -202,7 +202,23 @@ def _promote(operands: Iterable[Operand]) -> tuple[Scalar, ...]:
 
 def apply(function: str, *operands: Operand) -> Scalar:
     scalars = _promote(operands)
+    match function, scalars:
+        case "add", (Apply(DataType.FLOAT, "erf", (x,)), Constant(value=1)) | (
+            Constant(value=1),
+            Apply(DataType.FLOAT, "erf", (x,)),
+        ):
+            return _one_plus_erf(x)
     return _apply(function, scalars, DataType.BOOL if function in _PREDICATES else scalars[0].dtype)
+
+
+def _one_plus_erf(x: Scalar) -> Scalar:
+    """The heart of GELU. Only its absolute error counts, so it takes half the work, and no true division."""
+    match x:
+        case Apply(function="div", operands=(numerator, Constant(value=divisor))) if (
+            1 <= abs(divisor) <= 2**24
+        ):
+            x = numerator * (1 / float(divisor))
+    return apply("one_plus_erf", x)
 
 
 def select(condition: Scalar, if_true: Operand, if_false: Operand) -> Scalar:

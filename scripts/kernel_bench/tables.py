@@ -25,10 +25,27 @@ _HEADINGS = (
 
 
 def table(comparisons: Sequence[Comparison]) -> str:
-    means = "geometric mean of ours over Triton's: " + ", ".join(
-        f"{mean:.3f} for {name}" for name, mean in _means(comparisons).items()
-    )
-    return "\n".join([*aligned([_HEADINGS, *map(_row, comparisons)]), means])
+    """With the means of each family too, since a weak peer in one would flatter the mean of all."""
+    families: dict[str, list[Comparison]] = {}
+    for x in comparisons:
+        families.setdefault(_family(x), []).append(x)
+    means = [["ours over Triton's", "cases", "instructions", "worst", "sectors", "worst", ""]]
+    for name, own in [*families.items(), ("all", comparisons)]:
+        instructions, sectors = _means(own).values()
+        figures = (
+            instructions,
+            max(x.instruction_ratio for x in own),
+            sectors,
+            max(x.sector_ratio for x in own),
+        )
+        means.append([name, str(len(own)), *(f"{x:.2f}" for x in figures), ""])
+    return "\n".join([*aligned([_HEADINGS, *map(_row, comparisons)]), "", *aligned(means)])
+
+
+def _family(x: Comparison) -> str:
+    if x.is_memory_bound:
+        return "one-token products" if "one token" in x.case else "rows, pointwise, transposes"
+    return "attention" if x.case.startswith("attention") else f"{x.case.split()[-1]} products"
 
 
 def _row(x: Comparison) -> list[str]:

@@ -47,6 +47,8 @@ def reference_outputs(case: Case, graph: Graph, feeds: Feeds) -> list[np.ndarray
     if graph.float_type != wide:
         widened = Graph(graph.name, float_type=wide)
         case.workload.build(widened)
-        widened.weights = {name: values.astype(wide) for name, values in graph.weights.items()}
+        widened.weights = {
+            name: x.astype(wide) if x.dtype == graph.float_type else x for name, x in graph.weights.items()
+        }
         graph, feeds = widened, {name: values.astype(wide) for name, values in feeds.items()}
     return list(run_unoptimized(graph.model(), feeds).values())

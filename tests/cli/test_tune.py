@@ -25,6 +25,7 @@ SMALL, LARGE = matmul_schedule.Tiling(32, 32, 2, 2, 8), matmul_schedule.Tiling(6
 def small_search(cli, monkeypatch):
     onnx.save(MODEL, "model.onnx")
     monkeypatch.setattr(timing, "_REPLAYS", 1)
+    monkeypatch.setattr(tune, "cuda_provider_works", lambda: False)
     monkeypatch.setattr(matmul_schedule, "TILINGS", (LARGE, SMALL))
     matmul_schedule.choose.cache_clear()
     yield
@@ -121,7 +122,7 @@ def test_a_file_that_does_not_fit_costs_only_a_warning(cli, driver, caplog, chan
     [
         ("{", "not valid JSON"),
         ('{"format_version": 2}', "upgrade onnxfuse"),
-        ('{"format_version": 1, "gpu": 3}', "damaged tuning file: tuning.gpu is not a string"),
+        ('{"format_version": 1, "gpu": 3}', "damaged tuning file: tuning.arch is missing"),
     ],
 )
 def test_a_damaged_file_is_refused_and_never_overwritten(cli, driver, content, words):

@@ -1,9 +1,14 @@
 """Files that an earlier release wrote from models/encoder. They are never written again."""
 
+import json
 from pathlib import Path
 
+import numpy as np
+
+from onnxfuse import InferenceSession
 from onnxfuse._cli import main
 from onnxfuse._verify.verify_model import verify_model
+from tests.kernels.inspection import last_calls
 
 RELEASED = Path(__file__).with_name("released")
 
@@ -19,3 +24,12 @@ def test_it_and_its_report_can_be_shown(capsys):
     for name in ("encoder-1.onnx", "encoder-1.report.json"):
         assert main(["report", str(RELEASED / name)]) == 0
         assert "2 attention" in capsys.readouterr().out
+
+
+def test_a_tuning_file_of_format_1_is_used_whole(caplog):
+    path = RELEASED / "encoder-1.tuning.json"
+    session = InferenceSession(RELEASED / "encoder-1.onnx", "emulator", tuning=path)
+    session.run(None, {x.name: np.ones((2, 32), np.int64) for x in session.get_inputs()})
+    used = [call.choice.settings() for call in last_calls(session) if call.choice]
+    stored = [x["settings"] for x in json.loads(path.read_text())["schedules"]]
+    assert stored and all(x in used for x in stored) and not caplog.records

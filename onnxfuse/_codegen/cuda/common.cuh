@@ -178,6 +178,15 @@ DEVICE float sigmoid(float x) {
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(1 + power_of_two(x * -LOG2_E)));
   return x;
 }
+// log2(erfc(|x|)) as a polynomial, fitted for the least largest error of erfc itself. It only ever falls.
+DEVICE float one_plus_erf(float x) {
+  constexpr float FACTORS[] = {4.4529274e-4f, -1.488841e-3f, -7.7546894e-4f, 0.0282543f, -0.14848185f, -0.9184164f, -1.6279086f};
+  float sum = -4.5328477e-5f;
+#pragma unroll
+  for (const float factor : FACTORS) sum = fmaf(sum, fabsf(x), factor);
+  const float tail = power_of_two(sum * fabsf(x));
+  return x < 0 ? tail : 2 - tail;
+}
 // Squaring keeps the subnormal results that a logarithm may be taken of.
 DEVICE float softmax_exp(float x) {
   const float root = power_of_two(x * (LOG2_E / 2));

@@ -124,8 +124,9 @@ struct Matmul {
     const Index tile = blockIdx.x - batch * tiles_down * tiles_across;
     const Index band = quotient(tile, 8 * tiles_across), in_band = tile - band * 8 * tiles_across;
     const Index band_height = at_most(tiles_down - band * 8, 8);
-    const Index row = (band * 8 + modulo(in_band, band_height)) * ROWS;
-    const Index column = quotient(in_band, band_height) * COLUMNS;
+    // The shuffles show the compiler that a warp agrees on these, so they need no register of each lane's.
+    const Index row = __shfl_sync(~0u, (band * 8 + modulo(in_band, band_height)) * ROWS, 0);
+    const Index column = __shfl_sync(~0u, quotient(in_band, band_height) * COLUMNS, 0);
 
     const Index share = ceil_quotient(slabs, gridDim.y), first = blockIdx.y * share;
     left.start(batch, row, rows);

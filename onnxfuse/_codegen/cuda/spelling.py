@@ -50,6 +50,7 @@ _REAL = {
     "mul": "{0} * {1}",
     "div": "{0} / {1}",
     "divide_by_constant": "divide_by_constant({0}, {1})",
+    "one_plus_erf": "one_plus_erf({0})",
     "sigmoid": "sigmoid({0})",
     "softmax_exp": "softmax_exp({0})",
     "softmax_divide": "softmax_divide({0}, {1})",
