@@ -59,7 +59,9 @@ def test_a_faster_schedule_that_is_wrong_is_dropped(cli, driver, monkeypatch, fa
         (call,) = calls(self, sizes, choice)
         source = call.code.source.replace("  const Index rows =", f"{fault}\n  const Index rows =")
         return [
-            call._replace(code=Code(call.code.name, source)) if choice and choice.schedule != SMALL else call
+            call._replace(code=Code(call.code.name, source))
+            if choice and choice.schedule.rows != SMALL.rows
+            else call
         ]
 
     monkeypatch.setattr(MatmulTemplate, "calls", broken)

@@ -42,9 +42,7 @@ class MatmulTemplate(Template[ProductKernel]):
 
     def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
         size_class, hooks, problem = self._problem(sizes)
-        tiling, splits = choice or matmul_schedule.choose(problem, self.target)
-        if isinstance(self._extents[-1], int):
-            tiling = tiling.for_slabs(problem.slabs)
+        tiling, splits = self._trimmed(choice or matmul_schedule.choose(problem, self.target), problem)
         teamwork, state_bytes, blocks = self._spanning.plan(tiling, sizes) if self._spanning else (None, 0, 0)
         write = partial(self._write, hooks=hooks, tiling=tiling, teamwork=teamwork)
         function, tiles = self.function(size_class, (tiling, teamwork), write), problem.tiles(tiling)
@@ -62,7 +60,15 @@ class MatmulTemplate(Template[ProductKernel]):
         return calls
 
     def candidates(self, sizes: Sizes) -> list[Choice]:
-        return matmul_schedule.ranked(self._problem(sizes)[-1], self.target)
+        *_, problem = self._problem(sizes)
+        return list(
+            dict.fromkeys(self._trimmed(x, problem) for x in matmul_schedule.ranked(problem, self.target))
+        )
+
+    def _trimmed(self, choice: Choice, problem: Problem) -> Choice:
+        """A depth that may change keeps all its stages, and so its kernel."""
+        is_static = isinstance(self._extents[-1], int)
+        return Choice(choice.schedule.for_slabs(problem.slabs), choice.splits) if is_static else choice
 
     @property
     def math(self) -> str:
