@@ -26,6 +26,7 @@ from onnxfuse import InferenceSession, optimize
 from onnxfuse._tools.inputs import on_device
 
 _LENGTH, _REPEATS, _STEPS = 128, 2000, 300
+_KINDS_OF_LENGTH = 8  # code may depend on a length's remainder by this
 Figure = tuple[str, float, float | None]  # what, its seconds, and the most that it may take
 
 
@@ -65,8 +66,14 @@ def decoder_figures(fused: Path) -> Iterator[Figure]:
     session = InferenceSession(fused, "cuda")
     _, *times = map(step, range(16, 16 + _STEPS))
     yield "a decoder's step at a new length, median", statistics.median(times), 2e-3
-    yield "a decoder's step at a new length, mean", statistics.mean(times), None
-    yield "a decoder's step at a new length, slowest", max(times), None
+    yield "the same, mean", statistics.mean(times), None
+    yield (
+        f"the same, mean of the first {_KINDS_OF_LENGTH} steps",
+        statistics.mean(times[:_KINDS_OF_LENGTH]),
+        None,
+    )
+    yield "the same, mean of the later steps", statistics.mean(times[_KINDS_OF_LENGTH:]), 2e-3
+    yield "the same, slowest of the later steps", max(times[_KINDS_OF_LENGTH:]), None
 
 
 def main() -> int:

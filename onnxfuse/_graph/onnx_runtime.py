@@ -22,6 +22,7 @@ from onnxfuse._graph.edges import nested_graphs, root_graphs
 from onnxfuse._graph.encode import contents, encode_inline, fits_in_one_file
 from onnxfuse._graph.extract import extract
 from onnxfuse._graph.load import load_model
+from onnxfuse._graph.names import make_names_unique
 from onnxfuse._graph.save import save_model
 from onnxfuse._graph.schemas import schema_of
 from onnxfuse._graph.tensors import byte_count, from_bytes, raw_bytes
@@ -70,6 +71,7 @@ def open_session(
             return start(model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model))
         model = load_model(model)
     model = copy_model(model)
+    make_names_unique(model.graph)  # the bodies of fused ops repeat the nodes that they share
     while True:
         try:
             with _serialized(model) as source:

@@ -16,7 +16,7 @@ import ml_dtypes
 import numpy as np
 from onnx_ir import DataType
 
-from onnxfuse._lowering.kernels import AttentionKernel, Reach
+from onnxfuse._lowering.kernels import AttentionKernel, Axes, Reach
 from onnxfuse._ops.dtypes import FLOATS
 from onnxfuse._ops.scalar import (
     Apply,
@@ -74,7 +74,7 @@ def with_reach(kernel: AttentionKernel) -> AttentionKernel:
     # Of the scores themselves and of data, nothing is assumed but that they leave some room in their type.
     ceiling = float(ml_dtypes.finfo(kernel.product.tensor.dtype.numpy()).max) / 8
     for keys in dict.fromkeys(_first_hidden(x, key) for x in conditions):
-        if keys is None or not _grows_with_the_query(keys, kernel):
+        if keys is None or (queries := _with_position_first(kernel.queries, keys)) is None:
             continue
         hidden = _Side(key, keys, True, definitions).settled(kernel.score)
         if (highest := _upper_bound(hidden, ceiling)) <= _HIDING_SCORE:
@@ -82,7 +82,7 @@ def with_reach(kernel: AttentionKernel) -> AttentionKernel:
             # A mask that is causal and nothing more need not be read at all.
             both = select(inside((keys - 1 - key.expr,)), visible, hidden)
             score = both if _reads_of(both, kernel) < _reads_of(kernel.score, kernel) else kernel.score
-            return replace(kernel, score=score, reach=Reach(keys, visible, highest / 2))
+            return replace(kernel, queries=queries, score=score, reach=Reach(keys, visible, highest / 2))
     return kernel
 
 
@@ -173,12 +173,15 @@ def _first_hidden(condition: Dim, key: Variable) -> Dim | None:
     return rest + 1 if condition == rest - key.expr else -rest if condition == rest + key.expr else None
 
 
-def _grows_with_the_query(keys: Dim, kernel: AttentionKernel) -> bool:
-    """Then a tile's first query sees the fewest keys, and its last the most."""
-    outer, *inner = kernel.queries
-    if any(isinstance(x, Lookup) or x in inner for x in leaves_of(keys)):
-        return False
-    return keys == substitute(keys, {outer: 0}) + outer.expr
+def _with_position_first(queries: Axes, keys: Dim) -> Axes | None:
+    """An order in which a tile's first query sees the fewest keys, and its last the most."""
+    leaves = list(leaves_of(keys))
+    positions = [axis for axis in queries if axis in leaves]
+    if len(positions) != 1 or any(isinstance(x, Lookup) for x in leaves):
+        return None
+    (position,) = positions
+    grows = keys == substitute(keys, {position: 0}) + position.expr
+    return (position, *(axis for axis in queries if axis != position)) if grows else None
 
 
 class _Side:

@@ -1,7 +1,7 @@
 """A model in ONNX Runtime, set up as someone who cares for its speed would."""
 
-import contextlib
 import functools
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +16,8 @@ from onnxfuse._tools.inputs import Feeds, is_plain_array, named_outputs, on_devi
 
 _CPU, _CUDA, _TENSORRT = (f"{name}ExecutionProvider" for name in ("CPU", "CUDA", "Tensorrt"))
 _RUNS_TO_CAPTURE = 3
+
+_log = logging.getLogger("onnxfuse")
 
 
 class Rival(NamedTuple):
@@ -46,18 +48,23 @@ def gpu_rivals(
     for provider in (x for x in settings if cuda_provider_listed() and x in listed_providers()):
         name, options, capturing, behind = settings[provider]
         for extra in [capturing] * can_bind + [{}]:
-            # A provider may be listed though its libraries are missing, and capture fails on many models.
-            with contextlib.suppress(InputError):
-                providers = [(provider, options | extra), *behind, _CPU]
+            title, providers = (
+                f"ONNX Runtime, {name}{', CUDA graph' * bool(extra)}",
+                [(provider, options | extra), *behind, _CPU],
+            )
+            try:
                 session = open_session(path, optimize=True, threads=threads, providers=providers)
-                if provider in session.get_providers():
-                    title = f"ONNX Runtime, {name}{', CUDA graph' * bool(extra)}"
+                if provider not in session.get_providers():
+                    _log.warning("ONNX Runtime's %s is left out: its libraries are missing", name)
+                else:
                     yield (
                         bound_rival(title, session, ours, feeds, like)
                         if can_bind
                         else _unbound(title, session, feeds)
                     )
-                    break
+                break
+            except InputError as error:
+                _log.warning("%s is left out: %s", title, error)
 
 
 def _unbound(name: str, session: Any, feeds: Feeds) -> Rival:
