@@ -5,20 +5,27 @@ import sys
 from collections.abc import Sequence
 
 import click
+from click.shell_completion import shell_complete
 
 from onnxfuse._cli import terminal
 from onnxfuse._cli.bench import bench
+from onnxfuse._cli.completion import VARIABLE, completion
+from onnxfuse._cli.doctor import doctor
 from onnxfuse._cli.optimize import optimize
+from onnxfuse._cli.parameters import QUIET
 from onnxfuse._cli.report import report
+from onnxfuse._cli.run import run
 from onnxfuse._cli.status import Status, report_failure
 from onnxfuse._cli.tune import tune
 from onnxfuse._cli.verify import verify
 
 
 @click.group(
-    commands=[optimize, report, verify, bench, tune], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[optimize, report, verify, run, bench, tune, doctor, completion],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="onnxfuse", message="%(prog)s %(version)s")
+@QUIET
 def onnxfuse() -> None:
     """Fuse an ONNX model's ops into generated CUDA kernels, and check the result.
 
@@ -34,6 +41,8 @@ def onnxfuse() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    if instruction := os.environ.get(VARIABLE):
+        return shell_complete(onnxfuse, {}, "onnxfuse", VARIABLE, instruction)
     with terminal.prepared():
         try:
             # click's own main would exit with 1, which here means a failed comparison, on Ctrl-C,
@@ -44,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except click.exceptions.Exit as finished:
             return finished.exit_code
         except click.exceptions.NoArgsIsHelpError as error:
-            terminal.note(*error.format_message().splitlines())
+            terminal.alert(*error.format_message().splitlines())
             return int(Status.UNUSABLE)
         except KeyboardInterrupt:
             terminal.complain("error", "interrupted")

@@ -63,7 +63,11 @@ def bench(
 
     original = against or model
     if json_path is not None:
-        inputs = [*outputs.files_of_model(model), *outputs.files_of_model(original), *filter(None, [tuning])]
+        inputs = [
+            *outputs.files_of_model(model),
+            *outputs.files_of_model(original),
+            *(x for place in (data, tuning) if place for x in outputs.files_of_data(place)),
+        ]
         outputs.check_output(json_path, inputs)
     if is_fused(load_model(original)):
         terminal.complain(

@@ -5,12 +5,14 @@ from pathlib import Path
 import click
 
 from onnxfuse._cli import outputs, terminal
-from onnxfuse._cli.parameters import PATH, PRECISION, parse_requirements, parse_shapes
+from onnxfuse._cli.parameters import PATH, PRECISION, QUIET, parse_requirements, parse_shapes
 from onnxfuse._cli.status import Status
+from onnxfuse._cli.verify import REPRODUCERS, verify_each
 from onnxfuse._errors import InputError
 from onnxfuse._kinds import KINDS
+from onnxfuse._report.lines import indented
 from onnxfuse._report.requirements import unmet_requirements
-from onnxfuse._report.text import summary_text
+from onnxfuse._report.text import summary_lines
 
 
 @click.command(short_help="Write a fused model and its report.")
@@ -50,6 +52,7 @@ from onnxfuse._report.text import summary_text
 )
 @click.option("--inline", is_flag=True, help="Write no local functions, for runtimes that reject them.")
 @click.option("--verify", is_flag=True, help="Then run the fused model and compare it with MODEL.")
+@QUIET
 def optimize(
     model: Path,
     output: Path | None,
@@ -94,19 +97,15 @@ def optimize(
             with outputs.writing(output):
                 result.save(output)
     if unmet:
-        terminal.show(*summary_text(result.report).splitlines(), *unmet, "Nothing was written.")
+        terminal.show(*summary_lines(result.report), *unmet, "Nothing was written.")
         return Status.MISMATCH
-    terminal.show(*summary_text(result.report).splitlines(), f"Wrote {output} and {report_path(output)}")
+    terminal.tell(*summary_lines(result.report), indented(0, f"Wrote {output} and {report_path(output)}"))
     if not verify:
         return Status.FINE
 
-    from onnxfuse._cli.verification_text import verification_lines
-    from onnxfuse._verify.verify_model import verify_model
-
-    with terminal.progress(f"Verifying {output}"):
-        verification = verify_model(output, against=model, shapes=shapes)
-    terminal.show("", *verification_lines(verification))
-    return Status.FINE if verification.passed else Status.MISMATCH
+    terminal.tell("")
+    (verdict,) = verify_each([output], {"against": model, "shapes": shapes, "reproducers": REPRODUCERS})
+    return verdict.status
 
 
 def _check_destinations(output: Path, model: Path) -> None:

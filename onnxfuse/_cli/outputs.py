@@ -8,6 +8,7 @@ from pathlib import Path
 from onnxfuse._errors import InputError, OnnxfuseError
 from onnxfuse._files import write_whole
 
+_DATA_FILES = ("data.json", "*.pb", "*.np[yz]", "test_data_set*/*")
 _FAULTS_OF_THE_MACHINE = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EFBIG}
 
 
@@ -16,7 +17,19 @@ def files_of_model(path: Path) -> Iterator[Path]:
     yield path
     from onnxfuse._graph.load import external_files, load_model
 
-    yield from external_files(load_model(path))
+    with contextlib.suppress(InputError):  # whoever needs the model will say what is wrong with it
+        yield from external_files(load_model(path))
+
+
+def files_of_data(place: Path) -> Iterator[Path]:
+    yield place
+    yield place.absolute().parent / "data.json"
+    yield from (x for pattern in _DATA_FILES for x in place.glob(pattern))
+
+
+def data_beside(model: Path) -> Iterator[Path]:
+    yield model.with_name("data.json")
+    yield from model.parent.glob("test_data_set*/*")
 
 
 def beside(model: Path, ending: str) -> Path:
@@ -48,10 +61,12 @@ def write_output(path: Path, content: bytes) -> None:
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Path | None) -> Iterator[None]:
     """Name `path`, and not some scratch file, in what goes wrong."""
     try:
         yield
     except OSError as error:
+        if path is None:
+            raise
         kind = OnnxfuseError if error.errno in _FAULTS_OF_THE_MACHINE else InputError
         raise kind(f"cannot write {path}: {error.strerror or error}") from error

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
+from onnxfuse._cli import terminal
 from onnxfuse._kinds import KINDS
 from onnxfuse._precision import PRECISIONS
 
@@ -20,6 +21,27 @@ ARCH = click.option(
     help="sm_90a for Hopper's own kernels, or what to emulate. [default: the GPU's own]",
 )
 TUNING = click.option("--tuning", type=PATH, metavar="FILE", help="A file from onnxfuse tune.")
+DATA = click.option(
+    "--data",
+    type=PATH,
+    metavar="PATH",
+    help="Real inputs: a test_data_set folder or its parent, an .npz or an .npy.",
+)
+BASELINE = click.option(
+    "--baseline",
+    type=PATH,
+    metavar="REPORT",
+    help="Fail if a fusion of this saved report is lost, or launches or bytes grow.",
+)
+QUIET = click.option(
+    "-q",
+    "--quiet",
+    is_flag=True,
+    expose_value=False,
+    is_eager=True,
+    callback=lambda _, __, is_given: terminal.be_quiet() if is_given else None,
+    help="Print no progress, and nothing about what went well.",
+)
 
 _MOST_SECONDS = 86400
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -49,6 +71,22 @@ def parse_shapes(
     return shapes
 
 
+def parse_tolerances(
+    context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]
+) -> list[tuple[str | None, float]]:
+    pairs = []
+    for text in texts:
+        name, equals, number = text.rpartition("=")
+        if not re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?", number) or math.isinf(
+            float(number)
+        ):
+            raise click.BadParameter(
+                f"{text!r} is not a number, or an output's name and one, such as logits=1e-2."
+            )
+        pairs.append((name if equals else None, float(number)))
+    return pairs
+
+
 def parse_requirements(
     context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]
 ) -> dict[str, int]:
@@ -74,11 +112,10 @@ def timing_options(command: _Command) -> _Command:
             callback=parse_shapes,
             help="An input's shape. Repeat for more inputs. [default: those in MODEL's report]",
         ),
-        click.option(
-            "--data", type=PATH, metavar="DIR", help="Real inputs: a test_data_set folder, or its parent."
-        ),
+        DATA,
         click.option("--precision", type=PRECISION, help="[default: the one stored in MODEL, else tf32]"),
         ARCH,
+        QUIET,
     ]
     for option in reversed(options):
         command = option(command)

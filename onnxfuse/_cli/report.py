@@ -1,28 +1,54 @@
 """onnxfuse report"""
 
+import contextlib
 from pathlib import Path
 
 import click
 
 from onnxfuse._cli import outputs, terminal
-from onnxfuse._cli.parameters import PATH
+from onnxfuse._cli.parameters import BASELINE, PATH, QUIET
+from onnxfuse._cli.status import Status
 from onnxfuse._errors import InputError
 from onnxfuse._json_files import json_bytes
 from onnxfuse._report import storage
+from onnxfuse._report.baseline import Regression, compare_reports, regression_lines
+from onnxfuse._report.explain import explanation
+from onnxfuse._report.lines import Line, plain_text
+from onnxfuse._report.markdown import report_markdown
 from onnxfuse._report.schema import Report
-from onnxfuse._report.text import report_text
+from onnxfuse._report.text import report_lines
 from onnxfuse._report.wording import counted
+
+_FORMATS_BY_SUFFIX = {".md": "markdown", ".html": "html"}
 
 
 @click.command(short_help="Show what was fused, what was not, and why.")
 @click.argument("source", metavar="[MODEL]", type=PATH, required=False)
-@click.option("--format", "form", type=click.Choice(["text", "json"]), default="text", show_default=True)
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["text", "json", "markdown", "html"]),
+    help="[default: text; with -o, markdown for .md and html for .html]",
+)
 @click.option("-o", "--output", type=PATH, metavar="FILE", help="Write the report here, not to stdout.")
+@click.option("--explain", metavar="NODE", help="Say only where this node went, and why it went no further.")
 @click.option("--kernels", type=PATH, metavar="DIR", help="Write each kernel to DIR as a self-contained .cu.")
 @click.option("--arch", metavar="ARCH", help="The GPU architecture to plan for. [default: sm_80]")
+@click.option("--gpu", metavar="NAME", help="The GPU that the HTML roofline starts with, such as H100.")
+@BASELINE
+@click.option("--schema", is_flag=True, help="Print the JSON Schema of a report instead.")
+@QUIET
 def report(
-    source: Path | None, form: str, output: Path | None, kernels: Path | None, arch: str | None
-) -> None:
+    source: Path | None,
+    form: str | None,
+    output: Path | None,
+    explain: str | None,
+    kernels: Path | None,
+    arch: str | None,
+    gpu: str | None,
+    baseline: Path | None,
+    schema: bool,
+) -> Status:
     """Show what was fused, what was not, and why.
 
     MODEL is a fused model, a saved report, or a plain model, for which this is a dry run. Without
@@ -30,8 +56,17 @@ def report(
 
     \b
     Example:
-      onnxfuse report model.fused.onnx --kernels kernels/
+      onnxfuse report model.fused.onnx --format html -o report.html
+      onnxfuse report --explain /layer.0/Softmax
     """
+    if schema:
+        if output is not None:
+            outputs.check_output(output, filter(None, [source, baseline]))
+        _deliver(json_bytes(storage.report_schema()).decode(), output)
+        return Status.FINE
+    form = form or _FORMATS_BY_SUFFIX.get(output.suffix.lower() if output else "", "text")
+    if explain is not None and form != "text":
+        raise InputError(f"--explain answers in text, not in {form}")
     if source is None:
         source = storage.newest_report(Path())
         terminal.note(f"Showing {source}")
@@ -39,11 +74,16 @@ def report(
     model = source if saved is None else _model_beside(source)
     if output is not None:
         # A saved report's model is as much an input as the report, whether or not it is read.
-        outputs.check_output(output, [source])
+        outputs.check_output(output, filter(None, [source, baseline]))
         outputs.check_output(output, outputs.files_of_model(model) if model.is_file() else [])
+    regression = None if baseline is None else _regression(model, saved, baseline)
 
+    sources: dict[str, str] = {}
     if saved is not None and kernels is None and arch in (None, saved["assumptions"]["arch"]):
         content = saved
+        if form == "html" and model.is_file():
+            with contextlib.suppress(InputError):  # the page says which sources it lacks
+                sources = _describe(model, arch, saved)[1]
     else:
         if saved is not None and not model.is_file():
             raise InputError(f"--kernels and --arch need a model, and {source} has none beside it: name one")
@@ -51,12 +91,49 @@ def report(
         if kernels is not None:
             _write_kernels(sources, kernels, model)
 
-    rendered = json_bytes(content).decode() if form == "json" else report_text(content)
-    if output is None:
-        terminal.show(*rendered.splitlines())
+    verdict = list(regression_lines(regression)) if regression else []
+    if form == "text":
+        lines = list(report_lines(content)) if explain is None else explanation(content, explain)
+        _deliver([*lines, "", *verdict] if verdict else lines, output)
     else:
-        outputs.write_output(output, rendered.encode())
+        _deliver(_rendered(form, content, sources, gpu, regression), output)
+    if output is not None or form != "text":
+        (terminal.note if regression and regression.passed else terminal.alert)(*verdict)
+    return Status.MISMATCH if regression and not regression.passed else Status.FINE
+
+
+def _rendered(
+    form: str, content: Report, sources: dict[str, str], gpu: str | None, regression: Regression | None
+) -> str:
+    if form == "html":
+        from onnxfuse._report.html import report_html
+
+        return report_html(content, sources, gpu)
+    return report_markdown(content, regression) if form == "markdown" else json_bytes(content).decode()
+
+
+def _deliver(rendered: str | list[Line], output: Path | None) -> None:
+    if output is None:
+        terminal.show(*(rendered.removesuffix("\n").split("\n") if isinstance(rendered, str) else rendered))
+    else:
+        outputs.write_output(
+            output, (rendered if isinstance(rendered, str) else plain_text(rendered)).encode()
+        )
         terminal.note(f"Wrote {output}")
+
+
+def _regression(model: Path, saved: Report | None, baseline: Path) -> Regression:
+    if saved is None:
+        from onnxfuse._optimize.describe import compare_with_baseline
+
+        with terminal.progress(f"Comparing {model} with {baseline}"):
+            return compare_with_baseline(model, baseline)
+    earlier = storage.read_report(baseline)
+    if any(earlier["assumptions"][key] != saved["assumptions"][key] for key in ("shapes", "arch")):
+        raise InputError(
+            f"{baseline} was counted for other shapes or another architecture: name the model itself"
+        )
+    return compare_reports(saved, earlier, str(baseline))
 
 
 def _model_beside(saved_report: Path) -> Path:

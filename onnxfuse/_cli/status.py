@@ -21,15 +21,15 @@ class Status(enum.IntEnum):
 def report_failure(error: Exception, about: object = None) -> Status:
     """Print `error`, naming `about` unless it already does, and give the exit status it calls for."""
     if os.environ.get("ONNXFUSE_TRACEBACK", "") not in ("", "0"):
-        terminal.note(*"".join(traceback.format_exception(error)).splitlines())
-    message, status = _explain(error)
+        terminal.alert(*"".join(traceback.format_exception(error)).splitlines())
+    message, status = explain(error)
     if about is not None and str(about) not in message:
         message = f"{about}: {message}"
     terminal.complain("error", message)
     return status
 
 
-def _explain(error: Exception) -> tuple[str, Status]:
+def explain(error: Exception) -> tuple[str, Status]:
     match error:
         case click.UsageError(ctx=click.Context(command_path=command)):
             return f"{error.format_message()} See '{command} --help'.", Status.UNUSABLE

@@ -1,10 +1,13 @@
 """Results go to stdout, everything else to stderr. No text is ever read as markup."""
 
 import contextlib
+import contextvars
 import io
 import logging
 import os
+import shutil
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
@@ -12,10 +15,20 @@ from rich.console import Console
 from rich.text import Text
 
 from onnxfuse._errors import OnnxfuseError
+from onnxfuse._report.lines import Line, Pieces, folded
 from onnxfuse._report.wording import printable
 
-# Plain text, or pieces of it with a rich style each.
-Line = str | list[tuple[str, str]]
+_quiet = contextvars.ContextVar("quiet", default=False)
+# In a log there is no spinner, so work that takes this long says what it is.
+_SECONDS_UNSAID = 15
+
+
+def be_quiet() -> None:
+    _quiet.set(True)
+
+
+def is_quiet() -> bool:
+    return _quiet.get()
 
 
 def show(*lines: Line) -> None:
@@ -25,7 +38,18 @@ def show(*lines: Line) -> None:
         raise OnnxfuseError(f"cannot write to standard output: {error.strerror}") from error
 
 
+def tell(*lines: Line) -> None:
+    """A summary of work that went well."""
+    if not is_quiet():
+        show(*lines)
+
+
 def note(*lines: Line) -> None:
+    if not is_quiet():
+        alert(*lines)
+
+
+def alert(*lines: Line) -> None:
     # With stderr gone there is nowhere left to say so.
     with contextlib.suppress(OSError):
         _write(sys.stderr, lines)
@@ -33,17 +57,31 @@ def note(*lines: Line) -> None:
 
 def complain(severity: str, message: str) -> None:
     one_line = " ".join(filter(None, map(str.strip, message.split("\n"))))
-    note([(f"{severity}: ", "bold red" if severity == "error" else "yellow"), (one_line, "")])
+    alert([(f"{severity}: ", "bold red" if severity == "error" else "yellow"), (one_line, "")])
 
 
 @contextlib.contextmanager
-def progress(activity: str) -> Iterator[None]:
-    """Show a spinner while the block runs, if a person is watching."""
-    if sys.stderr is None or not sys.stderr.isatty():
-        yield
+def progress(activity: str) -> Iterator[Callable[[str], None]]:
+    """Shows a spinner and a clock while the block runs. Yields a function that takes the present step."""
+    if not _is_watched():
+        timer = threading.Timer(_SECONDS_UNSAID, alert, [] if is_quiet() else [f"{activity}..."])
+        timer.daemon = True
+        timer.start()
+        try:
+            yield lambda _: None
+        finally:
+            timer.cancel()
         return
-    with Console(stderr=True).status(Text(printable(activity)), spinner="line"):
-        yield
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn("line"), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as spinner:
+        task = spinner.add_task(printable(activity))
+        yield lambda step: spinner.update(task, description=printable(f"{activity}: {step}"))
+
+
+def _is_watched() -> bool:
+    return not is_quiet() and sys.stderr is not None and sys.stderr.isatty()
 
 
 @contextlib.contextmanager
@@ -51,8 +89,7 @@ def progress_bar(activity: str, total: float) -> Iterator[Callable[[float], None
     """Yields a function that takes how much of `total` is done."""
     from rich.progress import Progress
 
-    is_watched = sys.stderr is not None and sys.stderr.isatty()
-    with Progress(console=Console(stderr=True), transient=True, disable=not is_watched) as bar:
+    with Progress(console=Console(stderr=True), transient=True, disable=not _is_watched()) as bar:
         task = bar.add_task(activity, total=total)
         yield lambda done: bar.update(task, completed=done)
 
@@ -63,12 +100,13 @@ def prepared() -> Iterator[None]:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    handler = _WarningPrinter(logging.WARNING)
+    handler, loud = _WarningPrinter(logging.WARNING), _quiet.set(False)
     logging.getLogger().addHandler(handler)
     try:
         yield
     finally:
         logging.getLogger().removeHandler(handler)
+        _quiet.reset(loud)
 
 
 class _WarningPrinter(logging.Handler):
@@ -80,7 +118,12 @@ def _write(stream: TextIO | None, lines: tuple[Line, ...]) -> None:
     if stream is None:
         return
     try:
-        stream.write("".join(_rendered(stream, line) + "\n" for line in lines))
+        # A pipe gets each line whole, for grep.
+        width = shutil.get_terminal_size().columns if stream.isatty() or "COLUMNS" in os.environ else None
+        console = Console(
+            file=stream, soft_wrap=True, color_system=None if os.environ.get("NO_COLOR") else "auto"
+        )
+        stream.write("".join(_rendered(console, row) + "\n" for line in lines for row in folded(line, width)))
         stream.flush()
     except OSError as error:
         # Python would try the unwritten text again on exit, and print a traceback.
@@ -91,10 +134,9 @@ def _write(stream: TextIO | None, lines: tuple[Line, ...]) -> None:
             raise
 
 
-def _rendered(stream: TextIO, line: Line) -> str:
-    if isinstance(line, str):
-        return printable(line)
-    console = Console(file=stream, soft_wrap=True)
+def _rendered(console: Console, pieces: Pieces) -> str:
+    if console.color_system is None:
+        return "".join(text for text, _ in pieces)
     with console.capture() as capture:
-        console.print(Text.assemble(*((printable(text), style) for text, style in line)), end="")
+        console.print(Text.assemble(*pieces), end="")
     return capture.get()

@@ -50,7 +50,9 @@ def tune(
     with terminal.progress(f"Opening {model}"):
         session = InferenceSession(model, "cuda", precision, arch=arch)
         output = output or outputs.beside(model, ".tuning.json")
-        outputs.check_output(output, outputs.files_of_model(model))
+        outputs.check_output(
+            output, [*outputs.files_of_model(model), *(outputs.files_of_data(data) if data else [])]
+        )
         earlier = read_tuning_file(output) if output.is_file() and output.stat().st_size else None
         data_sets = feeds_to_time(model, session, shapes, data)
     with terminal.progress_bar("Tuning", budget) as on_progress:
@@ -65,7 +67,7 @@ def tune(
     for complaint in tuner.wrong:
         terminal.complain("warning", f"dropped for its wrong results: {complaint}")
     outputs.write_output(output, json_bytes(tuner.file()))
-    terminal.show(*_summary(tuner), f"Wrote {output}")
+    terminal.tell(*_summary(tuner), f"Wrote {output}")
 
 
 def _summary(tuner: "Tuner") -> Iterator[str]:

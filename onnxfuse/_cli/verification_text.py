@@ -1,33 +1,41 @@
 """What `verify` prints."""
 
+import math
 from collections import Counter
+from collections.abc import Iterator
 
 from onnxfuse._cli.status import Status
-from onnxfuse._cli.terminal import Line
+from onnxfuse._report.baseline import regression_lines
+from onnxfuse._report.lines import Line, Prose, indented
 from onnxfuse._report.wording import counted, printable
 from onnxfuse._runtime.headroom import Headroom
 from onnxfuse._verify.comparison import Comparison
-from onnxfuse._verify.results import Run, Verification
+from onnxfuse._verify.results import Diagnosis, Run, Verification
+
+# A decoder has dozens of inputs and outputs. The JSON has them all.
+_MOST_INPUTS, _MOST_OUTPUTS, _MOST_NODES = 5, 6, 12
 
 
-def verification_lines(verification: Verification) -> list[Line]:
-    verdict = ("PASS", "bold green") if verification.passed else ("FAIL", "bold red")
-    lines: list[Line] = [
-        [verdict, (f" {verification.model} on {verification.device} at {verification.precision}", "")],
-        f"  compared with {verification.reference}",
-    ]
+def verification_lines(verification: Verification) -> Iterator[Line]:
+    verdict = ("PASS ", "bold green") if verification.agrees else ("FAIL ", "bold red")
+    yield Prose([verdict], f"{verification.model} on {verification.device} at {verification.precision}")
+    yield indented(2, f"compared with {verification.reference}")
     for run in verification.runs:
-        lines += _run_lines(run)
-    if not verification.passed and not verification.differs:
-        lines.append([("  Nothing was compared: every expected output is missing, empty or all NaN.", "red")])
+        yield from _run_lines(run, is_excused=verification.agrees)
+    if emptiness := verification.emptiness:
+        yield indented(2, f"Nothing was compared: {emptiness}.", "red")
     if verification.headroom and verification.headroom.name is not None:
-        lines.append(_headroom_line(verification.headroom))
-    if verification.differs and verification.precision != "fp32" and verification.ran_our_kernels:
-        rounding = f"{verification.precision}'s rounding"
-        lines.append(f"  Some models amplify {rounding}. If --precision fp32 passes, optimize with that.")
+        yield _headroom_line(verification.headroom)
+    if tuned := verification.tuned:
+        ran = f"{tuned[0]:,} of {counted(tuned[1], 'tuned schedule')} ran."
+        yield indented(2, ran, "yellow" * (tuned[0] < tuned[1]))
     if not verification.ran_our_kernels:
-        lines.append([("  No onnxfuse kernel ran, so this says nothing about the kernels.", "yellow")])
-    return lines
+        yield indented(2, "No onnxfuse kernel ran, so this says nothing about the kernels.", "yellow")
+    yield from (f"  Recorded {folder}" for folder in verification.recorded)
+    if verification.diagnosis:
+        yield from ["", *_diagnosis_lines(verification.diagnosis)]
+    if verification.regression:
+        yield from regression_lines(verification.regression)
 
 
 def tally_line(statuses: Counter[Status]) -> str:
@@ -37,32 +45,74 @@ def tally_line(statuses: Counter[Status]) -> str:
     return f"{counted(statuses.total(), 'model')}: {', '.join(parts)}"
 
 
+def _diagnosis_lines(diagnosis: Diagnosis) -> Iterator[Line]:
+    yield indented(2, diagnosis.finding, "bold yellow" if diagnosis.is_excused else "bold red")
+    yield from (indented(4, x) for x in diagnosis.details)
+    if diagnosis.is_excused:
+        yield indented(
+            4, "So it is optimized correctly. Real inputs, by --data, tell if this precision will do."
+        )
+    if diagnosis.nodes:
+        yield f"    Source nodes{f' of {diagnosis.fused_op}' if diagnosis.fused_op else ''}:"
+    width = max((len(printable(x["op_type"])) for x in diagnosis.nodes), default=0)
+    yield from (
+        f"      {printable(x['op_type']):<{width}}  {x['name']}" for x in diagnosis.nodes[:_MOST_NODES]
+    )
+    if (rest := len(diagnosis.nodes) - _MOST_NODES) > 0:
+        yield f"      and {rest:,} more"
+    # Commands are not folded, so that they can be copied.
+    if diagnosis.reproducer:
+        yield f"  To reproduce: {diagnosis.reproducer}"
+    if diagnosis.remedy:
+        yield f"  To avoid it:  {diagnosis.remedy}"
+
+
 def _headroom_line(headroom: Headroom) -> Line:
     if headroom.factor < 1:
-        return [(f"  No headroom: {headroom.name} overflows float16. Use --precision bf16 or tf32.", "red")]
-    largest = f"the largest value held in float16 is {headroom.largest:.4g}, in {headroom.name}"
-    return [(f"  Headroom {headroom.factor:,.1f}x: {largest}", "yellow" if headroom.factor < 4 else "")]
-
-
-def _run_lines(run: Run) -> list[Line]:
-    rows = [(each.name, _finding(each), "red" if each.mismatch else "") for each in run.comparisons]
-    rows += [(name, "not compared: there is no expected value", "yellow") for name in run.unchecked]
-    width = max((len(printable(name)) for name, _, _ in rows), default=0)
-    return [
-        f"  {run.name}: {counted(run.launches, 'launch')}, {counted(run.fallback_nodes, 'fallback node')}",
-        *([(f"    {printable(name):<{width}}  {finding}", style)] for name, finding, style in rows),
-    ]
-
-
-def _finding(comparison: Comparison) -> str:
-    error, scale = comparison.largest_error, comparison.scale
-    measured = ""
-    if error is not None:
-        measured = f"largest error {error:.1e}" + (
-            f" ({error / scale:.1e} of scale {scale:.3g})" if scale else ""
+        return indented(
+            2, f"No headroom: {headroom.name} overflows float16. Use --precision bf16 or tf32.", "red"
         )
-    if comparison.mismatch:
-        return "; ".join(filter(None, [f"WRONG: {comparison.mismatch}", measured]))
-    if not comparison.elements:
-        return "empty or all NaN, as expected"
-    return measured or "identical"
+    largest = f"the largest value held in float16 is {headroom.largest:.4g}, in {headroom.name}"
+    return indented(
+        2, f"Headroom {headroom.factor:,.1f}x: {largest}", "yellow" if headroom.factor < 4 else ""
+    )
+
+
+def _run_lines(run: Run, is_excused: bool) -> Iterator[Line]:
+    yield f"  {run.name}: {counted(run.launches, 'launch')}, {counted(run.fallback_nodes, 'fallback node')}"
+    inputs = list(run.inputs.items())
+    yield from (indented(4, f"{name}: {words}", "dim") for name, words in inputs[:_MOST_INPUTS])
+    if len(inputs) > _MOST_INPUTS:
+        yield indented(4, f"and {counted(len(inputs) - _MOST_INPUTS, 'more input')}", "dim")
+    worst = sorted(
+        run.comparisons, key=lambda x: (not x.mismatch, x is not run.comparisons[0], -x.relative_error)
+    )
+    shown = [x for x in run.comparisons if any(x is y for y in worst[:_MOST_OUTPUTS])]
+    for x in shown:
+        yield Prose([(f"    {x.name}  ", "bold")], _figures(x))
+        if x.mismatch:
+            yield indented(
+                6, f"{'OFF' if is_excused else 'WRONG'}: {x.mismatch}", "yellow" if is_excused else "red"
+            )
+    if rest := worst[_MOST_OUTPUTS:]:
+        wrong = sum(bool(x.mismatch) for x in rest)
+        yield indented(
+            4,
+            f"and {counted(len(rest), 'more output')}, {f'{wrong:,} of them off' if wrong else 'all nearer'}",
+        )
+    yield from (
+        indented(4, f"{name}  not compared: there is no expected value", "yellow") for name in run.unchecked
+    )
+
+
+def _figures(x: Comparison) -> str:
+    if x.largest_error is None or not x.elements:
+        return "differs" if x.mismatch else f"{x.blank}, as expected" if x.blank else "identical"
+    parts = [
+        f"largest error {x.largest_error:.1e}"
+        + (f" ({x.relative_error:.1e} of scale {x.scale:.3g})" if x.scale else "")
+    ]
+    parts += [f"cosine {x.cosine:.6f}"] if x.cosine is not None and x.elements > 1 else []
+    parts += (f"top-{k} {math.floor(1000 * share) / 10:g}%" for k, share in x.top_k.items())
+    parts += [f"{x.non_finite:,} NaN or infinity mismatches"] * bool(x.non_finite)
+    return ", ".join(parts + [x.blank or ""] * bool(x.blank))

@@ -1,14 +1,35 @@
 """onnxfuse verify"""
 
+import itertools
+import time
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from onnxfuse._cli import terminal
-from onnxfuse._cli.parameters import ARCH, PATH, PRECISION, TUNING
-from onnxfuse._cli.status import Status, report_failure
+from onnxfuse._cli import outputs, terminal
+from onnxfuse._cli.parameters import (
+    ARCH,
+    BASELINE,
+    DATA,
+    PATH,
+    PRECISION,
+    QUIET,
+    TUNING,
+    parse_shapes,
+    parse_tolerances,
+)
+from onnxfuse._cli.status import Status, explain, report_failure
 from onnxfuse._errors import InputError, UnavailableError
+
+if TYPE_CHECKING:
+    from onnxfuse._cli.verification_files import Verdict
+
+REPRODUCERS = Path("onnxfuse-reproducers")
+_STANDARD_OUTPUT = Path("-")
+_FOR_ONE_MODEL = ("against", "data", "record", "baseline", "tuning")
 
 
 @click.command(short_help="Run a model on our kernels and check its outputs.")
@@ -16,8 +37,33 @@ from onnxfuse._errors import InputError, UnavailableError
 @click.option(
     "--against", type=PATH, metavar="ORIGINAL", help="Compare with this model in unoptimized ONNX Runtime."
 )
+@DATA
 @click.option(
-    "--data", type=PATH, metavar="DIR", help="A test_data_set folder, or its parent. [default: beside MODEL]"
+    "--shape",
+    "shapes",
+    multiple=True,
+    metavar="NAME=1x128",
+    callback=parse_shapes,
+    help="Generate inputs, with this one of this shape.",
+)
+@click.option(
+    "--seed", type=click.IntRange(0, 2**32), metavar="N", help="Generate inputs from this seed. [default: 0]"
+)
+@click.option(
+    "--record",
+    type=PATH,
+    metavar="DIR",
+    help="Add the inputs and the original's outputs to DIR, as golden data.",
+)
+@click.option(
+    "--rtol", multiple=True, metavar="[OUTPUT=]X", callback=parse_tolerances, help="The relative tolerance."
+)
+@click.option(
+    "--atol",
+    multiple=True,
+    metavar="[OUTPUT=]X",
+    callback=parse_tolerances,
+    help="The absolute tolerance, with nothing added.",
 )
 @click.option(
     "--device",
@@ -27,55 +73,112 @@ from onnxfuse._errors import InputError, UnavailableError
 @click.option("--precision", type=PRECISION, help="[default: the one stored in MODEL, else tf32]")
 @ARCH
 @TUNING
+@BASELINE
+@click.option("--junit", type=PATH, metavar="FILE", help="Write the results as JUnit XML too.")
+@click.option(
+    "--json",
+    "json_path",
+    type=PATH,
+    metavar="FILE",
+    help="Write them as JSON too, or with - to stdout instead.",
+)
+@click.option(
+    "--reproducers",
+    type=PATH,
+    default=REPRODUCERS,
+    show_default=True,
+    metavar="DIR",
+    help="Where a wrong fused op's reproducer goes.",
+)
+@click.option("--diagnose/--no-diagnose", default=True, help="Whether to look for the cause of a mismatch.")
+@QUIET
 def verify(
     target: Path,
-    against: Path | None,
-    data: Path | None,
-    device: str | None,
-    precision: str | None,
-    arch: str | None,
-    tuning: Path | None,
+    rtol: list[tuple[str | None, float]],
+    atol: list[tuple[str | None, float]],
+    junit: Path | None,
+    json_path: Path | None,
+    **options: Any,
 ) -> Status:
     """Run MODEL, fused or plain, on our kernels and check its outputs.
 
-    They are compared with golden data in ONNX's test layout, or with ORIGINAL. With neither, they
-    are compared with MODEL itself in ONNX Runtime, on generated inputs. FOLDER stands for every
-    .onnx file below it.
+    They are compared with golden data, or with ORIGINAL. With neither, they are compared with MODEL
+    itself in ONNX Runtime, on generated inputs. On a mismatch it names the first wrong fused op or
+    simplification. FOLDER stands for every .onnx file below it.
 
     \b
     Example:
-      onnxfuse verify model.fused.onnx --against model.onnx
+      onnxfuse verify model.fused.onnx --against model.onnx --junit results.xml
     """
-    from onnxfuse._cli.verification_text import tally_line, verification_lines
+    from onnxfuse._cli.verification_files import verdicts_json, verdicts_junit
+    from onnxfuse._cli.verification_text import tally_line
     from onnxfuse._verify.golden_data import find_models
+    from onnxfuse._verify.tolerance import Setting
+
+    models, prints_text = find_models(target), json_path != _STANDARD_OUTPUT
+    if len(models) > 1 and (name := next((x for x in _FOR_ONE_MODEL if options[x]), None)):
+        raise InputError(f"--{name} is for one model, and {target} holds {len(models)}: name one")
+    _check_destinations([x for x in (junit, prints_text and json_path) if x], models, options)
+    given = [("rtol", rtol), ("atol", atol)]
+    options["tolerances"] = [
+        Setting(output, key, x, is_flag=True) for key, pairs in given for output, x in pairs
+    ]
+    verdicts = list(verify_each(models, options, prints_text))
+    statuses = Counter(x.status for x in verdicts)
+    if len(models) > 1 and prints_text and (max(statuses) or not terminal.is_quiet()):
+        terminal.show("", tally_line(statuses))
+    if junit:
+        outputs.write_output(junit, verdicts_junit(verdicts))
+    if not prints_text:
+        terminal.show(*verdicts_json(verdicts).decode().splitlines())
+    elif json_path:
+        outputs.write_output(json_path, verdicts_json(verdicts))
+    return max(statuses)
+
+
+def verify_each(
+    models: Sequence[Path], options: dict[str, Any], prints_text: bool = True
+) -> Iterator["Verdict"]:
+    from onnxfuse._cli.verification_files import Verdict
+    from onnxfuse._cli.verification_text import verification_lines
     from onnxfuse._verify.verify_model import verify_model
 
-    models = find_models(target)
-    if len(models) > 1 and (against or data):
-        raise InputError(
-            f"--against and --data are for one model, and {target} holds {len(models)}: name one"
-        )
-    statuses: Counter[Status] = Counter()
-    for model in models:
+    for number, model in enumerate(models, 1):
+        start, place = time.monotonic(), f" ({number} of {len(models)})" * (len(models) > 1)
         try:
-            with terminal.progress(f"Verifying {model}"):
-                verification = verify_model(
-                    model,
-                    against=against,
-                    data=data,
-                    device=device,
-                    precision=precision,
-                    arch=arch,
-                    tuning=tuning,
-                )
+            with (
+                terminal.progress(f"Verifying {model}{place}") as on_step,
+                outputs.writing(options.get("record")),
+            ):
+                verification = verify_model(model, on_step, **options)
         except Exception as error:
+            status = report_failure(error, about=model if len(models) > 1 else None)
+            yield Verdict(model, status, time.monotonic() - start, explain(error)[0])
             # One bad model does not hide the others, but what the machine lacks is the same for all.
-            if len(models) == 1 or isinstance(error, UnavailableError):
-                raise
-            statuses[report_failure(error, about=model)] += 1
+            if isinstance(error, UnavailableError):
+                return
         else:
-            terminal.show(*verification_lines(verification))
-            statuses[Status.FINE if verification.passed else Status.MISMATCH] += 1
-    if len(models) > 1:
-        terminal.show("", tally_line(statuses))
-    return max(statuses)
+            if prints_text and not (verification.passed and terminal.is_quiet()):
+                terminal.show(*verification_lines(verification))
+            yield Verdict(
+                model,
+                Status.FINE if verification.passed else Status.MISMATCH,
+                time.monotonic() - start,
+                verification,
+            )
+
+
+def _check_destinations(files: list[Path], models: Sequence[Path], options: dict[str, Any]) -> None:
+    if len({x.resolve() for x in files}) < len(files):
+        raise InputError("--junit and --json name the same file")
+    if options["record"] and options["record"].exists() and not options["record"].is_dir():
+        raise InputError(f"cannot record to {options['record']}: it is not a folder")
+    for path in files:
+        originals = [*models, *filter(None, [options["against"]])]
+        data = filter(None, [options["data"], options["baseline"], options["tuning"]])
+        inputs = [
+            *map(outputs.files_of_model, originals),
+            *map(outputs.data_beside, originals),
+            *map(outputs.files_of_data, data),
+        ]
+        outputs.check_output(path, itertools.chain(*inputs))

@@ -90,6 +90,10 @@ class Generator(Protocol):
 
     symbols: list[Symbol]  # the only sizes that matter to it
 
+    @property
+    def math(self) -> str:
+        """What computes its products."""
+
     def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
         """`choice` is one of the candidates, to take in place of the default."""
 

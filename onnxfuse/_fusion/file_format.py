@@ -1,7 +1,7 @@
 """The fused file: what marks it, and reading its fused ops back as groups of plain nodes."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import onnx_ir as ir
@@ -31,6 +31,10 @@ class Record:
     bytes_before: int
     simplifications: dict[str, int]
     refusals: list[list[str]]  # kind, node, reason
+    # Earlier releases neither wrote nor read these.
+    refusal_bytes: list[int] = field(default_factory=list)
+    peak_bytes_before: int = 0
+    removed: dict[str, list[str]] = field(default_factory=dict)  # nodes, by the step that removed them
 
 
 @dataclass(eq=False)
@@ -83,6 +87,9 @@ def read_record(model: ir.Model) -> Record:
             int(fields["bytes_before"]),
             {str(step): int(count) for step, count in fields["simplifications"].items()},
             [[str(kind), str(node), str(reason)] for kind, node, reason in fields["refusals"]],
+            [max(int(count), 0) for count in fields.get("refusal_bytes", [])],
+            max(int(fields.get("peak_bytes_before", 0)), 0),
+            {str(step): list(map(str, names)) for step, names in fields.get("removed", {}).items()},
         )
     except (KeyError, ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise InputError(
@@ -114,12 +121,16 @@ def expand_fused_ops(model: ir.Model) -> list[FusedOp]:
 def inline_fused_ops(model: ir.Model) -> None:
     """Leave no function in the model. Labels on the nodes keep the fused ops for our own sessions."""
     for fused_op in expand_fused_ops(model):
-        for node in fused_op.nodes:
-            label = [fused_op.id, fused_op.function, node.name, fused_op.fallback or ""]
-            node.metadata_props[_INLINED_KEY] = json.dumps(label, separators=(",", ":"))
+        label_nodes(fused_op)
     model.functions.clear()
     model.opset_imports.pop(FUSED_DOMAIN, None)
     make_names_unique(model.graph)
+
+
+def label_nodes(fused_op: FusedOp) -> None:
+    for node in fused_op.nodes:
+        label = [fused_op.id, fused_op.function, node.name, fused_op.fallback or ""]
+        node.metadata_props[_INLINED_KEY] = json.dumps(label, separators=(",", ":"))
 
 
 def _expand(call: ir.Node, graph: ir.Graph, model: ir.Model, names: Names) -> FusedOp | None:

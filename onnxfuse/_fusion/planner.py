@@ -29,6 +29,7 @@ class Refusal:
     kind: str
     node: str
     reason: str
+    nbytes: int = 0  # of traffic that the fusion would have saved
 
 
 @dataclass
@@ -58,6 +59,16 @@ def plan_regions(flow: Dataflow, forced: Iterable[tuple[str, Collection[ir.Node]
 def is_only_a_reshape(flow: Dataflow, members: Collection[ir.Node]) -> bool:
     """Whether the group's outputs are already in memory, under another shape."""
     return all(reshaped_from(flow.trace[value], flow.boundary(members)) for value in flow.outputs(members))
+
+
+def traffic_saved(flow: Dataflow, *groups: Collection[ir.Node]) -> int:
+    """If the groups were one kernel."""
+
+    def traffic(members: Collection[ir.Node]) -> int:
+        read = {value for node in members for value in flow.sources(node) if value.producer() not in members}
+        return sum(map(flow.trace.nbytes, [*read, *flow.outputs(members)]))
+
+    return sum(map(traffic, groups)) - traffic({node for members in groups for node in members})
 
 
 class _Planner:
@@ -147,8 +158,11 @@ class _Planner:
                 self._merge_nearest([self._first(x) for x in light if not self._is_stored_in_place(x)])
 
     def refusals(self) -> list[Refusal]:
+        nbytes = self._flow.trace.nbytes
         found = self._other_refusals + [
-            Refusal("attention", node.name or "", reason) for node, reason in self._refused_attention.items()
+            # The scores and the probabilities are each written and read.
+            Refusal("attention", node.name or "", reason, 4 * nbytes(node.outputs[0]))
+            for node, reason in self._refused_attention.items()
         ]
         groups = self.graph.groups
         for group in groups:
@@ -157,13 +171,17 @@ class _Planner:
                 if reason and producer.seconds and group.seconds and not self._is_stored_in_place(group):
                     value = next(x for x in self._inputs(group) if x.producer() in producer.members)
                     reader = next(node for node in self._flow.readers[value] if node in group.members)
-                    found.append(Refusal(f"{producer.kind} + {group.kind}", reader.name or "", reason))
+                    saved = traffic_saved(self._flow, producer.members, group.members)
+                    found.append(Refusal(f"{producer.kind} + {group.kind}", reader.name or "", reason, saved))
         products = {group for group in groups if group.kind in _PRODUCTS}
         for pair, reason in self._refused.items():
             if len(pair) == 2 and pair <= products:
                 first, second = in_order(pair)
                 if first not in second.before:
-                    found.append(Refusal(f"{first.kind} | {second.kind}", self._name(second) or "", reason))
+                    saved = traffic_saved(self._flow, first.members, second.members)
+                    found.append(
+                        Refusal(f"{first.kind} | {second.kind}", self._name(second) or "", reason, saved)
+                    )
         return list(dict.fromkeys(found))
 
     def _each_group(self) -> Iterator[Group]:

@@ -168,3 +168,7 @@ class _Tracer:
                 shape.append(self._assume.symbol((value, axis), _MADE_UP_LENGTH, made_up=True))
                 self._exact &= not value.uses()
         return Source(guess.dtype, tuple(shape))
+
+
+def require_fitting_shapes(model: ir.Model, shapes: Shapes) -> None:
+    _stated_sizes([value for value in model.graph.inputs if not value.is_initializer()], shapes)

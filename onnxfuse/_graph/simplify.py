@@ -5,6 +5,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from onnxfuse._graph.control_flow import driven_graphs
+from onnxfuse._graph.edges import nested_graphs
 from onnxfuse._graph.fold_batch_norms import fold_batch_norms
 from onnxfuse._graph.fold_constants import fold_constants
 from onnxfuse._graph.fold_pads import fold_pads
@@ -16,9 +17,12 @@ from onnxfuse._graph.remove_dropouts import remove_dropouts
 from onnxfuse._graph.remove_identities import remove_identities
 from onnxfuse._graph.split_dynamic_quantization import split_dynamic_quantization
 
-_NORMALIZATIONS: list[Callable[[ir.Model], None]] = [
-    inline_functions,
-    lift_constants,
+# Told of each step that changed the model, and of the nodes that it removed.
+Observer = Callable[[str, list[str]], None]
+
+_NORMALIZATIONS: list[tuple[str, Callable[[ir.Model], None]]] = [
+    ("local functions inlined", inline_functions),
+    ("Constant nodes made initializers", lift_constants),
 ]
 
 _SIMPLIFICATIONS: list[tuple[str, Callable[[ir.Model, ir.Graph], int]]] = [
@@ -38,20 +42,35 @@ _SIMPLIFICATIONS: list[tuple[str, Callable[[ir.Model, ir.Graph], int]]] = [
 _MOST_ROUNDS = 8
 
 
-def normalize(model: ir.Model) -> None:
+def normalize(model: ir.Model, observe: Observer = lambda *_: None) -> None:
     """Leave the model without local functions, and with initializers in the place of Constant nodes."""
-    for step in _NORMALIZATIONS:
+    for name, step in _NORMALIZATIONS:
+        before = _nodes(model)
         step(model)
+        if removed := _removed(before, model):
+            observe(name, removed)
 
 
-def simplify(model: ir.Model) -> dict[str, int]:
+def simplify(model: ir.Model, observe: Observer = lambda *_: None) -> dict[str, int]:
     """Simplify the graphs of a normalized model that a session runs, and count how often each step fired."""
-    totals = {name: 0 for name, _ in _SIMPLIFICATIONS}
+    totals, nodes = {name: 0 for name, _ in _SIMPLIFICATIONS}, _nodes(model)
     for _ in range(_MOST_ROUNDS):
         before = dict(totals)
         for name, step in _SIMPLIFICATIONS:
             # Inner graphs first, so that no step works on a body that it has already removed.
-            totals[name] += sum(step(model, graph) for graph in reversed(driven_graphs(model)))
+            if fired := sum(step(model, graph) for graph in reversed(driven_graphs(model))):
+                totals[name] += fired
+                observe(name, _removed(nodes, model))
+                nodes = _nodes(model)
         if totals == before:
             break
     return {name: count for name, count in totals.items() if count}
+
+
+def _nodes(model: ir.Model) -> list[str]:
+    return [node.name or "" for graph in nested_graphs(model.graph) for node in graph]
+
+
+def _removed(before: list[str], model: ir.Model) -> list[str]:
+    remaining = set(_nodes(model))
+    return [name for name in before if name not in remaining]

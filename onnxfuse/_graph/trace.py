@@ -149,6 +149,12 @@ class Trace:
             self.define(value, tensor)
         return True
 
+    def nbytes(self, value: ir.Value) -> int:
+        """At the sample sizes, or 0 if that is unknown."""
+        tensor = self.find(value)
+        is_counted = tensor is not None and tensor.dtype != ir.DataType.STRING
+        return self.assume.sample(tensor.size) * tensor.dtype.bitwidth // 8 if tensor and is_counted else 0
+
     def data_inputs(self, node: ir.Node) -> list[ir.Value]:
         """The values whose elements `node` needs from memory."""
         values: Iterable[ir.Value | None] = reads(node)

@@ -1,5 +1,6 @@
 """The report of a fused model. Its figures come from the launch plan that a session would run."""
 
+import itertools
 import os
 from collections import Counter
 from dataclasses import dataclass, field
@@ -11,19 +12,26 @@ import onnx_ir as ir
 
 from onnxfuse._codegen.cuda.target import DEFAULT_ARCH, target_for
 from onnxfuse._codegen.launch import Sizes
+from onnxfuse._errors import InputError
 from onnxfuse._fusion.file_format import FusedOp, default_precision, expand_fused_ops, is_fused, read_record
 from onnxfuse._graph.assume import Shapes, assumed_trace, default_context, input_shapes
 from onnxfuse._graph.assume_bodies import AssumedTrace
 from onnxfuse._graph.load import load_model
 from onnxfuse._graph.trace import Trace
 from onnxfuse._ops.tensor import Known
-from onnxfuse._optimize.pipeline import fuse, node_traffic
+from onnxfuse._optimize.outline import other_nodes, vertices
+from onnxfuse._optimize.pipeline import fuse
+from onnxfuse._optimize.unfused_work import is_free, node_traffic
 from onnxfuse._plan.program import Program
 from onnxfuse._plan.signature import Fact
 from onnxfuse._plan.stage import Setting, Stage
 from onnxfuse._precision import checked_precision
 from onnxfuse._report import schema
+from onnxfuse._report.baseline import Regression, compare_reports
+from onnxfuse._report.storage import read_report
 from onnxfuse._symbolic.expression import evaluate
+
+_ARITHMETIC = {"Exact": "float", "Tf32": "tf32", "Half": "half", "Codes": "8-bit"}
 
 
 @dataclass
@@ -35,27 +43,41 @@ class Description:
 def describe(
     source: Any, arch: str = DEFAULT_ARCH, precision: str | None = None, shapes: Shapes | None = None
 ) -> Description:
-    """For a plain model this is a dry run at `shapes`. A fused one has its own."""
+    """For a plain model this is a dry run. A fused one has its own shapes, unless others are given."""
     model = load_model(source)
     if not is_fused(model):
         fuse(model, None, shapes or {})
     return describe_fused(
-        model, name_of(source, model), arch, checked_precision(precision or default_precision(model))
+        model, name_of(source, model), arch, checked_precision(precision or default_precision(model)), shapes
     )
+
+
+def compare_with_baseline(source: Any, path: Path) -> Regression:
+    """On the baseline's own assumptions, but for a precision that the model itself states."""
+    baseline, model = read_report(path), load_model(source)
+    assumed = baseline["assumptions"]
+    try:
+        precision = default_precision(model) if is_fused(model) else assumed["precision"]
+        report = describe(model, assumed["arch"], precision, assumed["shapes"]).report
+    except InputError as error:
+        raise InputError(f"the baseline {path} does not fit the model: {error}") from error
+    return compare_reports(report, baseline, str(path))
 
 
 def name_of(source: Any, model: ir.Model) -> str:
     return Path(source).name if isinstance(source, str | os.PathLike) else model.graph.name or "model"
 
 
-def describe_fused(model: ir.Model, name: str, arch: str, precision: str) -> Description:
+def describe_fused(
+    model: ir.Model, name: str, arch: str, precision: str, shapes: Shapes | None = None
+) -> Description:
     """Expands `model`'s fused ops in place."""
     record, fused_ops = read_record(model), expand_fused_ops(model)
     context = default_context(model)
-    assumed = assumed_trace(model, context, record.shapes)
+    assumed = assumed_trace(model, context, shapes or record.shapes)
     tally = _Tally({fused_op: _row(fused_op) for fused_op in fused_ops})
     tally.add_graph(Program(model, fused_ops, context, Setting(target_for(arch), precision)), assumed, runs=1)
-    rows = tally.rows
+    rows, costs = tally.rows, itertools.chain(record.refusal_bytes, itertools.repeat(0))
 
     report = schema.Report(
         format_version=schema.FORMAT_VERSION,
@@ -69,16 +91,26 @@ def describe_fused(model: ir.Model, name: str, arch: str, precision: str) -> Des
             fallback_nodes=len(tally.fallbacks),
             bytes_before=record.bytes_before,
             bytes_after=tally.moved,
+            peak_bytes_before=record.peak_bytes_before,
+            peak_bytes_after=tally.peak,
             flops=tally.flops,
             fusions=dict(sorted(Counter(row["kind"] for row in rows.values()).items())),
         ),
         simplifications=record.simplifications,
         fused_ops=list(rows.values()),
         refusals=[
-            schema.Refusal(kind=kind, node=node, reason=reason) for kind, node, reason in record.refusals
+            schema.Refusal(kind=kind, node=node, reason=reason, bytes=nbytes)
+            for (kind, node, reason), nbytes in zip(record.refusals, costs, strict=False)
         ],
         fallbacks=tally.fallbacks,
+        other_nodes={
+            **{f"Removed before fusion ({step}).": names for step, names in record.removed.items()},
+            **other_nodes(assumed, fused_ops, tally.left),
+        },
+        graph=vertices(assumed, fused_ops, tally.left),
     )
+    if not record.peak_bytes_before:
+        del report["summary"]["peak_bytes_before"]
     return Description(report, tally.kernels)
 
 
@@ -95,6 +127,7 @@ def _row(fused_op: FusedOp) -> schema.FusedOp:
         kernels=[],
         schedule="left to ONNX Runtime" if fused_op.fallback else "",
         bytes=0,
+        bytes_before=0,
         flops=0,
     )
 
@@ -109,9 +142,17 @@ class _Tally:
     launches: int = 0
     moved: int = 0
     flops: int = 0
+    peak: int = 0
+    left: set[ir.Node] = field(default_factory=set)  # to ONNX Runtime
 
     def add_graph(self, program: Program, assumed: AssumedTrace, runs: int) -> None:
         position, facts = 0, partial(_fact, assumed.trace)
+        for fused_op, row in self.rows.items():
+            if fused_op.nodes and fused_op.nodes[0].graph is program.context.graph:
+                working = (
+                    x for x in fused_op.nodes if x.op_type != "Constant" and not is_free(assumed.trace, x)
+                )
+                row["bytes_before"] = sum(node_traffic(assumed.trace, x) for x in working)
         while position < len(program.context.nodes):
             if flow := program.control_flow_at(position):
                 path = assumed.paths[flow.node]
@@ -125,13 +166,16 @@ class _Tally:
             assert sizes is not None
             self._add_stage(stage, sizes, runs)
             for node, reason in stage.island.reasons.items() if stage.island else ():
+                moved = node_traffic(assumed.trace, node)
                 self.fallbacks.append(
-                    schema.Fallback(node=node.name or "", op_type=node.op_type, reason=reason)
+                    schema.Fallback(node=node.name or "", op_type=node.op_type, reason=reason, bytes=moved)
                 )
-                self.moved += runs * node_traffic(assumed.trace, node)
+                self.moved += runs * moved
+                self.left.add(node)
             position = stage.end
 
     def _add_stage(self, stage: Stage, sizes: Sizes, runs: int) -> None:
+        self.peak = max(self.peak, stage.plan(sizes).arrangement.arena_bytes)
         for fused_op in stage.stored_in_place:
             self.rows[fused_op]["schedule"] = "no launch: its producers store in place"
         for step in stage.steps:
@@ -147,6 +191,8 @@ class _Tally:
                 row["schedule"] = "; ".join(filter(None, [row["schedule"], calls[0].schedule]))
                 row["bytes"] += moved
                 row["flops"] += flops
+                if flops:
+                    row["arithmetic"] = _ARITHMETIC[step.twins.generator.math]
 
 
 def _fact(trace: Trace, value: ir.Value) -> Fact | None:

@@ -8,7 +8,7 @@ from onnxfuse._codegen.cuda.generate import cuda_generator
 from onnxfuse._codegen.cuda.target import DEFAULT_ARCH, target_for
 from onnxfuse._fusion.dataflow import Dataflow
 from onnxfuse._fusion.groups import Group
-from onnxfuse._fusion.planner import Partition, Refusal, is_only_a_reshape, plan_regions
+from onnxfuse._fusion.planner import Partition, Refusal, is_only_a_reshape, plan_regions, traffic_saved
 from onnxfuse._fusion.selection import Selection
 from onnxfuse._fusion.write_functions import Region, Regions, outline_regions
 from onnxfuse._graph.assume_bodies import AssumedTrace
@@ -59,7 +59,8 @@ def _without_skipped(
             yield region
         else:
             members = sorted(region.members, key=flow.position.__getitem__)
-            refusals.append(Refusal(region.kind, members[0].name or "", reason))
+            saved = traffic_saved(flow, *([node] for node in members))
+            refusals.append(Refusal(region.kind, members[0].name or "", reason, saved))
             yield from _regions(flow, [partition.alone[node] for node in members])
 
 

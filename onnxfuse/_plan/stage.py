@@ -59,7 +59,7 @@ class Stage:
         setting: Setting,
     ) -> None:
         self.signature, self.island, self.end = signature, island, end
-        self._trace = trace
+        self.trace = trace
         self.results = {value: trace[value] for value in results}
         self._aliases: dict[Tensor, Tensor] = {}
         lowered = self._lower_backwards(nodes, fused_op_of)
@@ -71,7 +71,7 @@ class Stage:
         kernels = store_in_place([kernel for kernel, _ in lowered], dense)
         launched = {lowered[number][1] for number in kernels}
         self.stored_in_place = [x for _, x in lowered if x and x not in launched]
-        self._layout = layout = Layout(list(kernels.values()), dense, trace.assume.samples, setting.precision)
+        self.layout = layout = Layout(list(kernels.values()), dense, trace.assume.samples, setting.precision)
         twins: dict[Hashable, Twins] = {}
         self.steps = [
             self._step(kernel, lowered[number][1], twins, setting)
@@ -82,7 +82,7 @@ class Stage:
     def _step(
         self, kernel: Kernel, fused_op: FusedOp | None, twins: dict[Hashable, Twins], setting: Setting
     ) -> Step:
-        layout, function = self._layout, fused_op.function if fused_op else None
+        layout, function = self.layout, fused_op.function if fused_op else None
         kernel = with_reach(kernel) if isinstance(kernel, AttentionKernel) else kernel
         description, tensors = likeness(kernel, layout.storage)
         if (found := twins.get((description, function))) is None:
@@ -95,7 +95,7 @@ class Stage:
         self, nodes: Sequence[ir.Node], fused_op_of: Mapping[ir.Node, FusedOp]
     ) -> list[tuple[Kernel, FusedOp | None]]:
         """From the results back, so that a value of which only the shape is used is never computed."""
-        trace, needed = self._trace, set(self.results.values())
+        trace, needed = self.trace, set(self.results.values())
         units = [list(unit) for _, unit in itertools.groupby(nodes, lambda node: fused_op_of.get(node, node))]
         lowered: list[tuple[Kernel, FusedOp | None]] = []
         for unit in reversed(units):
@@ -107,7 +107,7 @@ class Stage:
         return lowered[::-1]
 
     def _lower(self, unit: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> list[Kernel]:
-        trace, members = self._trace, set(unit)
+        trace, members = self.trace, set(unit)
         tensors = [trace[value] for value in outputs]
 
         def is_outside(tensor: Tensor) -> bool:
@@ -132,13 +132,13 @@ class Stage:
         return kernels
 
     def traffic(self, step: Step, sizes: Sizes) -> int:
-        return traffic(step.kernel, lambda x: evaluate(x, sizes), lambda x: self._layout.storage[x].dtype)
+        return traffic(step.kernel, lambda x: evaluate(x, sizes), lambda x: self.layout.storage[x].dtype)
 
     def plan(self, sizes: Sizes, forced: Mapping[Twins, Choice] | None = None) -> LaunchPlan:
         return self._arranger.plan(sizes, forced or {})
 
     def _name(self, tensor: Tensor) -> str:
-        value = self._trace.values.get(tensor)
+        value = self.trace.values.get(tensor)
         return (value and value.name) or "a tensor inside a node"
 
     def _owner(self, tensor: Tensor) -> Tensor:

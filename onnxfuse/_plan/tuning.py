@@ -1,7 +1,7 @@
 """What `onnxfuse tune` measured to be faster than the defaults, as a plan uses it."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -23,6 +23,8 @@ class Place(NamedTuple):
 class Tuning:
     schedules: Mapping[Place, Settings] = field(default_factory=dict)
     left_to_onnx_runtime: frozenset[str] = frozenset()  # functions
+    shapes: Sequence[Mapping[str, Sequence[int]]] = ()  # of the inputs that it was timed on
+    used: set[Place] = field(default_factory=set, compare=False, init=False)  # by the plans so far
 
     @cached_property
     def functions(self) -> frozenset[str]:
@@ -38,4 +40,6 @@ class Tuning:
                 "the tuned schedule of %s is not one that this onnxfuse has for it; tune the model again",
                 place.function,
             )
+        else:
+            self.used.add(place)
         return found

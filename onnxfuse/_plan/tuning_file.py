@@ -28,6 +28,7 @@ class TuningFile(TypedDict):
     gpu: str
     arch: str
     precision: str
+    shapes: list[dict[str, list[int]]]
     schedules: list[TunedKernel]
     left_to_onnx_runtime: list[str]
 
@@ -46,6 +47,7 @@ def as_file(tuning: Tuning, gpu: str, arch: str, precision: str) -> TuningFile:
         gpu=gpu,
         arch=arch,
         precision=precision,
+        shapes=[{name: list(shape) for name, shape in one.items()} for one in tuning.shapes],
         schedules=[
             TunedKernel(
                 function=x.function, kind=x.kind, extents=list(x.extents), settings=dict(tuning.schedules[x])
@@ -60,7 +62,7 @@ def tuning_in(file: TuningFile) -> Tuning:
     schedules = {
         Place(x["function"], x["kind"], tuple(x["extents"])): x["settings"] for x in file["schedules"]
     }
-    return Tuning(schedules, frozenset(file["left_to_onnx_runtime"]))
+    return Tuning(schedules, frozenset(file["left_to_onnx_runtime"]), file["shapes"])
 
 
 def tuning_for(file: TuningFile, arch: str, precision: str, functions: Collection[str]) -> Tuning:

@@ -3,17 +3,19 @@
 from collections.abc import Mapping
 
 from onnxfuse._kinds import is_of_kind
+from onnxfuse._report.digest import near_misses
+from onnxfuse._report.lines import Line
 from onnxfuse._report.schema import Report
-from onnxfuse._report.text import refusal_lines
+from onnxfuse._report.text import miss_lines
 
 
-def unmet_requirements(report: Report, requirements: Mapping[str, int]) -> list[str]:
+def unmet_requirements(report: Report, requirements: Mapping[str, int]) -> list[Line]:
     """Lines that say what is lacking, and why. A fused op that ONNX Runtime runs does not count."""
-    lines = []
+    lines: list[Line] = []
     for kind, count in requirements.items():
         found = sum(is_of_kind(op["kind"], kind) and bool(op["kernels"]) for op in report["fused_ops"])
         if found < count:
             lines.append(f"Required {count:,} {kind}, but {found:,} fused.")
             refusals = (x for x in report["refusals"] if is_of_kind(x["kind"], kind))
-            lines += [f"  {line}" for line in refusal_lines(refusals)]
+            lines += miss_lines(near_misses(refusals))
     return lines

@@ -1,28 +1,34 @@
-"""The fusion report as plain data: exactly what its JSON file holds."""
+"""The fusion report as plain data: exactly what its JSON file holds. The texts go into its JSON Schema.
 
-from typing import TypedDict
+What is not required was added later, so a saved report may lack it.
+"""
+
+from typing import Annotated, NotRequired, TypedDict
 
 FORMAT_VERSION = 1
 
 
 class Summary(TypedDict):
-    kernels_before: int
-    kernels_after: int
-    fallback_nodes: int
-    bytes_before: int
-    bytes_after: int
-    flops: int
-    fusions: dict[str, int]
+    kernels_before: Annotated[int, "Nodes of the original that do device work."]
+    kernels_after: Annotated[int, "Launches in the plan."]
+    fallback_nodes: Annotated[int, "Nodes left to ONNX Runtime."]
+    bytes_before: Annotated[int, "Traffic of the original, at one kernel for each node."]
+    bytes_after: Annotated[
+        int, "Traffic if each kernel reads what it needs once and writes its results once."
+    ]
+    peak_bytes_before: NotRequired[Annotated[int, "The most activations that the original holds at once."]]
+    peak_bytes_after: NotRequired[Annotated[int, "The session's arena, with inputs, outputs and workspaces."]]
+    flops: Annotated[int, "Twice the multiply-adds of the products, convolutions and attention."]
+    fusions: Annotated[dict[str, int], "Fused ops by kind."]
 
 
 class Assumptions(TypedDict):
     """What the figures were counted for."""
 
-    shapes: dict[str, list[int]]
+    shapes: Annotated[dict[str, list[int]], "Of the inputs."]
     arch: str
     precision: str
-    # False when some shape depends on data, so that the figures past it rest on a guess.
-    exact: bool
+    exact: Annotated[bool, "False if some shape, branch or trip count depends on data and was guessed."]
 
 
 class SourceNode(TypedDict):
@@ -31,14 +37,16 @@ class SourceNode(TypedDict):
 
 
 class FusedOp(TypedDict):
-    id: str
+    id: Annotated[str, "Its node's name in the fused model, which --skip and --fallback take."]
     kind: str
-    function: str
+    function: Annotated[str, "The model-local function that defines it."]
     nodes: list[SourceNode]
-    kernels: list[str]
+    kernels: Annotated[list[str], "One name for each launch."]
     schedule: str
     bytes: int
+    bytes_before: NotRequired[Annotated[int, "The traffic of its nodes, at one kernel for each."]]
     flops: int
+    arithmetic: NotRequired[Annotated[str, "What multiplies: float, tf32, half or 8-bit."]]
 
 
 class Refusal(TypedDict):
@@ -47,20 +55,34 @@ class Refusal(TypedDict):
     kind: str
     node: str
     reason: str
+    bytes: NotRequired[Annotated[int, "The traffic that the fusion would have saved."]]
 
 
 class Fallback(TypedDict):
     node: str
     op_type: str
     reason: str
+    bytes: NotRequired[Annotated[int, "The node's traffic."]]
+
+
+class Vertex(TypedDict):
+    """A step of the main graph. Shape arithmetic, views and constants are left out."""
+
+    name: Annotated[str, "A fused op's id, or the name of an input, an output or a node."]
+    kind: Annotated[str, "A fused op's kind, or input, output, fallback, control or kernel."]
+    reads: Annotated[list[int], "The places in the list of the earlier steps that it needs."]
 
 
 class Report(TypedDict):
+    """What onnxfuse fused in a model, what it did not, and why."""
+
     format_version: int
-    model: str
+    model: Annotated[str, "The name of the file that was read."]
     assumptions: Assumptions
     summary: Summary
-    simplifications: dict[str, int]
+    simplifications: Annotated[dict[str, int], "How often each simplification fired."]
     fused_ops: list[FusedOp]
     refusals: list[Refusal]
     fallbacks: list[Fallback]
+    other_nodes: NotRequired[Annotated[dict[str, list[str]], "The remaining nodes, by what became of them."]]
+    graph: NotRequired[list[Vertex]]

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from onnxfuse._errors import InputError
-from onnxfuse._json_files import read_versioned
+from onnxfuse._json_files import json_schema, read_versioned
 from onnxfuse._report.schema import FORMAT_VERSION, Report
 
 
@@ -29,3 +29,11 @@ def newest_report(folder: Path) -> Path:
     if not reports:
         raise InputError(f"there is no *.report.json in {folder.resolve()}: name a model or a report")
     return max(reports, key=lambda path: (path.stat().st_mtime_ns, path.name))
+
+
+def report_schema() -> dict[str, object]:
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "onnxfuse report",
+        **json_schema(Report),
+    }

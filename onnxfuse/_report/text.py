@@ -1,139 +1,65 @@
-"""The report as plain text. Repeated layers are folded into one row; the JSON lists each."""
+"""The report for a terminal. Repeated layers are folded into one row; the JSON lists each."""
 
-import itertools
-import re
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
 
-from onnxfuse._report.schema import FusedOp, Refusal, Report
-from onnxfuse._report.wording import counted, printable, quantity, shapes_text
+from onnxfuse._report import digest
+from onnxfuse._report.lines import Line, Prose, indented
+from onnxfuse._report.schema import Report
+from onnxfuse._report.wording import printable, quantity
 
-Item = TypeVar("Item")
-
-# The numbers that tell one layer's names from the next one's: layer.3, Add_17, val_2.
-_NUMBER_IN_A_NAME = re.compile(r"(?<=[^\W\d][_./:-])\d+|(?<=/)\d+")
-_MOST_OPS_LISTED = 12
+_LABEL_WIDTH, _BAR_WIDTH = 18, 12
+_KIND_STYLES = {"attention": "magenta", "conv": "green", "gemm": "blue", "pool": "cyan", "pointwise": "cyan"}
 
 
-def summary_text(report: Report) -> str:
+def summary_lines(report: Report) -> Iterator[Line]:
     """What `optimize` prints."""
-    return _joined(_summary(report))
+    yield [(report["model"], "bold")]
+    changes = digest.changes(report)
+    arrows = [f"{x.before} -> {x.after}" for x in changes]
+    for change, arrow in zip(changes, arrows, strict=True):
+        gap, color = (
+            " " * (max(map(len, arrows)) - len(arrow) + 3),
+            "yellow" if "more" in change.gain else "green",
+        )
+        gain = [(gap + change.gain, color)] if change.gain else []
+        yield [(f"  {change.label:<{_LABEL_WIDTH}}{change.before} -> ", ""), (change.after, "bold"), *gain]
+    yield from (Prose([(f"  {label:<{_LABEL_WIDTH}}", "")], x) for label, x in digest.facts(report).items())
+    yield from (indented(0, x, "yellow") for x in digest.caveats(report))
 
 
-def report_text(report: Report) -> str:
-    lines = _summary(report)
+def report_lines(report: Report) -> Iterator[Line]:
+    yield from summary_lines(report)
     sections = {
-        "Fused ops": _fused_ops(report),
-        "Not fused": refusal_lines(report["refusals"]),
-        "Run by ONNX Runtime": _fallbacks(report),
+        "Fused ops, by their share of the traffic": _layer_lines(digest.layers(report)),
+        "Not fused, by the traffic that it costs": miss_lines(digest.near_misses(report["refusals"])),
+        "Run by ONNX Runtime, by its traffic": miss_lines(digest.left_nodes(report["fallbacks"])),
     }
-    for title, section in sections.items():
-        if section:
-            lines += ["", title, *(f"  {line}" for line in section)]
-    return _joined(lines)
+    for title, lines in sections.items():
+        if section := list(lines):
+            yield from ["", [(title, "bold")], *section]
 
 
-def _joined(lines: Iterable[str]) -> str:
-    return "".join(printable(line).rstrip() + "\n" for line in lines)
-
-
-def _summary(report: Report) -> list[str]:
-    summary, assumed = report["summary"], report["assumptions"]
-    fallbacks = summary["fallback_nodes"]
-    before, after = quantity(summary["bytes_before"], "B"), quantity(summary["bytes_after"], "B")
-    rows = {
-        "Launches": f"{summary['kernels_before']:,} -> {summary['kernels_after']:,}",
-        "Memory traffic": f"{before} -> {after}",
-        "Arithmetic": quantity(summary["flops"], "FLOP"),
-        "Fallbacks": f"{counted(fallbacks, 'node')} left to ONNX Runtime" if fallbacks else "none",
-        "Fusions": _tally(summary["fusions"]),
-        "Refused": _tally(Counter(refusal["kind"] for refusal in report["refusals"])),
-        "Simplified": _tally(report["simplifications"]),
-        "Shapes assumed": shapes_text(assumed["shapes"]),
-        "Target": f"{assumed['arch']}, {assumed['precision']}",
-    }
-    lines = [report["model"], *(f"  {label:<16}{value}" for label, value in rows.items())]
-    if not report["fused_ops"]:
-        lines.append("Nothing was fused: this model has no generated kernel.")
-    elif all(len(op["nodes"]) <= 1 for op in report["fused_ops"]):
-        lines.append("No two nodes were fused: each generated kernel does the work of one.")
-    if not assumed["exact"]:
-        lines.append("Some shapes or branches depend on the data, so these figures are estimates.")
-    return lines
-
-
-def _tally(counts: Mapping[str, int]) -> str:
-    ranked = sorted(counts.items(), key=lambda entry: (-entry[1], entry[0]))
-    return ", ".join(f"{count:,} {name}" for name, count in ranked if count) or "none"
-
-
-def _fused_ops(report: Report) -> list[str]:
-    def likeness(op: FusedOp) -> Hashable:
-        return op["kind"], _op_types(op), op["schedule"], op["bytes"], op["flops"]
-
-    groups = _folded(report["fused_ops"], likeness)
-    if not groups:
-        return []
-    rows = [["Count", "Kind", "First id", "Traffic each", "Work each"]]
-    for first, count in groups:
-        figures = [quantity(first["bytes"], "B"), quantity(first["flops"], "FLOP")]
-        rows.append([str(count), printable(first["kind"]), printable(first["id"]), *figures])
-    header, *aligned = _aligned(rows, alignments="><<>>")
-    lines = [header]
-    indent = " " * header.index("Kind")
-    for row, (first, _) in zip(aligned, groups, strict=True):
-        details = [_op_list(first), first["schedule"]]
-        lines += [row, *(f"{indent}  {detail}" for detail in details if detail)]
-    return lines
-
-
-def _op_types(op: FusedOp) -> tuple[str, ...]:
-    return tuple(node["op_type"] for node in op["nodes"])
-
-
-def _op_list(op: FusedOp) -> str:
-    runs = [(op_type, len(list(run))) for op_type, run in itertools.groupby(_op_types(op))]
-    listed = [op_type if count == 1 else f"{op_type} x{count}" for op_type, count in runs[:_MOST_OPS_LISTED]]
-    if rest := sum(count for _, count in runs[_MOST_OPS_LISTED:]):
-        listed.append(f"and {rest} more")
-    return ", ".join(listed)
-
-
-def refusal_lines(refusals: Iterable[Refusal]) -> list[str]:
-    groups = _folded(refusals, lambda refusal: (refusal["kind"], _unnumbered(refusal["reason"])))
-    return [
-        f"{first['kind']} not fused at {first['node']}: {first['reason']}{_others(count)}"
-        for first, count in groups
-    ]
-
-
-def _fallbacks(report: Report) -> list[str]:
-    groups = _folded(report["fallbacks"], lambda node: (node["op_type"], _unnumbered(node["reason"])))
-    return [
-        f"{first['op_type']} at {first['node']}: {first['reason']}{_others(count)}" for first, count in groups
-    ]
-
-
-def _unnumbered(reason: str) -> str:
-    return _NUMBER_IN_A_NAME.sub("#", reason)
-
-
-def _others(count: int) -> str:
-    return f" (and {count - 1:,} more like it)" if count > 1 else ""
-
-
-def _folded(items: Iterable[Item], likeness: Callable[[Item], Hashable]) -> list[tuple[Item, int]]:
-    """The first of each group of like items, and the size of the group."""
-    groups: dict[Hashable, list[Item]] = {}
-    for item in items:
-        groups.setdefault(likeness(item), []).append(item)
-    return [(group[0], len(group)) for group in groups.values()]
-
-
-def _aligned(rows: Sequence[Sequence[str]], alignments: str) -> list[str]:
+def _layer_lines(layers: Sequence[digest.Layers]) -> Iterator[Line]:
+    rows = [["Count", "First id", "Traffic each", "Work each", "Share"]]
+    for op, repeats, share in layers:
+        work = quantity(op["flops"], "FLOP") if op["flops"] else "-"
+        rows.append([str(repeats), printable(op["id"]), quantity(op["bytes"], "B"), work, f"{share:.0%}"])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, alignments, widths, strict=True))
-        for row in rows
-    ]
+    heading, *cells = (
+        [f"  {x:{side}{width}}" for x, side, width in zip(row, "><>>>", widths, strict=True)] for row in rows
+    )
+    yield from [[("".join(heading), "dim")]] * bool(layers)
+    for (count, name, *figures), (op, _, share) in zip(cells, layers, strict=True):
+        style = _KIND_STYLES.get(op["kind"], "yellow")
+        bar = "#" * round(_BAR_WIDTH * share / (layers[0].share or 1))
+        yield [(count, ""), (name, f"bold {style}"), ("".join(figures), ""), (bar and f" {bar}", style)]
+        details = (digest.op_list(op), ""), (op["schedule"], "dim")
+        yield from (indented(len(count) + 4, text, shade) for text, shade in details if text)
+
+
+def miss_lines(misses: Sequence[digest.Miss]) -> Iterator[Line]:
+    width = max((len(x.cost) for x in misses), default=0)
+    for x in misses:
+        others = f" (and {x.repeats - 1:,} more like it)" if x.repeats > 1 else ""
+        lead = f"  {x.cost:>{width}}  " if width else "  "
+        yield Prose([(lead, "bold")], f"{x.subject} at {x.node}: {x.reason}{others}")

@@ -53,11 +53,12 @@ class Engine:
     def __init__(
         self, model: ir.Model, device: Device, precision: str, threads: int | None, file: TuningFile | None
     ) -> None:
-        self._fused_ops = expand_fused_ops(model)
-        functions = [x.function for x in self._fused_ops]
+        self.fused_ops = expand_fused_ops(model)
+        functions = [x.function for x in self.fused_ops]
         tuning = tuning_for(file, device.target.arch, precision, functions) if file else Tuning()
         self._model, self._setting, self._threads = model, Setting(device.target, precision, tuning), threads
-        for fused_op in self._fused_ops:
+        self.tuning = tuning
+        for fused_op in self.fused_ops:
             if fused_op.function in tuning.left_to_onnx_runtime:
                 fused_op.fallback = fused_op.fallback or _LEFT_BY_TUNING
         self._constants = constant_values(model)
@@ -76,7 +77,7 @@ class Engine:
             prepared = self.executor.prepare(*repeat)
             values = self.executor.run(prepared, feeds, to_host)
             return Outcome(values, [Visit(*repeat, prepared, feeds)], len(prepared.placed.commands))
-        program, outcome = self._program(frozenset(feeds)), Outcome()
+        program, outcome = self.program(frozenset(feeds)), Outcome()
         results = self._run_graph(program, dict(feeds), outcome, to_host)
         if outcome.visits and self._is_all_there_is(program, outcome.visits[0].stage):
             if len(self._repeats) == _MOST_REPEATS:
@@ -91,7 +92,7 @@ class Engine:
 
     def first_stage(self, feeds: Mapping[ir.Value, Any]) -> tuple[Stage, Sizes]:
         """As a run would plan it, without compiling or running anything."""
-        return self._stage(self._program(frozenset(feeds)), 0, feeds, {})
+        return self._stage(self.program(frozenset(feeds)), 0, feeds, {})
 
     def _is_all_there_is(self, program: Program, stage: Stage) -> bool:
         """Whether the feeds' shapes alone lead to this stage, and its results are just the outputs."""
@@ -149,10 +150,10 @@ class Engine:
             outcome.fallback_nodes.update(stage.island.reasons)
         return stage.end
 
-    def _program(self, fed: frozenset[ir.Value]) -> Program:
+    def program(self, fed: frozenset[ir.Value]) -> Program:
         if fed not in self._programs:
             context = default_context(self._model, self._constants, fed)
-            self._programs[fed] = Program(self._model, self._fused_ops, context, self._setting)
+            self._programs[fed] = Program(self._model, self.fused_ops, context, self._setting)
         return self._programs[fed]
 
     def _stage(

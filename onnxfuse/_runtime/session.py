@@ -26,6 +26,7 @@ from onnxfuse._runtime.engine import Engine, Outcome, Visit
 from onnxfuse._runtime.executor import Executor
 from onnxfuse._runtime.feeds import Inputs
 from onnxfuse._runtime.headroom import Headroom
+from onnxfuse._runtime.observation import Observation
 from onnxfuse._runtime.values import ValueInfo, is_on_gpu, on_host, value_info
 
 _log = logging.getLogger("onnxfuse")
@@ -69,7 +70,7 @@ class InferenceSession:
             fuse(model, None, {})
         self.precision = checked_precision(default_precision(model) if precision is None else precision)
         self.stats = Stats()
-        self._graph, self._lock = model.graph, threading.Lock()
+        self._expanded_model, self._graph, self._lock = model, model.graph, threading.Lock()
         if self._device is None:
             _log.warning("the cpu device has no kernels of its own: ONNX Runtime runs the whole model")
             expand_fused_ops(model)
@@ -143,3 +144,18 @@ class InferenceSession:
         with self._lock, self._device.active():
             self._engine.keeps_values = True
             yield self._engine.executor, self._run(input_feed, to_host=True).visits
+
+    def _observe(self, input_feed: Mapping[str, Any]) -> Observation:
+        assert self._device is not None
+        engine = self._engine
+        with self._lock, self._device.active():
+            engine.keeps_values, engine.executor.headroom = True, None
+            outcome, feeds = self._run(input_feed, to_host=True), self._inputs.checked(input_feed)
+            values = {value: on_host(x) for value, x in (feeds | outcome.values).items()}
+            constants = engine.program(frozenset(feeds)).context.constants
+            seen = Observation(
+                self._expanded_model, engine.fused_ops, constants, outcome.fallback_nodes, values
+            )
+            for visit in outcome.visits:
+                seen.add(engine.executor, visit)
+        return seen

@@ -1,1 +1,1 @@
-"""The work behind `onnxfuse tune` and `onnxfuse bench`."""
+"""The work behind `onnxfuse tune`, `bench` and `doctor`."""

@@ -57,6 +57,8 @@ def benchmark(
             'pip install "onnxruntime-gpu[cuda,cudnn]" brings its libraries',
             original,
         )
+    if gpu and (tuning := session._engine.tuning).schedules and not tuning.used:
+        logging.getLogger("onnxfuse").warning("the tuning file has no schedule for inputs of these shapes")
     runs: list[Callable[[], object]] = [
         functools.partial(session.run, None, on_device(session, feeds)),
         *(x.run for x in rivals),

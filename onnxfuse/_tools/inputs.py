@@ -16,7 +16,7 @@ from onnxfuse._runtime.values import on_host
 from onnxfuse._verify import golden_data
 from onnxfuse._verify.comparison import compare
 from onnxfuse._verify.generated_inputs import guess_inputs
-from onnxfuse._verify.reference import input_signature, shows_something
+from onnxfuse._verify.reference import input_signature, shows_something, signature
 from onnxfuse._verify.tolerance import Tolerance
 
 Feeds = dict[str, Any]
@@ -27,22 +27,27 @@ def feeds_to_time(path: Path, session: InferenceSession, shapes: Shapes, data: P
     if data is not None:
         if shapes:
             raise InputError("--data has its own shapes: leave out --shape")
-        signature = input_signature(session)
-        return [golden_data.read_values(x, "input", signature) for x in golden_data.data_sets_named(data)]
+        return stored_inputs(path, session, data)
     model = load_model(path)
     if is_fused(model):
         shapes = shapes or read_record(model).shapes
         expand_fused_ops(model)
-    complaint = "its outputs are all NaN"
-    for feeds in guess_inputs(
+    complaint = "its outputs are constant or all NaN"
+    for guess in guess_inputs(
         model, input_shapes(assumed_trace(model, default_context(model), shapes).trace)
     ):
         try:
-            if shows_something(session.run(None, feeds)):
+            if shows_something(session.run(None, feeds := guess.feeds(0))):
                 return [feeds]
         except InputError as error:
             complaint = str(error)
     raise InputError(f"{path} does not take made-up inputs, so pass real ones with --data: {complaint}")
+
+
+def stored_inputs(path: Path, session: InferenceSession, data: Path) -> list[Feeds]:
+    signatures = input_signature(session), signature(session.get_outputs())
+    places = golden_data.data_sets_named(data)
+    return [golden_data.read_data_set(x, *signatures, path, with_outputs=False).inputs for x in places]
 
 
 def on_device(session: InferenceSession, feeds: Feeds) -> Feeds:

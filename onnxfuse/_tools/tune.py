@@ -1,7 +1,7 @@
 """Tunes a model within a time budget: first its schedules, then which anchors ONNX Runtime should run."""
 
-import contextlib
 import functools
+import logging
 import statistics
 import tempfile
 import time
@@ -84,7 +84,11 @@ class Tuner:
             schedules |= {site.place: choice.settings() for site, choice in search.best.items()}
             for site in (x for x in search.sites if x.place.kind in _ANCHORS):
                 self._anchor_seconds[site.place.function] += site.estimated_seconds
-        self.tuning = replace(self.tuning, schedules=schedules)
+        shapes = {name: list(x.shape) for name, x in feeds.items() if hasattr(x, "shape")}
+        known = list(self.tuning.shapes)
+        self.tuning = replace(
+            self.tuning, schedules=schedules, shapes=known + [shapes] * (shapes not in known)
+        )
 
     def _tune_anchors(self, tally: Tally, seconds: float) -> None:
         """In the whole model, so that what it costs to leave our graph counts too."""
@@ -93,11 +97,12 @@ class Tuner:
             if not self._has_time(seconds):
                 return
             tuning = replace(self.tuning, left_to_onnx_runtime=self.tuning.left_to_onnx_runtime ^ {function})
-            tally.tried += 1
-            # ONNX Runtime may have no kernel for it.
-            with contextlib.suppress(InputError):
+            try:
                 if self._is_better(other := self._opened(tuning), best, function):
                     self.tuning, best = tuning, other
+                tally.tried += 1
+            except InputError as error:
+                logging.getLogger("onnxfuse").warning("%s could not be tried there: %s", function, error)
 
     def _is_better(self, other: InferenceSession, best: InferenceSession, function: str) -> bool:
         for feeds in self.data_sets:

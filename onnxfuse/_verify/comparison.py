@@ -1,6 +1,6 @@
 """Comparing one output with its golden value."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -8,35 +8,61 @@ import numpy as np
 from onnxfuse._report.wording import shape_text
 from onnxfuse._verify.tolerance import Tolerance, scale
 
+_TOP = (1, 5)
+
 
 @dataclass(frozen=True)
 class Comparison:
     name: str
-    # Elements whose golden value is not NaN: with none, agreement shows nothing.
-    elements: int
+    elements: int  # whose golden value is not NaN
     # What differs, or None if the output passes.
     mismatch: str | None = None
     # Both are None for values that must be exact, and for those that could not be subtracted.
     largest_error: float | None = None
     scale: float | None = None
+    cosine: float | None = None
+    # Along the last axis: the share of the k largest that are the golden ones, by k.
+    top_k: dict[int, float] = field(default_factory=dict)
+    non_finite: int = 0  # places where a NaN or an infinity is on one side only
+    # Why agreeing with the golden value shows nothing, if it does not.
+    blank: str | None = None
+
+    @property
+    def relative_error(self) -> float:
+        return self.largest_error / self.scale if self.largest_error and self.scale else 0
 
 
 def compare(name: str, ours: Any, golden: Any, tolerance: Tolerance) -> list[Comparison]:
     """One comparison for a tensor, and one for each tensor of a sequence."""
+    tolerance = tolerance.of(name)
     if _form(ours) != _form(golden):
         return [Comparison(name, 0, f"got {_form(ours)}, expected {_form(golden)}")]
     if golden is None or (isinstance(golden, list) and not golden):
-        return [Comparison(name, 0)]
+        return [Comparison(name, 0, blank="empty")]
     if isinstance(golden, list):
         return [
             comparison
             for index, pair in enumerate(zip(ours, golden, strict=True))
             for comparison in compare(f"{name}[{index}]", *pair, tolerance)
         ]
+    if isinstance(golden, dict):
+        ours, golden = list(map(ours.get, golden)), list(golden.values())
     ours, golden = np.asarray(ours), np.asarray(golden)
     if "float" in golden.dtype.name or golden.dtype.kind == "c":
         return [_compare_floats(name, ours, golden, tolerance)]
-    return [Comparison(name, golden.size, _mismatch(np.asarray(ours != golden), ours, golden, "differ"))]
+    mismatch = _mismatch(np.asarray(ours != golden), ours, golden, "differ")
+    return [Comparison(name, golden.size, mismatch, blank=blankness(golden))]
+
+
+def blankness(golden: np.ndarray) -> str | None:
+    numbers = golden[golden == golden]
+    if not numbers.size:
+        return "all NaN" if golden.size else "empty"
+    return (
+        "constant"
+        if golden.size > 1 and numbers.size == golden.size and (numbers == numbers[0]).all()
+        else None
+    )
 
 
 def _form(value: Any) -> str:
@@ -45,6 +71,8 @@ def _form(value: Any) -> str:
         return "no value"
     if isinstance(value, list):
         return f"a sequence of {len(value)}"
+    if isinstance(value, dict):
+        return f"a map of {sorted(value)}"
     array = np.asarray(value)
     return f"{'string' if array.dtype.kind in 'OSU' else array.dtype.name} {shape_text(array.shape)}"
 
@@ -55,9 +83,11 @@ def _compare_floats(name: str, ours: np.ndarray, golden: np.ndarray, tolerance: 
         got, expected = ours.astype(wide), golden.astype(wide)
         is_finite = np.isfinite(expected)
         is_same = (got == expected) | (np.isnan(got) & np.isnan(expected))
-        error = np.where(is_same, 0.0, np.where(is_finite & np.isfinite(got), np.abs(got - expected), np.inf))
+        both_finite = is_finite & np.isfinite(got)
+        error = np.where(is_same, 0.0, np.where(both_finite, np.abs(got - expected), np.inf))
         absolute = tolerance.absolute(expected[is_finite], golden.dtype.name)
         allowed = np.where(is_finite, absolute + tolerance.rtol * np.abs(expected), 0.0)
+    ranks = wide is np.float64 and got.ndim > 0 and got.size > 0
     excess = np.where(error > allowed, error, 0.0)
     complaint = f"are off by more than {absolute:.2g} + {tolerance.rtol:.2g} * |expected|"
     return Comparison(
@@ -66,7 +96,25 @@ def _compare_floats(name: str, ours: np.ndarray, golden: np.ndarray, tolerance: 
         mismatch=_mismatch(excess, ours, golden, complaint),
         largest_error=float(error.max(initial=0.0)),
         scale=scale(expected[is_finite]),
+        cosine=_cosine(got[both_finite], expected[both_finite]),
+        top_k={k: _top_agreement(got, expected, k) for k in _TOP if ranks and 2 * k <= got.shape[-1]},
+        non_finite=int(np.count_nonzero(~is_same & ~both_finite)),
+        blank=blankness(expected),
     )
+
+
+def _cosine(got: np.ndarray, expected: np.ndarray) -> float | None:
+    if not (got.any() and expected.any()):
+        return None
+    a, b = (x / np.abs(x).max() for x in (got, expected))  # so that no square overflows
+    return float(np.vdot(a, b).real / np.linalg.norm(a) / np.linalg.norm(b))
+
+
+def _top_agreement(got: np.ndarray, expected: np.ndarray, k: int) -> float:
+    """A value that ties with the golden k-th counts as one of them."""
+    got, expected = (np.where(np.isnan(x), -np.inf, x) for x in (got, expected))
+    chosen = np.take_along_axis(expected, np.argpartition(got, -k)[..., -k:], -1)
+    return float((chosen >= np.partition(expected, -k)[..., -k, None]).mean())
 
 
 def _mismatch(wrongness: np.ndarray, ours: np.ndarray, golden: np.ndarray, complaint: str) -> str | None:

@@ -6,12 +6,15 @@ telling first, and the caller keeps the first that the reference can run.
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxfuse._errors import InputError
+from onnxfuse._report.wording import shape_text
 
 Feeds = dict[str, np.ndarray]
 
@@ -32,8 +35,29 @@ _KEEPS_VALUES = {
 }
 
 
-def guess_inputs(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> Iterator[Feeds]:
-    """Yield feeds for every required input. `shapes` fixes some of them, and their named dimensions."""
+class _Recipe(NamedTuple):
+    words: str
+    draw: Callable[[np.random.Generator, tuple[int, ...]], Any]
+
+
+@dataclass
+class Guess:
+    inputs: dict[str, tuple[tuple[int, ...], np.dtype[Any], _Recipe]]
+
+    def feeds(self, seed: int) -> Feeds:
+        random = np.random.default_rng(seed)
+        return {
+            name: np.asarray(x.draw(random, shape)).astype(dtype)
+            for name, (shape, dtype, x) in self.inputs.items()
+        }
+
+    @property
+    def contents(self) -> dict[str, str]:
+        return {name: f"{shape_text(shape)}, {x.words}" for name, (shape, _, x) in self.inputs.items()}
+
+
+def guess_inputs(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> Iterator[Guess]:
+    """Each is for every required input. `shapes` fixes some of them, and their named dimensions."""
     inputs = {value.name: value for value in model.graph.inputs if value.name and not value.is_initializer()}
     dimensions = {name: _dimensions(name, value, shapes) for name, value in inputs.items()}
     stated = {
@@ -41,6 +65,16 @@ def guess_inputs(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> Iterat
         for name in dimensions.keys() & shapes.keys()
         for dimension, size in zip(dimensions[name], shapes[name], strict=False)
         if isinstance(dimension, str)
+    }
+    types = {name: value.dtype.numpy() for name, value in inputs.items() if value.dtype}
+    tables = {name: min(_table_sizes(model, value, {}), default=0) for name, value in inputs.items()}
+    # Whatever its name, an integer for each token that indexes nothing is likely to be a mask.
+    tokens = [dimensions[name] for name in inputs if tables[name] and len(dimensions[name]) == 2]
+    masks = {
+        name
+        for name, declared in dimensions.items()
+        if declared
+        and (_is_mask(name) or (declared in tokens and types[name].kind in "bi" and not tables[name]))
     }
     tried = []
     for leading, others in _SIZE_GUESSES:
@@ -54,11 +88,16 @@ def guess_inputs(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> Iterat
         tried.append(guess)
         # Positive values are for models that begin with a logarithm or a root.
         for positive in (False, True):
-            random = np.random.default_rng(0)
-            yield {
-                name: _values(model, value, tuple(guess[name]), random, positive)
-                for name, value in inputs.items()
-            }
+            yield Guess(
+                {
+                    name: (
+                        tuple(guess[name]),
+                        types[name],
+                        _recipe(value, tables[name], name in masks, positive),
+                    )
+                    for name, value in inputs.items()
+                }
+            )
 
 
 def _dimensions(name: str, value: ir.Value, shapes: Mapping[str, Sequence[int]]) -> list[int | str]:
@@ -114,25 +153,26 @@ def _is_mask(name: str) -> bool:
     return "mask" in name.lower()
 
 
-def _values(
-    model: ir.Model, value: ir.Value, shape: tuple[int, ...], random: np.random.Generator, positive: bool
-) -> np.ndarray:
-    assert value.dtype is not None and value.name is not None
-    dtype = value.dtype.numpy()
-    if _is_mask(value.name) and shape:
-        values = _padding_mask(shape)
-    elif value.dtype == ir.DataType.BOOL:
-        values = random.integers(2, size=shape)
-    elif not value.dtype.is_integer():
-        values = random.uniform(0.1, 1, shape) if positive else random.standard_normal(shape)
-    elif rows := min(_table_sizes(model, value, {}), default=0):
-        values = random.integers(rows, size=shape)
-    elif dtype in (np.uint8, np.int8):
-        values = random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, endpoint=True)
-    else:
-        # Small and never zero: safe as a divisor, a length, a count or an exponent.
-        values = random.integers(1, 4, shape)
-    return np.asarray(values).astype(dtype)
+def _recipe(value: ir.Value, table_rows: int, is_mask: bool, positive: bool) -> _Recipe:
+    assert value.dtype is not None
+    if is_mask:
+        return _Recipe("rows padded right, left and not", lambda _, shape: _padding_mask(shape))
+    if value.dtype == ir.DataType.BOOL:
+        return _Recipe("true or false", lambda random, shape: random.integers(2, size=shape))
+    if not value.dtype.is_integer() and positive:
+        return _Recipe("uniform from 0.1 to 1", lambda random, shape: random.uniform(0.1, 1, shape))
+    if not value.dtype.is_integer():
+        return _Recipe("standard normal", lambda random, shape: random.standard_normal(shape))
+    # The last are small and never zero: safe as a divisor, a length, a count or an exponent.
+    low, high = (
+        (0, table_rows - 1)
+        if table_rows
+        else (value.dtype.min, value.dtype.max)
+        if value.dtype.bitwidth == 8
+        else (1, 3)
+    )
+    words = f"{'indices' if table_rows else 'integers'} from {low} to {high:,}"
+    return _Recipe(words, lambda random, shape: random.integers(int(low), int(high) + 1, shape))
 
 
 def _padding_mask(shape: tuple[int, ...]) -> np.ndarray:

@@ -1,22 +1,23 @@
-"""Finding and reading models and data sets in ONNX's test layout."""
+"""Finding and reading models and data sets in ONNX's test layout or in NumPy's files."""
 
 import json
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import onnx
 from onnx import numpy_helper
 
 from onnxfuse._errors import InputError
-from onnxfuse._verify.tolerance import Tolerance
+from onnxfuse._verify.array_files import Signature, read_arrays
+from onnxfuse._verify.tolerance import Setting, Tolerance
 
-# A model's inputs or outputs, in order: each name with its type as ONNX Runtime spells it.
-Signature = Mapping[str, str]
+REPRODUCER_MARK = "REPRODUCER.txt"
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,12 @@ class DataSet:
     inputs: dict[str, Any]
     outputs: dict[str, Any]
     tolerance: Tolerance
+    contents: dict[str, str] | None = None  # of inputs that were generated, in words
+    ignores_inputs: bool = False  # other seeds gave the same outputs
 
 
 def find_models(target: Path) -> list[Path]:
-    """`target` itself, or every .onnx file below it outside hidden folders."""
+    """`target` itself, or every .onnx file below it outside hidden folders and reproducers."""
     if not target.is_dir():
         return [target]
 
@@ -42,6 +45,8 @@ def find_models(target: Path) -> list[Path]:
         children[:] = sorted(
             name for name in children if name[0] != "." and Path(folder, name).resolve() not in visited
         )
+        if REPRODUCER_MARK in files and target not in (Path(folder), Path(folder).parent):
+            continue
         models += [Path(folder, name) for name in sorted(files) if name.endswith(".onnx") and name[0] != "."]
     if not models:
         raise InputError(f"there is no .onnx file in {target}")
@@ -53,25 +58,53 @@ def data_sets_in(parent: Path) -> list[Path]:
     return sorted(folders, key=lambda path: (len(path.name), path.name))
 
 
-def data_sets_named(folder: Path) -> list[Path]:
-    """The data sets that `--data` means: the folder itself, or those inside it."""
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder: --data takes a test_data_set folder or its parent")
-    if _numbered_files(folder, "input") or _numbered_files(folder, "output"):
-        return [folder]
-    if found := data_sets_in(folder):
+def data_sets_named(place: Path) -> list[Path]:
+    """The data sets that `--data` means: the file or the folder itself, or those inside it."""
+    if place.is_file() and place.suffix.lower() in (".npz", ".npy"):
+        return [place]
+    if not place.is_dir():
+        problem = "is not a folder, an .npz or an .npy" if place.exists() else "does not exist"
+        raise InputError(f"{place} {problem}: --data takes those, or a test_data_set folder or its parent")
+    if is_onnx_layout(place):
+        return [place]
+    if found := data_sets_in(place) or ([place] if any(place.glob("*.npy")) else sorted(place.glob("*.npz"))):
         return found
-    raise InputError(f"{folder} holds no input_N.pb, no output_N.pb and no test_data_set_N folder")
+    raise InputError(
+        f"{place} holds no input_N.pb, no output_N.pb, no test_data_set_N folder and no NumPy file"
+    )
 
 
-def read_values(folder: Path, role: str, signature: Signature) -> dict[str, Any]:
+def is_onnx_layout(place: Path) -> bool:
+    return place.is_dir() and bool(_numbered_files(place, "input") or _numbered_files(place, "output"))
+
+
+def read_data_set(
+    place: Path,
+    inputs: Signature,
+    outputs: Signature,
+    model: Path,
+    renamed: Mapping[str, str] = MappingProxyType({}),
+    with_outputs: bool = True,
+) -> DataSet:
+    """`renamed` gives the present names of what a file may hold under others."""
+    if is_onnx_layout(place):
+        fed = read_values(place, "input", inputs, renamed)
+        expected = read_values(place, "output", outputs) if with_outputs else {}
+    else:
+        fed, expected = read_arrays(place, inputs, outputs, renamed)
+    return DataSet(place.name or str(place), fed, expected, read_tolerance(place, model))
+
+
+def read_values(
+    folder: Path, role: str, signature: Signature, renamed: Mapping[str, str] = MappingProxyType({})
+) -> dict[str, Any]:
     """The values in the files `{role}_N.pb`, by the name in each file or else by its number."""
     names = list(signature)
     values = {}
     for position, path in _numbered_files(folder, role):
         positional_name = names[position] if position < len(names) else None
         name, value = _read_value(path, signature[positional_name] if positional_name else "tensor")
-        if not (name := name or positional_name or ""):
+        if not (name := renamed.get(name, name) or positional_name or ""):
             raise InputError(f"{path} has no name, and the model has no {role} number {position}")
         if name not in signature:
             raise InputError(f"{path} holds {name!r}, which is not an {role} of the model")
@@ -81,9 +114,9 @@ def read_values(folder: Path, role: str, signature: Signature) -> dict[str, Any]
     return values
 
 
-def read_tolerance(folder: Path) -> Tolerance:
-    """The tolerance in the data.json of a data set or of its parent, or else the default."""
-    candidates = (place / "data.json" for place in (folder, folder.absolute().parent))
+def read_tolerance(*places: Path) -> Tolerance:
+    """From the first data.json that lies in one of `places` or beside it, or else the default."""
+    candidates = (folder / "data.json" for place in places for folder in (place, place.absolute().parent))
     path = next((path for path in candidates if path.exists()), None)
     if path is None:
         return Tolerance()
@@ -91,17 +124,25 @@ def read_tolerance(folder: Path) -> Tolerance:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"cannot read {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise InputError(f'{path} must hold an object such as {{"rtol": 0.001, "atol": 0.0001}}')
-    for key in ("rtol", "atol"):
-        value = content.get(key, 0)
-        if type(value) not in (int, float) or not 0 <= value <= sys.float_info.max:
-            raise InputError(f"{key} in {path} must be a finite number, zero or more")
+    general = {x.key: x.value for x in _settings(content, None, path)}
+    if not isinstance(outputs := content.get("outputs", {}), dict):
+        raise InputError(f'outputs in {path} must be an object such as {{"logits": {{"atol": 0.01}}}}')
     return Tolerance(
-        rtol=float(content.get("rtol", Tolerance.rtol)),
-        atol=float(content.get("atol", Tolerance.atol)),
-        is_stated="rtol" in content or "atol" in content,
+        rtol=general.get("rtol", Tolerance.rtol),
+        atol=general.get("atol", Tolerance.atol),
+        is_stated=bool(general),
+        settings=tuple(x for name, own in outputs.items() for x in _settings(own, name, path)),
     )
+
+
+def _settings(content: Any, output: str | None, path: Path) -> Iterator[Setting]:
+    if not isinstance(content, dict):
+        where = f"{path} must hold" if output is None else f"{output!r} in {path} must be"
+        raise InputError(f'{where} an object such as {{"rtol": 0.001, "atol": 0.0001}}')
+    for key in (x for x in ("rtol", "atol") if x in content):
+        if type(content[key]) not in (int, float) or not 0 <= content[key] <= sys.float_info.max:
+            raise InputError(f"{key} in {path} must be a finite number, zero or more")
+        yield Setting(output, key, float(content[key]))
 
 
 def _numbered_files(folder: Path, role: str) -> list[tuple[int, Path]]:

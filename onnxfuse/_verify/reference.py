@@ -1,19 +1,33 @@
 """Data sets whose outputs come from a model run node by node in ONNX Runtime."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxfuse._errors import InputError, OnnxfuseError
-from onnxfuse._graph.load import load_model
+from onnxfuse._graph.edges import defined_values, nested_graphs
+from onnxfuse._graph.names import value_names
 from onnxfuse._graph.onnx_runtime import open_session, run_session
-from onnxfuse._report.wording import shapes_text
-from onnxfuse._verify import golden_data
-from onnxfuse._verify.generated_inputs import guess_inputs
+from onnxfuse._graph.schemas import is_op
+from onnxfuse._verify.comparison import blankness
+from onnxfuse._verify.generated_inputs import Guess, guess_inputs
 from onnxfuse._verify.golden_data import DataSet
 from onnxfuse._verify.tolerance import Tolerance
+
+_RANDOM_OPS = (
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+)
+_OTHER_SEEDS = 3  # that must all give the same outputs for a model to count as constant
 
 
 def signature(arguments: Iterable[Any]) -> dict[str, str]:
@@ -25,35 +39,69 @@ def input_signature(session: Any) -> dict[str, str]:
     return signature([*session.get_inputs(), *session.get_overridable_initializers()])
 
 
+def taken_by(session: Any, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    """An input that only the other model has is left out, and the outputs tell whether it mattered."""
+    known = input_signature(session)
+    return {name: x for name, x in feeds.items() if name in known}
+
+
+def seed_random_ops(model: ir.Model) -> bool:
+    """By their names, so that a new session of this model, or of one made from it, draws the same numbers."""
+    nodes = [node for graph in nested_graphs(model.graph) for node in graph if is_op(node, *_RANDOM_OPS)]
+    for node in nodes:
+        node.attributes.setdefault(
+            "seed", ir.AttrFloat32("seed", zlib.crc32(ascii(node.name).encode()) % 2**24)
+        )
+    return bool(nodes)
+
+
+def name_like(model: ir.Model, other: ir.Model) -> dict[str, str]:
+    """Pairs off the inputs, and the outputs, that have no namesake in `other`, if they are as many."""
+    pairs, names = {}, value_names(model.graph)
+    for own, theirs in ((model.graph.inputs, other.graph.inputs), (model.graph.outputs, other.graph.outputs)):
+        first, second = (
+            [x for x in values if not x.is_initializer() and x.name not in {y.name for y in rest}]
+            for values, rest in ((own, theirs), (theirs, own))
+        )
+        for value, like in zip(first, second, strict=True) if len(first) == len(second) else ():
+            for holder in (
+                x
+                for graph in nested_graphs(model.graph)
+                for x in defined_values(graph)
+                if x.name == like.name
+            ):
+                holder.name = names.fresh(like.name or "")
+            pairs[value.name or ""], value.name = like.name or "", like.name
+    return pairs
+
+
 class Reference:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._model = load_model(path)
-        self._session = open_session(path, optimize=False)
+    def __init__(self, model: ir.Model, path: Path) -> None:
+        self._model, self._path, self._is_random = model, path, seed_random_ops(model)
+        self._session = open_session(model, optimize=False)
+        self.inputs, self.outputs = input_signature(self._session), signature(self._session.get_outputs())
 
-    def on_stored_inputs(self, folders: Iterable[Path]) -> Iterator[DataSet]:
-        for folder in folders:
-            inputs = golden_data.read_values(folder, "input", input_signature(self._session))
-            try:
-                outputs = self._run(inputs)
-            except OnnxfuseError as error:
-                raise InputError(f"{self._path} does not run on the inputs in {folder}: {error}") from error
-            yield DataSet(folder.name, inputs, outputs, golden_data.read_tolerance(folder))
+    def on_stored_inputs(self, stored: DataSet) -> DataSet:
+        try:
+            return replace(stored, outputs=self._run(stored.inputs))
+        except OnnxfuseError as error:
+            raise InputError(f"{self._path} does not run on the inputs in {stored.name}: {error}") from error
 
-    def on_generated_inputs(self, shapes: Mapping[str, Sequence[int]]) -> DataSet:
-        """Use the first guess that the model accepts and answers with more than NaN."""
+    def on_generated_inputs(self, shapes: Mapping[str, Sequence[int]], seed: int = 0) -> DataSet:
+        """Use the first guess that the model accepts, and whose answer can show a fault."""
         runnable: list[DataSet] = []
         errors: list[OnnxfuseError] = []
-        for inputs in guess_inputs(self._model, shapes):
+        for guess in guess_inputs(self._model, shapes):
             try:
-                outputs = self._run(inputs)
+                outputs = self._run(inputs := guess.feeds(seed))
             except OnnxfuseError as error:
                 errors.append(error)
                 continue
-            sizes = shapes_text({name: value.shape for name, value in inputs.items()})
-            data_set = DataSet(f"generated inputs ({sizes})", inputs, outputs, Tolerance())
-            if any(map(shows_something, outputs.values())):
-                return data_set
+            data_set = DataSet(f"generated inputs, seed {seed}", inputs, outputs, Tolerance(), guess.contents)
+            if shows_something(list(outputs.values())):
+                if self._depends_on_inputs(guess, seed, outputs):
+                    return data_set
+                data_set = replace(data_set, ignores_inputs=True)
             runnable = runnable or [data_set]
         if runnable:
             return runnable[0]
@@ -61,12 +109,30 @@ class Reference:
             f"{self._path} rejects every generated input, so pass real ones with --data: {errors[0]}"
         )
 
+    def _depends_on_inputs(self, guess: Guess, seed: int, outputs: dict[str, Any]) -> bool:
+        for other in range(seed + 1, seed + 1 + _OTHER_SEEDS):
+            try:
+                if not _is_same(list(self._run(guess.feeds(other)).values()), list(outputs.values())):
+                    return True
+            except OnnxfuseError:
+                return True
+        return False
+
     def _run(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        names = list(signature(self._session.get_outputs()))
-        return dict(zip(names, run_session(self._session, names, inputs), strict=True))
+        session = open_session(self._model, optimize=False) if self._is_random else self._session
+        return dict(zip(self.outputs, run_session(session, list(self.outputs), inputs), strict=True))
 
 
 def shows_something(value: Any) -> bool:
     if isinstance(value, list):
         return any(map(shows_something, value))
-    return value is not None and bool(np.any(value == value))
+    return value is not None and not blankness(np.asarray(value))
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if isinstance(first, list):
+        return len(first) == len(second) and all(map(_is_same, first, second))
+    first, second = np.asarray(first), np.asarray(second)
+    return first.shape == second.shape and bool(
+        ((first == second) | (first != first) & (second != second)).all()
+    )

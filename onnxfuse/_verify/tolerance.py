@@ -1,8 +1,12 @@
 """How far a floating-point output may be from its golden value. docs/cli.md gives the reasons."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
+
+from onnxfuse._errors import InputError
 
 # The error of a long sum follows the size of its terms and not of its result, so an element near
 # zero in a tensor of large values is allowed this share of the tensor's scale.
@@ -14,6 +18,13 @@ _MASK_FILL = -9000.0
 _MOST_MEDIANS = 1000.0
 
 
+class Setting(NamedTuple):
+    output: str | None  # None for all
+    key: str  # rtol or atol
+    value: float
+    is_flag: bool = False  # or else from a data.json
+
+
 @dataclass(frozen=True)
 class Tolerance:
     """An element passes if `|ours - golden| <= absolute(tensor) + rtol * |golden|`."""
@@ -23,9 +34,37 @@ class Tolerance:
     # The data set chose `rtol` and `atol` itself, so nothing is added for ordinary rounding.
     is_stated: bool = False
     precision: str = "fp32"
+    is_exact: bool = False  # `atol` is from a flag, so nothing is added for the precision either
+    settings: tuple[Setting, ...] = ()  # still to be applied, in this order
+
+    @property
+    def is_chosen(self) -> bool:
+        return self.is_stated or bool(self.settings)
+
+    def with_settings(self, settings: Iterable[Setting]) -> "Tolerance":
+        """They overrule the earlier ones. Among them, one for a single output overrules one for all."""
+        return replace(self, settings=(*self.settings, *sorted(settings, key=lambda x: x.output is not None)))
+
+    def require_known(self, outputs: Collection[str]) -> None:
+        for name in (x.output for x in self.settings if x.output is not None and x.output not in outputs):
+            known = ", ".join(map(repr, dict.fromkeys(outputs)))
+            raise InputError(f"a tolerance is given for {name!r}, but the outputs are {known}")
+
+    def of(self, output: str) -> "Tolerance":
+        own = replace(self, settings=())
+        for x in (x for x in self.settings if x.output in (None, output)):
+            own = (
+                replace(own, rtol=x.value)
+                if x.key == "rtol"
+                else replace(own, atol=x.value, is_exact=x.is_flag)
+            )
+            own = replace(own, is_stated=own.is_stated or not x.is_flag)
+        return own
 
     def absolute(self, golden: np.ndarray, type_name: str) -> float:
         """The absolute allowance for a tensor of type `type_name` whose finite values are `golden`."""
+        if self.is_exact:
+            return self.atol
         size = scale(golden)
         allowed = self.atol if self.is_stated else max(self.atol, _ROUNDING_SHARE.get(type_name, 0) * size)
         if type_name == "float32":

@@ -54,7 +54,6 @@ class Template(Generic[_Kernel]):
 
     @property
     def math(self) -> str:
-        """What computes its products."""
         return "Exact"
 
     def estimated_seconds(self, sizes: Sizes) -> float:

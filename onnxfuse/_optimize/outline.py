@@ -1,0 +1,77 @@
+"""For the report: the steps of an expanded model with their edges, and what became of its other nodes."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+import onnx_ir as ir
+
+from onnxfuse._fusion.file_format import FusedOp
+from onnxfuse._graph.assume_bodies import AssumedTrace
+from onnxfuse._graph.edges import reads
+from onnxfuse._optimize.unfused_work import is_free
+from onnxfuse._report.schema import Vertex
+
+_FATES = {
+    "constant": "Depends only on constants, so it is evaluated once, on load.",
+    "shape": "Shape arithmetic, which the host does with no launch.",
+    "view": "A view of memory that is already there, with no launch.",
+    "control": "Control flow, which the session drives. Its bodies are fused like any graph.",
+    "kernel": "Runs on kernels of its own, outside any fused op.",
+}
+
+
+def other_nodes(
+    assumed: AssumedTrace, fused_ops: Sequence[FusedOp], left: Collection[ir.Node]
+) -> dict[str, list[str]]:
+    """`left` are those that ONNX Runtime runs."""
+    found: dict[str, list[str]] = {}
+    fused = {node for fused_op in fused_ops for node in fused_op.nodes}
+    for inner in _traces(assumed):
+        for node in (x for x in inner.trace.context.graph if x not in fused and x not in left):
+            found.setdefault(_FATES[_role(inner, node)], []).append(node.name or "")
+    return found
+
+
+def vertices(assumed: AssumedTrace, fused_ops: Sequence[FusedOp], left: Collection[ir.Node]) -> list[Vertex]:
+    trace, graph, found = assumed.trace, assumed.trace.context.graph, list[Vertex]()
+    owner = {node: fused_op for fused_op in fused_ops for node in fused_op.nodes}
+    makers: dict[ir.Value, set[int]] = {}
+    places: dict[FusedOp | ir.Node, int] = {}
+
+    def added(name: str | None, kind: str, needs: set[int]) -> int:
+        found.append(Vertex(name=name or "", kind=kind, reads=sorted(needs)))
+        return len(found) - 1
+
+    for value in (x for x in graph.inputs if x not in trace.context.constants):
+        makers[value] = {added(value.name, "input", set())}
+    for node in trace.context.nodes:
+        role = "fallback" if node in left else _role(assumed, node)
+        used = reads(node) if role in ("fallback", "control") else trace.data_inputs(node)
+        needs = {place for value in used for place in makers.get(value, ())}
+        if fused_op := owner.get(node):
+            if fused_op not in places:
+                places[fused_op] = added(fused_op.id, fused_op.function.rpartition("_")[0], set())
+            own = found[place := places[fused_op]]
+            own["reads"], needs = sorted({*own["reads"], *needs} - {place}), {place}
+        elif role in ("fallback", "control", "kernel"):
+            needs = {added(node.name, role, needs)}
+        makers.update(dict.fromkeys(node.outputs, set() if role == "shape" else needs))
+    for value in graph.outputs:
+        added(value.name, "output", makers.get(value, set()))
+    return found
+
+
+def _role(assumed: AssumedTrace, node: ir.Node) -> str:
+    trace = assumed.trace
+    if node in assumed.paths:
+        return "control"
+    if all(value in trace.context.constants for value in node.outputs if value.name):
+        return "constant"
+    if not trace.data_outputs(node):
+        return "shape"
+    return "view" if is_free(trace, node) else "kernel"
+
+
+def _traces(assumed: AssumedTrace) -> Iterator[AssumedTrace]:
+    yield assumed
+    for body in assumed.bodies.values():
+        yield from _traces(body)

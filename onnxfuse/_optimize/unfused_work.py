@@ -1,0 +1,76 @@
+"""What a graph costs at one kernel for each node, with shape arithmetic and reshapes free."""
+
+import itertools
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnxfuse._graph.assume_bodies import AssumedTrace
+from onnxfuse._graph.edges import reads
+from onnxfuse._graph.trace import Trace
+from onnxfuse._lowering.lower import reshaped_from
+from onnxfuse._ops.table import Kind, find_op
+from onnxfuse._ops.tensor import Tensor
+
+
+class UnfusedWork(NamedTuple):
+    kernels: int
+    moved: int
+    peak: int  # bytes of activations
+
+
+def unfused_work(assumed: AssumedTrace) -> UnfusedWork:
+    trace = assumed.trace
+    free = {node for node in trace.context.nodes if node not in assumed.paths and is_free(trace, node)}
+    working = [node for node in trace.context.nodes if node not in assumed.paths and node not in free]
+    kernels, moved, peak = (
+        len(working),
+        sum(node_traffic(trace, x) for x in working),
+        _peak_bytes(trace, free),
+    )
+    for path in assumed.paths.values():
+        inner = unfused_work(assumed.bodies[path.body])
+        kernels, moved = kernels + path.runs * inner.kernels, moved + path.runs * inner.moved
+        peak = max(peak, inner.peak)
+    return UnfusedWork(kernels, moved, peak)
+
+
+def is_free(trace: Trace, node: ir.Node) -> bool:
+    def is_input(tensor: Tensor) -> bool:
+        return tensor in trace.values and trace.values[tensor].producer() is not node
+
+    outputs = (trace[value] for value in trace.data_outputs(node))
+    return node not in trace.unsupported and all(reshaped_from(x, is_input) for x in outputs)
+
+
+def node_traffic(trace: Trace, node: ir.Node) -> int:
+    """The bytes that `node` moves as a kernel of its own."""
+    written, read = (
+        sum(map(trace.nbytes, trace.data_outputs(node))),
+        map(trace.nbytes, trace.data_inputs(node)),
+    )
+    if (op := find_op(node)) and op.kind == Kind.VIEW:
+        return written + sum(min(count, written) for count in read)  # a Gather does not read its whole table
+    return written + sum(read)
+
+
+def _peak_bytes(trace: Trace, free: set[ir.Node]) -> int:
+    """In the nodes' order, with each result freed after its last reader. Inputs and outputs stay."""
+    context, end = trace.context, len(trace.context.nodes)
+    inputs = [value for value in context.graph.inputs if value not in context.constants]
+    owner = {value: value for value in inputs}
+    first, last = dict.fromkeys(inputs, 0), dict.fromkeys(inputs, end)
+    for place, node in enumerate(context.nodes):
+        used = [owner[x] for x in (trace.data_inputs(node) if node in free else reads(node)) if x in owner]
+        last.update((x, max(last[x], place)) for x in used)
+        for value in trace.data_outputs(node):
+            if node not in free:
+                owner[value], first[value], last[value] = value, place, place
+            elif used:
+                owner[value] = used[0]
+    last.update((owner[x], end) for x in context.graph.outputs if x in owner)
+    changes = [0] * (end + 2)
+    for value, place in first.items():
+        changes[place] += trace.nbytes(value)
+        changes[last[value] + 1] -= trace.nbytes(value)
+    return max(itertools.accumulate(changes))

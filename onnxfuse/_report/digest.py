@@ -1,0 +1,147 @@
+"""What every rendering of a report shows: its figures before and after, and its repeated parts folded."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import NamedTuple, TypeVar
+
+from onnxfuse._report.schema import Fallback, FusedOp, Refusal, Report
+from onnxfuse._report.wording import counted, quantity, shapes_text
+
+_Item = TypeVar("_Item")
+
+# The numbers that tell one layer's names from the next one's: layer.3, Add_17, val_2.
+_NUMBER_IN_A_NAME = re.compile(r"(?<=[^\W\d][_./:-])\d+|(?<=/)\d+")
+_MOST_OPS_LISTED = 12
+
+
+class Change(NamedTuple):
+    label: str
+    before: str
+    after: str
+    gain: str
+
+
+class Layers(NamedTuple):
+    """Fused ops that are alike."""
+
+    first: FusedOp
+    repeats: int
+    share: float  # of all the fused ops' traffic
+
+
+class Miss(NamedTuple):
+    """Refusals, or nodes left to ONNX Runtime, that are alike. Reads as "{subject} at {node}: {reason}"."""
+
+    subject: str
+    node: str
+    reason: str
+    repeats: int
+    nbytes: int  # of them all
+
+    @property
+    def cost(self) -> str:
+        return quantity(self.nbytes, "B") if self.nbytes else ""
+
+
+def changes(report: Report) -> list[Change]:
+    summary = report["summary"]
+    launches, traffic = (
+        (summary["kernels_before"], summary["kernels_after"]),
+        (summary["bytes_before"], summary["bytes_after"]),
+    )
+    rows = [
+        Change("Launches", f"{launches[0]:,}", f"{launches[1]:,}", _gain(*launches, "fewer")),
+        Change(
+            "Memory traffic", quantity(traffic[0], "B"), quantity(traffic[1], "B"), _gain(*traffic, "less")
+        ),
+    ]
+    if "peak_bytes_before" in summary and "peak_bytes_after" in summary:
+        peak = summary["peak_bytes_before"], summary["peak_bytes_after"]
+        rows.append(
+            Change("Peak activations", quantity(peak[0], "B"), quantity(peak[1], "B"), _gain(*peak, "less"))
+        )
+    return rows
+
+
+def _gain(before: int, after: int, word: str) -> str:
+    low, high = sorted([before, after])
+    return f"{high / low:,.1f}x {word if after < before else 'more'}" if low and high / low >= 1.05 else ""
+
+
+def facts(report: Report) -> dict[str, str]:
+    summary, assumed = report["summary"], report["assumptions"]
+    fallbacks = summary["fallback_nodes"]
+    return {
+        "Fallbacks": f"{counted(fallbacks, 'node')} left to ONNX Runtime" if fallbacks else "none",
+        "Fusions": _tally(summary["fusions"]),
+        "Refused": _tally(Counter(refusal["kind"] for refusal in report["refusals"])),
+        "Simplified": _tally(report["simplifications"]),
+        "Arithmetic": quantity(summary["flops"], "FLOP"),
+        "Shapes assumed": shapes_text(assumed["shapes"]),
+        "Target": f"{assumed['arch']}, {assumed['precision']}",
+    }
+
+
+def caveats(report: Report) -> list[str]:
+    lines = []
+    if not report["fused_ops"]:
+        lines.append("Nothing was fused: this model has no generated kernel.")
+    elif all(len(op["nodes"]) <= 1 for op in report["fused_ops"]):
+        lines.append("No two nodes were fused: each generated kernel does the work of one.")
+    if not report["assumptions"]["exact"]:
+        lines.append("Some shapes or branches depend on the data, so these figures are estimates.")
+    return lines
+
+
+def _tally(counts: Mapping[str, int]) -> str:
+    ranked = sorted(counts.items(), key=lambda entry: (-entry[1], entry[0]))
+    return ", ".join(f"{count:,} {name}" for name, count in ranked if count) or "none"
+
+
+def layers(report: Report) -> list[Layers]:
+    """Those that move the most come first."""
+    total = max(sum(op["bytes"] for op in report["fused_ops"]), 1)
+    groups = _folded(
+        report["fused_ops"], lambda op: (op["kind"], op_list(op), op["schedule"], op["bytes"], op["flops"])
+    )
+    return sorted(
+        (Layers(x[0], len(x), len(x) * x[0]["bytes"] / total) for x in groups), key=lambda x: -x.share
+    )
+
+
+def op_list(op: FusedOp) -> str:
+    runs = [(name, len(list(run))) for name, run in itertools.groupby(x["op_type"] for x in op["nodes"])]
+    listed = [op_type if count == 1 else f"{op_type} x{count}" for op_type, count in runs[:_MOST_OPS_LISTED]]
+    if rest := sum(count for _, count in runs[_MOST_OPS_LISTED:]):
+        listed.append(f"and {rest} more")
+    return ", ".join(listed)
+
+
+def near_misses(refusals: Iterable[Refusal]) -> list[Miss]:
+    return _costliest_first(
+        Miss(f"{x['kind']} not fused", x["node"], x["reason"], 1, x.get("bytes", 0)) for x in refusals
+    )
+
+
+def left_nodes(fallbacks: Iterable[Fallback]) -> list[Miss]:
+    return _costliest_first(
+        Miss(x["op_type"], x["node"], x["reason"], 1, x.get("bytes", 0)) for x in fallbacks
+    )
+
+
+def _costliest_first(misses: Iterable[Miss]) -> list[Miss]:
+    groups = _folded(misses, lambda x: (x.subject, _NUMBER_IN_A_NAME.sub("#", x.reason)))
+    folded = (
+        max(alike, key=lambda x: x.nbytes)._replace(repeats=len(alike), nbytes=sum(x.nbytes for x in alike))
+        for alike in groups
+    )
+    return sorted(folded, key=lambda x: (-x.nbytes, -x.repeats))
+
+
+def _folded(items: Iterable[_Item], likeness: Callable[[_Item], Hashable]) -> list[list[_Item]]:
+    groups: dict[Hashable, list[_Item]] = {}
+    for item in items:
+        groups.setdefault(likeness(item), []).append(item)
+    return list(groups.values())

@@ -1,0 +1,234 @@
+"""Finds the cause of a mismatch: a kernel, a simplification, rounding, or something that is not ours."""
+
+import contextlib
+import logging
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxfuse._errors import InputError
+from onnxfuse._fusion.file_format import FusedOp, expand_fused_ops, is_fused, read_record
+from onnxfuse._graph.copying import copy_model
+from onnxfuse._graph.edges import subgraphs
+from onnxfuse._report.schema import SourceNode
+from onnxfuse._report.wording import counted
+from onnxfuse._runtime.session import InferenceSession
+from onnxfuse._verify.comparison import Comparison, compare
+from onnxfuse._verify.golden_data import REPRODUCER_MARK, DataSet
+from onnxfuse._verify.options import Options
+from onnxfuse._verify.reference import taken_by
+from onnxfuse._verify.reproducer import folder_name, write_reproducer
+from onnxfuse._verify.results import Diagnosis
+from onnxfuse._verify.sensitivity import as_if_rounded
+from onnxfuse._verify.wrong_kernel import Checker, KernelCheck, Unit
+from onnxfuse._verify.wrong_rewrite import first_divergence, first_wrong_simplification, outputs_of
+
+# Kernels round their activations too, and the largest of many errors varies.
+_MOST_TIMES_THE_MOVE = 8
+
+
+@dataclass
+class Mismatch:
+    path: Path
+    model: ir.Model  # as it was loaded
+    original: ir.Model | None  # what it is compared with, with its inputs and outputs named alike
+    session: InferenceSession
+    data_set: DataSet
+    comparisons: list[Comparison]
+    options: Options
+
+    def diagnose(self, on_step: Callable[[str], None]) -> Diagnosis:
+        kernels = KernelCheck()
+        if self.session.stats.launches:
+            on_step("checking each fused op")
+            checker = Checker(
+                self.session._observe(taken_by(self.session, self.data_set.inputs)), self.session.precision
+            )
+            if (kernels := checker.first_wrong()).wrong:
+                on_step("writing a reproducer")
+                return self._wrong_kernel(checker, *kernels.wrong, right=kernels.checked - 1)
+        on_step("comparing the files in ONNX Runtime")
+        try:
+            diagnosis = self._beyond_the_kernels(kernels)
+        except InputError as error:
+            diagnosis = Diagnosis("unknown", f"The search could not go on: {error}")
+        cleared = [f"Each of {counted(kernels.checked, 'fused op')} matches its own body."] * bool(
+            kernels.checked
+        )
+        cleared += [f"ONNX Runtime cannot run the bodies of {kernels.unchecked:,}."] * bool(kernels.unchecked)
+        return replace(diagnosis, details=cleared + diagnosis.details)
+
+    def _wrong_kernel(self, checker: Checker, unit: Unit, comparison: Comparison, right: int) -> Diagnosis:
+        owner, name = unit.owner, _name_of(unit)
+        details = [
+            f"{comparison.name}: {comparison.mismatch}",
+            f"The {counted(right, 'op')} before it passed.",
+        ]
+        details += (
+            f"Schedule: {x}" for x in dict.fromkeys(map(checker.seen.schedules.get, unit.outputs)) if x
+        )
+        # Those whose results are stored straight into its own.
+        others = dict.fromkeys(
+            x.id for node in checker.piece([unit]).nodes if (x := checker.owners.get(node)) and x is not owner
+        )
+        details += [f"It was checked together with {', '.join(others)}."] * bool(others)
+        if isinstance(owner, FusedOp):
+            finding, suspects = f"The first wrong fused op is {name}.", [name, *others]
+        else:
+            inside = [x.id for x in checker.seen.fused_ops if x.nodes[0].graph in subgraphs(owner)]
+            finding, suspects = f"The first wrong node is {name}, which is in no fused op.", inside
+        source = self.options.against if self.options.against and is_fused(self.model) else self.path
+        flags = [word for x in suspects for word in ("--fallback", x)]
+        remedy = shlex.join(["onnxfuse", "optimize", str(source), *flags]) if flags else None
+        if self.session.precision == "fp16" and comparison.non_finite:
+            remedy, details = "--precision bf16, or tf32", [*details, "Its values may overflow float16."]
+        nodes = _source_nodes(owner.nodes if isinstance(owner, FusedOp) else [owner])
+        reproducer = self._reproducer(checker, unit, details)
+        return Diagnosis(
+            "kernel",
+            finding,
+            details,
+            name if isinstance(owner, FusedOp) else None,
+            nodes,
+            None,
+            reproducer,
+            remedy,
+        )
+
+    def _reproducer(self, checker: Checker, unit: Unit, details: list[str]) -> str | None:
+        options, session = self.options, self.session
+        if options.reproducers is None or self.path.with_name(REPRODUCER_MARK).is_file():
+            return None
+
+        def open_alike(model: ir.Model) -> InferenceSession:
+            return InferenceSession(model, session.device, arch=options.arch, tuning=options.tuning)
+
+        folder = options.reproducers / folder_name(self.path, _name_of(unit))
+        try:
+            if not write_reproducer(checker, unit, folder, open_alike):
+                details.append("It is right in a small model, so there is no reproducer.")
+                return None
+        except (InputError, OSError) as error:
+            logging.getLogger("onnxfuse").warning("no reproducer was written to %s: %s", folder, error)
+            return None
+        settings = {"--device": session.device, "--arch": options.arch, "--tuning": options.tuning}
+        return shlex.join(
+            [
+                "onnxfuse",
+                "verify",
+                str(folder),
+                *(str(x) for pair in settings.items() if pair[1] for x in pair),
+            ]
+        )
+
+    def _beyond_the_kernels(self, kernels: KernelCheck) -> Diagnosis:
+        fused = self.session._expanded_model
+        if self._is_right(fused):
+            return self._rounding(kernels)
+        source = self.original if is_fused(self.model) else self.model
+        if source is None or is_fused(source):
+            finding = "In ONNX Runtime too, this file does not give the expected outputs."
+            if self.original is not None:
+                return self._divergence(Diagnosis("models", finding), self.model, self.original)
+            return Diagnosis(
+                "data", finding, ["--against ORIGINAL tells if the file or the data is at fault."]
+            )
+        if not self._is_right(source):
+            if self.original is None:
+                return Diagnosis("data", "The model itself does not give the golden outputs in ONNX Runtime.")
+            return self._divergence(
+                Diagnosis("models", "The two models differ in ONNX Runtime too."), source, self.original
+            )
+        if found := first_wrong_simplification(source, self._is_right):
+            diagnosis = Diagnosis(
+                "simplification", f"The simplification at fault is: {found[0]}.", simplification=found[0]
+            )
+            return self._divergence(diagnosis, found[1], source)
+        finding = "The fused file differs from the original in ONNX Runtime too."
+        details = [
+            "A fresh simplification does not, so the file is of another model or release, or was edited."
+        ]
+        return self._divergence(Diagnosis("models", finding, details), self.model, source)
+
+    def _divergence(self, diagnosis: Diagnosis, model: ir.Model, original: ir.Model) -> Diagnosis:
+        if (found := first_divergence(model, original, self.data_set.inputs)) is None:
+            return diagnosis
+        node, removed = found.node, {}
+        details = [
+            f"The first value that differs comes from {node.name}.",
+            f"{found.comparison.name}: {found.comparison.mismatch}",
+        ]
+        fused_op = next((x for x in expand_fused_ops(copy_model(model)) if x.id == node.name), None)
+        with contextlib.suppress(InputError):
+            removed = read_record(model).removed
+        steps = [step for step, names in removed.items() if not set(names).isdisjoint(found.original_nodes)]
+        details += [f"Simplifications that made it: {'; '.join(steps)}."] * bool(steps)
+        return replace(
+            diagnosis,
+            details=diagnosis.details + details,
+            fused_op=fused_op.id if fused_op else None,
+            nodes=_source_nodes(fused_op.nodes if fused_op else [node]),
+        )
+
+    def _rounding(self, kernels: KernelCheck) -> Diagnosis:
+        precision, details = (
+            self.session.precision,
+            ["The fused file gives the expected outputs in ONNX Runtime."],
+        )
+        if kernels.unchecked or not kernels.checked:
+            return Diagnosis("unknown", "No one op was found to be wrong.", details)
+        if kernels.worst:
+            details.append(
+                f"The furthest off is {_name_of(kernels.worst[0])}, by {kernels.worst[1]:.1e} of its scale."
+            )
+        moves = self._compared(
+            outputs_of(*as_if_rounded(self.original or self.model, self.data_set.inputs, precision))
+        )
+        is_as_sensitive = all(_is_explained(x, moves) for x in self.comparisons if x.mismatch)
+        if is_as_sensitive:
+            details.append(
+                f"Rounding the weights and inputs to {precision} moves ONNX Runtime's about as much."
+            )
+        return Diagnosis(
+            "rounding",
+            f"This model amplifies {precision}'s rounding." if is_as_sensitive else "Small errors add up.",
+            details,
+            remedy="--precision fp32"
+            if precision != "fp32"
+            else "a wider tolerance, by --atol or in data.json",
+            is_excused=is_as_sensitive
+            and self.data_set.contents is not None
+            and not self.data_set.tolerance.is_chosen,
+        )
+
+    def _is_right(self, model: ir.Model) -> bool:
+        return not any(x.mismatch for x in self._compared(outputs_of(model, self.data_set.inputs)))
+
+    def _compared(self, outputs: Mapping[str, Any]) -> list[Comparison]:
+        tolerance = self.data_set.tolerance
+        return [
+            x
+            for name, y in self.data_set.outputs.items()
+            for x in compare(name, outputs.get(name), y, tolerance)
+        ]
+
+
+def _is_explained(ours: Comparison, moves: list[Comparison]) -> bool:
+    move = next((x for x in moves if x.name == ours.name), None)
+    if move is None or ours.non_finite:
+        return False
+    if ours.largest_error is None or move.largest_error is None:
+        return bool(move.mismatch) and ours.largest_error == move.largest_error
+    return ours.largest_error <= _MOST_TIMES_THE_MOVE * move.largest_error < float("inf")
+
+
+def _name_of(unit: Unit) -> str:
+    return unit.owner.id if isinstance(unit.owner, FusedOp) else unit.owner.name or ""
+
+
+def _source_nodes(nodes: list[ir.Node]) -> list[SourceNode]:
+    return [SourceNode(name=x.name or "", op_type=x.op_type) for x in nodes if x.op_type != "Constant"]

@@ -1,0 +1,109 @@
+"""A folder with a wrong fused op and its data, which fails `onnxfuse verify` by itself."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfuse._errors import InputError
+from onnxfuse._fusion.file_format import Record, label_nodes, mark
+from onnxfuse._graph.load import load_model
+from onnxfuse._graph.save import save_model
+from onnxfuse._json_files import json_bytes
+from onnxfuse._runtime.session import InferenceSession
+from onnxfuse._runtime.values import dtype_of
+from onnxfuse._verify.golden_data import REPRODUCER_MARK, DataSet
+from onnxfuse._verify.recording import record
+from onnxfuse._verify.tolerance import Tolerance
+from onnxfuse._verify.wrong_kernel import Checker, Piece, Unit
+
+_MOST_WIDENINGS = 2
+
+
+def write_reproducer(
+    checker: Checker, unit: Unit, folder: Path, open_alike: Callable[[ir.Model], InferenceSession]
+) -> bool:
+    """False, with nothing written, if the fault does not show in a small model."""
+    for fused_op in checker.seen.fused_ops:
+        label_nodes(fused_op)
+    for piece in _pieces(checker, unit):
+        try:
+            model, expected = _fused_model(checker, piece), checker.expected(piece)
+            outputs = open_alike(model).run(None, checker.feeds(piece))
+        except InputError:
+            continue
+        if any(x.mismatch for x in checker.compared(outputs, piece, expected)):
+            named = {value.name or "": x for value, x in zip(piece.outputs, expected, strict=True)}
+            _write(folder, model, DataSet("", checker.feeds(piece), named, checker.tolerance))
+            return True
+    return False
+
+
+def _pieces(checker: Checker, unit: Unit) -> Iterator[Piece]:
+    """Alone, then with its neighbours, which decide how its tensors lie and so which kernel it gets."""
+    yield checker.piece([unit])
+    inputs = {x: set(checker.piece([x]).inputs) for x in checker.units}
+    chosen = [unit]
+    for _ in range(_MOST_WIDENINGS):
+        read, made = set.union(*(inputs[x] for x in chosen)), {value for x in chosen for value in x.outputs}
+        chosen = [x for x in checker.units if x in chosen or read.intersection(x.outputs) or made & inputs[x]]
+        read = set.union(*(inputs[x] for x in chosen))
+        results = [
+            value for x in chosen for value in x.outputs if value not in read or value.is_graph_output()
+        ]
+        yield checker.piece(chosen, results)
+
+
+def _fused_model(checker: Checker, piece: Piece) -> ir.Model:
+    """With the same sizes symbolic, since a kernel's code depends on that."""
+    seen, model, names = checker.seen, load_model(checker.model(piece)), dict[object, str]()
+    own = [*model.graph.inputs, *model.graph.outputs]
+    for value, source in zip(own, piece.inputs + piece.outputs, strict=True):
+        array = seen.values[source]
+        sizes = seen.shapes.get(source, array.shape)
+        value.type = ir.TensorType(dtype_of(array) or ir.DataType.UNDEFINED)
+        value.shape = ir.Shape(
+            [x if isinstance(x, int) else names.setdefault(x, f"size{len(names)}") for x in sizes]
+        )
+    shapes = {name: list(x.shape) for name, x in checker.feeds(piece).items()}
+    mark(model, checker.tolerance.precision, Record(shapes, len(piece.nodes), 0, {}, []))
+    return model
+
+
+def _write(folder: Path, model: ir.Model, data_set: DataSet) -> None:
+    if folder.exists() and not (folder / REPRODUCER_MARK).is_file():
+        raise InputError(f"will not replace {folder}: it is not a reproducer")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".onnxfuse-", dir=folder.parent) as scratch:
+        (own := Path(scratch, "new")).mkdir()
+        save_model(model, own / "model.onnx")
+        record(data_set, own, list(data_set.inputs))
+        tolerances = {name: {"atol": _allowance(x)} for name, x in data_set.outputs.items()}
+        (own / "data.json").write_bytes(json_bytes({"outputs": tolerances}))
+        (own / REPRODUCER_MARK).write_text(
+            "onnxfuse verify wrote this. The expected outputs are those of model.onnx in ONNX Runtime,\n"
+            "and onnxfuse gave others. It holds weights and activations of the model that was verified.\n"
+        )
+        shutil.rmtree(folder, ignore_errors=True)
+        own.rename(folder)
+
+
+def _allowance(expected: Any) -> float:
+    """What the check allowed for ordinary rounding. The precision's share is added when it is read."""
+    if "float" not in expected.dtype.name:
+        return 0
+    values = expected.astype(np.float64)
+    return Tolerance(atol=0).absolute(values[np.isfinite(values)], expected.dtype.name)
+
+
+def folder_name(model: Path, unit_name: str) -> str:
+    stem = model.absolute().parent.name + "-" + model.name.removesuffix(".onnx")
+    return (
+        "-".join(re.sub(r"[^A-Za-z0-9_]+", "-", x)[-48:].strip("-") for x in (stem, unit_name)).strip("-")
+        or "model"
+    )
