@@ -28,7 +28,7 @@ def doctor() -> None:
         [("Devices", "bold")],
     )
     for x in found:
-        state = ("lacks  ", "yellow") if x.lacks else ("ready  ", "green")
+        state = ("not ready  ", "yellow") if x.lacks else ("ready      ", "green")
         (terminal.show if x.lacks else terminal.tell)(
             Prose([(f"  {x.subject:<{width}}", ""), state], x.words)
         )

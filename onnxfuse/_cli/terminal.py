@@ -118,8 +118,7 @@ def _write(stream: TextIO | None, lines: tuple[Line, ...]) -> None:
     if stream is None:
         return
     try:
-        # A pipe gets each line whole, for grep.
-        width = shutil.get_terminal_size().columns if stream.isatty() or "COLUMNS" in os.environ else None
+        width = _width(stream)
         console = Console(
             file=stream, soft_wrap=True, color_system=None if os.environ.get("NO_COLOR") else "auto"
         )
@@ -132,6 +131,12 @@ def _write(stream: TextIO | None, lines: tuple[Line, ...]) -> None:
         # A reader that has seen enough, as `head` has, must not change the exit status.
         if not isinstance(error, BrokenPipeError):
             raise
+
+
+def _width(stream: TextIO) -> int | None:
+    """A pipe gets each line whole, for grep, unless COLUMNS asks. Beside LINES it is readline's."""
+    is_asked = "COLUMNS" in os.environ and "LINES" not in os.environ
+    return shutil.get_terminal_size().columns if stream.isatty() or is_asked else None
 
 
 def _rendered(console: Console, pieces: Pieces) -> str:

@@ -13,7 +13,7 @@ from onnxfuse._verify.comparison import Comparison
 from onnxfuse._verify.results import Diagnosis, Run, Verification
 
 # A decoder has dozens of inputs and outputs. The JSON has them all.
-_MOST_INPUTS, _MOST_OUTPUTS, _MOST_NODES = 5, 6, 12
+_MOST_INPUTS, _MOST_OUTPUTS = 5, 6
 
 
 def verification_lines(verification: Verification) -> Iterator[Line]:
@@ -55,11 +55,7 @@ def _diagnosis_lines(diagnosis: Diagnosis) -> Iterator[Line]:
     if diagnosis.nodes:
         yield f"    Source nodes{f' of {diagnosis.fused_op}' if diagnosis.fused_op else ''}:"
     width = max((len(printable(x["op_type"])) for x in diagnosis.nodes), default=0)
-    yield from (
-        f"      {printable(x['op_type']):<{width}}  {x['name']}" for x in diagnosis.nodes[:_MOST_NODES]
-    )
-    if (rest := len(diagnosis.nodes) - _MOST_NODES) > 0:
-        yield f"      and {rest:,} more"
+    yield from (f"      {printable(x['op_type']):<{width}}  {x['name']}" for x in diagnosis.nodes)
     # Commands are not folded, so that they can be copied.
     if diagnosis.reproducer:
         yield f"  To reproduce: {diagnosis.reproducer}"
@@ -89,7 +85,7 @@ def _run_lines(run: Run, is_excused: bool) -> Iterator[Line]:
     )
     shown = [x for x in run.comparisons if any(x is y for y in worst[:_MOST_OUTPUTS])]
     for x in shown:
-        yield Prose([(f"    {x.name}  ", "bold")], _figures(x))
+        yield Prose([(f"    {x.name}  ", "bold")], _figures(x), is_list=True)
         if x.mismatch:
             yield indented(
                 6, f"{'OFF' if is_excused else 'WRONG'}: {x.mismatch}", "yellow" if is_excused else "red"

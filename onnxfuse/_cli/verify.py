@@ -158,7 +158,7 @@ def verify_each(
             if isinstance(error, UnavailableError):
                 return
         else:
-            if prints_text and not (verification.passed and terminal.is_quiet()):
+            if prints_text and not (verification.passed and not verification.differs and terminal.is_quiet()):
                 terminal.show(*verification_lines(verification))
             yield Verdict(
                 model,

@@ -119,17 +119,22 @@ def _row(fused_op: FusedOp) -> schema.FusedOp:
         id=fused_op.id,
         kind=fused_op.function.rpartition("_")[0],
         function=fused_op.function,
-        nodes=[
-            schema.SourceNode(name=node.name or "", op_type=node.op_type)
-            for node in fused_op.nodes
-            if node.op_type != "Constant"
-        ],
+        nodes=[],
         kernels=[],
         schedule="left to ONNX Runtime" if fused_op.fallback else "",
         bytes=0,
         bytes_before=0,
         flops=0,
     )
+
+
+def _add_nodes(row: schema.FusedOp, fused_op: FusedOp, trace: Trace) -> None:
+    for node in (x for x in fused_op.nodes if x.op_type != "Constant"):
+        row["nodes"].append(source := schema.SourceNode(name=node.name or "", op_type=node.op_type))
+        if is_free(trace, node):
+            source["is_free"] = True
+        else:
+            row["bytes_before"] += node_traffic(trace, node)
 
 
 @dataclass
@@ -149,10 +154,7 @@ class _Tally:
         position, facts = 0, partial(_fact, assumed.trace)
         for fused_op, row in self.rows.items():
             if fused_op.nodes and fused_op.nodes[0].graph is program.context.graph:
-                working = (
-                    x for x in fused_op.nodes if x.op_type != "Constant" and not is_free(assumed.trace, x)
-                )
-                row["bytes_before"] = sum(node_traffic(assumed.trace, x) for x in working)
+                _add_nodes(row, fused_op, assumed.trace)
         while position < len(program.context.nodes):
             if flow := program.control_flow_at(position):
                 path = assumed.paths[flow.node]

@@ -112,7 +112,8 @@ def layers(report: Report) -> list[Layers]:
 
 
 def op_list(op: FusedOp) -> str:
-    runs = [(name, len(list(run))) for name, run in itertools.groupby(x["op_type"] for x in op["nodes"])]
+    working = [x for x in op["nodes"] if not x.get("is_free")] or op["nodes"]
+    runs = [(name, len(list(run))) for name, run in itertools.groupby(x["op_type"] for x in working)]
     listed = [op_type if count == 1 else f"{op_type} x{count}" for op_type, count in runs[:_MOST_OPS_LISTED]]
     if rest := sum(count for _, count in runs[_MOST_OPS_LISTED:]):
         listed.append(f"and {rest} more")

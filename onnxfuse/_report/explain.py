@@ -53,7 +53,7 @@ def _fused_op_lines(op: FusedOp, name: str) -> Iterator[Line]:
     width = max((len(printable(x["op_type"])) for x in op["nodes"]), default=0)
     for number, node in enumerate(op["nodes"]):
         text = f"    {'' if number else 'Nodes':<10}{printable(node['op_type']):<{width}}  {node['name']}"
-        yield [(text, "bold" if node["name"] == name else "")]
+        yield [(text, "bold" if node["name"] == name else "dim" * node.get("is_free", False))]
 
 
 def _resolved(report: Report, name: str) -> str:

@@ -1,5 +1,6 @@
 """Lines for a terminal, and folding them to its width."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -18,6 +19,7 @@ class Prose(NamedTuple):
     lead: Pieces
     text: str
     style: str = ""
+    is_list: bool = False  # then it is folded at its commas, where that will do
 
 
 Line = str | Pieces | Prose
@@ -32,9 +34,12 @@ def folded(line: Line, width: int | None) -> Iterator[Pieces]:
         return
     lead, text = [(printable(text), style) for text, style in line.lead], printable(line.text)
     indent = sum(cell_len(piece) for piece, _ in lead)
-    rows = [""]
-    for word in re.findall(r" *[^ ]+", text):
-        if width and rows[-1] and cell_len(rows[-1] + word) > max(width - indent, _LEAST_ROOM):
+    rows, room = [""], max(width - indent, _LEAST_ROOM) if width else math.inf
+    parts = re.split(r"(?<=,)(?= )", text) if line.is_list else [text]
+    for word in (
+        x for part in parts for x in ([part] if cell_len(part) <= room else re.findall(r" *[^ ]+", part))
+    ):
+        if rows[-1] and cell_len(rows[-1] + word) > room:
             rows.append(word.lstrip())
         else:
             rows[-1] += word

@@ -34,6 +34,7 @@ class Assumptions(TypedDict):
 class SourceNode(TypedDict):
     name: str
     op_type: str
+    is_free: NotRequired[Annotated[bool, "True for shape arithmetic and reshapes, and else left out."]]
 
 
 class FusedOp(TypedDict):

@@ -23,7 +23,10 @@ def summary_lines(report: Report) -> Iterator[Line]:
         )
         gain = [(gap + change.gain, color)] if change.gain else []
         yield [(f"  {change.label:<{_LABEL_WIDTH}}{change.before} -> ", ""), (change.after, "bold"), *gain]
-    yield from (Prose([(f"  {label:<{_LABEL_WIDTH}}", "")], x) for label, x in digest.facts(report).items())
+    yield from (
+        Prose([(f"  {label:<{_LABEL_WIDTH}}", "")], x, is_list=True)
+        for label, x in digest.facts(report).items()
+    )
     yield from (indented(0, x, "yellow") for x in digest.caveats(report))
 
 

@@ -102,8 +102,8 @@ def _gpu(major: int) -> tuple[str, list[Lack]]:
         if shutil.which("nvidia-smi") is None:
             lacks.append(
                 Lack(
-                    "there is no NVIDIA driver; with a GPU, install one, and in a container pass the GPU in",
-                    "docker run --gpus all ...",
+                    "No NVIDIA driver was found. A GPU needs one, and in a container --gpus all too.",
+                    "sudo ubuntu-drivers install" if shutil.which("ubuntu-drivers") else "",
                 )
             )
         return "a GPU", lacks or [

@@ -56,7 +56,7 @@ class Mismatch:
             diagnosis = self._beyond_the_kernels(kernels)
         except InputError as error:
             diagnosis = Diagnosis("unknown", f"The search could not go on: {error}")
-        cleared = [f"Each of {counted(kernels.checked, 'fused op')} matches its own body."] * bool(
+        cleared = [f"Every fused op matches its own body ({kernels.checked:,} checked)."] * bool(
             kernels.checked
         )
         cleared += [f"ONNX Runtime cannot run the bodies of {kernels.unchecked:,}."] * bool(kernels.unchecked)

@@ -156,7 +156,7 @@ def _is_mask(name: str) -> bool:
 def _recipe(value: ir.Value, table_rows: int, is_mask: bool, positive: bool) -> _Recipe:
     assert value.dtype is not None
     if is_mask:
-        return _Recipe("rows padded right, left and not", lambda _, shape: _padding_mask(shape))
+        return _Recipe("a mask with right, left and no padding", lambda _, shape: _padding_mask(shape))
     if value.dtype == ir.DataType.BOOL:
         return _Recipe("true or false", lambda random, shape: random.integers(2, size=shape))
     if not value.dtype.is_integer() and positive:

@@ -24,7 +24,7 @@ class Outcome:
 def cli(capfd, tmp_path, monkeypatch):
     """Run the command line in an empty folder."""
     monkeypatch.chdir(tmp_path)
-    for variable in ("ONNXFUSE_TRACEBACK", "FORCE_COLOR", "TTY_COMPATIBLE"):
+    for variable in ("ONNXFUSE_TRACEBACK", "FORCE_COLOR", "TTY_COMPATIBLE", "COLUMNS", "NO_COLOR"):
         monkeypatch.delenv(variable, raising=False)
 
     def run(*arguments):

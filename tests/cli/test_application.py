@@ -1,13 +1,16 @@
+import dataclasses
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 
+from onnxfuse._cli import terminal
 from onnxfuse._errors import UnavailableError
 
-COMMANDS = ["optimize", "report", "verify"]
+COMMANDS = ["optimize", "report", "verify", "run", "bench"]
 
 
 def run_in_a_process(*arguments, **options):
@@ -15,7 +18,7 @@ def run_in_a_process(*arguments, **options):
     return subprocess.run([sys.executable, "-m", "onnxfuse", *arguments], check=False, **options)
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", [*COMMANDS, "tune", "doctor", "completion"])
 def test_help_has_an_example(cli, command):
     outcome = cli(command, "--help")
     assert outcome.status == 0
@@ -95,3 +98,39 @@ def test_a_closed_pipe_is_quiet_and_keeps_the_status(write_model, arguments, sta
     finished = run_in_a_process(*arguments, stdout=writer)
     os.close(writer)
     assert (finished.returncode, finished.stderr) == (status, b"")
+
+
+def test_quiet_leaves_only_what_went_wrong(cli, write_model):
+    good, bad = write_model(x=[1, -1], y=[2, 0]), write_model("bad/model.onnx", x=[1, -1], y=[2, 5])
+    for arguments in (["-q", "optimize", good, "--verify"], ["verify", good, "--quiet"]):
+        assert dataclasses.astuple(cli(*arguments)) == (0, "", "")
+    assert cli("report", "-q").stderr == "" != cli("report").stderr
+    assert cli("verify", bad, "-q").stdout.startswith("FAIL")
+    assert cli("verify", "absent.onnx", "-q").is_refusal("absent.onnx")
+
+
+def test_colour_is_for_terminals_that_want_it(cli, write_model, monkeypatch):
+    model = write_model()
+    assert "\x1b" not in cli("report", model).stdout
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    assert "\x1b[" in cli("report", model).stdout
+    monkeypatch.setenv("NO_COLOR", "1")
+    assert "\x1b" not in cli("report", model).stdout
+
+
+def test_long_work_says_so_in_a_log(cli, monkeypatch):
+    said = threading.Event()
+    monkeypatch.setattr(terminal, "_SECONDS_UNSAID", 0)
+    monkeypatch.setattr(terminal, "alert", lambda line: line == "Working..." and said.set())
+    with terminal.progress("Working"):
+        assert said.wait(60)
+
+
+def test_a_shell_completes_commands_and_choices(cli, monkeypatch):
+    assert "_ONNXFUSE_COMPLETE=zsh_complete" in cli("completion", "zsh").stdout
+    monkeypatch.setenv("_ONNXFUSE_COMPLETE", "bash_complete")
+    for words, expected in (("onnxfuse ver", "plain,verify"), ("onnxfuse report --format ht", "plain,html")):
+        monkeypatch.setenv("COMP_WORDS", words)
+        monkeypatch.setenv("COMP_CWORD", str(words.count(" ")))
+        assert cli().stdout.split() == [expected]

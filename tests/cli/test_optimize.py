@@ -25,7 +25,7 @@ def test_options_reach_the_report_and_the_verification(cli, write_model):
     assert outcome.status == 0
     assert "PASS model.fused.onnx" in outcome.stdout
     assert "at fp32" in outcome.stdout
-    assert "(x=77): 1 launch, 0 fallback nodes" in outcome.stdout
+    assert "1 launch, 0 fallback nodes\n    x: 77, " in outcome.stdout
 
 
 @pytest.mark.parametrize("command", ["optimize", "report"])

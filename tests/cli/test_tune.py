@@ -48,7 +48,12 @@ def test_the_faster_schedule_is_written_and_a_session_uses_it(cli, driver):
     assert "Wrote model.tuning.json" in outcome.stdout and "CUDA provider is not active" in outcome.stdout
     assert schedule_with(None).rows == SMALL.rows
     assert schedule_with("model.tuning.json").rows > SMALL.rows
-    assert cli("verify", "model.onnx", "--tuning", "model.tuning.json").status == 0
+    verified = cli("verify", "model.onnx", "--tuning", "model.tuning.json")
+    assert verified.status == 0 and "1 of 1 tuned schedule ran" in verified.stdout
+    assert (
+        "0 of 1 tuned"
+        in cli("verify", "model.onnx", "--tuning", "model.tuning.json", "--shape", "x=5x64").stdout
+    )
 
 
 @pytest.mark.parametrize("fault", ["return;", "if (threadIdx.x > 0) return; out0[0] = 1; return;"])

@@ -1,6 +1,12 @@
+import json
 from pathlib import Path
+from xml.etree import ElementTree
 
+import numpy as np
+import onnx
 import pytest
+
+from tests.support import parse
 
 
 def test_golden_data_is_found_beside_the_model(cli, write_model):
@@ -10,7 +16,7 @@ def test_golden_data_is_found_beside_the_model(cli, write_model):
         "PASS model.onnx on emulator at tf32",
         "  compared with golden data",
         "  test_data_set_0: 1 launch, 0 fallback nodes",
-        "    y  largest error 0.0e+00 (0.0e+00 of scale 2)",
+        "    y  largest error 0.0e+00 (0.0e+00 of scale 2), cosine 1.000000, top-1 100%",
     ]
 
 
@@ -27,7 +33,9 @@ def test_the_tolerance_follows_the_precision(cli, write_model):
     assert [cli("verify", model, "--precision", precision).status for precision in ("tf32", "fp32")] == [0, 1]
 
 
-@pytest.mark.parametrize(("x", "y"), [([], []), ([1], None), ([float("nan")], [float("nan")])])
+@pytest.mark.parametrize(
+    ("x", "y"), [([], []), ([1], None), ([float("nan")], [float("nan")]), ([0, 0], [0, 0])]
+)
 def test_a_comparison_that_shows_nothing_is_not_a_pass(cli, write_model, x, y):
     outcome = cli("verify", write_model(body="y = Add(x, x)", x=x, y=y))
     assert outcome.status == 1
@@ -65,3 +73,121 @@ def test_one_bad_model_in_a_tree_does_not_hide_the_others(cli, write_model):
     assert "a.onnx" in outcome.stderr
     assert outcome.stdout.endswith("3 models: 1 passed, 1 failed, 1 could not be run\n")
     assert cli("verify", "tree", "--data", "tree/b").is_refusal("one model")
+
+
+@pytest.mark.parametrize(
+    ("body", "why"),
+    [
+        ("y = Sub(x, x)", "is constant"),
+        ("t = Sub(x, x) y = Div(t, t)", "is all NaN"),
+        (
+            "s = Shape(x) n = Cast<to = 1>(s) a = Constant<value_floats = [1.0, 2.0]>() t = Add(a, n) y = Identity(t)",
+            "whatever the inputs hold",
+        ),
+    ],
+)
+def test_generated_inputs_that_show_nothing_say_why(cli, write_model, body, why):
+    outcome = cli("verify", write_model(body=body))
+    assert outcome.status == 1 and why in outcome.stdout
+
+
+def test_generated_inputs_are_seeded_and_stated(cli, write_model):
+    model = write_model(body="y = Exp(x)")
+    first, again, other = (
+        cli("verify", model, "--seed", seed, "--shape", "x=99").stdout for seed in (1, 1, 2)
+    )
+    assert "seed 1" in first and "x: 99, standard normal" in first
+    assert first == again != other.replace("seed 2", "seed 1")
+
+
+def test_random_ops_draw_the_same_numbers_on_both_sides(cli, write_model):
+    model = write_model(body="a = RandomNormalLike(x) b = RandomNormalLike(x) t = Sub(a, b) y = Mul(t, x)")
+    cli("optimize", model)
+    assert cli("verify", "model.fused.onnx", "--against", model).status == 0
+
+
+@pytest.mark.parametrize(
+    ("stored", "flags", "status"),
+    [
+        ({}, [], 1),
+        ({}, ["--atol", "0.2"], 0),
+        ({}, ["--atol", "y=0.2", "--atol", "0"], 0),
+        ({}, ["--rtol", "y=0.1"], 0),
+        ({"outputs": {"y": {"atol": 0.2}}, "atol": 0}, [], 0),
+        ({"outputs": {"y": {"atol": 0.2}}}, ["--atol", "0.095", "--rtol", "0"], 1),
+        ({"outputs": {"z": {"atol": 0.2}}}, [], 2),
+        ({"outputs": {"y": 0.2}}, [], 2),
+        ({}, ["--atol", "z=1"], 2),
+        ({}, ["--atol", "-1"], 2),
+    ],
+)
+def test_tolerances_by_flag_and_in_the_folder(cli, write_model, stored, flags, status):
+    Path("data.json").write_text(json.dumps(stored))
+    assert cli("verify", write_model(x=[1, -1], y=[2.1, 0]), *flags).status == status
+
+
+def test_numpy_files_hold_inputs_and_perhaps_outputs(cli, write_model):
+    model, x = write_model(), np.float32([1, -1])
+    np.savez("right.npz", x=x, y=np.float32([2, 0]))
+    np.savez_compressed("wrong.npz", x=x, y=np.float32([2, 1]))
+    np.savez("unnamed.npz", x)
+    np.save("anything.npy", x.astype(">f4"))
+    Path("folder").mkdir()
+    np.save("folder/input_0.npy", x)
+    np.save("folder/y.npy", np.float32([3, 0]))
+    places = ["right.npz", "wrong.npz", "unnamed.npz", "anything.npy", "folder"]
+    assert [cli("verify", model, "--data", x).status for x in places] == [0, 1, 0, 0, 1]
+
+
+def test_numpy_files_that_will_not_do_are_named(cli, write_model):
+    model, x = write_model(), np.float32([1, -1])
+    np.savez("other.npz", x=x, z=x)
+    np.savez("pickled.npz", x=np.array([{}]))
+    np.savez("double.npz", x=np.float64(x))
+    Path("short.npz").write_bytes(Path("other.npz").read_bytes()[:60])
+    for name, words in {
+        "other": "array 'z'",
+        "pickled": "Python objects",
+        "double": "double",
+        "short": "damaged",
+        "absent": "not exist",
+    }.items():
+        assert cli("verify", model, "--data", f"{name}.npz").is_refusal(words)
+
+
+def test_recorded_data_tells_a_changed_model_and_is_never_overwritten(cli, write_model):
+    for seed in range(2):
+        outcome = cli("verify", write_model(), "--record", "golden", "--seed", seed, "--shape", "x=9")
+        assert outcome.status == 0 and f"Recorded golden/test_data_set_{seed}" in outcome.stdout
+    assert sorted(x.name for x in Path("golden").iterdir()) == ["test_data_set_0", "test_data_set_1"]
+    assert cli("verify", "model.onnx", "--data", "golden").status == 0
+    assert cli("verify", write_model(body="y = Relu(x)"), "--data", "golden").status == 1
+    cli("optimize", "model.onnx")
+    assert cli("verify", "model.fused.onnx", "--record", "golden").is_refusal("--against")
+
+
+def test_two_models_may_name_their_inputs_and_outputs_differently(cli, write_model):
+    for name, body in (("same", "x = Add(a, a) b = Relu(x)"), ("other", "b = Relu(a)")):
+        onnx.save(parse(f"g (float[N] a) => (float[N] b) {{ {body} }}"), f"{name}.onnx")
+    outcome = cli("verify", write_model(), "--against", "same.onnx", "--shape", "x=9")
+    assert outcome.status == 0 and "taking its a for x, b for y" in outcome.stdout
+    assert cli("verify", "model.onnx", "--against", "other.onnx", "--shape", "x=9").status == 1
+
+
+def test_junit_and_json_tell_a_pass_a_mismatch_and_an_error_apart(cli, write_model):
+    write_model("tree/b/model.onnx", x=[1, 2], y=[3, float("inf")])
+    write_model("tree/c/model.onnx", x=[1], y=[2])
+    Path("tree/a.onnx").touch()
+    outcome = cli("verify", "tree", "--junit", "results.xml", "--json", "-")
+    root, models = ElementTree.parse("results.xml").getroot(), json.loads(outcome.stdout)["models"]
+    assert [root.get(x) for x in ("tests", "failures", "errors")] == ["3", "1", "1"]
+    assert [case[0].tag for case in root.iter("testcase")] == ["error", "failure", "system-out"]
+    assert [x["status"] for x in models] == [2, 1, 0]
+    (comparison,) = models[1]["runs"][0]["comparisons"]
+    assert (comparison["largest_error"], comparison["non_finite"]) == ("inf", 1)
+
+
+@pytest.mark.parametrize("victim", ["model.onnx", "test_data_set_0/input_0.pb"])
+@pytest.mark.parametrize("option", ["--junit", "--json"])
+def test_results_never_overwrite_an_input(cli, write_model, option, victim):
+    assert cli("verify", write_model(x=[1], y=[2]), option, victim).is_refusal("it is an input")

@@ -10,6 +10,8 @@ import pytest
 from onnxfuse import InferenceSession
 from onnxfuse._codegen.cuda import attention_schedule, matmul_schedule
 from onnxfuse._codegen.launch import Choice
+from onnxfuse._runtime import executor
+from onnxfuse._toolchain import compile_cuda
 
 # An element type in ONNX's text syntax and in NumPy, and the precision to run it at.
 ARITHMETICS = {
@@ -78,3 +80,13 @@ def planned(model, feeds, **options):
     """The one stage that the feeds lead to, and its sizes. Nothing is compiled."""
     session = InferenceSession(model, "emulator", **options)
     return session._engine.first_stage(session._inputs.checked(feeds))
+
+
+def planted(right, wrong, also=""):
+    """Every kernel whose own text holds `right` and `also` is compiled with `wrong` in the place of `right`."""
+
+    def compile_wrongly(source, arch):
+        headers, start, body = source.partition('extern "C"')
+        return compile_cuda(headers + start + (body.replace(right, wrong) if also in body else body), arch)
+
+    return mock.patch.object(executor, "compile_cuda", compile_wrongly)

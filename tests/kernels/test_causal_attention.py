@@ -120,3 +120,14 @@ def test_about_half_the_products_are_left_out():
             session.run(None, random_feeds(model, S=1024, T=1024))
         counts.append(counters_of(session).tensor_core_instructions)
     assert 0.5 < counts[0] / counts[1] < 0.62
+
+
+def test_heads_that_share_their_keys_skip_too(device):
+    model = parse(
+        """
+        g (float[1, 6, S, 16] q, float[1, 2, S, 16] k, float[1, 2, S, 16] v) => (float[1, 6, S, 16] y) {
+            y = Attention<is_causal = 1>(q, k, v)
+        }""",
+        23,
+    )
+    assert_skips(model, device, S=[150, 7])

@@ -81,6 +81,12 @@ def test_at_a_lower_precision(folder, fused, precision, device):
 
 
 @for_each(FOLDERS)
+def test_on_the_cpu_device(folder, fused):
+    session = onnxfuse.InferenceSession(fused(folder), device="cpu")
+    assert_gives_golden_outputs(session, functools.partial(session.run, None), folder)
+
+
+@for_each(FOLDERS)
 def test_the_fused_file_is_ordinary_onnx(folder, fused):
     onnx.checker.check_model(fused(folder), full_check=True)
     session = open_session(fused(folder), optimize=False)

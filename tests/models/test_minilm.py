@@ -11,6 +11,8 @@ import pytest
 import onnxfuse
 from onnxfuse._graph.onnx_runtime import open_session
 from onnxfuse._runtime.devices.emulated import EmulatedDevice
+from onnxfuse._verify.verify_model import verify_model
+from tests.kernels.inspection import planted
 
 pytestmark = pytest.mark.download
 
@@ -97,3 +99,30 @@ def test_one_session_serves_every_length_with_few_kernels(result, device, monkey
         session.run(None, dict.fromkeys(INPUTS, np.ones((1, length), np.int64)))
         assert session.stats.fallback_nodes == 0
     assert 0 < session.stats.kernels <= 48
+
+
+def test_verify_fails_a_model_whose_mask_is_cut_off(original, tmp_path):
+    model = onnx.load(original)
+    for node in (x for x in model.graph.node if "attention_mask" in x.input):
+        node.input[list(node.input).index("attention_mask")] = "ones"
+    ones = [
+        onnx.helper.make_node("Equal", ["input_ids"] * 2, ["same"]),
+        onnx.helper.make_node("Cast", ["same"], ["ones"], to=7),
+    ]
+    model.graph.node.extend(ones)
+    onnx.save(model, tmp_path / "cut.onnx")
+    verification = verify_model(tmp_path / "cut.onnx", against=original, device="emulator")
+    assert not verification.passed and verification.diagnosis.cause == "models"
+
+
+def test_verify_names_a_wrong_kernel_and_its_reproducer_fails_too(result, original, tmp_path):
+    result.save(tmp_path / "fused.onnx")
+    first = next(x for x in result.report["fused_ops"] if any(y["op_type"] == "Erf" for y in x["nodes"]))
+    with planted("one_plus_erf(v", "one_plus_erf(1.1f * v"):
+        found = verify_model(
+            tmp_path / "fused.onnx", against=original, device="emulator", reproducers=tmp_path
+        )
+        assert (found.passed, found.diagnosis.fused_op) == (False, first["id"])
+        (small,) = tmp_path.glob("*/model.onnx")
+        assert small.stat().st_size < 3e6 and not verify_model(small, device="emulator").passed
+    assert verify_model(small, device="emulator").passed

@@ -1,10 +1,18 @@
 """What the cuda device asks of the driver, seen through a stand-in for CuPy."""
 
+import contextlib
+import dataclasses
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from onnxfuse import InferenceSession, InputError, UnavailableError
+from onnxfuse._codegen.cuda.matmul_schedule import WGMMA_TILINGS
+from onnxfuse._runtime.devices import tensor_maps
+from onnxfuse._runtime.devices.cuda import CudaBatch
 from onnxfuse._tools.inputs import on_device
+from tests.kernels.inspection import forced_tiling
 from tests.support import assert_close, parse, random, random_feeds, reference_outputs
 
 LAYER = parse(
@@ -68,3 +76,23 @@ def test_an_architecture_must_be_known_and_be_the_gpus_own(driver):
         InferenceSession(LAYER, "cuda", arch="hopper")
     with pytest.raises(UnavailableError, match="sm_90a was asked for, but this GPU is sm_80"):
         InferenceSession(LAYER, "cuda", arch="sm_90a")
+
+
+def test_tensor_maps_are_described_to_the_driver_and_passed_between_pointers_and_sizes(monkeypatch):
+    from cuda.bindings import driver
+
+    encode, kernel = mock.Mock(return_value=(driver.CUresult.CUDA_SUCCESS, driver.CUtensorMap())), mock.Mock()
+    monkeypatch.setattr(driver, "cuTensorMapEncodeTiled", encode)
+    model = parse("g (float[M, 40] x) => (float[M, 64] y) { y = MatMul(x, w) }", w=random(40, 64))
+    session = InferenceSession(model, "emulator", arch="sm_90a")
+    with forced_tiling(WGMMA_TILINGS[-2]), session._after_a_run({"x": random(70, 40)}) as (_, (visit,)):
+        (command,) = visit.prepared.placed.commands
+    tensor_maps.encoded.cache_clear()
+    CudaBatch(
+        contextlib.nullcontext(), [dataclasses.replace(command, kernel=kernel)], visit.prepared.plan
+    ).run()
+    tensor_maps.encoded.cache_clear()
+    element, rank, address, *lists = encode.call_args_list[0].args[:6]
+    assert (element.name[-8:], rank, address) == ("TFLOAT32", 2, command.buffers[0].address)
+    assert [list(map(int, x)) for x in lists] == [[40, 70], [160], [32, 64]]
+    assert [x.nbytes for x in kernel.call_args.args[2]] == [8] * len(command.buffers) + [128, 128, 4]

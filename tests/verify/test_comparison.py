@@ -69,3 +69,12 @@ def test_sequences_are_compared_tensor_by_tensor():
     comparisons = compare("y", [np.ones(1), np.zeros(2)], golden, Tolerance())
     assert [each.name for each in comparisons if each.mismatch] == ["y[1]"]
     assert compare("y", golden[:1], golden, Tolerance())[0].mismatch
+
+
+def test_the_figures_beside_the_error():
+    golden = np.float32([np.arange(10), np.arange(10)])
+    ours = golden.copy()
+    ours[0, [4, 9]], ours[1, 0] = (9, 4), NAN
+    (found,) = compare("y", ours, golden, Tolerance())
+    assert (found.top_k, found.non_finite) == ({1: 0.5, 5: 0.9}, 1)
+    assert found.cosine == pytest.approx(545 / 570)

@@ -7,9 +7,14 @@ import onnx
 import pytest
 
 from onnxfuse._errors import InputError
+from onnxfuse._graph.load import load_model
 from onnxfuse._verify.reference import Reference
 
 MODELS = Path(__file__).parents[2] / "models"
+
+
+def reference_of(path):
+    return Reference(load_model(path), path)
 
 
 @pytest.fixture
@@ -17,13 +22,13 @@ def generate(tmp_path):
     def from_text(text):
         header = '<ir_version: 9, opset_import: ["" : 18, "local" : 1]>'
         onnx.save(onnx.parser.parse_model(header + text), tmp_path / "model.onnx")
-        return Reference(tmp_path / "model.onnx").on_generated_inputs({})
+        return reference_of(tmp_path / "model.onnx").on_generated_inputs({})
 
     return from_text
 
 
 def test_an_encoder_gets_odd_sizes_varied_indices_and_padding():
-    reference = Reference(MODELS / "encoder" / "model.onnx")
+    reference = reference_of(MODELS / "encoder" / "model.onnx")
     inputs = reference.on_generated_inputs({}).inputs
     assert inputs["input_ids"].shape == (3, 37)
     assert len(np.unique(inputs["input_ids"])) > 50
@@ -33,7 +38,7 @@ def test_an_encoder_gets_odd_sizes_varied_indices_and_padding():
 
 
 def test_a_decoders_mask_covers_its_cache_and_its_new_tokens():
-    inputs = Reference(MODELS / "decoder" / "model.onnx").on_generated_inputs({"input_ids": (2, 5)}).inputs
+    inputs = reference_of(MODELS / "decoder" / "model.onnx").on_generated_inputs({"input_ids": (2, 5)}).inputs
     assert inputs["position_ids"].shape == (2, 5)
     assert inputs["attention_mask"].shape == (2, 5 + inputs["past_key_values.0.key"].shape[2])
 
@@ -59,3 +64,12 @@ def test_inputs_turn_positive_if_the_answer_would_be_all_nan(generate):
 def test_a_model_that_accepts_no_guess_asks_for_data(generate):
     with pytest.raises(InputError, match="--data"):
         generate("g (float[N] x) => (float[1001] y) <int64[1] s = {1001}> { y = Reshape(x, s) }")
+
+
+def test_a_mask_is_known_by_its_place_beside_the_tokens(generate):
+    data_set = generate("""
+        g (int64[B, S] ids, int64[B, S] keep, float[9] table) => (float[B, S] y) {
+            x = Gather(table, ids) k = Cast<to = 1>(keep) y = Mul(x, k)
+        }""")
+    assert data_set.inputs["keep"][:, [0, -1]].tolist() == [[1, 0], [0, 1], [1, 1]]
+    assert data_set.contents["ids"] == "3x37, indices from 0 to 8"

@@ -1,7 +1,7 @@
 // The steps of the main graph, in rows from top to bottom.
 
 const BOX = { width: 168, height: 36, across: 10, down: 16, perRow: 3, margin: 30 };
-const MOST_DRAWN = 5000, FAR_ROWS = 12;
+const MOST_DRAWN = 5000, FAR_ROWS = 9;
 const vertices = (report.graph ?? []).map((vertex) => ({ ...vertex, readers: [], edges: [] }));
 
 // Each step lies below all that it reads, and a step that only feeds others lies just above the first.
@@ -39,8 +39,9 @@ function edgeBetween(from, to) {
   const rows = to.row - from.row, [top, bottom] = [from.y + BOX.height, to.y];
   let d = `M${from.x} ${top}C${from.x} ${top + 10} ${to.x} ${bottom - 10} ${to.x} ${bottom}`;
   if (rows > 1) {
-    // Around the steps in between, on the left, and the further out the longer it is.
-    const lane = Math.max(Math.min(from.x, to.x) - BOX.width / 2 - 4 - 8 * Math.log2(rows), 2);
+    // Around the steps in between, on the left, and the further out the longer it is. The longest share one lane.
+    const near = Math.max(Math.min(from.x, to.x) - BOX.width / 2 - 4 - 8 * Math.log2(rows), 12);
+    const lane = rows > FAR_ROWS ? 4 : near;
     const [start, end] = [from.x - BOX.width / 2, to.x - BOX.width / 2], [a, b] = [top - 10, bottom + 10];
     d = `M${start} ${a}Q${lane} ${a} ${lane} ${a + 24}V${b - 24}Q${lane} ${b} ${end} ${b}`;
   }
@@ -77,6 +78,7 @@ function drawGraph() {
     return byId("graph").append(html("p", { class: "note" }, `${why} Search finds every node.`));
   }
   const size = arrange(), edges = vertices.flatMap((to) => to.sources.map((from) => edgeBetween(from, to)));
+  edges.sort((a, b) => b.classList.contains("far") - a.classList.contains("far"));
   byId("graph").append(svg("svg", { viewBox: `0 0 ${size.width} ${size.height}` }, edges, vertices.map(boxOf)));
   byId("legend").append(...[...new Set(vertices.map((vertex) => vertex.kind))].sort().map((kind) => chip(kind)));
 }

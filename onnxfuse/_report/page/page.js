@@ -27,8 +27,8 @@ fillSection("layers", { Count: "figure", "First id": "whole", Nodes: "", "Traffi
     const op = fusedOps.get(id);
     return [whole(repeats), chip(op.kind, link(id)), op.opList, quantity(op.bytes, "B"), `${Math.round(100 * share)}%`, op.schedule];
   }));
-fillSection("misses", { Traffic: "figure", Count: "figure", What: "whole", At: "", Why: "" }, data.misses.map(missRow));
-fillSection("left", { Traffic: "figure", Count: "figure", Op: "whole", At: "", Why: "" }, data.left.map(missRow));
+fillSection("misses", { Traffic: "figure", Count: "figure", What: "whole", At: "wide", Why: "" }, data.misses.map(missRow));
+fillSection("left", { Traffic: "figure", Count: "figure", Op: "whole", At: "wide", Why: "" }, data.left.map(missRow));
 
 byId("gpu").append(...data.gpus.map(({ name }) => html("option", {}, name)));
 byId("gpu").value = data.gpu;

@@ -1,0 +1,164 @@
+"""On a mismatch, verify names the cause, and blames nothing that is right."""
+
+import json
+import shlex
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+from onnxfuse import InferenceSession
+from onnxfuse._graph import simplify
+from onnxfuse._verify import golden_data
+from onnxfuse._verify.reference import input_signature
+from onnxfuse._verify.wrong_kernel import Checker
+from tests.kernels.inspection import planted
+from tests.support import parse, random
+
+MODELS = Path(__file__).parents[2] / "models"
+WRONG_TANH = "tanhf(", "0.9f * tanhf("
+LAYERS = parse(
+    """
+    g (float[M, 32] x) => (float[M, 32] y) {
+        p = MatMul(x, u) a = Relu(p)
+        q = MatMul(a, v) b = Tanh(q)
+        r = MatMul(b, w) y = Softplus(r)
+    }""",
+    **{name: random(32, 32, seed=seed) / 5 for seed, name in enumerate("uvw")},
+)
+NORMED = parse(
+    """
+    g (float[N, 4, 5, 5] x) => (float[N, 4, 5, 5] y) {
+        c = Conv(x, w) n = BatchNormalization(c, gain, shift, mean, variance) y = Relu(n)
+    }""",
+    w=random(4, 4, 1, 1),
+    **{
+        name: 1 + random(4, seed=seed) ** 2 for seed, name in enumerate(["gain", "shift", "mean", "variance"])
+    },
+)
+AGAINST = ("verify", "model.fused.onnx", "--against", "model.onnx")
+
+
+def diagnosis(cli, *arguments, status=1):
+    outcome = cli(*arguments, "--json", "-")
+    assert outcome.status == status, outcome
+    return json.loads(outcome.stdout)["models"][0]["diagnosis"]
+
+
+def optimized(cli, model, *options):
+    onnx.save(model, "model.onnx")
+    cli("optimize", "model.onnx", *options)
+    return json.loads(Path("model.fused.report.json").read_text())["fused_ops"]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
+def test_the_wrong_kernel_is_named_reproduced_and_avoided(cli, precision):
+    _, wrong, _ = optimized(cli, LAYERS, "--precision", precision)
+    with planted(*WRONG_TANH):
+        found = diagnosis(cli, *AGAINST)
+        assert (found["cause"], found["fused_op"]) == ("kernel", wrong["id"])
+        assert [x["name"] for x in found["nodes"]] == ["q", "b"]
+        reproduce, avoid = (shlex.split(found[key])[1:] for key in ("reproducer", "remedy"))
+        assert diagnosis(cli, *reproduce)["fused_op"] == wrong["id"]
+        assert len(onnx.load(Path(reproduce[1], "model.onnx")).graph.node) == 2
+        assert cli(*avoid, "--verify").status == 0
+    assert cli(*reproduce).status == 0
+
+
+def test_a_kernel_that_is_wrong_only_between_its_neighbours_is_reproduced_with_them(cli):
+    optimized(cli, LAYERS, "--precision", "fp16")
+    with planted(*WRONG_TANH, also="f16* __restrict__ out0"):
+        reproduce = shlex.split(diagnosis(cli, *AGAINST)["reproducer"])[1:]
+        assert cli(*reproduce).status == 1
+
+
+def test_a_reproducer_is_replaced_and_left_out_of_its_folders_models(cli):
+    onnx.save(LAYERS, "model.onnx")
+    with planted(*WRONG_TANH):
+        for _ in range(2):
+            text = cli("verify", ".").stdout
+            assert text.count("FAIL") == 1 and "To reproduce" in text and "--fallback gemm_" in text
+        assert len(list(Path("onnxfuse-reproducers").iterdir())) == 1
+        assert "fused op" not in cli("verify", ".", "--no-diagnose").stdout
+
+
+def test_a_kernel_inside_an_if_is_narrowed_down_to_that_node(cli):
+    model = parse("""
+        g (float[9] x) => (float[9] y) {
+            e = Exp(x) top = ReduceMax<keepdims = 0>(e) c = Cast<to = 9>(top)
+            y = If(c) <then_branch = a () => (float[9] t) { t = Tanh(e) }, else_branch = b () => (float[9] n) { n = Neg(e) }>
+        }""")
+    onnx.save(model, "model.onnx")
+    with planted(*WRONG_TANH):
+        found = diagnosis(cli, "verify", "model.onnx")
+        assert (found["cause"], found["nodes"]) == ("kernel", [{"name": "y", "op_type": "If"}])
+        assert cli(*shlex.split(found["remedy"])[1:], "--verify").status == 0
+
+
+def test_the_wrong_simplification_is_named(cli, monkeypatch):
+    def forget_the_relu(model, graph):
+        found = [node for node in graph if node.op_type == "Relu"]
+        for node in found:
+            node.op_type = "Abs"
+        return len(found)
+
+    steps = [
+        (name, forget_the_relu if name.startswith("Pad") else x) for name, x in simplify._SIMPLIFICATIONS
+    ]
+    monkeypatch.setattr(simplify, "_SIMPLIFICATIONS", steps)
+    optimized(cli, NORMED)
+    for arguments in (AGAINST, ("verify", "model.onnx")):
+        assert diagnosis(cli, *arguments)["simplification"] == "Pad folded into a convolution"
+
+
+def test_a_folded_weight_that_is_wrong_in_the_file_is_traced_to_its_op_and_its_fold(cli):
+    (fused_op,) = optimized(cli, NORMED)
+    fused = onnx.load("model.fused.onnx")
+    tensor = fused.graph.initializer[0]
+    tensor.CopyFrom(numpy_helper.from_array(2 * numpy_helper.to_array(tensor), tensor.name))
+    onnx.save(fused, "model.fused.onnx")
+    found = diagnosis(cli, *AGAINST)
+    assert (found["cause"], found["fused_op"]) == ("models", fused_op["id"])
+    assert "BatchNormalization folded" in " ".join(found["details"])
+
+
+def test_golden_data_of_another_model_is_not_blamed_on_a_kernel(cli, write_model):
+    assert diagnosis(cli, "verify", write_model(x=[1, -1], y=[2, 7]))["cause"] == "data"
+
+
+def test_amplified_rounding_is_excused_only_on_made_up_inputs_and_default_tolerances(cli):
+    """The inverse magnifies what the first product rounded."""
+    w = random(64, 64)
+    model = parse(
+        "g (float[M, 64] x) => (float[M, 64] y) { p = MatMul(x, w) y = MatMul(p, inverse) }",
+        w=w,
+        inverse=np.linalg.inv(w),
+    )
+    onnx.save(model, "model.onnx")
+    assert diagnosis(cli, "verify", "model.onnx", "--record", "golden", status=0)["is_excused"]
+    for options in (["--data", "golden"], ["--rtol", "1e-3"]):
+        assert diagnosis(cli, "verify", "model.onnx", *options)["cause"] == "rounding"
+
+
+def test_an_overflow_of_float16_is_told_from_a_wrong_kernel(cli):
+    weights = {"v": random(32, 32) * 3e3, "w": random(32, 32) / 1e3}
+    onnx.save(
+        parse(
+            "g (float[M, 32] x) => (float[M, 32] y) { e = Exp(x) p = MatMul(e, v) y = MatMul(p, w) }",
+            **weights,
+        ),
+        "model.onnx",
+    )
+    assert "bf16" in diagnosis(cli, "verify", "model.onnx", "--precision", "fp16")["remedy"]
+
+
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+@pytest.mark.parametrize("folder", sorted(x.parent for x in MODELS.rglob("model.onnx")), ids=lambda x: x.name)
+def test_no_right_kernel_is_blamed(folder, precision):
+    session = InferenceSession(folder / "model.onnx", "emulator", precision)
+    feeds = golden_data.read_values(golden_data.data_sets_named(folder)[0], "input", input_signature(session))
+    found = Checker(session._observe(feeds), precision).first_wrong()
+    assert (found.wrong and found.wrong[1], found.unchecked) == (None, 0)
+    assert found.checked
