@@ -14,7 +14,7 @@ def doctor() -> None:
 
     \b
     Example:
-      onnxfuse doctor
+      onnxfuse doctor --quiet
     """
     from onnxfuse._tools.doctor import findings, installed
 

@@ -8,7 +8,13 @@ from onnxfuse._report.schema import Report
 from onnxfuse._report.wording import printable, quantity
 
 _LABEL_WIDTH, _BAR_WIDTH = 18, 12
-_KIND_STYLES = {"attention": "magenta", "conv": "green", "gemm": "blue", "pool": "cyan", "pointwise": "cyan"}
+_KIND_STYLES = {
+    "attention": "magenta",
+    "conv": "green",
+    "gemm": "bright_blue",
+    "pool": "cyan",
+    "pointwise": "cyan",
+}
 
 
 def summary_lines(report: Report) -> Iterator[Line]:

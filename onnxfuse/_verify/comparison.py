@@ -20,6 +20,7 @@ class Comparison:
     # Both are None for values that must be exact, and for those that could not be subtracted.
     largest_error: float | None = None
     scale: float | None = None
+    typical_error: float = 0  # the error's root mean square over the golden value's
     cosine: float | None = None
     # Along the last axis: the share of the k largest that are the golden ones, by k.
     top_k: dict[int, float] = field(default_factory=dict)
@@ -96,11 +97,19 @@ def _compare_floats(name: str, ours: np.ndarray, golden: np.ndarray, tolerance: 
         mismatch=_mismatch(excess, ours, golden, complaint),
         largest_error=float(error.max(initial=0.0)),
         scale=scale(expected[is_finite]),
+        typical_error=_typical_error(got[both_finite], expected[both_finite]),
         cosine=_cosine(got[both_finite], expected[both_finite]),
         top_k={k: _top_agreement(got, expected, k) for k in _TOP if ranks and 2 * k <= got.shape[-1]},
         non_finite=int(np.count_nonzero(~is_same & ~both_finite)),
         blank=blankness(expected),
     )
+
+
+def _typical_error(got: np.ndarray, expected: np.ndarray) -> float:
+    if not (largest := np.abs(expected).max(initial=0)):
+        return 0
+    with np.errstate(over="ignore"):
+        return float(np.linalg.norm(got / largest - expected / largest) / np.linalg.norm(expected / largest))
 
 
 def _cosine(got: np.ndarray, expected: np.ndarray) -> float | None:

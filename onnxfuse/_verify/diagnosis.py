@@ -13,9 +13,7 @@ import onnx_ir as ir
 from onnxfuse._errors import InputError
 from onnxfuse._fusion.file_format import FusedOp, expand_fused_ops, is_fused, read_record
 from onnxfuse._graph.copying import copy_model
-from onnxfuse._graph.edges import subgraphs
 from onnxfuse._report.schema import SourceNode
-from onnxfuse._report.wording import counted
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._verify.comparison import Comparison, compare
 from onnxfuse._verify.golden_data import REPRODUCER_MARK, DataSet
@@ -23,12 +21,11 @@ from onnxfuse._verify.options import Options
 from onnxfuse._verify.reference import taken_by
 from onnxfuse._verify.reproducer import folder_name, write_reproducer
 from onnxfuse._verify.results import Diagnosis
-from onnxfuse._verify.sensitivity import as_if_rounded
+from onnxfuse._verify.sensitivity import as_if_rounded, is_explained
 from onnxfuse._verify.wrong_kernel import Checker, KernelCheck, Unit
 from onnxfuse._verify.wrong_rewrite import first_divergence, first_wrong_simplification, outputs_of
 
-# Kernels round their activations too, and the largest of many errors varies.
-_MOST_TIMES_THE_MOVE = 8
+_MOST_IDS = 8  # in a command; past that it names their kinds
 
 
 @dataclass
@@ -48,9 +45,9 @@ class Mismatch:
             checker = Checker(
                 self.session._observe(taken_by(self.session, self.data_set.inputs)), self.session.precision
             )
-            if (kernels := checker.first_wrong()).wrong:
+            if (kernels := checker.check_all()).wrong:
                 on_step("writing a reproducer")
-                return self._wrong_kernel(checker, *kernels.wrong, right=kernels.checked - 1)
+                return self._wrong_kernel(checker, kernels)
         on_step("comparing the files in ONNX Runtime")
         try:
             diagnosis = self._beyond_the_kernels(kernels)
@@ -62,42 +59,35 @@ class Mismatch:
         cleared += [f"ONNX Runtime cannot run the bodies of {kernels.unchecked:,}."] * bool(kernels.unchecked)
         return replace(diagnosis, details=cleared + diagnosis.details)
 
-    def _wrong_kernel(self, checker: Checker, unit: Unit, comparison: Comparison, right: int) -> Diagnosis:
+    def _wrong_kernel(self, checker: Checker, kernels: KernelCheck) -> Diagnosis:
+        (unit, comparison), *later = kernels.wrong.items()
         owner, name = unit.owner, _name_of(unit)
-        details = [
-            f"{comparison.name}: {comparison.mismatch}",
-            f"The {counted(right, 'op')} before it passed.",
-        ]
+        fused_op, nodes = (name, owner.nodes) if isinstance(owner, FusedOp) else (None, [owner])
+        details = [f"{comparison.name}: {comparison.mismatch}"]
         details += (
             f"Schedule: {x}" for x in dict.fromkeys(map(checker.seen.schedules.get, unit.outputs)) if x
         )
-        # Those whose results are stored straight into its own.
-        others = dict.fromkeys(
-            x.id for node in checker.piece([unit]).nodes if (x := checker.owners.get(node)) and x is not owner
+        if others := [x.id for x in checker.suspects(unit) if x is not owner]:
+            details.append(f"It was checked together with {', '.join(others)}.")
+        details.append(
+            f"Of the {kernels.checked:,} that were checked, {len(later):,} later ones are wrong too."
+            if later
+            else f"No other of the {kernels.checked:,} is wrong."
         )
-        details += [f"It was checked together with {', '.join(others)}."] * bool(others)
-        if isinstance(owner, FusedOp):
-            finding, suspects = f"The first wrong fused op is {name}.", [name, *others]
-        else:
-            inside = [x.id for x in checker.seen.fused_ops if x.nodes[0].graph in subgraphs(owner)]
-            finding, suspects = f"The first wrong node is {name}, which is in no fused op.", inside
-        source = self.options.against if self.options.against and is_fused(self.model) else self.path
-        flags = [word for x in suspects for word in ("--fallback", x)]
-        remedy = shlex.join(["onnxfuse", "optimize", str(source), *flags]) if flags else None
+        remedy = self._fallback_command([x for wrong in kernels.wrong for x in checker.suspects(wrong)])
         if self.session.precision == "fp16" and comparison.non_finite:
             remedy, details = "--precision bf16, or tf32", [*details, "Its values may overflow float16."]
-        nodes = _source_nodes(owner.nodes if isinstance(owner, FusedOp) else [owner])
+        finding = f"The first wrong {'fused op' if fused_op else 'node'} is {name}."
         reproducer = self._reproducer(checker, unit, details)
-        return Diagnosis(
-            "kernel",
-            finding,
-            details,
-            name if isinstance(owner, FusedOp) else None,
-            nodes,
-            None,
-            reproducer,
-            remedy,
-        )
+        return Diagnosis("kernel", finding, details, fused_op, _source_nodes(nodes), None, reproducer, remedy)
+
+    def _fallback_command(self, suspects: list[FusedOp]) -> str | None:
+        """A fused file is fused afresh, and keeps its precision and its shapes."""
+        names = dict.fromkeys(x.id for x in suspects)
+        if len(names) > _MOST_IDS:
+            names = dict.fromkeys(x.function.rpartition("_")[0] for x in suspects)
+        flags = [word for name in names for word in ("--fallback", name)]
+        return shlex.join(["onnxfuse", "optimize", str(self.path), *flags]) if flags else None
 
     def _reproducer(self, checker: Checker, unit: Unit, details: list[str]) -> str | None:
         options, session = self.options, self.session
@@ -188,7 +178,7 @@ class Mismatch:
         moves = self._compared(
             outputs_of(*as_if_rounded(self.original or self.model, self.data_set.inputs, precision))
         )
-        is_as_sensitive = all(_is_explained(x, moves) for x in self.comparisons if x.mismatch)
+        is_as_sensitive = all(is_explained(x, moves) for x in self.comparisons if x.mismatch)
         if is_as_sensitive:
             details.append(
                 f"Rounding the weights and inputs to {precision} moves ONNX Runtime's about as much."
@@ -215,15 +205,6 @@ class Mismatch:
             for name, y in self.data_set.outputs.items()
             for x in compare(name, outputs.get(name), y, tolerance)
         ]
-
-
-def _is_explained(ours: Comparison, moves: list[Comparison]) -> bool:
-    move = next((x for x in moves if x.name == ours.name), None)
-    if move is None or ours.non_finite:
-        return False
-    if ours.largest_error is None or move.largest_error is None:
-        return bool(move.mismatch) and ours.largest_error == move.largest_error
-    return ours.largest_error <= _MOST_TIMES_THE_MOVE * move.largest_error < float("inf")
 
 
 def _name_of(unit: Unit) -> str:

@@ -131,6 +131,7 @@ def read_tolerance(*places: Path) -> Tolerance:
         rtol=general.get("rtol", Tolerance.rtol),
         atol=general.get("atol", Tolerance.atol),
         is_stated=bool(general),
+        is_exact="atol" in general and content.get("exact") is True,
         settings=tuple(x for name, own in outputs.items() for x in _settings(own, name, path)),
     )
 
@@ -142,7 +143,7 @@ def _settings(content: Any, output: str | None, path: Path) -> Iterator[Setting]
     for key in (x for x in ("rtol", "atol") if x in content):
         if type(content[key]) not in (int, float) or not 0 <= content[key] <= sys.float_info.max:
             raise InputError(f"{key} in {path} must be a finite number, zero or more")
-        yield Setting(output, key, float(content[key]))
+        yield Setting(output, key, float(content[key]), is_exact=content.get("exact") is True)
 
 
 def _numbered_files(folder: Path, role: str) -> list[tuple[int, Path]]:

@@ -1,4 +1,4 @@
-"""How a model is to be verified. docs/cli.md explains each."""
+"""How a model is to be verified. docs/verify.md explains each."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -76,9 +76,10 @@ def name_like(model: ir.Model, other: ir.Model) -> dict[str, str]:
 
 
 class Reference:
-    def __init__(self, model: ir.Model, path: Path) -> None:
+    def __init__(self, model: ir.Model, path: Path, is_renamed: bool = False) -> None:
         self._model, self._path, self._is_random = model, path, seed_random_ops(model)
-        self._session = open_session(model, optimize=False)
+        # From the file if that will do, so that no step of ours comes between, and no copy is held.
+        self._session = open_session(model if is_renamed or self._is_random else path, optimize=False)
         self.inputs, self.outputs = input_signature(self._session), signature(self._session.get_outputs())
 
     def on_stored_inputs(self, stored: DataSet) -> DataSet:

@@ -5,9 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxfuse._errors import InputError
@@ -17,6 +15,7 @@ from onnxfuse._graph.save import save_model
 from onnxfuse._json_files import json_bytes
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._runtime.values import dtype_of
+from onnxfuse._verify.comparison import Comparison
 from onnxfuse._verify.golden_data import REPRODUCER_MARK, DataSet
 from onnxfuse._verify.recording import record
 from onnxfuse._verify.tolerance import Tolerance
@@ -37,9 +36,9 @@ def write_reproducer(
             outputs = open_alike(model).run(None, checker.feeds(piece))
         except InputError:
             continue
-        if any(x.mismatch for x in checker.compared(outputs, piece, expected)):
+        if faults := [x for x in checker.judged(outputs, piece, expected) if x.mismatch]:
             named = {value.name or "": x for value, x in zip(piece.outputs, expected, strict=True)}
-            _write(folder, model, DataSet("", checker.feeds(piece), named, checker.tolerance))
+            _write(folder, model, DataSet("", checker.feeds(piece), named, Tolerance()), faults)
             return True
     return False
 
@@ -71,11 +70,11 @@ def _fused_model(checker: Checker, piece: Piece) -> ir.Model:
             [x if isinstance(x, int) else names.setdefault(x, f"size{len(names)}") for x in sizes]
         )
     shapes = {name: list(x.shape) for name, x in checker.feeds(piece).items()}
-    mark(model, checker.tolerance.precision, Record(shapes, len(piece.nodes), 0, {}, []))
+    mark(model, checker.precision, Record(shapes, len(piece.nodes), 0, {}, []))
     return model
 
 
-def _write(folder: Path, model: ir.Model, data_set: DataSet) -> None:
+def _write(folder: Path, model: ir.Model, data_set: DataSet, faults: list[Comparison]) -> None:
     if folder.exists() and not (folder / REPRODUCER_MARK).is_file():
         raise InputError(f"will not replace {folder}: it is not a reproducer")
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -83,7 +82,9 @@ def _write(folder: Path, model: ir.Model, data_set: DataSet) -> None:
         (own := Path(scratch, "new")).mkdir()
         save_model(model, own / "model.onnx")
         record(data_set, own, list(data_set.inputs))
-        tolerances = {name: {"atol": _allowance(x)} for name, x in data_set.outputs.items()}
+        # Half the fault, which may be less than an ordinary tolerance.
+        finite = (x for x in faults if x.largest_error and not x.non_finite)
+        tolerances = {x.name: {"rtol": 0, "atol": (x.largest_error or 0) / 2, "exact": True} for x in finite}
         (own / "data.json").write_bytes(json_bytes({"outputs": tolerances}))
         (own / REPRODUCER_MARK).write_text(
             "onnxfuse verify wrote this. The expected outputs are those of model.onnx in ONNX Runtime,\n"
@@ -91,14 +92,6 @@ def _write(folder: Path, model: ir.Model, data_set: DataSet) -> None:
         )
         shutil.rmtree(folder, ignore_errors=True)
         own.rename(folder)
-
-
-def _allowance(expected: Any) -> float:
-    """What the check allowed for ordinary rounding. The precision's share is added when it is read."""
-    if "float" not in expected.dtype.name:
-        return 0
-    values = expected.astype(np.float64)
-    return Tolerance(atol=0).absolute(values[np.isfinite(values)], expected.dtype.name)
 
 
 def folder_name(model: Path, unit_name: str) -> str:

@@ -1,4 +1,4 @@
-"""How far a floating-point output may be from its golden value. docs/cli.md gives the reasons."""
+"""How far a floating-point output may be from its golden value. docs/verify.md gives the reasons."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
@@ -23,6 +23,7 @@ class Setting(NamedTuple):
     key: str  # rtol or atol
     value: float
     is_flag: bool = False  # or else from a data.json
+    is_exact: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Tolerance:
     # The data set chose `rtol` and `atol` itself, so nothing is added for ordinary rounding.
     is_stated: bool = False
     precision: str = "fp32"
-    is_exact: bool = False  # `atol` is from a flag, so nothing is added for the precision either
+    is_exact: bool = False  # nothing is added to `atol` for the precision either
     settings: tuple[Setting, ...] = ()  # still to be applied, in this order
 
     @property
@@ -56,7 +57,7 @@ class Tolerance:
             own = (
                 replace(own, rtol=x.value)
                 if x.key == "rtol"
-                else replace(own, atol=x.value, is_exact=x.is_flag)
+                else replace(own, atol=x.value, is_exact=x.is_flag or x.is_exact)
             )
             own = replace(own, is_stated=own.is_stated or not x.is_flag)
         return own

@@ -105,7 +105,9 @@ class _Verifier:
 
     def _referee(self) -> Reference:
         if self._reference is None:
-            self._reference = Reference(self._original or self._model, self._options.against or self._path)
+            self._reference = Reference(
+                self._original or self._model, self._options.against or self._path, bool(self._renamed)
+            )
         return self._reference
 
     def _data_sets(self, session: InferenceSession) -> Iterator[DataSet]:

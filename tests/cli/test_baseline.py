@@ -1,4 +1,6 @@
 import json
+import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -52,3 +54,15 @@ def test_one_launch_or_byte_more_fails(cli, key):
 
 def test_a_baseline_of_another_model_is_refused(cli, write_model):
     assert cli("verify", write_model(), "--baseline", "base.report.json").is_refusal("does not fit the model")
+
+
+def test_the_documented_workflow_runs(cli):
+    Path("model.onnx").write_bytes(ENCODER.read_bytes())
+    cli("verify", "model.onnx", "--record", "golden")
+    cli("report", "model.onnx", "--format", "json", "-o", "baseline.report.json")
+    workflow = (
+        (ENCODER.parents[2] / "docs" / "github-workflow.yml").read_text().replace("$MODEL", "model.onnx")
+    )
+    commands = re.findall(r"onnxfuse ((?:optimize|report|verify) [^>\n]*)", workflow)
+    assert [cli(*shlex.split(x)).status for x in commands] == [0] * 4
+    assert Path("report.html").read_text().startswith("<!doctype html>")

@@ -84,11 +84,26 @@ def test_a_reproducer_is_replaced_and_left_out_of_its_folders_models(cli):
         assert "fused op" not in cli("verify", ".", "--no-diagnose").stdout
 
 
+def test_a_fault_that_an_outlier_hides_is_found_and_reproduced(cli):
+    """Until the second product leaves the outlier out."""
+    v, w = random(32, 32) / 5, random(32, 32, seed=1)
+    shift, w[0] = np.float32([30] + [0] * 31), 0
+    text = "g (float[M, 32] x) => (float[M, 32] y)"
+    text += "{ p = MatMul(x, v) t = Tanh(p) a = Add(t, shift) y = MatMul(a, w) }"
+    wrong, _ = optimized(cli, parse(text, v=v, w=w, shift=shift))
+    with planted("tanhf(", "0.95f * tanhf("):
+        found = diagnosis(cli, *AGAINST)
+        assert found["fused_op"] == wrong["id"] and "typical error" in found["details"][0]
+        assert cli(*shlex.split(found["reproducer"])[1:]).status == 1
+    assert cli(*shlex.split(found["reproducer"])[1:]).status == 0
+
+
 def test_a_kernel_inside_an_if_is_narrowed_down_to_that_node(cli):
     model = parse("""
         g (float[9] x) => (float[9] y) {
             e = Exp(x) top = ReduceMax<keepdims = 0>(e) c = Cast<to = 9>(top)
-            y = If(c) <then_branch = a () => (float[9] t) { t = Tanh(e) }, else_branch = b () => (float[9] n) { n = Neg(e) }>
+            y = If(c) <then_branch = a () => (float[9] t) { t = Tanh(e) },
+                else_branch = b () => (float[9] n) { n = Neg(e) }>
         }""")
     onnx.save(model, "model.onnx")
     with planted(*WRONG_TANH):
@@ -154,11 +169,14 @@ def test_an_overflow_of_float16_is_told_from_a_wrong_kernel(cli):
     assert "bf16" in diagnosis(cli, "verify", "model.onnx", "--precision", "fp16")["remedy"]
 
 
-@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
 @pytest.mark.parametrize("folder", sorted(x.parent for x in MODELS.rglob("model.onnx")), ids=lambda x: x.name)
 def test_no_right_kernel_is_blamed(folder, precision):
     session = InferenceSession(folder / "model.onnx", "emulator", precision)
-    feeds = golden_data.read_values(golden_data.data_sets_named(folder)[0], "input", input_signature(session))
-    found = Checker(session._observe(feeds), precision).first_wrong()
-    assert (found.wrong and found.wrong[1], found.unchecked) == (None, 0)
-    assert found.checked
+    checked = 0
+    for data_set in golden_data.data_sets_named(folder):
+        feeds = golden_data.read_values(data_set, "input", input_signature(session))
+        found = Checker(session._observe(feeds), precision).check_all()
+        assert (list(found.wrong.values()), found.unchecked) == ([], 0)
+        checked += found.checked
+    assert checked

@@ -81,7 +81,7 @@ def test_one_bad_model_in_a_tree_does_not_hide_the_others(cli, write_model):
         ("y = Sub(x, x)", "is constant"),
         ("t = Sub(x, x) y = Div(t, t)", "is all NaN"),
         (
-            "s = Shape(x) n = Cast<to = 1>(s) a = Constant<value_floats = [1.0, 2.0]>() t = Add(a, n) y = Identity(t)",
+            "s = Shape(x) n = Cast<to = 1>(s) a = Constant<value_floats = [1.0, 2.0]>() y = Add(a, n)",
             "whatever the inputs hold",
         ),
     ],

@@ -83,7 +83,7 @@ def planned(model, feeds, **options):
 
 
 def planted(right, wrong, also=""):
-    """Every kernel whose own text holds `right` and `also` is compiled with `wrong` in the place of `right`."""
+    """Every kernel whose own text holds `also` is compiled with `wrong` in the place of `right`."""
 
     def compile_wrongly(source, arch):
         headers, start, body = source.partition('extern "C"')

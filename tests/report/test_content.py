@@ -22,11 +22,12 @@ MODEL = parse(
         same = Identity(x)
         first = MatMul(same, w)
         active = Relu(first)
-        second = MatMul(active, w)
+        second = MatMul(active, v)
         top, place = TopK(second, k)
         size = Shape(second)
     }""",
     w=random(256, 256),
+    v=random(256, 256, seed=1),
     k=np.int64([2]),
 )
 ROW = 8 * 256 * 4
