@@ -63,12 +63,7 @@ def bench(
 
     original = against or model
     if json_path is not None:
-        inputs = [
-            *outputs.files_of_model(model),
-            *outputs.files_of_model(original),
-            *(x for place in (data, tuning) if place for x in outputs.files_of_data(place)),
-        ]
-        outputs.check_output(json_path, inputs)
+        outputs.check_output(json_path, outputs.protected([model, against], [data, tuning]))
     if is_fused(load_model(original)):
         terminal.complain(
             "warning", f"ONNX Runtime gets {original}, which is fused; --against names the original"

@@ -114,7 +114,7 @@ def _check_destinations(output: Path, model: Path) -> None:
     outputs.check_output(output, [model])
     # Only a file that is already there can be one of the model's, and listing those means loading it.
     existing = [path for path in (output, report_path(output)) if path.exists()]
-    inputs = list(outputs.files_of_model(model)) if existing else []
+    inputs = list(outputs.protected([model])) if existing else []
     for path in existing:
         outputs.check_output(path, inputs)
         if outputs.is_stream(path):

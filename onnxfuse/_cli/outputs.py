@@ -12,7 +12,16 @@ _DATA_FILES = ("data.json", "*.pb", "*.np[yz]", "test_data_set*/*")
 _FAULTS_OF_THE_MACHINE = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EFBIG}
 
 
-def files_of_model(path: Path) -> Iterator[Path]:
+def protected(models: Iterable[Path | None], data: Iterable[Path | None] = ()) -> Iterator[Path]:
+    """The files that no command may write: models with their weights and golden data, and other inputs."""
+    for place in filter(None, data):
+        yield from _files_of_data(place)
+    for model in filter(None, models):
+        yield from _data_beside(model)
+        yield from _files_of_model(model)
+
+
+def _files_of_model(path: Path) -> Iterator[Path]:
     """The model's file, then the files that hold its weights. Loads the model only if asked for those."""
     yield path
     from onnxfuse._graph.load import external_files, load_model
@@ -21,13 +30,13 @@ def files_of_model(path: Path) -> Iterator[Path]:
         yield from external_files(load_model(path))
 
 
-def files_of_data(place: Path) -> Iterator[Path]:
+def _files_of_data(place: Path) -> Iterator[Path]:
     yield place
     yield place.absolute().parent / "data.json"
     yield from (x for pattern in _DATA_FILES for x in place.glob(pattern))
 
 
-def data_beside(model: Path) -> Iterator[Path]:
+def _data_beside(model: Path) -> Iterator[Path]:
     yield model.with_name("data.json")
     yield from model.parent.glob("test_data_set*/*")
 

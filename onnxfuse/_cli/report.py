@@ -57,16 +57,24 @@ def report(
     \b
     Example:
       onnxfuse report model.fused.onnx --format html -o report.html
-      onnxfuse report --explain /layer.0/Softmax
+      onnxfuse report --explain layer.0/attention/self/Softmax
     """
     if schema:
         if output is not None:
-            outputs.check_output(output, filter(None, [source, baseline]))
+            outputs.check_output(
+                output, outputs.protected([source, source and _model_beside(source)], [baseline])
+            )
         _deliver(json_bytes(storage.report_schema()).decode(), output)
         return Status.FINE
+    if form is None and output is not None and output.suffix.lower() == ".json":
+        terminal.complain(
+            "warning", f"{output} gets text; a report that can be read again needs --format json"
+        )
     form = form or _FORMATS_BY_SUFFIX.get(output.suffix.lower() if output else "", "text")
     if explain is not None and form != "text":
         raise InputError(f"--explain answers in text, not in {form}")
+    if gpu is not None and form != "html":
+        raise InputError(f"--gpu is for the roofline of the html format, and this is {form}")
     if source is None:
         source = storage.newest_report(Path())
         terminal.note(f"Showing {source}")
@@ -74,8 +82,7 @@ def report(
     model = source if saved is None else _model_beside(source)
     if output is not None:
         # A saved report's model is as much an input as the report, whether or not it is read.
-        outputs.check_output(output, filter(None, [source, baseline]))
-        outputs.check_output(output, outputs.files_of_model(model) if model.is_file() else [])
+        outputs.check_output(output, outputs.protected([model], [source, baseline]))
     regression = None if baseline is None else _regression(model, saved, baseline)
 
     sources: dict[str, str] = {}
@@ -159,7 +166,7 @@ def _write_kernels(sources: dict[str, str], folder: Path, model: Path) -> None:
     with outputs.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     files = {folder / f"{name}.cu": source for name, source in sources.items()}
-    inputs = list(outputs.files_of_model(model))
+    inputs = list(outputs.protected([model]))
     for path in files:
         outputs.check_output(path, inputs)
     for path, source in files.items():

@@ -51,11 +51,7 @@ def run(
     with terminal.progress(f"Running {model}"):
         session = InferenceSession(model, device, precision, arch=arch, tuning=tuning)
         output = output or outputs.beside(model, ".outputs.npz")
-        inputs = [
-            *outputs.files_of_model(model),
-            *(x for place in (data, tuning) if place for x in outputs.files_of_data(place)),
-        ]
-        outputs.check_output(output, inputs)
+        outputs.check_output(output, outputs.protected([model], [data, tuning]))
         if data is None and (needed := session.get_inputs()):
             raise InputError(f"give the inputs with --data: {', '.join(x.name for x in needed)}")
         feeds, *others = stored_inputs(model, session, data) if data else [{}]

@@ -50,9 +50,7 @@ def tune(
     with terminal.progress(f"Opening {model}"):
         session = InferenceSession(model, "cuda", precision, arch=arch)
         output = output or outputs.beside(model, ".tuning.json")
-        outputs.check_output(
-            output, [*outputs.files_of_model(model), *(outputs.files_of_data(data) if data else [])]
-        )
+        outputs.check_output(output, outputs.protected([model], [data]))
         earlier = read_tuning_file(output) if output.is_file() and output.stat().st_size else None
         data_sets = feeds_to_time(model, session, shapes, data)
     with terminal.progress_bar("Tuning", budget) as on_progress:

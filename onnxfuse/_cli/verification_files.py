@@ -73,12 +73,13 @@ def _cases(found: Verification | str) -> Iterator[tuple[str, str, str, str]]:
         return
     for run in found.runs:
         mismatch = next((f"{x.name}: {x.mismatch}" for x in run.comparisons if x.mismatch), None)
+        is_diagnosed = mismatch and found.diagnosis and found.diagnosis.is_excused == run.is_excused
         alone = dataclasses.replace(
-            found, runs=[run], regression=None, diagnosis=found.diagnosis if mismatch else None
+            found, runs=[run], regression=None, diagnosis=found.diagnosis if is_diagnosed else None
         )
         problem = (
             None
-            if found.agrees
+            if run.is_excused
             else mismatch or (found.emptiness and f"Nothing was compared: {found.emptiness}.")
         )
         message = " ".join(filter(None, [alone.diagnosis.finding if alone.diagnosis else None, problem]))

@@ -21,7 +21,7 @@ def verification_lines(verification: Verification) -> Iterator[Line]:
     yield Prose([verdict], f"{verification.model} on {verification.device} at {verification.precision}")
     yield indented(2, f"compared with {verification.reference}")
     for run in verification.runs:
-        yield from _run_lines(run, is_excused=verification.agrees)
+        yield from _run_lines(run)
     if emptiness := verification.emptiness:
         yield indented(2, f"Nothing was compared: {emptiness}.", "red")
     if verification.headroom and verification.headroom.name is not None:
@@ -74,7 +74,7 @@ def _headroom_line(headroom: Headroom) -> Line:
     )
 
 
-def _run_lines(run: Run, is_excused: bool) -> Iterator[Line]:
+def _run_lines(run: Run) -> Iterator[Line]:
     yield f"  {run.name}: {counted(run.launches, 'launch')}, {counted(run.fallback_nodes, 'fallback node')}"
     inputs = list(run.inputs.items())
     yield from (indented(4, f"{name}: {words}", "dim") for name, words in inputs[:_MOST_INPUTS])
@@ -88,7 +88,9 @@ def _run_lines(run: Run, is_excused: bool) -> Iterator[Line]:
         yield Prose([(f"    {x.name}  ", "bold")], _figures(x), is_list=True)
         if x.mismatch:
             yield indented(
-                6, f"{'OFF' if is_excused else 'WRONG'}: {x.mismatch}", "yellow" if is_excused else "red"
+                6,
+                f"{'OFF' if run.is_excused else 'WRONG'}: {x.mismatch}",
+                "yellow" if run.is_excused else "red",
             )
     if rest := worst[_MOST_OUTPUTS:]:
         wrong = sum(bool(x.mismatch) for x in rest)

@@ -1,6 +1,5 @@
 """onnxfuse verify"""
 
-import itertools
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -150,7 +149,7 @@ def verify_each(
                 terminal.progress(f"Verifying {model}{place}") as on_step,
                 outputs.writing(options.get("record")),
             ):
-                verification = verify_model(model, on_step, **options)
+                verification = verify_model(model, on_step, others=models, **options)
         except Exception as error:
             status = report_failure(error, about=model if len(models) > 1 else None)
             yield Verdict(model, status, time.monotonic() - start, explain(error)[0])
@@ -158,7 +157,7 @@ def verify_each(
             if isinstance(error, UnavailableError):
                 return
         else:
-            if prints_text and not (verification.passed and not verification.differs and terminal.is_quiet()):
+            if prints_text and not (verification.is_unremarkable and terminal.is_quiet()):
                 terminal.show(*verification_lines(verification))
             yield Verdict(
                 model,
@@ -174,11 +173,5 @@ def _check_destinations(files: list[Path], models: Sequence[Path], options: dict
     if options["record"] and options["record"].exists() and not options["record"].is_dir():
         raise InputError(f"cannot record to {options['record']}: it is not a folder")
     for path in files:
-        originals = [*models, *filter(None, [options["against"]])]
-        data = filter(None, [options["data"], options["baseline"], options["tuning"]])
-        inputs = [
-            *map(outputs.files_of_model, originals),
-            *map(outputs.data_beside, originals),
-            *map(outputs.files_of_data, data),
-        ]
-        outputs.check_output(path, itertools.chain(*inputs))
+        data = [options[x] for x in ("data", "record", "baseline", "tuning")]
+        outputs.check_output(path, outputs.protected([*models, options["against"]], data))

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse._codegen.launch import Sizes
+from onnxfuse._emulator.errors import SanitizerError
 from onnxfuse._fusion.file_format import expand_fused_ops
 from onnxfuse._graph.assume import default_context
 from onnxfuse._graph.constants import constant_values
@@ -75,7 +76,7 @@ class Engine:
         shapes = (*feeds, *[getattr(x, "shape", None) for x in feeds.values()])
         if repeat := self._repeats.get(shapes):
             prepared = self.executor.prepare(*repeat)
-            values = self.executor.run(prepared, feeds, to_host)
+            values = self._launch(repeat[0], prepared, feeds, to_host)
             return Outcome(values, [Visit(*repeat, prepared, feeds)], len(prepared.placed.commands))
         program, outcome = self.program(frozenset(feeds)), Outcome()
         results = self._run_graph(program, dict(feeds), outcome, to_host)
@@ -138,7 +139,7 @@ class Engine:
         is_last = stage.island is None and stage.end == len(program.context.nodes)
         if program.context.graph is self._model.graph:
             outcome.visits.append(Visit(stage, sizes, prepared, dict(values) if self.keeps_values else {}))
-        values |= self.executor.run(prepared, values, to_host and is_last)
+        values |= self._launch(stage, prepared, values, to_host and is_last)
         outcome.launches += len(prepared.placed.commands)
         if stage.island:
             key = (program, stage.end, len(stage.island.reasons))
@@ -149,6 +150,18 @@ class Engine:
             values |= self._islands[key].run(values, outcome.sequence_types)
             outcome.fallback_nodes.update(stage.island.reasons)
         return stage.end
+
+    def _launch(
+        self, stage: Stage, prepared: Prepared, values: Mapping[ir.Value, Any], to_host: bool
+    ) -> dict[ir.Value, Any]:
+        try:
+            return self.executor.run(prepared, values, to_host)
+        except SanitizerError as error:
+            plan = prepared.plan
+            steps = (x.step for x in plan.arrangement.launches if plan.calls[x.call].code.name in str(error))
+            if fused_op := next(filter(None, (stage.steps[x].fused_op for x in steps)), None):
+                error.detail += f"; `optimize --fallback {fused_op.id}` avoids that fused op"
+            raise
 
     def program(self, fed: frozenset[ir.Value]) -> Program:
         if fed not in self._programs:

@@ -17,6 +17,7 @@ class Comparison:
     elements: int  # whose golden value is not NaN
     # What differs, or None if the output passes.
     mismatch: str | None = None
+    differing: int = 0  # elements that do not pass
     # Both are None for values that must be exact, and for those that could not be subtracted.
     largest_error: float | None = None
     scale: float | None = None
@@ -51,8 +52,9 @@ def compare(name: str, ours: Any, golden: Any, tolerance: Tolerance) -> list[Com
     ours, golden = np.asarray(ours), np.asarray(golden)
     if "float" in golden.dtype.name or golden.dtype.kind == "c":
         return [_compare_floats(name, ours, golden, tolerance)]
-    mismatch = _mismatch(np.asarray(ours != golden), ours, golden, "differ")
-    return [Comparison(name, golden.size, mismatch, blank=blankness(golden))]
+    differs = np.asarray(ours != golden)
+    mismatch = _mismatch(differs, ours, golden, "differ")
+    return [Comparison(name, golden.size, mismatch, int(differs.sum()), blank=blankness(golden))]
 
 
 def blankness(golden: np.ndarray) -> str | None:
@@ -90,18 +92,20 @@ def _compare_floats(name: str, ours: np.ndarray, golden: np.ndarray, tolerance: 
         allowed = np.where(is_finite, absolute + tolerance.rtol * np.abs(expected), 0.0)
     ranks = wide is np.float64 and got.ndim > 0 and got.size > 0
     excess = np.where(error > allowed, error, 0.0)
+    is_lost = tolerance.is_default and is_finite.all() and 0 < np.abs(expected).max(initial=0) <= absolute
     complaint = f"are off by more than {absolute:.2g} + {tolerance.rtol:.2g} * |expected|"
     return Comparison(
         name,
         elements=int(np.count_nonzero(~np.isnan(expected))),
         mismatch=_mismatch(excess, ours, golden, complaint),
+        differing=int(np.count_nonzero(excess)),
         largest_error=float(error.max(initial=0.0)),
         scale=scale(expected[is_finite]),
         typical_error=_typical_error(got[both_finite], expected[both_finite]),
         cosine=_cosine(got[both_finite], expected[both_finite]),
         top_k={k: _top_agreement(got, expected, k) for k in _TOP if ranks and 2 * k <= got.shape[-1]},
         non_finite=int(np.count_nonzero(~is_same & ~both_finite)),
-        blank=blankness(expected),
+        blank=blankness(expected) or ("too near zero for the default tolerance" if is_lost else None),
     )
 
 

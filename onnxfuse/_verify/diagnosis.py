@@ -15,13 +15,13 @@ from onnxfuse._fusion.file_format import FusedOp, expand_fused_ops, is_fused, re
 from onnxfuse._graph.copying import copy_model
 from onnxfuse._report.schema import SourceNode
 from onnxfuse._runtime.session import InferenceSession
-from onnxfuse._verify.comparison import Comparison, compare
+from onnxfuse._verify.comparison import compare
 from onnxfuse._verify.golden_data import REPRODUCER_MARK, DataSet
 from onnxfuse._verify.options import Options
 from onnxfuse._verify.reference import taken_by
 from onnxfuse._verify.reproducer import folder_name, write_reproducer
 from onnxfuse._verify.results import Diagnosis
-from onnxfuse._verify.sensitivity import as_if_rounded, is_explained
+from onnxfuse._verify.rounding import Probes
 from onnxfuse._verify.wrong_kernel import Checker, KernelCheck, Unit
 from onnxfuse._verify.wrong_rewrite import first_divergence, first_wrong_simplification, outputs_of
 
@@ -35,7 +35,7 @@ class Mismatch:
     original: ir.Model | None  # what it is compared with, with its inputs and outputs named alike
     session: InferenceSession
     data_set: DataSet
-    comparisons: list[Comparison]
+    outputs: Mapping[str, Any]  # that the session gave
     options: Options
 
     def diagnose(self, on_step: Callable[[str], None]) -> Diagnosis:
@@ -61,6 +61,7 @@ class Mismatch:
 
     def _wrong_kernel(self, checker: Checker, kernels: KernelCheck) -> Diagnosis:
         (unit, comparison), *later = kernels.wrong.items()
+        may_overflow = self.session.precision == "fp16" and checker.exceeds_float16(unit)
         owner, name = unit.owner, _name_of(unit)
         fused_op, nodes = (name, owner.nodes) if isinstance(owner, FusedOp) else (None, [owner])
         details = [f"{comparison.name}: {comparison.mismatch}"]
@@ -75,7 +76,7 @@ class Mismatch:
             else f"No other of the {kernels.checked:,} is wrong."
         )
         remedy = self._fallback_command([x for wrong in kernels.wrong for x in checker.suspects(wrong)])
-        if self.session.precision == "fp16" and comparison.non_finite:
+        if comparison.non_finite and may_overflow:
             remedy, details = "--precision bf16, or tf32", [*details, "Its values may overflow float16."]
         finding = f"The first wrong {'fused op' if fused_op else 'node'} is {name}."
         reproducer = self._reproducer(checker, unit, details)
@@ -175,10 +176,10 @@ class Mismatch:
             details.append(
                 f"The furthest off is {_name_of(kernels.worst[0])}, by {kernels.worst[1]:.1e} of its scale."
             )
-        moves = self._compared(
-            outputs_of(*as_if_rounded(self.original or self.model, self.data_set.inputs, precision))
+        data_set = self.data_set
+        is_as_sensitive = Probes(self.original or self.model, data_set.inputs, precision).are_as_sensitive(
+            self.outputs, data_set.outputs, replace(data_set.tolerance, precision=precision)
         )
-        is_as_sensitive = all(is_explained(x, moves) for x in self.comparisons if x.mismatch)
         if is_as_sensitive:
             details.append(
                 f"Rounding the weights and inputs to {precision} moves ONNX Runtime's about as much."
@@ -196,15 +197,12 @@ class Mismatch:
         )
 
     def _is_right(self, model: ir.Model) -> bool:
-        return not any(x.mismatch for x in self._compared(outputs_of(model, self.data_set.inputs)))
-
-    def _compared(self, outputs: Mapping[str, Any]) -> list[Comparison]:
-        tolerance = self.data_set.tolerance
-        return [
-            x
-            for name, y in self.data_set.outputs.items()
-            for x in compare(name, outputs.get(name), y, tolerance)
-        ]
+        outputs, data_set = outputs_of(model, self.data_set.inputs), self.data_set
+        return not any(
+            x.mismatch
+            for name, y in data_set.outputs.items()
+            for x in compare(name, outputs.get(name), y, data_set.tolerance)
+        )
 
 
 def _name_of(unit: Unit) -> str:

@@ -1,5 +1,6 @@
 """Finding and reading models and data sets in ONNX's test layout or in NumPy's files."""
 
+import difflib
 import json
 import os
 import re
@@ -18,6 +19,7 @@ from onnxfuse._verify.array_files import Signature, read_arrays
 from onnxfuse._verify.tolerance import Setting, Tolerance
 
 REPRODUCER_MARK = "REPRODUCER.txt"
+_KEYS = ("rtol", "atol", "exact", "outputs")
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ def data_sets_named(place: Path) -> list[Path]:
         raise InputError(f"{place} {problem}: --data takes those, or a test_data_set folder or its parent")
     if is_onnx_layout(place):
         return [place]
-    if found := data_sets_in(place) or ([place] if any(place.glob("*.npy")) else sorted(place.glob("*.npz"))):
+    if found := data_sets_in(place) or [place] * any(place.glob("*.npy")) + sorted(place.glob("*.npz")):
         return found
     raise InputError(
         f"{place} holds no input_N.pb, no output_N.pb, no test_data_set_N folder and no NumPy file"
@@ -140,6 +142,10 @@ def _settings(content: Any, output: str | None, path: Path) -> Iterator[Setting]
     if not isinstance(content, dict):
         where = f"{path} must hold" if output is None else f"{output!r} in {path} must be"
         raise InputError(f'{where} an object such as {{"rtol": 0.001, "atol": 0.0001}}')
+    # ONNX's own data.json has other keys, such as "url", so only near misses are refused.
+    for key in (x for x in content if x not in _KEYS):
+        if meant := difflib.get_close_matches(key.lower(), _KEYS, 1, 0.7):
+            raise InputError(f"{path} has the key {key!r}: it should be {meant[0]!r}")
     for key in (x for x in ("rtol", "atol") if x in content):
         if type(content[key]) not in (int, float) or not 0 <= content[key] <= sys.float_info.max:
             raise InputError(f"{key} in {path} must be a finite number, zero or more")

@@ -19,6 +19,7 @@ class Options:
     arch: str | None = None
     tuning: Path | None = None
     tolerances: Sequence[Setting] = ()
+    others: Sequence[Path] = ()  # models that are verified with the same options
     record: Path | None = None
     baseline: Path | None = None
     diagnose: bool = True

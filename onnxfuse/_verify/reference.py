@@ -75,6 +75,17 @@ def name_like(model: ir.Model, other: ir.Model) -> dict[str, str]:
     return pairs
 
 
+def narrow_like(model: ir.Model, other: ir.Model) -> None:
+    """Fixes the sizes of its inputs that only `other` fixes, so that generated inputs fit both."""
+    theirs = {x.name: x.shape for x in other.graph.inputs}
+    for value in model.graph.inputs:
+        if value.shape and (like := theirs.get(value.name)) and len(like) == len(value.shape):
+            pairs = zip(value.shape, like, strict=True)
+            value.shape = ir.Shape(
+                [y if isinstance(y, int) and not isinstance(x, int) else x for x, y in pairs]
+            )
+
+
 class Reference:
     def __init__(self, model: ir.Model, path: Path, is_renamed: bool = False) -> None:
         self._model, self._path, self._is_random = model, path, seed_random_ops(model)

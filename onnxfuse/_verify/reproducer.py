@@ -22,6 +22,9 @@ from onnxfuse._verify.tolerance import Tolerance
 from onnxfuse._verify.wrong_kernel import Checker, Piece, Unit
 
 _MOST_WIDENINGS = 2
+_OWN_FILES = re.compile(
+    rf"model\.onnx(\.data)?|data\.json|{REPRODUCER_MARK}|test_data_set_0(/(in|out)put_\d+\.pb)?"
+)
 
 
 def write_reproducer(
@@ -77,6 +80,8 @@ def _fused_model(checker: Checker, piece: Piece) -> ir.Model:
 def _write(folder: Path, model: ir.Model, data_set: DataSet, faults: list[Comparison]) -> None:
     if folder.exists() and not (folder / REPRODUCER_MARK).is_file():
         raise InputError(f"will not replace {folder}: it is not a reproducer")
+    if added := [x for x in folder.rglob("*") if not _OWN_FILES.fullmatch(x.relative_to(folder).as_posix())]:
+        raise InputError(f"will not replace {folder}: {added[0].name} was added to it")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".onnxfuse-", dir=folder.parent) as scratch:
         (own := Path(scratch, "new")).mkdir()

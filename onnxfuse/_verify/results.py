@@ -23,6 +23,11 @@ class Run:
     # What each generated input holds.
     inputs: dict[str, str] = field(default_factory=dict)
     ignores_inputs: bool = False  # other seeds gave the same expected outputs
+    is_excused: bool = False  # as its diagnosis says
+
+    @property
+    def differs(self) -> bool:
+        return any(x.mismatch for x in self.comparisons)
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ class Verification:
 
     @property
     def differs(self) -> bool:
-        return any(comparison.mismatch for comparison in self.comparisons)
+        return any(run.differs for run in self.runs)
 
     @property
     def emptiness(self) -> str | None:
@@ -78,11 +83,15 @@ class Verification:
 
     @property
     def agrees(self) -> bool:
-        return bool(self.diagnosis and self.diagnosis.is_excused) or not (self.differs or self.emptiness)
+        return not self.emptiness and all(run.is_excused or not run.differs for run in self.runs)
 
     @property
     def passed(self) -> bool:
         return self.agrees and (self.regression is None or self.regression.passed)
+
+    @property
+    def is_unremarkable(self) -> bool:
+        return self.passed and not any(run.differs or run.unchecked for run in self.runs)
 
     @property
     def ran_our_kernels(self) -> bool:

@@ -13,6 +13,8 @@ from onnxfuse._errors import InputError
 _ROUNDING_SHARE = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
 # What computing a float32 model at each precision adds.
 _PRECISION_SHARE = {"fp32": 0, "tf32": 3e-3, "fp16": 5e-3, "bf16": 4e-2}
+# The default atol would pass anything in a small tensor, so it shrinks with the scale.
+_MOST_ATOL_SHARE, _LEAST_ATOL = 1e-2, 1e-6
 # Masks fill with -1e4 or less, give or take the value that the fill was added to.
 _MASK_FILL = -9000.0
 _MOST_MEDIANS = 1000.0
@@ -42,12 +44,16 @@ class Tolerance:
     def is_chosen(self) -> bool:
         return self.is_stated or bool(self.settings)
 
+    @property
+    def is_default(self) -> bool:
+        return not (self.is_stated or self.is_exact)
+
     def with_settings(self, settings: Iterable[Setting]) -> "Tolerance":
         """They overrule the earlier ones. Among them, one for a single output overrules one for all."""
         return replace(self, settings=(*self.settings, *sorted(settings, key=lambda x: x.output is not None)))
 
-    def require_known(self, outputs: Collection[str]) -> None:
-        for name in (x.output for x in self.settings if x.output is not None and x.output not in outputs):
+    def require_known(self, outputs: Collection[str], of_other_models: Collection[str]) -> None:
+        for name in (x.output for x in self.settings if x.output not in (None, *outputs, *of_other_models)):
             known = ", ".join(map(repr, dict.fromkeys(outputs)))
             raise InputError(f"a tolerance is given for {name!r}, but the outputs are {known}")
 
@@ -67,7 +73,10 @@ class Tolerance:
         if self.is_exact:
             return self.atol
         size = scale(golden)
-        allowed = self.atol if self.is_stated else max(self.atol, _ROUNDING_SHARE.get(type_name, 0) * size)
+        allowed = self.atol
+        if size and not self.is_stated:
+            allowed = min(allowed, max(_MOST_ATOL_SHARE * size, _LEAST_ATOL))
+            allowed = max(allowed, _ROUNDING_SHARE.get(type_name, 0) * size)
         if type_name == "float32":
             allowed += _PRECISION_SHARE[self.precision] * size
         return allowed

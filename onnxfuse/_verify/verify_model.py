@@ -9,6 +9,7 @@ from onnxfuse._errors import InputError
 from onnxfuse._fusion.file_format import is_fused
 from onnxfuse._graph.assume import Shapes, require_fitting_shapes
 from onnxfuse._graph.load import load_model
+from onnxfuse._graph.read_file import read_file
 from onnxfuse._optimize.describe import compare_with_baseline
 from onnxfuse._plan.tuning_file import read_tuning_file
 from onnxfuse._runtime.devices import cuda_available
@@ -23,6 +24,7 @@ from onnxfuse._verify.reference import (
     Reference,
     input_signature,
     name_like,
+    narrow_like,
     seed_random_ops,
     shows_something,
     signature,
@@ -43,6 +45,8 @@ class _Verifier:
         self._model = load_model(path)
         self._original = load_model(options.against) if options.against else None
         self._renamed = name_like(self._original, self._model) if self._original else {}
+        if self._original:
+            narrow_like(self._original, self._model)
         if options.record and is_fused(self._original or self._model):
             raise InputError("--record takes its outputs from the original, so name that with --against")
         self._is_random = seed_random_ops(self._model)
@@ -54,7 +58,7 @@ class _Verifier:
         options = self._options
         regression = compare_with_baseline(self._path, options.baseline) if options.baseline else None
         session = self._open()
-        headroom, runs, recorded, mismatch = session._measure_headroom(), [], [], None
+        headroom, runs, recorded, mismatches = session._measure_headroom(), [], [], {}
         used: set[object] = set()
         for number, data_set in enumerate(self._data_sets(session)):
             self._on_step(data_set.name)
@@ -63,13 +67,19 @@ class _Verifier:
             # Each run must draw the numbers that the reference's did.
             session = self._open() if self._is_random and number else session
             data_set = self._fitted(data_set, session)
-            runs.append(run := _run(session, data_set))
+            outputs = _outputs(session, data_set)
+            runs.append(run := _compared(session, data_set, outputs))
             used |= session._engine.tuning.used if session._device else set()
-            if mismatch is None and any(x.mismatch for x in run.comparisons):
-                mismatch = Mismatch(
-                    self._path, self._model, self._original, session, data_set, run.comparisons, options
+            if options.diagnose and run.differs:
+                mismatches[number] = Mismatch(
+                    self._path, self._model, self._original, session, data_set, outputs, options
                 )
-        diagnosis = mismatch.diagnose(self._on_step) if mismatch and options.diagnose else None
+        diagnosis = None
+        # An excuse holds for its own data set alone.
+        for number, mismatch in mismatches.items():
+            if not (diagnosis := mismatch.diagnose(self._on_step)).is_excused:
+                break
+            runs[number] = replace(runs[number], is_excused=True)
         return Verification(
             self._path,
             self._source(),
@@ -124,6 +134,10 @@ class _Verifier:
                 place, inputs, outputs, self._path, self._renamed, with_outputs=self._original is None
             )
             has_outputs = stored.outputs or golden_data.is_onnx_layout(place)
+            if options.record and stored.outputs and self._original is None:
+                raise InputError(
+                    f"{place} holds outputs, which --record would leave out: give it inputs alone"
+                )
             is_golden = bool(has_outputs) and self._original is None and not options.record
             self._has_golden_data |= is_golden
             yield stored if is_golden else self._referee().on_stored_inputs(stored)
@@ -143,7 +157,11 @@ class _Verifier:
 
     def _fitted(self, data_set: DataSet, session: InferenceSession) -> DataSet:
         tolerance = data_set.tolerance.with_settings(self._options.tolerances)
-        tolerance.require_known([*signature(session.get_outputs()), *data_set.outputs])
+        own = [*signature(session.get_outputs()), *data_set.outputs]
+        if any(x.output not in (None, *own) for x in tolerance.settings):
+            # Flags and a data.json may be meant for another model of the same call or folder.
+            others = dict.fromkeys([*self._options.others, *self._path.parent.glob("*.onnx")])
+            tolerance.require_known(own, [name for path in others for name in _output_names(path)])
         return replace(data_set, tolerance=tolerance)
 
     def _source(self) -> str:
@@ -160,12 +178,22 @@ class _Verifier:
         return "the same file in unoptimized ONNX Runtime, as there is no golden data"
 
 
-def _run(session: InferenceSession, data_set: DataSet) -> Run:
+def _output_names(path: Path) -> list[str]:
+    try:
+        return [x.name for x in read_file(path)[0].graph.output]
+    except InputError:
+        return []
+
+
+def _outputs(session: InferenceSession, data_set: DataSet) -> dict[str, Any]:
     try:
         values = session.run(None, taken_by(session, data_set.inputs))
     except InputError as error:
         raise InputError(f"{data_set.name}: {error}") from error
-    ours = dict(zip(signature(session.get_outputs()), values, strict=True))
+    return dict(zip(signature(session.get_outputs()), values, strict=True))
+
+
+def _compared(session: InferenceSession, data_set: DataSet, ours: dict[str, Any]) -> Run:
     tolerance = replace(
         data_set.tolerance, precision="fp32" if session.device == "cpu" else session.precision
     )

@@ -3,7 +3,7 @@
 So no error is carried from one op to the next, and the kernels that are checked are the ones that ran.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,14 +21,8 @@ from onnxfuse._ops.table import Kind, find_op
 from onnxfuse._runtime.observation import Observation
 from onnxfuse._runtime.values import dtype_of
 from onnxfuse._verify.comparison import Comparison, compare
-from onnxfuse._verify.sensitivity import ROUNDING, as_if_rounded, is_explained
+from onnxfuse._verify.rounding import NEGLIGIBLE, Probes, differs_only_in_ties, is_typically_off
 from onnxfuse._verify.tolerance import Tolerance
-
-# Rounding may give the next code to this share of a quantized tensor, or turn this share of other decisions.
-_MOST_NEXT_CODES, _MOST_TURNED = 0.2, 0.002
-# A tolerance follows the largest value, so a fault among the small ones shows only in the typical error.
-_MOST_TYPICAL_ROUNDINGS, _LEAST_TYPICAL_FAULT = 4, 3e-5
-_NEGLIGIBLE = 1e-6  # ONNX Runtime's own approximations are off by nearly that
 
 
 @dataclass(eq=False)
@@ -93,16 +87,18 @@ class Checker:
         """An op that rounding alone moves as far, as it does a difference of large sums, is not wrong."""
         multiplies = any(subgraphs(x) or ((op := find_op(x)) and op.kind == Kind.ANCHOR) for x in piece.nodes)
         precision = "fp32" if self.precision == "tf32" and not multiplies else self.precision
-        found = list(self._compared(ours, piece, expected, precision))
-        if not any(x.mismatch and x.largest_error is not None for x in found):
+        names = [x.name or "" for x in piece.outputs]
+        given, wanted = (dict(zip(names, x, strict=True)) for x in (ours, expected))
+        if self._requantizes(piece):
+            given = {
+                name: y if differs_only_in_ties(given[name], y) else given[name] for name, y in wanted.items()
+            }
+        found = list(_compared(given, wanted, precision))
+        if not any(x.mismatch for x in found):
             return found
-        model, feeds = as_if_rounded(load_model(self.model(piece)), self.feeds(piece), precision)
-        moves = list(
-            self._compared(
-                run_session(open_session(model, optimize=False), None, feeds), piece, expected, precision
-            )
-        )
-        return [replace(x, mismatch=None) if x.largest_error and is_explained(x, moves) else x for x in found]
+        settled = Probes(load_model(self.model(piece)), self.feeds(piece), precision).settled(given, wanted)
+        wrong = {x.name for x in _compared(settled, wanted, precision) if x.mismatch}
+        return [x if x.name in wrong else replace(x, mismatch=None) for x in found]
 
     def piece(self, units: Collection[Unit], outputs: list[ir.Value] | None = None) -> Piece:
         inner = [value for unit in units for value in unit.outputs]
@@ -129,6 +125,19 @@ class Checker:
             x for x in self.seen.fused_ops if x.nodes[0].graph in bodies or not set(nodes).isdisjoint(x.nodes)
         ]
 
+    def exceeds_float16(self, unit: Unit) -> bool:
+        """Whether its body, in ONNX Runtime, reads or makes a finite value that float16 cannot hold."""
+        piece = self.piece([unit])
+        made = [x for node in piece.nodes for x in node.outputs if x.name]
+        read = [x for node in piece.nodes for x in reads(node) if x in self.seen.constants]
+        values = [*self.feeds(piece).values(), *self.expected(replace(piece, outputs=made))]
+        values += (self.seen.constants[x].numpy() for x in read)
+        return any(
+            (np.abs(x[np.isfinite(x)]) > np.finfo(np.float16).max).any()
+            for x in values
+            if getattr(x, "dtype", None) == np.float32
+        )
+
     def model(self, piece: Piece) -> onnx.ModelProto:
         seen = self.seen
         types = {x: ir.TensorType(dtype_of(seen.values[x]) or ir.DataType.UNDEFINED) for x in piece.inputs}
@@ -143,41 +152,21 @@ class Checker:
     def expected(self, piece: Piece) -> list[Any]:
         return run_session(open_session(self.model(piece), optimize=False), None, self.feeds(piece))
 
-    def _compared(
-        self, ours: Iterable[Any], piece: Piece, expected: list[Any], precision: str
-    ) -> Iterator[Comparison]:
-        rounds = any("float" in self.seen.values[x].dtype.name for x in piece.inputs) or any(
-            "uantize" in node.op_type or node.op_type.startswith("QLinear") for node in piece.nodes
+    def _requantizes(self, piece: Piece) -> bool:
+        reads_codes = any(self.seen.values[x].dtype.name in ("int8", "uint8") for x in piece.inputs)
+        return any(
+            x.op_type.startswith(("QLinear", "QGemm")) or (reads_codes and x.op_type == "QuantizeLinear")
+            for x in piece.nodes
         )
-        for value, found, wanted in zip(piece.outputs, ours, expected, strict=True):
-            if rounds and _is_only_rounded_otherwise(found, wanted):
-                continue
-            for x in compare(
-                value.name or "", found, wanted, Tolerance(atol=_NEGLIGIBLE, precision=precision)
+
+
+def _compared(ours: Mapping[str, Any], expected: Mapping[str, Any], precision: str) -> Iterator[Comparison]:
+    for name, wanted in expected.items():
+        for x in compare(name, ours[name], wanted, Tolerance(atol=NEGLIGIBLE, precision=precision)):
+            if (
+                not x.mismatch
+                and getattr(wanted, "dtype", None) == np.float32
+                and is_typically_off(x, precision)
             ):
-                most = max(_MOST_TYPICAL_ROUNDINGS * ROUNDING[precision], _LEAST_TYPICAL_FAULT)
-                is_off = (
-                    wanted.dtype == np.float32
-                    and x.typical_error > most
-                    and (x.largest_error or 0) > _NEGLIGIBLE
-                )
-                yield (
-                    replace(x, mismatch=x.mismatch or f"its typical error is {x.typical_error:.1e}")
-                    if is_off
-                    else x
-                )
-
-
-def _is_only_rounded_otherwise(found: Any, wanted: Any) -> bool:
-    if not isinstance(found, np.ndarray) or (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
-        return False
-    name, differs = found.dtype.name, found != wanted
-    if "float" in name and found.itemsize > 1:
-        return False
-    if (
-        found.itemsize == 1
-        and "int" in name
-        and np.abs(found.astype(int) - wanted.astype(int)).max(initial=0) <= 1
-    ):
-        return bool(differs.sum() <= max(_MOST_NEXT_CODES * differs.size, 1))
-    return bool(differs.sum() <= _MOST_TURNED * differs.size)
+                x = replace(x, mismatch=f"its typical error is {x.typical_error:.1e}")
+            yield x

@@ -11,7 +11,7 @@ from onnx import numpy_helper
 
 from onnxfuse import InferenceSession
 from onnxfuse._graph import simplify
-from onnxfuse._verify import golden_data
+from onnxfuse._verify import golden_data, verify_model
 from onnxfuse._verify.reference import input_signature
 from onnxfuse._verify.wrong_kernel import Checker
 from tests.kernels.inspection import planted
@@ -180,3 +180,78 @@ def test_no_right_kernel_is_blamed(folder, precision):
         assert (list(found.wrong.values()), found.unchecked) == ([], 0)
         checked += found.checked
     assert checked
+
+
+def jumping(tail, result, columns=100, **constants):
+    text = f"g (float[M, 256] x) => ({result}[M, {columns}] y) {{ p = MatMul(x, w) {tail} }}"
+    onnx.save(parse(text, w=random(256, columns) / 16, **constants), "model.onnx")
+
+
+JUMPS = {
+    "a comparison": ("t = Tanh(p) y = Greater(t, s)", "bool", {"s": np.float32(0.2)}),
+    "a comparison as floats": (
+        "t = Tanh(p) b = Less(t, s) y = Cast<to = 1>(b)",
+        "float",
+        {"s": np.float32(0.2)},
+    ),
+    "rounding": ("t = Tanh(p) m = Mul(t, s) y = Round(m)", "float", {"s": np.float32(3)}),
+    "a cast": ("t = Tanh(p) m = Mul(t, s) y = Cast<to = 7>(m)", "int64", {"s": np.float32(20)}),
+    "a quantizer": (
+        "t = Tanh(p) y = QuantizeLinear(t, s, z)",
+        "uint8",
+        {"s": np.float32(1 / 127), "z": np.uint8(128)},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", JUMPS)
+def test_a_value_may_jump_only_where_it_was_close(cli, name):
+    tail, result, constants = JUMPS[name]
+    jumping(tail, result, **constants)
+    arguments = "verify", "model.onnx", "--shape", "x=400x256"
+    assert diagnosis(cli, *arguments, status=0)["is_excused"]
+    # One thread's values, which are fewer than eight times those that rounding turns.
+    with planted("tanhf(", "(blockIdx.x + blockIdx.y + threadIdx.x == 0 ? -1.0f : 1.0f) * tanhf("):
+        assert diagnosis(cli, *arguments)["cause"] == "kernel"
+
+
+def test_one_close_decision_in_a_small_output_is_not_blamed(cli):
+    jumping("y = Greater(p, s)", "bool", s=np.float32(0))
+    found = [diagnosis(cli, "verify", "model.onnx", "--seed", seed, status=0) for seed in range(25)]
+    assert any(found)
+
+
+def test_an_excuse_does_not_cover_a_later_data_set(cli, monkeypatch):
+    tail, result, constants = JUMPS["a quantizer"]
+    jumping(tail, result, 256, **constants)
+
+    def two_sizes(self, session):
+        return (self._generated({"x": (rows, 256)}) for rows in (16, 1024))
+
+    monkeypatch.setattr(verify_model._Verifier, "_data_sets", two_sizes)
+    assert diagnosis(cli, "verify", "model.onnx", status=0)["is_excused"]
+    with planted("tanhf(", "(gridDim.x * gridDim.y * gridDim.z > 40 ? -1.0f : 1.0f) * tanhf("):
+        assert diagnosis(cli, "verify", "model.onnx", "--junit", "results.xml")["cause"] == "kernel"
+    assert 'tests="2" failures="1"' in Path("results.xml").read_text()
+
+
+def test_an_infinity_from_small_values_is_no_overflow(cli):
+    onnx.save(LAYERS, "model.onnx")
+    with planted("tanhf(", "1.0f / 0.0f * tanhf("):
+        assert "--fallback" in diagnosis(cli, "verify", "model.onnx", "--precision", "fp16")["remedy"]
+
+
+def test_a_kernel_that_faults_is_named_with_the_flag_that_avoids_it(cli):
+    _, wrong, _ = optimized(cli, LAYERS)
+    with planted("tanhf(", "*(volatile float*)8 * tanhf("):
+        outcome = cli(*AGAINST)
+    assert outcome.status == 3 and f"--fallback {wrong['id']}" in outcome.stderr
+
+
+def test_a_reproducer_with_a_file_of_the_users_is_kept(cli):
+    onnx.save(LAYERS, "model.onnx")
+    with planted(*WRONG_TANH):
+        notes = Path(shlex.split(diagnosis(cli, "verify", "model.onnx")["reproducer"])[2], "notes.txt")
+        notes.write_text("mine")
+        assert "notes.txt was added" in cli("verify", "model.onnx").stderr
+    assert notes.read_text() == "mine"

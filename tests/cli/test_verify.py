@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.support import parse
+from tests.support import parse, random
 
 
 def test_golden_data_is_found_beside_the_model(cli, write_model):
@@ -191,3 +191,63 @@ def test_junit_and_json_tell_a_pass_a_mismatch_and_an_error_apart(cli, write_mod
 @pytest.mark.parametrize("option", ["--junit", "--json"])
 def test_results_never_overwrite_an_input(cli, write_model, option, victim):
     assert cli("verify", write_model(x=[1], y=[2]), option, victim).is_refusal("it is an input")
+
+
+def test_no_given_data_is_left_out(cli, write_model):
+    model, x = write_model(), np.float32([1, -1, 2])
+    Path("data").mkdir()
+    np.save("data/x.npy", x)
+    np.savez("data/wrong.npz", x=x, y=x)
+    assert cli("verify", model, "--data", "data").status == 1
+    assert cli("verify", model, "--data", "data/wrong.npz", "--record", "golden").is_refusal("holds outputs")
+    Path("data.json").write_text('{"url": "", "atoll": 1e-9}')
+    assert cli("verify", model).is_refusal("should be 'atol'")
+
+
+def test_a_tolerance_may_be_for_another_model_of_the_folder(cli, write_model):
+    write_model("first.onnx")
+    onnx.save(parse("g (float[N] x) => (float[N] logits) { logits = Tanh(x) }"), "second.onnx")
+    Path("data.json").write_text('{"outputs": {"logits": {"atol": 0.05}}}')
+    assert cli("verify", ".", "--rtol", "logits=0.1").status == cli("verify", "first.onnx").status == 0
+    assert "'logit'" in cli("verify", ".", "--rtol", "logit=0.1").stderr
+
+
+def test_generated_inputs_fit_a_static_export_too(cli):
+    for name, shape in (("static", "1, T"), ("original", "N, T")):
+        onnx.save(parse(f"g (float[{shape}] x) => (float[{shape}] y) {{ y = Tanh(x) }}"), f"{name}.onnx")
+    assert cli("verify", "static.onnx", "--against", "original.onnx").status == 0
+
+
+def test_quiet_still_tells_of_an_output_that_was_not_compared(cli, write_model):
+    onnx.save(parse("g (float[N] x) => (float[N] y, float[N] z) { y = Neg(x) z = Tanh(x) }"), "more.onnx")
+    assert (
+        "not compared" in cli("verify", "more.onnx", "--against", write_model(body="y = Neg(x)"), "-q").stdout
+    )
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "report model.onnx --schema -o",
+        "report model.onnx -o",
+        "optimize model.onnx -o",
+        "run model.onnx --device cpu --data in.npy -o",
+        "verify model.onnx --junit",
+        "bench model.onnx --device cpu --json",
+    ],
+)
+@pytest.mark.parametrize("victim", ["weights", "test_data_set_0/output_0.pb"])
+def test_no_command_writes_over_weights_or_golden_data(cli, write_model, command, victim):
+    write_model(x=[1], y=[2])
+    model = parse("g (float[N] x) => (float[N] y) { y = Add(x, w) }", w=random(1))
+    onnx.save(model, "model.onnx", save_as_external_data=True, location="weights", size_threshold=0)
+    np.save("in.npy", random(1))
+    before = Path(victim).read_bytes()
+    assert cli(*command.split(), victim).is_refusal("will not overwrite")
+    assert Path(victim).read_bytes() == before
+
+
+def test_what_was_recorded_is_not_written_over(cli, write_model):
+    cli("verify", model := write_model(), "--record", "golden")
+    junit = "golden/test_data_set_0/output_0.pb"
+    assert cli("verify", model, "--record", "golden", "--junit", junit).is_refusal("will not overwrite")
