@@ -116,7 +116,7 @@ struct Attention {
         partial.total[row] *= shrink;
         each_score(scores, row, first_key, keys, is_plain, [&](float& x, Index key, bool is_key) {
           x = is_fused ? power_of_two(fmaf(x, slope, -shift)) : exponential(x - shift);
-          partial.total[row] += x;
+          partial.total[row] += Products::IS_TF32 ? to_tf32(x) : x;  // so that the weights, as multiplied, sum to 1
           if (!is_key) return;
           x = weight(batch, query, key, x);
           heaviest = fmaxf(heaviest, fabsf(x));

@@ -21,7 +21,7 @@ struct WarpAttention {
   using Scoring = WarpProduct<MATH, Query, Key, ROWS, KEYS>;
   using Scores = typename Scoring::Sums;
   static constexpr int DOWN = ROWS / 16;
-  static constexpr bool IS_WGMMA = false, HAS_TENSOR_CORES = MATH != Math::Exact;
+  static constexpr bool IS_WGMMA = false, IS_TF32 = MATH == Math::Tf32, HAS_TENSOR_CORES = MATH != Math::Exact;
   u32 row, column;
   u32 queries[HOLDS ? Query::STEPS : 1][DOWN][4];
 
