@@ -48,10 +48,10 @@ def run(
     from onnxfuse._tools.inputs import named_outputs, stored_inputs
     from onnxfuse._verify.array_files import npz_bytes
 
+    output = output or outputs.beside(model, ".outputs.npz")
+    outputs.check_output(output, outputs.protected([model], [data, tuning]))
     with terminal.progress(f"Running {model}"):
         session = InferenceSession(model, device, precision, arch=arch, tuning=tuning)
-        output = output or outputs.beside(model, ".outputs.npz")
-        outputs.check_output(output, outputs.protected([model], [data, tuning]))
         if data is None and (needed := session.get_inputs()):
             raise InputError(f"give the inputs with --data: {', '.join(x.name for x in needed)}")
         feeds, *others = stored_inputs(model, session, data) if data else [{}]
