@@ -1,8 +1,16 @@
 import pytest
 from stand_in_cupy import standing_in
 
+from onnxfuse._runtime import engine
 from onnxfuse._runtime.devices import cuda_available
 from onnxfuse._runtime.devices.cuda import require_gpu
+
+
+@pytest.fixture(autouse=True)
+def kernels_must_compile(request, monkeypatch):
+    """A session's fallback to ONNX Runtime would hide a kernel that does not."""
+    if not request.node.get_closest_marker("uncompilable"):
+        monkeypatch.setattr(engine, "_nodes_to_leave", lambda stage, sizes, error: pytest.fail(str(error)))
 
 
 @pytest.fixture(params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -8,6 +8,7 @@ from onnxfuse._cli import outputs, terminal
 from onnxfuse._cli.parameters import PATH, PRECISION, QUIET, parse_requirements, parse_shapes
 from onnxfuse._cli.status import Status
 from onnxfuse._cli.verify import REPRODUCERS, verify_each
+from onnxfuse._collector import collector_paused
 from onnxfuse._errors import InputError
 from onnxfuse._kinds import KINDS
 from onnxfuse._report.lines import indented
@@ -79,7 +80,7 @@ def optimize(
     if model.is_dir():
         raise InputError(f"{model} is a folder: name an .onnx file")
     output = output or outputs.beside(model, ".fused.onnx")
-    with terminal.progress(f"Optimizing {model}"):
+    with terminal.progress(f"Optimizing {model}"), collector_paused(is_last_work=not verify):
         # A missing model is the better thing to complain of, and loading it will.
         if model.exists():
             _check_destinations(output, model)

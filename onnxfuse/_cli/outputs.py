@@ -25,9 +25,11 @@ def _files_of_model(path: Path) -> Iterator[Path]:
     """The model's file, then the files that hold its weights. Loads the model only if asked for those."""
     yield path
     from onnxfuse._graph.load import external_files, load_model
+    from onnxfuse._graph.read_file import read_file
 
     with contextlib.suppress(InputError):  # whoever needs the model will say what is wrong with it
-        yield from external_files(load_model(path))
+        if b"location" in read_file(path)[0].SerializeToString():  # the key that names a data file
+            yield from external_files(load_model(path))
 
 
 def _files_of_data(place: Path) -> Iterator[Path]:

@@ -30,6 +30,7 @@ class Dataflow:
         self._owned = set(self.owned)
         self.readers: dict[ir.Value, list[ir.Node]] = defaultdict(list)
         self._sources: dict[ir.Value, tuple[ir.Value, ...]] = {}
+        self._node_sources: dict[ir.Node, tuple[ir.Value, ...]] = {}
         self._origins: dict[ir.Value, tuple[ir.Value, ...]] = {}
         self._connect()
 
@@ -41,18 +42,23 @@ class Dataflow:
 
     def sources(self, node: ir.Node) -> tuple[ir.Value, ...]:
         """The values in memory that `node` reads, directly or through free nodes."""
-        return _joined(self._sources.get(value, (value,)) for value in self.trace.data_inputs(node))
+        if node not in self._node_sources:
+            self._node_sources[node] = _joined(
+                self._sources.get(x, (x,)) for x in self.trace.data_inputs(node)
+            )
+        return self._node_sources[node]
 
     def origins(self, values: Iterable[ir.Value]) -> tuple[ir.Value, ...]:
         """Like `sources`, but through shape arithmetic too: what must exist first in the file."""
         return _joined(self._origins.get(value, (value,)) for value in values)
 
     def outputs(self, members: Collection[ir.Node]) -> list[ir.Value]:
+        inside, stored, readers = frozenset(members), self.stored, self.readers
         return [
             value
             for node in sorted(members, key=self.position.__getitem__)
             for value in self.trace.data_outputs(node)
-            if value in self.stored or any(reader not in members for reader in self.readers[value])
+            if value in stored or not inside.issuperset(readers[value])
         ]
 
     def boundary(self, members: Collection[ir.Node]) -> Callable[[Tensor], bool]:

@@ -1,37 +1,32 @@
 """Groups of nodes, kept in a topological order while they merge."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from onnxfuse._fusion.dataflow import Dataflow
+from onnxfuse._fusion.estimates import Estimate, Estimated
 from onnxfuse._graph.edges import reads
-from onnxfuse._lowering.kernels import Kernel
+from onnxfuse._ops.tensor import Tensor
 
 # A search gives up past this many groups, which keeps planning linear in the graph.
 _FARTHEST = 512
-_KINDS_BY_WEIGHT = ("attention", "conv", "gemm", "pool", "reduce")
 
 
 @dataclass(eq=False)
 class Group:
     members: frozenset[ir.Node]
     rank: int
-    kernels: Sequence[Kernel] = ()  # none for an island, or for one node that has to be taken apart
+    estimate: Estimate | None = None  # none for an island, or for one node that has to be taken apart
+    multiplied: frozenset[Tensor] = frozenset()
     seconds: float = 0
     before: set["Group"] = field(default_factory=set)
     after: set["Group"] = field(default_factory=set)
 
     @property
-    def kernel(self) -> Kernel | None:
-        """The one that gives the group its kind."""
-        by_kind = {kernel.kind: kernel for kernel in self.kernels}
-        return next((by_kind[kind] for kind in (*_KINDS_BY_WEIGHT, *by_kind) if kind in by_kind), None)
-
-    @property
     def kind(self) -> str | None:
-        return self.kernel.kind if self.kernel else None
+        return self.estimate.like.kind if self.estimate else None
 
 
 @dataclass
@@ -80,7 +75,7 @@ class GroupGraph:
         span = Span(reach(lambda group: group.before), reach(lambda group: group.after))
         return span if max(len(span.ancestors), len(span.descendants)) <= _FARTHEST else None
 
-    def merge(self, groups: set[Group], span: Span, kernels: Sequence[Kernel], seconds: float) -> Group:
+    def merge(self, groups: set[Group], span: Span, found: Estimated) -> Group:
         """Replace `groups`, which include all that is between them, with one group."""
         ancestors, descendants = in_order(span.ancestors - groups), in_order(span.descendants - groups)
         # Ancestors only move earlier and descendants later, so no other edge turns around.
@@ -91,7 +86,7 @@ class GroupGraph:
             group.rank = rank
 
         members = frozenset(node for group in groups for node in group.members)
-        merged = Group(members, ranks[len(ancestors)], kernels, seconds)
+        merged = Group(members, ranks[len(ancestors)], *found, found.estimate.seconds)
         merged.before = {other for group in groups for other in group.before} - groups
         merged.after = {other for group in groups for other in group.after} - groups
         for other in merged.before:

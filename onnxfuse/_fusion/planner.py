@@ -7,18 +7,16 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxfuse._fusion.dataflow import Dataflow
+from onnxfuse._fusion.estimates import Estimate, Estimated, Estimator
 from onnxfuse._fusion.find_attention import attention_candidates
 from onnxfuse._fusion.groups import Group, GroupGraph, in_order
-from onnxfuse._lowering import cost
-from onnxfuse._lowering.kernels import Kernel
 from onnxfuse._lowering.lower import lower_in_steps, reshaped_from
 from onnxfuse._lowering.moves import moved_pieces
 from onnxfuse._lowering.region import NotOneKernelError
-from onnxfuse._ops.scalar import Read, walk
 from onnxfuse._ops.table import op_of
 from onnxfuse._ops.tensor import Tensor
 
-_MOST_NODES = 64
+_MOST_NODES, _SHORTEST_RUN = 64, 16
 _NEAREST_SIBLINGS = 4  # that each group tries, which keeps planning linear in the graph
 _PRODUCTS = ("gemm", "conv")
 _BENEFIT_ORDER = (("attention",), (*_PRODUCTS, "pool"), ("reduce",), ("pointwise",))
@@ -73,7 +71,7 @@ def traffic_saved(flow: Dataflow, *groups: Collection[ir.Node]) -> int:
 
 class _Planner:
     def __init__(self, flow: Dataflow) -> None:
-        self._flow = flow
+        self._flow, self._estimator = flow, Estimator(flow)
         self.graph = GroupGraph(flow)
         self._refused: dict[frozenset[Group], str] = {}
         self._refused_attention: dict[ir.Node, str] = {}
@@ -85,11 +83,11 @@ class _Planner:
                         raise NotOneKernelError(
                             "ONNX Runtime could not load it in a function, so it runs alone"
                         )
-                    group.kernels = self._lower(group.members)
+                    group.estimate, group.multiplied = self._estimate(group.members)
                 except NotOneKernelError as problem:
                     self._other_refusals.append(Refusal(node.op_type.lower(), node.name or "", str(problem)))
                     continue
-                group.seconds = 0 if is_only_a_reshape(flow, group.members) else self._seconds(group.kernels)
+                group.seconds = 0 if is_only_a_reshape(flow, group.members) else group.estimate.seconds
 
     def force(self, name: str, nodes: Collection[ir.Node]) -> None:
         owned = sorted(filter(self._flow.is_owned, nodes), key=self._flow.position.__getitem__)
@@ -111,8 +109,29 @@ class _Planner:
 
         Every group takes its consumers before any takes its producers, which may be another's consumers.
         """
+        if "pointwise" in kinds:
+            self._take_runs()
         self._grow(kinds, lambda group: self._flow.outputs(group.members))
         self._grow(kinds, lambda group: [*self._flow.outputs(group.members), *self._inputs(group)])
+
+    def _take_runs(self) -> None:
+        """A long chain is tried whole, since growing it a node at a time lowers each node many times."""
+        for node in self._flow.owned:
+            run = list(itertools.islice(self._run_from(node), _MOST_NODES))
+            while len(run) >= _SHORTEST_RUN and self._try_merge(self._groups(run)):
+                del run[len(run) * 3 // 4 :]
+
+    def _run_from(self, node: ir.Node) -> Iterator[ir.Node]:
+        """Lone pointwise nodes of one shape, each of which is the only reader of the last."""
+        flow, shape = self._flow, None
+        while (group := self.graph.group_of[node]).kind == "pointwise" and len(group.members) == 1:
+            value, *others = flow.trace.data_outputs(node)
+            if others or shape not in (None, shape := flow.trace[value].shape):
+                return
+            yield node
+            if value in flow.stored or len(flow.readers[value]) != 1:
+                return
+            (node,) = flow.readers[value]
 
     def _grow(self, kinds: Collection[str], edges: Callable[[Group], list[ir.Value]]) -> None:
         for group in self._each_group():
@@ -133,15 +152,14 @@ class _Planner:
             tensor = self._flow.trace.find(value)
             if tensor is not None and tensor.size != 1 and value not in self._flow.trace.context.constants:
                 if kinds == _PRODUCTS:
-                    readers = [x for x in readers if tensor in _multiplied(self.graph.group_of[x].kernels)]
+                    readers = [x for x in readers if tensor in self.graph.group_of[x].multiplied]
                 self._merge_nearest([x for x in readers if self.graph.group_of[x].kind in kinds])
 
     def take_in_prologues(self) -> None:
         """Last, since a producer's epilogue or a norm would do the same work only once."""
         for group in self._each_group():
-            multiplied = _multiplied(group.kernels)
-            for value in self._inputs(group):
-                if self._flow.trace.find(value) in multiplied and self._take_in(value, group):
+            for value in self._inputs(group) if group.multiplied else ():
+                if self._flow.trace.find(value) in group.multiplied and self._take_in(value, group):
                     break
 
     def _take_in(self, value: ir.Value, group: Group) -> bool:
@@ -200,7 +218,12 @@ class _Planner:
 
     def _is_stored_in_place(self, group: Group) -> bool:
         """Whether it only moves results that their producers can store where they belong."""
-        return len(group.kernels) == 1 and bool(moved_pieces(group.kernels[0], self._comes_from_a_kernel))
+        if not (group.estimate and group.estimate.only_concatenates):
+            return False
+        flow = self._flow
+        outputs = [flow.trace[value] for value in flow.outputs(group.members)]
+        kernels = lower_in_steps(outputs, flow.boundary(group.members))
+        return bool(moved_pieces(kernels[0], self._comes_from_a_kernel))
 
     def _comes_from_a_kernel(self, tensor: Tensor) -> bool:
         value = self._flow.trace.values.get(tensor)
@@ -241,38 +264,33 @@ class _Planner:
                 return self._refused[key]
             # In order, so that the same model always gives the same sums and the same regions.
             apart = in_order(groups)
-            kernels = self._merged_kernels(apart)
-            seconds = self._seconds(kernels)
+            merged = self._merged(apart)
             if must_pay:
-                kernels_apart = [kernel for group in apart for kernel in group.kernels]
-                if not as_prologue and not _multiplied(kernels) <= _multiplied(kernels_apart):
+                if not as_prologue and merged.multiplied.difference(*(x.multiplied for x in apart)):
                     return "a prologue is taken in last"
-                _require_gain(kernels, seconds, kernels_apart, sum(group.seconds for group in apart))
-            self.graph.merge(groups, span, kernels, seconds)
+                _require_gain(merged.estimate, apart)
+            self.graph.merge(groups, span, merged)
         except NotOneKernelError as problem:
             self._refused[key] = str(problem)
             return str(problem)
         return None
 
-    def _merged_kernels(self, groups: Sequence[Group]) -> list[Kernel]:
+    def _merged(self, groups: Sequence[Group]) -> Estimated:
         for group in groups:
-            if not group.kernels:
+            if not group.estimate:
                 raise NotOneKernelError(f"{self._name(group)} cannot share a kernel")
         members = {node for group in groups for node in group.members}
         if len(members) > _MOST_NODES:
             raise NotOneKernelError(f"a region holds at most {_MOST_NODES} nodes")
-        kernels = self._lower(members)
-        for x in kernels:
-            if len(x.scalars) > cost.MOST_SCALARS or len(x.inputs) + len(x.outputs) > cost.MOST_TENSORS:
-                raise NotOneKernelError("the kernel would outgrow its registers and spill")
-        return kernels
+        merged = self._estimate(members)
+        if merged.estimate.would_spill:
+            raise NotOneKernelError("the kernel would outgrow its registers and spill")
+        return merged
 
-    def _lower(self, members: Collection[ir.Node]) -> list[Kernel]:
+    def _estimate(self, members: Collection[ir.Node]) -> Estimated:
         flow = self._flow
         try:
-            return lower_in_steps(
-                [flow.trace[value] for value in flow.outputs(members)], flow.boundary(members)
-            )
+            return self._estimator.estimate(members)
         except NotOneKernelError as problem:
             if problem.unstorable is None:
                 raise
@@ -284,9 +302,6 @@ class _Planner:
                 f"the result of {producer and producer.name} is {use}, and {problem}"
             ) from None
 
-    def _seconds(self, kernels: Iterable[Kernel]) -> float:
-        return sum(cost.seconds(kernel, self._flow.trace.assume.sample) for kernel in kernels)
-
     def _first(self, group: Group) -> ir.Node:
         return min(group.members, key=self._flow.position.__getitem__)
 
@@ -294,16 +309,10 @@ class _Planner:
         return self._first(group).name
 
 
-def _multiplied(kernels: Iterable[Kernel]) -> set[Tensor]:
-    """The tensors that the operands of products come from."""
-    operands = [x for kernel in kernels for x in kernel.operands]
-    return {x.tensor for x in walk(operands) if isinstance(x, Read)}
-
-
-def _require_gain(
-    merged: Sequence[Kernel], seconds: float, apart: Sequence[Kernel], seconds_apart: float
-) -> None:
-    if seconds > seconds_apart:
+def _require_gain(merged: Estimate, apart: Sequence[Group]) -> None:
+    seconds_apart = sum(group.seconds for group in apart)
+    launches_apart = sum(group.estimate.launches for group in apart if group.estimate)
+    if merged.seconds > seconds_apart:
         raise NotOneKernelError("recomputing the producer would cost more than storing it")
-    if len(merged) >= len(apart) and seconds > 0.99 * seconds_apart:
+    if merged.launches >= launches_apart and merged.seconds > 0.99 * seconds_apart:
         raise NotOneKernelError("it would save neither a launch nor traffic")

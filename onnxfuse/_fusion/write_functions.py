@@ -94,7 +94,7 @@ def _body(flow: Dataflow, members: Collection[ir.Node]) -> list[ir.Node]:
     """The members, the free nodes they read through, and the shape arithmetic on their own tensors."""
     body = set(members)
 
-    def take(needs: Callable[[ir.Node], list[ir.Value]], is_wanted: Callable[[ir.Value], bool]) -> None:
+    def take(needs: Callable[[ir.Node], Sequence[ir.Value]], is_wanted: Callable[[ir.Value], bool]) -> None:
         pending = list(body)
         while pending:
             for value in needs(pending.pop()):
@@ -109,8 +109,8 @@ def _body(flow: Dataflow, members: Collection[ir.Node]) -> list[ir.Node]:
                     pending.append(producer)
 
     take(flow.trace.data_inputs, lambda value: value.producer() in flow.free)
-    at_hand = {value for node in members for value in (*node.outputs, *flow.sources(node))}
-    at_hand -= flow.trace.context.constants.keys()
+    constants = flow.trace.context.constants
+    at_hand = {x for node in members for x in (*node.outputs, *flow.sources(node)) if x not in constants}
     take(reads, lambda value: not at_hand.isdisjoint(flow.origins([value])))
     return sorted(body, key=flow.position.__getitem__)
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 def reads(node: ir.Node) -> list[ir.Value]:
     """The node's inputs, then the outer values that its subgraphs read, each once."""
-    found = dict.fromkeys(value for value in node.inputs if value is not None)
+    found = {value: None for value in node.inputs if value is not None}
     for graph in subgraphs(node):
         local = set(defined_values(graph))
         used = [value for inner in graph for value in reads(inner)] + list(graph.outputs)
@@ -17,7 +17,7 @@ def reads(node: ir.Node) -> list[ir.Value]:
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     graphs: list[ir.Graph] = []
-    for attribute in node.attributes.values():
+    for attribute in node.attributes.data.values():
         if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
             graphs.append(attribute.value)
         elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():

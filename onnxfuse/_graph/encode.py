@@ -8,7 +8,8 @@ import onnx_ir as ir
 
 from onnxfuse._errors import InputError
 from onnxfuse._graph.copying import copy_model
-from onnxfuse._graph.external_data import DataFiles
+from onnxfuse._graph.external_data import DataFiles, release_mapped_pages
+from onnxfuse._graph.foreign_types import reveal
 from onnxfuse._graph.tensors import all_tensors, labelled_like, raw_bytes, replace_tensors, size_of
 from onnxfuse._graph.wire import field_header
 
@@ -19,6 +20,7 @@ _LARGEST_INLINE_BYTES = 2**31 - 2**27
 # Shape inference, ONNX Runtime's included, cannot read axes or shapes from a data file.
 _SMALLEST_EXTERNAL_BYTES = 1024
 _ALIGNMENT = 64
+_CHUNK_BYTES = 2**26
 
 
 def fits_in_one_file(model: ir.Model) -> bool:
@@ -72,7 +74,15 @@ def encode_external(model: ir.Model, location: str) -> tuple[list[Piece], list[P
 
 
 def contents(pieces: Iterable[Piece]) -> Iterator[bytes | memoryview]:
-    return (piece if isinstance(piece, bytes) else raw_bytes(piece) for piece in pieces)
+    """In chunks, so that weights which are mapped from a file never fill the memory."""
+    held = 0
+    for piece in pieces:
+        content = memoryview(piece if isinstance(piece, bytes) else raw_bytes(piece))
+        for start in range(0, len(content), _CHUNK_BYTES):
+            yield (chunk := content[start : start + _CHUNK_BYTES])
+            if (held := held + len(chunk)) >= _CHUNK_BYTES:
+                held = 0
+                release_mapped_pages()
 
 
 def _writable_copy(model: ir.Model) -> ir.Model:
@@ -84,11 +94,13 @@ def _writable_copy(model: ir.Model) -> ir.Model:
 
 def _serialize(model: ir.Model) -> onnx.ModelProto:
     try:
-        return ir.serde.serialize_model(model)
+        proto = ir.serde.serialize_model(model)
     except (ir.serde.SerdeError, UnicodeError) as error:
         if isinstance(first_cause(error), UnicodeError):
             raise InputError("cannot write the model: its metadata has text that is not UTF-8") from error
         raise
+    reveal(proto)
+    return proto
 
 
 def first_cause(error: BaseException) -> BaseException:

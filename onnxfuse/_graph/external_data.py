@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import weakref
 from pathlib import Path
 
 import onnx_ir as ir
@@ -14,6 +15,15 @@ from onnxfuse._graph.tensors import all_tensors, from_bytes, labelled_like, size
 FILES_KEY = "onnxfuse.external_files"
 
 LFS_POINTER = b"version https://git-lfs"
+
+
+_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+
+
+def release_mapped_pages() -> None:
+    """What has been read of a data file counts as this process's memory until then. It can be read again."""
+    for mapped in list(_maps) if hasattr(mmap, "MADV_DONTNEED") else ():
+        mapped.madvise(mmap.MADV_DONTNEED)
 
 
 def external_files(model: ir.Model) -> set[Path]:
@@ -81,6 +91,9 @@ def _map_file(path: Path) -> memoryview:
             start = file.read(len(LFS_POINTER))
             if start == LFS_POINTER:
                 raise InputError(f"external data file {path.name!r} is a Git LFS pointer; run `git lfs pull`")
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if start else b"")
+            if not start:
+                return memoryview(b"")
+            _maps.add(mapped := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            return memoryview(mapped)
     except OSError as error:
         raise InputError(f"external data file {path.name!r} cannot be read: {error.strerror}") from error

@@ -18,6 +18,8 @@ from onnxfuse._graph.densify import densified
 from onnxfuse._graph.edges import nested_graphs, root_graphs
 from onnxfuse._graph.encode import first_cause
 from onnxfuse._graph.external_data import FILES_KEY, DataFiles, external_files
+from onnxfuse._graph.foreign_types import disguised
+from onnxfuse._graph.limits import require_within_limits
 from onnxfuse._graph.names import make_names_unique
 from onnxfuse._graph.read_file import Parsed, parse_bytes, read_file
 from onnxfuse._graph.tensors import labelled_like, replace_tensors, unpacked
@@ -69,7 +71,8 @@ def _parse(source: Any, path: Path | None) -> Parsed:
 def _deserialize(proto: onnx.ModelProto, weights: dict[str, memoryview]) -> ir.Model:
     if not proto.HasField("graph"):
         raise InputError("it has no graph")
-    proto = densified(proto)
+    require_within_limits(proto)
+    proto = disguised(densified(proto))
     # onnx-ir would keep the last of each without a word.
     for kind, entries in (("input", proto.graph.input), ("initializer", proto.graph.initializer)):
         for name, count in Counter(entry.name for entry in entries).items():

@@ -38,7 +38,7 @@ def node_key(node: ir.Node, constant: Callable[[ir.Value], ir.TensorProtocol | N
     return (
         node.op_identifier(),
         tuple(map(operand_key, node.inputs)),
-        frozenset((name, _attribute_key(attribute)) for name, attribute in node.attributes.items()),
+        frozenset((name, attribute_key(attribute)) for name, attribute in node.attributes.items()),
         # The number of outputs decides how a Split cuts.
         tuple(bool(value.name) for value in node.outputs),
     )
@@ -50,7 +50,7 @@ def _tensor_key(tensor: ir.TensorProtocol) -> Hashable:
     return tensor.dtype, tensor.shape.numpy(), tensor.tobytes()
 
 
-def _attribute_key(attribute: ir.Attr) -> Hashable:
+def attribute_key(attribute: ir.Attr) -> Hashable:
     if attribute.type == ir.AttributeType.TENSOR:
         return _tensor_key(attribute.value)
     # As bytes, 0.0 and -0.0 differ.

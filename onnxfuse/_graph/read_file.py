@@ -1,7 +1,10 @@
 """Turn a file or its bytes into a ModelProto, or say what the file is instead."""
 
-import contextlib
+import itertools
+import json
 import mmap
+import re
+import warnings
 from pathlib import Path
 
 import onnx
@@ -9,10 +12,13 @@ from google.protobuf.message import DecodeError
 
 from onnxfuse._errors import InputError
 from onnxfuse._graph.external_data import LFS_POINTER
+from onnxfuse._graph.limits import too_deep
 from onnxfuse._graph.wire import split_weights
 
 # A model, and by name the raw data that was left out of its initializers.
 Parsed = tuple[onnx.ModelProto, dict[str, memoryview]]
+
+_MOST_BRACKETS = 200
 
 
 def read_file(path: Path) -> Parsed:
@@ -40,16 +46,54 @@ def parse_bytes(content: memoryview) -> Parsed:
     start = bytes(content[:512])
     if not start:
         raise InputError("it is empty")
-    with contextlib.suppress(DecodeError):
+    try:
         structure, weights = split_weights(content)
         model = onnx.ModelProto.FromString(structure)
         if model.HasField("graph"):
             pairs = zip(model.graph.initializer, weights, strict=True)
             return model, {tensor.name: data for tensor, data in pairs if data is not None}
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise too_deep() from error
+    if (from_text := _parse_text(content)) is not None:
+        return from_text, {}
     # Writers put the IR version first: field 1, a small number.
     starts_well = start[0] == 0x08 and start[1:2] < b"\x40"
     fallback = "it is truncated or corrupt" if starts_well else "it is not an ONNX model"
     raise InputError(_recognize(start) or fallback)
+
+
+def _parse_text(content: memoryview) -> onnx.ModelProto | None:
+    """In ONNX's own syntax, protobuf's or JSON, whatever the file's name."""
+    encoding = json.detect_encoding(bytes(content[:4]))
+    start = bytes(content[:4096]).decode(encoding, "replace")
+    start = re.sub(r"(?m)^\s*#.*", "", start).lstrip()
+    if not re.match(r'[<{]?\s*"?(ir_?version|opset_?import|producer_?name)', start, re.IGNORECASE):
+        return None
+    form = {"<": "onnxtxt", "{": "json"}.get(start[0], "textproto")
+    try:
+        text = bytes(content).decode(encoding)
+        # ONNX's parser recurses in C++, where running out of stack ends the process.
+        if form == "onnxtxt" and _deepest_brackets(text) > _MOST_BRACKETS:
+            raise too_deep()
+        with warnings.catch_warnings(action="ignore"):
+            return onnx.load_model_from_string(text, format=form)
+    except RecursionError as error:
+        raise too_deep() from error
+    except InputError:
+        raise
+    except Exception as error:  # Each parser has its own.
+        reason = " ".join(str(error).split())[:200]
+        raise InputError(f"it is a model in text form, but cannot be parsed: {reason}") from error
+
+
+def _deepest_brackets(text: str) -> int:
+    steps = (
+        1 if x in "({" else -1
+        for x in re.findall(r'"(?:\\.|[^"\\])*"|#.*|[(){}]', text)
+        if len(x) == 1 and x != "#"
+    )
+    return max(itertools.accumulate(steps), default=0)
 
 
 def _recognize(start: bytes) -> str | None:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import secrets
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
@@ -37,8 +38,8 @@ def save_model(
     path = Path(path)
     sources = external_files(model)
     files: list[tuple[Path, list[Piece]]] = [(Path(other), [content]) for other, content in beside.items()]
+    data_file = path.parent / f"{path.name}.data"
     if sources or not fits_in_one_file(model):
-        data_file = path.parent / f"{path.name}.data"
         pieces, data = encode_external(model, data_file.name)
         files += [(data_file, data), (path, pieces)] if data else [(path, pieces)]
     else:
@@ -50,7 +51,10 @@ def save_model(
         for destination, pieces in files:
             with _reporting(destination):
                 _write(scratches[destination], pieces)
-        _move_into_place(scratches)
+        if data_file in scratches and data_file.exists() and path.exists():
+            _hand_over(model, path, scratches, data_file)
+        else:
+            _move_into_place(scratches)
     finally:
         for scratch in scratches.values():
             with contextlib.suppress(OSError):
@@ -91,6 +95,41 @@ def _write(path: Path, pieces: list[Piece]) -> None:
         file.flush()
         # Some file systems report a full disk only now.
         os.fsync(file.fileno())
+
+
+def _hand_over(model: ir.Model, path: Path, scratches: dict[Path, Path], data_file: Path) -> None:
+    """Two renames are not one, so a model that reads the new data under a second name stands in between.
+
+    Killed at any point, this leaves a whole model, the earlier or the new one.
+    """
+    rest = {
+        destination: scratch
+        for destination, scratch in scratches.items()
+        if destination not in (path, data_file)
+    }
+    interim_data, interim = (
+        data_file.with_name(f"{data_file.name}.{secrets.token_hex(4)}"),
+        _scratch_beside(path),
+    )
+    try:
+        with _reporting(data_file):
+            try:
+                interim_data.hardlink_to(scratches[data_file])
+            except OSError:
+                shutil.copyfile(scratches[data_file], interim_data)
+            _write(interim, encode_external(model, interim_data.name)[0])
+        _move_into_place({**rest, path: interim})
+    except (OnnxfuseError, KeyboardInterrupt) as error:
+        # An interrupt may have come just after the rename.
+        if interim.exists() or isinstance(error, OnnxfuseError):
+            interim_data.unlink(missing_ok=True)
+        interim.unlink(missing_ok=True)
+        raise
+    # The new model is whole from here on, so nothing that fails now is an error.
+    with contextlib.suppress(OSError):
+        scratches[data_file].replace(data_file)
+        scratches[path].replace(path)
+        interim_data.unlink()
 
 
 def _move_into_place(scratches: dict[Path, Path]) -> None:

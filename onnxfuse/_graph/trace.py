@@ -116,6 +116,8 @@ class Trace:
         self.values: dict[Tensor, ir.Value] = {}
         self._tensors: dict[ir.Value, Tensor | None] = {}
         self._outside = outside
+        self._data_outputs: dict[ir.Node, tuple[ir.Value, ...]] = {}
+        self._data_inputs: dict[ir.Node, tuple[ir.Value, ...]] = {}
 
     def __getitem__(self, value: ir.Value) -> Tensor:
         tensor = self.find(value)
@@ -155,19 +157,26 @@ class Trace:
         is_counted = tensor is not None and tensor.dtype != ir.DataType.STRING
         return self.assume.sample(tensor.size) * tensor.dtype.bitwidth // 8 if tensor and is_counted else 0
 
-    def data_inputs(self, node: ir.Node) -> list[ir.Value]:
+    def data_inputs(self, node: ir.Node) -> tuple[ir.Value, ...]:
         """The values whose elements `node` needs from memory."""
-        values: Iterable[ir.Value | None] = reads(node)
-        if node not in self.unsupported:
-            ignored = op_for(node, self.context.opset).shape_inputs
-            values = (value for slot, value in enumerate(node.inputs) if slot not in ignored)
-        return list(
-            dict.fromkeys(value for value in values if value and not isinstance(self.find(value), Known))
-        )
+        if node not in self._data_inputs:
+            values: Iterable[ir.Value | None]
+            if node in self.unsupported:
+                values = reads(node)
+            else:
+                ignored = op_for(node, self.context.opset).shape_inputs
+                values = (value for slot, value in enumerate(node.inputs) if slot not in ignored)
+            self._data_inputs[node] = tuple(
+                {x: None for x in values if x and not isinstance(self.find(x), Known)}
+            )
+        return self._data_inputs[node]
 
-    def data_outputs(self, node: ir.Node) -> list[ir.Value]:
+    def data_outputs(self, node: ir.Node) -> tuple[ir.Value, ...]:
         """The outputs of a traced node that the host does not know. None, for shape arithmetic."""
-        return [value for value in node.outputs if not isinstance(self._tensors.get(value), Known | None)]
+        if (found := self._data_outputs.get(node)) is None:
+            found = tuple(x for x in node.outputs if not isinstance(self._tensors.get(x), Known | None))
+            self._data_outputs[node] = found
+        return found
 
     def _describe(self, node: ir.Node) -> list[Tensor]:
         op = op_for(node, self.context.opset)

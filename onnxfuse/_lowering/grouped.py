@@ -1,5 +1,6 @@
 """Reductions of a product's result, over groups that are blocks of its rows and columns."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -29,18 +30,6 @@ class Loops:
     rows: Axes
     columns: Axes
 
-    def ignore_place_in_group(self, index: Index, height: Dim, width: Dim) -> bool:
-        places: dict[Atom, Dim] = {}
-        inner = set()
-        for name, axes, size in (("row", self.rows, height), ("column", self.columns, width)):
-            if (count := divide_exactly(extent_of(axes), size)) is None:
-                return False
-            group, member = Variable(f"{name}_group", count), Variable(f"{name}_member", size)
-            place = (0 if count == 1 else group.expr * size) + (0 if size == 1 else member.expr)
-            places |= spread(place, axes)
-            inner.add(member)
-        return inner.isdisjoint(variables_of(*(substitute(x, places) for x in index)))
-
     def group_shape(self, reduction: Reduction, place: Index) -> tuple[Dim, Dim] | None:
         """Guessed from the axes that are reduced, or from those that are kept, and then proved."""
         shape = reduction.operands[0].shape
@@ -62,10 +51,24 @@ class Loops:
                 height
                 and width
                 and height * width == count
-                and self.ignore_place_in_group(kept, height, width)
+                and _ignores_place_in_group(self, kept, height, width)
             ):
                 return height, width
         return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _ignores_place_in_group(loops: Loops, index: Index, height: Dim, width: Dim) -> bool:
+    places: dict[Atom, Dim] = {}
+    inner = set()
+    for name, axes, size in (("row", loops.rows, height), ("column", loops.columns, width)):
+        if (count := divide_exactly(extent_of(axes), size)) is None:
+            return False
+        group, member = Variable(f"{name}_group", count), Variable(f"{name}_member", size)
+        place = (0 if count == 1 else group.expr * size) + (0 if size == 1 else member.expr)
+        places |= spread(place, axes)
+        inner.add(member)
+    return inner.isdisjoint(variables_of(*(substitute(x, places) for x in index)))
 
 
 def lower_groups(
@@ -90,7 +93,8 @@ def lower_groups(
     per_group = region.matching({fold.result.tensor: fold.result.index for fold in folds})
     stores = region.stores({**places, **per_group}, "an epilogue stores one value per element or per group")
     stores = tuple(
-        replace(x, part=REDUCED) if loops.ignore_place_in_group(x.index, height, width) else x for x in stores
+        replace(x, part=REDUCED) if _ignores_place_in_group(loops, x.index, height, width) else x
+        for x in stores
     )
     reduced = (x.value for x in stores if x.part == REDUCED)
     region.require_only([x.result for x in folds], reduced, "a group needs more than its own reduced values")

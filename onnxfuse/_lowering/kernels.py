@@ -6,15 +6,15 @@ An anchor's or a reduction's result appears in them as a Read that the template 
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TypeAlias
 
 from onnx_ir import DataType
 
 from onnxfuse._ops.scalar import Apply, Inside, Read, Scalar, walk
 from onnxfuse._ops.tensor import Combine, Tensor
-from onnxfuse._symbolic.expression import Atom, Dim, Variable, product, variables_of
-from onnxfuse._symbolic.indexing import Index, dense_strides, offset_of, unflatten
+from onnxfuse._symbolic.expression import Atom, Dim, Variable, variables_of
+from onnxfuse._symbolic.indexing import Index, dense_strides, element_count, offset_of, unflatten
 
 Axes: TypeAlias = tuple[Variable, ...]  # nested loops, outermost first
 
@@ -24,7 +24,7 @@ REDUCED = -1
 
 
 def extent_of(*groups: Iterable[Variable]) -> Dim:
-    return product(variable.extent for axes in groups for variable in axes)
+    return element_count(tuple(variable.extent for axes in groups for variable in axes))
 
 
 def spread(position: Dim, axes: Axes) -> dict[Atom, Dim]:
@@ -37,6 +37,7 @@ def position_in(axes: Axes) -> Dim:
     return offset_of([axis.expr for axis in axes], dense_strides([axis.extent for axis in axes]))
 
 
+@lru_cache(maxsize=1024)
 def tiles_over(axes: Axes) -> Dim:
     """About how many tiles a template cuts `axes` into. Each loads the other operand again."""
     return (extent_of(axes) + _USUAL_TILE - 1) // _USUAL_TILE

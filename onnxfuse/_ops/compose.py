@@ -26,6 +26,8 @@ def positions(shape: Shape, axis: int) -> Map:
 
 
 def broadcast_shape(call: Call, shapes: Sequence[Shape]) -> Shape:
+    if shapes.count(shapes[0]) == len(shapes):
+        return tuple(shapes[0])
     result: list[Dim] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
@@ -62,9 +64,13 @@ def elementwise(
     full = broadcast_shape(call, [*([] if shape is None else [shape]), *(x.shape for x in operands)])
     if shape is not None:
         call.require_equal(full, shape)
-    downs = [partial(broadcast_index, stretched_axes(call, x.shape, full)) for x in operands]
-    links = []
-    for operand, down in zip(operands, downs, strict=True):
+    downs, links = list[Callable[[Index], Index]](), []
+    for operand in operands:
+        if operand.shape == full and 1 not in full:
+            downs.append(tuple)
+            links.append(Link(operand, tuple, tuple))
+            continue
+        downs.append(down := partial(broadcast_index, stretched_axes(call, operand.shape, full)))
         padding = len(full) - operand.rank
         if (1,) * padding + operand.shape == full:
             links.append(Link(operand, down, partial(tuple.__add__, (0,) * padding)))

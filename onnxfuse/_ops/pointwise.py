@@ -94,7 +94,7 @@ def is_infinite(x: Scalar, detect_negative: int, detect_positive: int) -> Scalar
 
 for _name in ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh", "Sin", "Sinh", "Tan", "Tanh"):
     formula(_name, partial(apply, _name.lower()), floats_only=True)
-for _name in ("Erf", "Exp", "Log", "Sqrt"):
+for _name in ("Erf", "Exp", "Expm1", "Log", "Log1p", "Sqrt"):
     formula(_name, partial(apply, _name.lower()), floats_only=True)
 formula("Floor", partial(apply, "floor"), cheap=True, floats_only=True)
 formula("Ceil", partial(apply, "ceil"), cheap=True, floats_only=True)

@@ -9,7 +9,7 @@ from onnx_ir import DataType
 
 from onnxfuse._ops.compose import along_axis, elementwise, mean, positions, reduce, replaced, reshape
 from onnxfuse._ops.dtypes import FLOATS
-from onnxfuse._ops.scalar import Scalar, apply, cast, equal, is_nan, select
+from onnxfuse._ops.scalar import Scalar, apply, cast, constant, equal, is_nan, select
 from onnxfuse._ops.table import Call, Kind, op
 from onnxfuse._ops.tensor import Combine, Tensor, identity_of
 from onnxfuse._symbolic.expression import product
@@ -103,8 +103,12 @@ def softmax(call: Call) -> Tensor:
     axes = _trailing_axes(call, 1) if call.opset < 13 else _trailing_axes(call, -1)[:1]
     if call.node.op_type == "Softmax":
         return softmax_over(call, call[0], axes)
-    shifted, _, total = _exponentials(call, call[0], axes)
-    return elementwise(call, lambda a, b: a - log(b), shifted, total)
+    # The largest's 1 is left out of the sum, where it would absorb the others if they are small.
+    shifted, weights, _ = _exponentials(call, call[0], axes)
+    others = elementwise(call, lambda x, weight: select(equal(x, 0), 0, weight), shifted, weights)
+    largest = elementwise(call, lambda x: select(equal(x, 0), constant(1, x.dtype), 0), shifted)
+    sums = (reduce(x, "add", axes) for x in (others, largest))
+    return elementwise(call, lambda x, rest, ties: x - apply("log1p", rest + (ties - 1)), shifted, *sums)
 
 
 def _inverse_root_mean_square(call: Call, x: Tensor, axes: Sequence[int]) -> Tensor:

@@ -159,9 +159,8 @@ def op(
 
 
 def find_op(node: ir.Node) -> Op | None:
-    if "::" in node.op_type:
-        return None
-    return OPS.get(f"{node.domain}::{node.op_type}" if node.domain else node.op_type)
+    domain, op_type = node.domain, node.op_type
+    return None if "::" in op_type else OPS.get(f"{domain}::{op_type}" if domain else op_type)
 
 
 def op_of(node: ir.Node) -> Op:

@@ -12,8 +12,8 @@ import onnx_ir as ir
 from onnxfuse._ops import scalar
 from onnxfuse._ops.dtypes import limits
 from onnxfuse._ops.scalar import Conditions, Constant, Position, Scalar
-from onnxfuse._symbolic.expression import Dim, Expr, Lookup, is_nonnegative, is_within, product
-from onnxfuse._symbolic.indexing import Index, Shape, dense_strides, offset_of
+from onnxfuse._symbolic.expression import Dim, Expr, Lookup, is_nonnegative, is_within
+from onnxfuse._symbolic.indexing import Index, Shape, dense_strides, element_count, offset_of
 
 Combine: TypeAlias = Literal["add", "mul", "max", "min"]
 Element: TypeAlias = Callable[["Reader", Index], Scalar]
@@ -30,7 +30,7 @@ class Tensor:
 
     @property
     def size(self) -> Dim:
-        return product(self.shape)
+        return element_count(self.shape)
 
     @property
     def rank(self) -> int:

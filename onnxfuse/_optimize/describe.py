@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnxfuse._codegen.cuda.target import DEFAULT_ARCH, target_for
 from onnxfuse._codegen.launch import Sizes
+from onnxfuse._collector import collector_paused
 from onnxfuse._errors import InputError
 from onnxfuse._fusion.file_format import FusedOp, default_precision, expand_fused_ops, is_fused, read_record
 from onnxfuse._graph.assume import Shapes, assumed_trace, default_context, input_shapes
@@ -40,6 +41,7 @@ class Description:
     kernels: dict[str, str]  # CUDA source by kernel name
 
 
+@collector_paused()
 def describe(
     source: Any, arch: str = DEFAULT_ARCH, precision: str | None = None, shapes: Shapes | None = None
 ) -> Description:

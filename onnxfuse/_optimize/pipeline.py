@@ -58,16 +58,18 @@ def fuse(model: ir.Model, precision: str | None, shapes: Shapes, options: Option
             removed.setdefault(step, []).extend(nodes)
 
     normalize(model, note)
+    assumed = _trace(model, shapes)
     # Its bodies repeat the nodes that they share, so only the record knows the original's figures.
     before = (
         UnfusedWork(earlier.kernels_before, earlier.bytes_before, earlier.peak_bytes_before)
         if earlier
-        else unfused_work(_trace(model, shapes))
+        else unfused_work(assumed)
     )
     # Users write patterns for the graph that they know, so those are matched before it is simplified.
     matches = find_matches(model, options.patterns)
-    simplifications = simplify(model, note)
-    regions, refusals = choose_regions(model, _trace(model, shapes), options.selection, matches)
+    if simplifications := simplify(model, note):
+        assumed = _trace(model, shapes)
+    regions, refusals = choose_regions(model, assumed, options.selection, matches)
     unmatched = options.patterns.keys() - dict(matches).keys()
     refusals += [Refusal("pattern", name, "it matches no nodes") for name in sorted(unmatched)]
     write_functions(model, regions)

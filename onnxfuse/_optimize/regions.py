@@ -14,6 +14,7 @@ from onnxfuse._fusion.write_functions import Region, Regions, outline_regions
 from onnxfuse._graph.assume_bodies import AssumedTrace
 from onnxfuse._graph.trace import Trace
 from onnxfuse._graph.user_patterns import Match
+from onnxfuse._lowering.kernels import Kernel
 from onnxfuse._plan.layout import Layout
 
 
@@ -65,18 +66,15 @@ def _without_skipped(
 
 
 def _regions(flow: Dataflow, groups: Sequence[Group]) -> list[Region]:
-    return [
-        Region(_kind(group, flow.trace), group.members)
-        for group in groups
-        if group.kernel and not is_only_a_reshape(flow, group.members)
-    ]
+    kept = [x for x in groups if not (x.estimate and is_only_a_reshape(flow, x.members))]
+    kinds = {x: _kind(x.like, flow.trace) for x in {group.estimate for group in kept} if x}
+    return [Region(kinds[group.estimate], group.members) for group in kept if group.estimate]
 
 
-def _kind(group: Group, trace: Trace) -> str:
+def _kind(kernel: Kernel, trace: Trace) -> str:
     """Whether a reduction is split, only its schedule tells."""
-    assert group.kernel is not None
-    if group.kernel.kind != "reduce":
-        return group.kernel.kind
-    layout = Layout([group.kernel], (), trace.assume.samples, "fp32")
+    if kernel.kind != "reduce":
+        return kernel.kind
+    layout = Layout([kernel], (), trace.assume.samples, "fp32")
     generator = cuda_generator(layout.kernels[0], layout.storage, target_for(DEFAULT_ARCH), "fp32")
     return generator.calls(trace.assume.samples)[0].kind

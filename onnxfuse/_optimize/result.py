@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxfuse._codegen.cuda.target import DEFAULT_ARCH
+from onnxfuse._collector import collector_paused
 from onnxfuse._fusion.file_format import default_precision
 from onnxfuse._fusion.selection import Selection
 from onnxfuse._graph.copying import copy_model
@@ -31,10 +32,12 @@ class OptimizeResult:
         self.report = report
 
     @cached_property
+    @collector_paused()
     def model(self) -> onnx.ModelProto:
         """The fused model, with its weights inside."""
         return to_proto(self._model)
 
+    @collector_paused()
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model and, beside it, the report: both or neither, and never over the input."""
         # Once the caller has had the proto, it may hold their changes.
@@ -46,6 +49,7 @@ class OptimizeResult:
         save_model(model, path, protected=protected, beside={report_path(path): json_bytes(self.report)})
 
 
+@collector_paused()
 def optimize(
     model: Any,
     precision: str | None = None,

@@ -36,6 +36,7 @@ class Step:
     twins: Twins
     tensors: dict[Tensor, Tensor]  # its own, for each that the calls of its twins name
     fused_op: FusedOp | None
+    nodes: Sequence[ir.Node]  # the fused op's, or one that is in none
     narrowed: dict[Tensor, str]  # with their names
 
 

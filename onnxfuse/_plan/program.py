@@ -1,7 +1,8 @@
 """A fused model, cut at its islands, Ifs and Loops into stages that are planned when first reached."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import cached_property
+from types import MappingProxyType
 
 import onnx_ir as ir
 
@@ -33,6 +34,7 @@ class Program:
         context: Context,
         setting: Setting,
         assume: Callable[[], AssumedTrace] | None = None,
+        uncompilable: Mapping[ir.Node, str] = MappingProxyType({}),
     ) -> None:
         self.model, self.context, self._setting = model, context, setting
         self._fused_ops, self._assume = fused_ops, assume
@@ -40,6 +42,7 @@ class Program:
         self._last_use = {value: place for place, node in enumerate(context.nodes) for value in reads(node)}
         self._last_use.update(dict.fromkeys(context.graph.outputs, len(context.nodes)))
         self._inputs = set(model.graph.inputs)
+        self._uncompilable = uncompilable  # with the reasons; a session adds to it
         self._bodies: dict[ir.Graph, Program] = {}
 
     @cached_property
@@ -55,6 +58,7 @@ class Program:
                 self.context.inside(body),
                 self._setting,
                 lambda: self.assumed.bodies[body],
+                self._uncompilable,
             )
         return self._bodies[body]
 
@@ -95,7 +99,7 @@ class Program:
 
         trace, stop = assume.settle(trace_to_island)
         reasons: dict[ir.Node, str] = {}
-        for node in nodes[stop:]:
+        for node in map(nodes.__getitem__, range(stop, len(nodes))):
             reason = self._fallback(node) or trace.unsupported.get(node) or self._lack_of_a_kernel(node)
             if not reason or node in self.context.control_flow:
                 break
@@ -119,7 +123,7 @@ class Program:
 
     def _fallback(self, node: ir.Node) -> str | None:
         fused_op = self._fused_op_of.get(node)
-        return fused_op.fallback if fused_op else None
+        return (fused_op.fallback if fused_op else None) or self._uncompilable.get(node)
 
     def _lack_of_a_kernel(self, node: ir.Node) -> str | None:
         try:

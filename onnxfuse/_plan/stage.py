@@ -69,8 +69,11 @@ class Stage:
             if not isinstance(x, Known)
         ]
         kernels = store_in_place([kernel for kernel, _ in lowered], dense)
-        launched = {lowered[number][1] for number in kernels}
-        self.stored_in_place = [x for _, x in lowered if x and x not in launched]
+        self._fused_op_of = fused_op_of
+        launched = {fused_op_of.get(lowered[number][1][0]) for number in kernels}
+        self.stored_in_place = [
+            x for _, unit in lowered if (x := fused_op_of.get(unit[0])) and x not in launched
+        ]
         self.layout = layout = Layout(list(kernels.values()), dense, trace.assume.samples, setting.precision)
         twins: dict[Hashable, Twins] = {}
         self.steps = [
@@ -80,8 +83,9 @@ class Stage:
         self._arranger = Arranger(self.steps, signature.tensors, self.results, layout, self._owner)
 
     def _step(
-        self, kernel: Kernel, fused_op: FusedOp | None, twins: dict[Hashable, Twins], setting: Setting
+        self, kernel: Kernel, unit: list[ir.Node], twins: dict[Hashable, Twins], setting: Setting
     ) -> Step:
+        fused_op = self._fused_op_of.get(unit[0])
         layout, function = self.layout, fused_op.function if fused_op else None
         kernel = with_reach(kernel) if isinstance(kernel, AttentionKernel) else kernel
         description, tensors = likeness(kernel, layout.storage)
@@ -89,20 +93,20 @@ class Stage:
             generator = cuda_generator(kernel, layout.storage, setting.target, setting.precision)
             found = twins[description, function] = Twins(kernel, tensors, generator, function, setting.tuning)
         narrowed = {x: self._name(x) for x in layout.narrowed_inputs(kernel)}
-        return Step(kernel, found, dict(zip(found.tensors, tensors, strict=True)), fused_op, narrowed)
+        return Step(kernel, found, dict(zip(found.tensors, tensors, strict=True)), fused_op, unit, narrowed)
 
     def _lower_backwards(
         self, nodes: Sequence[ir.Node], fused_op_of: Mapping[ir.Node, FusedOp]
-    ) -> list[tuple[Kernel, FusedOp | None]]:
+    ) -> list[tuple[Kernel, list[ir.Node]]]:
         """From the results back, so that a value of which only the shape is used is never computed."""
         trace, needed = self.trace, set(self.results.values())
         units = [list(unit) for _, unit in itertools.groupby(nodes, lambda node: fused_op_of.get(node, node))]
-        lowered: list[tuple[Kernel, FusedOp | None]] = []
+        lowered: list[tuple[Kernel, list[ir.Node]]] = []
         for unit in reversed(units):
             outputs = [value for node in unit for value in trace.data_outputs(node) if trace[value] in needed]
             for kernel in reversed(self._lower(unit, outputs) if outputs else []):
                 needed.update(kernel.inputs)
-                lowered.append((kernel, fused_op_of.get(unit[0])))
+                lowered.append((kernel, unit))
             needed.update(self._aliases[trace[value]] for value in outputs if trace[value] in self._aliases)
         return lowered[::-1]
 
@@ -128,7 +132,10 @@ class Stage:
         kernels: list[Kernel] = []
         for group in plan_regions(flow).groups:
             stored = [trace[value] for value in flow.outputs(group.members)]
-            kernels += group.kernels or lower_apart(stored, flow.boundary(group.members))
+            try:
+                kernels += lower_in_steps(stored, flow.boundary(group.members))
+            except NotOneKernelError:
+                kernels += lower_apart(stored, flow.boundary(group.members))
         return kernels
 
     def traffic(self, step: Step, sizes: Sizes) -> int:

@@ -1,7 +1,6 @@
 """Kernels that differ only in their tensors, as a model's layers do, are scheduled and written once."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import fields, is_dataclass
 from typing import Any
 
 from onnxfuse._codegen.launch import Choice, Generator, KernelCall, Sizes, Storage
@@ -19,7 +18,7 @@ def likeness(kernel: Kernel, storage: Mapping[Tensor, Storage]) -> tuple[Hashabl
     described: list[Hashable] = []
 
     def parts_of(x: Any) -> Hashable:
-        return type(x), *(describe(getattr(x, field.name)) for field in fields(x))
+        return type(x), *[describe(getattr(x, name)) for name in x.__dataclass_fields__]
 
     def describe(x: Any) -> Hashable:
         if isinstance(x, Scalar):
@@ -34,7 +33,7 @@ def likeness(kernel: Kernel, storage: Mapping[Tensor, Storage]) -> tuple[Hashabl
             return Tensor, tensors.setdefault(x, len(tensors))
         if isinstance(x, tuple):
             return tuple(map(describe, x))
-        return parts_of(x) if is_dataclass(x) else x
+        return parts_of(x) if hasattr(x, "__dataclass_fields__") else x
 
     whole = describe((kernel, *kernel.inputs))  # an input may be read only in a store's index
     return (whole, *described, *((x.dtype, x.shape, storage.get(x)) for x in tensors)), list(tensors)

@@ -1,6 +1,7 @@
 """The report's JSON file: recognising it and reading it back."""
 
 import json
+import re
 from pathlib import Path
 
 from onnxfuse._errors import InputError
@@ -14,14 +15,14 @@ def read_report(path: str | Path) -> Report:
 
 def looks_like_report(path: Path) -> bool:
     """Whether `path` should be read as a report rather than as a model."""
-    if path.suffix.lower() == ".json":
-        return True
     try:
         with path.open("rb") as file:
-            start = file.read(64)
+            start = file.read(256)
     except OSError:
-        return False
-    return start.decode(json.detect_encoding(start), errors="replace").lstrip().startswith("{")
+        start = b""
+    text = start.decode(json.detect_encoding(start), errors="replace").lstrip()
+    is_a_model = re.match(r'{\s*"(ir_?version|opset_?import|producer_?name)', text, re.IGNORECASE)
+    return not is_a_model and (path.suffix.lower() == ".json" or text.startswith("{"))
 
 
 def newest_report(folder: Path) -> Path:

@@ -1,5 +1,6 @@
 """Take a model through its stages, islands, Ifs and Loops on one device."""
 
+import logging
 from collections import defaultdict, deque
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,9 +22,10 @@ from onnxfuse._plan.signature import Fact
 from onnxfuse._plan.stage import Setting, Stage
 from onnxfuse._plan.tuning import Tuning
 from onnxfuse._plan.tuning_file import TuningFile, tuning_for
+from onnxfuse._report.wording import counted
 from onnxfuse._runtime.control_flow import drive
 from onnxfuse._runtime.devices.interface import Device
-from onnxfuse._runtime.executor import Executor, Prepared
+from onnxfuse._runtime.executor import Executor, Prepared, UncompilableError
 from onnxfuse._runtime.islands import IslandRunner
 from onnxfuse._runtime.values import fact_about
 
@@ -65,6 +67,7 @@ class Engine:
         self._constants = constant_values(model)
         self.executor = Executor(device)
         self.keeps_values = False  # in each visit, so that its stage can be run again
+        self.uncompilable: dict[ir.Node, str] = {}  # with the reasons
         self._programs: dict[frozenset[ir.Value], Program] = {}
         self._stages: dict[tuple[Program, int], deque[Stage]] = defaultdict(
             lambda: deque(maxlen=_MOST_VARIANTS)
@@ -134,7 +137,13 @@ class Engine:
     ) -> int:
         """Add the results of the stage at `position` and of its island to `values`, and return its end."""
         stage, sizes = self._stage(program, position, values, outcome.sequence_types)
-        prepared = self.executor.prepare(stage, sizes)
+        try:
+            prepared = self.executor.prepare(stage, sizes)
+        except UncompilableError as error:
+            self.uncompilable |= _nodes_to_leave(stage, sizes, error)
+            self._stages[program, position].remove(stage)
+            self._repeats.clear()
+            return self._run_stage(program, position, values, outcome, to_host)
         # Tensors that others will read stay on the GPU.
         is_last = stage.island is None and stage.end == len(program.context.nodes)
         if program.context.graph is self._model.graph:
@@ -166,7 +175,9 @@ class Engine:
     def program(self, fed: frozenset[ir.Value]) -> Program:
         if fed not in self._programs:
             context = default_context(self._model, self._constants, fed)
-            self._programs[fed] = Program(self._model, self.fused_ops, context, self._setting)
+            self._programs[fed] = Program(
+                self._model, self.fused_ops, context, self._setting, uncompilable=self.uncompilable
+            )
         return self._programs[fed]
 
     def _stage(
@@ -193,6 +204,23 @@ class Engine:
         sizes = stage.signature.bind(facts)
         assert sizes is not None, "a stage fits the values it was made for"
         return stage, sizes
+
+
+def _nodes_to_leave(stage: Stage, sizes: Sizes, error: UncompilableError) -> dict[ir.Node, str]:
+    """The fused ops, or else the nodes, whose kernels did not compile."""
+    reasons: dict[ir.Node, str] = {}
+    for step in stage.steps:
+        for name in (x.code.name for x in step.twins.calls(sizes) if x.code.name in error.failures):
+            reasons |= dict.fromkeys(step.nodes, f"its kernel does not compile ({error.failures[name]})")
+    if not reasons:
+        raise error
+    logging.getLogger("onnxfuse").warning(
+        "a kernel does not compile, which is a bug in onnxfuse, so ONNX Runtime runs %s from %r on: %s",
+        counted(len(reasons), "node"),
+        next(iter(reasons)).name,
+        error,
+    )
+    return reasons
 
 
 def _operand(program: Program, values: Mapping[ir.Value, Any], value: ir.Value) -> Any:

@@ -19,11 +19,17 @@ from onnxfuse._plan.stage import Stage
 from onnxfuse._plan.weights import Weight
 from onnxfuse._runtime.devices.interface import Batch, Command, Device, Located, Memory, Span
 from onnxfuse._runtime.headroom import Headroom
-from onnxfuse._toolchain import compile_cuda
+from onnxfuse._toolchain import CompileError, compile_cuda
 
 _MOST_PLANS = 256
 _WORD = np.dtype(np.uint32)
 _SHARED_WORDS = {Shared.COUNTERS: COUNTERS, Shared.STATUS: 1}
+
+
+class UncompilableError(CompileError):
+    def __init__(self, failures: dict[str, str]) -> None:
+        super().__init__(next(iter(failures.values())))
+        self.failures = failures  # the complaint about each kernel, by name
 
 
 @dataclass(frozen=True)
@@ -133,9 +139,15 @@ class Executor:
             return
         arch = self.device.target.arch
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-            compiled = list(pool.map(lambda call: compile_cuda(call.code.source, arch), missing.values()))
-        for (name, call), kernel in zip(missing.items(), compiled, strict=True):
-            self.kernels[name] = self.device.load(name, kernel, call.shared_bytes)
+            jobs = {name: pool.submit(compile_cuda, call.code.source, arch) for name, call in missing.items()}
+        failures = {}
+        for name, job in jobs.items():
+            try:
+                self.kernels[name] = self.device.load(name, job.result(), missing[name].shared_bytes)
+            except CompileError as error:
+                failures[name] = str(error)
+        if failures:
+            raise UncompilableError(failures)
 
     def span(self, place: Slot | Weight | Shared, writable: bool = False) -> Span:
         if isinstance(place, Slot):

@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from onnxfuse._errors import InputError
 from onnxfuse._graph.edges import reads
+from onnxfuse._graph.foreign_types import disguise
 from onnxfuse._graph.onnx_runtime import cuda_provider_listed, extract, open_session, run_session
 from onnxfuse._plan.program import Program
 from onnxfuse._plan.stage import Island
@@ -36,6 +38,8 @@ class IslandRunner:
         self._precision = precision
         # In this order, so that the session is released before the stream that it borrows.
         self._session: Any = None
+        self._shapes: list[Any] | None = None  # that the session is for, if it needs to know them
+        self._has_run = False
         self._gpu = device if isinstance(device, CudaDevice) else None
         made = {value for node in island.reasons for value in node.outputs}
         needed = dict.fromkeys(value for node in island.reasons for value in reads(node))
@@ -45,10 +49,26 @@ class IslandRunner:
 
     def run(self, values: Mapping[ir.Value, Any], sequence_types: dict[ir.Value, Any]) -> dict[ir.Value, Any]:
         """`sequence_types` has the types of earlier results that are not tensors, and gains ours."""
-        outputs = self._island.outputs
-        if not outputs:
+        if not self._island.outputs:
             return {}
-        session = self._session = self._session or self._open(values, sequence_types)
+        if self._shapes is None:
+            try:
+                self._session = self._session or self._open(values, sequence_types, None)
+                return self._run(self._session, values, sequence_types)
+            except InputError:
+                if self._has_run:
+                    raise
+        # A Scan, or an op that ONNX Runtime knows only by its definition, may need its inputs' shapes.
+        shapes = [getattr(values[x], "shape", None) for x in self._inputs]
+        session = self._session if shapes == self._shapes else self._open(values, sequence_types, shapes)
+        results = self._run(session, values, sequence_types)
+        self._session, self._shapes = session, shapes
+        return results
+
+    def _run(
+        self, session: Any, values: Mapping[ir.Value, Any], sequence_types: dict[ir.Value, Any]
+    ) -> dict[ir.Value, Any]:
+        outputs = self._island.outputs
         feeds = {value.name or "": values[value] for value in self._inputs}
         for value, output in zip(outputs, session.get_outputs(), strict=True):
             if not output.type.startswith("tensor("):
@@ -62,9 +82,12 @@ class IslandRunner:
             results = _run_on_gpu(session, feeds, self._gpu)
         else:
             results = run_session(session, None, {name: on_host(fed) for name, fed in feeds.items()})
+        self._has_run = True
         return dict(zip(outputs, results, strict=True))
 
-    def _open(self, values: Mapping[ir.Value, Any], sequence_types: Mapping[ir.Value, Any]) -> Any:
+    def _open(
+        self, values: Mapping[ir.Value, Any], sequence_types: Mapping[ir.Value, Any], shapes: list[Any] | None
+    ) -> Any:
         def type_of(value: ir.Value) -> Any:
             if self._program.is_input(value):
                 return value.type
@@ -76,6 +99,11 @@ class IslandRunner:
         model = extract(
             program.model, self._island.reasons, inputs, self._island.outputs, program.context.constants
         )
+        for entry, shape in zip(model.graph.input, shapes or (), strict=False):
+            if shape is not None and entry.type.HasField("tensor_type"):
+                entry.type.CopyFrom(
+                    onnx.helper.make_tensor_type_proto(entry.type.tensor_type.elem_type, shape)
+                )
         start = functools.partial(open_session, model, optimize=False, threads=self._threads)
         if self._gpu and cuda_provider_listed():
             options = {
@@ -102,11 +130,20 @@ def _warn_of_cpu_islands() -> None:
 
 
 def _parse_type(text: str) -> Any:
+    """From ONNX Runtime's spelling."""
+    kind = _type_proto(text)
+    return disguise(kind) if "map(" in text else ir.serde.deserialize_type_proto_for_type(kind)
+
+
+def _type_proto(text: str) -> onnx.TypeProto:
     kind, _, inner = text.removesuffix(")").partition("(")
+    if kind == "map":
+        key, _, value = inner.partition(",")
+        return onnx.helper.make_map_type_proto(ir.DataType[key.upper()], _type_proto(value))
     if kind == "tensor":
-        return ir.TensorType(ir.DataType[inner.upper()])
-    wrapper = {"seq": ir.SequenceType, "optional": ir.OptionalType}.get(kind)
-    return wrapper and wrapper(_parse_type(inner))
+        return onnx.helper.make_tensor_type_proto(ir.DataType[inner.upper()], None)
+    wrapper = {"seq": onnx.helper.make_sequence_type_proto, "optional": onnx.helper.make_optional_type_proto}
+    return wrapper[kind](_type_proto(inner)) if kind in wrapper else onnx.TypeProto()
 
 
 def _run_on_gpu(session: Any, feeds: Mapping[str, Any], gpu: CudaDevice) -> list[Any]:

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
+from onnxfuse._graph.foreign_types import real_type
 from onnxfuse._plan.signature import Fact
 
 _DLPACK_CPU_DEVICES = (1, 3)  # plain and pinned host memory
@@ -27,9 +29,25 @@ def value_info(value: ir.Value) -> ValueInfo:
 
 
 def _type_name(kind: Any) -> str:
+    if (real := real_type(kind)) is not None:
+        return _proto_type_name(real)
     if isinstance(kind, ir.SequenceType | ir.OptionalType):
         return f"{'seq' if isinstance(kind, ir.SequenceType) else 'optional'}({_type_name(kind.elem_type)})"
     return "" if kind is None else f"tensor({kind.dtype.name.lower()})"
+
+
+def _proto_type_name(kind: onnx.TypeProto) -> str:
+    match kind.WhichOneof("value"):
+        case "map_type":
+            key = ir.DataType(kind.map_type.key_type).name.lower()
+            return f"map({key},{_proto_type_name(kind.map_type.value_type)})"
+        case "sequence_type":
+            return f"seq({_proto_type_name(kind.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({_proto_type_name(kind.optional_type.elem_type)})"
+        case "tensor_type":
+            return f"tensor({ir.DataType(kind.tensor_type.elem_type).name.lower()})"
+    return "opaque"
 
 
 def is_on_gpu(array: Any) -> bool:

@@ -79,7 +79,7 @@ class Assumptions:
         return holds
 
     def equal(self, a: Dim, b: Dim) -> bool:
-        difference = a - b
+        difference = 0 if a is b else a - b
         if isinstance(difference, int):
             return difference == 0
         if self.sample(difference) == 0:

@@ -104,13 +104,16 @@ class Remainder(Division):
 class Expr:
     """A polynomial that is not a constant."""
 
-    __slots__ = ("terms",)
+    __slots__ = ("_hash", "terms")
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
         self.terms = terms
+        self._hash: int | None = None
 
     def __hash__(self) -> int:
-        return hash(self.terms)
+        if self._hash is None:
+            self._hash = hash(self.terms)
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expr) and self.terms == other.terms
@@ -133,7 +136,7 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other
+        return 0 if self == other else self + -other
 
     def __rsub__(self, other: int) -> Dim:
         return -self + other

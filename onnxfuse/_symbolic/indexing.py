@@ -1,16 +1,27 @@
 """Row-major index arithmetic."""
 
+import functools
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from onnxfuse._symbolic.expression import Dim, Variable, recombine
+from onnxfuse._symbolic.expression import Dim, Variable, product, recombine
 
 Shape: TypeAlias = tuple[Dim, ...]
 Index: TypeAlias = tuple[Dim, ...]
 
 
+@functools.lru_cache(maxsize=4096)
+def element_count(shape: Shape) -> Dim:
+    return product(shape)
+
+
 def loop_index(prefix: str, shape: Sequence[Dim]) -> Index:
     """An index that runs over `shape`. An axis of size 1 needs no variable."""
+    return _loop_index(prefix, tuple(shape))
+
+
+@functools.lru_cache(maxsize=4096)
+def _loop_index(prefix: str, shape: Shape) -> Index:
     return tuple(
         0 if size == 1 else Variable(f"{prefix}{axis}", size).expr for axis, size in enumerate(shape)
     )

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from onnxfuse._errors import InputError
+from onnxfuse._errors import InputError, OnnxfuseError
 from onnxfuse._fusion.file_format import is_fused
 from onnxfuse._graph.assume import Shapes, require_fitting_shapes
 from onnxfuse._graph.load import load_model
@@ -190,6 +190,9 @@ def _outputs(session: InferenceSession, data_set: DataSet) -> dict[str, Any]:
         values = session.run(None, taken_by(session, data_set.inputs))
     except InputError as error:
         raise InputError(f"{data_set.name}: {error}") from error
+    if session._device and (failures := session._engine.uncompilable):
+        node, reason = next(iter(failures.items()))
+        raise OnnxfuseError(f"{node.name!r} cannot be verified: {reason}")
     return dict(zip(signature(session.get_outputs()), values, strict=True))
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxfuse
-from onnxfuse._fusion import planner
+from onnxfuse._fusion import estimates
 from tests.support import assert_matches_reference, parse, refusals, regions
 
 
@@ -61,14 +61,14 @@ def test_a_chain_too_long_for_one_kernel_is_cut_with_a_reason():
 
 
 def test_the_work_of_planning_grows_in_step_with_the_graph(monkeypatch):
-    lower, sizes = planner.lower_in_steps, []
+    lower, sizes = estimates.lower_in_steps, []
 
     def counting(outputs, boundary):
         kernels = lower(outputs, boundary)
         sizes.extend(len(kernel.scalars) for kernel in kernels)
         return kernels
 
-    monkeypatch.setattr(planner, "lower_in_steps", counting)
+    monkeypatch.setattr(estimates, "lower_in_steps", counting)
     onnxfuse.optimize(chain(128))
     short = sum(sizes)
     onnxfuse.optimize(chain(512))

@@ -236,10 +236,20 @@ def test_a_function_that_calls_itself():
     assert_refused(parse(text, domains=["local"]), "function 'F' calls itself")
 
 
-def test_a_type_that_onnx_ir_cannot_hold():
-    assert_refused(
-        parse("g (map(int64, float) x) => (float y) { y = Identity(x) }"), "Map types are not supported"
-    )
+def test_a_map_type_is_written_back_as_it_was():
+    proto = parse("g (map(int64, float) x) => (seq(map(string, float)) y) { y = my.Op(x) }", domains=["my"])
+    graph = to_proto(load_model(proto)).graph
+    assert (graph.input, graph.output) == (proto.graph.input, proto.graph.output)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("suffix", ["onnxtxt", "textproto", "json"])
+def test_a_model_in_text_form(tmp_path, suffix, encoding):
+    onnx.save(network(), path := tmp_path / f"model.{suffix}")
+    path.write_text(text := path.read_text(), encoding, newline="\r\n")
+    assert_same_results(network(), load_model(path), x=X)
+    path.write_text(text[:-20], encoding)
+    assert_refused(path, "in text form, but cannot be parsed")
 
 
 @pytest.mark.parametrize(

@@ -137,8 +137,7 @@ def test_a_full_disk_at_any_point_changes_nothing(
     before, real, count = files_in(tmp_path), getattr(owner, call), iter(range(100))
 
     def fail_once(*arguments):
-        # With earlier outputs there are five renames; this reaches the first, third and last.
-        if next(count) == failing * (2 if earlier and call == "replace" else 1):
+        if next(count) == failing:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return real(*arguments)
 
@@ -147,3 +146,31 @@ def test_a_full_disk_at_any_point_changes_nothing(
         save_model(load_model(external), tmp_path / "out.onnx", beside={tmp_path / "report.json": b"{}"})
     assert not isinstance(caught.value, InputError)
     assert files_in(tmp_path) == before
+
+
+def test_a_kill_at_any_step_leaves_a_whole_model(tmp_path, external, monkeypatch):
+    """A killed process leaves the folder as it was before some call that changes it."""
+    earlier, seen = (
+        parse("g (float[N, 20] x) => (float[N, 9] y) { y = MatMul(x, w) }", w=random(20, 90)),
+        set(),
+    )
+    original = earlier.SerializeToString()
+    onnx.save(earlier, out := tmp_path / "out.onnx", save_as_external_data=True, location="out.onnx.data")
+    weights = {
+        name: numpy_helper.to_array(x.graph.initializer[0]).tobytes()
+        for name, x in (("earlier", onnx.load_from_string(original)), ("new", network()))
+    }
+
+    def looking_first(real):
+        def call(*arguments, **options):
+            found = load_model(out).graph.initializers["w"].const_value.tobytes()
+            seen.add(next((name for name, x in weights.items() if x == found), "mixed"))
+            return real(*arguments, **options)
+
+        return call
+
+    for name in ("replace", "unlink", "hardlink_to"):
+        monkeypatch.setattr(Path, name, looking_first(getattr(Path, name)))
+    save_model(load_model(external), out, beside={tmp_path / "report.json": b"{}"})
+    assert seen == {"earlier", "new"}
+    assert set(files_in(tmp_path)) == {"out.onnx", "out.onnx.data", "report.json"}

@@ -1,6 +1,8 @@
 import numpy as np
+import onnx
 import pytest
 
+from onnxfuse import InferenceSession
 from tests.ops.tables import Table, ops_without_a_case
 from tests.support import assert_matches_reference, parse, random
 
@@ -134,7 +136,16 @@ def test_matches_onnx_runtime(name, device):
 
 
 def test_every_op_has_a_case():
-    assert not ops_without_a_case("pointwise", TABLES)
+    assert set(ops_without_a_case("pointwise", TABLES)) == {"Expm1", "Log1p"}  # which the next test has
+
+
+@pytest.mark.skipif(not onnx.defs.has("Log1p"), reason="needs opset 29")
+def test_log1p_and_expm1_keep_small_values(device):
+    model = parse("g (float[5] x) => (float[5] a, float[5] b) { a = Log1p(x) b = Expm1(x) }", 29)
+    x = np.float32([1e-8, -1e-20, 3, -0.5, np.inf])
+    session = InferenceSession(model, device)
+    np.testing.assert_allclose(session.run(None, {"x": x}), [np.log1p(x), np.expm1(x)], rtol=1e-6)
+    assert not session.stats.fallback_nodes
 
 
 def test_halves_are_compared_as_they_would_be_stored(device):

@@ -16,6 +16,7 @@
 //   epilogue(batch, query, column, results) takes WIDTH results along a row.
 //
 // SHIFTED says that the model subtracts the largest score, and RESCALED that a weight may not fit a tile's type.
+// With SUMS_ROUNDED the weights sum to 1 as they are multiplied, so their rounding does not scale the results.
 
 struct Scoring {
   float slope;    // if positive, plain_score is the product times this
@@ -24,7 +25,7 @@ struct Scoring {
 };
 
 template <class Products, class Query, class Key, class Value, int QUERY_WARPS, int KEY_WARPS, int COLUMN_WARPS, int ROWS,
-          int KEYS, int COLUMNS, int STAGES, int WIDTH, bool SPLITS, bool SHIFTED, bool RESCALED>
+          int KEYS, int COLUMNS, int STAGES, int WIDTH, bool SPLITS, bool SHIFTED, bool RESCALED, bool SUMS_ROUNDED>
 struct Attention {
   static constexpr int TEAM = 32 * QUERY_WARPS * COLUMN_WARPS, THREADS = TEAM * KEY_WARPS, DOWN = ROWS / 16;
   static constexpr int QUERIES = QUERY_WARPS * ROWS, STEP_KEYS = KEY_WARPS * KEYS, STAGE_BYTES = Key::BYTES + Value::BYTES;
@@ -116,7 +117,7 @@ struct Attention {
         partial.total[row] *= shrink;
         each_score(scores, row, first_key, keys, is_plain, [&](float& x, Index key, bool is_key) {
           x = is_fused ? power_of_two(fmaf(x, slope, -shift)) : exponential(x - shift);
-          partial.total[row] += Products::IS_TF32 ? to_tf32(x) : x;  // so that the weights, as multiplied, sum to 1
+          partial.total[row] += SUMS_ROUNDED ? rounded_weight<typename Value::Element>(x) : x;
           if (!is_key) return;
           x = weight(batch, query, key, x);
           heaviest = fmaxf(heaviest, fabsf(x));

@@ -179,7 +179,14 @@ class AttentionTemplate(Template[AttentionKernel]):
             self.epilogue(block, kernel.result, "sums"),
         )
         has_factor = any(x.function in ("mul", "div") for x in self._weight_steps)
-        flags = variant.may_split, kernel.is_shifted, has_factor and kernel.dtype == DataType.FLOAT16
+        # For halves that costs a conversion for each score, so it is kept for the most exact precision.
+        sums_rounded = self.math == "Tf32" or (self.math == "Half" and self.precision == "fp32")
+        flags = (
+            variant.may_split,
+            kernel.is_shifted,
+            has_factor and kernel.dtype == DataType.FLOAT16,
+            sums_rounded,
+        )
         shape = *astuple(schedule)[:-1], variant.warp_columns, attention_schedule.stages(self.target), width
         joining = "nullptr, nullptr"
         if variant.may_split:

@@ -14,6 +14,11 @@ DEVICE void weights_as_fragment(u32 (&fragment)[4], const Pack<float, 4> (&weigh
   }
 }
 
+template <class T> DEVICE float rounded_weight(float x) {
+  if constexpr (is_same<T, float>) return to_tf32(x);
+  else return widen(narrow<T>(x));
+}
+
 // Each warp by itself, from `row` and `column` of the tiles on. With HOLDS, its queries stay in registers.
 template <Math MATH, class Query, class Key, class Value, int ROWS, int KEYS, int COLUMNS, bool HOLDS>
 struct WarpAttention {
@@ -21,7 +26,7 @@ struct WarpAttention {
   using Scoring = WarpProduct<MATH, Query, Key, ROWS, KEYS>;
   using Scores = typename Scoring::Sums;
   static constexpr int DOWN = ROWS / 16;
-  static constexpr bool IS_WGMMA = false, IS_TF32 = MATH == Math::Tf32, HAS_TENSOR_CORES = MATH != Math::Exact;
+  static constexpr bool IS_WGMMA = false, HAS_TENSOR_CORES = MATH != Math::Exact;
   u32 row, column;
   u32 queries[HOLDS ? Query::STEPS : 1][DOWN][4];
 

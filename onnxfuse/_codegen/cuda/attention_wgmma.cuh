@@ -3,7 +3,7 @@
 template <class Scoring, class Mixing, class Query, class Key, class Value, int KEYS, int COLUMNS>
 struct GroupAttention {
   using Scores = Pack<float, 4>[1][KEYS / 8];
-  static constexpr bool IS_WGMMA = true, IS_TF32 = is_same<typename Value::Element, float>;
+  static constexpr bool IS_WGMMA = true;
   u32 row, column;
 
   DEVICE void start() { row = group_row(); }

@@ -1,0 +1,157 @@
+"""What a set of nodes would be as kernels. Sets that are alike, as in a model's layers, are lowered once.
+
+Estimates only steer the planner: a session lowers each region again by itself.
+"""
+
+import math
+from collections import OrderedDict
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnxfuse._fusion.dataflow import Dataflow
+from onnxfuse._graph.merge_duplicates import attribute_key
+from onnxfuse._lowering import cost
+from onnxfuse._lowering.kernels import Kernel
+from onnxfuse._lowering.lower import lower_in_steps
+from onnxfuse._lowering.moves import moved_pieces
+from onnxfuse._lowering.region import NotOneKernelError
+from onnxfuse._ops.scalar import Read, walk
+from onnxfuse._ops.table import op_of
+from onnxfuse._ops.tensor import Known, Source, Tensor
+
+_KINDS_BY_WEIGHT = ("attention", "conv", "gemm", "pool", "reduce")
+_MOST_REMEMBERED = 4096
+_LONGEST_LIST = 64  # of integers whose values may steer a lowering
+_LARGEST_SPECIAL = 3  # such as an exponent that becomes a product
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """The same for all sets that are alike."""
+
+    like: Kernel  # the one that gives them their kind, over the tensors of the first such set
+    launches: int
+    seconds: float
+    would_spill: bool
+    only_concatenates: bool
+
+
+class Estimated(NamedTuple):
+    estimate: Estimate
+    multiplied: frozenset[Tensor]  # what the operands of its products come from
+
+
+class _Refused(NamedTuple):
+    reason: str
+
+
+class Estimator:
+    def __init__(self, flow: Dataflow) -> None:
+        self._flow = flow
+        self._numbers: dict[Hashable, int] = {}
+        self._nodes: dict[ir.Node, tuple[int, list[ir.Value], frozenset[ir.Node]]] = {}
+        # With the tensors that each names, as places among its values.
+        self._known: OrderedDict[Hashable, tuple[Estimate | _Refused, list[int]]] = OrderedDict()
+
+    def estimate(self, members: Collection[ir.Node]) -> Estimated:
+        """Raises NotOneKernelError."""
+        trace, outputs = self._flow.trace, self._flow.outputs(members)
+        key, places = self._likeness(members, outputs)
+        if known := self._known.get(key):
+            self._known.move_to_end(key)
+            values = list(places)
+            found, tensors = known[0], [trace[values[place]] for place in known[1]]
+        else:
+            found, tensors = self._afresh(members, outputs)
+            named = [trace.values.get(x) for x in tensors]
+            if all(x in places for x in named):
+                self._known[key] = found, [places[x] for x in named if x]
+                if len(self._known) > _MOST_REMEMBERED:
+                    self._known.popitem(last=False)
+        if isinstance(found, _Refused):
+            raise NotOneKernelError(found.reason, next(iter(tensors), None))
+        return Estimated(found, frozenset(tensors))
+
+    def _afresh(
+        self, members: Collection[ir.Node], outputs: Sequence[ir.Value]
+    ) -> tuple[Estimate | _Refused, list[Tensor]]:
+        trace = self._flow.trace
+        try:
+            kernels = lower_in_steps([trace[value] for value in outputs], self._flow.boundary(members))
+        except NotOneKernelError as problem:
+            return _Refused(str(problem)), [problem.unstorable] if problem.unstorable else []
+        by_kind = {kernel.kind: kernel for kernel in kernels}
+        estimate = Estimate(
+            next(by_kind[kind] for kind in (*_KINDS_BY_WEIGHT, *by_kind) if kind in by_kind),
+            len(kernels),
+            sum(cost.seconds(kernel, trace.assume.sample) for kernel in kernels),
+            any(map(_would_spill, kernels)),
+            len(kernels) == 1 and bool(moved_pieces(kernels[0], lambda _: True)),
+        )
+        return estimate, _multiplied(kernels)
+
+    def _likeness(
+        self, members: Collection[ir.Node], outputs: Sequence[ir.Value]
+    ) -> tuple[Hashable, dict[ir.Value, int]]:
+        nodes = set(members)
+        for node in members:
+            nodes |= self._described(node)[2]
+        key, places = list[int](), dict[ir.Value, int]()
+        for node in sorted(nodes, key=self._flow.position.__getitem__):
+            number, values, _ = self._nodes[node]
+            key.append(number)
+            key += [places.setdefault(value, len(places)) for value in values]
+        return (tuple(key), *[places[value] for value in outputs]), places
+
+    def _described(self, node: ir.Node) -> tuple[int, list[ir.Value], frozenset[ir.Node]]:
+        """A number that like nodes share, its values, and the free nodes that it reads through."""
+        if (found := self._nodes.get(node)) is None:
+            flow, host_inputs = self._flow, op_of(node).host_inputs
+            likeness = (
+                node.op_identifier(),
+                *((name, attribute_key(x)) for name, x in node.attributes.items()),
+                *(
+                    x and _operand_key(flow.trace[x], slot in host_inputs)
+                    for slot, x in enumerate(node.inputs)
+                ),
+                tuple(bool(x.name) for x in node.outputs),
+            )
+            free = {x for value in node.inputs if value and (x := value.producer()) and x in flow.free}
+            found = self._nodes[node] = (
+                self._numbers.setdefault(likeness, len(self._numbers)),
+                [*filter(None, node.inputs), *node.outputs],
+                frozenset(free.union(*(self._described(x)[2] for x in free))),
+            )
+        return found
+
+
+def _operand_key(tensor: Tensor, is_read_by_host: bool) -> Hashable:
+    content: Hashable = None
+    if isinstance(tensor, Known):
+        content = tensor.values
+    elif isinstance(tensor, Source) and tensor.data is not None:
+        is_float = tensor.dtype.is_floating_point()
+        if is_read_by_host or (not is_float and tensor.data.size <= _LONGEST_LIST):
+            content = tensor.data.tobytes()
+        elif tensor.data.size == 1:
+            x = float(tensor.data.numpy().item())
+            is_special = not math.isfinite(x) or (x.is_integer() and abs(x) <= _LARGEST_SPECIAL)
+            content = repr(x) if is_special else (x > 0, abs(x) > 1, x.is_integer())
+        else:
+            content = "weights"
+    return tensor.dtype, tensor.shape, content
+
+
+def _would_spill(kernel: Kernel) -> bool:
+    return (
+        len(kernel.scalars) > cost.MOST_SCALARS
+        or len(kernel.inputs) + len(kernel.outputs) > cost.MOST_TENSORS
+    )
+
+
+def _multiplied(kernels: Iterable[Kernel]) -> list[Tensor]:
+    operands = [x for kernel in kernels for x in kernel.operands]
+    return list(dict.fromkeys(x.tensor for x in walk(operands) if isinstance(x, Read)))

@@ -1,0 +1,42 @@
+"""Make one node of a spelled-out LogSoftmax, whose kernel keeps the log of a probability near 1."""
+
+import onnx_ir as ir
+
+from onnxfuse._graph.rewrite import remove_nodes, take_over
+from onnxfuse._graph.schemas import is_op, optional_input
+from onnxfuse._graph.tensors import constant_of
+
+
+def join_log_softmax(model: ir.Model, graph: ir.Graph) -> int:
+    """What it leaves unread, the next round removes."""
+    joined = []
+    for node in graph if model.opset_imports.get("", 0) >= 13 else ():
+        if is_op(node, "Sub") and (found := _operand_and_axis(node)):
+            whole = ir.Node("", "LogSoftmax", [found[0]], [ir.AttrInt64("axis", found[1])], name=node.name)
+            node.append(whole)
+            take_over(node.outputs[0], whole.outputs[0])
+            joined.append(node)
+    return remove_nodes(graph, joined)
+
+
+def _operand_and_axis(last: ir.Node) -> tuple[ir.Value, int] | None:
+    """Of shifted - Log(ReduceSum(Exp(shifted))), where shifted = x - ReduceMax(x)."""
+    shifted, total = _maker(last, 0, "Sub"), _maker(_maker(last, 1, "Log"), 0, "ReduceSum")
+    top = _maker(shifted, 1, "ReduceMax")
+    if not (shifted and total and top) or _maker(_maker(total, 0, "Exp"), 0, "Sub") is not shifted:
+        return None
+    x, axis = shifted.inputs[0], _kept_axis(top)
+    return (x, axis) if x and x is top.inputs[0] and axis is not None and axis == _kept_axis(total) else None
+
+
+def _maker(reader: ir.Node | None, slot: int, op_type: str) -> ir.Node | None:
+    node = value.producer() if reader and (value := optional_input(reader, slot)) else None
+    return node if node and is_op(node, op_type) else None
+
+
+def _kept_axis(reduction: ir.Node) -> int | None:
+    axes = list(reduction.attributes.get_ints("axes", ()))
+    if (listed := optional_input(reduction, 1)) and (tensor := constant_of(listed)) is not None:
+        axes = tensor.numpy().ravel().tolist()
+    keeps = reduction.attributes.get_int("keepdims") != 0
+    return axes[0] if len(axes) == 1 and keeps else None
