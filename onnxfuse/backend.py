@@ -1,0 +1,87 @@
+"""onnxfuse as an `onnx.backend`, for ONNX's own test suite and for tools that take one.
+
+`prepare` optimizes the model and opens a session. A device is "CUDA", "CPU" or "EMULATOR".
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend import base
+
+from onnxfuse._errors import InputError, OnnxfuseError
+from onnxfuse._runtime.devices import cuda_available
+from onnxfuse._runtime.session import InferenceSession
+from onnxfuse._toolchain import find_c_compiler, nvrtc_version
+
+__all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+
+class _Prepared(base.BackendRep):
+    def __init__(self, session: InferenceSession) -> None:
+        self.session = session
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """`inputs` are by name, or in the order of those that have no default."""
+        if not isinstance(inputs, Mapping):
+            given = [inputs] if isinstance(inputs, np.ndarray | np.generic) else list(inputs)
+            names = [x.name for x in self.session.get_inputs()]
+            if len(given) > len(names):
+                raise InputError(f"{len(given)} inputs were given, but the model takes {len(names)}")
+            inputs = dict(zip(names, given, strict=False))
+        outputs = base.namedtupledict("Outputs", [x.name for x in self.session.get_outputs()])
+        return outputs(*self.session.run(None, inputs))
+
+
+class Backend(base.Backend):
+    @classmethod
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> _Prepared:
+        """Takes the keywords of `InferenceSession`, and ignores others. The default precision is "fp32"."""
+        options = {key: kwargs[key] for key in ("threads", "arch", "tuning") if key in kwargs}
+        return _Prepared(
+            InferenceSession(model, _device_of(device), kwargs.get("precision", "fp32"), **options)
+        )
+
+    @classmethod
+    def run_node(
+        cls,
+        node: onnx.NodeProto,
+        inputs: Any,
+        device: str = "CPU",
+        outputs_info: Sequence[Any] | None = None,
+        **kwargs: Any,
+    ) -> tuple[Any, ...]:
+        """`opset_version` is the newest unless given."""
+        names = [name for name in node.input if name]
+        pairs = inputs.items() if isinstance(inputs, Mapping) else zip(names, inputs, strict=False)
+        feeds, helper = {name: np.asarray(x) for name, x in pairs}, onnx.helper
+        graph = helper.make_graph(
+            [node],
+            "node",
+            [
+                helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+                for name, x in feeds.items()
+            ],
+            [helper.make_empty_tensor_value_info(name) for name in node.output if name],
+        )
+        opsets = {node.domain: 1, "": kwargs.get("opset_version", onnx.defs.onnx_opset_version())}
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid(*x) for x in opsets.items()])
+        return cls.prepare(model, device, **kwargs).run(feeds)
+
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        if (name := _device_of(device)) != "emulator":
+            return name == "cpu" or (name == "cuda" and cuda_available())
+        try:
+            return bool(nvrtc_version() and find_c_compiler())
+        except OnnxfuseError:
+            return False
+
+
+def _device_of(device: str) -> str:
+    return device.lower().removesuffix(":0")
+
+
+is_compatible, prepare, run_model = Backend.is_compatible, Backend.prepare, Backend.run_model
+run_node, supports_device = Backend.run_node, Backend.supports_device
