@@ -53,8 +53,26 @@ template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16
   DEVICE const T& operator[](int lane) const { return lanes[lane]; }
 };
 
+template <class To, class From> DEVICE To reinterpreted(From x) {
+  union { From from; To to; } both = {x};
+  return both.to;
+}
+
+// Where NVRTC 13.5 splits a loaded word in two, it takes the lower half for all sign bits, and drops sign
+// extensions and shifts of it. The empty statements hide where a value came from, and cost no instruction.
 template <int N, class T> DEVICE Pack<T, N> load(const T* from) {
-  return *reinterpret_cast<const Pack<T, N>*>(from);
+  if constexpr (sizeof(T) == 1 && N >= 4) {
+    auto words = load<N / 4>(reinterpret_cast<const u32*>(from));
+#pragma unroll
+    for (u32& word : words.lanes) asm("" : "+r"(word));
+    return reinterpreted<Pack<T, N>>(words);
+  } else {
+    auto values = *reinterpret_cast<const Pack<T, N>*>(from);
+    if constexpr (is_same<T, i16> || is_same<T, u16>)
+#pragma unroll
+      for (T& lane : values.lanes) asm("" : "+h"(lane));
+    return values;
+  }
 }
 template <int N, class T> DEVICE Pack<T, N> load_if(bool inside, const T* from) {
   Pack<T, N> values = {};
@@ -63,11 +81,6 @@ template <int N, class T> DEVICE Pack<T, N> load_if(bool inside, const T* from) 
 }
 template <int N, class T> DEVICE void store(T* to, const Pack<T, N>& values) {
   *reinterpret_cast<Pack<T, N>*>(to) = values;
-}
-
-template <class To, class From> DEVICE To reinterpreted(From x) {
-  union { From from; To to; } both = {x};
-  return both.to;
 }
 
 // Reads what another block of this launch wrote, from the cache that all blocks share.

@@ -78,10 +78,8 @@ class StagedReads:
 
     def bind(self, block: Block, number: int) -> None:
         for read in (x for x in self._needed[number] if x in self._starts):
-            vector = f"Pack<{TYPES[self._storage[read.tensor].dtype]}, {block.width}>"
-            block.bind(
-                read, f"widen({block.before_lanes(f'shared_at<{vector}>({self._place(read)})')}[lane])"
-            )
+            first = f"&shared_at<{TYPES[self._storage[read.tensor].dtype]}>({self._place(read)})"
+            block.bind(read, f"widen({block.before_lanes(f'load<{block.width}>({first})')}[lane])")
 
     def _piece_bytes(self, read: Read) -> int:
         return self._schedule.width * byte_size(self._storage[read.tensor].dtype)
