@@ -127,6 +127,7 @@ def indices(folder: Path) -> Iterator[Figure]:
     for body, expected in cases.items():
         text = f"g (uint8[R, C] x, int64[3] picks) => (uint8[A, B] y) <int64[1] one = {{1}}> {{ {body} }}"
         session = onnxfuse.InferenceSession(onnx.parser.parse_model(HEADER + text), "emulator")
+        session._device.machine.checks = False  # races would take 12 bytes for each one; bounds stay checked
         (y,) = session.run(None, {"x": x, "picks": picks})
         faults = session.stats.fallback_nodes + np.count_nonzero(y != expected())
         yield f"wrong values of {body} on {x.size:,} elements", faults, 0

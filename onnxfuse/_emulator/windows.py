@@ -53,7 +53,10 @@ class Windows:
         end = max(tensor.offset + tensor.nbytes for tensor in group.values())
         array_bytes = ((end - start) // granule_bytes + 1) * _STAMP_BYTES
         # Anonymous pages cost nothing until they are touched, and most of the readers' never are.
-        mapping = mmap.mmap(-1, 3 * array_bytes, access=mmap.ACCESS_COPY)
+        try:
+            mapping = mmap.mmap(-1, 3 * array_bytes, access=mmap.ACCESS_COPY)
+        except OSError as error:
+            raise MemoryError(f"the emulator's race check needs {3 * array_bytes / 1e9:.1f} GB") from error
         self._mappings.append(mapping)
         base = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
         shadow = ctypes.pointer(native.Shadow(base, base + array_bytes, base + 2 * array_bytes, 0))

@@ -15,6 +15,13 @@ from onnxfuse._graph.trace import Trace
 from onnxfuse._ops.tensor import Known, Source
 from onnxfuse._symbolic.expression import Dim
 
+_CANNOT_INFER = (
+    onnx.defs.SchemaError,
+    onnx.shape_inference.InferenceError,
+    onnx.checker.ValidationError,
+    ValueError,
+)
+
 
 @dataclass
 class Guess:
@@ -54,7 +61,7 @@ def guess_outputs(
         found = onnx.shape_inference.infer_node_outputs(
             schema, ir.serde.serialize_node(node), types, data, None, opsets
         )
-    except (onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+    except _CANNOT_INFER:
         return {}
     guesses = {}
     for value in node.outputs:

@@ -38,5 +38,5 @@ def _kept_axis(reduction: ir.Node) -> int | None:
     axes = list(reduction.attributes.get_ints("axes", ()))
     if (listed := optional_input(reduction, 1)) and (tensor := constant_of(listed)) is not None:
         axes = tensor.numpy().ravel().tolist()
-    keeps = reduction.attributes.get_int("keepdims") != 0
+    keeps = reduction.attributes.get_int("keepdims") in (None, 1)
     return axes[0] if len(axes) == 1 and keeps else None

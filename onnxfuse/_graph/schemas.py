@@ -52,3 +52,20 @@ def is_pure(node: ir.Node, opsets: Mapping[str, int]) -> bool:
 
 def optional_input(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
+
+
+@functools.lru_cache(maxsize=4096)
+def fits_types(op_type: str, opset: int, dtypes: tuple[ir.DataType | None, ...]) -> bool:
+    """Whether a standard op takes inputs of these types. None is one that is left out."""
+    if (schema := _find_schema(op_type, opset, "")) is None:
+        return True
+    allowed = {x.type_param_str: x.allowed_type_strs for x in schema.type_constraints}
+    bound: dict[str, ir.DataType] = {}
+    formals = list(schema.inputs)
+    for formal, dtype in zip(formals + formals[-1:] * len(dtypes), dtypes, strict=False):
+        if dtype is not None and (
+            f"tensor({dtype.name.lower()})" not in allowed.get(formal.type_str, [formal.type_str])
+            or (formal.is_homogeneous and bound.setdefault(formal.type_str, dtype) != dtype)
+        ):
+            return False
+    return True

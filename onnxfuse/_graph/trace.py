@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxfuse._graph.control_flow import WHAT_IS_DRIVEN, ControlFlow, If, control_flow
 from onnxfuse._graph.edges import reads
 from onnxfuse._graph.host import host_value
-from onnxfuse._graph.schemas import is_op
+from onnxfuse._graph.schemas import fits_types, is_op
 from onnxfuse._ops.compose import reshape
 from onnxfuse._ops.dtypes import SUPPORTED
 from onnxfuse._ops.table import NEWEST_OPSET, OLDEST_OPSET, OPS, Call, Op, UnsupportedError, find_op
@@ -183,6 +183,10 @@ class Trace:
         if len(node.inputs) > _MOST_INPUTS:
             raise UnsupportedError(f"it has more than {_MOST_INPUTS} inputs")
         inputs = [self._operand(value) if value else None for value in node.inputs]
+        if not node.domain and not fits_types(
+            node.op_type, self.context.opset, tuple([x and x.dtype for x in inputs])
+        ):
+            raise UnsupportedError("the standard does not give it inputs of these types")
         call = Call(node, inputs, self.context.opset, self.assume)
         described = op.describe(call)
         tensors = [described] if isinstance(described, Tensor) else list(described)

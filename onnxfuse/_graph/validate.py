@@ -15,6 +15,9 @@ from onnxfuse._errors import InputError
 from onnxfuse._graph.edges import defined_values, nested_graphs, reads, root_graphs, subgraphs
 from onnxfuse._graph.schemas import FUSED_DOMAIN, is_op, schema_of
 
+_COUNTS = {"blocksize", "dilations", "group", "kernel_shape", "num_groups", "strides"}
+_TYPES = {"dtype", "output_datatype", "output_dtype", "precision", "stash_type", "to"}
+
 
 def validate(model: ir.Model) -> None:
     if not model.opset_imports:
@@ -139,9 +142,21 @@ def _attribute_problem(node: ir.Node, schema: onnx.defs.OpSchema) -> str | None:
             expected = ir.AttributeType(int(cast(SupportsInt, formals[name].type)))
             if attribute.type != expected:
                 return f"has {attribute.type.name} for the attribute {name!r}, which takes {expected.name}"
+            if not node.domain and (problem := _value_problem(name, attribute)):
+                return f"has {attribute.value} for the attribute {name!r}, which {problem}"
     if is_op(node, "Constant") and not node.attributes:
         return "has no value"
     return None
+
+
+def _value_problem(name: str, attribute: ir.Attr) -> str | None:
+    """ONNX Runtime divides by some of these unchecked, which ends the process."""
+    if attribute.type not in (ir.AttributeType.INT, ir.AttributeType.INTS):
+        return None
+    numbers = attribute.value if attribute.type == ir.AttributeType.INTS else [attribute.value]
+    if name in _COUNTS and min(numbers, default=1) < 1:
+        return "must be positive"
+    return "is no element type" if name in _TYPES and not set(numbers) <= set(ir.DataType) else None
 
 
 def _check_no_recursion(model: ir.Model) -> None:

@@ -13,6 +13,12 @@ from onnxfuse._symbolic.assumptions import Assumptions
 from onnxfuse._symbolic.expression import Dim
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29  # that the entries were written against
+_FLAGS = {
+    *("allowzero", "antialias", "ceil_mode", "channels_last", "count_include_pad", "detect_negative"),
+    *("detect_positive", "do_rotary", "exclude_outside", "exclusive", "fmod", "interleaved", "is_causal"),
+    *("keepdims", "noop_with_empty_axes", "reverse", "saturate", "select_last_index", "spatial"),
+    *("training_mode", "transA", "transB", "unidirectional", "upper"),
+}
 
 
 class UnsupportedError(Exception):
@@ -68,7 +74,11 @@ class Call:
     def attribute(self, name: str, default: Any = None) -> Any:
         self.unread_attributes.discard(name)
         attribute = self.node.attributes.get(name)
-        return default if attribute is None else attribute.value
+        if attribute is None:
+            return default
+        if name in _FLAGS and attribute.value not in (0, 1):
+            raise UnsupportedError(f"runtimes disagree on a {name} that is neither 0 nor 1")
+        return attribute.value
 
     def sizes(self, slot: int, attribute: str = "") -> list[Dim] | None:
         """The integers in an input, or in the attribute that held them in older opsets."""

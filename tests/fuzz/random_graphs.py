@@ -254,7 +254,8 @@ def _is_well_defined(op_type, operands, attributes):
     if op_type in ("Cast", "CastLike"):
         target = helper.tensor_dtype_to_np_dtype(attributes["to"]) if attributes else arrays[1].dtype
         limits = np.iinfo(target) if target.kind in "iu" else np.finfo(np.float16)
-        return bool(((arrays[0] >= float(limits.min)) & (arrays[0] <= float(limits.max))).all())
+        wide = arrays[0].astype(np.float64)
+        return bool(((wide >= float(limits.min)) & (wide <= float(limits.max))).all())
     return True
 
 

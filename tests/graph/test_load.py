@@ -318,3 +318,11 @@ def test_a_location_outside_the_folder(tmp_path):
 
 def test_external_data_needs_a_path(tmp_path):
     assert_refused(save_with_external_data(tmp_path).read_bytes(), "pass the model's path")
+
+
+@pytest.mark.parametrize(
+    ("node", "cause"),
+    [("ConvTranspose<group = 0>(x, x)", "must be positive"), ("Cast<to = -1>(x)", "is no element type")],
+)
+def test_an_attribute_that_no_runtime_can_use(node, cause):
+    assert_refused(parse(f"g (float[1, 1, 1] x) => (float[1, 1, 1] y) {{ y = {node} }}"), cause)

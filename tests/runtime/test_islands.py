@@ -93,3 +93,19 @@ def test_an_island_that_fails_is_an_error_that_the_session_outlives(device):
     with pytest.raises(InputError, match="TopK"):
         session.run(None, {**good, "k": np.int64([5])})
     assert_close(session.run(None, good), reference_outputs(model, good))
+
+
+def test_a_flag_that_is_neither_0_nor_1_means_what_onnx_runtime_says():
+    model = parse("g (float[2, 3] x) => (int64[3] y) { y = ArgMax<keepdims = 2>(x) }")
+    assert_matches_reference(model, fallback_nodes=1)
+
+
+@pytest.mark.parametrize(
+    "body", ["y = Softmax(whole)", "y = Gemm(whole, whole, x)", "y = com.microsoft.QuickGelu(whole)"]
+)
+def test_inputs_of_the_wrong_type_are_refused(body):
+    model = parse(f"g (int32[2, 2] whole, float[2, 2] x) => (int32[2, 2] y) {{ {body} }}")
+    with pytest.raises(InputError):
+        InferenceSession(model, "emulator").run(
+            None, {"whole": np.eye(2, dtype="i4"), "x": np.eye(2, dtype="f4")}
+        )

@@ -3,6 +3,7 @@
 import numpy as np
 from onnx_ir import DataType
 
+from onnxfuse._errors import InputError
 from onnxfuse._ops.dtypes import FLOATS, compute_type
 from onnxfuse._ops.scalar import Apply, Constant, Read
 from onnxfuse._ops.tensor import Reduction
@@ -87,7 +88,11 @@ def application(function: str, dtype: DataType, operands: list[str]) -> str:
     """`dtype` is the result's. Any other function of reals has the name C gives it."""
     if function == "not" and dtype == DataType.BOOL:
         return f"!{operands[0]}"
-    pattern = _ANY_TYPE.get(function) or (_REAL.get(function) if dtype in FLOATS else _WHOLE[function])
+    pattern = _ANY_TYPE.get(function) or (_REAL if dtype in FLOATS else _WHOLE).get(function)
+    if pattern is None and dtype not in FLOATS:
+        raise InputError(
+            f"the model gives {dtype.name.lower()} to an op that takes floats, for its {function}"
+        )
     if pattern is None:
         return f"{function}{'f' if dtype == DataType.FLOAT else ''}({', '.join(operands)})"
     return pattern.format(*operands, type=TYPES[dtype])
