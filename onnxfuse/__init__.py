@@ -1,4 +1,4 @@
-"""Fuse ONNX models into generated CUDA kernels. The names in `__all__` are the whole public interface."""
+"""Fuse ONNX models into generated CUDA kernels. Only `__all__` and the module `backend` are public."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

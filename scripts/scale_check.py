@@ -2,7 +2,7 @@
 
     python scripts/scale_check.py [weights] [nodes] [runs] [indices]
 
-`weights` writes 6 GiB to the temporary folder, and `indices` needs 16 GiB of memory.
+`weights` writes 9 GiB to the temporary folder, and `indices` needs 16 GiB of memory.
 """
 
 import argparse
@@ -71,8 +71,11 @@ def nodes(folder: Path) -> Iterator[Figure]:
 
 
 def weights(folder: Path) -> Iterator[Figure]:
-    for layers, width in ((48, 4096), (3, 16384)):
+    for layers, width, preparation in ((48, 4096, None), (3, 16384, None), (48, 4096, "Neg")):
         model = chain_of(list(LAYER) * layers, width)
+        for node in [x for x in model.graph.node if x.op_type == "MatMul" and preparation]:
+            model.graph.node.append(helper.make_node(preparation, [node.input[1]], [f"{node.input[1]}_"]))
+            node.input[1] += "_"
         with (folder / "weights").open("wb") as file:
             for x in model.graph.initializer:
                 offset, row = file.tell(), np.random.default_rng(0).random(width, np.float32).tobytes()
@@ -85,7 +88,8 @@ def weights(folder: Path) -> Iterator[Figure]:
                 ):
                     x.external_data.add(key=key, value=str(value))
         (path := folder / "weights.onnx").write_bytes(model.SerializeToString())
-        yield f"3 GiB of weights in {layers} layers, peak MB", optimized(path)[1], 1000
+        folded = ", each folded anew" * bool(preparation)
+        yield f"3 GiB of weights in {layers} layers{folded}, peak MB", optimized(path)[1], 1000
         path.with_name("weights.fused.onnx.data").unlink()
 
 

@@ -16,6 +16,7 @@ from onnxfuse._graph.lift_constants import constant_node_tensor
 from onnxfuse._graph.merge_duplicates import node_key
 from onnxfuse._graph.onnx_runtime import open_session, run_session
 from onnxfuse._graph.schemas import is_op, is_pure
+from onnxfuse._graph.spill import spilled
 from onnxfuse._graph.stays_quantized import stays_quantized
 from onnxfuse._graph.tensors import byte_count, constant_of, size_of
 
@@ -57,6 +58,7 @@ def constant_values(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:
         results: Constants
         if twin is node:
             results = _evaluate(model, node, known, max(_FREE_BYTES, _GROWTH * behind))
+            results = {value: spilled(model, x) for value, x in results.items()}
         else:
             results = {
                 ours: known[x] for ours, x in zip(node.outputs, twin.outputs, strict=True) if x in known

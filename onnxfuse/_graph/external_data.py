@@ -2,8 +2,10 @@
 
 import mmap
 import os
+import sys
 import weakref
 from pathlib import Path
+from typing import IO
 
 import onnx_ir as ir
 
@@ -22,8 +24,18 @@ _maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 def release_mapped_pages() -> None:
     """What has been read of a data file counts as this process's memory until then. It can be read again."""
-    for mapped in list(_maps) if hasattr(mmap, "MADV_DONTNEED") else ():
-        mapped.madvise(mmap.MADV_DONTNEED)
+    for mapping in list(_maps) if hasattr(mmap, "MADV_DONTNEED") else ():
+        mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def mapped(file: IO[bytes]) -> memoryview:
+    _maps.add(mapping := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    return memoryview(mapping)
+
+
+def _most_maps() -> int:
+    """Each holds a file descriptor, and a model may have a file for each of thousands of tensors."""
+    return os.sysconf("SC_OPEN_MAX") // 2 if hasattr(os, "sysconf") else sys.maxsize
 
 
 def external_files(model: ir.Model) -> set[Path]:
@@ -91,9 +103,7 @@ def _map_file(path: Path) -> memoryview:
             start = file.read(len(LFS_POINTER))
             if start == LFS_POINTER:
                 raise InputError(f"external data file {path.name!r} is a Git LFS pointer; run `git lfs pull`")
-            if not start:
-                return memoryview(b"")
-            _maps.add(mapped := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-            return memoryview(mapped)
+            is_short_of_descriptors = len(_maps) >= _most_maps()
+            return memoryview(start + file.read()) if not start or is_short_of_descriptors else mapped(file)
     except OSError as error:
         raise InputError(f"external data file {path.name!r} cannot be read: {error.strerror}") from error

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnxfuse._graph.names import value_names
 from onnxfuse._graph.rewrite import disconnect, release, remove_nodes, take_over
 from onnxfuse._graph.schemas import is_op, optional_input
+from onnxfuse._graph.spill import spilled
 from onnxfuse._graph.tensors import constant_of
 
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -29,8 +30,8 @@ def fold_batch_norms(model: ir.Model, graph: ir.Graph) -> int:
         convolution.resize_inputs(3)
         # New initializers, because other nodes may share the old ones.
         for index, role, array in zip((1, 2), ("weight", "bias"), parameters, strict=True):
-            tensor = ir.Tensor(array, name=names.fresh(f"{convolution.name}.{role}"))
-            value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
+            tensor = spilled(model, ir.Tensor(array, name=names.fresh(f"{convolution.name}.{role}")))
+            value = ir.val(tensor.name, tensor.dtype, array.shape, const_value=tensor)
             graph.register_initializer(value)
             convolution.replace_input_with(index, value)
         take_over(norm.outputs[0], convolution.outputs[0])

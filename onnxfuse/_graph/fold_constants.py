@@ -12,6 +12,7 @@ from onnxfuse._graph.rewrite import (
     release,
     remove_nodes,
 )
+from onnxfuse._graph.spill import spilled
 from onnxfuse._graph.stays_quantized import stays_quantized
 from onnxfuse._graph.tensors import constant_of, size_of
 
@@ -35,7 +36,7 @@ def fold_constants(model: ir.Model, graph: ir.Graph) -> int:
             continue
         for value, tensor in zip(node.outputs, results, strict=True):
             if is_used(value):
-                make_initializer(graph, value, tensor)
+                make_initializer(graph, value, spilled(model, tensor))
         disconnect(node)
         release(sources)
         folded.append(node)

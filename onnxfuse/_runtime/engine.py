@@ -31,6 +31,7 @@ from onnxfuse._runtime.values import fact_about
 
 _MOST_VARIANTS = 32  # of one stage; past that the oldest is planned again when it is next needed
 _MOST_REPEATS = 1024
+_MOST_PROGRAMS = 16  # each for one choice of the overridable initializers that are fed
 _LEFT_BY_TUNING = "ONNX Runtime ran it faster when the model was tuned"
 
 
@@ -174,6 +175,9 @@ class Engine:
 
     def program(self, fed: frozenset[ir.Value]) -> Program:
         if fed not in self._programs:
+            if len(self._programs) == _MOST_PROGRAMS:
+                for cache in (self._programs, self._stages, self._islands):
+                    cache.clear()
             context = default_context(self._model, self._constants, fed)
             self._programs[fed] = Program(
                 self._model, self.fused_ops, context, self._setting, uncompilable=self.uncompilable

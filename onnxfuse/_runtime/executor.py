@@ -21,7 +21,7 @@ from onnxfuse._runtime.devices.interface import Batch, Command, Device, Located,
 from onnxfuse._runtime.headroom import Headroom
 from onnxfuse._toolchain import CompileError, compile_cuda
 
-_MOST_PLANS = 256
+_MOST_PLANS, _MOST_KERNELS = 256, 4096
 _WORD = np.dtype(np.uint32)
 _SHARED_WORDS = {Shared.COUNTERS: COUNTERS, Shared.STATUS: 1}
 
@@ -81,6 +81,8 @@ class Executor:
     def place(self, plan: LaunchPlan) -> Prepared:
         arrangement = plan.arrangement
         if (placed := self._placed.get(arrangement)) is None:
+            if len(self.kernels) > _MOST_KERNELS:
+                self.kernels.clear()  # those that a kept plan launches live on in it
             self.load_kernels(plan.calls)
             if arrangement.arena_bytes > self._arena_bytes:
                 self._grow_arena(arrangement.arena_bytes)

@@ -36,7 +36,7 @@ _log = logging.getLogger("onnxfuse")
 class Stats:
     launches: int = 0  # of the last run; moving its inputs in and its outputs out is not counted
     fallback_nodes: int = 0  # nodes that ONNX Runtime ran in the last run, however often
-    kernels: int = 0  # distinct compiled kernels loaded so far
+    kernels: int = 0  # distinct compiled kernels that are loaded
 
 
 class InferenceSession:

@@ -77,18 +77,23 @@ class Sample:
 
 class Draft:
     def __init__(self, draw):
-        self.draw, self.opset = draw, draw(st.sampled_from(OPSETS))
+        # Hypothesis's own draws shrink well, but favour the first of each list.
+        self.draw, self.dice = (
+            draw,
+            draw(st.randoms(use_true_random=True)) if draw(st.integers(0, 4)) else None,
+        )
+        self.opset = self.choice(OPSETS)
         self.has_specials, self.has_empties = self.number(0, 7) == 7, self.number(0, 9) == 9
         self.nodes, self.inputs, self.weights, self.results, self.names = [], [], [], [], 0
 
     def number(self, low, high):
-        return self.draw(st.integers(low, high))
+        return self.dice.randint(low, high) if self.dice else self.draw(st.integers(low, high))
 
     def flag(self):
-        return self.draw(st.booleans())
+        return bool(self.number(0, 1))
 
     def choice(self, options):
-        return self.draw(st.sampled_from(options))
+        return options[self.number(0, len(options) - 1)]
 
     def random(self):
         return np.random.default_rng(self.number(0, 255))
@@ -174,7 +179,7 @@ class Draft:
         outputs = [x for x in self.results if x.name not in read or self.number(0, 4) == 4]
         inputs, symbolic = (
             [x for x in self.inputs if x.name in read],
-            self.draw(st.sets(st.sampled_from([0, *SIZES]))),
+            {n for n in {0, *SIZES} if self.flag()} if self.flag() else set(),
         )
         shapes = {x: [f"size{n}" if n in symbolic else n for n in x.array.shape] for x in inputs}
         model = self._model(self.nodes, shapes, outputs, [x for x in self.weights if x.name in read])

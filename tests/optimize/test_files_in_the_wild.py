@@ -1,5 +1,9 @@
 """Models as users have them go through the command line, and give what they give in ONNX Runtime."""
 
+import mmap
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -7,6 +11,7 @@ from onnx import helper
 
 import onnxfuse
 from onnxfuse._cli import main
+from onnxfuse._graph import spill
 from tests.support import assert_close, parse, random, reference_outputs
 
 X = random(3, 40)
@@ -121,3 +126,26 @@ def test_an_unknown_domain_is_kept_and_named_when_it_must_run():
     assert [x for x in fused.graph.node if x.domain == "my"] == [model.graph.node[1]]
     with pytest.raises(onnxfuse.InputError, match="my:Op"):
         onnxfuse.InferenceSession(fused, "emulator").run(None, {"x": np.ones(4, np.float32)})
+
+
+def many_layers(folder, count):
+    body = " ".join(f"n{n} = Neg(w{n}) t{n + 1} = Add(t{n}, n{n})" for n in range(count))
+    weights = {f"w{n}": random(300, seed=n) for n in range(count)}
+    model = parse(f"g (float[300] t0) => (float[300] t{count}) {{ {body} }}", **weights)
+    onnx.save(model, path := folder / "model.onnx", save_as_external_data=True, all_tensors_to_one_file=False)
+    return path, -sum(weights.values())
+
+
+def test_more_data_files_than_a_process_may_hold_open(tmp_path):
+    path, _ = many_layers(tmp_path, 300)
+    command = ["sh", "-c", 'ulimit -n 128 && "$@"', "-", sys.executable, "-m", "onnxfuse", "optimize", path]
+    assert subprocess.run(command, capture_output=True, text=True).stderr == ""
+    assert path.with_name("model.fused.onnx").exists()
+
+
+def test_folded_weights_that_went_to_temporary_files_come_back(tmp_path, monkeypatch):
+    for name, value in (("_KEPT_BYTES", 2000), ("_SMALLEST_BYTES", 1), ("_FILE_BYTES", 3 * mmap.PAGESIZE)):
+        monkeypatch.setattr(spill, name, value)
+    path, expected = many_layers(tmp_path, 9)
+    onnxfuse.optimize(path).save(output := tmp_path / "out.onnx")
+    assert_close(reference_outputs(output, {"t0": np.zeros(300, np.float32)}), [expected])

@@ -119,3 +119,14 @@ def test_threads_that_share_a_session_each_get_their_own_answer(device):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda fed: session.run(None, fed), feeds))
     assert_close(results, [reference_outputs(model, fed) for fed in feeds])
+
+
+def test_kernels_are_bounded_and_loaded_again_when_needed(monkeypatch):
+    monkeypatch.setattr(executor, "_MOST_KERNELS", 2)
+    model = parse(
+        "g (float[9] x, int64[1] s) => (float[?] y) { y = Slice(x, zero, nine, zero, s) }", zero=[0], nine=[9]
+    )
+    session, x = InferenceSession(model, "emulator"), random(9)
+    for step in [*range(1, 8)] * 2:
+        np.testing.assert_array_equal(session.run(None, {"x": x, "s": np.array([step])})[0], x[::step])
+        assert session.stats.kernels <= 3

@@ -1,0 +1,52 @@
+"""Weights that are computed from external data go to temporary files, so that they do not fill the memory."""
+
+import mmap
+import tempfile
+import weakref
+
+import onnx_ir as ir
+
+from onnxfuse._graph.external_data import FILES_KEY, mapped, release_mapped_pages
+from onnxfuse._graph.tensors import from_bytes, labelled_like, raw_bytes, size_of
+
+_KEY = "onnxfuse.spill"
+_KEPT_BYTES = 2**27  # in memory, for each model
+_SMALLEST_BYTES, _FILE_BYTES = 2**16, 2**30
+
+
+def spilled(model: ir.Model, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    if (
+        not model.meta.get(FILES_KEY)
+        or tensor.dtype == ir.DataType.STRING
+        or size_of(tensor) < _SMALLEST_BYTES
+    ):
+        return tensor
+    try:
+        return model.meta.setdefault(_KEY, _Spill()).add(tensor)
+    except OSError:  # then memory may still do
+        return tensor
+
+
+class _Spill:
+    """Many tensors share a file, since each mapping holds a descriptor."""
+
+    def __init__(self) -> None:
+        self._kept, self._used, self._content = 0, 0, memoryview(b"")
+
+    def add(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        size = size_of(tensor)
+        if self._kept + size <= _KEPT_BYTES:
+            self._kept += size
+            return tensor
+        if self._used + size > len(self._content):
+            file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, file.close)
+            file.truncate(max(size, _FILE_BYTES))
+            self._file, self._content, self._used = file, mapped(file), 0
+        start, self._used = self._used, self._used + size + -size % mmap.PAGESIZE
+        self._file.seek(start)
+        self._file.write(raw_bytes(tensor))
+        self._file.flush()
+        release_mapped_pages()
+        stored = from_bytes(self._content[start : start + size], tensor.dtype, tensor.shape.numpy())
+        return labelled_like(stored, tensor)
