@@ -9,6 +9,8 @@ import onnx_ir as ir
 
 from onnxfuse._errors import InputError
 from onnxfuse._graph.copying import copy_model
+from onnxfuse._graph.edges import root_graphs
+from onnxfuse._graph.schemas import is_op
 from onnxfuse._graph.tensors import labelled_like, replace_tensors
 from onnxfuse._verify.comparison import Comparison, compare
 from onnxfuse._verify.tolerance import Tolerance
@@ -37,6 +39,11 @@ class Probes:
 
     def __init__(self, model: ir.Model, feeds: Values, precision: str) -> None:
         self._model, self._feeds, self._precision = model, feeds, precision
+        self._picks_indices = any(
+            is_op(node, "ArgMax", "ArgMin", "TopK")
+            for root in root_graphs(model)
+            for node in root.all_nodes()
+        )
 
     def settled(self, ours: Values, expected: Values) -> dict[str, Any]:
         """`ours`, with the expected value wherever a probe goes as far from it, in the same direction.
@@ -56,6 +63,8 @@ class Probes:
             for probe in self._pair(seed):
                 for name in (x for x in names if _are_alike(probe.get(x), expected[x])):
                     is_reached = _is_between(settled[name], expected[name], probe[name])
+                    if self._picks_indices and probe[name].dtype == np.int64:
+                        is_reached = settled[name] == probe[name]
                     settled[name] = np.where(is_reached, expected[name], settled[name])
             if before >= _MANY and left() > _MOST_LEFT * before:
                 break
@@ -114,7 +123,8 @@ def differs_only_in_ties(found: Any, wanted: Any) -> bool:
     if not _are_alike(found, wanted) or found.itemsize > 1 or "int" not in found.dtype.name:
         return False
     steps = np.abs(found.astype(int) - wanted.astype(int))
-    return bool(steps.max(initial=0) <= 1 and steps.sum() <= max(_MOST_TIES * steps.size, 1))
+    unclamped = np.count_nonzero((wanted > wanted.min(initial=127)) & (wanted < wanted.max(initial=0)))
+    return bool(steps.max(initial=0) <= 1 and steps.sum() <= max(_MOST_TIES * unclamped, 1))
 
 
 def _is_like(ours: Comparison, move: Comparison | None) -> bool:

@@ -11,8 +11,10 @@ from onnx import numpy_helper
 
 from onnxfuse import InferenceSession
 from onnxfuse._graph import simplify
+from onnxfuse._graph.load import load_model
 from onnxfuse._verify import golden_data, verify_model
 from onnxfuse._verify.reference import input_signature
+from onnxfuse._verify.rounding import Probes
 from onnxfuse._verify.wrong_kernel import Checker
 from tests.kernels.inspection import planted
 from tests.support import parse, random
@@ -255,3 +257,24 @@ def test_a_reproducer_with_a_file_of_the_users_is_kept(cli):
         notes.write_text("mine")
         assert "notes.txt was added" in cli("verify", "model.onnx").stderr
     assert notes.read_text() == "mine"
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_clamped_codes_do_not_excuse_a_quantizer_that_rounds_down(cli, precision):
+    text = "g (uint8[1, 16, 12, 12] x) => (uint8[1, 32, 10, 10] y)"
+    text += "{ y = QLinearConv(x, s, z, w, s, wz, ys, yz, b) }"
+    codes = {"z": np.uint8(128), "wz": np.int8(0), "yz": np.uint8(0), "b": np.full(32, -4000, np.int32)}
+    w = random(32, 16, 3, 3, dtype=np.int8)
+    onnx.save(parse(text, w=w, s=np.float32(0.02), ys=np.float32(0.0313), **codes), "model.onnx")
+    np.save("x.npy", np.random.default_rng(0).integers(0, 256, (1, 16, 12, 12), np.uint8))
+    with planted("rintf(", "floorf("):
+        assert (
+            diagnosis(cli, "verify", "model.onnx", "--data", "x.npy", "--precision", precision)["cause"]
+            == "kernel"
+        )
+
+
+def test_of_near_ties_only_the_rivals_are_excused():
+    model = load_model(parse("g (float[9] x) => (int64[1] y) { y = ArgMax(x) }"))
+    probes = Probes(model, {"x": np.float32([1.5, *[-5] * 7, 1.4999])}, "fp16")
+    assert [probes.settled({"y": np.int64([x])}, {"y": np.int64([0])})["y"] for x in (8, 4)] == [0, 4]
