@@ -24,12 +24,7 @@ class _Prepared(base.BackendRep):
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`inputs` are by name, or in the order of those that have no default."""
-        if not isinstance(inputs, Mapping):
-            given = [inputs] if isinstance(inputs, np.ndarray | np.generic) else list(inputs)
-            names = [x.name for x in self.session.get_inputs()]
-            if len(given) > len(names):
-                raise InputError(f"{len(given)} inputs were given, but the model takes {len(names)}")
-            inputs = dict(zip(names, given, strict=False))
+        inputs = _by_name(inputs, [x.name for x in self.session.get_inputs()])
         outputs = base.namedtupledict("Outputs", [x.name for x in self.session.get_outputs()])
         return outputs(*self.session.run(None, inputs))
 
@@ -53,19 +48,15 @@ class Backend(base.Backend):
         **kwargs: Any,
     ) -> tuple[Any, ...]:
         """`opset_version` is the newest unless given."""
-        names = [name for name in node.input if name]
-        pairs = inputs.items() if isinstance(inputs, Mapping) else zip(names, inputs, strict=False)
-        feeds, helper = {name: np.asarray(x) for name, x in pairs}, onnx.helper
+        feeds, helper = _by_name(inputs, [name for name in node.input if name]), onnx.helper
         graph = helper.make_graph(
             [node],
             "node",
-            [
-                helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-                for name, x in feeds.items()
-            ],
+            [helper.make_value_info(name, _type_of(x)) for name, x in feeds.items()],
             [helper.make_empty_tensor_value_info(name) for name in node.output if name],
         )
-        opsets = {node.domain: 1, "": kwargs.get("opset_version", onnx.defs.onnx_opset_version())}
+        newest = {domain: last for domain, (_, last) in onnx.defs.C.schema_version_map().items()}
+        opsets = {node.domain: newest.get(node.domain, 1), "": kwargs.get("opset_version", newest[""])}
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid(*x) for x in opsets.items()])
         return cls.prepare(model, device, **kwargs).run(feeds)
 
@@ -77,6 +68,24 @@ class Backend(base.Backend):
             return bool(nvrtc_version() and find_c_compiler())
         except OnnxfuseError:
             return False
+
+
+def _by_name(inputs: Any, names: list[str]) -> Mapping[str, Any]:
+    if isinstance(inputs, Mapping):
+        return inputs
+    given = [inputs] if isinstance(inputs, np.ndarray | np.generic) else list(inputs)
+    if len(given) > len(names):
+        raise InputError(f"{len(given)} inputs were given, but the model takes {len(names)}")
+    return dict(zip(names, given, strict=False))
+
+
+def _type_of(value: Any) -> onnx.TypeProto:
+    """A list of arrays is a sequence."""
+    is_sequence = isinstance(value, list) and bool(value) and isinstance(value[0], np.ndarray)
+    array = value[0] if is_sequence else np.asarray(value)
+    dtype = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+    tensor = onnx.helper.make_tensor_type_proto(dtype, None if is_sequence else array.shape)
+    return onnx.helper.make_sequence_type_proto(tensor) if is_sequence else tensor
 
 
 def _device_of(device: str) -> str:

@@ -39,3 +39,16 @@ def test_a_sample_of_onnxs_own_cases():
     outcomes = [conformance.check(name, "emulator") for name in sorted(chosen)]
     assert [x for x in outcomes if x.is_a_fault] == []
     assert sum(x.ours == conformance.PASSED and not x.fallback_nodes for x in outcomes) > len(outcomes) / 2
+
+
+def test_one_node_takes_a_bare_array_a_sequence_and_other_domains():
+    def run(op_type, inputs, **options):
+        return backend.run_node(onnx.helper.make_node(op_type, ["x"], ["y"], **options), inputs, "EMULATOR")[
+            0
+        ]
+
+    assert run("Relu", np.stack([X, X])).tolist() == [[0, 2], [0, 2]]
+    assert run("ConcatFromSequence", [[X, X[:1]]], axis=0).tolist() == [-1, 2, -1]
+    assert run("LabelEncoder", np.int64([4]), domain="ai.onnx.ml", keys_int64s=[4], values_int64s=[7]) == 7
+    with pytest.raises(InputError, match="2 inputs were given"):
+        run("Relu", [X, X])
