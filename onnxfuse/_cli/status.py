@@ -1,6 +1,7 @@
 """Exit statuses, and the one line that each kind of failure gets."""
 
 import enum
+import errno
 import os
 import traceback
 
@@ -37,6 +38,8 @@ def explain(error: Exception) -> tuple[str, Status]:
             return error.format_message(), Status.UNUSABLE
         case InputError():
             return str(error), Status.UNUSABLE
+        case OSError(errno=errno.ENAMETOOLONG):
+            return f"the file name is too long: {error.filename}", Status.UNUSABLE
         case OnnxfuseError() | OSError():
             return str(error), Status.FAULT
         case MemoryError():

@@ -25,6 +25,7 @@ from onnxfuse._ops.tensor import Known, Source, Tensor
 _KINDS_BY_WEIGHT = ("attention", "conv", "gemm", "pool", "reduce")
 _MOST_REMEMBERED = 4096
 _LONGEST_LIST = 64  # of integers whose values may steer a lowering
+_MOST_SCALES = 2**16
 _LARGEST_SPECIAL = 3  # such as an exponent that becomes a product
 
 
@@ -141,7 +142,9 @@ def _operand_key(tensor: Tensor, is_read_by_host: bool) -> Hashable:
             is_special = not math.isfinite(x) or (x.is_integer() and abs(x) <= _LARGEST_SPECIAL)
             content = repr(x) if is_special else (x > 0, abs(x) > 1, x.is_integer())
         else:
-            content = "weights"
+            # A scale or a zero point that is one number throughout is taken for that number.
+            elements = tensor.data.numpy().reshape(-1) if tensor.data.size <= _MOST_SCALES else None
+            content = "weights", elements is not None and bool((elements == elements[0]).all())
     return tensor.dtype, tensor.shape, content
 
 

@@ -90,7 +90,7 @@ def _locate(location: str, folders: list[Path]) -> Path:
         raise outside
     for folder in folders:
         path = (folder / location).absolute()
-        if path.is_file():
+        if os.path.isfile(path):  # noqa: PTH113, since Path raises on a name that is too long
             if not any(path.resolve().is_relative_to(allowed.resolve()) for allowed in folders):
                 raise outside
             return path

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -36,7 +37,7 @@ def load_model(source: Any) -> ir.Model:
         data_files = DataFiles(path)
         replace_tensors(model, lambda tensor: _own(tensor, data_files))
         model.meta[FILES_KEY] = frozenset(external_files(model))
-        _raise_ir_3(model)
+        _settle_ir_version(model)
         for graph in root_graphs(model):
             _shorten_default_domain(graph)
             make_names_unique(graph)
@@ -78,6 +79,10 @@ def _deserialize(proto: onnx.ModelProto, weights: dict[str, memoryview]) -> ir.M
         for name, count in Counter(entry.name for entry in entries).items():
             if count > 1:
                 raise InputError(f"it has {count} {kind}s named {name!r}")
+    for tensor in proto.graph.initializer:
+        for entry in (x for x in tensor.external_data if x.key in ("offset", "length")):
+            if not re.fullmatch(r"\s*[-+]?[0-9]{1,30}\s*", str(entry.value)):
+                raise InputError(f"tensor {tensor.name!r} has {entry.value!r} for its data's {entry.key}")
     try:
         with _silenced("onnx_ir.serde"):
             model = ir.serde.deserialize_model(proto)
@@ -122,8 +127,14 @@ def _own(tensor: ir.TensorProtocol, data_files: DataFiles) -> ir.TensorProtocol:
     return tensor
 
 
-def _raise_ir_3(model: ir.Model) -> None:
+def _settle_ir_version(model: ir.Model) -> None:
     """Up to IR 3 every initializer had to be an input; from IR 4 that would make it overridable."""
+    # Exporters run ahead of the installed onnx, and the next version only adds types and optional fields.
+    if model.ir_version > onnx.IR_VERSION + 1:
+        raise InputError(
+            f"it has ONNX's format version {model.ir_version}, "
+            f"but the installed onnx has {onnx.IR_VERSION}: upgrade onnx"
+        )
     if model.ir_version >= 4:
         return
     if model.ir_version < 1:

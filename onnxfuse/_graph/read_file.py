@@ -19,6 +19,8 @@ from onnxfuse._graph.wire import split_weights
 Parsed = tuple[onnx.ModelProto, dict[str, memoryview]]
 
 _MOST_BRACKETS = 200
+_FIELDS = (x.name.replace("_", "_?") for x in onnx.ModelProto.DESCRIPTOR.fields)
+_FIRST_FIELD = rf'[<{{]?\s*"?({"|".join(_FIELDS)})"?\s*[:{{]'
 
 
 def read_file(path: Path) -> Parsed:
@@ -68,7 +70,7 @@ def _parse_text(content: memoryview) -> onnx.ModelProto | None:
     encoding = json.detect_encoding(bytes(content[:4]))
     start = bytes(content[:4096]).decode(encoding, "replace")
     start = re.sub(r"(?m)^\s*#.*", "", start).lstrip()
-    if not re.match(r'[<{]?\s*"?(ir_?version|opset_?import|producer_?name)', start, re.IGNORECASE):
+    if not re.match(_FIRST_FIELD, start, re.IGNORECASE):
         return None
     form = {"<": "onnxtxt", "{": "json"}.get(start[0], "textproto")
     try:
@@ -83,6 +85,8 @@ def _parse_text(content: memoryview) -> onnx.ModelProto | None:
     except InputError:
         raise
     except Exception as error:  # Each parser has its own.
+        if "maxdepth" in str(error).lower():
+            raise too_deep() from error
         reason = " ".join(str(error).split())[:200]
         raise InputError(f"it is a model in text form, but cannot be parsed: {reason}") from error
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import glob
 import os
 import secrets
 import shutil
@@ -22,6 +23,7 @@ _BAD_DESTINATION = frozenset(
     {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.EISDIR}
     | {errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL}
 )
+_INTERIM = ".onnxfuse-interim-"
 
 
 def save_model(
@@ -51,7 +53,7 @@ def save_model(
         for destination, pieces in files:
             with _reporting(destination):
                 _write(scratches[destination], pieces)
-        if data_file in scratches and data_file.exists() and path.exists():
+        if data_file in scratches and path.exists():
             _hand_over(model, path, scratches, data_file)
         else:
             _move_into_place(scratches)
@@ -107,16 +109,11 @@ def _hand_over(model: ir.Model, path: Path, scratches: dict[Path, Path], data_fi
         for destination, scratch in scratches.items()
         if destination not in (path, data_file)
     }
-    interim_data, interim = (
-        data_file.with_name(f"{data_file.name}.{secrets.token_hex(4)}"),
-        _scratch_beside(path),
-    )
+    interim_data = data_file.with_name(data_file.name + _INTERIM + secrets.token_hex(4))
+    interim = _scratch_beside(path)
     try:
         with _reporting(data_file):
-            try:
-                interim_data.hardlink_to(scratches[data_file])
-            except OSError:
-                shutil.copyfile(scratches[data_file], interim_data)
+            scratches[data_file].replace(interim_data)
             _write(interim, encode_external(model, interim_data.name)[0])
         _move_into_place({**rest, path: interim})
     except (OnnxfuseError, KeyboardInterrupt) as error:
@@ -127,9 +124,17 @@ def _hand_over(model: ir.Model, path: Path, scratches: dict[Path, Path], data_fi
         raise
     # The new model is whole from here on, so nothing that fails now is an error.
     with contextlib.suppress(OSError):
+        data_file.unlink(missing_ok=True)
+        # A copy, since onnx refuses a data file that has a second link.
+        shutil.copyfile(interim_data, scratches[data_file])
+        with scratches[data_file].open("r+b") as file:
+            os.fsync(file.fileno())
         scratches[data_file].replace(data_file)
         scratches[path].replace(path)
-        interim_data.unlink()
+        inputs = {x.resolve() for x in external_files(model)}
+        for leftover in path.parent.glob(glob.escape(data_file.name + _INTERIM) + "?" * 8):
+            if leftover.resolve() not in inputs:
+                leftover.unlink()
 
 
 def _move_into_place(scratches: dict[Path, Path]) -> None:

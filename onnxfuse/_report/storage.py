@@ -21,7 +21,8 @@ def looks_like_report(path: Path) -> bool:
     except OSError:
         start = b""
     text = start.decode(json.detect_encoding(start), errors="replace").lstrip()
-    is_a_model = re.match(r'{\s*"(ir_?version|opset_?import|producer_?name)', text, re.IGNORECASE)
+    model_keys = "ir_?version|opset_?import|producer_?name|doc_?string|domain|functions|graph"
+    is_a_model = re.match(rf'{{\s*"({model_keys})"', text, re.IGNORECASE)
     return not is_a_model and (path.suffix.lower() == ".json" or text.startswith("{"))
 
 

@@ -134,3 +134,8 @@ def test_a_shell_completes_commands_and_choices(cli, monkeypatch):
         monkeypatch.setenv("COMP_WORDS", words)
         monkeypatch.setenv("COMP_CWORD", str(words.count(" ")))
         assert cli().stdout.split() == [expected]
+
+
+@pytest.mark.parametrize("command", ["optimize", "report", "verify", "run"])
+def test_a_file_name_that_is_too_long_is_bad_input(cli, command):
+    assert cli(command, "x" * 300 + ".onnx").is_refusal("too long")

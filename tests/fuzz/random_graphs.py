@@ -163,7 +163,7 @@ class Draft:
                 for x in rest
             ),
         ]
-        if op_type in POINTWISE and self.flag():
+        if op_type in POINTWISE and op_type != "PRelu" and self.flag():
             operands.reverse()
         if any(x == [] for x in attributes.values()):
             return

@@ -1,4 +1,5 @@
 import io
+import json
 import os
 import pickle
 import zipfile
@@ -326,3 +327,24 @@ def test_external_data_needs_a_path(tmp_path):
 )
 def test_an_attribute_that_no_runtime_can_use(node, cause):
     assert_refused(parse(f"g (float[1, 1, 1] x) => (float[1, 1, 1] y) {{ y = {node} }}"), cause)
+
+
+def test_a_format_version_from_far_ahead():
+    (proto := network()).ir_version = 99
+    assert_refused(proto, "format version 99.*upgrade onnx")
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"), [("offset", "abc", "'abc' for"), ("location", "x" * 300, "missing")]
+)
+def test_an_unusable_entry_for_external_data(tmp_path, key, value, cause):
+    proto = onnx.load(path := save_with_external_data(tmp_path), load_external_data=False)
+    next(x for x in proto.graph.initializer[0].external_data if x.key == key).value = value
+    path.write_bytes(proto.SerializeToString())
+    assert_refused(path, cause)
+
+
+def test_json_with_its_keys_sorted(tmp_path):
+    onnx.save(network(), path := tmp_path / "model.json")
+    path.write_text(json.dumps(json.loads(path.read_text()), sort_keys=True))
+    assert_same_results(network(), load_model(path), x=X)

@@ -163,13 +163,14 @@ def test_a_kill_at_any_step_leaves_a_whole_model(tmp_path, external, monkeypatch
 
     def looking_first(real):
         def call(*arguments, **options):
-            found = load_model(out).graph.initializers["w"].const_value.tobytes()
+            found = onnx.load(out).graph.initializer[0].raw_data
             seen.add(next((name for name, x in weights.items() if x == found), "mixed"))
             return real(*arguments, **options)
 
         return call
 
-    for name in ("replace", "unlink", "hardlink_to"):
+    (tmp_path / "out.onnx.data.onnxfuse-interim-0123abcd").touch()  # of an earlier kill
+    for name in ("replace", "unlink"):
         monkeypatch.setattr(Path, name, looking_first(getattr(Path, name)))
     save_model(load_model(external), out, beside={tmp_path / "report.json": b"{}"})
     assert seen == {"earlier", "new"}
