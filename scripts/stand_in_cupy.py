@@ -17,7 +17,7 @@ from unittest import mock
 import numpy as np
 
 from onnxfuse._emulator import Machine, Pointer
-from onnxfuse._runtime import executor
+from onnxfuse._runtime.devices import compiling
 from onnxfuse._toolchain import compile_cuda
 
 _TO_DEVICE, _TO_HOST, _ON_DEVICE = 1, 2, 3
@@ -186,7 +186,7 @@ def standing_in(emulates: bool) -> Iterator[Driver]:
 
     sys.modules["cupy"] = _module(driver)
     try:
-        with mock.patch.object(executor, "compile_cuda", compile_and_note):
+        with mock.patch.object(compiling, "compile_cuda", compile_and_note):
             yield driver
     finally:
         del sys.modules["cupy"]

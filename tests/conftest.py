@@ -13,20 +13,30 @@ def kernels_must_compile(request, monkeypatch):
         monkeypatch.setattr(engine, "_nodes_to_leave", lambda stage, sizes, error: pytest.fail(str(error)))
 
 
-@pytest.fixture(params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    """Whatever a test expects through this of the emulator, it expects of a GPU too."""
-    if request.param == "cuda" and not cuda_available():
+def _usable(name):
+    if name == "cuda" and not cuda_available():
         pytest.skip("no CUDA GPU")
-    return request.param
+    return name
+
+
+@pytest.fixture(params=["emulator", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Whatever a test expects through this of one device, it expects of all."""
+    return _usable(request.param)
+
+
+@pytest.fixture(params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def ptx_device(request):
+    """For a test of what only the CUDA kernels have: their schedules and their precisions."""
+    return _usable(request.param)
 
 
 @pytest.fixture
-def hopper(device):
+def hopper(ptx_device):
     """The device, if it can run sm_90a."""
-    if device == "cuda" and require_gpu().cuda.Device().compute_capability != "90":
+    if ptx_device == "cuda" and require_gpu().cuda.Device().compute_capability != "90":
         pytest.skip("needs sm_90")
-    return device
+    return ptx_device
 
 
 @pytest.fixture

@@ -111,6 +111,7 @@ def assert_matches_reference(
     `sizes` gives each symbolic dimension a size, or a list with one for each run. `feeds` is as
     `given` in `random_feeds`. `reference`, a function from the feeds as keywords to the list of
     outputs, stands in where ONNX Runtime has no kernel or is not accurate enough to judge.
+    `launches` counts the CUDA kernels, and so says nothing of the cpu device.
     """
     fused = onnxfuse.optimize(model, precision).model
     onnx.checker.check_model(fused, full_check=True)
@@ -127,10 +128,10 @@ def assert_matches_reference(
             expected = reference(**fed)
         first = session.run(None, fed)
         for output, ours, theirs in zip(model.graph.output, first, expected, strict=True):
-            assert_close(ours, theirs, precision, f"{output.name} at {bound}")
+            assert_close(ours, theirs, session._arithmetic, f"{output.name} at {bound}")
         stats = session.stats
         assert stats.fallback_nodes == fallback_nodes, f"{stats} at {bound}"
-        assert launches is None or stats.launches == launches, f"{stats} at {bound}"
+        assert launches is None or device == "cpu" or stats.launches == launches, f"{stats} at {bound}"
         # The same plan on the same arena: counters must have reset, and sums must keep their order.
         assert _bits(session.run(None, fed)) == _bits(first), f"a second run at {bound} differs"
     return session

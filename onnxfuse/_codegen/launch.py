@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 from onnx_ir import DataType
 
 from onnxfuse._ops.tensor import Tensor
@@ -27,7 +26,8 @@ class Storage:
     dtype: DataType
     strides: tuple[Dim, ...]
     offset: Dim = 0
-    packed: bool = False  # padded along its last axis, and already rounded for the tensor cores
+    packed: bool = False  # as a product's main loop reads it: padded, and on a GPU already rounded
+    has_seven_bits: bool = False  # its bytes are all from -64 to 64
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,10 @@ class Choice(NamedTuple):
 
 
 class KernelCall(NamedTuple):
-    """The kernel's parameters are the buffers, the boxes and the numbers, in that order."""
+    """The kernel's parameters are the buffers, the boxes and the numbers, in that order.
+
+    On a processor the grid counts tasks, and `shared_bytes` is each thread's scratch memory.
+    """
 
     code: Code
     kind: str
@@ -80,7 +83,7 @@ class KernelCall(NamedTuple):
     shared_bytes: int
     buffers: tuple[Buffer, ...]
     boxes: tuple[Boxes, ...]
-    numbers: tuple[np.integer, ...]
+    numbers: tuple[Any, ...]
     workspaces: Mapping[str, int]  # their bytes
     choice: Choice | None
 
@@ -90,15 +93,17 @@ class Generator(Protocol):
 
     symbols: list[Symbol]  # the only sizes that matter to it
 
-    @property
-    def math(self) -> str:
-        """What computes its products."""
-
     def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
         """`choice` is one of the candidates, to take in place of the default."""
 
     def candidates(self, sizes: Sizes) -> list[Choice]:
         """What is worth timing, with the most promising first."""
+
+
+class GpuGenerator(Generator, Protocol):
+    @property
+    def math(self) -> str:
+        """What computes its products."""
 
     def estimated_seconds(self, sizes: Sizes) -> float: ...
 

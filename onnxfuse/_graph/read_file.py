@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import mmap
 import re
 import warnings
 from pathlib import Path
@@ -11,7 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from onnxfuse._errors import InputError
-from onnxfuse._graph.external_data import LFS_POINTER
+from onnxfuse._graph.external_data import LFS_POINTER, mapped
 from onnxfuse._graph.limits import too_deep
 from onnxfuse._graph.wire import split_weights
 
@@ -33,7 +32,7 @@ def read_file(path: Path) -> Parsed:
             raise InputError("it is a device, not an ONNX file")
         with path.open("rb") as file:
             try:
-                content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+                content = mapped(file)
             except (OSError, ValueError):
                 # Pipes, empty files and some network file systems cannot be mapped.
                 content = memoryview(file.read())

@@ -1,13 +1,15 @@
-"""Weights that are computed from external data go to temporary files, so that they do not fill the memory."""
+"""Large weights go to temporary files, so that they do not fill the memory."""
 
+import contextlib
 import mmap
 import tempfile
 import weakref
+from collections.abc import Callable
 
 import onnx_ir as ir
 
 from onnxfuse._graph.external_data import FILES_KEY, mapped, release_mapped_pages
-from onnxfuse._graph.tensors import from_bytes, labelled_like, raw_bytes, size_of
+from onnxfuse._graph.tensors import from_bytes, labelled_like, owned, raw_bytes, size_of
 
 _KEY = "onnxfuse.spill"
 _KEPT_BYTES = 2**27  # in memory, for each model
@@ -15,6 +17,7 @@ _SMALLEST_BYTES, _FILE_BYTES = 2**16, 2**30
 
 
 def spilled(model: ir.Model, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """For a weight that was computed, which matters only if the model has external data."""
     if (
         not model.meta.get(FILES_KEY)
         or tensor.dtype == ir.DataType.STRING
@@ -25,6 +28,20 @@ def spilled(model: ir.Model, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         return model.meta.setdefault(_KEY, _Spill()).add(tensor)
     except OSError:  # then memory may still do
         return tensor
+
+
+def set_aside() -> Callable[[ir.TensorProtocol], ir.TensorProtocol]:
+    """Like `owned`, for the originals of weights whose packed copies will be in this same memory."""
+    spill = _Spill()
+
+    def copied(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        with contextlib.suppress(OSError):
+            is_large = tensor.dtype != ir.DataType.STRING and size_of(tensor) >= _SMALLEST_BYTES
+            if is_large and (stored := spill.add(tensor)) is not tensor:
+                return stored
+        return owned(tensor)
+
+    return copied
 
 
 class _Spill:

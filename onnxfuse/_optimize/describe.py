@@ -6,12 +6,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import onnx_ir as ir
 
 from onnxfuse._codegen.cuda.target import DEFAULT_ARCH, target_for
-from onnxfuse._codegen.launch import Sizes
+from onnxfuse._codegen.launch import GpuGenerator, Sizes
 from onnxfuse._collector import collector_paused
 from onnxfuse._errors import InputError
 from onnxfuse._fusion.file_format import FusedOp, default_precision, expand_fused_ops, is_fused, read_record
@@ -196,7 +196,7 @@ class _Tally:
                 row["bytes"] += moved
                 row["flops"] += flops
                 if flops:
-                    row["arithmetic"] = _ARITHMETIC[step.twins.generator.math]
+                    row["arithmetic"] = _ARITHMETIC[cast(GpuGenerator, step.twins.generator).math]
 
 
 def _fact(trace: Trace, value: ir.Value) -> Fact | None:

@@ -25,6 +25,7 @@ from onnxfuse._lowering.product_kernel import ProductKernel
 from onnxfuse._ops.tensor import Tensor
 from onnxfuse._plan.half_width import HALF_TYPES, half_width_tensors, rounded_operands, with_half_operands
 from onnxfuse._plan.packing import Packer, data_of, static
+from onnxfuse._plan.panels import PanelPacker
 from onnxfuse._plan.weights import Rows, Weight
 from onnxfuse._symbolic.expression import (
     Atom,
@@ -43,11 +44,21 @@ class Layout:
     """`dense` are the tensors that someone else reads or writes in row-major order."""
 
     def __init__(
-        self, kernels: Sequence[Kernel], dense: Collection[Tensor], samples: Sizes, precision: str
+        self,
+        kernels: Sequence[Kernel],
+        dense: Collection[Tensor],
+        samples: Sizes,
+        precision: str,
+        panel_columns: int | None = None,
     ) -> None:
         self.storage: dict[Tensor, Storage] = {}
         self.weights: dict[Tensor, Weight] = {}
-        self._samples, self._packer = samples, Packer(self.storage, self.weights, precision)
+        self._samples = samples
+        self._packer = (
+            Packer(self.storage, self.weights, precision)
+            if panel_columns is None
+            else PanelPacker(self.storage, self.weights, panel_columns)
+        )
         self._types: dict[Tensor, DataType] = {}
         self._half = half = HALF_TYPES.get(precision)
         if half:

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from onnxfuse._codegen.cuda.generate import cuda_generator
-from onnxfuse._codegen.cuda.target import Target
+from onnxfuse._codegen.generate import Hardware, generator_for, panel_columns
 from onnxfuse._codegen.launch import Choice, Sizes
 from onnxfuse._fusion.dataflow import Dataflow
 from onnxfuse._fusion.file_format import FusedOp
@@ -33,7 +32,7 @@ from onnxfuse._symbolic.expression import evaluate
 class Setting:
     """What kernels are made for."""
 
-    target: Target
+    target: Hardware
     precision: str
     tuning: Tuning = field(default_factory=Tuning)
 
@@ -74,7 +73,13 @@ class Stage:
         self.stored_in_place = [
             x for _, unit in lowered if (x := fused_op_of.get(unit[0])) and x not in launched
         ]
-        self.layout = layout = Layout(list(kernels.values()), dense, trace.assume.samples, setting.precision)
+        self.layout = layout = Layout(
+            list(kernels.values()),
+            dense,
+            trace.assume.samples,
+            setting.precision,
+            panel_columns(setting.target),
+        )
         twins: dict[Hashable, Twins] = {}
         self.steps = [
             self._step(kernel, lowered[number][1], twins, setting)
@@ -90,7 +95,7 @@ class Stage:
         kernel = with_reach(kernel) if isinstance(kernel, AttentionKernel) else kernel
         description, tensors = likeness(kernel, layout.storage)
         if (found := twins.get((description, function))) is None:
-            generator = cuda_generator(kernel, layout.storage, setting.target, setting.precision)
+            generator = generator_for(kernel, layout.storage, setting.target, setting.precision)
             found = twins[description, function] = Twins(kernel, tensors, generator, function, setting.tuning)
         narrowed = {x: self._name(x) for x in layout.narrowed_inputs(kernel)}
         return Step(kernel, found, dict(zip(found.tensors, tensors, strict=True)), fused_op, unit, narrowed)

@@ -40,16 +40,19 @@ class Rows(Weight):
     def nbytes(self) -> int:
         return math.prod(self.shape) // self.row_length * self.pitch * byte_size(self.dtype)
 
-    def array(self) -> np.ndarray:
+    def view(self) -> np.ndarray:
+        """The bits in `shape`, with no copy if their type stays."""
         width, elements = byte_size(self.dtype), self.data.numpy()
         if self.dtype != self.data.dtype:
             with np.errstate(over="ignore"):
                 elements = elements.astype(self.dtype.numpy())
         bits = np.ascontiguousarray(elements).reshape(-1).view(f"u{width}")
-        view = np.ndarray(
+        return np.ndarray(
             self.shape, bits.dtype, bits, self.offset * width, [step * width for step in self.strides]
         )
-        rows = np.ascontiguousarray(view).reshape(-1, self.row_length)
+
+    def array(self) -> np.ndarray:
+        rows = np.ascontiguousarray(self.view()).reshape(-1, self.row_length)
         if self.pitch > self.row_length:
             rows = np.pad(rows, [(0, 0), (0, self.pitch - self.row_length)])
         return _rounded_to_tf32(rows) if self.tf32 else rows

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from onnxfuse._codegen.cuda.target import Target
 from onnxfuse._codegen.launch import Sizes
 from onnxfuse._emulator.errors import SanitizerError
 from onnxfuse._fusion.file_format import expand_fused_ops
@@ -59,7 +60,9 @@ class Engine:
     ) -> None:
         self.fused_ops = expand_fused_ops(model)
         functions = [x.function for x in self.fused_ops]
-        tuning = tuning_for(file, device.target.arch, precision, functions) if file else Tuning()
+        tuning = Tuning()
+        if file and isinstance(device.target, Target):
+            tuning = tuning_for(file, device.target.arch, precision, functions)
         self._model, self._setting, self._threads = model, Setting(device.target, precision, tuning), threads
         self.tuning = tuning
         for fused_op in self.fused_ops:

@@ -14,12 +14,15 @@ import onnx_ir as ir
 
 from onnxfuse._codegen.launch import COUNTERS, KernelCall, Shared, Sizes
 from onnxfuse._errors import InputError
+from onnxfuse._graph.external_data import release_mapped_pages
 from onnxfuse._plan.launch_plan import Arrangement, Launch, LaunchPlan, Slot
 from onnxfuse._plan.stage import Stage
 from onnxfuse._plan.weights import Weight
+from onnxfuse._runtime.devices.compiling import compile_for
+from onnxfuse._runtime.devices.cpu import CpuBatch
 from onnxfuse._runtime.devices.interface import Batch, Command, Device, Located, Memory, Span
 from onnxfuse._runtime.headroom import Headroom
-from onnxfuse._toolchain import CompileError, compile_cuda
+from onnxfuse._toolchain import CompileError
 
 _MOST_PLANS, _MOST_KERNELS = 256, 4096
 _WORD = np.dtype(np.uint32)
@@ -37,8 +40,8 @@ class _Placed:
     """An arrangement at the arena's present address."""
 
     commands: list[Command]
-    inputs: list[tuple[int, ir.Value]]
-    outputs: list[tuple[int, np.dtype[Any], int]]
+    inputs: list[tuple[Span, ir.Value]]
+    outputs: list[tuple[Span, np.dtype[Any], int]]
     looks_up_indices: bool
 
 
@@ -88,27 +91,21 @@ class Executor:
                 self._grow_arena(arrangement.arena_bytes)
             placed = self._placed[arrangement] = _Placed(
                 [self._command(launch, plan) for launch in arrangement.launches],
-                [(self.span(slot).address, value) for value, slot in arrangement.inputs.items()],
-                [
-                    (self.span(x.place).address, x.dtype.numpy(), x.shape)
-                    for x in arrangement.outputs.values()
-                ],
+                [(self.span(slot), value) for value, slot in arrangement.inputs.items()],
+                [(self.span(x.place), x.dtype.numpy(), x.shape) for x in arrangement.outputs.values()],
                 any(Shared.STATUS in call.buffers for call in plan.calls),
             )
-        outputs = [(address, dtype, plan.shapes[shape]) for address, dtype, shape in placed.outputs]
+        outputs = [(span.address, dtype, plan.shapes[shape]) for span, dtype, shape in placed.outputs]
         return Prepared(plan, placed, self.device.batch(placed.commands, plan), outputs)
 
     def run(self, prepared: Prepared, values: Mapping[ir.Value, Any], to_host: bool) -> dict[ir.Value, Any]:
-        """Copy the inputs in, launch, and copy the outputs out, so that no caller's address is ever kept."""
-        device, plan = self.device, prepared.plan
-        self.start(prepared, values)
-        if self.headroom is None:
-            prepared.batch.run()
+        """The results are new arrays, and no caller's address is kept."""
+        plan, batch = prepared.plan, prepared.batch
+        if isinstance(batch, CpuBatch):
+            arrays = self._run_in_place(prepared, batch, values)
         else:
-            self._run_watched(prepared, self.headroom)
-        if prepared.placed.looks_up_indices:
-            device.read_into(self._shared[Shared.STATUS].address, self._status)
-        results = dict(zip(plan.arrangement.outputs, device.read(prepared.outputs, to_host), strict=True))
+            arrays = self._run_on_copies(prepared, values, to_host)
+        results = dict(zip(plan.arrangement.outputs, arrays, strict=True))
         if prepared.placed.looks_up_indices and self._status[0]:
             raise InputError("an index given to a gather or a scatter is out of range")
         self._is_clean = True
@@ -116,14 +113,52 @@ class Executor:
             results[value] = array.copy()
         return results
 
+    def _run_on_copies(self, prepared: Prepared, values: Mapping[ir.Value, Any], to_host: bool) -> list[Any]:
+        self.start(prepared, values)
+        if self.headroom is None:
+            prepared.batch.run()
+        else:
+            self._run_watched(prepared, self.headroom)
+        self._read_status(prepared)
+        return self.device.read(prepared.outputs, to_host)
+
+    def _run_in_place(self, prepared: Prepared, batch: CpuBatch, values: Mapping[ir.Value, Any]) -> list[Any]:
+        """The kernels read the caller's arrays, and write those that are returned."""
+        self._clean()
+        arrays = {
+            span: np.require(values[value], requirements=("C", "A")) for span, value in prepared.placed.inputs
+        }
+        spans = [span for span, *_ in prepared.placed.outputs]
+        made = {}
+        for number, (span, (_, dtype, shape)) in enumerate(zip(spans, prepared.outputs, strict=True)):
+            if span.measure is not None and span not in arrays:
+                made[number] = arrays[span] = np.empty(shape, dtype)
+        batch.run(arrays.items())
+        self._read_status(prepared)
+
+        def copied(number: int) -> Any:
+            """An input, a weight or another result, perhaps in a new shape."""
+            address, dtype, shape = prepared.outputs[number]
+            address = arrays[spans[number]].ctypes.data if spans[number] in arrays else address
+            return self.device.read([(address, dtype, shape)], to_host=True)[0]
+
+        return [made[number] if number in made else copied(number) for number in range(len(spans))]
+
+    def _read_status(self, prepared: Prepared) -> None:
+        if prepared.placed.looks_up_indices:
+            self.device.read_into(self._shared[Shared.STATUS].address, self._status)
+
     def start(self, prepared: Prepared, values: Mapping[ir.Value, Any]) -> None:
         """All that must come before the first launch."""
+        self._clean()
+        self.device.write([(span.address, values[value]) for span, value in prepared.placed.inputs])
+
+    def _clean(self) -> None:
         if not self._is_clean:
             self.device.write(
                 [(x.address, np.zeros(_SHARED_WORDS[name], _WORD)) for name, x in self._shared.items()]
             )
         self._is_clean = False  # until a run has ended well
-        self.device.write([(address, values[value]) for address, value in prepared.placed.inputs])
 
     def spoil_arena(self) -> None:
         """With NaN, so that a kernel which fails to write is not saved by what an earlier one left."""
@@ -139,9 +174,11 @@ class Executor:
         missing = {call.code.name: call for call in calls if call.code.name not in self.kernels}
         if not missing:
             return
-        arch = self.device.target.arch
+        target = self.device.target
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-            jobs = {name: pool.submit(compile_cuda, call.code.source, arch) for name, call in missing.items()}
+            jobs = {
+                name: pool.submit(compile_for, target, call.code.source) for name, call in missing.items()
+            }
         failures = {}
         for name, job in jobs.items():
             try:
@@ -161,6 +198,7 @@ class Executor:
             self.device.write([(memory.address, array)])
             self.device.synchronize()
             self._weights[place] = memory
+            release_mapped_pages()
         return Span(memory.address, place.nbytes)
 
     def _run_watched(self, prepared: Prepared, headroom: Headroom) -> None:

@@ -12,22 +12,25 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse._codegen.cuda.target import target_for
-from onnxfuse._errors import InputError
+from onnxfuse._errors import InputError, UnavailableError
 from onnxfuse._fusion.file_format import default_precision, expand_fused_ops, is_fused
 from onnxfuse._graph.load import load_model
 from onnxfuse._graph.onnx_runtime import open_session, run_session
+from onnxfuse._graph.spill import set_aside
 from onnxfuse._graph.tensors import owned, replace_tensors
 from onnxfuse._optimize.pipeline import fuse
 from onnxfuse._plan.tuning_file import read_tuning_file
 from onnxfuse._precision import checked_precision
 from onnxfuse._runtime.devices import open_device, resolve_device
 from onnxfuse._runtime.devices.cuda import CudaDevice
+from onnxfuse._runtime.devices.interface import Device
 from onnxfuse._runtime.engine import Engine, Outcome, Visit
 from onnxfuse._runtime.executor import Executor
 from onnxfuse._runtime.feeds import Inputs
 from onnxfuse._runtime.headroom import Headroom
 from onnxfuse._runtime.observation import Observation
 from onnxfuse._runtime.values import ValueInfo, is_on_gpu, on_host, value_info
+from onnxfuse._toolchain import CompileError
 
 _log = logging.getLogger("onnxfuse")
 
@@ -43,7 +46,8 @@ class InferenceSession:
     """Runs a model, with the interface of `onnxruntime.InferenceSession`. A plain model is optimized first.
 
     `device` is "cuda", "emulator", "cpu" or "auto". `precision` overrides the fused file's default.
-    `threads` limits ONNX Runtime's threads. Threads may share a session; their runs take turns.
+    `threads` limits the cpu device's threads, and ONNX Runtime's.
+    Threads may share a session; their runs take turns.
     `arch` is the architecture to emulate, or "sm_90a" for Hopper's own kernels. `tuning` is the path of a
     file from `onnxfuse tune`.
     """
@@ -65,22 +69,26 @@ class InferenceSession:
         tuning_file = None if tuning is None else read_tuning_file(tuning)
         model = load_model(path)
         self.device = resolve_device(device)
-        self._device = None if self.device == "cpu" else open_device(self.device, arch)
+        self._device = _opened(self.device, arch, threads)
         if not is_fused(model):
             fuse(model, None, {})
         self.precision = checked_precision(default_precision(model) if precision is None else precision)
         self.stats = Stats()
         self._expanded_model, self._graph, self._lock = model, model.graph, threading.Lock()
         if self._device is None:
-            _log.warning("the cpu device has no kernels of its own: ONNX Runtime runs the whole model")
             expand_fused_ops(model)
             # Its optimizations change the results of some valid models.
             self._onnx_runtime = open_session(model, optimize=False, threads=threads)
         else:
             # Weights are packed when a plan first needs them, which may be days from now.
-            replace_tensors(model, owned)
-            self._engine = Engine(model, self._device, self.precision, threads, tuning_file)
+            replace_tensors(model, set_aside() if self.device == "cpu" else owned)
+            self._engine = Engine(model, self._device, self._arithmetic, threads, tuning_file)
         self._inputs, self._all_outputs = Inputs(model.graph.inputs, self._device), list(model.graph.outputs)
+
+    @property
+    def _arithmetic(self) -> str:
+        """The precision that the device really computes at."""
+        return "fp32" if self.device == "cpu" else self.precision
 
     def get_inputs(self) -> list[ValueInfo]:
         return [value_info(value) for value in self._graph.inputs if value.const_value is None]
@@ -132,7 +140,7 @@ class InferenceSession:
 
     def _measure_headroom(self) -> Headroom | None:
         """What later runs will note their largest float16 value in. bfloat16 has float32's range."""
-        if self._device is None or self.precision != "fp16":
+        if self._arithmetic != "fp16":
             return None
         self._engine.executor.headroom = headroom = Headroom()
         return headroom
@@ -159,3 +167,13 @@ class InferenceSession:
             for visit in outcome.visits:
                 seen.add(engine.executor, visit)
         return seen
+
+
+def _opened(name: str, arch: str | None, threads: int | None) -> Device | None:
+    try:
+        return open_device(name, arch, threads)
+    except (UnavailableError, CompileError) as error:
+        if name != "cpu":
+            raise
+        _log.warning("ONNX Runtime runs the whole model, since the cpu device has no kernels: %s", error)
+        return None

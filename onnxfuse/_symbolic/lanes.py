@@ -9,12 +9,13 @@ from onnxfuse._symbolic.expression import Atom, Dim, Division, Lookup, Quotient,
 
 @dataclass
 class Lanes:
-    """`width` consecutive values of `variable`, starting at a multiple of `width`."""
+    """`width` consecutive values of `variable`, starting at a multiple of `width` if `is_aligned`."""
 
     variable: Variable | None
     width: int
     multiples: Mapping[Atom, int]  # a power of two that divides each size
     is_shared: Callable[[Lookup], bool]
+    is_aligned: bool = True
     _atoms: dict[Atom, tuple[int, int] | None] = field(default_factory=dict)
 
     def step(self, x: Dim) -> int | None:
@@ -72,7 +73,7 @@ class Lanes:
 
     def _find_atom_pattern(self, atom: Atom) -> tuple[int, int] | None:
         if atom == self.variable:
-            return (1, self.width) if self.width > 1 else (0, 1)
+            return (1, self.width if self.is_aligned else 1) if self.width > 1 else (0, 1)
         if isinstance(atom, Lookup):
             return (0, 1) if self.is_shared(atom) else None
         if not isinstance(atom, Division):

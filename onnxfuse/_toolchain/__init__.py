@@ -1,6 +1,6 @@
 """NVRTC, the C compiler, and the on-disk cache of what they build."""
 
-from onnxfuse._toolchain.c_compiler import build_shared_library, find_c_compiler
+from onnxfuse._toolchain.c_compiler import build_shared_library, find_c_compiler, predefined_macros
 from onnxfuse._toolchain.cache import cache_folder
 from onnxfuse._toolchain.errors import CompileError
 from onnxfuse._toolchain.nvrtc import CompiledKernel, compile_cuda, nvrtc_version
@@ -13,4 +13,5 @@ __all__ = [
     "compile_cuda",
     "find_c_compiler",
     "nvrtc_version",
+    "predefined_macros",
 ]

@@ -1,11 +1,13 @@
 """Build C sources into a shared library for this machine's processor."""
 
 import functools
+import importlib.util
 import os
 import platform
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,9 +20,11 @@ _FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-shared", "-ffp-contract=off", "-fno-ma
 
 
 def find_c_compiler() -> tuple[str, ...]:
-    """The command in `$CC`, else `cc`."""
+    """The command in `$CC`, else `cc`, else the compiler of the ziglang package."""
     words = shlex.split(os.environ.get("CC", "")) or ["cc"]
     program = shutil.which(words[0])
+    if program is None and words == ["cc"] and importlib.util.find_spec("ziglang"):
+        return (sys.executable, "-m", "ziglang", "cc")
     if program is None:
         raise UnavailableError(f"no C compiler: {words[0]} was not found; install gcc or clang, or set CC")
     return (str(Path(program).absolute()), *words[1:])
@@ -48,6 +52,11 @@ def build_shared_library(sources: Mapping[str, str], flags: Sequence[str] = ()) 
 
     key = [sorted(sources.items()), compiler, arguments, identity]
     return cached_binary("native", key, ".so", build)[0]
+
+
+def predefined_macros() -> set[str]:
+    """Their names, when compiling for this processor."""
+    return {line.split()[1] for line in _describe(find_c_compiler())[1] if line.startswith("#define ")}
 
 
 @functools.cache

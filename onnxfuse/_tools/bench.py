@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from onnxfuse._runtime.devices.cuda import CudaDevice
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._tools.inputs import Feeds, disagreement, named_outputs, on_device
 from onnxfuse._tools.rivals import cpu_rival, gpu_rivals
@@ -48,7 +49,8 @@ class Benchmark:
 def benchmark(
     session: InferenceSession, original: Path, feeds: Feeds, seconds: float, threads: int | None
 ) -> Benchmark:
-    ours, gpu = named_outputs(session, session.run(None, feeds)), session._device
+    ours = named_outputs(session, session.run(None, feeds))
+    gpu = session._device if isinstance(session._device, CudaDevice) else None
     if gpu is None:
         rivals = [cpu_rival(original, feeds, threads)]
     elif not (rivals := list(gpu_rivals(original, session, feeds, ours, threads))):
@@ -64,7 +66,7 @@ def benchmark(
         *(x.run for x in rivals),
     ]
     times = interleaved_microseconds(runs, seconds)
-    precision = session.precision if gpu else "fp32"
+    precision = session._arithmetic
     names = [("onnxfuse", None), *((x.name, disagreement(ours, x.outputs, precision)) for x in rivals)]
     return Benchmark(
         session.device,
@@ -79,7 +81,10 @@ def benchmark(
             )
             for (name, complaint), own in zip(names, times, strict=True)
         ],
-        sorted(kernel_times(session, feeds) if gpu else [], key=lambda x: -x.launches * x.microseconds),
+        sorted(
+            kernel_times(session, feeds) if session._device else [],
+            key=lambda x: -x.launches * x.microseconds,
+        ),
     )
 
 

@@ -76,7 +76,7 @@ def findings() -> list[Finding]:
     found = [
         Finding("cuda", f"the generated kernels on {gpu}", gpu_lacks + nvrtc),
         Finding("emulator", "the same kernels on the CPU, for verify", nvrtc + compiler),
-        Finding("cpu", "the whole model in ONNX Runtime", runtime),
+        Finding("cpu", "native kernels", runtime + compiler),
     ]
     if not gpu_lacks and not runtime:
         lack = Lack(

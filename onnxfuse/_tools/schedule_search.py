@@ -4,9 +4,9 @@ import itertools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
-from onnxfuse._codegen.launch import Choice
+from onnxfuse._codegen.launch import Choice, GpuGenerator
 from onnxfuse._plan.launch_plan import LaunchPlan
 from onnxfuse._plan.tuning import Place, Tuning
 from onnxfuse._plan.twins import Twins
@@ -45,7 +45,7 @@ class StageSearch:
         for twins in (step.twins for step in visit.stage.steps if step.twins.function):
             site = sites.setdefault(place := twins.place(visit.sizes), Site(place))
             site.twins += [twins] * (twins not in site.twins)
-            site.estimated_seconds += twins.generator.estimated_seconds(visit.sizes)
+            site.estimated_seconds += cast(GpuGenerator, twins.generator).estimated_seconds(visit.sizes)
         self.sites = list(sites.values())
         self._expected = self._outputs({})
 

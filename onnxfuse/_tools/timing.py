@@ -3,6 +3,7 @@
 import itertools
 import statistics
 import time
+import timeit
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,9 +19,11 @@ _ROUNDS = 15
 
 
 def replay_microseconds(device: Device, commands: Sequence[Command], plan: LaunchPlan) -> float:
-    """The median time of the commands as one CUDA graph, with the queue kept full."""
-    assert isinstance(device, CudaDevice)
-    cuda, batch = device.cupy.cuda, device.batch(commands, plan)
+    """The median time of the commands as one plan: on a GPU, a CUDA graph with the queue kept full."""
+    batch = device.batch(commands, plan)
+    if not isinstance(device, CudaDevice):
+        return 1e6 * statistics.median(timeit.repeat(batch.run, number=1, repeat=_WARM_UPS))
+    cuda = device.cupy.cuda
     for _ in range(_WARM_UPS):
         batch.run()
     events = [(cuda.Event(), cuda.Event()) for _ in range(_REPLAYS)]

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from onnxfuse._codegen.cuda.target import Target
 from onnxfuse._errors import InputError
 from onnxfuse._graph.onnx_runtime import cuda_provider_works
 from onnxfuse._json_files import json_bytes
@@ -57,6 +58,7 @@ class Tuner:
     def file(self, tuning: Tuning | None = None) -> TuningFile:
         assert self.session._device
         target = self.session._device.target
+        assert isinstance(target, Target)
         return as_file(tuning or self.tuning, target.name, target.arch, self.session.precision)
 
     def _has_time(self, seconds: float) -> bool:

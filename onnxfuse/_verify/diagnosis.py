@@ -43,7 +43,7 @@ class Mismatch:
         if self.session.stats.launches:
             on_step("checking each fused op")
             checker = Checker(
-                self.session._observe(taken_by(self.session, self.data_set.inputs)), self.session.precision
+                self.session._observe(taken_by(self.session, self.data_set.inputs)), self.session._arithmetic
             )
             if (kernels := checker.check_all()).wrong:
                 on_step("writing a reproducer")

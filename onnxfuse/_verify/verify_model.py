@@ -197,9 +197,7 @@ def _outputs(session: InferenceSession, data_set: DataSet) -> dict[str, Any]:
 
 
 def _compared(session: InferenceSession, data_set: DataSet, ours: dict[str, Any]) -> Run:
-    tolerance = replace(
-        data_set.tolerance, precision="fp32" if session.device == "cpu" else session.precision
-    )
+    tolerance = replace(data_set.tolerance, precision=session._arithmetic)
     comparisons = []
     for name, expected in data_set.outputs.items():
         if name in ours:

@@ -43,10 +43,10 @@ def test_bytes_of_either_sign_are_multiplied_exactly_on_tensor_cores(device, lef
 
 @pytest.mark.parametrize("tiling", TILINGS[1:5], ids=str)
 @pytest.mark.parametrize("constant", [True, False], ids=["weight", "input"])
-def test_each_split_of_the_depth_takes_off_its_share_of_the_zero_points(device, tiling, constant):
+def test_each_split_of_the_depth_takes_off_its_share_of_the_zero_points(ptx_device, tiling, constant):
     model, checks = integer_product(constant=constant)
     with forced_tiling(tiling, split=True):
-        assert_matches_reference(model, device, M=tiling.rows + 3, **checks)
+        assert_matches_reference(model, ptx_device, M=tiling.rows + 3, **checks)
 
 
 def quantized_convolution(channels=16, zero=-77, fed_zero=False):

@@ -10,7 +10,7 @@ import pytest
 from onnxfuse import InferenceSession
 from onnxfuse._codegen.cuda import attention_schedule, matmul_schedule
 from onnxfuse._codegen.launch import Choice
-from onnxfuse._runtime import executor
+from onnxfuse._runtime.devices import compiling
 from onnxfuse._toolchain import compile_cuda
 
 # An element type in ONNX's text syntax and in NumPy, and the precision to run it at.
@@ -89,4 +89,4 @@ def planted(right, wrong, also=""):
         headers, start, body = source.partition('extern "C"')
         return compile_cuda(headers + start + (body.replace(right, wrong) if also in body else body), arch)
 
-    return mock.patch.object(executor, "compile_cuda", compile_wrongly)
+    return mock.patch.object(compiling, "compile_cuda", compile_wrongly)

@@ -51,13 +51,13 @@ def assert_attends(model, device, precision, **sizes):
 
 @pytest.mark.parametrize("schedule", SCHEDULES, ids=lambda x: str(dataclasses.astuple(x)))
 @pytest.mark.parametrize("arithmetic", ["tf32", "fp16", "fp32"])
-def test_every_schedule_handles_ragged_queries_and_keys(device, schedule, arithmetic):
+def test_every_schedule_handles_ragged_queries_and_keys(ptx_device, schedule, arithmetic):
     element, _, precision = ARITHMETICS[arithmetic]
     sizes = {"S": [schedule.queries + 3, 1], "T": [2 * schedule.keys + 5, 3]}
     if schedule.query_warps == 1:
         sizes = {"S": [*sizes["S"], 3], "T": [*sizes["T"], 33 * schedule.keys + 1]}
     with forced_attention(schedule):
-        assert_attends(attention(element), device, precision, **sizes)
+        assert_attends(attention(element), ptx_device, precision, **sizes)
 
 
 @pytest.mark.parametrize(

@@ -66,9 +66,9 @@ def test_masks_that_follow_from_positions(device, spelling, fill):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES, ids=str)
-def test_every_schedule_skips(device, schedule):
+def test_every_schedule_skips(ptx_device, schedule):
     with forced_attention(schedule):
-        assert_skips(causal(SPELLINGS["with padding"]), device, "fp16", S=[260, 3], T=[260, 700])
+        assert_skips(causal(SPELLINGS["with padding"]), ptx_device, "fp16", S=[260, 3], T=[260, 700])
 
 
 @pytest.mark.parametrize("schedule", WGMMA_SCHEDULES, ids=str)

@@ -35,7 +35,7 @@ def product(element, transposed_a=False, transposed_b=False, **weights):
 
 @every_tiling
 @pytest.mark.parametrize("arithmetic", ["tf32", "fp16", "fp32"])
-def test_every_tiling_handles_ragged_edges_with_whole_and_split_depth(device, tiling, arithmetic):
+def test_every_tiling_handles_ragged_edges_with_whole_and_split_depth(ptx_device, tiling, arithmetic):
     element, dtype, precision = ARITHMETICS[arithmetic]
     slab = SLAB_BYTES // np.dtype(dtype).itemsize
     model, reference = product(element, transposed_b=True)
@@ -46,25 +46,27 @@ def test_every_tiling_handles_ragged_edges_with_whole_and_split_depth(device, ti
         "K": [slab * (tiling.stages + 1) + 8, 8],
     }
     with forced_tiling(tiling):
-        assert_matches_reference(model, device, precision, launches=1, reference=reference, **sizes)
+        assert_matches_reference(model, ptx_device, precision, launches=1, reference=reference, **sizes)
     sizes = {"M": tiling.rows + 3, "N": tiling.columns - 8, "K": slab * 4 + 8}
     with forced_tiling(tiling, split=True):
-        session = assert_matches_reference(model, device, precision, launches=1, reference=reference, **sizes)
+        session = assert_matches_reference(
+            model, ptx_device, precision, launches=1, reference=reference, **sizes
+        )
     assert "depth split" in last_calls(session)[0].schedule
 
 
 @every_tiling
 @pytest.mark.parametrize("arithmetic", ["tf32", "fp16"])
-def test_every_tiling_reads_operands_whose_depth_is_the_outer_axis(device, tiling, arithmetic):
+def test_every_tiling_reads_operands_whose_depth_is_the_outer_axis(ptx_device, tiling, arithmetic):
     element, _, precision = ARITHMETICS[arithmetic]
     model, reference = product(element, transposed_a=True)
     sizes = {"M": tiling.rows + 8, "N": tiling.columns + 8, "K": 71}
     with forced_tiling(tiling):
-        assert_matches_reference(model, device, precision, launches=1, reference=reference, **sizes)
+        assert_matches_reference(model, ptx_device, precision, launches=1, reference=reference, **sizes)
 
 
 @every_tiling
-def test_every_tiling_convolves_with_packed_weights_and_stores_channels_first(device, tiling):
+def test_every_tiling_convolves_with_packed_weights_and_stores_channels_first(ptx_device, tiling):
     model = parse(
         """
         g (float[2, 9, 8, 12] image) => (float[2, 70, 9, 8] y) {
@@ -75,7 +77,7 @@ def test_every_tiling_convolves_with_packed_weights_and_stores_channels_first(de
         b=random(70),
     )
     with forced_tiling(tiling):
-        assert_matches_reference(model, device, "tf32", launches=1)
+        assert_matches_reference(model, ptx_device, "tf32", launches=1)
 
 
 @pytest.mark.parametrize("arithmetic", ARITHMETICS)
@@ -87,11 +89,13 @@ def test_odd_sizes_are_read_element_by_element_in_every_type(device, arithmetic,
 
 
 @pytest.mark.parametrize("arithmetic", ARITHMETICS)
-def test_a_packed_weight_and_a_split_depth_work_in_every_type(device, arithmetic):
+def test_a_packed_weight_and_a_split_depth_work_in_every_type(ptx_device, arithmetic):
     element, dtype, precision = ARITHMETICS[arithmetic]
     model, reference = product(element, b=random(328, 24, dtype=dtype))
     with forced_tiling(SMALLEST, split=True):
-        assert_matches_reference(model, device, precision, launches=1, reference=reference, M=37, N=24, K=328)
+        assert_matches_reference(
+            model, ptx_device, precision, launches=1, reference=reference, M=37, N=24, K=328
+        )
 
 
 @pytest.mark.parametrize("arithmetic", ["tf32", "fp16"])
@@ -109,12 +113,12 @@ def test_integer_sums_are_exact_past_the_reach_of_a_double(device):
     assert_matches_reference(model, device, feeds={"a": lambda shape: random(*shape, dtype=int) + 2**54})
 
 
-def test_half_products_are_summed_in_single_precision(device):
+def test_half_products_are_summed_in_single_precision(ptx_device):
     model, _ = product("float16")
     feeds = {"a": np.ones((1, 4096), np.float16), "b": np.ones((4096, 8), np.float16)}
     feeds["a"][0, 0] = 4096  # in float16, 4096 + 1 is 4096
     with forced_tiling(SMALLEST):
-        (y,) = onnxfuse.InferenceSession(model, device).run(None, {**feeds, "c": np.ones(8, np.float16)})
+        (y,) = onnxfuse.InferenceSession(model, ptx_device).run(None, {**feeds, "c": np.ones(8, np.float16)})
     assert y.tolist() == [[8192] * 8]
 
 

@@ -25,10 +25,10 @@ def test_ragged_columns_and_depth(device, arithmetic, is_weight):
 
 @pytest.mark.parametrize("split", [False, True])
 @pytest.mark.parametrize("warps", [4, 8])
-def test_warps_and_blocks_share_the_depth(device, warps, split):
+def test_warps_and_blocks_share_the_depth(ptx_device, warps, split):
     model, reference = product("float16", transposed_b=True, b=random(40, 2056, dtype=np.float16))
     with forced_tiling(Tiling(THIN_ROWS, THIN_COLUMNS, warps, 1, 0, "thin"), split):
-        assert_matches_reference(model, device, launches=1, reference=reference, M=[1, 8], N=40, K=2056)
+        assert_matches_reference(model, ptx_device, launches=1, reference=reference, M=[1, 8], N=40, K=2056)
 
 
 def test_what_lies_past_the_depth_is_never_multiplied(device):

@@ -73,17 +73,11 @@ def test_at_fp32(folder, fused, device):
 
 @for_each(list(filter(has_a_product, FOLDERS)))
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
-def test_at_a_lower_precision(folder, fused, precision, device):
-    verification = verify_model(fused(folder), data=folder, device=device, precision=precision)
+def test_at_a_lower_precision(folder, fused, precision, ptx_device):
+    verification = verify_model(fused(folder), data=folder, device=ptx_device, precision=precision)
     assert [each for each in verification.comparisons if each.mismatch] == []
     assert verification.passed
     assert {run.fallback_nodes for run in verification.runs} == {FALLBACK_NODES.get(folder.name, 0)}
-
-
-@for_each(FOLDERS)
-def test_on_the_cpu_device(folder, fused):
-    session = onnxfuse.InferenceSession(fused(folder), device="cpu")
-    assert_gives_golden_outputs(session, functools.partial(session.run, None), folder)
 
 
 @for_each(FOLDERS)

@@ -8,15 +8,17 @@ from functools import cached_property
 import numpy as np
 from onnx_ir import DataType
 
+from onnxfuse._codegen.attention_weights import bind_unnormalized, weight_steps
 from onnxfuse._codegen.cuda import attention_schedule
 from onnxfuse._codegen.cuda.attention_schedule import Problem, Schedule
-from onnxfuse._codegen.cuda.block import Block, Coordinates, declare_sizes, returning
+from onnxfuse._codegen.cuda.block import Block, declare_sizes, returning
 from onnxfuse._codegen.cuda.operands import copy_piece, math_for, math_words, multiplied_as
 from onnxfuse._codegen.cuda.source import Function, SizeClass, Source, flag, hook
 from onnxfuse._codegen.cuda.spelling import TYPES, literal
 from onnxfuse._codegen.cuda.target import Target
 from onnxfuse._codegen.cuda.template import VECTOR_BYTES, Template, ceil_div
 from onnxfuse._codegen.cuda.wgmma import instruction_lines
+from onnxfuse._codegen.expressions import Coordinates
 from onnxfuse._codegen.launch import Choice, KernelCall, Shared, Sizes, Storage
 from onnxfuse._lowering.kernels import AttentionKernel, Axes, extent_of, spread
 from onnxfuse._ops.dtypes import byte_size
@@ -119,15 +121,6 @@ class AttentionTemplate(Template[AttentionKernel]):
         reads = [x for x in self.reads_in([kernel.score, kernel.weight]) if kernel.keys[0] in x.variables]
         return sum(0.5 if x.variables.isdisjoint(kernel.queries) else 1 for x in reads)
 
-    @cached_property
-    def _weight_steps(self) -> list[Apply]:
-        """The steps from the probability to the weight."""
-        probability = self.kernel.probability
-        steps = walk([self.kernel.weight], lambda x: x is probability)
-        return [
-            x for x in steps if isinstance(x, Apply) and x is not probability and probability in walk([x])
-        ]
-
     def _coordinates(self, **positions: Dim) -> Coordinates:
         kernel = self.kernel
         groups = {
@@ -178,7 +171,7 @@ class AttentionTemplate(Template[AttentionKernel]):
             f"Index batch, Index query, Index column, const Pack<float, {width}>& sums",
             self.epilogue(block, kernel.result, "sums"),
         )
-        has_factor = any(x.function in ("mul", "div") for x in self._weight_steps)
+        has_factor = any(x.function in ("mul", "div") for x in weight_steps(kernel))
         # For halves that costs a conversion for each score, so it is kept for the most exact precision.
         sums_rounded = self.math == "Tf32" or (self.math == "Half" and self.precision == "fp32")
         flags = (
@@ -290,14 +283,5 @@ class AttentionTemplate(Template[AttentionKernel]):
         return returning(block, score)
 
     def _weight(self, block: Block) -> list[str]:
-        block.bind(self.kernel.probability, "probability")
-        steps = self._weight_steps
-        for x in steps:
-            # A row with a NaN is settled by weight_of_nan, so a guard against NaN has no work here.
-            if x.function == "select" and x.operands[0] in steps:
-                block.bind(x.operands[0], "false")
-        for x in steps:
-            # Before the sum divides it, a weight may be too large to round. It is rounded as it is used.
-            if x.function.startswith("round_"):
-                block.bind(x, block.value(x.operands[0]))
+        bind_unnormalized(block, self.kernel, "probability", "false")
         return returning(block, self.kernel.weight)

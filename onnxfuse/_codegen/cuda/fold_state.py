@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from onnxfuse._codegen.cuda.block import Block
-from onnxfuse._codegen.cuda.reduce_passes import Accumulation
 from onnxfuse._codegen.cuda.source import Source, hook
 from onnxfuse._codegen.cuda.spelling import TYPES, literal
+from onnxfuse._codegen.reduce_passes import Accumulation
 from onnxfuse._ops.dtypes import byte_size
 from onnxfuse._ops.tensor import identity_of
 

@@ -1,9 +1,10 @@
 """The inversion template: one launch clears the result, and one takes the integer maximum at each place."""
 
 from onnxfuse._codegen.cuda.block import Block, declare_sizes
-from onnxfuse._codegen.cuda.source import Function, Source, braced
+from onnxfuse._codegen.cuda.source import Function, Source
 from onnxfuse._codegen.cuda.template import Template, ceil_div
 from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
+from onnxfuse._codegen.text import braced
 from onnxfuse._lowering.inversion import InversionKernel
 from onnxfuse._lowering.kernels import extent_of, spread
 from onnxfuse._symbolic.expression import Dim, Variable, evaluate

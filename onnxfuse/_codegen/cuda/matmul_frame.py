@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 
-from onnxfuse._codegen.cuda.block import Block, Coordinates
+from onnxfuse._codegen.cuda.block import Block
 from onnxfuse._codegen.cuda.matmul_schedule import SLAB_BYTES
-from onnxfuse._codegen.cuda.source import braced
 from onnxfuse._codegen.cuda.spelling import TYPES
+from onnxfuse._codegen.expressions import Coordinates
+from onnxfuse._codegen.text import braced
 from onnxfuse._lowering.kernels import Axes, extent_of, spread
 from onnxfuse._lowering.product_kernel import RUN, Part, ProductKernel
 from onnxfuse._ops.dtypes import byte_size

@@ -3,10 +3,11 @@
 from onnxfuse._codegen.cuda.block import Block, declare_sizes
 from onnxfuse._codegen.cuda.matmul_frame import Frame, bind_results
 from onnxfuse._codegen.cuda.matmul_schedule import Tiling
-from onnxfuse._codegen.cuda.reduce_passes import held_values, plan_passes
 from onnxfuse._codegen.cuda.reduce_rows import RowWriter
 from onnxfuse._codegen.cuda.reduce_schedule import Schedule
-from onnxfuse._codegen.cuda.source import Source, braced, hook
+from onnxfuse._codegen.cuda.source import Source, hook
+from onnxfuse._codegen.reduce_passes import held_values, plan_passes
+from onnxfuse._codegen.text import braced
 from onnxfuse._lowering.kernels import REDUCED, extent_of
 from onnxfuse._lowering.product_kernel import Groups, ProductKernel
 from onnxfuse._ops.scalar import walk

@@ -6,11 +6,11 @@ from onnxfuse._codegen.cuda.block import Block, declare_sizes
 from onnxfuse._codegen.cuda.fold_state import JointState
 from onnxfuse._codegen.cuda.matmul_frame import Frame, bind_results
 from onnxfuse._codegen.cuda.matmul_schedule import Tiling
-from onnxfuse._codegen.cuda.reduce_passes import plan_passes
 from onnxfuse._codegen.cuda.source import Function, Source, hook
 from onnxfuse._codegen.cuda.spelling import TYPES
 from onnxfuse._codegen.cuda.template import ceil_div
 from onnxfuse._codegen.launch import LAST_COUNTER, Shared, Sizes
+from onnxfuse._codegen.reduce_passes import plan_passes
 from onnxfuse._lowering.kernels import REDUCED, extent_of
 from onnxfuse._lowering.product_kernel import Groups, ProductKernel
 from onnxfuse._ops.dtypes import byte_size

@@ -7,10 +7,11 @@ from onnx_ir import DataType
 
 from onnxfuse._codegen.cuda.block import Block
 from onnxfuse._codegen.cuda.nibbles import dequantized_nibbles
-from onnxfuse._codegen.cuda.source import Source, braced
+from onnxfuse._codegen.cuda.source import Source
 from onnxfuse._codegen.cuda.spelling import TYPES
 from onnxfuse._codegen.cuda.target import Target
 from onnxfuse._codegen.launch import Storage
+from onnxfuse._codegen.text import braced
 from onnxfuse._lowering.kernels import loaded
 from onnxfuse._ops.dtypes import CODES, FLOAT8S, HALVES
 from onnxfuse._ops.scalar import Read, Scalar, unrounded, walk

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from onnxfuse._codegen.cuda.block import Block, Coordinates, declare_sizes
-from onnxfuse._codegen.cuda.source import Function, SizeClass, Source, braced
+from onnxfuse._codegen.cuda.block import Block, declare_sizes
+from onnxfuse._codegen.cuda.source import Function, SizeClass, Source
 from onnxfuse._codegen.cuda.spelling import TYPES, application, literal
 from onnxfuse._codegen.cuda.template import Template, ceil_div
+from onnxfuse._codegen.expressions import Coordinates
 from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
+from onnxfuse._codegen.text import braced
 from onnxfuse._lowering.kernels import BundleKernel, Fold, MapKernel, extent_of, spread
 from onnxfuse._ops.dtypes import byte_size
 from onnxfuse._ops.scalar import Apply

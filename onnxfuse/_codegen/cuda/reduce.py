@@ -7,14 +7,15 @@ from functools import cached_property
 from onnxfuse._codegen.cuda import reduce_schedule
 from onnxfuse._codegen.cuda.block import Block, declare_sizes
 from onnxfuse._codegen.cuda.fold_state import JointState, state_of
-from onnxfuse._codegen.cuda.reduce_passes import Accumulation, Pass, held_values, plan_passes
 from onnxfuse._codegen.cuda.reduce_rows import RowWriter
 from onnxfuse._codegen.cuda.reduce_schedule import Problem
 from onnxfuse._codegen.cuda.reduce_staging import StagedReads
-from onnxfuse._codegen.cuda.source import Function, SizeClass, Source, braced, flag
+from onnxfuse._codegen.cuda.source import Function, SizeClass, Source, flag
 from onnxfuse._codegen.cuda.spelling import TYPES
 from onnxfuse._codegen.cuda.template import Template, ceil_div
 from onnxfuse._codegen.launch import LAST_COUNTER, Choice, KernelCall, Shared, Sizes
+from onnxfuse._codegen.reduce_passes import Accumulation, Pass, held_values, plan_passes
+from onnxfuse._codegen.text import braced
 from onnxfuse._lowering.kernels import REDUCED, Axes, ReduceKernel, extent_of, spread
 from onnxfuse._ops.dtypes import byte_size
 from onnxfuse._ops.scalar import Scalar

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from onnxfuse._codegen.cuda.block import Block
 from onnxfuse._codegen.cuda.fold_state import include, state_of
-from onnxfuse._codegen.cuda.reduce_passes import Pass
 from onnxfuse._codegen.cuda.reduce_schedule import Schedule
-from onnxfuse._codegen.cuda.source import braced
 from onnxfuse._codegen.cuda.spelling import TYPES
+from onnxfuse._codegen.reduce_passes import Pass
+from onnxfuse._codegen.text import braced
 from onnxfuse._lowering.kernels import Fold, Store
 from onnxfuse._ops.scalar import Scalar
 from onnxfuse._symbolic.expression import Dim

@@ -6,11 +6,12 @@ A block then fetches it once for all its rows, and while they are still being re
 from collections.abc import Sequence
 
 from onnxfuse._codegen.cuda.block import Block
-from onnxfuse._codegen.cuda.reduce_passes import Pass
 from onnxfuse._codegen.cuda.reduce_schedule import Schedule
-from onnxfuse._codegen.cuda.source import SizeClass, braced
+from onnxfuse._codegen.cuda.source import SizeClass
 from onnxfuse._codegen.cuda.spelling import TYPES
 from onnxfuse._codegen.cuda.template import VECTOR_BYTES, Template
+from onnxfuse._codegen.reduce_passes import Pass
+from onnxfuse._codegen.text import braced
 from onnxfuse._lowering.kernels import ReduceKernel, extent_of, spread
 from onnxfuse._ops.dtypes import byte_size
 from onnxfuse._ops.scalar import Read

@@ -9,10 +9,11 @@ from functools import partial
 
 from onnxfuse._codegen.cuda.block import Block, declare_sizes
 from onnxfuse._codegen.cuda.fold_state import COMBINERS
-from onnxfuse._codegen.cuda.source import Function, SizeClass, Source, braced
+from onnxfuse._codegen.cuda.source import Function, SizeClass, Source
 from onnxfuse._codegen.cuda.spelling import TYPES, literal
 from onnxfuse._codegen.cuda.template import Template, ceil_div
 from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
+from onnxfuse._codegen.text import braced
 from onnxfuse._lowering.kernels import extent_of, spread
 from onnxfuse._lowering.scan import ScanKernel
 from onnxfuse._ops.dtypes import byte_size

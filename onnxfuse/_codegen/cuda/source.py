@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -12,6 +11,8 @@ from onnx_ir import DataType
 
 from onnxfuse._codegen.cuda.spelling import TYPES
 from onnxfuse._codegen.launch import Boxes, Buffer, Choice, Code, KernelCall, Shared, Sizes, Storage
+from onnxfuse._codegen.parameters import Parameters
+from onnxfuse._codegen.text import braced, indented
 from onnxfuse._ops.dtypes import byte_size
 from onnxfuse._ops.tensor import Tensor
 from onnxfuse._symbolic.expression import Atom, Dim, Symbol, evaluate
@@ -81,27 +82,12 @@ class Function:
         )
 
 
-class Source:
-    """Parameters are named in the order of first use, so that equal kernels get equal text."""
-
+class Source(Parameters):
     def __init__(self, storage: Mapping[Tensor, Storage], size_class: SizeClass) -> None:
-        self.storage, self.multiples = storage, dict(size_class.multiples)
-        self.numbers = itertools.count()  # for the names of temporaries
+        super().__init__(storage, dict(size_class.multiples))
         self._wide = size_class.wide
-        self._inputs: dict[Tensor, str] = {}
-        self._outputs: dict[Tensor, str] = {}
-        self._sizes: dict[Symbol, str] = {}
         self._boxed: dict[BoxedTensor, str] = {}
         self._others: dict[Shared | str, str] = {}
-
-    def input(self, tensor: Tensor) -> str:
-        return self._inputs.setdefault(tensor, f"in{len(self._inputs)}")
-
-    def output(self, tensor: Tensor) -> str:
-        return self._outputs.setdefault(tensor, f"out{len(self._outputs)}")
-
-    def size(self, symbol: Symbol) -> str:
-        return self._sizes.setdefault(symbol, f"size{len(self._sizes)}")
 
     def shared(self, buffer: Shared) -> str:
         self._others[buffer] = f"u32* {buffer.name.lower()}"
@@ -145,14 +131,6 @@ class Source:
 @functools.cache
 def _header(name: str) -> str:
     return resources.files(__package__).joinpath(f"{name}.cuh").read_text(encoding="utf-8")
-
-
-def indented(lines: Iterable[str]) -> list[str]:
-    return [f"  {line}" if line else "" for line in lines]
-
-
-def braced(opening: str, lines: Iterable[str], closing: str = "}") -> list[str]:
-    return [f"{opening} {{".lstrip(), *indented(lines), closing]
 
 
 def hook(name: str, parameters: str, lines: Iterable[str], result: str = "") -> list[str]:

@@ -4,9 +4,10 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Generic, TypeVar
 
 from onnxfuse._codegen.cuda import estimate
-from onnxfuse._codegen.cuda.block import Block, Coordinates
+from onnxfuse._codegen.cuda.block import Block
 from onnxfuse._codegen.cuda.source import Function, SizeClass, Source
 from onnxfuse._codegen.cuda.target import Target
+from onnxfuse._codegen.expressions import Coordinates
 from onnxfuse._codegen.launch import Choice, KernelCall, Sizes, Storage
 from onnxfuse._lowering import cost
 from onnxfuse._lowering.kernels import Kernel, Store, extent_of

@@ -2,7 +2,7 @@
 
 from onnx_ir import DataType
 
-from onnxfuse._codegen.cuda.source import braced
+from onnxfuse._codegen.text import braced
 from onnxfuse._ops.dtypes import BYTES, HALVES, byte_size
 
 _PTX_TYPES = {

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from onnxfuse._codegen.cuda.target import Target
+from onnxfuse._codegen.generate import Hardware
 from onnxfuse._plan.launch_plan import LaunchPlan
-from onnxfuse._toolchain import CompiledKernel
 
 # An address, and the type and shape of the array there.
 Located = tuple[int, np.dtype[Any], tuple[int, ...]]
@@ -50,7 +49,8 @@ class Batch(Protocol):
 
 
 class Device(Protocol):
-    target: Target
+    @property
+    def target(self) -> Hardware: ...
 
     def active(self) -> AbstractContextManager[Any]:
         """Every other call is made inside this, which also turns the device's errors into ours."""
@@ -71,6 +71,7 @@ class Device(Protocol):
 
     def synchronize(self) -> None: ...
 
-    def load(self, name: str, compiled: CompiledKernel, shared_bytes: int) -> Any: ...
+    def load(self, name: str, compiled: Any, shared_bytes: int) -> Any:
+        """`compiled` is what `compile_for` gives for this device."""
 
     def batch(self, commands: Sequence[Command], plan: LaunchPlan) -> Batch: ...

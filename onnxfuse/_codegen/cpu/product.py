@@ -1,0 +1,209 @@
+"""Fills the hooks of the product template. The panels of a kernel's parts are numbered one after another."""
+
+import itertools
+from collections.abc import Callable
+from functools import cached_property
+
+from onnx_ir import DataType
+
+from onnxfuse._codegen.cpu import product_blocks, spelling
+from onnxfuse._codegen.cpu.block import Block, Frame, Loop
+from onnxfuse._codegen.cpu.operands import fill_panel, fill_row
+from onnxfuse._codegen.cpu.processor import PITCH
+from onnxfuse._codegen.cpu.product_blocks import Blocks, Problem
+from onnxfuse._codegen.cpu.source import Function, Source, hook
+from onnxfuse._codegen.cpu.sweep import Sweep
+from onnxfuse._codegen.cpu.template import Template, ceil_div
+from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
+from onnxfuse._codegen.text import braced
+from onnxfuse._lowering.kernels import extent_of
+from onnxfuse._lowering.product_kernel import Part, ProductKernel
+from onnxfuse._ops.dtypes import BYTES, byte_size
+from onnxfuse._ops.scalar import Read, Scalar
+from onnxfuse._symbolic.expression import Dim, Variable, evaluate
+
+_ARITHMETICS = {"f32": "FLOATS", "f64": "DOUBLES", "i64": "LONGS", "u64": "LONGS"}
+_TOTALS = "typedef struct { Index turn; const Element *of_rows, *of_columns; } Totals;"
+
+
+class ProductTemplate(Template[ProductKernel]):
+    """If the operands are bytes, the left ones are unsigned and the right ones signed."""
+
+    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
+        kernel, panel = self.kernel, self.processor.panel
+        batch, rows, depth = (
+            evaluate(extent_of(x), sizes) for x in (kernel.batch, kernel.rows, kernel.depth)
+        )
+        problem = Problem(
+            batch,
+            rows,
+            evaluate(self._starts[-1], sizes),
+            self._most_turns,
+            ceil_div(depth, self._terms_per_element),
+            byte_size(self._sum_dtype),
+            all(self._is_packed(x) for part in kernel.parts for x in part.rights),
+        )
+        blocks = product_blocks.choose(problem, self.processor)
+        terms = blocks.elements * self._terms_per_element
+        call = self.function(None, self._write).call(
+            sizes,
+            f"blocks of {blocks.rows} x {blocks.panels * panel} x {terms}",
+            blocks.tasks,
+            self._scratch_elements(problem, blocks) * problem.element_bytes,
+            self.workspaces(sizes),
+            block_rows=blocks.rows,
+            block_panels=blocks.panels,
+            block_terms=terms,
+        )
+        return [call]
+
+    def _scratch_elements(self, problem: Problem, blocks: Blocks) -> int:
+        """As product.h lays it out."""
+        panel, turns = self.processor.panel, problem.turns
+        is_whole = problem.elements <= blocks.elements
+        lines = self.processor.tile_rows + 1 if is_whole else (blocks.rows + 1) * blocks.panels
+        return (blocks.rows + 1 + (1 + turns) * panel) * PITCH + blocks.rows + (1 + turns * lines) * panel
+
+    @cached_property
+    def _starts(self) -> list[Dim]:
+        """The first panel of each part, and the end of the last."""
+        panel = self.processor.panel
+        counts = ((extent_of(part.columns) + panel - 1) // panel for part in self.kernel.parts)
+        return list(itertools.accumulate(counts, initial=0))
+
+    @property
+    def _most_turns(self) -> int:
+        return max(max(len(part.rights) for part in self.kernel.parts), 1)
+
+    @property
+    def _terms_per_element(self) -> int:
+        return 4 if self.kernel.dtype in BYTES else 1
+
+    @property
+    def _sum_dtype(self) -> DataType:
+        return self.kernel.sum_dtype if byte_size(self.kernel.sum_dtype) >= 4 else DataType.INT32
+
+    def _multiplied_as(self, dtype: DataType) -> DataType:
+        return dtype if dtype in BYTES else self._sum_dtype
+
+    def _is_packed(self, right: Scalar) -> bool:
+        if not isinstance(right, Read) or right.guard:
+            return False
+        storage = self.storage[right.tensor]
+        return storage.packed and storage.dtype == self._multiplied_as(self.kernel.right_dtype)
+
+    def _write(self, source: Source) -> Function:
+        kernel, element = self.kernel, spelling.lane_type(self._sum_dtype)
+        frame = self.frame.at(Variable("batch", extent_of(kernel.batch)).expr, kernel.batch)
+        arithmetic = _ARITHMETICS.get(element, "WORDS")
+        if kernel.dtype in BYTES:
+            rights = [x for part in kernel.parts for x in part.rights]
+            is_small = all(isinstance(x, Read) and self.storage[x.tensor].has_seven_bits for x in rights)
+            arithmetic = "SEVEN_BITS" if is_small else "BYTES"
+        constants = {
+            "ARITHMETIC": arithmetic,
+            "TERMS_PER_ELEMENT": self._terms_per_element,
+            "MOST_TURNS": self._most_turns,
+            "ZERO_POINTS": int(kernel.left_zero is not None or kernel.has_right_zeros),
+        }
+        row = Variable("row", extent_of(kernel.rows))
+        terms, left_dtype = (kernel.depth, "first", "end"), self._multiplied_as(kernel.dtype)
+        hooks = [
+            *(f"#define {name} {value}" for name, value in constants.items()),
+            f"typedef {element} Element;",
+            _TOTALS,
+            "",
+            *hook(
+                "void",
+                "fill_left",
+                "Index batch, Index row, Index first, Index end, Element* to",
+                fill_row(source, frame.at(row.expr, kernel.rows), kernel.left, left_dtype, terms),
+            ),
+            *braced(
+                "static inline int turns_of(Index panel)",
+                self._by_part(source, lambda _, part: [f"return {len(part.rights)};"], locates=False),
+            ),
+            "",
+            *hook(
+                "const Element*",
+                "right_panel",
+                "Index batch, Index panel, int turn, Index first, Index end, Element* room, Element* spare",
+                self._by_part(source, lambda _, part: self._right_panel(source, frame, part)),
+            ),
+            *hook(
+                "void",
+                "epilogue",
+                "Index batch, Index panel, Index top, Index height, const Element* sums, Totals totals",
+                self._by_part(source, lambda number, _: self._epilogue(source, frame, number)),
+            ),
+        ]
+        sizes = map(source.extent, (row.extent, self._starts[-1], extent_of(kernel.depth)))
+        blocks = map(source.setting, ("block_rows", "block_panels", "block_terms"))
+        body = [f"run_product(call, task, {', '.join([*sizes, *blocks])});"]
+        return source.finish(kernel.kind, body, hooks, "product")
+
+    def _by_part(
+        self, source: Source, lines_for: Callable[[int, Part], list[str]], locates: bool = True
+    ) -> list[str]:
+        """Branches on the panel to a part's lines, which must return. Its columns are `left` to `right`."""
+        lines = []
+        for number, part in enumerate(self.kernel.parts):
+            body = lines_for(number, part)
+            if locates:
+                start, columns = self._starts[number], source.extent(extent_of(part.columns))
+                end = f"at_most(left + PANEL, {columns})"
+                body.insert(0, f"const Index left = (panel - {start}) * PANEL, right = {end};")
+            is_last = part is self.kernel.parts[-1]
+            lines += body if is_last else braced(f"if (panel < {self._starts[number + 1]})", body)
+        return lines
+
+    def _right_panel(self, source: Source, frame: Frame, part: Part) -> list[str]:
+        kernel, lines = self.kernel, []
+        for turn, right in enumerate(part.rights):
+            if self._is_packed(right):
+                assert isinstance(right, Read)
+                # Of the panel's first column and first term, whose line begins at `first`.
+                panels = Variable(
+                    "own", (extent_of(part.columns) + self.processor.panel - 1) // self.processor.panel
+                )
+                block = Block(
+                    source, frame.at(panels.expr * self.processor.panel, part.columns).at(0, kernel.depth)
+                )
+                start = (
+                    f"{source.input(right.tensor)} + ({block.index(block.offset(right.tensor, right.index))})"
+                )
+                found = f"(const Element*)({start}) + first / TERMS_PER_ELEMENT * PANEL"
+                body = ["const Index own = left / PANEL;", *block.lines(), f"return {found};"]
+            else:
+                ranges = (kernel.depth, "first", "end"), (part.columns, "left", "right")
+                filling = fill_panel(source, frame, right, self._multiplied_as(kernel.right_dtype), *ranges)
+                body = ["if (!room) return 0;", *filling, "return room;"]
+            lines += body if turn + 1 == len(part.rights) else braced(f"if (turn == {turn})", body)
+        return lines or ["return 0;"]
+
+    def _epilogue(self, source: Source, frame: Frame, number: int) -> list[str]:
+        kernel, part, stores = self.kernel, self.kernel.parts[number], self.kernel.stores_of(number)
+        row = Variable("row", extent_of(kernel.rows))
+        accesses = self.accesses(filter(None, (*part.scales, *part.zeros)), stores)
+        sweep = Sweep(
+            source, frame.at(row.expr, kernel.rows), part.columns, accesses, "column", "left", "right"
+        )
+        block = sweep.block([Loop(row, "for (Index row = top; row < top + height; ++row)")])
+        element = spelling.lane_type(self._sum_dtype)
+        for turn, (result, zero, scale) in enumerate(
+            itertools.zip_longest(part.results, part.zeros, part.scales)
+        ):
+            place = f"{turn} * totals.turn + ({sweep.position} - left)"
+            total = f"load_{element}(sums + (row - top) * PANEL + {place}, {sweep.count})"
+            centered = "totals.of_rows[row - top]"
+            if kernel.left_zero is not None:
+                left_zero = block.value(kernel.left_zero)
+                total += f" - {left_zero} * load_i32(totals.of_columns + {place}, {sweep.count})"
+                centered = f"({centered} - (i32){source.extent(extent_of(kernel.depth))} * {left_zero})"
+            if zero is not None:
+                total += f" - {block.value(zero)} * {centered}"
+            total = spelling.converted(f"({total})", self._sum_dtype, result.dtype)
+            block.compute(result, total if scale is None else f"{total} * {block.value(scale)}")
+        for store in stores:
+            block.store(store)
+        return [*block.lines(), "return;"]

@@ -1,0 +1,26 @@
+"""The code generators, behind one door."""
+
+from collections.abc import Mapping
+
+from onnxfuse._codegen.cpu.generate import cpu_generator
+from onnxfuse._codegen.cpu.processor import Processor
+from onnxfuse._codegen.cuda.generate import cuda_generator
+from onnxfuse._codegen.cuda.target import Target
+from onnxfuse._codegen.launch import Generator, Storage
+from onnxfuse._lowering.kernels import Kernel
+from onnxfuse._ops.tensor import Tensor
+
+Hardware = Target | Processor
+
+
+def generator_for(
+    kernel: Kernel, storage: Mapping[Tensor, Storage], hardware: Hardware, precision: str
+) -> Generator:
+    if isinstance(hardware, Processor):
+        return cpu_generator(kernel, storage, hardware)
+    return cuda_generator(kernel, storage, hardware, precision)
+
+
+def panel_columns(hardware: Hardware) -> int | None:
+    """Set where products take their right operand as panels of so many columns, and not as rows."""
+    return hardware.panel if isinstance(hardware, Processor) else None

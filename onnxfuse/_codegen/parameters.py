@@ -1,0 +1,31 @@
+"""The names that one kernel's source has for what it is given."""
+
+import itertools
+from collections.abc import Mapping
+
+from onnxfuse._codegen.launch import Shared, Storage
+from onnxfuse._ops.tensor import Tensor
+from onnxfuse._symbolic.expression import Atom, Symbol
+
+
+class Parameters:
+    """They are named in the order of first use, so that equal kernels get equal text."""
+
+    def __init__(self, storage: Mapping[Tensor, Storage], multiples: Mapping[Atom, int]) -> None:
+        self.storage, self.multiples = storage, multiples
+        self.numbers = itertools.count()  # for the names of temporaries
+        self._inputs: dict[Tensor, str] = {}
+        self._outputs: dict[Tensor, str] = {}
+        self._sizes: dict[Symbol, str] = {}
+
+    def input(self, tensor: Tensor) -> str:
+        return self._inputs.setdefault(tensor, f"in{len(self._inputs)}")
+
+    def output(self, tensor: Tensor) -> str:
+        return self._outputs.setdefault(tensor, f"out{len(self._outputs)}")
+
+    def size(self, symbol: Symbol) -> str:
+        return self._sizes.setdefault(symbol, f"size{len(self._sizes)}")
+
+    def shared(self, buffer: Shared) -> str:
+        raise NotImplementedError
