@@ -3,7 +3,9 @@ from stand_in_cupy import standing_in
 
 from onnxfuse._runtime import engine
 from onnxfuse._runtime.devices import cuda_available
+from onnxfuse._runtime.devices.cpu import CpuDevice
 from onnxfuse._runtime.devices.cuda import require_gpu
+from tests.kernels import sanitizing
 
 
 @pytest.fixture(autouse=True)
@@ -11,6 +13,11 @@ def kernels_must_compile(request, monkeypatch):
     """A session's fallback to ONNX Runtime would hide a kernel that does not."""
     if not request.node.get_closest_marker("uncompilable"):
         monkeypatch.setattr(engine, "_nodes_to_leave", lambda stage, sizes, error: pytest.fail(str(error)))
+
+
+@pytest.fixture(autouse=sanitizing.IS_ON)
+def guarded_buffers(monkeypatch):
+    monkeypatch.setattr(CpuDevice, "batch", lambda *arguments: sanitizing.GuardedBatch(*arguments))
 
 
 def _usable(name):

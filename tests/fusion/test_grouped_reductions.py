@@ -7,7 +7,7 @@ import onnxfuse
 from onnxfuse._codegen.cuda.matmul_schedule import TILINGS
 from onnxfuse._optimize import describe
 from onnxfuse._toolchain import compile_cuda
-from tests.kernels.inspection import forced_tiling, last_calls
+from tests.kernels.inspection import assert_scheduled, forced_tiling, last_calls
 from tests.ops.codes import any_codes, codes
 from tests.support import assert_matches_reference, parse, random, reference_outputs, refusals, regions
 
@@ -50,20 +50,20 @@ def schedule(session):
 def test_groups_of_columns_are_reduced_in_the_tile(device, rest):
     model = grouped([0, -1, 32], [2], rest)
     assert [kind for kind, _ in regions(model)] == ["gemm"]
-    assert "groups reduced in the tile" in schedule(
-        assert_matches_reference(model, device, launches=1, M=[1, 37])
+    assert_scheduled(
+        assert_matches_reference(model, device, launches=1, M=[1, 37]), "groups reduced in the tile"
     )
 
 
 @pytest.mark.parametrize("size", [2, 16, 128])
 def test_groups_of_rows_are_reduced_in_the_tile(device, size):
     model = grouped([-1, size, 24], [1], REDUCTIONS["absolute max"], columns=24, rows=3 * size)
-    assert "groups reduced in the tile" in schedule(assert_matches_reference(model, device, launches=1))
+    assert_scheduled(assert_matches_reference(model, device, launches=1), "groups reduced in the tile")
 
 
 def test_a_group_may_be_a_block_of_rows_and_columns(device):
     model = grouped([3, 8, 16, 16], [1, 3], REDUCTIONS["sum"], rows=24)
-    assert "groups reduced in the tile" in schedule(assert_matches_reference(model, device, launches=1))
+    assert_scheduled(assert_matches_reference(model, device, launches=1), "groups reduced in the tile")
 
 
 def test_groups_may_be_rows_of_a_flattened_result():
@@ -169,8 +169,8 @@ IMAGES = {"N": [1, 3, 2], "H": [1, 7, 13], "W": [2, 5, 11]}
 def test_global_average_pooling_starts_in_the_epilogue(device):
     model = after_a_convolution("y = GlobalAveragePool(active)", "float[N, 40, 1, 1] y")
     assert regions(model) == [("conv", ["Conv", "Relu", "GlobalAveragePool"])]
-    assert "groups reduced across tiles" in schedule(
-        assert_matches_reference(model, device, launches=1, **IMAGES)
+    assert_scheduled(
+        assert_matches_reference(model, device, launches=1, **IMAGES), "groups reduced across tiles"
     )
 
 
@@ -179,7 +179,7 @@ def test_many_groups_are_finished_by_a_launch_of_their_own(device):
         "y = GlobalAveragePool(active)", "float[N, 40, 1, 1] y, float[N, 40, H, W] active"
     )
     session = assert_matches_reference(model, device, launches=2, N=40, H=3, W=3)
-    assert [call.kind for call in last_calls(session)] == ["conv", "split_reduce"]
+    assert device == "cpu" or [call.kind for call in last_calls(session)] == ["conv", "split_reduce"]
 
 
 @pytest.mark.parametrize(
@@ -207,7 +207,7 @@ def test_the_statistics_of_a_norm_over_pixels_start_in_the_epilogue(device, norm
     assert [kind for kind, _ in regions(model)] == ["conv"]
     sizes = {"N": [1, 2], "H": [7, 13], "W": [5, 11]}
     session = assert_matches_reference(model, device, launches=2, reference=reference, **sizes)
-    assert [call.kind for call in last_calls(session)] == ["conv", "pointwise"]
+    assert device == "cpu" or [call.kind for call in last_calls(session)] == ["conv", "pointwise"]
 
 
 @pytest.mark.parametrize("tiling", TILINGS[1::2], ids=str)
@@ -252,7 +252,7 @@ def test_the_range_of_an_integer_product_is_found_in_its_epilogue(device):
     session = assert_matches_reference(
         model, device, launches=2, feeds={"x": any_codes(np.uint8)}, M=[3, 700]
     )
-    assert "groups reduced across tiles" in schedule(session)
+    assert_scheduled(session, "groups reduced across tiles")
 
 
 @pytest.mark.parametrize(("rows", "columns", "launches"), [(3, 50, 2), (701, 50, 2), (2, 40_000, 3)])

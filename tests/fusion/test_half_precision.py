@@ -33,8 +33,8 @@ def two_layers(first=1.0):
 
 
 @each_half
-def test_a_tensor_between_products_and_their_weights_are_held_in_half_width(device, precision):
-    session = assert_matches_reference(two_layers(), device, precision, launches=2, M=[1, 33])
+def test_a_tensor_between_products_and_their_weights_are_held_in_half_width(ptx_device, precision):
+    session = assert_matches_reference(two_layers(), ptx_device, precision, launches=2, M=[1, 33])
     assert stored_types(session) == [HALVES[precision], "float"]
     assert [weight.nbytes for weight in session._engine.executor._weights] == [64 * 128, 32 * 128]
 
@@ -47,7 +47,7 @@ def test_the_report_counts_the_narrower_traffic():
 
 
 @each_half
-def test_a_residual_sum_beyond_float16_stays_float32_on_its_way_to_a_norm(device, precision):
+def test_a_residual_sum_beyond_float16_stays_float32_on_its_way_to_a_norm(ptx_device, precision):
     model = parse(
         """
         g (float[M, 40] x, float[M, 40] residual) => (float[M, 40] y) {
@@ -61,7 +61,7 @@ def test_a_residual_sum_beyond_float16_stays_float32_on_its_way_to_a_norm(device
         gain=random(40),
     )
     feeds = {"residual": lambda shape: random(*shape) * 1e6}
-    session = assert_matches_reference(model, device, precision, launches=3, feeds=feeds, M=9)
+    session = assert_matches_reference(model, ptx_device, precision, launches=3, feeds=feeds, M=9)
     assert stored_types(session) == ["float", HALVES[precision], "float"]
 
 
@@ -97,12 +97,12 @@ def test_a_product_whose_weights_do_not_fit_float16_keeps_tf32(size):
 
 
 @pytest.mark.parametrize(("first", "passes"), [(1, True), (1e4, False)])
-def test_verify_measures_the_headroom(tmp_path, device, first, passes):
+def test_verify_measures_the_headroom(tmp_path, ptx_device, first, passes):
     onnx.save(two_layers(first), tmp_path / "model.onnx")
-    verification = verify_model(tmp_path / "model.onnx", device=device, precision="fp16")
+    verification = verify_model(tmp_path / "model.onnx", device=ptx_device, precision="fp16")
     assert verification.headroom.name == "hidden"
     assert verification.passed == passes == (verification.headroom.factor > 1)
-    assert verify_model(tmp_path / "model.onnx", device=device, precision="bf16").passed
+    assert verify_model(tmp_path / "model.onnx", device=ptx_device, precision="bf16").passed
 
 
 @pytest.mark.parametrize("scale", [1e-10, 1e4])

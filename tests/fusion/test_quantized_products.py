@@ -7,7 +7,7 @@ import onnxfuse
 from onnxfuse._codegen.cuda.matmul_schedule import TILINGS
 from onnxfuse._optimize import describe
 from onnxfuse._toolchain import compile_cuda
-from tests.kernels.inspection import forced_tiling, last_calls, last_schedules
+from tests.kernels.inspection import assert_scheduled, forced_tiling, last_calls, last_schedules
 from tests.ops.codes import E4M3, E5M2, INT4, UINT4, any_codes, codes, scales
 from tests.support import assert_matches_reference, parse, random, refusals, regions
 
@@ -38,7 +38,7 @@ def integer_product(left="uint8", right="int8", constant=True):
 @pytest.mark.parametrize("left", BYTES)
 def test_bytes_of_either_sign_are_multiplied_exactly_on_tensor_cores(device, left, right, constant):
     model, checks = integer_product(left, right, constant)
-    assert "8 tensor cores" in last_schedules(assert_matches_reference(model, device, M=[1, 37], **checks))
+    assert_scheduled(assert_matches_reference(model, device, M=[1, 37], **checks), "8 tensor cores")
 
 
 @pytest.mark.parametrize("tiling", TILINGS[1:5], ids=str)
@@ -71,7 +71,7 @@ def test_a_dequantized_convolution_pads_its_codes_with_the_zero_point(device, op
     model = quantized_convolution(**options)
     assert regions(model) == [("conv", ["DequantizeLinear", "DequantizeLinear", "Conv", "Relu"])]
     session = assert_matches_reference(model, device, launches=1, feeds={"x": any_codes(np.int8)}, N=[1, 3])
-    assert "i8 tensor cores" in last_schedules(session)
+    assert_scheduled(session, "i8 tensor cores")
 
 
 def test_codes_pass_from_one_convolution_to_the_next_by_asynchronous_copies(device):
@@ -89,7 +89,7 @@ def test_codes_pass_from_one_convolution_to_the_next_by_asynchronous_copies(devi
         w=codes(np.int8, 16, 16, 3, 3),
     )
     session = assert_matches_reference(model, device, launches=2, feeds={"x": any_codes(np.uint8)})
-    assert "copy_or_fill<16>(to" in last_calls(session)[1].code.source
+    assert device == "cpu" or "copy_or_fill<16>(to" in last_calls(session)[1].code.source
 
 
 def siblings(second=np.uint8, constant=True):
@@ -119,7 +119,7 @@ def test_siblings_keep_their_own_scales_and_zero_points(device, constant):
     session = assert_matches_reference(
         siblings(constant=constant), device, launches=1, feeds=feeds, M=[1, 19]
     )
-    assert "u8 tensor cores" in last_schedules(session)
+    assert_scheduled(session, "u8 tensor cores")
 
 
 def test_siblings_that_are_not_quantized_alike_stay_apart():
@@ -196,7 +196,9 @@ def test_four_bit_weights_stay_two_to_a_byte(device, model, precision):
     session = assert_matches_reference(model, device, precision, launches=1, M=[1, 20])
     assert max(weight.nbytes for weight in session._engine.executor._weights) == 512 * 64 // 2
     body = last_calls(session)[0].code.source.partition("__global__")[2]
-    assert "[lane / 2]" in body or "dequantized<" in body, "neighbouring codes share a load"
+    assert device == "cpu" or "[lane / 2]" in body or "dequantized<" in body, (
+        "neighbouring codes share a load"
+    )
 
 
 def test_a_quantized_weight_is_not_widened_in_the_file():

@@ -51,9 +51,11 @@ def assert_wraps_as_numpy_does(dtype, steps):
         values.append(STEPS[text](values[last], values[other]).astype(dtype))
     kind = f"{dtype}[515]"
     text = f"g ({kind} t0, {kind} t1) => ({kind} t{len(values) - 1}) {{ {' '.join(lines)} }}"
-    session = onnxfuse.InferenceSession(parse(text, zero=dtype.type(0), four=dtype.type(4)), "emulator")
-    np.testing.assert_array_equal(session.run(None, {"t0": values[0], "t1": values[1]})[0], values[-1], text)
-    assert not session.stats.fallback_nodes
+    for device in ("emulator", "cpu"):
+        session = onnxfuse.InferenceSession(parse(text, zero=dtype.type(0), four=dtype.type(4)), device)
+        (result,) = session.run(None, {"t0": values[0], "t1": values[1]})
+        np.testing.assert_array_equal(result, values[-1], f"on {device}: {text}")
+        assert not session.stats.fallback_nodes
 
 
 def test_the_absolute_value_of_a_sum_of_bytes():

@@ -1,6 +1,7 @@
 """Random graphs on our kernels against unoptimized ONNX Runtime."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 
 import onnxfuse
@@ -12,10 +13,12 @@ from tests.support import reference_outputs
 MOST_ERROR = {2**-10: 8, 2**-23: 200}
 
 
-def assert_same_results(sample):
-    session = onnxfuse.InferenceSession(onnxfuse.optimize(sample.model).model, "emulator", "fp32", threads=1)
+def assert_same_results(sample, device):
+    session = onnxfuse.InferenceSession(onnxfuse.optimize(sample.model).model, device, "fp32", threads=1)
     for feeds, outputs in sample.runs:
         found, expected = session.run(None, feeds), reference_outputs(sample.model, feeds)
+        if device == "cpu":
+            assert [x.tobytes() for x in session.run(None, feeds)] == [x.tobytes() for x in found]
         for tensor, ours, theirs in zip(outputs, found, expected, strict=True):
             if tensor.is_exact:
                 np.testing.assert_array_equal(ours, theirs, err_msg=tensor.name, strict=True)
@@ -24,7 +27,8 @@ def assert_same_results(sample):
                 np.testing.assert_allclose(ours, theirs, 0, allowed, err_msg=tensor.name, strict=True)
 
 
+@pytest.mark.parametrize("on", ["emulator", "cpu"])
 @fuzzing(60)
 @given(graphs())
-def test_a_random_graph_gives_the_same_results(sample):
-    assert_same_results(sample)
+def test_a_random_graph_gives_the_same_results(on, sample):
+    assert_same_results(sample, on)

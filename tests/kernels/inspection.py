@@ -71,6 +71,11 @@ def last_schedules(session):
     return " ".join(call.schedule for call in last_calls(session))
 
 
+def assert_scheduled(session, words):
+    """The words are those of a CUDA schedule. The cpu device has its own."""
+    assert session.device == "cpu" or words in last_schedules(session)
+
+
 def counters_of(session):
     """Of all that the emulator has run for it."""
     return session._engine.executor.device.counters

@@ -134,7 +134,7 @@ def test_nan_and_infinity_stay_in_their_own_rows_and_columns(device, arithmetic)
 
 @pytest.mark.parametrize("constant", [None, "left", "right"])
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_tf32_rounds_each_operand_to_nearest(device, side, constant):
+def test_tf32_rounds_each_operand_to_nearest(ptx_device, side, constant):
     place = 2.0**-10
     fractions = np.resize([0.25, 0.75, 1.4, 1.6, 1023.9], (16, 16))
     signs = np.resize([1, -1], (16, 16))
@@ -144,7 +144,7 @@ def test_tf32_rounds_each_operand_to_nearest(device, side, constant):
         "g (float[16, 16] left, float[16, 16] right) => (float[16, 16] y) { y = MatMul(left, right) }",
         **({constant: operands.pop(constant)} if constant else {}),
     )
-    (y,) = onnxfuse.InferenceSession(model, device, "tf32").run(None, operands)
+    (y,) = onnxfuse.InferenceSession(model, ptx_device, "tf32").run(None, operands)
     np.testing.assert_array_equal(y, signs * (1 + fractions.round() * place))
 
 

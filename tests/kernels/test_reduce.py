@@ -29,8 +29,10 @@ def layout(request, monkeypatch):
     return list(shape), axis, mode
 
 
-def modes(session):
-    return {call.schedule.partition(", ")[2].split()[0] for call in last_calls(session)}
+def assert_mode(session, mode):
+    """Of a CUDA schedule."""
+    if session.device != "cpu":
+        assert {call.schedule.partition(", ")[2].split()[0] for call in last_calls(session)} == {mode}
 
 
 def test_sums_and_extremes_see_every_element_once(device, layout):
@@ -46,7 +48,7 @@ def test_sums_and_extremes_see_every_element_once(device, layout):
     signs = np.expand_dims(np.resize([1, -1], shape[1 - axis]), axis)
     x = signs * np.random.default_rng(0).integers(1, 50_000, shape)
     session = assert_matches_reference(model, device, launches=1, feeds={"x": x.astype(np.int32)})
-    assert modes(session) == {mode}
+    assert_mode(session, mode)
 
 
 def test_a_softmax_survives_large_hidden_and_nan_scores(device, layout):
@@ -60,7 +62,7 @@ def test_a_softmax_survives_large_hidden_and_nan_scores(device, layout):
         power = np.exp(x.astype(np.float64) - x.max(axis, keepdims=True))
         return [(power / power.sum(axis, keepdims=True)).astype(np.float32)]
 
-    assert modes(assert_matches_reference(model, device, feeds={"x": x}, reference=softmax)) == {mode}
+    assert_mode(assert_matches_reference(model, device, feeds={"x": x}, reference=softmax), mode)
 
 
 def test_variance_is_accurate_beside_a_large_mean(device, layout):
@@ -79,9 +81,9 @@ def test_variance_is_accurate_beside_a_large_mean(device, layout):
     # The mean of the squares less the square of the mean would be wrong by a thousandth here.
     feeds = {"x": random(*shape) + 100}
     session = assert_matches_reference(model, device, launches=1, feeds=feeds, reference=moments)
-    assert modes(session) == {mode}
+    assert_mode(session, mode)
     kernel = last_calls(session)[0].code.source.partition('extern "C"')[2]
-    assert ("Moments<" in kernel) == (mode != "held")
+    assert device == "cpu" or ("Moments<" in kernel) == (mode != "held")
 
 
 @pytest.mark.parametrize("arithmetic", ["fp16", "bf16"])

@@ -42,9 +42,9 @@ def spills(model, arch, precision="tf32", shapes=None):
     return {name: compile_cuda(source, arch).spill_bytes for name, source in kernels.items()}
 
 
-def test_every_template_works_with_64_bit_indices(device, monkeypatch):
+def test_every_template_works_with_64_bit_indices(ptx_device, monkeypatch):
     monkeypatch.setattr(template, "_NARROW_LIMIT", 1)
-    calls = last_calls(assert_matches_reference(every_template(), device, N=2, H=6, S=11))
+    calls = last_calls(assert_matches_reference(every_template(), ptx_device, N=2, H=6, S=11))
     assert {call.kind for call in calls} == {"conv", "pool", "pointwise", "attention", "gemm", "reduce"}
     assert all("using Index = long long;" in call.code.source for call in calls)
 

@@ -5,7 +5,13 @@ import pytest
 
 import onnxfuse
 from onnxfuse._codegen.cuda.matmul_schedule import THIN_COLUMNS, THIN_ROWS, Tiling
-from tests.kernels.inspection import ARITHMETICS, counters_of, forced_tiling, last_calls, last_schedules
+from tests.kernels.inspection import (
+    ARITHMETICS,
+    assert_scheduled,
+    counters_of,
+    forced_tiling,
+    last_calls,
+)
 from tests.kernels.test_matmul import product
 from tests.ops.codes import INT4, UINT4, codes, scales
 from tests.support import assert_matches_reference, parse, random, random_feeds
@@ -20,7 +26,7 @@ def test_ragged_columns_and_depth(device, arithmetic, is_weight):
     session = assert_matches_reference(
         model, device, precision, 1, reference=reference, M=[1, 3, 4], N=43, K=1112
     )
-    assert "streamed" in last_schedules(session)
+    assert_scheduled(session, "streamed")
 
 
 @pytest.mark.parametrize("split", [False, True])
@@ -75,8 +81,8 @@ SPELLINGS = ["DequantizeLinear", "DequantizeLinear, zeros", "MatMulNBits", "MatM
 def test_four_bit_siblings_become_one_weight(device, spelling, element, precision):
     session = assert_matches_reference(four_bit_siblings(spelling, element), device, precision, 1, M=[20, 1])
     (call,) = last_calls(session)
-    assert "streamed" in call.schedule
-    assert call.code.source.partition("__global__")[2].count("dequantized<") == 1
+    assert_scheduled(session, "streamed")
+    assert device == "cpu" or call.code.source.partition("__global__")[2].count("dequantized<") == 1
 
 
 @pytest.mark.parametrize("block", [16, 128])

@@ -44,4 +44,5 @@ def test_positions_counted_from_a_mask_are_one_kernel(device):
 
 def test_a_long_row_is_cut_into_stretches(device):
     model = parse("g (int32[2, N] x) => (int32[2, N] y) <int64 one = {1}> { y = CumSum(x, one) }")
-    assert last_calls(assert_matches_reference(model, device, launches=2, N=50_001))[1].grid[1] > 1
+    session = assert_matches_reference(model, device, launches=2, N=50_001)
+    assert device == "cpu" or last_calls(session)[1].grid[1] > 1

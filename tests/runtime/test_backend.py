@@ -32,11 +32,11 @@ def test_the_interface_of_onnx(device):
         backend.run_model(model, [X, X], device)
 
 
-def test_a_sample_of_onnxs_own_cases():
+def test_a_sample_of_onnxs_own_cases(device):
     """scripts/conformance.py runs them all."""
     names = [name for name, case in conformance.all_cases().items() if case.kind != "real"]
     chosen = {*names[::40], *(x for x in names if any(part in x for part in HARD))}
-    outcomes = [conformance.check(name, "emulator") for name in sorted(chosen)]
+    outcomes = [conformance.check(name, device) for name in sorted(chosen)]
     assert [x for x in outcomes if x.is_a_fault] == []
     assert sum(x.ours == conformance.PASSED and not x.fallback_nodes for x in outcomes) > len(outcomes) / 2
 

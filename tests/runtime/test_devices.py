@@ -21,7 +21,9 @@ LINEAR = """
     }"""
 
 
-def test_cpu_runs_the_model_in_onnx_runtime_and_says_so(caplog):
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_cpu_without_a_compiler_runs_the_model_in_onnx_runtime_and_says_so(caplog, monkeypatch, compiler):
+    monkeypatch.setenv("CC", compiler)
     model, feeds = parse(LINEAR, w=random(8, 8)), {"x": random(8, 8)}
     session = InferenceSession(model, "cpu")
     assert "ONNX Runtime runs the whole model" in caplog.text
@@ -90,7 +92,7 @@ def test_the_file_holds_a_default_precision_that_a_session_may_override(device, 
     session = InferenceSession(fused, device, asked)
     (y,) = session.run(None, {"x": np.full((8, 8), 1 + 2**-13, np.float32)})
     assert session.precision == (asked or in_file)
-    assert set(y.flat) == {1 if session.precision == "tf32" else 1 + 2**-13}
+    assert set(y.flat) == {1 if session.precision == "tf32" and device != "cpu" else 1 + 2**-13}
 
 
 def test_the_emulator_refuses_a_tensor_on_a_gpu():

@@ -1,0 +1,130 @@
+"""The cpu device's threads, and its use of the caller's arrays."""
+
+import gc
+import multiprocessing
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from onnxfuse import InferenceSession
+from onnxfuse._graph import spill
+from onnxfuse._runtime.devices import cores
+from tests.support import assert_close, parse, random
+
+WEIGHT, X = random(256, 256), random(300, 256)
+MODEL = parse("g (float[M, 256] x) => (float[M, 256] y) { p = MatMul(x, w) y = Softmax(p) }", w=WEIGHT)
+on_linux = pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="needs Linux")
+
+
+def threads():
+    return {x.name for x in Path("/proc/self/task").iterdir()}
+
+
+def run(session):
+    return session.run(None, {"x": X})[0].tobytes()
+
+
+@pytest.fixture
+def four_cores(monkeypatch):
+    monkeypatch.setattr(cores, "_allowed", lambda: {0, 1, 2, 3})
+
+
+@on_linux
+@pytest.mark.parametrize(("wanted", "started"), [(1, 0), (3, 2), (64, 3)])
+def test_threads_start_as_asked_sleep_when_idle_and_end_with_the_session(four_cores, wanted, started):
+    def ticks(thread):
+        return Path(f"/proc/self/task/{thread}/stat").read_text().rpartition(")")[2].split()[11:13]
+
+    session = InferenceSession(MODEL, "cpu", threads=wanted)
+    before = threads()
+    run(session)
+    time.sleep(0.2)  # also for the threads that compiled to end
+    workers = threads() - before
+    assert len(workers) == started
+    idle = list(map(ticks, workers))
+    time.sleep(0.2)
+    assert list(map(ticks, workers)) == idle
+    del session
+    gc.collect()
+    time.sleep(0.1)
+    assert not workers & threads()
+
+
+@on_linux
+def test_the_default_follows_the_affinity_and_a_containers_quota(monkeypatch, tmp_path):
+    allowed = os.sched_getaffinity(0)
+    try:
+        os.sched_setaffinity(0, {min(allowed)})
+        assert cores.thread_count(None) == cores.thread_count(8) == 1
+    finally:
+        os.sched_setaffinity(0, allowed)
+    monkeypatch.setattr(cores, "_allowed", lambda: set(range(8)))
+    monkeypatch.setattr(cores, "_CORES", tmp_path)
+    monkeypatch.setattr(cores, "_QUOTA", tmp_path / "cpu.max")
+    for number in range(8):
+        (topology := tmp_path / f"cpu{number}/topology").mkdir(parents=True)
+        (topology / "thread_siblings_list").write_text(f"{number % 4},{number % 4 + 4}\n")
+    for quota, count in {"max 100000": 4, "150000 100000": 2}.items():
+        (tmp_path / "cpu.max").write_text(quota)
+        assert cores.thread_count(None) == count
+
+
+@on_linux
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_gets_threads_and_memory_of_its_own(four_cores):
+    session = InferenceSession(MODEL, "cpu", threads=3)
+    expected = run(session)
+
+    def child():
+        os._exit(int(any(run(session) != expected for _ in range(50)) or len(threads()) < 3))
+
+    (process := multiprocessing.get_context("fork").Process(target=child, daemon=True)).start()
+    while process.is_alive():
+        np.testing.assert_allclose(session.run(None, {"x": 0 * X})[0], 1 / 256)
+    assert process.exitcode == 0 and run(session) == expected
+
+
+def test_sessions_and_their_callers_run_side_by_side(four_cores):
+    sessions = [InferenceSession(MODEL, "cpu", threads=4) for _ in range(2)]
+    with ThreadPoolExecutor(4) as callers:
+        assert len(set(callers.map(run, sessions * 100))) == 1
+
+
+def test_inputs_may_be_strided_unaligned_or_read_only_and_stay_as_they_were():
+    session = InferenceSession(MODEL, "cpu")
+    unaligned = np.frombuffer(b"." + X.tobytes(), np.float32, offset=1).reshape(X.shape)
+    for x in (np.asfortranarray(X), X.repeat(2, 1)[:, ::2], unaligned, X.copy()):
+        assert session.run(None, {"x": x})[0].tobytes() == run(session)
+        np.testing.assert_array_equal(x, X)
+
+
+def test_outputs_share_no_memory_with_inputs_weights_or_each_other():
+    model = parse(
+        """
+        g (float[4, 6] x) => (float[24] flat, float[4, 6] y, float[24] again, float[24] weight) <int64[1] all = {-1}> {
+            flat = Reshape(x, all) y = Exp(x) again = Reshape(y, all) weight = Reshape(w, all)
+        }""",
+        w=random(6, 4),
+    )
+    session, x = InferenceSession(model, "cpu"), random(4, 6)
+    first, second = session.run(None, {"x": x}), session.run(None, {"x": -x})
+    assert_close(first, [x.ravel(), np.exp(x), np.exp(x).ravel(), random(6, 4).ravel()])
+    arrays = [x, *first, *second]
+    assert not any(np.shares_memory(a, b) for i, a in enumerate(arrays) for b in arrays[:i])
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_weights_that_are_set_aside_outlive_their_file(monkeypatch, tmp_path, has_room):
+    expected = run(InferenceSession(MODEL, "cpu"))
+    monkeypatch.setattr(spill, "_KEPT_BYTES", 0)
+    if not has_room:
+        monkeypatch.setattr(spill.tempfile, "TemporaryFile", lambda: (tmp_path / "nowhere/file").open("wb"))
+    onnx.save(MODEL, path := tmp_path / "model.onnx")
+    session = InferenceSession(path, "cpu")
+    path.write_bytes(bytes(path.stat().st_size))
+    assert run(session) == expected
