@@ -21,6 +21,7 @@ INLINE vf32 swapped(vf32 x, int distance) {
 INLINE vf32 plus(vf32 a, vf32 b) { return a + b; }
 
 #define COLUMNS ((WIDTH + PANEL - 1) / PANEL * PANEL)
+#define QUERY_PITCH ((DEPTH + LANES - 1) / LANES * LANES)
 #define KEY_PANEL ((DEPTH + LANES) * PANEL)
 
 // `totals` and `results` are relative to exp(largest).
@@ -30,7 +31,7 @@ typedef struct {
 } Row;
 
 typedef struct {
-  f32 scores[TILE_ROWS * PITCH], spare[PANEL * PITCH], keys[BLOCK_KEYS / PANEL * KEY_PANEL], values[BLOCK_KEYS * COLUMNS];
+  f32 scores[TILE_ROWS * BLOCK_KEYS], spare[PANEL * PITCH], keys[BLOCK_KEYS / PANEL * KEY_PANEL], values[BLOCK_KEYS * COLUMNS];
 } Tiles;
 
 // The keys from `first` to `end` of the block that begins at `start`.
@@ -39,12 +40,12 @@ static void take_keys(const Call* call, Tiles* tiles, const f32* queries, Row* r
   void (*const multiply)(const Tile*) = call->routines->multiply[FLOATS][height];
   for (Index key = first; key < end; key += PANEL) {
     const f32* panel = tiles->keys + (key - start) / PANEL * KEY_PANEL;
-    multiply(&(Tile){queries, panel, tiles->scores + (key - first), DEPTH, PITCH, 0, (const char*)(panel + KEY_PANEL), 0});
+    multiply(&(Tile){queries, panel, tiles->scores + (key - first), DEPTH, QUERY_PITCH, BLOCK_KEYS, 0, (const char*)(panel + KEY_PANEL), 0});
   }
   // Each step is taken for all the rows, so that they wait for their results together.
   vf32 tops[TILE_ROWS];
   for (int i = 0; i < height; ++i) {
-    vf32 top = score(call, batch, query + i, first, end, tiles->scores + i * PITCH);
+    vf32 top = score(call, batch, query + i, first, end, tiles->scores + i * BLOCK_KEYS);
     ACROSS(top, larger);
     tops[i] = larger(top, splat_f32(rows[i].largest));
   }
@@ -58,11 +59,11 @@ static void take_keys(const Call* call, Tiles* tiles, const f32* queries, Row* r
       for (int column = 0; column < COLUMNS; column += LANES) *(vf32*)(row->results + column) *= shrink;
     }
     row->largest = tops[i][0];
-    row->totals += weigh(call, batch, query + i, first, end, tiles->scores + i * PITCH, shift);
+    row->totals += weigh(call, batch, query + i, first, end, tiles->scores + i * BLOCK_KEYS, shift);
   }
   for (int column = 0; column < COLUMNS; column += PANEL) {
     const f32* panel = tiles->values + column * BLOCK_KEYS + (first - start) * PANEL;
-    multiply(&(Tile){tiles->scores, panel, rows->results + column, end - first, sizeof(Row) / sizeof(f32), first > 0, (const char*)panel, 0});
+    multiply(&(Tile){tiles->scores, panel, rows->results + column, end - first, BLOCK_KEYS, sizeof(Row) / sizeof(f32), first > 0, (const char*)panel, 0});
   }
 }
 
@@ -84,9 +85,9 @@ INLINE void run_attention(const Call* call, Index task, Index all_queries, Index
   const Index top = (task - batch * blocks) * block_queries, count = at_most(all_queries - top, block_queries);
   Tiles* const tiles = (Tiles*)call->scratch;
   f32* const queries = (f32*)(tiles + 1);
-  Row* const rows = (Row*)(queries + block_queries * PITCH);
+  Row* const rows = (Row*)(queries + block_queries * QUERY_PITCH);
   for (Index i = 0; i < count; ++i) {
-    fill_query(call, batch, top + i, queries + i * PITCH);
+    fill_query(call, batch, top + i, queries + i * QUERY_PITCH);
     rows[i].totals = (vf32){0}, rows[i].largest = -INFINITE;
   }
   for (Index start = 0; start < keys; start += BLOCK_KEYS) {
@@ -106,7 +107,7 @@ INLINE void run_attention(const Call* call, Index task, Index all_queries, Index
           for (int column = 0; column < WIDTH; column += PANEL)
             fill_values(call, batch, filled, last, column, tiles->values + column * BLOCK_KEYS + (filled - start) * PANEL, tiles->spare);
         }
-        take_keys(call, tiles, queries + i * PITCH, rows + i, batch, top + i, height, start, first, stop);
+        take_keys(call, tiles, queries + i * QUERY_PITCH, rows + i, batch, top + i, height, start, first, stop);
         first = stop;
       }
       if (end == keys)

@@ -41,8 +41,8 @@ class AttentionTemplate(Template[AttentionKernel]):
         )
         # As attention.h lays it out.
         columns = ceil_div(width, panel) * panel
-        floats = (tile + panel + share) * PITCH + _BLOCK_KEYS * (depth + lanes + columns)
-        floats += share * (columns + 2 * lanes)
+        floats = panel * PITCH + _BLOCK_KEYS * (tile + depth + lanes + columns)
+        floats += share * (ceil_div(depth, lanes) * lanes + columns + 2 * lanes)
         words = f"{share} queries x {_BLOCK_KEYS} keys" + ", hidden keys skipped" * bool(self.kernel.reach)
         function = self.function(None, self._write)
         return [

@@ -14,10 +14,10 @@ typedef i64 Index;
 
 // Up to TILE_ROWS rows times one panel of PANEL columns. An element is a number, or a word of four bytes.
 typedef struct {
-  const void* left;   // rows that are PITCH elements apart
+  const void* left;
   const void* right;  // for each term, a line of PANEL elements
   void* sums;
-  Index terms, sums_pitch;
+  Index terms, left_pitch, sums_pitch;
   int adds;           // to what `sums` holds
   const char* ahead;  // memory to fetch meanwhile, one cache line for every two terms
   Index ahead_step;

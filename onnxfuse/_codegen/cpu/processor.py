@@ -34,7 +34,7 @@ class Processor:
 def processor_with(macros: Collection[str], cache_bytes: int, threads: int) -> Processor:
     """`macros` are those that the compiler predefines for it."""
     if _AVX512.issubset(macros):
-        return Processor("AVX-512", 16, 12, 32, cache_bytes, threads)
+        return Processor("AVX-512", 16, 6, 64, cache_bytes, threads)
     if "__AVX2__" in macros and "__FMA__" in macros:
         return Processor("AVX2", 8, 6, 16, cache_bytes, threads)
     if "__aarch64__" in macros:

@@ -1,12 +1,14 @@
 // A task multiplies a block of rows with a block of panels, a block of terms at a time.
 //
-// Its rows of the left operand are copied side by side, and stay in the second-level cache while each panel
+// Its rows of the left operand, in place or copied, stay in the second-level cache while each panel
 // passes by once. Meanwhile the next panel is fetched. A tile's epilogue follows at once on its last terms.
 //
 //   fill_left(call, batch, row, first, end, to) writes those terms of one row.
+//   find_left(call, batch, row, pitch) finds a row in place, and says how far apart the rows are.
 //   turns_of(panel) counts the right operands whose results one epilogue combines.
 //   right_panel(call, batch, panel, turn, first, end, room, spare) gives those terms of one of them. It finds a
 //     packed one in place, even without `room`. Any other it writes there, perhaps by way of `spare`.
+//   fetch_for_epilogue(call, batch, panel, row, rows) asks for the memory that the epilogue will touch.
 //   epilogue(call, batch, panel, row, rows, sums, totals) takes a tile's sums, those of each turn `totals.turn` apart.
 //
 // With ZERO_POINTS the operands are bytes, and `totals` has the sums of their rows and columns.
@@ -23,7 +25,7 @@ INLINE i32 sum_of_bytes(const Element* words, Index count) {
 }
 
 INLINE void run_product(const Call* call, Index task, Index all_rows, Index all_panels, Index depth, Index block_rows,
-                        Index block_panels, Index block_terms) {
+                        Index block_panels, Index block_terms, int is_in_place) {
   const Index across = ceil_quotient(all_panels, block_panels), down = ceil_quotient(all_rows, block_rows);
   const Index batch = quotient(task, across * down), top = modulo(quotient(task, across), down) * block_rows;
   const Index start = modulo(task, across) * block_panels, stop = at_most(start + block_panels, all_panels);
@@ -35,8 +37,8 @@ INLINE void run_product(const Call* call, Index task, Index all_rows, Index all_
   // one block are finished at once, so every tile can use the same lines.
   const int is_whole = depth <= block_terms;
   const Index turn_pitch = ((is_whole ? TILE_ROWS : block_rows) + 1) * PANEL;
-  Element* const left = (Element*)call->scratch;
-  Element* const ones = left + block_rows * PITCH;
+  Element* const copies = (Element*)call->scratch;
+  Element* const ones = copies + block_rows * PITCH;
   Element* const spare = ones + PITCH;
   Element* const room = spare + PANEL * PITCH;
   Element* const row_totals = room + MOST_TURNS * PANEL * PITCH;
@@ -46,30 +48,35 @@ INLINE void run_product(const Call* call, Index task, Index all_rows, Index all_
   Index first = 0;
   do {
     const Index end = at_most(first + block_terms, depth), terms = (end - first + TERMS_PER_ELEMENT - 1) / TERMS_PER_ELEMENT;
-    for (Index row = 0; row < rows; ++row) {
-      if (TERMS_PER_ELEMENT > 1 && terms) left[row * PITCH + terms - 1] = 0;
-      fill_left(call, batch, top + row, first, end, left + row * PITCH);
-      if (ZERO_POINTS) row_totals[row] = (first ? row_totals[row] : 0) + sum_of_bytes(left + row * PITCH, terms);
+    Index pitch = PITCH;
+    const Element* left = is_in_place ? find_left(call, batch, top, &pitch) + first / TERMS_PER_ELEMENT : copies;
+    for (Index row = 0; row < rows && !is_in_place; ++row) {
+      if (TERMS_PER_ELEMENT > 1 && terms) copies[row * PITCH + terms - 1] = 0;
+      fill_left(call, batch, top + row, first, end, copies + row * PITCH);
     }
+    for (Index row = 0; row < rows && ZERO_POINTS; ++row)
+      row_totals[row] = (first ? row_totals[row] : 0) + sum_of_bytes(left + row * pitch, terms);
     for (Index panel = start; panel < stop; ++panel) {
-      const int turns = turns_of(panel), is_last = panel + 1 == stop;
-      const Index next = is_last ? start : panel + 1, next_first = is_last ? end : first;
+      // After the last comes the first of the next task, which this thread most likely takes.
+      const int turns = turns_of(panel), is_last = panel + 1 == stop, goes_deeper = is_last && end < depth;
+      const Index next = goes_deeper ? start : panel + 1 < all_panels ? panel + 1 : 0;
+      const Index next_first = goes_deeper ? end : is_last ? 0 : first;
       Element* const sums = all_sums + (is_whole ? 0 : (panel - start) * MOST_TURNS * turn_pitch);
       Tile each[MOST_TURNS];
       for (int turn = 0; turn < turns; ++turn) {
         const void* right = right_panel(call, batch, panel, turn, first, end, room + turn * PANEL * PITCH, spare);
-        const int has_next = next_first < depth && turn < turns_of(next);
-        const void* ahead = has_next ? right_panel(call, batch, next, turn, next_first, 0, 0, 0) : 0;
+        const void* ahead = turn < turns_of(next) ? right_panel(call, batch, next, turn, next_first, 0, 0, 0) : 0;
         const Index step = ahead ? at_most(ceil_quotient(2 * PANEL * sizeof(Element), tiles), 64) : 0;
-        each[turn] = (Tile){ones, right, sums + turn * turn_pitch, terms, PANEL, first > 0, ahead ? ahead : right, 0};
+        each[turn] = (Tile){ones, right, sums + turn * turn_pitch, terms, pitch, PANEL, first > 0, ahead ? ahead : right, 0};
         if (ZERO_POINTS) multiply[1](each + turn);
         each[turn].ahead_step = step;
       }
       for (Index tile = 0, row = 0; tile < tiles; ++tile) {
         const Index height = short_height + (tile < tall_tiles);
+        if (end == depth) fetch_for_epilogue(call, batch, panel, top + row, height);
         Element* const own = sums + (is_whole ? 1 : 1 + row) * PANEL;
         for (int turn = 0; turn < turns; ++turn) {
-          each[turn].left = left + row * PITCH, each[turn].sums = own + turn * turn_pitch;
+          each[turn].left = left + row * pitch, each[turn].sums = own + turn * turn_pitch;
           multiply[height](each + turn);
           each[turn].ahead += terms / 2 * each[turn].ahead_step;
         }

@@ -16,11 +16,11 @@ from onnxfuse._codegen.cpu.sweep import Sweep
 from onnxfuse._codegen.cpu.template import Template, ceil_div
 from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
 from onnxfuse._codegen.text import braced
-from onnxfuse._lowering.kernels import extent_of
+from onnxfuse._lowering.kernels import Store, extent_of
 from onnxfuse._lowering.product_kernel import Part, ProductKernel
 from onnxfuse._ops.dtypes import BYTES, byte_size
 from onnxfuse._ops.scalar import Read, Scalar
-from onnxfuse._symbolic.expression import Dim, Variable, evaluate
+from onnxfuse._symbolic.expression import Dim, Variable, divide_exactly, evaluate, substitute, variables_of
 
 _ARITHMETICS = {"f32": "FLOATS", "f64": "DOUBLES", "i64": "LONGS", "u64": "LONGS"}
 _TOTALS = "typedef struct { Index turn; const Element *of_rows, *of_columns; } Totals;"
@@ -42,6 +42,7 @@ class ProductTemplate(Template[ProductKernel]):
             ceil_div(depth, self._terms_per_element),
             byte_size(self._sum_dtype),
             all(self._is_packed(x) for part in kernel.parts for x in part.rights),
+            evaluate(self._left_pitch, sizes),
         )
         blocks = product_blocks.choose(problem, self.processor)
         terms = blocks.elements * self._terms_per_element
@@ -54,6 +55,7 @@ class ProductTemplate(Template[ProductKernel]):
             block_rows=blocks.rows,
             block_panels=blocks.panels,
             block_terms=terms,
+            is_in_place=blocks.is_in_place,
         )
         return [call]
 
@@ -92,6 +94,49 @@ class ProductTemplate(Template[ProductKernel]):
         storage = self.storage[right.tensor]
         return storage.packed and storage.dtype == self._multiplied_as(self.kernel.right_dtype)
 
+    @cached_property
+    def _left_pitch(self) -> Dim:
+        """In elements, between rows of a left operand that is a matrix in memory. Otherwise 0."""
+        kernel, left, per_element = self.kernel, self.kernel.left, self._terms_per_element
+        if not isinstance(left, Read) or left.guard or left.lookups:
+            return 0
+        row, term = Variable("row", extent_of(kernel.rows)), Variable("term", extent_of(kernel.depth))
+        probe = Block(self.source(), self.frame.at(row.expr, kernel.rows).at(term.expr, kernel.depth))
+        offset = probe.offset(left.tensor, left.index)
+        start = substitute(offset, {row: 0, term: 0})
+        pitch = divide_exactly(offset - start - term.expr, row.expr) if kernel.rows else term.extent
+        is_matrix = pitch is not None and not variables_of(pitch) and (kernel.rows or offset == start + term.expr)
+        is_as_multiplied = self.storage[left.tensor].dtype == self._multiplied_as(kernel.dtype)
+        if not (is_matrix and is_as_multiplied) or any(x % per_element for x in (start, pitch or 0, term.extent)):
+            return 0
+        return (pitch or 0) // per_element
+
+    def _find_left(self, source: Source, frame: Frame) -> list[str]:
+        kernel, left = self.kernel, self.kernel.left
+        if not isinstance(left, Read) or self._left_pitch == 0:
+            return ["return 0;"]
+        block = Block(source, frame.at(Variable("row", extent_of(kernel.rows)).expr, kernel.rows).at(0, kernel.depth))
+        start = f"{source.input(left.tensor)} + ({block.index(block.offset(left.tensor, left.index))})"
+        return [*block.lines(), f"*pitch = {source.extent(self._left_pitch)};", f"return (const Element*)({start});"]
+
+    def _fetches(self, source: Source, frame: Frame, number: int) -> list[str]:
+        kernel, stores = self.kernel, self.kernel.stores_of(number)
+        block = self._over_a_tile(source, frame, number)[1]
+        for x in self.accesses([], stores) if kernel.rows else ():
+            is_plain = isinstance(x, Store) or (isinstance(x, Read) and not x.lookups and not x.guard)
+            if is_plain and isinstance(x, Read | Store) and not variables_of(*x.index).isdisjoint(kernel.rows):
+                if block.lanes.step(offset := block.offset(x.tensor, x.index)) == 1:
+                    pointer = (source.output if isinstance(x, Store) else source.input)(x.tensor)
+                    block.add(f"FETCH({pointer} + ({block.index(offset)}), {int(isinstance(x, Store))});")
+        return [*block.lines(), "return;"]
+
+    def _over_a_tile(self, source: Source, frame: Frame, number: int) -> tuple[Sweep, Block]:
+        kernel, part = self.kernel, self.kernel.parts[number]
+        row = Variable("row", extent_of(kernel.rows))
+        accesses = self.accesses(filter(None, (*part.scales, *part.zeros)), kernel.stores_of(number))
+        sweep = Sweep(source, frame.at(row.expr, kernel.rows), part.columns, accesses, "column", "left", "right")
+        return sweep, sweep.block([Loop(row, "for (Index row = top; row < top + height; ++row)")])
+
     def _write(self, source: Source) -> Function:
         kernel, element = self.kernel, spelling.lane_type(self._sum_dtype)
         frame = self.frame.at(Variable("batch", extent_of(kernel.batch)).expr, kernel.batch)
@@ -119,6 +164,7 @@ class ProductTemplate(Template[ProductKernel]):
                 "Index batch, Index row, Index first, Index end, Element* to",
                 fill_row(source, frame.at(row.expr, kernel.rows), kernel.left, left_dtype, terms),
             ),
+            *hook("const Element*", "find_left", "Index batch, Index row, Index* pitch", self._find_left(source, frame)),
             *braced(
                 "static inline int turns_of(Index panel)",
                 self._by_part(source, lambda _, part: [f"return {len(part.rights)};"], locates=False),
@@ -132,13 +178,19 @@ class ProductTemplate(Template[ProductKernel]):
             ),
             *hook(
                 "void",
+                "fetch_for_epilogue",
+                "Index batch, Index panel, Index top, Index height",
+                self._by_part(source, lambda number, _: self._fetches(source, frame, number)),
+            ),
+            *hook(
+                "void",
                 "epilogue",
                 "Index batch, Index panel, Index top, Index height, const Element* sums, Totals totals",
                 self._by_part(source, lambda number, _: self._epilogue(source, frame, number)),
             ),
         ]
         sizes = map(source.extent, (row.extent, self._starts[-1], extent_of(kernel.depth)))
-        blocks = map(source.setting, ("block_rows", "block_panels", "block_terms"))
+        blocks = map(source.setting, ("block_rows", "block_panels", "block_terms", "is_in_place"))
         body = [f"run_product(call, task, {', '.join([*sizes, *blocks])});"]
         return source.finish(kernel.kind, body, hooks, "product")
 
@@ -183,12 +235,7 @@ class ProductTemplate(Template[ProductKernel]):
 
     def _epilogue(self, source: Source, frame: Frame, number: int) -> list[str]:
         kernel, part, stores = self.kernel, self.kernel.parts[number], self.kernel.stores_of(number)
-        row = Variable("row", extent_of(kernel.rows))
-        accesses = self.accesses(filter(None, (*part.scales, *part.zeros)), stores)
-        sweep = Sweep(
-            source, frame.at(row.expr, kernel.rows), part.columns, accesses, "column", "left", "right"
-        )
-        block = sweep.block([Loop(row, "for (Index row = top; row < top + height; ++row)")])
+        sweep, block = self._over_a_tile(source, frame, number)
         element = spelling.lane_type(self._sum_dtype)
         for turn, (result, zero, scale) in enumerate(
             itertools.zip_longest(part.results, part.zeros, part.scales)

@@ -6,10 +6,12 @@ from typing import NamedTuple
 from onnxfuse._codegen.cpu.processor import MOST_TERMS, Processor
 from onnxfuse._codegen.cpu.template import ceil_div
 
-_MOST_ROWS = 384
+_MOST_ROWS, _USUAL_ROWS = 384, 128
+_SHARE_OF_CACHE = 0.4  # for a block of the left operand
+_ALIASING, _LOST = 1024, 0.4
 _DEPTH_UNIT = 32  # a block of terms begins a vector, and a cache line
 # In the time that one vector takes to be multiplied and added.
-_COPYING, _FETCHING, _STREAMING, _STARTING_A_TASK = 12, 4, 32, 4000
+_COPYING, _FETCHING, _STREAMING, _STARTING_A_TASK = 12, 4, 32, 1000
 
 
 class Problem(NamedTuple):
@@ -20,6 +22,7 @@ class Problem(NamedTuple):
     elements: int  # of the depth
     element_bytes: int
     is_packed: bool
+    left_pitch: int  # 0 unless the left operand can be read in place
 
 
 class Blocks(NamedTuple):
@@ -27,32 +30,38 @@ class Blocks(NamedTuple):
     panels: int
     elements: int
     tasks: int
+    is_in_place: bool
 
 
 @functools.lru_cache(maxsize=4096)
 def choose(problem: Problem, processor: Processor) -> Blocks:
-    batch, rows, panels, turns, elements, element_bytes, is_packed = problem
-    room = processor.cache_bytes // element_bytes
+    batch, rows, panels, turns, elements, element_bytes, is_packed, left_pitch = problem
+    room = int(processor.cache_bytes * _SHARE_OF_CACHE) // element_bytes
     # The threads have no say in this, so that they cannot change the order of a sum.
-    deepest = min(max(room // 2 // min(rows, 192), 256), MOST_TERMS)
+    deepest = min(max(room // min(rows, _USUAL_ROWS), 256), MOST_TERMS)
     depth = max(_even_share(elements, deepest, _DEPTH_UNIT), _DEPTH_UNIT)
-    tallest = min(max(room // 2 // depth, processor.tile_rows), _MOST_ROWS)
+    tallest = min(max(room // depth, processor.tile_rows), _MOST_ROWS)
     vectors = processor.panel * turns / processor.lanes
+    # Parts of rows whose distance is a large power of two would share a few sets of the cache.
+    is_in_place = left_pitch != 0 and (rows <= processor.tile_rows or left_pitch & -left_pitch < _ALIASING)
+    is_left_kept = is_in_place and depth >= elements  # from one task to the next
 
     def cost(blocks: Blocks) -> float:
         per_line = max(blocks.rows + (_FETCHING if is_packed else _COPYING), _STREAMING)
-        per_term = blocks.panels * vectors * per_line + blocks.rows * _COPYING / processor.lanes
-        task = per_term * elements + _STARTING_A_TASK
-        # Threads seldom keep in step, so some of a task's time is lost at the end.
-        return task * (ceil_div(blocks.tasks, processor.threads) + (processor.threads > 1) / 16)
+        fetching_left = blocks.rows * _COPYING / processor.lanes
+        if is_left_kept:
+            fetching_left *= max(blocks.panels / panels, processor.threads / blocks.tasks)
+        task = (blocks.panels * vectors * per_line + fetching_left) * elements + _STARTING_A_TASK
+        # Threads seldom keep in step, so part of a task's time is lost at the end.
+        return task * (ceil_div(blocks.tasks, processor.threads) + (processor.threads > 1) * _LOST)
 
     candidates = []
     for height in _shares(rows, tallest, processor.tile_rows, processor.threads):
         # Unfinished sums must stay in the cache too.
-        widest = panels if depth >= elements else max(room // 4 // (height * processor.panel * turns), 1)
+        widest = panels if depth >= elements else max(room // 2 // (height * processor.panel * turns), 1)
         for width in _shares(panels, widest, 1, processor.threads):
             tasks = batch * ceil_div(rows, height) * ceil_div(panels, width)
-            candidates.append(Blocks(height, width, depth, tasks))
+            candidates.append(Blocks(height, width, depth, tasks, is_in_place))
     return min(candidates, key=cost)
 
 
@@ -63,7 +72,7 @@ def _even_share(count: int, most: int, unit: int) -> int:
 
 def _shares(count: int, most: int, unit: int, threads: int) -> list[int]:
     fewest = ceil_div(count, most)
-    counts = {fewest, fewest + 1, *(fewest << bit for bit in range(1, threads.bit_length() + 2))}
+    counts = {fewest, fewest + 1, *(fewest << bit for bit in range(1, threads.bit_length() + 5))}
     counts |= {ceil_div(x, threads) * threads for x in counts}
     shares = {min(ceil_div(count, parts * size) * size, count) for parts in counts for size in (1, unit)}
     return sorted(shares, reverse=True)

@@ -7,6 +7,16 @@
 #define PAIRWISE(instruction, a, b) ({ vi32 y; __asm__(instruction " %2, %1, %0" : "=v"(y) : "v"(a), "v"(b)); y; })
 #endif
 
+// Left to choose among the instruction's forms, GCC moves the sums from register to register.
+INLINE vf32 add_floats(vf32 a, vf32 b, vf32 sum) {
+#if LANES >= 8
+  __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return multiply_add(a, b, sum);
+#endif
+}
+
 // Adds to each sum the four products of unsigned bytes in `a` and signed ones in `b`.
 INLINE vi32 add_bytes(vi32 a, vi32 b, vi32 sum, int has_seven_bits) {
 #if LANES == 16 && defined(__AVX512VNNI__)
@@ -29,31 +39,31 @@ INLINE vi32 add_bytes(vi32 a, vi32 b, vi32 sum, int has_seven_bits) {
 }
 
 #define TILE_PRODUCT(name, T, accumulated)                                                                    \
-  INLINE void name##_term(v##T sums[][VECTORS], const T* left, const T* right, int rows) {                    \
+  INLINE void name##_term(v##T sums[][VECTORS], const T* left, Index pitch, const T* right, int rows) {       \
     v##T line[VECTORS];                                                                                       \
     UNROLLED for (int vector = 0; vector < VECTORS; ++vector) line[vector] = load_##T(right + vector * LANES, LANES); \
     EACH_SUM {                                                                                                \
-      const v##T a = splat_##T(left[row * PITCH]), b = line[vector], sum = sums[row][vector];                 \
+      const v##T a = splat_##T(left[row * pitch]), b = line[vector], sum = sums[row][vector];                 \
       sums[row][vector] = accumulated;                                                                        \
     }                                                                                                         \
   }                                                                                                           \
   INLINE void name(const Tile* tile, int rows) {                                                              \
     const T *left = tile->left, *right = tile->right, *const end = left + (tile->terms & -2);                 \
     const char* ahead = tile->ahead;                                                                          \
-    const Index step = tile->ahead_step, pitch = tile->sums_pitch;                                            \
+    const Index step = tile->ahead_step, left_pitch = tile->left_pitch, pitch = tile->sums_pitch;             \
     v##T sums[TILE_ROWS][VECTORS];                                                                            \
     EACH_SUM sums[row][vector] = (v##T){0};                                                                   \
     for (; left != end; left += 2, right += 2 * PANEL, ahead += step) {                                       \
       __builtin_prefetch(ahead, 0, 2);                                                                        \
-      name##_term(sums, left, right, rows);                                                                   \
-      name##_term(sums, left + 1, right + PANEL, rows);                                                       \
+      name##_term(sums, left, left_pitch, right, rows);                                                       \
+      name##_term(sums, left + 1, left_pitch, right + PANEL, rows);                                           \
     }                                                                                                         \
-    if (tile->terms & 1) name##_term(sums, left, right, rows);                                                \
+    if (tile->terms & 1) name##_term(sums, left, left_pitch, right, rows);                                    \
     T* const to = tile->sums;                                                                                 \
     if (tile->adds) EACH_SUM sums[row][vector] += load_##T(to + row * pitch + vector * LANES, LANES);         \
     EACH_SUM store_##T(to + row * pitch + vector * LANES, sums[row][vector], LANES);                          \
   }
-TILE_PRODUCT(floats, f32, multiply_add(a, b, sum))
+TILE_PRODUCT(floats, f32, add_floats(a, b, sum))
 TILE_PRODUCT(bytes, i32, add_bytes(a, b, sum, 0))
 TILE_PRODUCT(seven_bits, i32, add_bytes(a, b, sum, 1))
 
@@ -64,7 +74,7 @@ TILE_PRODUCT(seven_bits, i32, add_bytes(a, b, sum, 1))
     for (int row = 0; row < rows; ++row) {                                                                    \
       T sums[PANEL] = {0}, *const to = (T*)tile->sums + row * tile->sums_pitch;                               \
       for (Index term = 0; term < tile->terms; ++term)                                                        \
-        for (int i = 0; i < PANEL; ++i) sums[i] += left[row * PITCH + term] * right[term * PANEL + i];        \
+        for (int i = 0; i < PANEL; ++i) sums[i] += left[row * tile->left_pitch + term] * right[term * PANEL + i]; \
       for (int i = 0; i < PANEL; ++i) to[i] = tile->adds ? to[i] + sums[i] : sums[i];                         \
     }                                                                                                         \
   }

@@ -63,6 +63,8 @@ INLINE vi32 not_negative(Index first, int step) {
 
 // ---- Memory. Only the first `count` lanes are touched, and the others load as zero.
 
+#define FETCH(address, for_writing) __builtin_prefetch(address, for_writing, 2)
+
 #if LANES == 16 && !defined(__SANITIZE_ADDRESS__)
 #define PART_MOVE(T) (sizeof(T) == 4)
 INLINE void load_words(void* to, const void* from, int count) {
