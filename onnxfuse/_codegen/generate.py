@@ -1,6 +1,6 @@
 """The code generators, behind one door."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from onnxfuse._codegen.cpu.generate import cpu_generator
 from onnxfuse._codegen.cpu.processor import Processor
@@ -8,6 +8,8 @@ from onnxfuse._codegen.cuda.generate import cuda_generator
 from onnxfuse._codegen.cuda.target import Target
 from onnxfuse._codegen.launch import Generator, Storage
 from onnxfuse._lowering.kernels import Kernel
+from onnxfuse._codegen.cpu.product import tile_of
+from onnxfuse._lowering.product_kernel import ProductKernel
 from onnxfuse._ops.tensor import Tensor
 
 Hardware = Target | Processor
@@ -21,6 +23,8 @@ def generator_for(
     return cuda_generator(kernel, storage, hardware, precision)
 
 
-def panel_columns(hardware: Hardware) -> int | None:
-    """Set where products take their right operand as panels of so many columns, and not as rows."""
-    return hardware.panel if isinstance(hardware, Processor) else None
+def panel_columns(hardware: Hardware) -> Callable[[ProductKernel], int] | None:
+    """Set where a product takes its right operand as panels of so many columns, and not as rows."""
+    if not isinstance(hardware, Processor):
+        return None
+    return lambda kernel: tile_of(kernel, hardware).panel

@@ -6,7 +6,7 @@ input is stored. A convolution makes its channels last, so that layout spreads b
 
 import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from onnx_ir import DataType
@@ -49,7 +49,7 @@ class Layout:
         dense: Collection[Tensor],
         samples: Sizes,
         precision: str,
-        panel_columns: int | None = None,
+        panel_columns: Callable[[ProductKernel], int] | None = None,
     ) -> None:
         self.storage: dict[Tensor, Storage] = {}
         self.weights: dict[Tensor, Weight] = {}

@@ -1,6 +1,7 @@
 """A product's constant operands as panels: a few columns wide, with all their terms one after another."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -62,9 +63,14 @@ class Panels(Weight):
 class PanelPacker(Packer):
     """Bytes become unsigned on the left and signed on the right, as processors multiply them."""
 
-    def __init__(self, storage: dict[Tensor, Storage], weights: dict[Tensor, Weight], width: int) -> None:
+    def __init__(
+        self,
+        storage: dict[Tensor, Storage],
+        weights: dict[Tensor, Weight],
+        width_for: Callable[[ProductKernel], int],
+    ) -> None:
         super().__init__(storage, weights, "fp32")
-        self._width = width
+        self._width_for = width_for
 
     def packed(self, kernel: ProductKernel) -> ProductKernel:
         kernel = replace(kernel, parts=tuple(self._packed_part(kernel, part) for part in kernel.parts))
@@ -95,12 +101,12 @@ class PanelPacker(Packer):
         batch = tuple(axis for axis in kernel.batch if axis in one.variables)
         is_matrix = not any(one.variables.isdisjoint(axes) for axes in (columns, kernel.depth))
         form = self._form(kernel, one, batch + columns, None) if is_matrix else None
-        dtype = one.tensor.dtype
+        dtype, width = one.tensor.dtype, self._width_for(kernel)
         if form is None or not form.step or (together > 1 and (form.step > 1 or dtype not in BYTES)):
             return None
         flips_sign, is_halved = together > 1 and dtype == DataType.UINT8, dtype in NIBBLES
         weight = Panels(
-            form.rows, evaluate(extent_of(columns), {}), self._width, 2 if is_halved else together, flips_sign
+            form.rows, evaluate(extent_of(columns), {}), width, 2 if is_halved else together, flips_sign
         )
         tensor = Source(DataType.UINT8 if is_halved else DataType.INT8 if flips_sign else dtype, weight.shape)
         codes = form.rows.view().view(np.int8) if together > 1 and not flips_sign else None
@@ -113,7 +119,7 @@ class PanelPacker(Packer):
         )
         column, term = position_in(columns), position_in(kernel.depth) // form.step
         line, place = term // weight.together, term % weight.together
-        index = position_in(batch), column // self._width, line, column % self._width
+        index = position_in(batch), column // width, line, column % width
         if not is_halved:
             return read(tensor, (*index, place))
         code = bit_field(read(tensor, (*index, 0)), place * 4, 4)

@@ -23,7 +23,9 @@ f32 multiply_and_add(f32 factor) {{
 def arithmetic_alone(threads):
     """A function to time, and the operations that it does."""
     processor = CpuDevice(threads).target
-    source = "\n".join([*processor.definitions, header("interface.h"), header("vectors.h"), LOOP])
+    source = "\n".join(
+        [*processor.definitions(processor.tiles[0]), header("interface.h"), header("vectors.h"), LOOP]
+    )
     loop = ctypes.CDLL(str(build_shared_library({"peak.c": source}, processor.flags))).multiply_and_add
     pool = ThreadPoolExecutor(threads)
 

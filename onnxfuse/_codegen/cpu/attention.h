@@ -5,8 +5,9 @@
 //   fill_query(call, batch, query, to) writes one row.
 //   fill_keys(call, batch, first, end, panel, spare) writes up to PANEL keys as a panel.
 //   fill_values(call, batch, first, end, column, panel, spare) writes up to PANEL columns of those keys' values.
+//   fill_per_key(call, batch, first, end, to) writes the PER_KEY values that all queries' scores share.
 //   reach(call, batch, query) counts the keys that a causal mask leaves to a query.
-//   score(call, batch, query, first, end, row) turns products into scores, and gives each lane's largest.
+//   score(call, batch, query, first, end, row, per_key) turns products into scores, and gives each lane's largest.
 //   weigh(call, batch, query, first, end, row, shift) turns those into weights, and gives each lane's sum of exponentials.
 //   result_of_nan(call, batch, query) is the result where the whole softmax row is NaN.
 //   epilogue(call, batch, query, results) takes one row.
@@ -32,12 +33,13 @@ typedef struct {
 
 typedef struct {
   f32 scores[TILE_ROWS * BLOCK_KEYS], spare[PANEL * PITCH], keys[BLOCK_KEYS / PANEL * KEY_PANEL], values[BLOCK_KEYS * COLUMNS];
+  f32 per_key[PER_KEY * BLOCK_KEYS];
 } Tiles;
 
 // The keys from `first` to `end` of the block that begins at `start`.
 static void take_keys(const Call* call, Tiles* tiles, const f32* queries, Row* rows, Index batch, Index query, int height,
                       Index start, Index first, Index end) {
-  void (*const multiply)(const Tile*) = call->routines->multiply[FLOATS][height];
+  void (*const multiply)(const Tile*) = ROUTINES->multiply[FLOATS][height];
   for (Index key = first; key < end; key += PANEL) {
     const f32* panel = tiles->keys + (key - start) / PANEL * KEY_PANEL;
     multiply(&(Tile){queries, panel, tiles->scores + (key - first), DEPTH, QUERY_PITCH, BLOCK_KEYS, 0, (const char*)(panel + KEY_PANEL), 0});
@@ -45,7 +47,7 @@ static void take_keys(const Call* call, Tiles* tiles, const f32* queries, Row* r
   // Each step is taken for all the rows, so that they wait for their results together.
   vf32 tops[TILE_ROWS];
   for (int i = 0; i < height; ++i) {
-    vf32 top = score(call, batch, query + i, first, end, tiles->scores + i * BLOCK_KEYS);
+    vf32 top = score(call, batch, query + i, first, end, tiles->scores + i * BLOCK_KEYS, tiles->per_key + (first - start));
     ACROSS(top, larger);
     tops[i] = larger(top, splat_f32(rows[i].largest));
   }
@@ -54,7 +56,7 @@ static void take_keys(const Call* call, Tiles* tiles, const f32* queries, Row* r
     // While every key so far is hidden, subtracting -infinity would make NaN.
     const vf32 shift = select_f32(tops[i] == -INFINITE, (vf32){0}, tops[i]);
     if (first > 0) {
-      const vf32 shrink = decay(row->largest - shift);
+      const vf32 shrink = softmax_exp(row->largest - shift);
       row->totals *= shrink;
       for (int column = 0; column < COLUMNS; column += LANES) *(vf32*)(row->results + column) *= shrink;
     }
@@ -104,6 +106,7 @@ INLINE void run_attention(const Call* call, Index task, Index all_queries, Index
         for (; filled < stop; filled += PANEL) {
           const Index last = at_most(filled + PANEL, end);
           fill_keys(call, batch, filled, last, tiles->keys + (filled - start) / PANEL * KEY_PANEL, tiles->spare);
+          fill_per_key(call, batch, filled, last, tiles->per_key + (filled - start));
           for (int column = 0; column < WIDTH; column += PANEL)
             fill_values(call, batch, filled, last, column, tiles->values + column * BLOCK_KEYS + (filled - start) * PANEL, tiles->spare);
         }

@@ -1,6 +1,7 @@
 """Fills the hooks of the attention template."""
 
 import math
+from functools import cached_property
 
 from onnx_ir import DataType
 
@@ -8,16 +9,16 @@ from onnxfuse._codegen.attention_weights import bind_unnormalized
 from onnxfuse._codegen.cpu import spelling
 from onnxfuse._codegen.cpu.block import Block, Frame
 from onnxfuse._codegen.cpu.operands import fill_panel, fill_row
-from onnxfuse._codegen.cpu.processor import PITCH
+from onnxfuse._codegen.cpu.processor import PITCH, Tile
 from onnxfuse._codegen.cpu.source import Function, Source, hook
 from onnxfuse._codegen.cpu.sweep import Sweep
 from onnxfuse._codegen.cpu.template import Template, ceil_div
 from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
 from onnxfuse._lowering.kernels import AttentionKernel, extent_of
-from onnxfuse._ops.scalar import Apply, Constant, constant, walk
+from onnxfuse._ops.scalar import Apply, Constant, Scalar, constant, walk
 from onnxfuse._symbolic.expression import Variable, evaluate
 
-_BLOCK_KEYS, _MOST_QUERIES = 256, 512
+_BLOCK_KEYS, _MOST_QUERIES = 256, 384
 # Each task copies all the keys and values, which takes about as long as this many queries.
 _COPYING = 16
 _FLOAT = DataType.FLOAT
@@ -30,7 +31,7 @@ def _number(value: float) -> str:
 class AttentionTemplate(Template[AttentionKernel]):
     def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
         batch, queries, _, depth, width = (evaluate(extent_of(axes), sizes) for axes in self.kernel.loops)
-        tile, panel, lanes = self.processor.tile_rows, self.processor.panel, self.processor.lanes
+        tile, panel, lanes = self.tile.rows, self.tile.panel, self.processor.lanes
         threads, fewest = self.processor.threads, ceil_div(queries, _MOST_QUERIES)
 
         def time(share: int) -> int:
@@ -41,13 +42,43 @@ class AttentionTemplate(Template[AttentionKernel]):
         )
         # As attention.h lays it out.
         columns = ceil_div(width, panel) * panel
-        floats = panel * PITCH + _BLOCK_KEYS * (tile + depth + lanes + columns)
+        floats = panel * PITCH + _BLOCK_KEYS * (tile + depth + lanes + columns + len(self._per_key))
         floats += share * (ceil_div(depth, lanes) * lanes + columns + 2 * lanes)
         words = f"{share} queries x {_BLOCK_KEYS} keys" + ", hidden keys skipped" * bool(self.kernel.reach)
         function = self.function(None, self._write)
         return [
             function.call(sizes, words, batch * ceil_div(queries, share), 4 * floats, block_queries=share)
         ]
+
+    @cached_property
+    def tile(self) -> Tile:
+        return self.processor.tile_for([extent_of(self.kernel.width)], _BLOCK_KEYS)
+
+    @cached_property
+    def _per_key(self) -> list[Scalar]:
+        """Parts of the score that all queries share, as a padding mask is. They are worked out once."""
+        kernel = self.kernel
+
+        def is_shared(x: Scalar) -> bool:
+            return x.variables.isdisjoint(kernel.queries) and kernel.product not in walk([x])
+
+        found = walk([kernel.score], lambda x: x is kernel.product or is_shared(x))
+        return [
+            x
+            for x in found
+            if is_shared(x)
+            and isinstance(x, Apply)
+            and kernel.keys[0] in x.variables
+            and x.dtype in (_FLOAT, DataType.BOOL)
+        ]
+
+    def _fill_per_key(self, source: Source, head: Frame) -> list[str]:
+        block = self._over_keys(source, head).block()
+        for number, x in enumerate(self._per_key):
+            block.add(
+                f"store_f32(to + {number} * BLOCK_KEYS + (key - first), (vf32){block.value(x)}, LANES);"
+            )
+        return block.lines() if self._per_key else []
 
     def _write(self, source: Source) -> Function:
         kernel, reach = self.kernel, self.kernel.reach
@@ -62,6 +93,7 @@ class AttentionTemplate(Template[AttentionKernel]):
             "DEPTH": extent_of(kernel.depth),
             "WIDTH": extent_of(kernel.width),
             "BLOCK_KEYS": _BLOCK_KEYS,
+            "PER_KEY": len(self._per_key),
             "SHIFTED": int(kernel.is_shifted),
             "DROWNED": _number(reach.drowned if reach else 0),
         }
@@ -86,8 +118,13 @@ class AttentionTemplate(Template[AttentionKernel]):
                 f"Index batch, {stretch}, Index column, f32* room, f32* spare",
                 fill_panel(source, head, kernel.value, _FLOAT, some_keys, columns),
             ),
+            *hook(
+                "void", "fill_per_key", f"Index batch, {stretch}, f32* to", self._fill_per_key(source, head)
+            ),
             *hook("Index", "reach", row, [*seeing.lines(), f"return {seen};"]),
-            *hook("vf32", "score", f"{row}, {stretch}, f32* row", self._score(source, frame)),
+            *hook(
+                "vf32", "score", f"{row}, {stretch}, f32* row, const f32* per_key", self._score(source, frame)
+            ),
             *hook("vf32", "weigh", f"{row}, {stretch}, f32* row, vf32 shift", self._weigh(source, frame)),
             *hook("f32", "result_of_nan", row, self._result_of_nan(source, frame)),
             *hook("void", "epilogue", f"{row}, const f32* results", self._epilogue(source, frame)),
@@ -103,6 +140,9 @@ class AttentionTemplate(Template[AttentionKernel]):
         kernel, sweep = self.kernel, self._over_keys(source, frame)
         block, scaling = sweep.block(), f" * {_number(kernel.scale)}" * (kernel.scale != 1)
         block.compute(kernel.product, f"load_f32(row + (key - first), LANES){scaling}")
+        for number, x in enumerate(self._per_key):
+            loaded = f"load_f32(per_key + {number} * BLOCK_KEYS + (key - first), LANES)"
+            block.compute(x, f"(v{spelling.lane_type(x.dtype)}){loaded}")
         for x in walk([kernel.score], lambda x: x is kernel.product):
             match x:
                 # The product is already inexact, and a true division would cost more than the exponential.
@@ -117,7 +157,7 @@ class AttentionTemplate(Template[AttentionKernel]):
 
     def _weigh(self, source: Source, frame: Frame) -> list[str]:
         block = self._over_keys(source, frame).block()
-        block.compute(self.kernel.probability, "decay(load_f32(row + (key - first), LANES) - shift)")
+        block.compute(self.kernel.probability, "softmax_exp(load_f32(row + (key - first), LANES) - shift)")
         power = block.value(self.kernel.probability)
         bind_unnormalized(block, self.kernel, power, "splat_i32(0)")
         block.add(f"totals += {power};")

@@ -188,17 +188,20 @@ class Block(Expressions):
             test = self.condition(guard, per_lane)
             return text if test == "true" else f"({test} ? {text} : {zero})"
 
+        is_vector = step == 1 or (step == 2 and dtype == DataType.FLOAT)
+
         def whole() -> str:
-            return f"load_{memory_type(dtype)}({pointer} + ({self.index(offset)}), {self.count})"
+            name = memory_type(dtype) if step == 1 else "every_other"
+            return f"load_{name}({pointer} + ({self.index(offset)}), {self.count})"
 
         def element() -> str:
             return guarded(f"{pointer}[{self.index(offset, True)}]", "0", True)
 
         if not self.varies(read):
             bits = f"splat_{lanes}({guarded(f'{pointer}[{self.index(offset)}]', '0')})"
-        elif step == 1 and all(map(self.lanes.agree_on_sign, guard)):
+        elif is_vector and all(map(self.lanes.agree_on_sign, guard)):
             bits = guarded(whole(), f"(v{lanes}){{0}}")
-        elif step == 1 and None not in (steps := list(map(self.lanes.step, guard))):
+        elif is_vector and None not in (steps := list(map(self.lanes.step, guard))):
             # What holds in the first lane and in the last holds between them.
             last = [x + (self.width - 1) * (own or 0) for x, own in zip(guard, steps, strict=True)]
             bits = self._by_lanes(read, lanes, element, (self.tests(guard + last), whole()))

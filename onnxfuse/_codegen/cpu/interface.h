@@ -25,11 +25,11 @@ typedef struct {
 
 typedef enum { FLOATS, DOUBLES, WORDS, LONGS, BYTES, SEVEN_BITS, ARITHMETICS } Arithmetic;
 
-// Compiled once for all kernels.
+// Compiled once for all kernels, for each shape of tile.
 typedef struct {
   void (*multiply[ARITHMETICS][TILE_ROWS + 1])(const Tile*);
-  // PANEL rows of 32-bit elements, PITCH apart, become a panel. It may get up to LANES - 1 lines more.
-  void (*turn)(const void* rows, void* panel, Index terms);
+  // Rows of 32-bit elements, PITCH apart, become columns. Both counts are rounded up to whole vectors.
+  void (*turn)(const void* from, Index rows, Index length, void* to, Index to_pitch);
 } Routines;
 
 typedef struct {
@@ -37,8 +37,9 @@ typedef struct {
   const Index* buffers;  // the place of each in `addresses`
   const Index* numbers;
   char* scratch;         // this thread's own
-  const Routines* routines;
+  const Routines* const* all_routines;
 } Call;
+#define ROUTINES call->all_routines[TILE_NUMBER]
 
 typedef void Kernel(const Call*, Index task);
 

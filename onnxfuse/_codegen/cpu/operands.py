@@ -5,7 +5,8 @@ from onnx_ir import DataType
 from onnxfuse._codegen.cpu import spelling
 from onnxfuse._codegen.cpu.block import Frame, Loop
 from onnxfuse._codegen.cpu.source import Source
-from onnxfuse._codegen.cpu.sweep import Sweep, runs_along
+from onnxfuse._codegen.cpu.sweep import Sweep, step_along
+from onnxfuse._codegen.text import braced
 from onnxfuse._lowering.kernels import Axes, extent_of
 from onnxfuse._ops.dtypes import BYTES, byte_size
 from onnxfuse._ops.scalar import Read, Scalar, walk
@@ -19,6 +20,20 @@ def fill_row(source: Source, frame: Frame, operand: Scalar, dtype: DataType, ter
     return _copy(source, frame, operand, dtype, terms, [], "to")
 
 
+def fill_rows(
+    source: Source, frame: Frame, operand: Scalar, dtype: DataType, rows: Range, terms: Range
+) -> list[str]:
+    """Writes them to `room`, PITCH apart. Rows that lie side by side, as in an NCHW image, go by way of `spare`."""
+    if not _is_better_along(source, frame, operand, dtype, rows[0], terms[0]):
+        return _lines(source, frame, operand, dtype, rows, terms, "room", "PITCH")
+    some = terms[0], "some", f"at_most(some + LANES, {terms[2]})"
+    lines = [
+        *_lines(source, frame, operand, dtype, some, rows, "spare", "PITCH", is_aligned=False),
+        f"ROUTINES->turn(spare, LANES, {rows[2]} - {rows[1]}, room + (some - {terms[1]}), PITCH);",
+    ]
+    return braced(f"for (Index some = {terms[1]}; some < {terms[2]}; some += LANES)", lines)
+
+
 def fill_panel(
     source: Source, frame: Frame, operand: Scalar, dtype: DataType, terms: Range, columns: Range
 ) -> list[str]:
@@ -26,20 +41,11 @@ def fill_panel(
 
     Terms that lie side by side are first written to `spare`, as rows, and then turned.
     """
-    reads = [x for x in walk([operand]) if isinstance(x, Read)]
-    leading = max(reads, key=lambda x: len(x.variables), default=None)
-    is_turned = dtype in BYTES or (
-        byte_size(dtype) == 4
-        and leading is not None
-        and runs_along(source, frame, leading, terms[0])
-        and not runs_along(source, frame, leading, columns[0])
-    )
-    (axes, first, end), lanes = (columns, terms) if is_turned else (terms, columns)
-    line = Variable("line", extent_of(axes))
-    loop = Loop(line, f"for (Index line = {first}; line < {end}; ++line)")
-    target, pitch = ("spare", "PITCH") if is_turned else ("room", "PANEL")
-    to = f"{target} + (line - {first}) * {pitch}"
-    copy = _copy(source, frame.at(line.expr, axes), operand, dtype, lanes, [loop], to)
+    is_turned = dtype in BYTES or _is_better_along(source, frame, operand, dtype, terms[0], columns[0])
+    if is_turned:
+        copy = _lines(source, frame, operand, dtype, columns, terms, "spare", "PITCH")
+    else:
+        copy = _lines(source, frame, operand, dtype, terms, columns, "room", "PANEL")
     count, missing = f"{terms[2]} - {terms[1]}", f"{columns[2]} - {columns[1]} < PANEL"
     # What is left over from other work could be subnormal, which is slow.
     if not is_turned:
@@ -47,14 +53,64 @@ def fill_panel(
     elements = f"({count} + 3) / 4" if dtype in BYTES else count
     clearing = f"for (int i = 0; i < PANEL; ++i) __builtin_memset(spare + i * PITCH, 0, ({elements}) * 4);"
     is_ragged = f"{missing} || ({count}) % 4" if dtype in BYTES else missing
-    return [f"if ({is_ragged}) {clearing}", *copy, f"call->routines->turn(spare, room, {elements});"]
+    return [f"if ({is_ragged}) {clearing}", *copy, f"ROUTINES->turn(spare, PANEL, {elements}, room, PANEL);"]
+
+
+def _is_better_along(
+    source: Source, frame: Frame, operand: Scalar, dtype: DataType, axes: Axes, usual: Axes
+) -> bool:
+    """Whether lanes should run along `axes`, even though the copy must then be turned."""
+    leading = max(
+        (x for x in walk([operand]) if isinstance(x, Read)), key=lambda x: len(x.variables), default=None
+    )
+    return (
+        byte_size(dtype) == 4
+        and leading is not None
+        and step_along(source, frame, leading, axes) in (1, 2)
+        and step_along(source, frame, leading, usual) != 1
+    )
+
+
+def _lines(
+    source: Source,
+    frame: Frame,
+    operand: Scalar,
+    dtype: DataType,
+    lines: Range,
+    lanes: Range,
+    to: str,
+    pitch: str,
+    is_aligned: bool = True,
+) -> list[str]:
+    axes, first, end = lines
+    line = Variable("line", extent_of(axes))
+    loop = Loop(line, f"for (Index line = {first}; line < {end}; ++line)")
+    return _copy(
+        source,
+        frame.at(line.expr, axes),
+        operand,
+        dtype,
+        lanes,
+        [loop],
+        f"{to} + (line - {first}) * {pitch}",
+        is_aligned,
+    )
 
 
 def _copy(
-    source: Source, frame: Frame, operand: Scalar, dtype: DataType, lanes: Range, outside: list[Loop], to: str
+    source: Source,
+    frame: Frame,
+    operand: Scalar,
+    dtype: DataType,
+    lanes: Range,
+    outside: list[Loop],
+    to: str,
+    is_aligned: bool = True,
 ) -> list[str]:
     axes, first, end = lanes
-    sweep = Sweep(source, frame, axes, [x for x in walk([operand]) if x.indices], "place", first, end)
+    sweep = Sweep(
+        source, frame, axes, [x for x in walk([operand]) if x.indices], "place", first, end, is_aligned
+    )
     block, element = sweep.block(outside), spelling.memory_type(dtype)
     value = block.value(operand)
     value = value if dtype in BYTES else spelling.converted(value, operand.dtype, dtype)

@@ -25,7 +25,7 @@ typedef struct {
   const Index* numbers;  // where each call's own begin, and then for each its count of tasks and its own
   char* scratch;
   Index scratch_bytes;   // of one thread
-  const Routines* routines;
+  const Routines* const* routines;
 } Plan;
 
 typedef struct Pool Pool;

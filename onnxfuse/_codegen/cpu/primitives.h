@@ -111,14 +111,21 @@ INLINE vf32 tanh_f32(vf32 x) {
   return with_sign_of(x, growth / (growth + 2));
 }
 
-// 1 - erf(|x|), from a polynomial for its logarithm that is fitted for the least largest absolute error.
+// For x <= 0, and zero from -126.5 down.
+INLINE vf32 power_of_two(vf32 x) {
+  x = larger(splat_f32(-127), x);
+  const vf32 rounded = x + (ROUNDER + 127), rest = x - (rounded - (ROUNDER + 127));
+  return POLYNOMIAL(rest, 0.0013381302f, 0.009666368f, 0.05550381f, 0.2402235f, 0.6931472f, 1) * (vf32)((vi32)rounded << 23);
+}
+
+// Rounding the exponent costs |x| / 2 last places, which a softmax has only in weights that are next to nothing.
+INLINE vf32 softmax_exp(vf32 x) { return power_of_two(x * 1.442695f); }
+
+// 1 - erf(|x|), from a polynomial for its logarithm that only ever falls, fitted for the least absolute error.
 INLINE vf32 erf_tail(vf32 x) {
-  const vf32 size = smaller(splat_f32(5), abs_f32(x));
-  const vf32 logarithm = size * POLYNOMIAL(size, -4.5328477e-5f, 4.4529274e-4f, -1.488841e-3f, -7.7546894e-4f, 0.0282543f,
-                                           -0.14848185f, -0.9184164f, -1.6279086f);
-  const vf32 rounded = logarithm + ROUNDER, rest = logarithm - (rounded - ROUNDER);
-  const vf32 tail = POLYNOMIAL(rest, 0.0013381302f, 0.009666368f, 0.05550381f, 0.2402235f, 0.6931472f, 1) * two_to_the((vi32)rounded);
-  return (vf32)((vi32)tail & ~(size == 5));
+  const vf32 size = abs_f32(x);
+  return power_of_two(size * POLYNOMIAL(size, -4.5328477e-5f, 4.4529274e-4f, -1.488841e-3f, -7.7546894e-4f, 0.0282543f,
+                                        -0.14848185f, -0.9184164f, -1.6279086f));
 }
 INLINE vf32 one_plus_erf_f32(vf32 x) {
   const vf32 tail = erf_tail(x);

@@ -3,7 +3,7 @@
 // Its rows of the left operand, in place or copied, stay in the second-level cache while each panel
 // passes by once. Meanwhile the next panel is fetched. A tile's epilogue follows at once on its last terms.
 //
-//   fill_left(call, batch, row, first, end, to) writes those terms of one row.
+//   fill_left(call, batch, top, bottom, first, end, room, spare) writes those terms of those rows, PITCH apart.
 //   find_left(call, batch, row, pitch) finds a row in place, and says how far apart the rows are.
 //   turns_of(panel) counts the right operands whose results one epilogue combines.
 //   right_panel(call, batch, panel, turn, first, end, room, spare) gives those terms of one of them. It finds a
@@ -25,20 +25,20 @@ INLINE i32 sum_of_bytes(const Element* words, Index count) {
 }
 
 INLINE void run_product(const Call* call, Index task, Index all_rows, Index all_panels, Index depth, Index block_rows,
-                        Index block_panels, Index block_terms, int is_in_place) {
+                        Index block_panels, Index block_terms) {
   const Index across = ceil_quotient(all_panels, block_panels), down = ceil_quotient(all_rows, block_rows);
   const Index batch = quotient(task, across * down), top = modulo(quotient(task, across), down) * block_rows;
   const Index start = modulo(task, across) * block_panels, stop = at_most(start + block_panels, all_panels);
   const Index rows = at_most(all_rows - top, block_rows), tiles = ceil_quotient(rows, TILE_ROWS);
   const Index short_height = quotient(rows, tiles), tall_tiles = rows - tiles * short_height;
-  void (*const *multiply)(const Tile*) = call->routines->multiply[ARITHMETIC];
+  void (*const *multiply)(const Tile*) = ROUTINES->multiply[ARITHMETIC];
 
   // The sums of a panel's turn are a line for each row and one for the columns' totals. Those of a depth in
   // one block are finished at once, so every tile can use the same lines.
   const int is_whole = depth <= block_terms;
   const Index turn_pitch = ((is_whole ? TILE_ROWS : block_rows) + 1) * PANEL;
   Element* const copies = (Element*)call->scratch;
-  Element* const ones = copies + block_rows * PITCH;
+  Element* const ones = copies + (block_rows + LANES - 1) * PITCH;
   Element* const spare = ones + PITCH;
   Element* const room = spare + PANEL * PITCH;
   Element* const row_totals = room + MOST_TURNS * PANEL * PITCH;
@@ -49,11 +49,9 @@ INLINE void run_product(const Call* call, Index task, Index all_rows, Index all_
   do {
     const Index end = at_most(first + block_terms, depth), terms = (end - first + TERMS_PER_ELEMENT - 1) / TERMS_PER_ELEMENT;
     Index pitch = PITCH;
-    const Element* left = is_in_place ? find_left(call, batch, top, &pitch) + first / TERMS_PER_ELEMENT : copies;
-    for (Index row = 0; row < rows && !is_in_place; ++row) {
-      if (TERMS_PER_ELEMENT > 1 && terms) copies[row * PITCH + terms - 1] = 0;
-      fill_left(call, batch, top + row, first, end, copies + row * PITCH);
-    }
+    const Element* left = IS_IN_PLACE ? find_left(call, batch, top, &pitch) + first / TERMS_PER_ELEMENT : copies;
+    for (Index row = 0; row < rows && !IS_IN_PLACE && TERMS_PER_ELEMENT > 1 && terms; ++row) copies[row * PITCH + terms - 1] = 0;
+    if (!IS_IN_PLACE) fill_left(call, batch, top, top + rows, first, end, copies, spare);
     for (Index row = 0; row < rows && ZERO_POINTS; ++row)
       row_totals[row] = (first ? row_totals[row] : 0) + sum_of_bytes(left + row * pitch, terms);
     for (Index panel = start; panel < stop; ++panel) {

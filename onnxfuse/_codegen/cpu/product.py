@@ -8,8 +8,8 @@ from onnx_ir import DataType
 
 from onnxfuse._codegen.cpu import product_blocks, spelling
 from onnxfuse._codegen.cpu.block import Block, Frame, Loop
-from onnxfuse._codegen.cpu.operands import fill_panel, fill_row
-from onnxfuse._codegen.cpu.processor import PITCH
+from onnxfuse._codegen.cpu.operands import fill_panel, fill_rows
+from onnxfuse._codegen.cpu.processor import PITCH, Processor, Tile
 from onnxfuse._codegen.cpu.product_blocks import Blocks, Problem
 from onnxfuse._codegen.cpu.source import Function, Source, hook
 from onnxfuse._codegen.cpu.sweep import Sweep
@@ -26,11 +26,15 @@ _ARITHMETICS = {"f32": "FLOATS", "f64": "DOUBLES", "i64": "LONGS", "u64": "LONGS
 _TOTALS = "typedef struct { Index turn; const Element *of_rows, *of_columns; } Totals;"
 
 
+def tile_of(kernel: ProductKernel, processor: Processor) -> Tile:
+    return processor.tile_for([extent_of(part.columns) for part in kernel.parts])
+
+
 class ProductTemplate(Template[ProductKernel]):
     """If the operands are bytes, the left ones are unsigned and the right ones signed."""
 
     def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
-        kernel, panel = self.kernel, self.processor.panel
+        kernel, panel = self.kernel, self.tile.panel
         batch, rows, depth = (
             evaluate(extent_of(x), sizes) for x in (kernel.batch, kernel.rows, kernel.depth)
         )
@@ -42,9 +46,9 @@ class ProductTemplate(Template[ProductKernel]):
             ceil_div(depth, self._terms_per_element),
             byte_size(self._sum_dtype),
             all(self._is_packed(x) for part in kernel.parts for x in part.rights),
-            evaluate(self._left_pitch, sizes),
+            self._left_pitch != 0,
         )
-        blocks = product_blocks.choose(problem, self.processor)
+        blocks = product_blocks.choose(problem, self.processor, self.tile)
         terms = blocks.elements * self._terms_per_element
         call = self.function(None, self._write).call(
             sizes,
@@ -55,21 +59,28 @@ class ProductTemplate(Template[ProductKernel]):
             block_rows=blocks.rows,
             block_panels=blocks.panels,
             block_terms=terms,
-            is_in_place=blocks.is_in_place,
         )
         return [call]
 
+    @cached_property
+    def tile(self) -> Tile:
+        return tile_of(self.kernel, self.processor)
+
     def _scratch_elements(self, problem: Problem, blocks: Blocks) -> int:
         """As product.h lays it out."""
-        panel, turns = self.processor.panel, problem.turns
+        panel, turns = self.tile.panel, problem.turns
         is_whole = problem.elements <= blocks.elements
-        lines = self.processor.tile_rows + 1 if is_whole else (blocks.rows + 1) * blocks.panels
-        return (blocks.rows + 1 + (1 + turns) * panel) * PITCH + blocks.rows + (1 + turns * lines) * panel
+        lines = self.tile.rows + 1 if is_whole else (blocks.rows + 1) * blocks.panels
+        return (
+            (blocks.rows + self.processor.lanes + (1 + turns) * panel) * PITCH
+            + blocks.rows
+            + (1 + turns * lines) * panel
+        )
 
     @cached_property
     def _starts(self) -> list[Dim]:
         """The first panel of each part, and the end of the last."""
-        panel = self.processor.panel
+        panel = self.tile.panel
         counts = ((extent_of(part.columns) + panel - 1) // panel for part in self.kernel.parts)
         return list(itertools.accumulate(counts, initial=0))
 
@@ -105,9 +116,13 @@ class ProductTemplate(Template[ProductKernel]):
         offset = probe.offset(left.tensor, left.index)
         start = substitute(offset, {row: 0, term: 0})
         pitch = divide_exactly(offset - start - term.expr, row.expr) if kernel.rows else term.extent
-        is_matrix = pitch is not None and not variables_of(pitch) and (kernel.rows or offset == start + term.expr)
+        is_matrix = (
+            pitch is not None and not variables_of(pitch) and (kernel.rows or offset == start + term.expr)
+        )
         is_as_multiplied = self.storage[left.tensor].dtype == self._multiplied_as(kernel.dtype)
-        if not (is_matrix and is_as_multiplied) or any(x % per_element for x in (start, pitch or 0, term.extent)):
+        if not (is_matrix and is_as_multiplied) or any(
+            x % per_element for x in (start, pitch or 0, term.extent)
+        ):
             return 0
         return (pitch or 0) // per_element
 
@@ -115,16 +130,26 @@ class ProductTemplate(Template[ProductKernel]):
         kernel, left = self.kernel, self.kernel.left
         if not isinstance(left, Read) or self._left_pitch == 0:
             return ["return 0;"]
-        block = Block(source, frame.at(Variable("row", extent_of(kernel.rows)).expr, kernel.rows).at(0, kernel.depth))
+        block = Block(
+            source, frame.at(Variable("row", extent_of(kernel.rows)).expr, kernel.rows).at(0, kernel.depth)
+        )
         start = f"{source.input(left.tensor)} + ({block.index(block.offset(left.tensor, left.index))})"
-        return [*block.lines(), f"*pitch = {source.extent(self._left_pitch)};", f"return (const Element*)({start});"]
+        return [
+            *block.lines(),
+            f"*pitch = {source.extent(self._left_pitch)};",
+            f"return (const Element*)({start});",
+        ]
 
     def _fetches(self, source: Source, frame: Frame, number: int) -> list[str]:
         kernel, stores = self.kernel, self.kernel.stores_of(number)
         block = self._over_a_tile(source, frame, number)[1]
         for x in self.accesses([], stores) if kernel.rows else ():
             is_plain = isinstance(x, Store) or (isinstance(x, Read) and not x.lookups and not x.guard)
-            if is_plain and isinstance(x, Read | Store) and not variables_of(*x.index).isdisjoint(kernel.rows):
+            if (
+                is_plain
+                and isinstance(x, Read | Store)
+                and not variables_of(*x.index).isdisjoint(kernel.rows)
+            ):
                 if block.lanes.step(offset := block.offset(x.tensor, x.index)) == 1:
                     pointer = (source.output if isinstance(x, Store) else source.input)(x.tensor)
                     block.add(f"FETCH({pointer} + ({block.index(offset)}), {int(isinstance(x, Store))});")
@@ -134,7 +159,9 @@ class ProductTemplate(Template[ProductKernel]):
         kernel, part = self.kernel, self.kernel.parts[number]
         row = Variable("row", extent_of(kernel.rows))
         accesses = self.accesses(filter(None, (*part.scales, *part.zeros)), kernel.stores_of(number))
-        sweep = Sweep(source, frame.at(row.expr, kernel.rows), part.columns, accesses, "column", "left", "right")
+        sweep = Sweep(
+            source, frame.at(row.expr, kernel.rows), part.columns, accesses, "column", "left", "right"
+        )
         return sweep, sweep.block([Loop(row, "for (Index row = top; row < top + height; ++row)")])
 
     def _write(self, source: Source) -> Function:
@@ -148,6 +175,7 @@ class ProductTemplate(Template[ProductKernel]):
         constants = {
             "ARITHMETIC": arithmetic,
             "TERMS_PER_ELEMENT": self._terms_per_element,
+            "IS_IN_PLACE": int(self._left_pitch != 0),
             "MOST_TURNS": self._most_turns,
             "ZERO_POINTS": int(kernel.left_zero is not None or kernel.has_right_zeros),
         }
@@ -161,10 +189,17 @@ class ProductTemplate(Template[ProductKernel]):
             *hook(
                 "void",
                 "fill_left",
-                "Index batch, Index row, Index first, Index end, Element* to",
-                fill_row(source, frame.at(row.expr, kernel.rows), kernel.left, left_dtype, terms),
+                "Index batch, Index top, Index bottom, Index first, Index end, Element* room, Element* spare",
+                fill_rows(source, frame, kernel.left, left_dtype, (kernel.rows, "top", "bottom"), terms)
+                if self._left_pitch == 0
+                else [],
             ),
-            *hook("const Element*", "find_left", "Index batch, Index row, Index* pitch", self._find_left(source, frame)),
+            *hook(
+                "const Element*",
+                "find_left",
+                "Index batch, Index row, Index* pitch",
+                self._find_left(source, frame),
+            ),
             *braced(
                 "static inline int turns_of(Index panel)",
                 self._by_part(source, lambda _, part: [f"return {len(part.rights)};"], locates=False),
@@ -190,7 +225,7 @@ class ProductTemplate(Template[ProductKernel]):
             ),
         ]
         sizes = map(source.extent, (row.extent, self._starts[-1], extent_of(kernel.depth)))
-        blocks = map(source.setting, ("block_rows", "block_panels", "block_terms", "is_in_place"))
+        blocks = map(source.setting, ("block_rows", "block_panels", "block_terms"))
         body = [f"run_product(call, task, {', '.join([*sizes, *blocks])});"]
         return source.finish(kernel.kind, body, hooks, "product")
 
@@ -215,11 +250,9 @@ class ProductTemplate(Template[ProductKernel]):
             if self._is_packed(right):
                 assert isinstance(right, Read)
                 # Of the panel's first column and first term, whose line begins at `first`.
-                panels = Variable(
-                    "own", (extent_of(part.columns) + self.processor.panel - 1) // self.processor.panel
-                )
+                panels = Variable("own", (extent_of(part.columns) + self.tile.panel - 1) // self.tile.panel)
                 block = Block(
-                    source, frame.at(panels.expr * self.processor.panel, part.columns).at(0, kernel.depth)
+                    source, frame.at(panels.expr * self.tile.panel, part.columns).at(0, kernel.depth)
                 )
                 start = (
                     f"{source.input(right.tensor)} + ({block.index(block.offset(right.tensor, right.index))})"

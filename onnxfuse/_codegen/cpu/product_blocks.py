@@ -3,12 +3,12 @@
 import functools
 from typing import NamedTuple
 
-from onnxfuse._codegen.cpu.processor import MOST_TERMS, Processor
+from onnxfuse._codegen.cpu.processor import MOST_TERMS, Processor, Tile
 from onnxfuse._codegen.cpu.template import ceil_div
 
 _MOST_ROWS, _USUAL_ROWS = 384, 128
-_SHARE_OF_CACHE = 0.4  # for a block of the left operand
-_ALIASING, _LOST = 1024, 0.4
+_SHARE_OF_CACHE = 0.3  # for a block of the left operand
+_LOST = 0.4
 _DEPTH_UNIT = 32  # a block of terms begins a vector, and a cache line
 # In the time that one vector takes to be multiplied and added.
 _COPYING, _FETCHING, _STREAMING, _STARTING_A_TASK = 12, 4, 32, 1000
@@ -22,7 +22,7 @@ class Problem(NamedTuple):
     elements: int  # of the depth
     element_bytes: int
     is_packed: bool
-    left_pitch: int  # 0 unless the left operand can be read in place
+    is_left_in_place: bool
 
 
 class Blocks(NamedTuple):
@@ -30,20 +30,17 @@ class Blocks(NamedTuple):
     panels: int
     elements: int
     tasks: int
-    is_in_place: bool
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(problem: Problem, processor: Processor) -> Blocks:
-    batch, rows, panels, turns, elements, element_bytes, is_packed, left_pitch = problem
+def choose(problem: Problem, processor: Processor, tile: Tile) -> Blocks:
+    batch, rows, panels, turns, elements, element_bytes, is_packed, is_in_place = problem
     room = int(processor.cache_bytes * _SHARE_OF_CACHE) // element_bytes
     # The threads have no say in this, so that they cannot change the order of a sum.
     deepest = min(max(room // min(rows, _USUAL_ROWS), 256), MOST_TERMS)
     depth = max(_even_share(elements, deepest, _DEPTH_UNIT), _DEPTH_UNIT)
-    tallest = min(max(room // depth, processor.tile_rows), _MOST_ROWS)
-    vectors = processor.panel * turns / processor.lanes
-    # Parts of rows whose distance is a large power of two would share a few sets of the cache.
-    is_in_place = left_pitch != 0 and (rows <= processor.tile_rows or left_pitch & -left_pitch < _ALIASING)
+    tallest = min(max(room // depth, tile.rows), _MOST_ROWS)
+    vectors = tile.panel * turns / processor.lanes
     is_left_kept = is_in_place and depth >= elements  # from one task to the next
 
     def cost(blocks: Blocks) -> float:
@@ -56,12 +53,12 @@ def choose(problem: Problem, processor: Processor) -> Blocks:
         return task * (ceil_div(blocks.tasks, processor.threads) + (processor.threads > 1) * _LOST)
 
     candidates = []
-    for height in _shares(rows, tallest, processor.tile_rows, processor.threads):
+    for height in _shares(rows, tallest, tile.rows, processor.threads):
         # Unfinished sums must stay in the cache too.
-        widest = panels if depth >= elements else max(room // 2 // (height * processor.panel * turns), 1)
+        widest = panels if depth >= elements else max(room // 2 // (height * tile.panel * turns), 1)
         for width in _shares(panels, widest, 1, processor.threads):
             tasks = batch * ceil_div(rows, height) * ceil_div(panels, width)
-            candidates.append(Blocks(height, width, depth, tasks, is_in_place))
+            candidates.append(Blocks(height, width, depth, tasks))
     return min(candidates, key=cost)
 
 

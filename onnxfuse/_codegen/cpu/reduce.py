@@ -14,7 +14,7 @@ from onnxfuse._codegen.cpu import spelling
 from onnxfuse._codegen.cpu.block import Block, Frame, Loop, nested
 from onnxfuse._codegen.cpu.source import Function, Source
 from onnxfuse._codegen.cpu.spelling import lane_type
-from onnxfuse._codegen.cpu.sweep import Sweep, runs_along
+from onnxfuse._codegen.cpu.sweep import Sweep, step_along
 from onnxfuse._codegen.cpu.template import Template, ceil_div, share_of, task_range
 from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
 from onnxfuse._codegen.reduce_passes import Pass, held_values, plan_passes
@@ -96,7 +96,7 @@ class ReduceTemplate(Template[ReduceKernel]):
         largest = max(reads, key=lambda x: len(x.variables))
         length = extent_of(kernel.columns)
         is_short = isinstance(length, int) and length < 4
-        return is_short or runs_along(source, self.frame, largest, kernel.rows)
+        return is_short or step_along(source, self.frame, largest, kernel.rows) == 1
 
     @cached_property
     def _held(self) -> dict[Scalar, int]:

@@ -81,11 +81,11 @@ TILE_PRODUCT(seven_bits, i32, add_bytes(a, b, sum, 1))
 ROW_PRODUCT(doubles, f64) ROW_PRODUCT(words, i32) ROW_PRODUCT(longs, i64)
 
 #define ZIPPED(half, n) (half * LANES / 2 + n / 2 + n % 2 * LANES)
-static void turn(const void* rows, void* panel, Index terms) {
-  for (Index term = 0; term < terms; term += LANES)
-    for (int first = 0; first < PANEL; first += LANES) {
+static void turn(const void* from, Index rows, Index length, void* to, Index to_pitch) {
+  for (Index term = 0; term < length; term += LANES)
+    for (Index first = 0; first < rows; first += LANES) {
       vf32 square[LANES], next[LANES];
-      UNROLLED for (int i = 0; i < LANES; ++i) square[i] = load_f32((const f32*)rows + (first + i) * PITCH + term, LANES);
+      UNROLLED for (int i = 0; i < LANES; ++i) square[i] = load_f32((const f32*)from + (first + i) * PITCH + term, LANES);
       // Interleaving the upper half with the lower, once for each bit of a lane's number, transposes.
       UNROLLED for (int bit = 1; bit < LANES; bit *= 2) {
         UNROLLED for (int i = 0; i < LANES / 2; ++i) {
@@ -94,7 +94,7 @@ static void turn(const void* rows, void* panel, Index terms) {
         }
         UNROLLED for (int i = 0; i < LANES; ++i) square[i] = next[i];
       }
-      UNROLLED for (int i = 0; i < LANES; ++i) store_f32((f32*)panel + (term + i) * PANEL + first, square[i], LANES);
+      UNROLLED for (int i = 0; i < LANES; ++i) store_f32((f32*)to + (term + i) * to_pitch + first, square[i], LANES);
     }
 }
 
@@ -103,4 +103,4 @@ static void turn(const void* rows, void* panel, Index terms) {
 DEFINED(floats) DEFINED(doubles) DEFINED(words) DEFINED(longs) DEFINED(bytes) DEFINED(seven_bits)
 #define ENTRY(name, rows) name##rows,
 #define LISTED(name) {0, ALL_HEIGHTS(ENTRY, name)}
-const Routines routines = {{LISTED(floats), LISTED(doubles), LISTED(words), LISTED(longs), LISTED(bytes), LISTED(seven_bits)}, turn};
+const Routines OWN_ROUTINES = {{LISTED(floats), LISTED(doubles), LISTED(words), LISTED(longs), LISTED(bytes), LISTED(seven_bits)}, turn};

@@ -12,8 +12,9 @@ Access = Scalar | Store
 
 
 class Sweep:
-    """The places from `first` to `end` of `axes`, counted as one. Both begin a vector, or are the end.
+    """The places from `first` to `end` of `axes`, counted as one.
 
+    If `is_aligned`, both begin a vector or are the end.
     The last axes that all the `accesses` can take as one make a line, along which the lanes run.
     """
 
@@ -26,14 +27,17 @@ class Sweep:
         name: str,
         first: str,
         end: str,
+        is_aligned: bool = True,
     ) -> None:
         self._source, lanes = source, source.processor.lanes
         cut = _line_start(source, frame, axes, accesses)
         outer, inner = axes[:cut], axes[cut:]
         line, along = Variable(f"{name}_line", extent_of(outer)), Variable(name, extent_of(inner))
         self.frame = frame.at(line.expr, outer).at(along.expr, inner)
-        is_full = isinstance(along.extent, int) and along.extent % lanes == 0
-        self.vector = Vector(along, "LANES" if is_full else f"{name}_count", is_full or not outer)
+        is_full = is_aligned and isinstance(along.extent, int) and along.extent % lanes == 0
+        self.vector = Vector(
+            along, "LANES" if is_full else f"{name}_count", is_full or (is_aligned and not outer)
+        )
         self.loops, self.position = [], name
         if outer:
             length = source.extent(along.extent)
@@ -64,12 +68,12 @@ class Sweep:
         return f"select_{lanes}(LANE_NUMBERS < {self.count}, {value}, {filler})"
 
 
-def runs_along(source: Source, frame: Frame, access: Read | Store, axes: Axes) -> bool:
-    """Whether a step along the last of `axes` is a step to the next element in memory."""
+def step_along(source: Source, frame: Frame, access: Read | Store, axes: Axes) -> int | None:
+    """How many elements on in memory a step along the last of `axes` leads, if that is a constant."""
     if not axes:
-        return False
+        return None
     probe = _probe(source, frame, axes[-1])
-    return probe.lanes.step(probe.offset(access.tensor, access.index)) == 1
+    return probe.lanes.step(probe.offset(access.tensor, access.index))
 
 
 def _probe(source: Source, frame: Frame, along: Variable) -> Block:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Generic, TypeVar
 
 from onnxfuse._codegen.cpu.block import Frame
-from onnxfuse._codegen.cpu.processor import Processor
+from onnxfuse._codegen.cpu.processor import Processor, Tile
 from onnxfuse._codegen.cpu.source import Function, Source
 from onnxfuse._codegen.cpu.sweep import Access
 from onnxfuse._codegen.launch import Choice, KernelCall, Sizes, Storage
@@ -53,11 +53,15 @@ class Template(Generic[_Kernel]):
     def candidates(self, sizes: Sizes) -> list[Choice]:
         return []
 
+    @property
+    def tile(self) -> Tile:
+        return self.processor.tiles[0]
+
     def workspaces(self, sizes: Sizes) -> dict[str, int]:
         return {name: evaluate(x.size, sizes) * byte_size(x.dtype) for x, name in self.temporaries.items()}
 
     def source(self) -> Source:
-        return Source(self.storage, self.processor, self.temporaries)
+        return Source(self.storage, self.processor, self.tile, self.temporaries)
 
     def function(self, variant: Hashable, write: Callable[[Source], Function]) -> Function:
         if variant not in self._functions:

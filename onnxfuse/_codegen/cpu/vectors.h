@@ -124,6 +124,14 @@ WIDE(i32) WIDE(u32) WIDE(f32) WIDE(i64) WIDE(u64) WIDE(f64)
 #endif
 NARROW(i8, "vpmovsxbd") NARROW(u8, "vpmovzxbd") NARROW(i16, "vpmovsxwd") NARROW(u16, "vpmovzxwd")
 
+// The second load starts early, so as to end with the last element that is wanted.
+#define EVERY_OTHER(x, n) (2 * n + (2 * n >= LANES))
+INLINE vf32 load_every_other(const f32* from, int count) {
+  const vf32 low = load_f32(from, at_most(2 * count - 1, LANES));
+  const vf32 high = 2 * count > LANES ? load_f32(from + LANES - 1, 2 * count - LANES) : low;
+  return SHUFFLED(low, high, ALL_LANES(EVERY_OTHER, 0));
+}
+
 // ---- Instructions that vector extensions cannot ask for
 
 #if LANES >= 8
