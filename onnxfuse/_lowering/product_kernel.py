@@ -66,6 +66,9 @@ class ProductKernel(Kernel):
     right_codes: DataType | None = None  # set if the operands are codes, and `dtype` is then the left one's
     left_zero: Scalar | None = None
     right_sums: Scalar | None = None  # of the right operand's codes over the depth, if they are constants
+    transformed: Scalar | None = (
+        None  # the first of a convolution's weights in Winograd's form, if it has them
+    )
 
     @property
     def right_dtype(self) -> DataType:
@@ -128,11 +131,12 @@ class ProductKernel(Kernel):
 
     @property
     def work(self) -> list[Work]:
-        corrections = (self.left_zero, self.right_sums, *(zero for part in self.parts for zero in part.zeros))
+        zeros = (zero for part in self.parts for zero in part.zeros)
+        extras = (self.left_zero, self.right_sums, self.transformed, *zeros)
         return [
             *self.operand_work,
             *map(self.epilogue_work, range(len(self.parts))),
-            Work(self.batch + self.columns, tuple(filter(None, corrections))),
+            Work(self.batch + self.columns, tuple(filter(None, extras))),
             Work(self.batch, values_of(self.stores_of(REDUCED))),
         ]
 

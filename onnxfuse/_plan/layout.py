@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from onnx_ir import DataType
 
+from onnxfuse._codegen.generate import PanelForm
 from onnxfuse._codegen.launch import Sizes, Storage
 from onnxfuse._lowering.kernels import (
     AttentionKernel,
@@ -49,15 +50,15 @@ class Layout:
         dense: Collection[Tensor],
         samples: Sizes,
         precision: str,
-        panel_columns: Callable[[ProductKernel], int] | None = None,
+        panel_forms: Callable[[ProductKernel], PanelForm] | None = None,
     ) -> None:
         self.storage: dict[Tensor, Storage] = {}
         self.weights: dict[Tensor, Weight] = {}
         self._samples = samples
         self._packer = (
             Packer(self.storage, self.weights, precision)
-            if panel_columns is None
-            else PanelPacker(self.storage, self.weights, panel_columns)
+            if panel_forms is None
+            else PanelPacker(self.storage, self.weights, panel_forms)
         )
         self._types: dict[Tensor, DataType] = {}
         self._half = half = HALF_TYPES.get(precision)

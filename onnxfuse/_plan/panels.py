@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from onnx_ir import DataType
 
+from onnxfuse._codegen.generate import PanelForm
 from onnxfuse._codegen.launch import Storage
 from onnxfuse._lowering.kernels import Axes, extent_of, position_in
 from onnxfuse._lowering.product_kernel import Part, ProductKernel
@@ -60,6 +61,23 @@ class Panels(Weight):
         return panels[..., 0] & 15 | panels[..., 1] << 4 if self.rows.dtype in NIBBLES else panels
 
 
+@dataclass(frozen=True)
+class WinogradPanels(Weight):
+    """The 3 x 3 taps of each of a convolution's panels, as the 4 x 4 points of F(2 x 2, 3 x 3)."""
+
+    plain: Panels
+
+    @property
+    def nbytes(self) -> int:
+        return self.plain.nbytes // 9 * 16
+
+    def array(self) -> np.ndarray:
+        taps = self.plain.array().view(np.float32).reshape(self.plain.shape[1], 3, 3, -1)
+        points = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
+        with np.errstate(all="ignore"):
+            return np.einsum("ia,jb,pabc->pijc", points, points, taps).astype(np.float32)
+
+
 class PanelPacker(Packer):
     """Bytes become unsigned on the left and signed on the right, as processors multiply them."""
 
@@ -67,19 +85,33 @@ class PanelPacker(Packer):
         self,
         storage: dict[Tensor, Storage],
         weights: dict[Tensor, Weight],
-        width_for: Callable[[ProductKernel], int],
+        form_for: Callable[[ProductKernel], PanelForm],
     ) -> None:
         super().__init__(storage, weights, "fp32")
-        self._width_for = width_for
+        self._form_for = form_for
 
     def packed(self, kernel: ProductKernel) -> ProductKernel:
         kernel = replace(kernel, parts=tuple(self._packed_part(kernel, part) for part in kernel.parts))
         if kernel.dtype not in BYTES:
-            return kernel
+            return self._with_winograd(kernel) if self._form_for(kernel).also_winograd else kernel
         if kernel.dtype == DataType.INT8:
             left, zero = (_flipped(x, DataType.INT8) for x in (kernel.left, kernel.left_zero))
             kernel = replace(kernel, left=left, left_zero=zero)
         return replace(kernel, dtype=DataType.UINT8, right_codes=DataType.INT8)
+
+    def _with_winograd(self, kernel: ProductKernel) -> ProductKernel:
+        right = kernel.right
+        plain = self._weights.get(right.tensor) if isinstance(right, Read) else None
+        if (
+            not isinstance(plain, Panels)
+            or plain.rows.dtype != DataType.FLOAT
+            or plain.shape[2] != extent_of(kernel.depth)
+        ):
+            return kernel
+        weight = WinogradPanels(plain)
+        tensor = Source(DataType.FLOAT, (weight.nbytes // 4,))
+        self._weights[tensor], self._storage[tensor] = weight, Storage(tensor.dtype, (1,))
+        return replace(kernel, transformed=read(tensor, (0,)))
 
     def _packed_part(self, kernel: ProductKernel, part: Part) -> Part:
         is_unsigned = kernel.right_dtype == DataType.UINT8
@@ -101,7 +133,7 @@ class PanelPacker(Packer):
         batch = tuple(axis for axis in kernel.batch if axis in one.variables)
         is_matrix = not any(one.variables.isdisjoint(axes) for axes in (columns, kernel.depth))
         form = self._form(kernel, one, batch + columns, None) if is_matrix else None
-        dtype, width = one.tensor.dtype, self._width_for(kernel)
+        dtype, width = one.tensor.dtype, self._form_for(kernel).columns
         if form is None or not form.step or (together > 1 and (form.step > 1 or dtype not in BYTES)):
             return None
         flips_sign, is_halved = together > 1 and dtype == DataType.UINT8, dtype in NIBBLES

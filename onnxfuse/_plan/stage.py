@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from onnxfuse._codegen.generate import Hardware, generator_for, panel_columns
+from onnxfuse._codegen.generate import Hardware, generator_for, panel_forms
 from onnxfuse._codegen.launch import Choice, Sizes
 from onnxfuse._fusion.dataflow import Dataflow
 from onnxfuse._fusion.file_format import FusedOp
@@ -78,7 +78,7 @@ class Stage:
             dense,
             trace.assume.samples,
             setting.precision,
-            panel_columns(setting.target),
+            panel_forms(setting.target),
         )
         twins: dict[Hashable, Twins] = {}
         self.steps = [

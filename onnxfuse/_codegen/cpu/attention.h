@@ -8,7 +8,7 @@
 //   fill_per_key(call, batch, first, end, to) writes the PER_KEY values that all queries' scores share.
 //   reach(call, batch, query) counts the keys that a causal mask leaves to a query.
 //   score(call, batch, query, first, end, row, per_key) turns products into scores, and gives each lane's largest.
-//   weigh(call, batch, query, first, end, row, shift) turns those into weights, and gives each lane's sum of exponentials.
+//   weigh(call, batch, query, first, end, row) turns the exponentials of those into weights.
 //   result_of_nan(call, batch, query) is the result where the whole softmax row is NaN.
 //   epilogue(call, batch, query, results) takes one row.
 //
@@ -36,6 +36,20 @@ typedef struct {
   f32 per_key[PER_KEY * BLOCK_KEYS];
 } Tiles;
 
+// Gives each lane's sum. A weight so small that its products could be subnormal, which is slow, becomes zero.
+INLINE vf32 exponentiate(vf32* scores, Index count, vf32 shift) {
+#define WEIGHT(score) ({ const vf32 x = (score - shift) * 1.442695f; (vf32)((vi32)power_of_two(x) & ~(x < -100.0f)); })
+  vf32 total = {0};
+  // Each is a long chain of steps, so several go side by side.
+  for (; count >= 4; count -= 4, scores += 4) {
+    const vf32 a = WEIGHT(scores[0]), b = WEIGHT(scores[1]), c = WEIGHT(scores[2]), d = WEIGHT(scores[3]);
+    scores[0] = a, scores[1] = b, scores[2] = c, scores[3] = d;
+    total += (a + b) + (c + d);
+  }
+  for (; count; --count, ++scores) total += *scores = WEIGHT(*scores);
+  return total;
+}
+
 // The keys from `first` to `end` of the block that begins at `start`.
 static void take_keys(const Call* call, Tiles* tiles, const f32* queries, Row* rows, Index batch, Index query, int height,
                       Index start, Index first, Index end) {
@@ -56,12 +70,13 @@ static void take_keys(const Call* call, Tiles* tiles, const f32* queries, Row* r
     // While every key so far is hidden, subtracting -infinity would make NaN.
     const vf32 shift = select_f32(tops[i] == -INFINITE, (vf32){0}, tops[i]);
     if (first > 0) {
-      const vf32 shrink = softmax_exp(row->largest - shift);
+      const vf32 shrink = decay(row->largest - shift);
       row->totals *= shrink;
       for (int column = 0; column < COLUMNS; column += LANES) *(vf32*)(row->results + column) *= shrink;
     }
     row->largest = tops[i][0];
-    row->totals += weigh(call, batch, query + i, first, end, tiles->scores + i * BLOCK_KEYS, shift);
+    row->totals += exponentiate((vf32*)(tiles->scores + i * BLOCK_KEYS), ceil_quotient(end - first, LANES), shift);
+    weigh(call, batch, query + i, first, end, tiles->scores + i * BLOCK_KEYS);
   }
   for (int column = 0; column < COLUMNS; column += PANEL) {
     const f32* panel = tiles->values + column * BLOCK_KEYS + (first - start) * PANEL;

@@ -18,7 +18,7 @@ from onnxfuse._lowering.kernels import AttentionKernel, extent_of
 from onnxfuse._ops.scalar import Apply, Constant, Scalar, constant, walk
 from onnxfuse._symbolic.expression import Variable, evaluate
 
-_BLOCK_KEYS, _MOST_QUERIES = 256, 384
+_BLOCK_KEYS, _MOST_QUERIES = 256, 768
 # Each task copies all the keys and values, which takes about as long as this many queries.
 _COPYING = 16
 _FLOAT = DataType.FLOAT
@@ -125,7 +125,7 @@ class AttentionTemplate(Template[AttentionKernel]):
             *hook(
                 "vf32", "score", f"{row}, {stretch}, f32* row, const f32* per_key", self._score(source, frame)
             ),
-            *hook("vf32", "weigh", f"{row}, {stretch}, f32* row, vf32 shift", self._weigh(source, frame)),
+            *hook("void", "weigh", f"{row}, {stretch}, f32* row", self._weigh(source, frame)),
             *hook("f32", "result_of_nan", row, self._result_of_nan(source, frame)),
             *hook("void", "epilogue", f"{row}, const f32* results", self._epilogue(source, frame)),
         ]
@@ -157,12 +157,11 @@ class AttentionTemplate(Template[AttentionKernel]):
 
     def _weigh(self, source: Source, frame: Frame) -> list[str]:
         block = self._over_keys(source, frame).block()
-        block.compute(self.kernel.probability, "softmax_exp(load_f32(row + (key - first), LANES) - shift)")
+        block.compute(self.kernel.probability, "load_f32(row + (key - first), LANES)")
         power = block.value(self.kernel.probability)
         bind_unnormalized(block, self.kernel, power, "splat_i32(0)")
-        block.add(f"totals += {power};")
         block.add(f"store_f32(row + (key - first), {block.value(self.kernel.weight)}, LANES);")
-        return ["vf32 totals = {0};", *block.lines(), "return totals;"]
+        return block.lines() if block.value(self.kernel.weight) != power else []
 
     def _result_of_nan(self, source: Source, frame: Frame) -> list[str]:
         block = self._over_keys(source, frame, "0", source.extent(extent_of(self.kernel.keys))).block()

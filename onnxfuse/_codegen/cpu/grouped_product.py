@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from onnxfuse._codegen.cpu.block import Frame
 from onnxfuse._codegen.cpu.processor import Processor
-from onnxfuse._codegen.cpu.product import ProductTemplate
 from onnxfuse._codegen.cpu.reduce import ReduceTemplate
 from onnxfuse._codegen.cpu.template import Template
+from onnxfuse._codegen.cpu.winograd import product_template
 from onnxfuse._codegen.launch import Choice, KernelCall, Sizes, Storage
 from onnxfuse._lowering.folds import need_results
 from onnxfuse._lowering.kernels import REDUCED, ReduceKernel, Store, extent_of, position_in, values_of
@@ -59,7 +59,9 @@ class GroupedProductTemplate(Template[ProductKernel]):
                 position += members[-1].expr
             frame = frame.at(position, axes)
 
-        self._product = ProductTemplate(replace(kernel, stores=tuple(early), groups=None), storage, processor)
+        self._product = product_template(
+            replace(kernel, stores=tuple(early), groups=None), storage, processor
+        )
         reduction = ReduceKernel("reduce", (*late, *reduced), tuple(groups), tuple(members), folds)
         self._reduction = _GroupReduction(reduction, storage, processor)
         self._reduction.frame, self._reduction.of_groups = frame, reduced

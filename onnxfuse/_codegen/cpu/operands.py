@@ -10,7 +10,9 @@ from onnxfuse._codegen.text import braced
 from onnxfuse._lowering.kernels import Axes, extent_of
 from onnxfuse._ops.dtypes import BYTES, byte_size
 from onnxfuse._ops.scalar import Read, Scalar, walk
-from onnxfuse._symbolic.expression import Variable
+from onnxfuse._symbolic.expression import Variable, divide_exactly, substitute, variables_of
+
+_LINES_AHEAD = 12
 
 Range = tuple[Axes, str, str]  # the first place, and the end
 
@@ -113,6 +115,13 @@ def _copy(
     )
     block, element = sweep.block(outside), spelling.memory_type(dtype)
     value = block.value(operand)
+    if outside and isinstance(operand, Read) and not operand.lookups:
+        # Lines that lie far apart are more than the processor foresees.
+        offset, line = block.offset(operand.tensor, operand.index), outside[0].variable
+        step = divide_exactly(offset - substitute(offset, {line: 0}), line.expr)
+        if block.lanes.step(offset) == 1 and step and not variables_of(step):
+            ahead = block.index(offset + _LINES_AHEAD * step)
+            block.add(f"__builtin_prefetch({source.input(operand.tensor)} + ({ahead}), 0, 2);")
     value = value if dtype in BYTES else spelling.converted(value, operand.dtype, dtype)
     block.add(f"store_{element}(({element}*)({to}) + ({sweep.position} - {first}), {value}, {sweep.count});")
     return block.lines()

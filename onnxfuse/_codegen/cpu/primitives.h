@@ -118,9 +118,6 @@ INLINE vf32 power_of_two(vf32 x) {
   return POLYNOMIAL(rest, 0.0013381302f, 0.009666368f, 0.05550381f, 0.2402235f, 0.6931472f, 1) * (vf32)((vi32)rounded << 23);
 }
 
-// Rounding the exponent costs |x| / 2 last places, which a softmax has only in weights that are next to nothing.
-INLINE vf32 softmax_exp(vf32 x) { return power_of_two(x * 1.442695f); }
-
 // 1 - erf(|x|), from a polynomial for its logarithm that only ever falls, fitted for the least absolute error.
 INLINE vf32 erf_tail(vf32 x) {
   const vf32 size = abs_f32(x);

@@ -8,7 +8,6 @@
 //   turns_of(panel) counts the right operands whose results one epilogue combines.
 //   right_panel(call, batch, panel, turn, first, end, room, spare) gives those terms of one of them. It finds a
 //     packed one in place, even without `room`. Any other it writes there, perhaps by way of `spare`.
-//   fetch_for_epilogue(call, batch, panel, row, rows) asks for the memory that the epilogue will touch.
 //   epilogue(call, batch, panel, row, rows, sums, totals) takes a tile's sums, those of each turn `totals.turn` apart.
 //
 // With ZERO_POINTS the operands are bytes, and `totals` has the sums of their rows and columns.
@@ -71,7 +70,6 @@ INLINE void run_product(const Call* call, Index task, Index all_rows, Index all_
       }
       for (Index tile = 0, row = 0; tile < tiles; ++tile) {
         const Index height = short_height + (tile < tall_tiles);
-        if (end == depth) fetch_for_epilogue(call, batch, panel, top + row, height);
         Element* const own = sums + (is_whole ? 1 : 1 + row) * PANEL;
         for (int turn = 0; turn < turns; ++turn) {
           each[turn].left = left + row * pitch, each[turn].sums = own + turn * turn_pitch;

@@ -1,7 +1,7 @@
 """Fills the hooks of the product template. The panels of a kernel's parts are numbered one after another."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from onnx_ir import DataType
@@ -16,7 +16,7 @@ from onnxfuse._codegen.cpu.sweep import Sweep
 from onnxfuse._codegen.cpu.template import Template, ceil_div
 from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
 from onnxfuse._codegen.text import braced
-from onnxfuse._lowering.kernels import Store, extent_of
+from onnxfuse._lowering.kernels import extent_of
 from onnxfuse._lowering.product_kernel import Part, ProductKernel
 from onnxfuse._ops.dtypes import BYTES, byte_size
 from onnxfuse._ops.scalar import Read, Scalar
@@ -34,6 +34,11 @@ class ProductTemplate(Template[ProductKernel]):
     """If the operands are bytes, the left ones are unsigned and the right ones signed."""
 
     def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
+        return [self.call_of(self.function(None, self.write), sizes, self.workspaces(sizes))]
+
+    def call_of(
+        self, function: Function, sizes: Sizes, workspaces: Mapping[str, int], **settings: int
+    ) -> KernelCall:
         kernel, panel = self.kernel, self.tile.panel
         batch, rows, depth = (
             evaluate(extent_of(x), sizes) for x in (kernel.batch, kernel.rows, kernel.depth)
@@ -50,17 +55,17 @@ class ProductTemplate(Template[ProductKernel]):
         )
         blocks = product_blocks.choose(problem, self.processor, self.tile)
         terms = blocks.elements * self._terms_per_element
-        call = self.function(None, self._write).call(
+        return function.call(
             sizes,
             f"blocks of {blocks.rows} x {blocks.panels * panel} x {terms}",
             blocks.tasks,
             self._scratch_elements(problem, blocks) * problem.element_bytes,
-            self.workspaces(sizes),
+            workspaces,
             block_rows=blocks.rows,
             block_panels=blocks.panels,
             block_terms=terms,
+            **settings,
         )
-        return [call]
 
     @cached_property
     def tile(self) -> Tile:
@@ -140,31 +145,7 @@ class ProductTemplate(Template[ProductKernel]):
             f"return (const Element*)({start});",
         ]
 
-    def _fetches(self, source: Source, frame: Frame, number: int) -> list[str]:
-        kernel, stores = self.kernel, self.kernel.stores_of(number)
-        block = self._over_a_tile(source, frame, number)[1]
-        for x in self.accesses([], stores) if kernel.rows else ():
-            is_plain = isinstance(x, Store) or (isinstance(x, Read) and not x.lookups and not x.guard)
-            if (
-                is_plain
-                and isinstance(x, Read | Store)
-                and not variables_of(*x.index).isdisjoint(kernel.rows)
-            ):
-                if block.lanes.step(offset := block.offset(x.tensor, x.index)) == 1:
-                    pointer = (source.output if isinstance(x, Store) else source.input)(x.tensor)
-                    block.add(f"FETCH({pointer} + ({block.index(offset)}), {int(isinstance(x, Store))});")
-        return [*block.lines(), "return;"]
-
-    def _over_a_tile(self, source: Source, frame: Frame, number: int) -> tuple[Sweep, Block]:
-        kernel, part = self.kernel, self.kernel.parts[number]
-        row = Variable("row", extent_of(kernel.rows))
-        accesses = self.accesses(filter(None, (*part.scales, *part.zeros)), kernel.stores_of(number))
-        sweep = Sweep(
-            source, frame.at(row.expr, kernel.rows), part.columns, accesses, "column", "left", "right"
-        )
-        return sweep, sweep.block([Loop(row, "for (Index row = top; row < top + height; ++row)")])
-
-    def _write(self, source: Source) -> Function:
+    def write(self, source: Source, first_lines: Sequence[str] = ()) -> Function:
         kernel, element = self.kernel, spelling.lane_type(self._sum_dtype)
         frame = self.frame.at(Variable("batch", extent_of(kernel.batch)).expr, kernel.batch)
         arithmetic = _ARITHMETICS.get(element, "WORDS")
@@ -183,9 +164,7 @@ class ProductTemplate(Template[ProductKernel]):
         terms, left_dtype = (kernel.depth, "first", "end"), self._multiplied_as(kernel.dtype)
         hooks = [
             *(f"#define {name} {value}" for name, value in constants.items()),
-            f"typedef {element} Element;",
-            _TOTALS,
-            "",
+            *self.epilogue_hook(source, frame),
             *hook(
                 "void",
                 "fill_left",
@@ -211,23 +190,18 @@ class ProductTemplate(Template[ProductKernel]):
                 "Index batch, Index panel, int turn, Index first, Index end, Element* room, Element* spare",
                 self._by_part(source, lambda _, part: self._right_panel(source, frame, part)),
             ),
-            *hook(
-                "void",
-                "fetch_for_epilogue",
-                "Index batch, Index panel, Index top, Index height",
-                self._by_part(source, lambda number, _: self._fetches(source, frame, number)),
-            ),
-            *hook(
-                "void",
-                "epilogue",
-                "Index batch, Index panel, Index top, Index height, const Element* sums, Totals totals",
-                self._by_part(source, lambda number, _: self._epilogue(source, frame, number)),
-            ),
         ]
         sizes = map(source.extent, (row.extent, self._starts[-1], extent_of(kernel.depth)))
         blocks = map(source.setting, ("block_rows", "block_panels", "block_terms"))
-        body = [f"run_product(call, task, {', '.join([*sizes, *blocks])});"]
+        body = [*first_lines, f"run_product(call, task, {', '.join([*sizes, *blocks])});"]
         return source.finish(kernel.kind, body, hooks, "product")
+
+    def epilogue_hook(self, source: Source, frame: Frame) -> list[str]:
+        """With the types that it takes."""
+        parameters = "Index batch, Index panel, Index top, Index height, const Element* sums, Totals totals"
+        lines = self._by_part(source, lambda number, _: self._epilogue(source, frame, number))
+        element = spelling.lane_type(self._sum_dtype)
+        return [f"typedef {element} Element;", _TOTALS, "", *hook("void", "epilogue", parameters, lines)]
 
     def _by_part(
         self, source: Source, lines_for: Callable[[int, Part], list[str]], locates: bool = True
@@ -268,7 +242,12 @@ class ProductTemplate(Template[ProductKernel]):
 
     def _epilogue(self, source: Source, frame: Frame, number: int) -> list[str]:
         kernel, part, stores = self.kernel, self.kernel.parts[number], self.kernel.stores_of(number)
-        sweep, block = self._over_a_tile(source, frame, number)
+        row = Variable("row", extent_of(kernel.rows))
+        accesses = self.accesses(filter(None, (*part.scales, *part.zeros)), kernel.stores_of(number))
+        sweep = Sweep(
+            source, frame.at(row.expr, kernel.rows), part.columns, accesses, "column", "left", "right"
+        )
+        block = sweep.block([Loop(row, "for (Index row = top; row < top + height; ++row)")])
         element = spelling.lane_type(self._sum_dtype)
         for turn, (result, zero, scale) in enumerate(
             itertools.zip_longest(part.results, part.zeros, part.scales)

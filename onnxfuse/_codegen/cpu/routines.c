@@ -1,6 +1,9 @@
 // The innermost loops of products. A tile's sums stay in registers while it goes through the terms.
 
 #define VECTORS (PANEL / LANES)
+// So few rows wait for memory, and gain by asking for the panel this many elements early.
+#define THIN_ROWS 3
+#define STREAMED 512
 #define EACH_SUM UNROLLED for (int row = 0; row < rows; ++row) UNROLLED for (int vector = 0; vector < VECTORS; ++vector)
 
 #if LANES >= 8
@@ -42,6 +45,8 @@ INLINE vi32 add_bytes(vi32 a, vi32 b, vi32 sum, int has_seven_bits) {
   INLINE void name##_term(v##T sums[][VECTORS], const T* left, Index pitch, const T* right, int rows) {       \
     v##T line[VECTORS];                                                                                       \
     UNROLLED for (int vector = 0; vector < VECTORS; ++vector) line[vector] = load_##T(right + vector * LANES, LANES); \
+    if (rows <= THIN_ROWS)                                                                                    \
+      UNROLLED for (int vector = 0; vector < VECTORS; ++vector) __builtin_prefetch(right + STREAMED + vector * LANES); \
     EACH_SUM {                                                                                                \
       const v##T a = splat_##T(left[row * pitch]), b = line[vector], sum = sums[row][vector];                 \
       sums[row][vector] = accumulated;                                                                        \

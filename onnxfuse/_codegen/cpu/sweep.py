@@ -65,20 +65,22 @@ class Sweep:
         """`value`, with `filler` in the lanes past the count."""
         if self.count == "LANES":
             return value
-        return f"select_{lanes}(LANE_NUMBERS < {self.count}, {value}, {filler})"
+        return f"ONLY_LIVE({lanes}, {value}, {self.count}, {filler})"
 
 
-def step_along(source: Source, frame: Frame, access: Read | Store, axes: Axes) -> int | None:
+def step_along(
+    source: Source, frame: Frame, access: Read | Store, axes: Axes, is_aligned: bool = True
+) -> int | None:
     """How many elements on in memory a step along the last of `axes` leads, if that is a constant."""
     if not axes:
         return None
-    probe = _probe(source, frame, axes[-1])
+    probe = _probe(source, frame, axes[-1], is_aligned)
     return probe.lanes.step(probe.offset(access.tensor, access.index))
 
 
-def _probe(source: Source, frame: Frame, along: Variable) -> Block:
+def _probe(source: Source, frame: Frame, along: Variable, is_aligned: bool = True) -> Block:
     """Nothing is written from it."""
-    return Block(source, Frame(frame.coordinates), Vector(along, "", True))
+    return Block(source, Frame(frame.coordinates), Vector(along, "", is_aligned))
 
 
 def _line_start(source: Source, frame: Frame, axes: Axes, accesses: Sequence[Access]) -> int:

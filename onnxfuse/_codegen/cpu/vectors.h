@@ -32,6 +32,8 @@ VECTOR(i8) VECTOR(i16) VECTOR(i32) VECTOR(i64) VECTOR(u8) VECTOR(u16) VECTOR(u32
   }
 HOLDER(i32, i32) HOLDER(u32, i32) HOLDER(f32, i32) HOLDER(i64, i64) HOLDER(u64, i64) HOLDER(f64, i64)
 
+#define ONLY_LIVE(T, x, count, filler) (__builtin_expect(count == LANES, 1) ? x : select_##T(LANE_NUMBERS < count, x, filler))
+
 // ---- Indices
 
 #define true 1
@@ -62,8 +64,6 @@ INLINE vi32 not_negative(Index first, int step) {
 }
 
 // ---- Memory. Only the first `count` lanes are touched, and the others load as zero.
-
-#define FETCH(address, for_writing) __builtin_prefetch(address, for_writing, 2)
 
 #if LANES == 16 && !defined(__SANITIZE_ADDRESS__)
 #define PART_MOVE(T) (sizeof(T) == 4)
