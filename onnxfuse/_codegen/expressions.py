@@ -59,6 +59,10 @@ class Expressions:
         storage = self._source.storage[tensor]
         return self.placed(offset_of(index, storage.strides) + storage.offset)
 
+    def address(self, read: Read) -> str:
+        """Of the first lane's element."""
+        return f"{self._source.input(read.tensor)} + ({self.index(self.offset(read.tensor, read.index))})"
+
     def placed(self, x: Dim) -> Dim:
         if x not in self._placed:
             self._placed[x] = substitute(x, self._coordinates)

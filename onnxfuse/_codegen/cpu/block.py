@@ -1,5 +1,6 @@
 """Scalar expressions as operations on vectors, each in the outermost loop that has all it needs."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -152,6 +153,12 @@ class Block(Expressions):
         assert isinstance(scalar, Apply)
         function, dtype = scalar.function, scalar.operands[-1].dtype
         operands = [self._texts[x] for x in scalar.operands]
+        if scalar.dtype == DataType.INT8 and _largest(scalar) < 128:  # nothing can wrap around
+            return (
+                operands[0]
+                if function == "cast"
+                else self._define(scalar, f"{operands[0]} {'^' if function == 'xor' else '-'} {operands[1]}")
+            )
         match scalar:
             case Apply(function="cast"):
                 return self._define(scalar, spelling.converted(operands[0], dtype, scalar.dtype))
@@ -242,3 +249,17 @@ class Block(Expressions):
         name, level = f"v{next(self._source.numbers)}", self._level(scalar)
         self._sections[level].append(f"const v{lane_type(scalar.dtype)} {name} = {text};")
         return name
+
+
+def _largest(x: Scalar) -> float:
+    """A bound on the magnitude of a short code, or of what gives it its sign."""
+    match x:
+        case Constant(value=value):
+            return abs(int(value))
+        case Apply(function="bit_field", operands=(_, _, Constant(value=count))):
+            return 2 ** int(count)
+        case Apply(function="cast", operands=(Apply(function="bit_field") as code,)):
+            return _largest(code)
+        case Apply(function="xor" | "sub", operands=(a, Constant() as b)):
+            return 2 * max(_largest(a), _largest(b))
+    return math.inf

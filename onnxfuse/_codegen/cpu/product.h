@@ -8,9 +8,16 @@
 //   turns_of(panel) counts the right operands whose results one epilogue combines.
 //   right_panel(call, batch, panel, turn, first, end, room, spare) gives those terms of one of them. It finds a
 //     packed one in place, even without `room`. Any other it writes there, perhaps by way of `spare`.
+//   multiply_thin(call, batch, panel, turn, first, end, tile, rows) takes its place for up to THIN rows.
 //   epilogue(call, batch, panel, row, rows, sums, totals) takes a tile's sums, those of each turn `totals.turn` apart.
 //
 // With ZERO_POINTS the operands are bytes, and `totals` has the sums of their rows and columns.
+
+#if THIN
+#define right_panel(...) 0
+#else
+#define multiply_thin(...) (void)0
+#endif
 
 INLINE i32 sum_of_bytes(const Element* words, Index count) {
   vi32 sums = {0};
@@ -73,7 +80,8 @@ INLINE void run_product(const Call* call, Index task, Index all_rows, Index all_
         Element* const own = sums + (is_whole ? 1 : 1 + row) * PANEL;
         for (int turn = 0; turn < turns; ++turn) {
           each[turn].left = left + row * pitch, each[turn].sums = own + turn * turn_pitch;
-          multiply[height](each + turn);
+          if (THIN) multiply_thin(call, batch, panel, turn, first, end, each + turn, height);
+          else multiply[height](each + turn);
           each[turn].ahead += terms / 2 * each[turn].ahead_step;
         }
         if (end == depth) epilogue(call, batch, panel, top + row, height, own, (Totals){turn_pitch, row_totals + row, sums});

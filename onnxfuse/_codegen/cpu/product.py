@@ -14,6 +14,7 @@ from onnxfuse._codegen.cpu.product_blocks import Blocks, Problem
 from onnxfuse._codegen.cpu.source import Function, Source, hook
 from onnxfuse._codegen.cpu.sweep import Sweep
 from onnxfuse._codegen.cpu.template import Template, ceil_div
+from onnxfuse._codegen.cpu.thin_product import multiply_in_registers, thin_rows
 from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
 from onnxfuse._codegen.text import braced
 from onnxfuse._lowering.kernels import extent_of
@@ -23,6 +24,7 @@ from onnxfuse._ops.scalar import Read, Scalar
 from onnxfuse._symbolic.expression import Dim, Variable, divide_exactly, evaluate, substitute, variables_of
 
 _ARITHMETICS = {"f32": "FLOATS", "f64": "DOUBLES", "i64": "LONGS", "u64": "LONGS"}
+_SOME_TERMS = "Index batch, Index panel, int turn, Index first, Index end"
 _TOTALS = "typedef struct { Index turn; const Element *of_rows, *of_columns; } Totals;"
 
 
@@ -34,7 +36,10 @@ class ProductTemplate(Template[ProductKernel]):
     """If the operands are bytes, the left ones are unsigned and the right ones signed."""
 
     def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
-        return [self.call_of(self.function(None, self.write), sizes, self.workspaces(sizes))]
+        is_computed = not any(self._is_packed(x) for part in self.kernel.parts for x in part.rights)
+        thin = thin_rows(self.kernel, evaluate(extent_of(self.kernel.rows), sizes)) if is_computed else 0
+        function = self.function(thin, lambda source: self.write(source, thin=thin))
+        return [self.call_of(function, sizes, self.workspaces(sizes))]
 
     def call_of(
         self, function: Function, sizes: Sizes, workspaces: Mapping[str, int], **settings: int
@@ -138,14 +143,14 @@ class ProductTemplate(Template[ProductKernel]):
         block = Block(
             source, frame.at(Variable("row", extent_of(kernel.rows)).expr, kernel.rows).at(0, kernel.depth)
         )
-        start = f"{source.input(left.tensor)} + ({block.index(block.offset(left.tensor, left.index))})"
+        start = block.address(left)
         return [
             *block.lines(),
             f"*pitch = {source.extent(self._left_pitch)};",
             f"return (const Element*)({start});",
         ]
 
-    def write(self, source: Source, first_lines: Sequence[str] = ()) -> Function:
+    def write(self, source: Source, first_lines: Sequence[str] = (), thin: int = 0) -> Function:
         kernel, element = self.kernel, spelling.lane_type(self._sum_dtype)
         frame = self.frame.at(Variable("batch", extent_of(kernel.batch)).expr, kernel.batch)
         arithmetic = _ARITHMETICS.get(element, "WORDS")
@@ -157,6 +162,7 @@ class ProductTemplate(Template[ProductKernel]):
             "ARITHMETIC": arithmetic,
             "TERMS_PER_ELEMENT": self._terms_per_element,
             "IS_IN_PLACE": int(self._left_pitch != 0),
+            "THIN": thin,
             "MOST_TURNS": self._most_turns,
             "ZERO_POINTS": int(kernel.left_zero is not None or kernel.has_right_zeros),
         }
@@ -184,17 +190,33 @@ class ProductTemplate(Template[ProductKernel]):
                 self._by_part(source, lambda _, part: [f"return {len(part.rights)};"], locates=False),
             ),
             "",
-            *hook(
-                "const Element*",
-                "right_panel",
-                "Index batch, Index panel, int turn, Index first, Index end, Element* room, Element* spare",
-                self._by_part(source, lambda _, part: self._right_panel(source, frame, part)),
-            ),
+            *(self._thin_hook if thin else self._panel_hook)(source, frame),
         ]
         sizes = map(source.extent, (row.extent, self._starts[-1], extent_of(kernel.depth)))
         blocks = map(source.setting, ("block_rows", "block_panels", "block_terms"))
         body = [*first_lines, f"run_product(call, task, {', '.join([*sizes, *blocks])});"]
         return source.finish(kernel.kind, body, hooks, "product")
+
+    def _panel_hook(self, source: Source, frame: Frame) -> list[str]:
+        lines = self._by_right(source, lambda part, right: self._right_panel(source, frame, part, right))
+        return hook("const Element*", "right_panel", f"{_SOME_TERMS}, Element* room, Element* spare", lines)
+
+    def _thin_hook(self, source: Source, frame: Frame) -> list[str]:
+        depth = self.kernel.depth
+        lines = self._by_right(
+            source, lambda part, right: multiply_in_registers(source, frame, depth, part.columns, right)
+        )
+        return hook("void", "multiply_thin", f"{_SOME_TERMS}, const Tile* tile, Index height", lines)
+
+    def _by_right(self, source: Source, lines_for: Callable[[Part, Scalar], list[str]]) -> list[str]:
+        def by_turn(_: int, part: Part) -> list[str]:
+            lines = []
+            for turn, right in enumerate(part.rights):
+                body = lines_for(part, right)
+                lines += body if turn + 1 == len(part.rights) else braced(f"if (turn == {turn})", body)
+            return lines or ["__builtin_unreachable();"]
+
+        return self._by_part(source, by_turn)
 
     def epilogue_hook(self, source: Source, frame: Frame) -> list[str]:
         """With the types that it takes."""
@@ -218,27 +240,16 @@ class ProductTemplate(Template[ProductKernel]):
             lines += body if is_last else braced(f"if (panel < {self._starts[number + 1]})", body)
         return lines
 
-    def _right_panel(self, source: Source, frame: Frame, part: Part) -> list[str]:
-        kernel, lines = self.kernel, []
-        for turn, right in enumerate(part.rights):
-            if self._is_packed(right):
-                assert isinstance(right, Read)
-                # Of the panel's first column and first term, whose line begins at `first`.
-                panels = Variable("own", (extent_of(part.columns) + self.tile.panel - 1) // self.tile.panel)
-                block = Block(
-                    source, frame.at(panels.expr * self.tile.panel, part.columns).at(0, kernel.depth)
-                )
-                start = (
-                    f"{source.input(right.tensor)} + ({block.index(block.offset(right.tensor, right.index))})"
-                )
-                found = f"(const Element*)({start}) + first / TERMS_PER_ELEMENT * PANEL"
-                body = ["const Index own = left / PANEL;", *block.lines(), f"return {found};"]
-            else:
-                ranges = (kernel.depth, "first", "end"), (part.columns, "left", "right")
-                filling = fill_panel(source, frame, right, self._multiplied_as(kernel.right_dtype), *ranges)
-                body = ["if (!room) return 0;", *filling, "return room;"]
-            lines += body if turn + 1 == len(part.rights) else braced(f"if (turn == {turn})", body)
-        return lines or ["return 0;"]
+    def _right_panel(self, source: Source, frame: Frame, part: Part, right: Scalar) -> list[str]:
+        kernel, panel = self.kernel, self.tile.panel
+        if not isinstance(right, Read) or not self._is_packed(right):
+            ranges = (kernel.depth, "first", "end"), (part.columns, "left", "right")
+            filling = fill_panel(source, frame, right, self._multiplied_as(kernel.right_dtype), *ranges)
+            return ["if (!room) return 0;", *filling, "return room;"]
+        own = Variable("own", (extent_of(part.columns) + panel - 1) // panel)
+        block = Block(source, frame.at(own.expr * panel, part.columns).at(0, kernel.depth))
+        found = f"return (const Element*)({block.address(right)}) + first / TERMS_PER_ELEMENT * PANEL;"
+        return ["const Index own = left / PANEL;", *block.lines(), found]
 
     def _epilogue(self, source: Source, frame: Frame, number: int) -> list[str]:
         kernel, part, stores = self.kernel, self.kernel.parts[number], self.kernel.stores_of(number)

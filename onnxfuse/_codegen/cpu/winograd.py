@@ -118,7 +118,7 @@ class WinogradTemplate(ProductTemplate):
             return [*fill_row(source, frame, left, DataType.FLOAT, (channels, "0", "CHANNELS")), "return to;"]
         assert isinstance(left, Read)
         block = Block(source, frame.at(0, channels))
-        start = f"{source.input(left.tensor)} + ({block.index(block.offset(left.tensor, left.index))})"
+        start = block.address(left)
         found = f"return {block.condition(map(block.placed, left.guard))} ? {start} : 0;"
         return [*block.lines(), found]
 

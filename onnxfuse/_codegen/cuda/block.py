@@ -68,10 +68,6 @@ class Block(Expressions):
         else:
             self.for_each_lane(f"{pointer}[{self.index(offset, self.width > 1)}] = {value};")
 
-    def address(self, read: Read) -> str:
-        """Of the first lane's element."""
-        return f"{self._source.input(read.tensor)} + ({self.index(self.offset(read.tensor, read.index))})"
-
     def lanes_per_element(self, read: Read) -> int | None:
         """If one access serves all the lanes, how many of them share each element that it loads."""
         if not all(self.lanes.agree_on_sign(self.placed(x)) for x in read.guard):
