@@ -1,4 +1,4 @@
-"""Native kernels under AddressSanitizer, each buffer in an allocation of its own, so that its very ends are guarded."""
+"""Native kernels under AddressSanitizer. Each buffer is allocated by itself, so that its ends are guarded."""
 
 import ctypes
 import os

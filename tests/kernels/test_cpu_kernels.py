@@ -14,11 +14,13 @@ from onnxfuse import InferenceSession
 from onnxfuse._runtime.devices import cores
 from onnxfuse._toolchain import find_c_compiler
 from tests.kernels import sanitizing
-from tests.kernels.inspection import last_calls
+from tests.kernels.inspection import last_calls, last_schedules
 from tests.kernels.test_attention import assert_attends, attention
 from tests.kernels.test_causal_attention import SPELLINGS, assert_skips, causal
 from tests.kernels.test_matmul import product
 from tests.kernels.test_source import every_template
+from tests.kernels.test_thin_products import SPELLINGS as FOUR_BIT_SPELLINGS
+from tests.kernels.test_thin_products import four_bit_siblings
 from tests.ops.codes import codes
 from tests.support import assert_matches_reference, parse, random, random_feeds
 
@@ -45,7 +47,8 @@ def test_packed_siblings_with_ragged_panels_and_a_deep_sum(instructions):
     model = parse(
         """
         g (float[M, 1101] x) => (float[M, 41] y, float[M, 70] other) {
-            gate = MatMul(x, a) up = MatMul(x, b) active = Sigmoid(gate) y = Mul(active, up) other = MatMul(x, c)
+            gate = MatMul(x, a) up = MatMul(x, b) active = Sigmoid(gate) y = Mul(active, up)
+            other = MatMul(x, c)
         }""",
         **{name: random(1101, n, seed=n) / 33 for name, n in {"a": 41, "c": 70}.items()},
         b=random(1101, 41),
@@ -74,6 +77,46 @@ def test_bytes_never_saturate(instructions, weights):
 
     session = assert_matches_reference(model, "cpu", feeds=feeds, reference=reference, M=[1, 14])
     assert ("ARITHMETIC SEVEN_BITS" in last_calls(session)[0].code.source) == (weights == "seven bits")
+
+
+@pytest.mark.parametrize("spelling", FOUR_BIT_SPELLINGS[::3])
+def test_a_few_rows_multiply_four_bit_codes_as_they_are_read(instructions, spelling):
+    model = four_bit_siblings(spelling, depth=1088)
+    session = assert_matches_reference(model, "cpu", M=[5, 1, 2, 3, 4])
+    assert "#define THIN 4" in last_calls(session)[0].code.source
+
+
+def convolution(channels, columns, attributes="pads = [1, 1, 1, 1]", before="Identity"):
+    return parse(
+        f"""
+        g (float[N, {channels}, H, W] x) => (float[N, {columns}, Y, X] y) {{
+            seen = {before}(x) sums = Conv<{attributes}>(seen, w, b) y = Neg(sums)
+        }}""",
+        w=random(columns, channels, 3, 3),
+        b=random(columns),
+    )
+
+
+@pytest.mark.parametrize("pads", [[1, 1, 1, 1], [0, 2, 1, 0]], ids=["same", "uneven"])
+def test_winograd_at_odd_and_even_sizes(instructions, pads):
+    model = convolution(32, 70, f"pads = {pads}", "Identity" if pads[0] else "Exp")
+    session = assert_matches_reference(model, "cpu", N=[1, 1, 3, 1], H=[3, 10, 7, 33], W=[3, 12, 5, 20])
+    assert "Winograd" in last_schedules(session)
+
+
+@pytest.mark.parametrize("attributes", ["strides = [2, 1]", "dilations = [1, 2]"])
+def test_taps_that_do_not_slide_are_not_for_winograd(attributes):
+    session = assert_matches_reference(convolution(32, 32, attributes), "cpu", N=1, H=30, W=30)
+    assert "Winograd" not in last_schedules(session)
+
+
+@pytest.mark.parametrize("special", [np.inf, np.nan])
+def test_winograd_spreads_no_infinity_or_nan(special):
+    x = random(1, 32, 12, 12)
+    x[0, 5, 3, 4] = special
+    session = assert_matches_reference(convolution(32, 32), "cpu", feeds={"x": x})
+    assert "Winograd" in last_schedules(session)
+    assert np.count_nonzero(~np.isfinite(session.run(None, {"x": x})[0])) == 9 * 32
 
 
 def test_attention_over_several_blocks_of_queries_and_keys(instructions):

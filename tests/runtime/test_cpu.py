@@ -106,7 +106,8 @@ def test_inputs_may_be_strided_unaligned_or_read_only_and_stay_as_they_were():
 def test_outputs_share_no_memory_with_inputs_weights_or_each_other():
     model = parse(
         """
-        g (float[4, 6] x) => (float[24] flat, float[4, 6] y, float[24] again, float[24] weight) <int64[1] all = {-1}> {
+        g (float[4, 6] x) => (float[24] flat, float[4, 6] y, float[24] again, float[24] weight)
+        <int64[1] all = {-1}> {
             flat = Reshape(x, all) y = Exp(x) again = Reshape(y, all) weight = Reshape(w, all)
         }""",
         w=random(6, 4),

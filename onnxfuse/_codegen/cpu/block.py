@@ -153,13 +153,12 @@ class Block(Expressions):
         assert isinstance(scalar, Apply)
         function, dtype = scalar.function, scalar.operands[-1].dtype
         operands = [self._texts[x] for x in scalar.operands]
-        if scalar.dtype == DataType.INT8 and _largest(scalar) < 128:  # nothing can wrap around
-            return (
-                operands[0]
-                if function == "cast"
-                else self._define(scalar, f"{operands[0]} {'^' if function == 'xor' else '-'} {operands[1]}")
-            )
         match scalar:
+            # Nothing can wrap around in these.
+            case Apply(DataType.INT8, "cast") if _largest(scalar) < 128:
+                return self._define(scalar, operands[0])
+            case Apply(DataType.INT8, "xor" | "sub") if _largest(scalar) < 128:
+                return self._define(scalar, (" ^ " if function == "xor" else " - ").join(operands))
             case Apply(function="cast"):
                 return self._define(scalar, spelling.converted(operands[0], dtype, scalar.dtype))
             case Apply(function="bit_field", operands=(_, first, Constant(value=count))):

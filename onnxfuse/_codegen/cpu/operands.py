@@ -25,7 +25,7 @@ def fill_row(source: Source, frame: Frame, operand: Scalar, dtype: DataType, ter
 def fill_rows(
     source: Source, frame: Frame, operand: Scalar, dtype: DataType, rows: Range, terms: Range
 ) -> list[str]:
-    """Writes them to `room`, PITCH apart. Rows that lie side by side, as in an NCHW image, go by way of `spare`."""
+    """Writes them to `room`, PITCH apart. Rows side by side, as in an NCHW image, go by way of `spare`."""
     if not _is_better_along(source, frame, operand, dtype, rows[0], terms[0]):
         return _lines(source, frame, operand, dtype, rows, terms, "room", "PITCH")
     some = terms[0], "some", f"at_most(some + LANES, {terms[2]})"

@@ -1,4 +1,4 @@
-"""A product of a few rows with a computed operand, such as 4-bit weights, which goes from registers into the sums."""
+"""A product of a few rows with a computed operand, such as 4-bit weights, that is never written to memory."""
 
 from onnx_ir import DataType
 

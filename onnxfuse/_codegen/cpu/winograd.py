@@ -1,4 +1,4 @@
-"""Fills the hooks of Winograd's convolution. The plain product follows, and works only if a result was not finite."""
+"""Fills the hooks of Winograd's convolution. If a result is not finite, the plain product does it again."""
 
 from collections.abc import Mapping
 
@@ -19,7 +19,7 @@ from onnxfuse._ops.tensor import Tensor
 from onnxfuse._symbolic.expression import Variable, evaluate, substitute, variables_of
 
 _POINTS, _CHANNEL_UNIT = 16, 16
-# With fewer channels the transforms outweigh the saving. With more, or with few patches, the larger weights do.
+# With few channels the transforms outweigh the saving. With many, or few patches, the larger weights do.
 _FEWEST_CHANNELS, _MOST_WEIGHTS, _FEWEST_PATCHES = 32, 2**17, 24
 _MOST_PATCHES, _SHARE_OF_CACHE = 48, 0.45
 
