@@ -51,6 +51,7 @@ def open_session(
     optimize: bool,
     threads: int | None = None,
     providers: Sequence[Any] = ("CPUExecutionProvider",),
+    shares_cores: bool = False,
 ) -> Any:
     """An `onnxruntime.InferenceSession`, with all of its graph optimizations or with none."""
     runtime = _import_runtime()
@@ -59,6 +60,8 @@ def open_session(
     levels = runtime.GraphOptimizationLevel
     options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimize else levels.ORT_DISABLE_ALL
     options.intra_op_num_threads = threads or 0
+    if shares_cores:  # or its threads spin on after each run
+        options.add_session_config_entry("session.force_spinning_stop", "1")
 
     def start(source: bytes | str) -> Any:
         # With its fallback on, a failure is printed to stdout and retried on another provider.

@@ -104,7 +104,9 @@ class IslandRunner:
                 entry.type.CopyFrom(
                     onnx.helper.make_tensor_type_proto(entry.type.tensor_type.elem_type, shape)
                 )
-        start = functools.partial(open_session, model, optimize=False, threads=self._threads)
+        start = functools.partial(
+            open_session, model, optimize=False, threads=self._threads, shares_cores=True
+        )
         if self._gpu and cuda_provider_listed():
             options = {
                 "device_id": str(self._gpu.id),

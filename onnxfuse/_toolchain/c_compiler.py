@@ -26,7 +26,9 @@ def find_c_compiler() -> tuple[str, ...]:
     if program is None and words == ["cc"] and importlib.util.find_spec("ziglang"):
         return (sys.executable, "-m", "ziglang", "cc")
     if program is None:
-        raise UnavailableError(f"no C compiler: {words[0]} was not found; install gcc or clang, or set CC")
+        raise UnavailableError(
+            f"no C compiler: {words[0]} was not found; install gcc, clang or the ziglang package, or set CC"
+        )
     return (str(Path(program).absolute()), *words[1:])
 
 

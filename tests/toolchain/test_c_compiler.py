@@ -1,4 +1,5 @@
 import ctypes
+import sys
 
 import pytest
 
@@ -42,6 +43,15 @@ def test_a_missing_or_broken_compiler_is_unavailable(monkeypatch, compiler):
     monkeypatch.setenv("CC", compiler)
     with pytest.raises(UnavailableError, match=compiler):
         build_shared_library(SOURCES)
+
+
+def test_the_zig_extra_stands_in_only_for_a_missing_cc(monkeypatch, tmp_path):
+    monkeypatch.delenv("CC", raising=False)
+    (tmp_path / "ziglang.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "ziglang" not in c_compiler.find_c_compiler()
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert c_compiler.find_c_compiler() == (sys.executable, "-m", "ziglang", "cc")
 
 
 def test_a_failed_build_says_why_in_one_line():
