@@ -55,9 +55,10 @@ class Processor:
 def processor_with(macros: Collection[str], cache_bytes: int, threads: int) -> Processor:
     """`macros` are those that the compiler predefines for it."""
     if _AVX512.issubset(macros):
-        return Processor(
-            "AVX-512", 16, (Tile(6, 64, 1.04), Tile(8, 48), Tile(12, 32, 1.1)), cache_bytes, threads
-        )
+        # Only AMD has SSE4a. The slownesses are a Zen 4's, or else a Xeon's.
+        wide, middle, tall = (1, 1.05, 1.2) if "__SSE4A__" in macros else (1.04, 1, 1.1)
+        tiles = Tile(6, 64, wide), Tile(8, 48, middle), Tile(12, 32, tall)
+        return Processor("AVX-512", 16, tiles, cache_bytes, threads)
     if "__AVX2__" in macros and "__FMA__" in macros:
         return Processor("AVX2", 8, (Tile(6, 16),), cache_bytes, threads)
     if "__aarch64__" in macros:
