@@ -1,18 +1,26 @@
 """Large weights go to temporary files, so that they do not fill the memory."""
 
 import contextlib
+import gc
 import mmap
 import tempfile
 import weakref
-from collections.abc import Callable
 
 import onnx_ir as ir
 
 from onnxfuse._graph.external_data import FILES_KEY, mapped, release_mapped_pages
-from onnxfuse._graph.tensors import from_bytes, labelled_like, owned, raw_bytes, size_of
+from onnxfuse._graph.tensors import (
+    all_tensors,
+    from_bytes,
+    labelled_like,
+    owned,
+    raw_bytes,
+    replace_tensors,
+    size_of,
+)
 
 _KEY = "onnxfuse.spill"
-_KEPT_BYTES = 2**27  # in memory, for each model
+_KEPT_BYTES, _KEPT_ORIGINAL_BYTES = 2**27, 2**25  # in memory, for each model
 _SMALLEST_BYTES, _FILE_BYTES = 2**16, 2**30
 
 
@@ -25,14 +33,16 @@ def spilled(model: ir.Model, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     ):
         return tensor
     try:
-        return model.meta.setdefault(_KEY, _Spill()).add(tensor)
+        return model.meta.setdefault(_KEY, _Spill(_KEPT_BYTES)).add(tensor)
     except OSError:  # then memory may still do
         return tensor
 
 
-def set_aside() -> Callable[[ir.TensorProtocol], ir.TensorProtocol]:
-    """Like `owned`, for the originals of weights whose packed copies will be in this same memory."""
-    spill = _Spill()
+def set_weights_aside(model: ir.Model) -> None:
+    """Make them all `owned`, but out of the way of their packed copies, which will be in this same memory."""
+    if sum(map(size_of, all_tensors(model))) > _KEPT_ORIGINAL_BYTES:
+        gc.collect()  # what fusing has left would keep the originals alive
+    spill = _Spill(_KEPT_ORIGINAL_BYTES)
 
     def copied(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         with contextlib.suppress(OSError):
@@ -41,19 +51,19 @@ def set_aside() -> Callable[[ir.TensorProtocol], ir.TensorProtocol]:
                 return stored
         return owned(tensor)
 
-    return copied
+    replace_tensors(model, copied)
 
 
 class _Spill:
     """Many tensors share a file, since each mapping holds a descriptor."""
 
-    def __init__(self) -> None:
-        self._kept, self._used, self._content = 0, 0, memoryview(b"")
+    def __init__(self, kept_bytes: int) -> None:
+        self._room, self._used, self._content = kept_bytes, 0, memoryview(b"")
 
     def add(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         size = size_of(tensor)
-        if self._kept + size <= _KEPT_BYTES:
-            self._kept += size
+        if size <= self._room:
+            self._room -= size
             return tensor
         if self._used + size > len(self._content):
             file = tempfile.TemporaryFile()  # noqa: SIM115

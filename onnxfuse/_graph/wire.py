@@ -10,6 +10,9 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from onnxfuse._graph.external_data import release_mapped_pages
+
+_LARGE_BYTES = 2**18
 _VARINT, _DELIMITED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
 _PATH_TO_WEIGHTS = (
@@ -27,23 +30,25 @@ def field_header(number: int, length: int) -> bytes:
 def split_weights(model: memoryview) -> tuple[bytes, list[memoryview | None]]:
     """An encoded model without its initializers' raw data, and a copy of that data for each in turn."""
     weights: list[memoryview | None] = []
+    return _stripped(model, 0, weights), weights
 
-    def strip(message: memoryview, depth: int) -> bytes:
-        kept: list[bytes | memoryview] = []
-        for number, whole, content in _fields(message):
-            if number != _PATH_TO_WEIGHTS[depth] or content is None:
-                kept.append(whole)
-            elif depth == 2:
-                # A copy is aligned, is freed on its own, and stays as it is if the file is rewritten.
-                weights[-1] = np.frombuffer(content, np.uint8).copy().data.toreadonly()
-            else:
-                if depth == 1:
-                    weights.append(None)
-                inner = strip(content, depth + 1)
-                kept += [field_header(number, len(inner)), inner]
-        return b"".join(kept)
 
-    return strip(model, 0), weights
+def _stripped(message: memoryview, depth: int, weights: list[memoryview | None]) -> bytes:
+    kept: list[bytes | memoryview] = []
+    for number, whole, content in _fields(message):
+        if number != _PATH_TO_WEIGHTS[depth] or content is None:
+            kept.append(whole)
+        elif depth == 2:
+            # A copy is aligned, is freed on its own, and stays as it is if the file is rewritten.
+            weights[-1] = np.frombuffer(content, np.uint8).copy().data.toreadonly()
+            if len(content) >= _LARGE_BYTES:
+                release_mapped_pages()
+        else:
+            if depth == 1:
+                weights.append(None)
+            inner = _stripped(content, depth + 1, weights)
+            kept += [field_header(number, len(inner)), inner]
+    return b"".join(kept)
 
 
 def _fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview | None]]:

@@ -16,7 +16,7 @@ from onnxfuse._errors import InputError, UnavailableError
 from onnxfuse._fusion.file_format import default_precision, expand_fused_ops, is_fused
 from onnxfuse._graph.load import load_model
 from onnxfuse._graph.onnx_runtime import open_session, run_session
-from onnxfuse._graph.spill import set_aside
+from onnxfuse._graph.spill import set_weights_aside
 from onnxfuse._graph.tensors import owned, replace_tensors
 from onnxfuse._optimize.pipeline import fuse
 from onnxfuse._plan.tuning_file import read_tuning_file
@@ -81,7 +81,10 @@ class InferenceSession:
             self._onnx_runtime = open_session(model, optimize=False, threads=threads)
         else:
             # Weights are packed when a plan first needs them, which may be days from now.
-            replace_tensors(model, set_aside() if self.device == "cpu" else owned)
+            if self.device == "cpu":
+                set_weights_aside(model)
+            else:
+                replace_tensors(model, owned)
             self._engine = Engine(model, self._device, self._arithmetic, threads, tuning_file)
         self._inputs, self._all_outputs = Inputs(model.graph.inputs, self._device), list(model.graph.outputs)
 

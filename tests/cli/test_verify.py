@@ -57,7 +57,8 @@ def test_with_nothing_to_compare_with_it_says_what_it_used(cli, write_model):
     assert "its own function bodies" in outcome.stdout
 
 
-def test_it_says_when_no_kernel_of_ours_ran(cli, write_model):
+def test_it_says_when_no_kernel_of_ours_ran(cli, write_model, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
     outcome = cli("verify", write_model(x=[1], y=[2]), "--device", "cpu")
     assert "No onnxfuse kernel ran" in outcome.stdout
     assert outcome.stderr.startswith("warning: ")

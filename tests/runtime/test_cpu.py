@@ -3,6 +3,8 @@
 import gc
 import multiprocessing
 import os
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -122,10 +124,30 @@ def test_outputs_share_no_memory_with_inputs_weights_or_each_other():
 @pytest.mark.parametrize("has_room", [True, False])
 def test_weights_that_are_set_aside_outlive_their_file(monkeypatch, tmp_path, has_room):
     expected = run(InferenceSession(MODEL, "cpu"))
-    monkeypatch.setattr(spill, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(spill, "_KEPT_ORIGINAL_BYTES", 0)
     if not has_room:
         monkeypatch.setattr(spill.tempfile, "TemporaryFile", lambda: (tmp_path / "nowhere/file").open("wb"))
     onnx.save(MODEL, path := tmp_path / "model.onnx")
     session = InferenceSession(path, "cpu")
     path.write_bytes(bytes(path.stat().st_size))
     assert run(session) == expected
+
+
+PEAK_GROWTH = """
+import sys, numpy, onnxfuse, onnxfuse._runtime.session
+def peak(): return int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]) * 1024
+before = peak()
+onnxfuse.InferenceSession(sys.argv[1], "cpu").run(None, {"x0": numpy.ones((8, 1024), "f")})
+print(peak() - before)
+"""
+
+
+@on_linux
+@pytest.mark.parametrize("is_external", [False, True])
+def test_memory_holds_each_weight_once(tmp_path, is_external):
+    weights = {f"w{i}": random(1024, 1024) + i for i in range(48)}
+    layers = " ".join(f"p{i} = MatMul(x{i}, w{i}) x{i + 1} = Tanh(p{i})" for i in range(48))
+    model = parse(f"g (float[8, 1024] x0) => (float[8, 1024] x48) {{ {layers} }}", **weights)
+    onnx.save(model, path := tmp_path / "model.onnx", save_as_external_data=is_external)
+    growth = int(subprocess.check_output([sys.executable, "-c", PEAK_GROWTH, path]))
+    assert growth < 1.5 * sum(x.nbytes for x in weights.values())
