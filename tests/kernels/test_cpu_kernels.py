@@ -139,10 +139,14 @@ def test_the_count_of_threads_changes_no_bit(monkeypatch):
     assert len({b"".join(y.tobytes() for y in outputs) for outputs in runs}) == 1
 
 
-def test_a_long_sum_of_equal_terms_does_not_drift():
-    model = parse("g (float[20, N] x) => (float[20, 1] y) <int64[1] axes = {1}> { y = ReduceSum(x, axes) }")
-    (y,) = InferenceSession(model, "cpu").run(None, {"x": np.full((20, 500_000), 0.1, np.float32)})
-    np.testing.assert_allclose(y, 50_000, rtol=5e-6)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_long_sum_of_equal_terms_does_not_drift(instructions, axis):
+    model = parse(
+        f"g (float[M, N] x) => (float[A, B] y) <int64[1] axes = {{{axis}}}> {{ y = ReduceSum(x, axes) }}"
+    )
+    x = np.full((20, 500_000) if axis else (100_000, 260), 0.1, np.float32)
+    (y,) = InferenceSession(model, "cpu").run(None, {"x": x})
+    np.testing.assert_allclose(y, x.shape[axis] / 10, rtol=2e-6)
 
 
 # Every 4,099th float, and the neighbours of where the functions change their ways.

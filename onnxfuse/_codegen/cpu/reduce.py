@@ -25,6 +25,7 @@ from onnxfuse._ops.tensor import identity_of
 from onnxfuse._symbolic.expression import Variable, evaluate
 
 _CHUNK = 128  # terms in each lane
+_LONGEST_FLOAT_SUM = 8192  # the chunks of a longer one are added in double, or their errors would pile up
 _FEW_ROWS, _SHORTEST_STRETCH, _MOST_STRETCHES = 16, 16384, 64
 _LONGEST_HELD_ROW = 16384
 _SLOT_BYTES = 8  # of a partial result, whatever its type
@@ -197,9 +198,18 @@ class ReduceTemplate(Template[ReduceKernel]):
             f"const Index chunk_end = at_most(chunk + {step}, end);",
             *(_start(f"part{x.number}", x.fold) for x in one.accumulations),
             *block.lines(),
-            *(_include(f"fold{x.number}", x.fold, f"part{x.number}") for x in one.accumulations),
         ]
-        lines = braced(f"for (Index chunk = first; chunk < end; chunk += {step})", chunk)
+        length, before, after = extent_of(axes), [], []
+        is_short = isinstance(length, int) and length <= _LONGEST_FLOAT_SUM
+        for x in one.accumulations:
+            fold, part, wide = (f"{name}{x.number}" for name in ("fold", "part", "wide"))
+            if is_short or x.fold.combine != "add" or lane_type(x.fold.value.dtype) != "f32":
+                chunk.append(_include(fold, x.fold, part))
+            else:
+                before.append(f"vf64 {wide} = CONVERTED(f64, {fold});")
+                chunk.append(f"{wide} += CONVERTED(f64, {part});")
+                after.append(f"{fold} = CONVERTED(f32, {wide});")
+        lines = [*before, *braced(f"for (Index chunk = first; chunk < end; chunk += {step})", chunk), *after]
         for x in () if across else one.accumulations:
             lines += self._joined_lanes(f"fold{x.number}", x.fold)
         return lines
