@@ -17,6 +17,8 @@ from onnxfuse._toolchain.cache import Details, cached_binary
 from onnxfuse._toolchain.errors import CompileError, first_complaint
 
 _FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-shared", "-ffp-contract=off", "-fno-math-errno")
+# GCC 14 and Clang 16 refuse these. Older compilers must too, or what works with one breaks with another.
+_REFUSED = ("int-conversion", "incompatible-pointer-types", "implicit-function-declaration", "implicit-int")
 
 
 def find_c_compiler() -> tuple[str, ...]:
@@ -40,7 +42,8 @@ def build_shared_library(sources: Mapping[str, str], flags: Sequence[str] = ()) 
     compiler = find_c_compiler()
     native_flags, identity = _describe(compiler)
     units = [name for name in sorted(sources) if name.endswith(".c")]
-    arguments = [*_FLAGS, *native_flags, *units, "-o", "library.so", *flags, "-lm"]
+    strictness = [f"-Werror={warning}" for warning in _REFUSED]
+    arguments = [*_FLAGS, *strictness, *native_flags, *units, "-o", "library.so", *flags, "-lm"]
 
     def build() -> tuple[bytes, Details]:
         with tempfile.TemporaryDirectory(prefix="onnxfuse-") as folder:

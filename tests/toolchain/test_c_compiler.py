@@ -58,3 +58,17 @@ def test_a_failed_build_says_why_in_one_line():
     with pytest.raises(CompileError, match="missing") as caught:
         build_shared_library({"broken.c": "int answer(void) { return missing; }"})
     assert "\n" not in str(caught.value) and "broken.c" in caught.value.log
+
+
+@pytest.mark.parametrize(
+    ("source", "warning"),
+    [
+        ("void* answer(int x) { return x ? 0 : 0; }", "int-conversion"),
+        ("float* answer(int* x) { return x; }", "incompatible-pointer-types"),
+        ("int answer(void) { return undeclared(); }", "implicit-function-declaration"),
+        ("answer(void) { return 1; }", "implicit-int"),
+    ],
+)
+def test_what_newer_compilers_refuse_is_refused_by_all(source, warning):
+    with pytest.raises(CompileError, match=warning):
+        build_shared_library({"lax.c": source})

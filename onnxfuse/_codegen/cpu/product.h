@@ -14,7 +14,7 @@
 // With ZERO_POINTS the operands are bytes, and `totals` has the sums of their rows and columns.
 
 #if THIN
-#define right_panel(...) 0
+#define right_panel(...) (const void*)0
 #else
 #define multiply_thin(...) (void)0
 #endif
