@@ -33,6 +33,14 @@ _KEEPS_VALUES = {
     "Transpose",
     "Unsqueeze",
 }
+# By op, the position of each input that holds indices, and that of the table that they index.
+_TABLE_POSITIONS = {
+    "Gather": {1: 0},
+    "GatherElements": {1: 0},
+    "GatherBlockQuantized": {1: 0},
+    "EmbedLayerNormalization": {0: 2, 1: 4, 8: 3},
+    "QEmbedLayerNormalization": {0: 2, 1: 4},
+}
 
 
 class _Recipe(NamedTuple):
@@ -196,11 +204,17 @@ def _table_sizes(model: ir.Model, value: ir.Value, arguments: Mapping[ir.Value, 
                 yield from _table_sizes(model, function.inputs[position], inner)
             elif node.op_type in _KEEPS_VALUES and position == 0:
                 pending.append(node.outputs[0])
-            elif node.op_type in ("Gather", "GatherElements") and position == 1 and (table := node.inputs[0]):
+            elif table := _indexed_table(node, position):
                 table = arguments.get(table, table)
                 constant = ir.convenience.get_const_tensor(table)
                 shape = table.shape if constant is None else constant.shape
-                axis = node.attributes["axis"].value if "axis" in node.attributes else 0
+                stated = node.attributes.get("axis") or node.attributes.get("gather_axis")
+                axis = stated.value if stated else 0
                 is_known = shape is not None and axis in range(-len(shape), len(shape))
                 if shape is not None and is_known and isinstance(size := shape[axis], int):
                     yield size
+
+
+def _indexed_table(node: ir.Node, position: int) -> ir.Value | None:
+    place = _TABLE_POSITIONS.get(node.op_type, {}).get(position)
+    return node.inputs[place] if place is not None and place < len(node.inputs) else None

@@ -20,7 +20,7 @@ def reference_of(path):
 @pytest.fixture
 def generate(tmp_path):
     def from_text(text):
-        header = '<ir_version: 9, opset_import: ["" : 18, "local" : 1]>'
+        header = '<ir_version: 9, opset_import: ["" : 18, "local" : 1, "com.microsoft" : 1]>'
         onnx.save(onnx.parser.parse_model(header + text), tmp_path / "model.onnx")
         return reference_of(tmp_path / "model.onnx").on_generated_inputs({})
 
@@ -72,4 +72,24 @@ def test_a_mask_is_known_by_its_place_beside_the_tokens(generate):
             x = Gather(table, ids) k = Cast<to = 1>(keep) y = Mul(x, k)
         }""")
     assert data_set.inputs["keep"][:, [0, -1]].tolist() == [[1, 0], [0, 1], [1, 1]]
+    assert data_set.contents["ids"] == "3x37, indices from 0 to 8"
+
+
+def test_the_tables_of_a_fused_embedding_are_found(generate):
+    data_set = generate("""
+        g (int32[B, S] ids, int32[B, S] segments, int32[B, S] keep, int32[B, S] places, float[9, 4] words,
+           float[40, 4] positions, float[2, 4] kinds, float[4] gain) => (float[B, S, 4] y) {
+            y, lengths = com.microsoft.EmbedLayerNormalization(
+                ids, segments, words, positions, kinds, gain, gain, keep, places)
+        }""")
+    found = [data_set.contents[name] for name in ("ids", "segments", "places")]
+    assert found == [f"3x37, indices from 0 to {last}" for last in (8, 1, 39)]
+    assert data_set.inputs["keep"][:, [0, -1]].tolist() == [[1, 0], [0, 1], [1, 1]]
+
+
+def test_a_quantized_table_is_found(generate):
+    data_set = generate("""
+        g (int64[B, S] ids, uint8[9, 16] codes, float[9, 1] scales) => (float[B, S, 16] y) {
+            y = com.microsoft.GatherBlockQuantized<bits = 8, block_size = 16>(codes, ids, scales)
+        }""")
     assert data_set.contents["ids"] == "3x37, indices from 0 to 8"
