@@ -293,3 +293,17 @@ def test_no_grouped_kernel_spills_at_sizes_that_fill_a_gpu(arch):
     ]
     sources = [x for model, shapes in large for x in describe(model, arch, "tf32", shapes).kernels.values()]
     assert [compile_cuda(source, arch).spill_bytes for source in sources] == [0] * 4
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_product_that_is_reduced_and_is_itself_an_output(device, axis):
+    model = parse(
+        """
+        g (float[24, 16] x, float[16, 32] w) => (float[24, 32] p, float[?, ?] y) {
+            p = MatMul(x, w)
+            y = ReduceSum(p, axes)
+        }""",
+        axes=[axis],
+    )
+    assert regions(model) == [("gemm", ["MatMul", "ReduceSum"])]
+    assert_matches_reference(model, device, launches=1)

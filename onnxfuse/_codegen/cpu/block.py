@@ -104,8 +104,8 @@ class Block(Expressions):
 
     def _load_kept(self, root: Scalar) -> None:
         for scalar in walk([root], self._texts.__contains__) if self._kept else ():
-            if scalar in self._kept and scalar not in self._texts:
-                read = self._kept[scalar]
+            # A product that is stored as it is already has the form of a read.
+            if (read := self._kept.get(scalar, scalar)) is not scalar and scalar not in self._texts:
                 self.bind(scalar, self.value(read), self.varies(read))
                 self._levels[scalar] = self._level(read)
 
