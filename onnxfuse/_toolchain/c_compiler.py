@@ -19,11 +19,17 @@ from onnxfuse._toolchain.errors import CompileError, first_complaint
 _FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-shared", "-ffp-contract=off", "-fno-math-errno")
 # GCC 14 and Clang 16 refuse these. Older compilers must too, or what works with one breaks with another.
 _REFUSED = ("int-conversion", "incompatible-pointer-types", "implicit-function-declaration", "implicit-int")
+# Kernels round by adding and subtracting, and pass NaN on. Clang has no macro for some of these.
+_INEXACT_FLAGS = {"-funsafe-math-optimizations", "-fassociative-math", "-freciprocal-math"}
+_INEXACT_MACROS = {f"#define __{x}__ 1" for x in ("FAST_MATH", "FINITE_MATH_ONLY", "ASSOCIATIVE_MATH")}
 
 
 def find_c_compiler() -> tuple[str, ...]:
     """The command in `$CC`, else `cc`, else the compiler of the ziglang package."""
-    words = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    try:
+        words = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    except ValueError as error:
+        raise UnavailableError(f"CC is not a command: {str(error).lower()}") from error
     program = shutil.which(words[0])
     if program is None and words == ["cc"] and importlib.util.find_spec("ziglang"):
         return (sys.executable, "-m", "ziglang", "cc")
@@ -74,8 +80,10 @@ def _describe(compiler: tuple[str, ...]) -> tuple[list[str], list[str]]:
     native = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
     for flags in ([native], []):
         finished = _run([*compiler, *flags, "-dM", "-E", "-x", "c", os.devnull], None)
-        if finished.returncode == 0:
-            return flags, [*platform.libc_ver(), *sorted(finished.stdout.splitlines())]
+        if finished.returncode == 0 and (macros := sorted(finished.stdout.splitlines())):
+            if _INEXACT_FLAGS.intersection(compiler) or _INEXACT_MACROS.intersection(macros):
+                raise UnavailableError("fast math would make the kernels wrong: take that option out of CC")
+            return flags, [*platform.libc_ver(), *macros]
     raise UnavailableError(
         f"the C compiler {compiler[0]} does not work ({first_complaint(finished.stderr)}): set CC to another"
     )

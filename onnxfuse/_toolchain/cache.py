@@ -65,8 +65,13 @@ def cached_binary(
 def _temporary_folder() -> Path:
     """Private to this process, since libraries are loaded from it."""
     folder = Path(tempfile.mkdtemp(prefix="onnxfuse-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    atexit.register(_remove, folder, os.getpid())
     return folder
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # and not a forked child
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _digest(content: bytes) -> str:

@@ -13,5 +13,5 @@ class CompileError(OnnxfuseError):
 
 def first_complaint(log: str) -> str:
     lines = [line.strip() for line in log.splitlines() if line.strip()]
-    errors = [line for line in lines if "error" in line.lower() or "fatal" in line.lower()]
+    errors = [x for x in lines if ("error" in x.lower() or "fatal" in x.lower()) and "warning:" not in x]
     return (errors or lines or ["no message"])[0]

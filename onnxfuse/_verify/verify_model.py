@@ -84,7 +84,7 @@ class _Verifier:
             self._path,
             self._source(),
             session.device,
-            session.precision,
+            session._arithmetic,
             runs,
             headroom,
             diagnosis,

@@ -38,10 +38,26 @@ def test_a_library_is_reused_only_on_the_same_processor(cache, monkeypatch):
     assert len(list(cache.rglob("*.json"))) == 2
 
 
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true"])
 def test_a_missing_or_broken_compiler_is_unavailable(monkeypatch, compiler):
     monkeypatch.setenv("CC", compiler)
     with pytest.raises(UnavailableError, match=compiler):
+        build_shared_library(SOURCES)
+
+
+@pytest.mark.parametrize(
+    ("rest", "message"),
+    [
+        ("'", "CC is not a command"),
+        *(
+            (x, "fast math")
+            for x in ("-ffast-math", "-Ofast", "-ffinite-math-only", "-funsafe-math-optimizations")
+        ),
+    ],
+)
+def test_a_command_that_cannot_give_right_kernels_is_refused(monkeypatch, rest, message):
+    monkeypatch.setenv("CC", " ".join([*c_compiler.find_c_compiler(), rest]))
+    with pytest.raises(UnavailableError, match=message):
         build_shared_library(SOURCES)
 
 
