@@ -20,6 +20,18 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+RANK_FIELD = "{rank}"
+
+
 def write_whole(path: Path, content: bytes) -> None:
     with replacing(path) as scratch:
         scratch.write_bytes(content)
+
+
+def is_rank_pattern(path: Path) -> bool:
+    """Whether `path` stands for one file of each rank, and is not just a file with an odd name."""
+    return RANK_FIELD in str(path) and not os.path.lexists(path)
+
+
+def for_rank(path: Path, rank: int) -> Path:
+    return Path(str(path).replace(RANK_FIELD, str(rank)))

@@ -1,6 +1,8 @@
 """The kinds of fused op, as options and reports name them."""
 
-KINDS = ("attention", "conv", "gemm", "pointwise", "pool", "reduce", "split_reduce")
+WINDOWED = "windowed"
+KINDS = ("attention", "conv", "gemm", "pointwise", "pool", "reduce", "split_reduce", WINDOWED)
+WINDOWS = ("auto", "always", "never")  # when collectives and their products become windowed ops
 
 
 def is_of_kind(kind: str, wanted: str) -> bool:

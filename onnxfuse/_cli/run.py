@@ -1,13 +1,19 @@
 """onnxfuse run"""
 
+import contextlib
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from onnxfuse._cli import outputs, terminal
-from onnxfuse._cli.parameters import ARCH, PATH, PRECISION, QUIET, TUNING
+from onnxfuse._cli.parameters import ARCH, PATH, PRECISION, QUIET, SECONDS, TUNING
 from onnxfuse._errors import InputError
+from onnxfuse._files import RANK_FIELD, for_rank, is_rank_pattern
 from onnxfuse._report.wording import counted, shape_text
+
+if TYPE_CHECKING:
+    from onnxfuse import InferenceSession
 
 
 @click.command(short_help="Run a model on stored inputs, and write its outputs.")
@@ -28,6 +34,13 @@ from onnxfuse._report.wording import counted, shape_text
 @click.option("--precision", type=PRECISION, help="[default: the one stored in MODEL, else tf32]")
 @ARCH
 @TUNING
+@click.option(
+    "--rank-timeout",
+    type=SECONDS,
+    default=600,
+    metavar="SECONDS",
+    help="How long one rank waits for another before all give up. [default: 600]",
+)
 @QUIET
 def run(
     model: Path,
@@ -37,33 +50,70 @@ def run(
     precision: str | None,
     arch: str | None,
     tuning: Path | None,
+    rank_timeout: float,
 ) -> None:
     """Run MODEL, fused or plain, once, and write its outputs by name to an .npz file.
 
+    Under mpiexec, {rank} in a file's name stands for each rank's number. Without it in the output's name,
+    rank 0 alone writes.
+
     \b
-    Example:
+    Examples:
       onnxfuse run model.fused.onnx --data in.npz -o out.npz
+      mpiexec -n 2 onnxfuse run 'model.rank{rank}.onnx' --data in.npz -o out.npz
     """
     from onnxfuse import InferenceSession
-    from onnxfuse._tools.inputs import named_outputs, stored_inputs
+    from onnxfuse._runtime.distributed.world import world
     from onnxfuse._verify.array_files import npz_bytes
 
     output = output or outputs.beside(model, ".outputs.npz")
-    outputs.check_output(output, outputs.protected([model], [data, tuning]))
-    with terminal.progress(f"Running {model}"):
-        session = InferenceSession(model, device, precision, arch=arch, tuning=tuning)
-        if data is None and (needed := session.get_inputs()):
-            raise InputError(f"give the inputs with --data: {', '.join(x.name for x in needed)}")
-        feeds, *others = stored_inputs(model, session, data) if data else [{}]
-        if others:
-            raise InputError(f"{data} holds {len(others) + 1} data sets: name one")
-        results = named_outputs(session, session.run(None, feeds))
-        outputs.write_output(output, npz_bytes(results))
-    terminal.tell(
-        f"{model} on {session.device}: {counted(session.stats.launches, 'launch')}",
-        *(
-            f"  {name}  {x.dtype} {shape_text(x.shape)}" if hasattr(x, "shape") else f"  {name}"
-            for name, x in results.items()
-        ),
-        f"Wrote {output}",
-    )
+    pattern, inputs = model, [data, tuning]
+    with contextlib.ExitStack() as stack:
+        if is_rank_pattern(model):
+            stack.enter_context(world(rank_timeout).together("the end of the command"))
+        else:
+            outputs.check_output(output, outputs.protected([model], inputs))
+            stack.enter_context(terminal.progress(f"Running {model}"))
+        session = InferenceSession(
+            model, device, precision, arch=arch, tuning=tuning, rank_timeout=rank_timeout
+        )
+        writes = True
+        if joined := session._world:
+            stack.enter_context(joined.together("its outputs written"))
+            own, size = joined.ranks
+            writes = not own or RANK_FIELD in str(output)
+            output, data, model = for_rank(output, own), data and _of_rank(data, own), _of_rank(model, own)
+            # No rank may write over another's files either.
+            theirs = [
+                [_of_rank(x, rank) for rank in range(size) for x in paths if x]
+                for paths in ([pattern], inputs)
+            ]
+            if writes:
+                outputs.check_output(output, outputs.protected(*theirs))
+        results = _results(model, session, data)
+        if writes:
+            outputs.write_output(output, npz_bytes(results))
+    if writes:
+        terminal.tell(
+            f"{model} on {session.device}: {counted(session.stats.launches, 'launch')}",
+            *(
+                f"  {name}  {x.dtype} {shape_text(x.shape)}" if hasattr(x, "shape") else f"  {name}"
+                for name, x in results.items()
+            ),
+            f"Wrote {output}",
+        )
+
+
+def _of_rank(path: Path, rank: int) -> Path:
+    return for_rank(path, rank) if is_rank_pattern(path) else path
+
+
+def _results(model: Path, session: "InferenceSession", data: Path | None) -> dict[str, Any]:
+    from onnxfuse._tools.inputs import named_outputs, stored_inputs
+
+    if data is None and (needed := session.get_inputs()):
+        raise InputError(f"give the inputs with --data: {', '.join(x.name for x in needed)}")
+    feeds, *others = stored_inputs(model, session, data) if data else [{}]
+    if others:
+        raise InputError(f"{data} holds {len(others) + 1} data sets: name one")
+    return named_outputs(session, session.run(None, feeds))

@@ -10,8 +10,10 @@ from onnxfuse._codegen.cpu.winograd import suits_winograd
 from onnxfuse._codegen.cuda.generate import cuda_generator
 from onnxfuse._codegen.cuda.target import Target
 from onnxfuse._codegen.launch import Generator, Storage
+from onnxfuse._codegen.transfer import TransferGenerator
 from onnxfuse._lowering.kernels import Kernel
 from onnxfuse._lowering.product_kernel import ProductKernel
+from onnxfuse._lowering.transfers import TransferKernel
 from onnxfuse._ops.tensor import Tensor
 
 Hardware = Target | Processor
@@ -20,6 +22,8 @@ Hardware = Target | Processor
 def generator_for(
     kernel: Kernel, storage: Mapping[Tensor, Storage], hardware: Hardware, precision: str
 ) -> Generator:
+    if isinstance(kernel, TransferKernel):
+        return TransferGenerator(kernel)
     if isinstance(hardware, Processor):
         return cpu_generator(kernel, storage, hardware)
     return cuda_generator(kernel, storage, hardware, precision)

@@ -40,6 +40,7 @@ class Shared(enum.Enum):
     """Small buffers that all kernels share."""
 
     COUNTERS = enum.auto()
+    SECOND_COUNTERS = enum.auto()  # in their place, for launches on the second stream
     STATUS = enum.auto()  # set when a looked-up index is out of range
 
 
@@ -69,6 +70,25 @@ class Choice(NamedTuple):
         return {**asdict(self.schedule), "splits": self.splits}
 
 
+class Message(NamedTuple):
+    """Bytes of one of a call's buffers, and the rank that they go to or come from."""
+
+    buffer: int
+    start: int
+    nbytes: int
+    peer: int
+
+
+class Transfer(NamedTuple):
+    """A collective of one buffer into another, or an "exchange" of messages."""
+
+    pattern: str
+    dtype: DataType  # of what is summed
+    sent: tuple[Message, ...]
+    received: tuple[Message, ...]
+    terms: str  # the same on all ranks
+
+
 class KernelCall(NamedTuple):
     """The kernel's parameters are the buffers, the boxes and the numbers, in that order.
 
@@ -86,6 +106,7 @@ class KernelCall(NamedTuple):
     numbers: tuple[Any, ...]
     workspaces: Mapping[str, int]  # their bytes
     choice: Choice | None
+    transfer: Transfer | None = None  # if it is that, and no kernel
 
 
 class Generator(Protocol):

@@ -88,6 +88,11 @@ class Machine:
             )
         return allocation.data[offset : offset + nbytes].copy()
 
+    def snapshot(self, address: int, nbytes: int) -> NDArray[np.int16]:
+        """Each byte, or -1 if nothing wrote it."""
+        allocation, offset = self._find(address, nbytes, "a snapshot")
+        return allocation.snapshot(offset, nbytes)
+
     def forget(self, address: int, nbytes: int) -> None:
         """Count these bytes as never written again."""
         allocation, offset = self._find(address, nbytes, "forgetting")

@@ -36,6 +36,13 @@ class Allocation:
         for (index, mask), others in zip(masks.items(), kept, strict=True):
             bits[index] = others | (mask if written else 0)
 
+    def snapshot(self, start: int, nbytes: int) -> NDArray[np.int16]:
+        found = self.data[start : start + nbytes].astype(np.int16)
+        if self.written is not None:
+            bits = np.unpackbits(self.written[start // 8 : (start + nbytes) // 8 + 1], bitorder="little")
+            found[bits[start % 8 :][:nbytes] == 0] = -1
+        return found
+
     def first_unwritten(self, start: int, nbytes: int) -> int | None:
         """Counted from `start`."""
         if self.written is None or nbytes == 0:

@@ -5,12 +5,14 @@ input) belongs to none and is recomputed by each region that needs it. Shape ari
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from types import MappingProxyType
 
 import onnx_ir as ir
 
 from onnxfuse._graph.edges import reads
 from onnxfuse._graph.trace import Trace
+from onnxfuse._ops.collectives import is_collective
 from onnxfuse._ops.dtypes import FLOATS
 from onnxfuse._ops.table import Kind, op_of
 from onnxfuse._ops.tensor import Map, Tensor, View
@@ -20,8 +22,17 @@ _LONGEST_CHEAP_CHAIN, _LONGEST_FREE_CHAIN = 8, 24
 
 
 class Dataflow:
-    def __init__(self, trace: Trace, nodes: Sequence[ir.Node], results: Collection[ir.Value]) -> None:
-        self.trace, self.nodes = trace, nodes
+    """`in_front` has for a collective the dequantization that its ring is to take in."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        nodes: Sequence[ir.Node],
+        results: Collection[ir.Value],
+        in_front: Mapping[ir.Node, Sequence[ir.Node]] = MappingProxyType({}),
+    ) -> None:
+        self.trace, self.nodes, self.in_front = trace, nodes, in_front
+        self._apart = set(filter(is_collective, nodes)).union(*in_front.values())
         self.position = {node: place for place, node in enumerate(nodes)}
         self.stored = set(results)  # values that must reach memory, however the rest is fused
         self.free: set[ir.Node] = set()
@@ -38,7 +49,8 @@ class Dataflow:
         return node in self._owned
 
     def is_opaque(self, node: ir.Node | None) -> bool:
-        return node in self.trace.unsupported
+        """Whether it shares no kernel, and finds its inputs in memory."""
+        return node in self.trace.unsupported or node in self._apart
 
     def sources(self, node: ir.Node) -> tuple[ir.Value, ...]:
         """The values in memory that `node` reads, directly or through free nodes."""

@@ -20,6 +20,7 @@ SOURCE_NODES_KEY = "onnxfuse.source_nodes"  # on each fused op: a JSON list, one
 FALLBACK_KEY = "onnxfuse.fallback"  # on a fused op that ONNX Runtime is to run: the reason
 _INLINED_KEY = "onnxfuse.fused_op"  # on each node of an inlined body: [id, function, source name, fallback]
 _VERSION_KEY, _PRECISION_KEY, _RECORD_KEY = "onnxfuse.format_version", "onnxfuse.precision", "onnxfuse.record"
+_WINDOWS_KEY = "onnxfuse.windows"  # "always", if windowed ops are to have windows even where they do not pay
 
 
 @dataclass
@@ -66,6 +67,15 @@ def mark(model: ir.Model, precision: str, record: Record) -> None:
     model.metadata_props[_VERSION_KEY] = _FIRST_VERSION if is_first_version else _LATEST_VERSION
     model.metadata_props[_PRECISION_KEY] = precision
     model.metadata_props[_RECORD_KEY] = json.dumps(asdict(record), separators=(",", ":"))
+
+
+def always_windows(model: ir.Model) -> bool:
+    return model.metadata_props.get(_WINDOWS_KEY) == "always"
+
+
+def set_always_windows(model: ir.Model, is_wanted: bool) -> None:
+    model.metadata_props.pop(_WINDOWS_KEY, None)
+    model.metadata_props.update({_WINDOWS_KEY: "always"} if is_wanted else {})
 
 
 def default_precision(model: ir.Model) -> str:

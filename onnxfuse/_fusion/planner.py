@@ -35,6 +35,7 @@ class Partition:
     groups: list[Group]  # in an order they can run in
     refusals: list[Refusal]
     alone: dict[ir.Node, Group]  # what each node would be by itself
+    graph: GroupGraph
 
 
 def plan_regions(flow: Dataflow, forced: Iterable[tuple[str, Collection[ir.Node]]] = ()) -> Partition:
@@ -51,7 +52,7 @@ def plan_regions(flow: Dataflow, forced: Iterable[tuple[str, Collection[ir.Node]
     planner.merge_siblings(("pointwise", "reduce"))
     planner.take_in_prologues()
     planner.bundle_neighbours()
-    return Partition(planner.graph.groups, planner.refusals(), alone)
+    return Partition(planner.graph.groups, planner.refusals(), alone, planner.graph)
 
 
 def is_only_a_reshape(flow: Dataflow, members: Collection[ir.Node]) -> bool:

@@ -32,6 +32,14 @@ class Selection:
         name = _match(self.fallback, region)
         return name and f"it was left to ONNX Runtime on request ({name})"
 
+    def reason_to_block(self, ring: Region) -> str | None:
+        """Why a windowed op is taken apart into its collective and its products."""
+        if name := _match(self.fallback, ring):
+            raise InputError(f"fallback: ONNX Runtime cannot run the collective in {name}; skip it instead")
+        of_parts = (_match((*self.skip, *self.fallback), x) for x in ring.parts)
+        name = next(filter(None, of_parts), None)
+        return self.reason_to_skip(ring) or (name and f"its product was left out on request ({name})")
+
     def require_known(self, ids: Collection[str]) -> None:
         """A mistyped id would otherwise change nothing, and say nothing."""
         for option, names in (("skip", self.skip), ("fallback", self.fallback)):

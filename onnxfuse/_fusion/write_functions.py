@@ -28,6 +28,7 @@ class Region:
     fallback: str | None = None  # why ONNX Runtime is to run it, if it is
     body: list[ir.Node] = field(default_factory=list)
     inputs: list[ir.Value] = field(default_factory=list)
+    parts: Sequence["Region"] = ()  # of a windowed op: what it is without its collective
 
 
 # The regions of each graph, with an outer graph before those inside it.

@@ -13,6 +13,7 @@ from onnxfuse._graph.inline_functions import inline_functions
 from onnxfuse._graph.join_log_softmax import join_log_softmax
 from onnxfuse._graph.lift_constants import lift_constants
 from onnxfuse._graph.merge_duplicates import merge_duplicates
+from onnxfuse._graph.merge_gathers import merge_gathers
 from onnxfuse._graph.remove_dead_code import remove_dead_nodes, remove_unused_initializers
 from onnxfuse._graph.remove_dropouts import remove_dropouts
 from onnxfuse._graph.remove_identities import remove_identities
@@ -33,6 +34,7 @@ _SIMPLIFICATIONS: list[tuple[str, Callable[[ir.Model, ir.Graph], int]]] = [
     ("constants folded", fold_constants),
     ("dynamic quantization split from its range", split_dynamic_quantization),
     ("duplicate nodes merged", merge_duplicates),
+    ("second AllGather of a tensor removed", merge_gathers),
     ("spelled-out LogSoftmax joined", join_log_softmax),
     ("BatchNormalization folded into a convolution", fold_batch_norms),
     ("Pad folded into a convolution", fold_pads),

@@ -10,10 +10,11 @@ import onnx_ir as ir
 from onnxfuse._graph.control_flow import WHAT_IS_DRIVEN, ControlFlow, If, control_flow
 from onnxfuse._graph.edges import reads
 from onnxfuse._graph.host import host_value
+from onnxfuse._graph.ranks import ranks_of
 from onnxfuse._graph.schemas import fits_types, is_op
 from onnxfuse._ops.compose import reshape
 from onnxfuse._ops.dtypes import SUPPORTED
-from onnxfuse._ops.table import NEWEST_OPSET, OLDEST_OPSET, OPS, Call, Op, UnsupportedError, find_op
+from onnxfuse._ops.table import NEWEST_OPSET, OLDEST_OPSET, OPS, Call, Op, Ranks, UnsupportedError, find_op
 from onnxfuse._ops.tensor import Known, Source, Tensor
 from onnxfuse._symbolic.assumptions import Assumptions
 from onnxfuse._symbolic.expression import Dim
@@ -32,6 +33,7 @@ class Context:
     graph: ir.Graph
     shape_deciders: frozenset[ir.Value]  # values whose elements may decide some shape
     control_flow: Mapping[ir.Node, ControlFlow]
+    ranks: Ranks
 
     @cached_property
     def nodes(self) -> list[ir.Node]:
@@ -66,7 +68,9 @@ def context_of(model: ir.Model, constants: Mapping[ir.Value, ir.TensorProtocol])
                         deciders.add(value)
 
     visit(model.graph)
-    return Context(model.opset_imports.get("", 0), constants, model.graph, frozenset(deciders), flows)
+    return Context(
+        model.opset_imports.get("", 0), constants, model.graph, frozenset(deciders), flows, ranks_of(model)
+    )
 
 
 def _unfolded(graph: ir.Graph, constants: Mapping[ir.Value, ir.TensorProtocol]) -> list[ir.Node]:
@@ -187,7 +191,7 @@ class Trace:
             node.op_type, self.context.opset, tuple([x and x.dtype for x in inputs])
         ):
             raise UnsupportedError("the standard does not give it inputs of these types")
-        call = Call(node, inputs, self.context.opset, self.assume)
+        call = Call(node, inputs, self.context.opset, self.assume, self.context.ranks)
         described = op.describe(call)
         tensors = [described] if isinstance(described, Tensor) else list(described)
         if call.unread_attributes:

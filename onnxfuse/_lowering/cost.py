@@ -7,6 +7,8 @@ from onnx_ir import DataType
 from onnxfuse._lowering.folds import need_results
 from onnxfuse._lowering.kernels import Kernel, ReduceKernel, Work, extent_of, loaded, values_of
 from onnxfuse._lowering.product_kernel import ProductKernel
+from onnxfuse._lowering.transfers import TransferKernel
+from onnxfuse._ops.dtypes import byte_size
 from onnxfuse._ops.scalar import Apply, Read, Scalar, walk
 from onnxfuse._ops.tensor import Tensor
 from onnxfuse._symbolic.expression import Dim, variables_of
@@ -33,6 +35,8 @@ def traffic(
     kernel: Kernel, sample: Sample, stored_as: Callable[[Tensor], DataType] = lambda x: x.dtype
 ) -> int:
     """Bytes moved if each element that is needed is read once and each result written once."""
+    if isinstance(kernel, TransferKernel):
+        return sum(sample(x.length) * byte_size(x.tensor.dtype) for x in (*kernel.sent, *kernel.received))
     moved = 0
     for accesses in (kernel.reads, kernel.stores):
         touched: dict[Tensor, int] = {}

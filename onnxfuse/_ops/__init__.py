@@ -3,6 +3,7 @@
 # Importing a family enters its ops in the table.
 from onnxfuse._ops import (  # noqa: F401
     attention,
+    collectives,
     gathers,
     generators,
     pointwise,

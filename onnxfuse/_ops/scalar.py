@@ -287,6 +287,22 @@ def with_reads(root: Scalar, change: Callable[[Read], Scalar]) -> Scalar:
     return changed[root]
 
 
+def with_indices(root: Scalar, change: Callable[[Dim], Dim]) -> Scalar:
+    """`root`, which has no lookups, with each index changed."""
+    changed: dict[Scalar, Scalar] = {}
+    for x in walk([root]):
+        match x:
+            case Apply():
+                changed[x] = with_operands(x, map(changed.__getitem__, x.operands))
+            case Read():
+                changed[x] = read(x.tensor, tuple(map(change, x.index)), tuple(map(change, x.guard)))
+            case Inside():
+                changed[x] = inside(tuple(map(change, x.conditions)))
+            case _:
+                changed[x] = position(change(x.value)) if isinstance(x, Position) else x
+    return changed[root]
+
+
 def walk(roots: Iterable[Scalar], stop: Callable[[Scalar], bool] = lambda _: False) -> Iterator[Scalar]:
     """Each scalar that `roots` need, once, after its own needs. `stop` marks the ones not to enter."""
     seen: set[Scalar] = set()

@@ -4,7 +4,7 @@ import copy
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import onnx_ir as ir
 
@@ -30,15 +30,31 @@ class Kind(enum.Enum):
     VIEW = "view"
     REDUCTION = "reduction"
     ANCHOR = "anchor"
+    COLLECTIVE = "collective"
+
+
+class Ranks(NamedTuple):
+    """A process's place among those that run a tensor-parallel model."""
+
+    own: int = 0
+    size: int = 1
+
+
+_ALONE = Ranks()
 
 
 class Call:
     """One node, with its operands as tensors."""
 
     def __init__(
-        self, node: ir.Node, inputs: Sequence[Tensor | None], opset: int, assume: Assumptions
+        self,
+        node: ir.Node,
+        inputs: Sequence[Tensor | None],
+        opset: int,
+        assume: Assumptions,
+        ranks: Ranks = _ALONE,
     ) -> None:
-        self.node, self.opset, self.assume = node, opset, assume
+        self.node, self.opset, self.assume, self.ranks = node, opset, assume, ranks
         self._inputs = inputs
         self.unread_attributes = set(node.attributes)
 

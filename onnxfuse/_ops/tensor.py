@@ -116,6 +116,13 @@ class Contraction(Tensor):
     name: Literal["gemm", "conv"]
 
 
+@dataclass(eq=False, repr=False)
+class Collected(Tensor):
+    """What a collective makes of every rank's one operand, with both as flat buffers."""
+
+    pattern: Literal["all_reduce", "reduce_scatter", "all_gather", "all_to_all"]
+
+
 def identity_of(combine: Combine, dtype: ir.DataType) -> Constant:
     lowest, highest = limits(dtype)
     return scalar.constant({"add": 0, "mul": 1, "max": lowest, "min": highest}[combine], dtype)

@@ -14,7 +14,14 @@ from onnxfuse._codegen.cuda.target import DEFAULT_ARCH, target_for
 from onnxfuse._codegen.launch import GpuGenerator, Sizes
 from onnxfuse._collector import collector_paused
 from onnxfuse._errors import InputError
-from onnxfuse._fusion.file_format import FusedOp, default_precision, expand_fused_ops, is_fused, read_record
+from onnxfuse._fusion.file_format import (
+    FusedOp,
+    always_windows,
+    default_precision,
+    expand_fused_ops,
+    is_fused,
+    read_record,
+)
 from onnxfuse._graph.assume import Shapes, assumed_trace, default_context, input_shapes
 from onnxfuse._graph.assume_bodies import AssumedTrace
 from onnxfuse._graph.load import load_model
@@ -77,8 +84,9 @@ def describe_fused(
     record, fused_ops = read_record(model), expand_fused_ops(model)
     context = default_context(model)
     assumed = assumed_trace(model, context, shapes or record.shapes)
+    setting = Setting(target_for(arch), precision, windows="always" if always_windows(model) else "auto")
     tally = _Tally({fused_op: _row(fused_op) for fused_op in fused_ops})
-    tally.add_graph(Program(model, fused_ops, context, Setting(target_for(arch), precision)), assumed, runs=1)
+    tally.add_graph(Program(model, fused_ops, context, setting), assumed, runs=1)
     rows, costs = tally.rows, itertools.chain(record.refusal_bytes, itertools.repeat(0))
 
     report = schema.Report(
@@ -182,17 +190,20 @@ class _Tally:
         self.peak = max(self.peak, stage.plan(sizes).arrangement.arena_bytes)
         for fused_op in stage.stored_in_place:
             self.rows[fused_op]["schedule"] = "no launch: its producers store in place"
+        for fused_op, words in stage.rings.items():
+            self.rows[fused_op]["schedule"] = words
         for step in stage.steps:
             calls = step.twins.calls(sizes)
             moved, flops = stage.traffic(step, sizes), evaluate(step.kernel.product_flops, sizes)
             self.launches += runs * len(calls)
             self.moved += runs * moved
             self.flops += runs * flops
-            self.kernels.update((call.code.name, call.code.source) for call in calls)
+            self.kernels.update((call.code.name, call.code.source) for call in calls if not call.transfer)
             if step.fused_op:
                 row = self.rows[step.fused_op]
                 row["kernels"] += [call.code.name for call in calls]
-                row["schedule"] = "; ".join(filter(None, [row["schedule"], calls[0].schedule]))
+                if step.fused_op not in stage.rings:
+                    row["schedule"] = "; ".join(filter(None, [row["schedule"], calls[0].schedule]))
                 row["bytes"] += moved
                 row["flops"] += flops
                 if flops:

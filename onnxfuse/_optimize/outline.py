@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnxfuse._fusion.file_format import FusedOp
 from onnxfuse._graph.assume_bodies import AssumedTrace
 from onnxfuse._graph.edges import reads
+from onnxfuse._ops.collectives import is_collective
 from onnxfuse._optimize.unfused_work import is_free
 from onnxfuse._report.schema import Vertex
 
@@ -15,6 +16,7 @@ _FATES = {
     "shape": "Shape arithmetic, which the host does with no launch.",
     "view": "A view of memory that is already there, with no launch.",
     "control": "Control flow, which the session drives. Its bodies are fused like any graph.",
+    "collective": "A collective that blocks: nothing runs beside its transfer.",
     "kernel": "Runs on kernels of its own, outside any fused op.",
 }
 
@@ -52,7 +54,7 @@ def vertices(assumed: AssumedTrace, fused_ops: Sequence[FusedOp], left: Collecti
                 places[fused_op] = added(fused_op.id, fused_op.function.rpartition("_")[0], set())
             own = found[place := places[fused_op]]
             own["reads"], needs = sorted({*own["reads"], *needs} - {place}), {place}
-        elif role in ("fallback", "control", "kernel"):
+        elif role in ("fallback", "control", "collective", "kernel"):
             needs = {added(node.name, role, needs)}
         makers.update(dict.fromkeys(node.outputs, set() if role == "shape" else needs))
     for value in graph.outputs:
@@ -68,6 +70,8 @@ def _role(assumed: AssumedTrace, node: ir.Node) -> str:
         return "constant"
     if not trace.data_outputs(node):
         return "shape"
+    if is_collective(node):
+        return "collective"
     return "view" if is_free(trace, node) else "kernel"
 
 

@@ -10,12 +10,14 @@ import onnx_ir as ir
 from onnxfuse._errors import InputError
 from onnxfuse._fusion.file_format import (
     Record,
+    always_windows,
     default_precision,
     expand_fused_ops,
     inline_fused_ops,
     is_fused,
     mark,
     read_record,
+    set_always_windows,
 )
 from onnxfuse._fusion.planner import Refusal
 from onnxfuse._fusion.selection import Selection
@@ -35,6 +37,8 @@ class Options:
     selection: Selection = field(default_factory=Selection)
     patterns: Mapping[str, Any] = field(default_factory=dict)
     inline: bool = False
+    windows: str | None = None
+    leaves_windows_open: bool = False  # every ring that is possible, for a session to use where it pays
 
 
 def fuse(model: ir.Model, precision: str | None, shapes: Shapes, options: Options | None = None) -> None:
@@ -52,6 +56,8 @@ def fuse(model: ir.Model, precision: str | None, shapes: Shapes, options: Option
         expand_fused_ops(model)
         make_names_unique(model.graph)
     removed = earlier.removed if earlier else {}
+    windows = options.windows or ("always" if always_windows(model) else "auto")
+    set_always_windows(model, windows == "always")
 
     def note(step: str, nodes: list[str]) -> None:
         if nodes and not earlier:
@@ -69,7 +75,9 @@ def fuse(model: ir.Model, precision: str | None, shapes: Shapes, options: Option
     matches = find_matches(model, options.patterns)
     if simplifications := simplify(model, note):
         assumed = _trace(model, shapes)
-    regions, refusals = choose_regions(model, assumed, options.selection, matches)
+    regions, refusals = choose_regions(
+        model, assumed, options.selection, matches, "always" if options.leaves_windows_open else windows
+    )
     unmatched = options.patterns.keys() - dict(matches).keys()
     refusals += [Refusal("pattern", name, "it matches no nodes") for name in sorted(unmatched)]
     write_functions(model, regions)

@@ -10,24 +10,33 @@ from onnxfuse._fusion.dataflow import Dataflow
 from onnxfuse._fusion.groups import Group
 from onnxfuse._fusion.planner import Partition, Refusal, is_only_a_reshape, plan_regions, traffic_saved
 from onnxfuse._fusion.selection import Selection
+from onnxfuse._fusion.windowed import find_windowed
 from onnxfuse._fusion.write_functions import Region, Regions, outline_regions
 from onnxfuse._graph.assume_bodies import AssumedTrace
 from onnxfuse._graph.trace import Trace
 from onnxfuse._graph.user_patterns import Match
+from onnxfuse._kinds import WINDOWED
+from onnxfuse._lowering.collective import dequantization
 from onnxfuse._lowering.kernels import Kernel
+from onnxfuse._ops.collectives import is_collective
 from onnxfuse._plan.layout import Layout
 
 
 def choose_regions(
-    model: ir.Model, assumed: AssumedTrace, selection: Selection, matches: Sequence[Match]
+    model: ir.Model, assumed: AssumedTrace, selection: Selection, matches: Sequence[Match], windows: str
 ) -> tuple[Regions, list[Refusal]]:
     """The regions come outlined."""
-    flows = [Dataflow(x, x.context.nodes, x.context.graph.outputs) for x in _traces(assumed)]
-    partitions = {flow: plan_regions(flow, matches) for flow in flows}
-    regions = {flow: _regions(flow, partition.groups) for flow, partition in partitions.items()}
+    plans = [_plan(trace, matches, windows) for trace in _traces(assumed)]
+    partitions = {flow: partition for flow, partition, _ in plans}
+    regions = {flow: within for flow, _, within in plans}
     refusals = [refusal for partition in partitions.values() for refusal in partition.refusals]
     outline_regions(model, regions)
     ids = {region.id for within in regions.values() for region in within}
+    if selection != Selection() and any(region.parts for within in regions.values() for region in within):
+        for flow, within in regions.items():
+            regions[flow] = list(_without_unwanted_rings(within, selection, refusals))
+        outline_regions(model, regions)
+        ids |= {region.id for within in regions.values() for region in within}
     if selection.only or selection.skip:
         for flow, within in regions.items():
             regions[flow] = list(_without_skipped(flow, partitions[flow], within, selection, refusals))
@@ -38,6 +47,41 @@ def choose_regions(
             ids.add(region.id)
     selection.require_known(ids)
     return regions, refusals
+
+
+def _plan(trace: Trace, matches: Sequence[Match], windows: str) -> tuple[Dataflow, Partition, list[Region]]:
+    nodes = trace.context.nodes
+    collectives = [x for x in nodes if is_collective(x) and x not in trace.unsupported and windows != "never"]
+    graph, is_traced = trace.context.graph, set(nodes).__contains__
+    in_front = {x: y for x in collectives if (y := dequantization(trace, x, is_traced))}
+    while True:
+        flow = Dataflow(trace, nodes, graph.outputs, in_front)
+        partition = plan_regions(flow, matches)
+        rings, refusals = find_windowed(flow, partition.graph, windows) if collectives else ([], [])
+        # A dequantization that no ring takes in is better off in its producer's kernel.
+        taken = {x: y for x, y in in_front.items() if any(y[0] in ring.members for ring in rings)}
+        if taken == in_front:
+            break
+        in_front = taken
+    partition.refusals += refusals
+    inside = {group for ring in rings for group in ring.products}
+    regions = _regions(flow, [x for x in partition.groups if x not in inside])
+    return (
+        flow,
+        partition,
+        regions + [Region(WINDOWED, x.members, parts=_regions(flow, x.products)) for x in rings],
+    )
+
+
+def _without_unwanted_rings(
+    regions: Sequence[Region], selection: Selection, refusals: list[Refusal]
+) -> Iterator[Region]:
+    for region in regions:
+        if region.parts and (reason := selection.reason_to_block(region)):
+            refusals.append(Refusal(WINDOWED, next(filter(is_collective, region.body)).name or "", reason))
+            yield from region.parts
+        else:
+            yield region
 
 
 def _traces(assumed: AssumedTrace) -> Iterator[Trace]:
@@ -56,7 +100,12 @@ def _without_skipped(
     for region in regions:
         reason = selection.reason_to_skip(region)
         # What is handed over whole is not taken apart first.
-        if reason is None or len(region.members) == 1 or selection.reason_to_fall_back(region):
+        if (
+            reason is None
+            or region.parts
+            or len(region.members) == 1
+            or selection.reason_to_fall_back(region)
+        ):
             yield region
         else:
             members = sorted(region.members, key=flow.position.__getitem__)

@@ -12,12 +12,15 @@ import onnx_ir as ir
 
 from onnxfuse._codegen.cuda.target import DEFAULT_ARCH
 from onnxfuse._collector import collector_paused
+from onnxfuse._errors import InputError
 from onnxfuse._fusion.file_format import default_precision
 from onnxfuse._fusion.selection import Selection
 from onnxfuse._graph.copying import copy_model
 from onnxfuse._graph.load import load_model
+from onnxfuse._graph.ranks import state_count
 from onnxfuse._graph.save import save_model, to_proto
 from onnxfuse._json_files import json_bytes
+from onnxfuse._kinds import WINDOWS
 from onnxfuse._optimize.describe import describe_fused, name_of
 from onnxfuse._optimize.pipeline import Options, fuse
 from onnxfuse._precision import checked_precision
@@ -60,6 +63,8 @@ def optimize(
     fallback: str | Iterable[str] = (),
     patterns: Mapping[str, Any] | Iterable[Any] = (),
     inline: bool = False,
+    windows: str | None = None,
+    ranks: int | None = None,
 ) -> OptimizeResult:
     """Fuse `model`: a path, a ModelProto, an `ir.Model` or a graphsurgeon Graph. It is left unchanged.
 
@@ -68,16 +73,23 @@ def optimize(
     Fusions whose kind is not in `only`, or whose kind or id is in `skip`, stay single-op kernels. Those in
     `fallback` go to ONNX Runtime. What the graphsurgeon `patterns` match is fused even if that does not pay.
     `inline` writes a file without local functions.
+
+    In one rank's file of a tensor-parallel model, `windows` says when a collective overlaps its products:
+    "auto" where that pays, "always" or "never". `ranks` is their count, if the file does not state it.
     """
+    if windows not in (None, *WINDOWS):
+        raise InputError(f"unknown windows {windows!r}: choose one of {', '.join(WINDOWS)}")
     if precision is not None:
         checked_precision(precision)
     selection = Selection(*((x,) if isinstance(x, str) else tuple(x) for x in (only, skip, fallback)))
     fused = load_model(model)
+    if ranks is not None:
+        state_count(fused, ranks)
     fuse(
         fused,
         precision,
         {name: [operator.index(size) for size in shape] for name, shape in (shapes or {}).items()},
-        Options(selection, _named(patterns), inline),
+        Options(selection, _named(patterns), inline, windows),
     )
     report = describe_fused(
         copy_model(fused), name_of(model, fused), DEFAULT_ARCH, default_precision(fused)

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -13,11 +13,13 @@ import onnx_ir as ir
 from onnxfuse._codegen.launch import Buffer, Choice, KernelCall, Shared, Sizes
 from onnxfuse._fusion.file_format import FusedOp
 from onnxfuse._lowering.kernels import Kernel
+from onnxfuse._lowering.ring import Stream
 from onnxfuse._ops.dtypes import byte_size
 from onnxfuse._ops.tensor import Known, Tensor
 from onnxfuse._plan.arena import lay_out_arena
 from onnxfuse._plan.launch_plan import Arrangement, Launch, LaunchPlan, Narrowed, Result, Slot
 from onnxfuse._plan.layout import Layout
+from onnxfuse._plan.streams import Use, waits_of
 from onnxfuse._plan.twins import Twins
 from onnxfuse._plan.weights import Weight
 from onnxfuse._symbolic.expression import Dim, Expr, evaluate
@@ -38,6 +40,8 @@ class Step:
     fused_op: FusedOp | None
     nodes: Sequence[ir.Node]  # the fused op's, or one that is in none
     narrowed: dict[Tensor, str]  # with their names
+    stream: Stream
+    ring: FusedOp | None  # the windowed op whose steps it overlaps
 
 
 class Arranger:
@@ -62,7 +66,7 @@ class Arranger:
             x: x.size * byte_size(layout.storage[x].dtype) for x in owners
         }
         self._measures = _numbered(self._byte_counts.values())
-        self._arrangements: OrderedDict[Hashable, Arrangement] = OrderedDict()
+        self.arrangements: OrderedDict[Hashable, Arrangement] = OrderedDict()
 
     def plan(self, sizes: Sizes, forced: Mapping[Twins, Choice]) -> LaunchPlan:
         groups = [x.generator.calls(sizes, forced[x]) if x in forced else x.calls(sizes) for x in self.twins]
@@ -70,14 +74,14 @@ class Arranger:
         nbytes = [evaluate(x, sizes) for x in self._measures]
         nbytes += [count for call in calls for count in call.workspaces.values()]
         key = (*map(len, groups), *((call.code.name, call.buffers) for call in calls))
-        arrangement = self._arrangements.pop(key, None)
+        arrangement = self.arrangements.pop(key, None)
         if arrangement is None:
             arrangement = self._arrange(groups, nbytes)
         elif not all(map(operator.le, nbytes, arrangement.room)):
             arrangement = self._arrange(groups, list(map(_with_room_to_grow, nbytes, arrangement.room)))
-        self._arrangements[key] = arrangement
-        if len(self._arrangements) > _MOST_ARRANGEMENTS:
-            self._arrangements.popitem(last=False)
+        self.arrangements[key] = arrangement
+        if len(self.arrangements) > _MOST_ARRANGEMENTS:
+            self.arrangements.popitem(last=False)
         shapes = [tuple([evaluate(size, sizes) for size in shape]) for shape in self._shapes]
         known = {value: _evaluated(tensor, sizes) for value, tensor in self._known.items()}
         return LaunchPlan(arrangement, calls, nbytes, shapes, known)
@@ -101,12 +105,15 @@ class Arranger:
         for place, number in launched:
             for name in calls[number].workspaces:
                 measures[place, name] = len(self._measures) + workspaces[number, name]
+        steps = [self._steps[place] for place, _ in launched]
         uses = [[x for x in own if x in measures] for own in buffers]
         kept = [x for x in map(self._owner, self._results.values()) if x in measures]
         needed = set(itertools.chain(*uses, kept))
         inputs = {value: tensor for value, tensor in self._inputs.items() if tensor in needed}
         sizes = {x: room[measure] for x, measure in measures.items()}
-        offsets, arena_bytes = lay_out_arena(sizes, uses, list(inputs.values()), kept)
+        offsets, arena_bytes = lay_out_arena(
+            sizes, _held_through_rings(steps, uses), list(inputs.values()), kept
+        )
         slots = {x: Slot(offset, measures[x]) for x, offset in offsets.items()}
 
         def place_of(buffer: Hashable) -> Slot | Weight:
@@ -117,7 +124,8 @@ class Arranger:
             )
 
         launches, claimed = [], set[Hashable](inputs.values())
-        for (place, number), own, used in zip(launched, buffers, uses, strict=True):
+        all_waits = waits_of(map(self._use, steps)) if any(x.ring for x in steps) else itertools.repeat(())
+        for (place, number), own, used, waits in zip(launched, buffers, uses, all_waits, strict=False):
             step = self._steps[place]
             places = tuple(x if isinstance(x, Shared) else place_of(x) for x in own)
             writes = frozenset(
@@ -129,7 +137,7 @@ class Arranger:
                 if (owner := self._owner(x)) in used
             )
             claims = tuple(slots[x] for x in used if x not in claimed)
-            launches.append(Launch(place, number, places, writes, claims, narrowed))
+            launches.append(Launch(place, number, places, writes, claims, narrowed, step.stream, waits))
             claimed.update(used)
         outputs = {
             value: Result(place_of(self._owner(x)), x.dtype, self._shapes[x.shape])
@@ -142,7 +150,20 @@ class Arranger:
     def _resolved(self, place: int, buffer: Buffer) -> Hashable:
         if isinstance(buffer, Tensor):
             return self._owner(self._steps[place].tensors[buffer])
+        if buffer is Shared.COUNTERS and self._steps[place].stream == Stream.SECOND:
+            return Shared.SECOND_COUNTERS
         return (place, buffer) if isinstance(buffer, str) else buffer
+
+    def _use(self, step: Step) -> Use:
+        return Use(step.stream, step.ring, list(map(self._owner, step.kernel.inputs)), step.kernel.outputs)
+
+
+def _held_through_rings(steps: Sequence[Step], uses: Sequence[list[Hashable]]) -> list[list[Hashable]]:
+    """A ring's launches overlap, so each holds the buffers of them all."""
+    held: dict[FusedOp | None, list[Hashable]] = defaultdict(list)
+    for step, used in zip(steps, uses, strict=True):
+        held[step.ring] += used if step.ring else ()
+    return [held[step.ring] or used for step, used in zip(steps, uses, strict=True)]
 
 
 def _numbered(items: Iterable[_Item]) -> dict[_Item, int]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from onnxfuse._lowering.cost import MOST_TENSORS
 from onnxfuse._lowering.kernels import Kernel
 from onnxfuse._lowering.moves import moved_pieces
+from onnxfuse._lowering.transfers import TransferKernel
 from onnxfuse._ops.tensor import Tensor
 
 
@@ -15,13 +16,14 @@ def store_in_place(kernels: Sequence[Kernel], kept: Collection[Tensor]) -> dict[
     remaining = dict(enumerate(kernels))
     writers: dict[Tensor, set[int]] = defaultdict(set)
     moved: set[Tensor] = set()
+    received = {x for kernel in kernels if isinstance(kernel, TransferKernel) for x in kernel.outputs}
     for number, kernel in enumerate(kernels):
         if changed := _producers_storing_for(kernel, remaining, writers):
             del remaining[number]
             moved.update(kernel.inputs)
         for place, one in (changed or {number: kernel}).items():
             remaining[place] = one
-            for tensor in one.outputs:
+            for tensor in set(one.outputs) - received:
                 writers[tensor].add(place)
     unread = moved - {x for kernel in remaining.values() for x in kernel.inputs} - set(kept)
     for number, kernel in remaining.items():

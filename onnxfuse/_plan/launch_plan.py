@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse._codegen.launch import KernelCall, Shared
+from onnxfuse._lowering.ring import Stream
 from onnxfuse._plan.weights import Weight
 
 
@@ -36,6 +37,8 @@ class Launch(NamedTuple):
     writes: frozenset[Slot]
     claims: tuple[Slot, ...]  # slots that change owner here, so that what they held is no longer valid
     narrowed: tuple[Narrowed, ...]
+    stream: Stream  # whose launches run in order
+    waits: tuple[int, ...]  # the places of launches on other streams that must finish first
 
 
 class Result(NamedTuple):

@@ -23,6 +23,7 @@ from onnxfuse._lowering.kernels import (
     loaded,
 )
 from onnxfuse._lowering.product_kernel import ProductKernel
+from onnxfuse._lowering.transfers import TransferKernel
 from onnxfuse._ops.tensor import Tensor
 from onnxfuse._plan.half_width import HALF_TYPES, half_width_tensors, rounded_operands, with_half_operands
 from onnxfuse._plan.packing import Packer, data_of, static
@@ -81,6 +82,8 @@ class Layout:
         return [x for x in kernel.inputs if x in self._types or x in rounded]
 
     def _place(self, kernel: Kernel) -> Kernel:
+        if isinstance(kernel, TransferKernel):
+            return kernel
         if isinstance(kernel, BundleKernel):
             return replace(kernel, domains=tuple(self._place(member).loops[0] for member in kernel.members))
         if isinstance(kernel, ProductKernel):

@@ -6,6 +6,7 @@ from types import MappingProxyType
 
 import onnx_ir as ir
 
+from onnxfuse._errors import InputError
 from onnxfuse._fusion.file_format import FusedOp
 from onnxfuse._graph.assume import assumed_trace
 from onnxfuse._graph.assume_bodies import AssumedTrace
@@ -13,6 +14,7 @@ from onnxfuse._graph.control_flow import ControlFlow
 from onnxfuse._graph.edges import reads
 from onnxfuse._graph.infer import declared
 from onnxfuse._graph.trace import Context, Trace, is_size_list, op_for
+from onnxfuse._ops.collectives import is_collective
 from onnxfuse._ops.table import UnsupportedError
 from onnxfuse._ops.tensor import Known, Tensor
 from onnxfuse._plan.signature import Facts, Signature
@@ -103,6 +105,8 @@ class Program:
             reason = self._fallback(node) or trace.unsupported.get(node) or self._lack_of_a_kernel(node)
             if not reason or node in self.context.control_flow:
                 break
+            if is_collective(node):
+                raise InputError(f"node {node.name!r} ({node.op_type}) cannot be run: {reason}")
             reasons[node] = reason
         end = stop + len(reasons)
         island = Island(reasons, self._results(nodes[stop:end], end)) if reasons else None

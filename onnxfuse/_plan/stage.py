@@ -17,8 +17,12 @@ from onnxfuse._lowering.cost import traffic
 from onnxfuse._lowering.kernels import AttentionKernel, Kernel
 from onnxfuse._lowering.lower import lower_apart, lower_in_steps, reshaped_from
 from onnxfuse._lowering.region import NotOneKernelError
-from onnxfuse._ops.tensor import Known, Tensor
+from onnxfuse._lowering.ring import Queued, Stream
+from onnxfuse._lowering.transfers import TransferKernel
+from onnxfuse._ops.collectives import is_collective
+from onnxfuse._ops.tensor import Known, Source, Tensor
 from onnxfuse._plan.arranging import Arranger, Step
+from onnxfuse._plan.collectives import CollectiveLowering
 from onnxfuse._plan.in_place import store_in_place
 from onnxfuse._plan.launch_plan import LaunchPlan
 from onnxfuse._plan.layout import Layout
@@ -35,6 +39,7 @@ class Setting:
     target: Hardware
     precision: str
     tuning: Tuning = field(default_factory=Tuning)
+    windows: str = "auto"  # whether a windowed op has them where they pay, "always" or "never"
 
 
 @dataclass(eq=False)
@@ -61,13 +66,15 @@ class Stage:
         self.trace = trace
         self.results = {value: trace[value] for value in results}
         self._aliases: dict[Tensor, Tensor] = {}
-        lowered = self._lower_backwards(nodes, fused_op_of)
+        self.rings: dict[FusedOp, str] = {}  # how each windowed op runs, and why
+        lowered = self._lower_backwards(nodes, fused_op_of, setting.windows)
+        exchanged = (x for (kernel, _), _ in lowered for x in _exchanged(kernel))
         dense = [
             x
-            for x in (*self.results.values(), *self._aliases, *self._aliases.values())
+            for x in (*self.results.values(), *self._aliases, *self._aliases.values(), *exchanged)
             if not isinstance(x, Known)
         ]
-        kernels = store_in_place([kernel for kernel, _ in lowered], dense)
+        kernels = store_in_place([kernel for (kernel, _), _ in lowered], dense)
         self._fused_op_of = fused_op_of
         launched = {fused_op_of.get(lowered[number][1][0]) for number in kernels}
         self.stored_in_place = [
@@ -81,14 +88,20 @@ class Stage:
             panel_forms(setting.target),
         )
         twins: dict[Hashable, Twins] = {}
+        self._overlapped = {fused_op_of[unit[0]] for (_, stream), unit in lowered if stream != Stream.MAIN}
         self.steps = [
-            self._step(kernel, lowered[number][1], twins, setting)
+            self._step(kernel, lowered[number][0].stream, lowered[number][1], twins, setting)
             for kernel, number in zip(layout.kernels, kernels, strict=True)
         ]
         self._arranger = Arranger(self.steps, signature.tensors, self.results, layout, self._owner)
 
     def _step(
-        self, kernel: Kernel, unit: list[ir.Node], twins: dict[Hashable, Twins], setting: Setting
+        self,
+        kernel: Kernel,
+        stream: Stream,
+        unit: list[ir.Node],
+        twins: dict[Hashable, Twins],
+        setting: Setting,
     ) -> Step:
         fused_op = self._fused_op_of.get(unit[0])
         layout, function = self.layout, fused_op.function if fused_op else None
@@ -98,21 +111,35 @@ class Stage:
             generator = generator_for(kernel, layout.storage, setting.target, setting.precision)
             found = twins[description, function] = Twins(kernel, tensors, generator, function, setting.tuning)
         narrowed = {x: self._name(x) for x in layout.narrowed_inputs(kernel)}
-        return Step(kernel, found, dict(zip(found.tensors, tensors, strict=True)), fused_op, unit, narrowed)
+        own, ring = (
+            dict(zip(found.tensors, tensors, strict=True)),
+            fused_op if fused_op in self._overlapped else None,
+        )
+        return Step(kernel, found, own, fused_op, unit, narrowed, stream, ring)
 
     def _lower_backwards(
-        self, nodes: Sequence[ir.Node], fused_op_of: Mapping[ir.Node, FusedOp]
-    ) -> list[tuple[Kernel, list[ir.Node]]]:
+        self, nodes: Sequence[ir.Node], fused_op_of: Mapping[ir.Node, FusedOp], windows: str
+    ) -> list[tuple[Queued, list[ir.Node]]]:
         """From the results back, so that a value of which only the shape is used is never computed."""
         trace, needed = self.trace, set(self.results.values())
         units = [list(unit) for _, unit in itertools.groupby(nodes, lambda node: fused_op_of.get(node, node))]
-        lowered: list[tuple[Kernel, list[ir.Node]]] = []
-        for unit in reversed(units):
+
+        def lower_needed(unit: Sequence[ir.Node]) -> list[Kernel]:
             outputs = [value for node in unit for value in trace.data_outputs(node) if trace[value] in needed]
-            for kernel in reversed(self._lower(unit, outputs) if outputs else []):
-                needed.update(kernel.inputs)
-                lowered.append((kernel, unit))
+            kernels = self._lower(unit, outputs) if outputs else []
+            needed.update(x for kernel in kernels for x in kernel.inputs)
             needed.update(self._aliases[trace[value]] for value in outputs if trace[value] in self._aliases)
+            return kernels
+
+        lowered: list[tuple[Queued, list[ir.Node]]] = []
+        for unit in reversed(units):
+            if any(map(is_collective, unit)):
+                steps, words = CollectiveLowering(trace, needed, lower_needed, windows).steps(unit)
+                if fused_op := fused_op_of.get(unit[0]):
+                    self.rings[fused_op] = words
+            else:
+                steps = list(map(Queued, lower_needed(unit)))
+            lowered += [(x, unit) for x in reversed(steps)]
         return lowered[::-1]
 
     def _lower(self, unit: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> list[Kernel]:
@@ -149,6 +176,9 @@ class Stage:
     def plan(self, sizes: Sizes, forced: Mapping[Twins, Choice] | None = None) -> LaunchPlan:
         return self._arranger.plan(sizes, forced or {})
 
+    def forget_arrangements(self) -> None:
+        self._arranger.arrangements.clear()
+
     def _name(self, tensor: Tensor) -> str:
         value = self.trace.values.get(tensor)
         return (value and value.name) or "a tensor inside a node"
@@ -157,3 +187,10 @@ class Stage:
         while tensor in self._aliases:
             tensor = self._aliases[tensor]
         return tensor
+
+
+def _exchanged(kernel: Kernel) -> list[Tensor]:
+    """What other ranks see, and a ring's own buffers. They keep their order and their width."""
+    if isinstance(kernel, TransferKernel):
+        return [*kernel.inputs, *kernel.outputs]
+    return [x for x in kernel.outputs if isinstance(x, Source)]

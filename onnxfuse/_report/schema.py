@@ -70,7 +70,7 @@ class Vertex(TypedDict):
     """A step of the main graph. Shape arithmetic, views and constants are left out."""
 
     name: Annotated[str, "A fused op's id, or the name of an input, an output or a node."]
-    kind: Annotated[str, "A fused op's kind, or input, output, fallback, control or kernel."]
+    kind: Annotated[str, "A fused op's kind, or input, output, fallback, control, collective or kernel."]
     reads: Annotated[list[int], "The places in the list of the earlier steps that it needs."]
 
 

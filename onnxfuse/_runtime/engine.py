@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnxfuse._codegen.cuda.target import Target
 from onnxfuse._codegen.launch import Sizes
 from onnxfuse._emulator.errors import SanitizerError
-from onnxfuse._fusion.file_format import expand_fused_ops
+from onnxfuse._fusion.file_format import always_windows, expand_fused_ops
 from onnxfuse._graph.assume import default_context
 from onnxfuse._graph.constants import constant_values
 from onnxfuse._graph.control_flow import ControlFlow
@@ -26,6 +26,7 @@ from onnxfuse._plan.tuning_file import TuningFile, tuning_for
 from onnxfuse._report.wording import counted
 from onnxfuse._runtime.control_flow import drive
 from onnxfuse._runtime.devices.interface import Device
+from onnxfuse._runtime.distributed.streamed_batch import Streams
 from onnxfuse._runtime.executor import Executor, Prepared, UncompilableError
 from onnxfuse._runtime.islands import IslandRunner
 from onnxfuse._runtime.values import fact_about
@@ -56,20 +57,31 @@ class Outcome:
 
 class Engine:
     def __init__(
-        self, model: ir.Model, device: Device, precision: str, threads: int | None, file: TuningFile | None
+        self,
+        model: ir.Model,
+        device: Device,
+        precision: str,
+        threads: int | None,
+        file: TuningFile | None,
+        streams: Streams | None = None,
     ) -> None:
         self.fused_ops = expand_fused_ops(model)
         functions = [x.function for x in self.fused_ops]
         tuning = Tuning()
         if file and isinstance(device.target, Target):
             tuning = tuning_for(file, device.target.arch, precision, functions)
-        self._model, self._setting, self._threads = model, Setting(device.target, precision, tuning), threads
+        # A processor copies its own messages, so there windows have nothing to hide a transfer behind.
+        windows = (
+            "always" if always_windows(model) else "auto" if isinstance(device.target, Target) else "never"
+        )
+        self._model, self._threads = model, threads
+        self._setting = Setting(device.target, precision, tuning, windows)
         self.tuning = tuning
         for fused_op in self.fused_ops:
             if fused_op.function in tuning.left_to_onnx_runtime:
                 fused_op.fallback = fused_op.fallback or _LEFT_BY_TUNING
         self._constants = constant_values(model)
-        self.executor = Executor(device)
+        self.executor = Executor(device, streams)
         self.keeps_values = False  # in each visit, so that its stage can be run again
         self.uncompilable: dict[ir.Node, str] = {}  # with the reasons
         self._programs: dict[frozenset[ir.Value], Program] = {}

@@ -1,11 +1,9 @@
 """Run launch plans on a device: its arena, its weights and its compiled kernels."""
 
 import math
-import os
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,15 +16,16 @@ from onnxfuse._graph.external_data import release_mapped_pages
 from onnxfuse._plan.launch_plan import Arrangement, Launch, LaunchPlan, Slot
 from onnxfuse._plan.stage import Stage
 from onnxfuse._plan.weights import Weight
-from onnxfuse._runtime.devices.compiling import compile_for
+from onnxfuse._runtime.devices.compiling import compile_all
 from onnxfuse._runtime.devices.cpu import CpuBatch
 from onnxfuse._runtime.devices.interface import Batch, Command, Device, Located, Memory, Span
+from onnxfuse._runtime.distributed.streamed_batch import StreamedBatch, Streams
 from onnxfuse._runtime.headroom import Headroom
 from onnxfuse._toolchain import CompileError
 
 _MOST_PLANS, _MOST_KERNELS = 256, 4096
 _WORD = np.dtype(np.uint32)
-_SHARED_WORDS = {Shared.COUNTERS: COUNTERS, Shared.STATUS: 1}
+_SHARED_WORDS = {Shared.COUNTERS: COUNTERS, Shared.SECOND_COUNTERS: COUNTERS, Shared.STATUS: 1}
 
 
 class UncompilableError(CompileError):
@@ -56,8 +55,8 @@ class Prepared:
 
 
 class Executor:
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(self, device: Device, streams: Streams | None = None) -> None:
+        self.device, self.streams = device, streams
         self.kernels: dict[str, Any] = {}
         self.headroom: Headroom | None = None  # if set, runs measure it
         self._weights: dict[Weight, Memory] = {}
@@ -76,7 +75,11 @@ class Executor:
         if key in self._prepared:
             self._prepared.move_to_end(key)
             return self._prepared[key]
-        self._prepared[key] = prepared = self.place(stage.plan(sizes))
+        try:
+            self._prepared[key] = prepared = self.place(stage.plan(sizes))
+        except BaseException:
+            stage.forget_arrangements()  # smaller sizes would inherit room that could not be had
+            raise
         if len(self._prepared) > _MOST_PLANS:
             self._prepared.popitem(last=False)
         return prepared
@@ -96,6 +99,8 @@ class Executor:
                 any(Shared.STATUS in call.buffers for call in plan.calls),
             )
         outputs = [(span.address, dtype, plan.shapes[shape]) for span, dtype, shape in placed.outputs]
+        if self.streams and any(call.transfer for call in plan.calls):
+            return Prepared(plan, placed, StreamedBatch(self.streams, placed.commands, plan), outputs)
         return Prepared(plan, placed, self.device.batch(placed.commands, plan), outputs)
 
     def run(self, prepared: Prepared, values: Mapping[ir.Value, Any], to_host: bool) -> dict[ir.Value, Any]:
@@ -171,20 +176,17 @@ class Executor:
         return array
 
     def load_kernels(self, calls: Iterable[KernelCall]) -> None:
-        missing = {call.code.name: call for call in calls if call.code.name not in self.kernels}
+        missing = {
+            call.code.name: call for call in calls if not call.transfer and call.code.name not in self.kernels
+        }
         if not missing:
             return
-        target = self.device.target
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-            jobs = {
-                name: pool.submit(compile_for, target, call.code.source) for name, call in missing.items()
-            }
-        failures = {}
-        for name, job in jobs.items():
-            try:
-                self.kernels[name] = self.device.load(name, job.result(), missing[name].shared_bytes)
-            except CompileError as error:
-                failures[name] = str(error)
+        failures, sources = {}, {name: call.code.source for name, call in missing.items()}
+        for name, compiled in compile_all(self.device.target, sources).items():
+            if isinstance(compiled, CompileError):
+                failures[name] = str(compiled)
+            else:
+                self.kernels[name] = self.device.load(name, compiled, missing[name].shared_bytes)
         if failures:
             raise UncompilableError(failures)
 
@@ -219,5 +221,6 @@ class Executor:
 
     def _command(self, launch: Launch, plan: LaunchPlan) -> Command:
         buffers = tuple(self.span(x, isinstance(x, Slot) and x in launch.writes) for x in launch.places)
-        kernel = self.kernels[plan.calls[launch.call].code.name]
+        call = plan.calls[launch.call]
+        kernel = None if call.transfer else self.kernels[call.code.name]
         return Command(kernel, launch.call, buffers, tuple(map(self.span, launch.claims)))

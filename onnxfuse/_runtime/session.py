@@ -14,16 +14,18 @@ import onnx_ir as ir
 from onnxfuse._codegen.cuda.target import target_for
 from onnxfuse._errors import InputError, UnavailableError
 from onnxfuse._fusion.file_format import default_precision, expand_fused_ops, is_fused
-from onnxfuse._graph.load import load_model
 from onnxfuse._graph.onnx_runtime import open_session, run_session
 from onnxfuse._graph.spill import set_weights_aside
 from onnxfuse._graph.tensors import owned, replace_tensors
-from onnxfuse._optimize.pipeline import fuse
-from onnxfuse._plan.tuning_file import read_tuning_file
+from onnxfuse._optimize.pipeline import Options, fuse
+from onnxfuse._plan.tuning_file import TuningFile, read_tuning_file
 from onnxfuse._precision import checked_precision
 from onnxfuse._runtime.devices import open_device, resolve_device
 from onnxfuse._runtime.devices.cuda import CudaDevice
 from onnxfuse._runtime.devices.interface import Device
+from onnxfuse._runtime.distributed.devices import open_for_rank
+from onnxfuse._runtime.distributed.membership import opening
+from onnxfuse._runtime.distributed.world import DEFAULT_TIMEOUT
 from onnxfuse._runtime.engine import Engine, Outcome, Visit
 from onnxfuse._runtime.executor import Executor
 from onnxfuse._runtime.feeds import Inputs
@@ -50,6 +52,9 @@ class InferenceSession:
     Threads may share a session; their runs take turns.
     `arch` is the architecture to emulate, or "sm_90a" for Hopper's own kernels. `tuning` is the path of a
     file from `onnxfuse tune`.
+
+    A model with collectives is one rank's, and every rank opens and runs its own in step. `{rank}` in `path`
+    stands for the rank's number. A rank that waits `rank_timeout` seconds for another gives up.
     """
 
     def __init__(
@@ -61,20 +66,39 @@ class InferenceSession:
         *,
         arch: str | None = None,
         tuning: str | os.PathLike[str] | None = None,
+        rank_timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        if threads is not None and (not isinstance(threads, int) or threads < 1):
+        if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
             raise InputError(f"threads must be a whole number from 1 up, not {threads!r}")
         if arch is not None:
             target_for(arch)
         tuning_file = None if tuning is None else read_tuning_file(tuning)
-        model = load_model(path)
-        self.device = resolve_device(device)
-        self._device = _opened(self.device, arch, threads)
+        if not isinstance(rank_timeout, int | float) or not rank_timeout > 0:
+            raise InputError(f"rank_timeout must be a number of seconds above 0, not {rank_timeout!r}")
+        self._rank_timeout = rank_timeout
+        with opening(path, rank_timeout) as (model, self._world):
+            self.device = resolve_device(device)
+            self._open(model, precision, None if threads is None else int(threads), arch, tuning_file)
+
+    def _open(
+        self,
+        model: ir.Model,
+        precision: str | None,
+        threads: int | None,
+        arch: str | None,
+        tuning_file: TuningFile | None,
+    ) -> None:
+        self._device: Device | None
+        if self._world:
+            self._device, streams = open_for_rank(self.device, arch, threads, self._world)
+        else:
+            self._device, streams = _opened(self.device, arch, threads), None
         if not is_fused(model):
-            fuse(model, None, {})
+            fuse(model, None, {}, Options(leaves_windows_open=True))
         self.precision = checked_precision(default_precision(model) if precision is None else precision)
         self.stats = Stats()
-        self._expanded_model, self._graph, self._lock = model, model.graph, threading.Lock()
+        self._expanded_model, self._graph = model, model.graph
+        self._locks: dict[int, threading.Lock] = {}
         if self._device is None:
             expand_fused_ops(model)
             # Its optimizations change the results of some valid models.
@@ -85,8 +109,13 @@ class InferenceSession:
                 set_weights_aside(model)
             else:
                 replace_tensors(model, owned)
-            self._engine = Engine(model, self._device, self._arithmetic, threads, tuning_file)
+            self._engine = Engine(model, self._device, self._arithmetic, threads, tuning_file, streams)
         self._inputs, self._all_outputs = Inputs(model.graph.inputs, self._device), list(model.graph.outputs)
+
+    @property
+    def _lock(self) -> threading.Lock:
+        """One for each process, since a forked child may inherit one that a thread it lacks was holding."""
+        return self._locks.get(process := os.getpid()) or self._locks.setdefault(process, threading.Lock())
 
     @property
     def _arithmetic(self) -> str:
@@ -104,6 +133,13 @@ class InferenceSession:
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """The named outputs, or all. They are CuPy arrays if any input is on the GPU, else NumPy arrays."""
+        if self._world is None:
+            return self._results(output_names, input_feed)
+        self._world.timeout = self._rank_timeout
+        with self._world.together("the end of a run"):
+            return self._results(output_names, input_feed)
+
+    def _results(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         outputs = self._all_outputs if output_names is None else self._outputs(output_names)
         if self._device is None:
             feeds = {value.name or "": fed for value, fed in self._inputs.checked(input_feed).items()}

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxfuse import InferenceSession
+from onnxfuse import InferenceSession, UnavailableError
 from onnxfuse._graph import spill
 from onnxfuse._runtime.devices import cores
 from tests.support import assert_close, parse, random
@@ -89,6 +89,46 @@ def test_a_forked_child_gets_threads_and_memory_of_its_own(four_cores):
     while process.is_alive():
         np.testing.assert_allclose(session.run(None, {"x": 0 * X})[0], 1 / 256)
     assert process.exitcode == 0 and run(session) == expected
+
+
+@on_linux
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_that_is_forked_during_a_run_does_not_wait_for_it():
+    session = InferenceSession(MODEL, "cpu", threads=np.int64(2))
+    expected, context = run(session), multiprocessing.get_context("fork")
+    with session._lock:
+        (process := context.Process(target=lambda: os._exit(run(session) != expected), daemon=True)).start()
+    process.join(120)
+    assert process.exitcode == 0
+
+
+def test_a_request_too_large_for_memory_does_not_harm_the_next():
+    session = InferenceSession(
+        parse("g (float[M, 1] x, float[1, N] z) => (float[M, N] y) { y = Add(x, z) }"), "cpu"
+    )
+
+    def total(size):
+        return session.run(None, {"x": np.ones((size, 1), "f"), "z": np.ones((1, size), "f")})[0].sum()
+
+    assert total(8) == 128
+    with pytest.raises(UnavailableError, match="out of memory"):
+        total(2**24)
+    assert [total(16), total(2**10)] == [512, 2**21]
+
+
+LATE_THREAD = """
+import sys, threading, numpy, onnxfuse
+session = onnxfuse.InferenceSession(sys.argv[1], "cpu")
+def serve():
+    threading.main_thread().join()
+    print(session.run(None, {"x": numpy.zeros((3, 256), "f")})[0].sum())
+threading.Thread(target=serve).start()
+"""
+
+
+def test_a_thread_that_outlives_the_main_one_can_still_load_kernels(tmp_path):
+    onnx.save(MODEL, path := tmp_path / "model.onnx")
+    assert subprocess.check_output([sys.executable, "-c", LATE_THREAD, path], text=True) == "3.0\n"
 
 
 def test_sessions_and_their_callers_run_side_by_side(four_cores):

@@ -1,13 +1,35 @@
 """Which compiler a kernel's source goes to."""
 
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from onnxfuse._codegen.cpu.processor import Processor
 from onnxfuse._codegen.generate import Hardware
-from onnxfuse._toolchain import CompiledKernel, build_shared_library, compile_cuda
+from onnxfuse._runtime.devices.cores import thread_count
+from onnxfuse._toolchain import CompiledKernel, CompileError, build_shared_library, compile_cuda
+
+_MOST_COMPILERS = 16
 
 
 def compile_for(hardware: Hardware, source: str) -> CompiledKernel | Path:
     if isinstance(hardware, Processor):
         return build_shared_library({"kernel.c": source}, hardware.flags)
     return compile_cuda(source, hardware.arch)
+
+
+def compile_all(
+    hardware: Hardware, sources: Mapping[str, str]
+) -> dict[str, CompiledKernel | Path | CompileError]:
+    def attempt(source: str) -> CompiledKernel | Path | CompileError:
+        try:
+            return compile_for(hardware, source)
+        except CompileError as error:
+            return error
+
+    with ThreadPoolExecutor(min(thread_count(None), _MOST_COMPILERS)) as pool:
+        try:
+            results = pool.map(attempt, sources.values())
+        except RuntimeError:  # once the main thread has returned, a pool takes no work
+            results = map(attempt, sources.values())
+        return dict(zip(sources, results, strict=True))

@@ -69,11 +69,11 @@ class EmulatedDevice:
 
 
 def launch_arguments(command: Command, plan: LaunchPlan) -> list[Pointer | TensorMap | np.generic]:
-    call, pointers = plan.calls[command.call], [_pointer(x, plan) for x in command.buffers]
+    call, pointers = plan.calls[command.call], [pointer_to(x, plan) for x in command.buffers]
     return [*pointers, *(_tensor_map(x, pointers[x.buffer]) for x in call.boxes), *call.numbers]
 
 
-def _pointer(span: Span, plan: LaunchPlan) -> Pointer:
+def pointer_to(span: Span, plan: LaunchPlan) -> Pointer:
     """To the tensor's own bytes, and not to the room that it has for growing."""
     return Pointer(
         span.address, span.nbytes if span.measure is None else plan.nbytes[span.measure], span.writable
@@ -103,7 +103,7 @@ class _Batch:
     def run(self) -> None:
         machine = self.device.machine
         for command in self.commands:
-            for claimed in (_pointer(x, self.plan) for x in command.claims):
+            for claimed in (pointer_to(x, self.plan) for x in command.claims):
                 machine.forget(claimed.address, claimed.nbytes)
             call, arguments = self.plan.calls[command.call], launch_arguments(command, self.plan)
             self.device.counters += machine.launch(

@@ -1,0 +1,1 @@
+"""Running one rank of a tensor-parallel model. MPI is loaded only when a model asks for it."""
