@@ -34,4 +34,5 @@ def is_rank_pattern(path: Path) -> bool:
 
 
 def for_rank(path: Path, rank: int) -> Path:
-    return Path(str(path).replace(RANK_FIELD, str(rank)))
+    """A file that really has such a name is the same for all ranks."""
+    return Path(str(path).replace(RANK_FIELD, str(rank))) if is_rank_pattern(path) else path

@@ -9,6 +9,7 @@ import click
 
 from onnxfuse._cli import outputs, terminal
 from onnxfuse._cli.parameters import PATH, SECONDS, TUNING, timing_options
+from onnxfuse._cli.rank_files import require_unsplit
 from onnxfuse._cli.status import Status
 from onnxfuse._json_files import json_bytes
 from onnxfuse._report.wording import aligned, counted, shape_text, shapes_text
@@ -62,6 +63,8 @@ def bench(
     from onnxfuse._tools.inputs import feeds_to_time
 
     original = against or model
+    for path in dict.fromkeys([original, model]):
+        require_unsplit(path, "bench")
     if json_path is not None:
         outputs.check_output(json_path, outputs.protected([model, against], [data, tuning]))
     if is_fused(load_model(original)):

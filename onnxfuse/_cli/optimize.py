@@ -6,11 +6,13 @@ import click
 
 from onnxfuse._cli import outputs, terminal
 from onnxfuse._cli.parameters import PATH, PRECISION, QUIET, parse_requirements, parse_shapes
+from onnxfuse._cli.rank_files import files_of, require_rank_field
 from onnxfuse._cli.status import Status
 from onnxfuse._cli.verify import REPRODUCERS, verify_each
 from onnxfuse._collector import collector_paused
 from onnxfuse._errors import InputError
-from onnxfuse._kinds import KINDS
+from onnxfuse._files import for_rank, is_rank_pattern
+from onnxfuse._kinds import KINDS, WINDOWS
 from onnxfuse._report.lines import indented
 from onnxfuse._report.requirements import unmet_requirements
 from onnxfuse._report.text import summary_lines
@@ -52,6 +54,17 @@ from onnxfuse._report.text import summary_lines
     help="Write nothing and exit with 1 unless at least COUNT fusions of KIND get kernels.",
 )
 @click.option("--inline", is_flag=True, help="Write no local functions, for runtimes that reject them.")
+@click.option(
+    "--windows",
+    type=click.Choice(WINDOWS),
+    help="When a collective overlaps its products. [default: auto, which is where that pays]",
+)
+@click.option(
+    "--ranks",
+    type=click.IntRange(1, 1024),
+    metavar="N",
+    help="How many ranks run a tensor-parallel model. [default: what its files say]",
+)
 @click.option("--verify", is_flag=True, help="Then run the fused model and compare it with MODEL.")
 @QUIET
 def optimize(
@@ -64,11 +77,14 @@ def optimize(
     fallback: tuple[str, ...],
     requirements: dict[str, int],
     inline: bool,
+    windows: str | None,
+    ranks: int | None,
     verify: bool,
 ) -> Status:
     """Fuse MODEL, and write the fused model with a JSON report beside it.
 
-    Needs no GPU and no compiler, except for --verify.
+    Needs no GPU and no compiler, except for --verify. With {rank} in its name, MODEL stands for all the
+    files of a tensor-parallel model.
 
     \b
     Example:
@@ -80,27 +96,35 @@ def optimize(
     if model.is_dir():
         raise InputError(f"{model} is a folder: name an .onnx file")
     output = output or outputs.beside(model, ".fused.onnx")
+    files = _rank_files(model, output, ranks, verify) if is_rank_pattern(model) else {model: output}
     with terminal.progress(f"Optimizing {model}"), collector_paused(is_last_work=not verify):
         # A missing model is the better thing to complain of, and loading it will.
-        if model.exists():
-            _check_destinations(output, model)
-        result = onnxfuse.optimize(
-            model,
-            precision=precision,
-            shapes=shapes or None,
-            only=only,
-            skip=skip,
-            fallback=fallback,
-            inline=inline,
-        )
-        unmet = unmet_requirements(result.report, requirements)
-        if not unmet:
-            with outputs.writing(output):
-                result.save(output)
+        for destination in files.values() if all(map(Path.exists, files)) else ():
+            _check_destinations(destination, list(files))
+        results = {
+            destination: onnxfuse.optimize(
+                source,
+                precision=precision,
+                shapes=shapes or None,
+                only=only,
+                skip=skip,
+                fallback=fallback,
+                inline=inline,
+                windows=windows,
+                ranks=len(files) if is_rank_pattern(model) else ranks,
+            )
+            for source, destination in files.items()
+        }
+        reports = [x.report for x in results.values()]
+        report = next((x for x in reports if unmet_requirements(x, requirements)), reports[0])
+        unmet = unmet_requirements(report, requirements)
+        for destination, result in () if unmet else results.items():
+            with outputs.writing(destination):
+                result.save(destination)
     if unmet:
-        terminal.show(*summary_lines(result.report), *unmet, "Nothing was written.")
+        terminal.show(*summary_lines(report), *unmet, "Nothing was written.")
         return Status.MISMATCH
-    terminal.tell(*summary_lines(result.report), indented(0, f"Wrote {output} and {report_path(output)}"))
+    terminal.tell(*summary_lines(report), *(indented(0, f"Wrote {x} and {report_path(x)}") for x in results))
     if not verify:
         return Status.FINE
 
@@ -109,13 +133,20 @@ def optimize(
     return verdict.status
 
 
-def _check_destinations(output: Path, model: Path) -> None:
+def _rank_files(model: Path, output: Path, count: int | None, verify: bool) -> dict[Path, Path]:
+    if verify:
+        raise InputError("--verify runs in one process: afterwards, start onnxfuse verify with mpiexec")
+    require_rank_field(output, "--output")
+    return {path: for_rank(output, rank) for rank, path in enumerate(files_of(model, count))}
+
+
+def _check_destinations(output: Path, models: list[Path]) -> None:
     from onnxfuse._optimize import report_path
 
-    outputs.check_output(output, [model])
+    outputs.check_output(output, models)
     # Only a file that is already there can be one of the model's, and listing those means loading it.
     existing = [path for path in (output, report_path(output)) if path.exists()]
-    inputs = list(outputs.protected([model])) if existing else []
+    inputs = list(outputs.protected(models)) if existing else []
     for path in existing:
         outputs.check_output(path, inputs)
         if outputs.is_stream(path):

@@ -54,6 +54,13 @@ class _Seconds(click.FloatRange):
 
 
 SECONDS = _Seconds(0, _MOST_SECONDS, min_open=True)
+RANK_TIMEOUT = click.option(
+    "--rank-timeout",
+    type=SECONDS,
+    default=600,
+    metavar="SECONDS",
+    help="How long one rank waits for another before all give up. [default: 600]",
+)
 
 
 def parse_shapes(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from onnxfuse._cli import outputs, terminal
-from onnxfuse._cli.parameters import ARCH, PATH, PRECISION, QUIET, SECONDS, TUNING
+from onnxfuse._cli.parameters import ARCH, PATH, PRECISION, QUIET, RANK_TIMEOUT, TUNING
 from onnxfuse._errors import InputError
 from onnxfuse._files import RANK_FIELD, for_rank, is_rank_pattern
 from onnxfuse._report.wording import counted, shape_text
@@ -34,13 +34,7 @@ if TYPE_CHECKING:
 @click.option("--precision", type=PRECISION, help="[default: the one stored in MODEL, else tf32]")
 @ARCH
 @TUNING
-@click.option(
-    "--rank-timeout",
-    type=SECONDS,
-    default=600,
-    metavar="SECONDS",
-    help="How long one rank waits for another before all give up. [default: 600]",
-)
+@RANK_TIMEOUT
 @QUIET
 def run(
     model: Path,
@@ -58,7 +52,7 @@ def run(
     rank 0 alone writes.
 
     \b
-    Examples:
+    Example:
       onnxfuse run model.fused.onnx --data in.npz -o out.npz
       mpiexec -n 2 onnxfuse run 'model.rank{rank}.onnx' --data in.npz -o out.npz
     """
@@ -82,10 +76,10 @@ def run(
             stack.enter_context(joined.together("its outputs written"))
             own, size = joined.ranks
             writes = not own or RANK_FIELD in str(output)
-            output, data, model = for_rank(output, own), data and _of_rank(data, own), _of_rank(model, own)
+            output, data, model = for_rank(output, own), data and for_rank(data, own), for_rank(model, own)
             # No rank may write over another's files either.
             theirs = [
-                [_of_rank(x, rank) for rank in range(size) for x in paths if x]
+                [for_rank(x, rank) for rank in range(size) for x in paths if x]
                 for paths in ([pattern], inputs)
             ]
             if writes:
@@ -102,10 +96,6 @@ def run(
             ),
             f"Wrote {output}",
         )
-
-
-def _of_rank(path: Path, rank: int) -> Path:
-    return for_rank(path, rank) if is_rank_pattern(path) else path
 
 
 def _results(model: Path, session: "InferenceSession", data: Path | None) -> dict[str, Any]:

@@ -16,12 +16,15 @@ from onnxfuse._cli.parameters import (
     PATH,
     PRECISION,
     QUIET,
+    RANK_TIMEOUT,
     TUNING,
     parse_shapes,
     parse_tolerances,
 )
+from onnxfuse._cli.rank_files import require_rank_field
 from onnxfuse._cli.status import Status, explain, report_failure
 from onnxfuse._errors import InputError, UnavailableError
+from onnxfuse._files import for_rank, is_rank_pattern
 
 if TYPE_CHECKING:
     from onnxfuse._cli.verification_files import Verdict
@@ -90,6 +93,7 @@ _FOR_ONE_MODEL = ("against", "data", "record", "baseline", "tuning")
     help="Where a wrong fused op's reproducer goes.",
 )
 @click.option("--diagnose/--no-diagnose", default=True, help="Whether to look for the cause of a mismatch.")
+@RANK_TIMEOUT
 @QUIET
 def verify(
     target: Path,
@@ -103,7 +107,8 @@ def verify(
 
     They are compared with golden data, or with ORIGINAL. With neither, they are compared with MODEL
     itself in ONNX Runtime, on generated inputs. On a mismatch it names the first wrong fused op or
-    simplification. FOLDER stands for every .onnx file below it.
+    simplification. FOLDER stands for every .onnx file below it. Under mpiexec, {rank} in a name
+    stands for each rank's number.
 
     \b
     Example:
@@ -114,7 +119,10 @@ def verify(
     from onnxfuse._verify.golden_data import find_models
     from onnxfuse._verify.tolerance import Setting
 
-    models, prints_text = find_models(target), json_path != _STANDARD_OUTPUT
+    prints_text = json_path != _STANDARD_OUTPUT
+    if is_rank_pattern(target):
+        junit, json_path = _own_results(junit, json_path, options)
+    models = [target] if is_rank_pattern(target) else find_models(target)
     if len(models) > 1 and (name := next((x for x in _FOR_ONE_MODEL if options[x]), None)):
         raise InputError(f"--{name} is for one model, and {target} holds {len(models)}: name one")
     _check_destinations([x for x in (junit, prints_text and json_path) if x], models, options)
@@ -165,6 +173,18 @@ def verify_each(
                 time.monotonic() - start,
                 verification,
             )
+
+
+def _own_results(junit: Path | None, json_path: Path | None, options: dict[str, Any]) -> list[Path | None]:
+    from onnxfuse._runtime.distributed.world import world
+
+    if options["record"]:
+        raise InputError("--record takes the unsplit model")
+    for option, path in (("--junit", junit), ("--json", json_path)):
+        if path:
+            require_rank_field(path, option)
+    own = world(options["rank_timeout"]).ranks.own
+    return [path and for_rank(path, own) for path in (junit, json_path)]
 
 
 def _check_destinations(files: list[Path], models: Sequence[Path], options: dict[str, Any]) -> None:

@@ -22,7 +22,7 @@ from onnxfuse._toolchain import (
 
 _PACKAGES = (
     "onnxfuse", "onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu", "numpy",
-    "cupy-cuda13x", "cupy-cuda12x", "cuda-bindings",
+    "cupy-cuda13x", "cupy-cuda12x", "cuda-bindings", "mpi4py", "mpich",
 )  # fmt: skip
 _PIP = "python -m pip"
 _COMPILER_COMMANDS = {

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from onnxfuse._runtime.distributed.world import DEFAULT_TIMEOUT
 from onnxfuse._verify.tolerance import Setting
 
 
@@ -24,3 +25,4 @@ class Options:
     baseline: Path | None = None
     diagnose: bool = True
     reproducers: Path | None = None
+    rank_timeout: float = DEFAULT_TIMEOUT

@@ -13,6 +13,7 @@ from onnxfuse._errors import InputError, OnnxfuseError
 from onnxfuse._graph.edges import defined_values, nested_graphs
 from onnxfuse._graph.names import value_names
 from onnxfuse._graph.onnx_runtime import open_session, run_session
+from onnxfuse._graph.ranks import collectives_in
 from onnxfuse._graph.schemas import is_op
 from onnxfuse._verify.comparison import blankness
 from onnxfuse._verify.generated_inputs import Guess, guess_inputs
@@ -88,6 +89,11 @@ def narrow_like(model: ir.Model, other: ir.Model) -> None:
 
 class Reference:
     def __init__(self, model: ir.Model, path: Path, is_renamed: bool = False) -> None:
+        if collectives_in(model):
+            raise InputError(
+                f"ONNX Runtime cannot run the collectives of {path}: "
+                "give golden data, or the unsplit model with --against"
+            )
         self._model, self._path, self._is_random = model, path, seed_random_ops(model)
         # From the file if that will do, so that no step of ours comes between, and no copy is held.
         self._session = open_session(model if is_renamed or self._is_random else path, optimize=False)

@@ -5,14 +5,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+
 from onnxfuse._errors import InputError, OnnxfuseError
+from onnxfuse._files import RANK_FIELD, for_rank, is_rank_pattern
 from onnxfuse._fusion.file_format import is_fused
 from onnxfuse._graph.assume import Shapes, require_fitting_shapes
 from onnxfuse._graph.load import load_model
+from onnxfuse._graph.ranks import collectives_in
 from onnxfuse._graph.read_file import read_file
 from onnxfuse._optimize.describe import compare_with_baseline
 from onnxfuse._plan.tuning_file import read_tuning_file
 from onnxfuse._runtime.devices import cuda_available
+from onnxfuse._runtime.distributed.membership import opening
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._verify import golden_data
 from onnxfuse._verify.comparison import Comparison, compare
@@ -35,14 +40,29 @@ from onnxfuse._verify.results import Run, Verification
 
 def verify_model(path: Path, on_step: Callable[[str], None] = lambda _: None, **options: Any) -> Verification:
     """Expected values come from `against`, or else from golden data, or else from the model itself."""
-    return _Verifier(path, Options(**options), on_step).verify()
+    chosen = Options(**options)
+    if not is_rank_pattern(path):
+        return _Verifier(path, chosen, on_step).verify()
+    with opening(path, chosen.rank_timeout) as (model, joined):
+        assert joined
+        own = joined.ranks.own
+        data, baseline = (x and for_rank(x, own) for x in (chosen.data, chosen.baseline))
+        # A diagnosis reruns parts of the model, which one rank cannot do alone.
+        chosen = replace(chosen, data=data, baseline=baseline, diagnose=False)
+        return _Verifier(for_rank(path, own), chosen, on_step, model).verify()
 
 
 class _Verifier:
-    def __init__(self, path: Path, options: Options, on_step: Callable[[str], None]) -> None:
+    def __init__(
+        self, path: Path, options: Options, on_step: Callable[[str], None], rank_model: ir.Model | None = None
+    ) -> None:
         self._path, self._options, self._on_step = path, options, on_step
         self._places = self._find_data_sets()
-        self._model = load_model(path)
+        self._model = rank_model or load_model(path)
+        if rank_model is None and collectives_in(self._model):
+            raise InputError(
+                f"{path} is one rank's file: put {RANK_FIELD} for its number, and start verify with mpiexec"
+            )
         self._original = load_model(options.against) if options.against else None
         self._renamed = name_like(self._original, self._model) if self._original else {}
         if self._original:
@@ -97,7 +117,12 @@ class _Verifier:
         options = self._options
         device = options.device or ("cuda" if cuda_available() else "emulator")
         return InferenceSession(
-            self._model, device, options.precision, arch=options.arch, tuning=options.tuning
+            self._model,
+            device,
+            options.precision,
+            arch=options.arch,
+            tuning=options.tuning,
+            rank_timeout=options.rank_timeout,
         )
 
     def _find_data_sets(self) -> list[Path]:

@@ -1,0 +1,33 @@
+"""Names with {rank} in them, which stand for one file of each rank."""
+
+import itertools
+from pathlib import Path
+
+from onnxfuse._errors import InputError
+from onnxfuse._files import RANK_FIELD, for_rank, is_rank_pattern
+
+
+def files_of(pattern: Path, count: int | None) -> list[Path]:
+    """As many as `count` or the first file says, or else all that there are."""
+    from onnxfuse._graph.load import load_model
+    from onnxfuse._graph.ranks import stated_count
+
+    count = count or stated_count(load_model(for_rank(pattern, 0)))
+    paths = (for_rank(pattern, rank) for rank in itertools.count())
+    files = list(itertools.islice(paths, count) if count else itertools.takewhile(Path.exists, paths))
+    if missing := next((x for x in files if not x.exists()), None):
+        raise InputError(f"the model is for {count} ranks, but there is no {missing}")
+    return files
+
+
+def require_rank_field(path: Path, option: str) -> None:
+    if RANK_FIELD not in str(path):
+        raise InputError(f"each rank writes a file of its own, so put {RANK_FIELD} in {option}")
+
+
+def require_unsplit(path: Path, command: str) -> None:
+    from onnxfuse._graph.load import load_model
+    from onnxfuse._graph.ranks import collectives_in
+
+    if is_rank_pattern(path) or collectives_in(load_model(path)):
+        raise InputError(f"{command} does not take tensor-parallel models, and {path} is part of one")
