@@ -1,0 +1,1 @@
+"""Split an ordinary transformer into one model for each rank."""
