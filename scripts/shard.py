@@ -67,7 +67,6 @@ class Sharding:
             ranks = Ranks(own, self._ranks)
             model = rank_model(self._model, self._trace, self.blocks, ranks, self._splits_sequence)
             model.metadata_props.update({RANK_KEY: str(own), COUNT_KEY: str(self._ranks)})
-            model.graph.sort()
             make_names_unique(model.graph)
             simplify(model)
             yield model

@@ -80,7 +80,7 @@ class _Kernel:
 
 
 class _Stream(contextlib.nullcontext):
-    ptr = 1
+    ptr, done = 1, True
 
     def __init__(self, driver: Driver) -> None:
         super().__init__()
@@ -105,6 +105,15 @@ class _Stream(contextlib.nullcontext):
                 driver.execute(*one)
 
         return SimpleNamespace(launch=launch)
+
+
+class _Device(contextlib.nullcontext):
+    compute_capability = "80"
+
+    def __init__(self, number: int = 0) -> None:
+        super().__init__()
+        self.id = number
+        self.attributes = {"MultiProcessorCount": 108, "MaxSharedMemoryPerBlockOptin": 163 * 1024}
 
 
 class _Event:
@@ -141,10 +150,10 @@ def _module(driver: Driver) -> SimpleNamespace:
     class DriverError(RuntimeError):
         pass
 
-    attributes = {"MultiProcessorCount": 108, "MaxSharedMemoryPerBlockOptin": 163 * 1024}
     runtime = SimpleNamespace(
         CUDARuntimeError=DriverError,
         getDevice=int,
+        getDeviceCount=lambda: 1,
         setDevice=int,
         getDeviceProperties=lambda _: {"name": b"stand-in for an A100"},
         memcpyAsync=driver.copy,
@@ -157,9 +166,9 @@ def _module(driver: Driver) -> SimpleNamespace:
         runtime=runtime,
         driver=SimpleNamespace(CUDADriverError=DriverError),
         memory=SimpleNamespace(OutOfMemoryError=DriverError),
-        Device=lambda: SimpleNamespace(id=0, compute_capability="80", attributes=attributes),
+        Device=_Device,
         Memory=driver.allocate,
-        Stream=lambda non_blocking: stream,
+        Stream=lambda non_blocking, priority=0: stream,
         get_current_stream=lambda: stream,
         Event=lambda disable_timing=False: _Event(driver),
         get_elapsed_time=lambda start, end: (end.time - start.time) / 1e6,

@@ -57,9 +57,8 @@ SECONDS = _Seconds(0, _MOST_SECONDS, min_open=True)
 RANK_TIMEOUT = click.option(
     "--rank-timeout",
     type=SECONDS,
-    default=600,
     metavar="SECONDS",
-    help="How long one rank waits for another before all give up. [default: 600]",
+    help="How long one rank waits for another before all give up. [default: 60 to start, then 600]",
 )
 
 

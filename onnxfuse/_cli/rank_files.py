@@ -2,9 +2,23 @@
 
 import itertools
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from onnxfuse._errors import InputError
 from onnxfuse._files import RANK_FIELD, for_rank, is_rank_pattern
+
+if TYPE_CHECKING:
+    from onnxfuse._runtime.distributed.world import World
+
+# A command's ranks start together, so one that is this late has died.
+_SECONDS_TO_START = 60
+
+
+def joined_world(timeout: float | None) -> "World":
+    from onnxfuse._runtime.distributed.world import DEFAULT_TIMEOUT, world
+
+    world(timeout or _SECONDS_TO_START)
+    return world(timeout or DEFAULT_TIMEOUT)
 
 
 def files_of(pattern: Path, count: int | None) -> list[Path]:

@@ -8,6 +8,7 @@ import click
 
 from onnxfuse._cli import outputs, terminal
 from onnxfuse._cli.parameters import ARCH, PATH, PRECISION, QUIET, RANK_TIMEOUT, TUNING
+from onnxfuse._cli.rank_files import joined_world
 from onnxfuse._errors import InputError
 from onnxfuse._files import RANK_FIELD, for_rank, is_rank_pattern
 from onnxfuse._report.wording import counted, shape_text
@@ -44,7 +45,7 @@ def run(
     precision: str | None,
     arch: str | None,
     tuning: Path | None,
-    rank_timeout: float,
+    rank_timeout: float | None,
 ) -> None:
     """Run MODEL, fused or plain, once, and write its outputs by name to an .npz file.
 
@@ -57,19 +58,19 @@ def run(
       mpiexec -n 2 onnxfuse run 'model.rank{rank}.onnx' --data in.npz -o out.npz
     """
     from onnxfuse import InferenceSession
-    from onnxfuse._runtime.distributed.world import world
+    from onnxfuse._runtime.distributed.world import DEFAULT_TIMEOUT
     from onnxfuse._verify.array_files import npz_bytes
 
     output = output or outputs.beside(model, ".outputs.npz")
     pattern, inputs = model, [data, tuning]
     with contextlib.ExitStack() as stack:
         if is_rank_pattern(model):
-            stack.enter_context(world(rank_timeout).together("the end of the command"))
+            stack.enter_context(joined_world(rank_timeout).together("the end of the command"))
         else:
             outputs.check_output(output, outputs.protected([model], inputs))
             stack.enter_context(terminal.progress(f"Running {model}"))
         session = InferenceSession(
-            model, device, precision, arch=arch, tuning=tuning, rank_timeout=rank_timeout
+            model, device, precision, arch=arch, tuning=tuning, rank_timeout=rank_timeout or DEFAULT_TIMEOUT
         )
         writes = True
         if joined := session._world:

@@ -21,7 +21,7 @@ from onnxfuse._cli.parameters import (
     parse_shapes,
     parse_tolerances,
 )
-from onnxfuse._cli.rank_files import require_rank_field
+from onnxfuse._cli.rank_files import joined_world, require_rank_field
 from onnxfuse._cli.status import Status, explain, report_failure
 from onnxfuse._errors import InputError, UnavailableError
 from onnxfuse._files import for_rank, is_rank_pattern
@@ -101,6 +101,7 @@ def verify(
     atol: list[tuple[str | None, float]],
     junit: Path | None,
     json_path: Path | None,
+    rank_timeout: float | None,
     **options: Any,
 ) -> Status:
     """Run MODEL, fused or plain, on our kernels and check its outputs.
@@ -121,7 +122,7 @@ def verify(
 
     prints_text = json_path != _STANDARD_OUTPUT
     if is_rank_pattern(target):
-        junit, json_path = _own_results(junit, json_path, options)
+        junit, json_path = _join_ranks(junit, json_path, rank_timeout, options)
     models = [target] if is_rank_pattern(target) else find_models(target)
     if len(models) > 1 and (name := next((x for x in _FOR_ONE_MODEL if options[x]), None)):
         raise InputError(f"--{name} is for one model, and {target} holds {len(models)}: name one")
@@ -175,16 +176,18 @@ def verify_each(
             )
 
 
-def _own_results(junit: Path | None, json_path: Path | None, options: dict[str, Any]) -> list[Path | None]:
-    from onnxfuse._runtime.distributed.world import world
-
+def _join_ranks(
+    junit: Path | None, json_path: Path | None, timeout: float | None, options: dict[str, Any]
+) -> list[Path | None]:
+    """Returns this rank's two files."""
     if options["record"]:
         raise InputError("--record takes the unsplit model")
     for option, path in (("--junit", junit), ("--json", json_path)):
         if path:
             require_rank_field(path, option)
-    own = world(options["rank_timeout"]).ranks.own
-    return [path and for_rank(path, own) for path in (junit, json_path)]
+    joined = joined_world(timeout)
+    options["rank_timeout"] = joined.timeout
+    return [path and for_rank(path, joined.ranks.own) for path in (junit, json_path)]
 
 
 def _check_destinations(files: list[Path], models: Sequence[Path], options: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ from onnxfuse._fusion.file_format import always_windows, expand_fused_ops
 from onnxfuse._graph.assume import default_context
 from onnxfuse._graph.constants import constant_values
 from onnxfuse._graph.control_flow import ControlFlow
+from onnxfuse._ops.collectives import is_collective
 from onnxfuse._ops.tensor import Source
 from onnxfuse._plan.program import Program
 from onnxfuse._plan.signature import Fact
@@ -185,7 +186,8 @@ class Engine:
             plan = prepared.plan
             steps = (x.step for x in plan.arrangement.launches if plan.calls[x.call].code.name in str(error))
             if fused_op := next(filter(None, (stage.steps[x].fused_op for x in steps)), None):
-                error.detail += f"; `optimize --fallback {fused_op.id}` avoids that fused op"
+                option = "--skip" if any(map(is_collective, fused_op.nodes)) else "--fallback"
+                error.detail += f"; `optimize {option} {fused_op.id}` avoids that fused op"
             raise
 
     def program(self, fed: frozenset[ir.Value]) -> Program:

@@ -23,6 +23,7 @@ def rank_model(
     result = ir.Model(writer.graph(), ir_version=model.ir_version, metadata_props=dict(model.metadata_props))
     for field in ("producer_name", "producer_version", "domain", "model_version", "doc_string"):
         setattr(result, field, getattr(model, field))
+    result.graph.sort()
     remove_dead_nodes(result, result.graph)
     remove_unused_initializers(result, result.graph)
     for domain in sorted({x.domain for x in result.graph}):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-PATIENCE = 300  # seconds, after which a job counts as hung
+PATIENCE = 120  # seconds, after which a job counts as hung
 # Shared memory, and the loopback interface for the launcher.
 _LOCAL = {"MPIR_CVAR_CH4_NETMOD": "ucx", "UCX_TLS": "self,sm", "HYDRA_HOST_FILE": ""}
 

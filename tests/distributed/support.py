@@ -61,19 +61,27 @@ def _collected(node, arrays):
     return np.split(np.pad(total, pads), size, axis)
 
 
+def _up_to_each_collective(model, values):
+    opsets = {x.domain: x.version for x in model.opset_import}
+    for node in model.graph.node:
+        if node.op_type in _DOMAINS:
+            yield node
+            continue
+        arrays = ReferenceEvaluator(node, opsets=opsets).run(None, {x: values[x] for x in node.input if x})
+        values.update(zip(node.output, map(np.asarray, arrays), strict=True))
+
+
 def expected_outputs(models, feeds):
     values = [
         {x.name: numpy_helper.to_array(x) for x in model.graph.initializer} | own
         for model, own in zip(models, feeds, strict=True)
     ]
-    opsets = {x.domain: x.version for x in models[0].opset_import}
-    for node in models[0].graph.node:
-        if node.op_type in _DOMAINS:
-            results = zip(*(_collected(node, [x[name] for x in values]) for name in node.input), strict=True)
-        else:
-            evaluator = ReferenceEvaluator(node, opsets=opsets)
-            results = [evaluator.run(None, {name: x[name] for name in node.input if name}) for x in values]
-        for own, arrays in zip(values, results, strict=True):
+    for nodes in zip(*map(_up_to_each_collective, models, values), strict=True):
+        operands = zip(
+            *([own[x] for x in node.input] for node, own in zip(nodes, values, strict=True)), strict=True
+        )
+        results = zip(*(_collected(nodes[0], x) for x in operands), strict=True)
+        for node, own, arrays in zip(nodes, values, results, strict=True):
             own.update(zip(node.output, map(np.asarray, arrays), strict=True))
     return [[own[x.name] for x in models[0].graph.output] for own in values]
 

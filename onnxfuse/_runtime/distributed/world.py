@@ -15,8 +15,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from onnxfuse._errors import InputError, OnnxfuseError, UnavailableError
+from onnxfuse._errors import InputError, OnnxfuseError
 from onnxfuse._ops.table import Ranks
+from onnxfuse._runtime.distributed.startup import started_mpi
 
 DEFAULT_TIMEOUT = 600.0  # seconds
 _EAGER_SECONDS, _NAP_SECONDS = 0.1, 0.001
@@ -138,18 +139,6 @@ _joined: list[World] = []
 def world(timeout: float = DEFAULT_TIMEOUT) -> World:
     """The process's one world. Its waits now give up after `timeout` seconds."""
     if not _joined:
-        _joined.append(World(_started_mpi(), timeout))
+        _joined.append(World(started_mpi(timeout), timeout))
     _joined[0].timeout = timeout
     return _joined[0]
-
-
-def _started_mpi() -> Any:
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
-        raise UnavailableError(
-            'a model with collectives needs MPI: in the onnxfuse folder, run pip install ".[distributed]"'
-        ) from error
-    if not MPI.Is_initialized():
-        MPI.Init_thread()
-    return MPI
