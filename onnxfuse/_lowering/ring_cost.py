@@ -55,12 +55,13 @@ def estimate(
     """
     products = sum(x.kernel.product_flops * byte_size(x.kernel.dtype) // (4 * _FLOPS) for x in cuts)
     beside = assume.minimum((sent - exposed) // _LINK_BYTES, products * (count - 1) // count)
-    traffic = copied + (count - 1) * sum(map(_moved_again, cuts))
+    # A product that is bound by arithmetic has bandwidth to spare. Half of its time is taken to be that.
+    again = assume.maximum((count - 1) * sum(map(_moved_again, cuts)) // _MEMORY_BYTES - products // 2, 0)
     return Estimate(
         transfer=blocking // _LINK_BYTES,
         products=products,
         hidden=beside + (blocking - sent) // _LINK_BYTES,
-        added=count * len(cuts) * _WINDOW_NANOSECONDS + traffic // _MEMORY_BYTES,
+        added=count * len(cuts) * _WINDOW_NANOSECONDS + copied // _MEMORY_BYTES + again,
     )
 
 

@@ -1,0 +1,1 @@
+"""The parts of rank_benchmark.py."""
