@@ -166,3 +166,10 @@ assert main(["optimize", "m{{rank}}.onnx"]) == main(["report", "m0.fused.onnx"])
 sys.exit(main({list(RUN[3:])}))"""
     finished = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert finished.returncode == 3 and 'pip install ".[distributed]"' in finished.stderr
+
+
+def test_the_benchmark_draws_transfers_beside_products(mpi):
+    script = ROOT / "scripts" / "rank_benchmark.py"
+    finished = mpiexec("-n", 2, sys.executable, script, "--tokens", 8, "--seconds", 0, "--timeline")
+    assert finished.returncode == 0, finished.stderr
+    assert finished.stdout.count("8 tokens: blocking") == 3 and finished.stdout.count("  transfers |") == 6

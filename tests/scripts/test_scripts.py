@@ -44,6 +44,11 @@ def test_gpu_check_passes_on_the_emulator(tmp_path):
     assert all(row["launches"] and not row["problems"] and row["microseconds"] is None for row in results)
 
 
+def test_the_estimate_for_gpus_gains_only_on_large_transfers():
+    speed_ups = [float(x.split()[-1]) for x in run_script("rank_benchmark.py", "--estimate").splitlines()[1:]]
+    assert speed_ups[0] == 1 < speed_ups[-1] < 2
+
+
 def test_zoo_check_fills_its_row():
     _, row = run_script("zoo_check.py", ROOT / "models", "encoder", "--device", "emulator").splitlines()
     name, _, reported, launches, fallbacks, attention, fp32_error, *_, checker, stock = row.split()
