@@ -5,21 +5,26 @@ import pytest
 from onnxruntime.capi._pybind_state import get_all_operator_schema
 
 import onnxfuse
-from onnxfuse._ops.table import OPS
+from onnxfuse._ops.table import OPS, Kind
 from tests.ops.tables import family_of
 from tests.support import parse
+
+# Only ONNX Runtime's NCCL builds have these, and they need several processes.
+COLLECTIVES = {name for name, op in OPS.items() if op.kind == Kind.COLLECTIVE}
 
 
 def test_every_family_of_ops_has_a_test_file():
     """Each of those files fails in turn when one of its ops has no case."""
-    for family in set(map(family_of, OPS)):
+    for family in set(map(family_of, OPS.keys() - COLLECTIVES)):
         text = Path(__file__).with_name(f"test_{family}.py").read_text()
         assert f'ops_without_a_case("{family}", TABLES)' in text
+    text = (Path(__file__).parents[1] / "distributed" / "test_collectives.py").read_text()
+    assert [name for name in COLLECTIVES if name.partition("::")[2] not in text] == []
 
 
 def test_every_entry_is_an_op_of_onnx_or_of_onnx_runtime():
     theirs = {f"{x.domain}::{x.name}".removeprefix("::") for x in get_all_operator_schema()}
-    assert [name for name in OPS if not onnx.defs.has(name) and name not in theirs] == []
+    assert [name for name in OPS if not onnx.defs.has(name) and name not in theirs | COLLECTIVES] == []
 
 
 @pytest.mark.parametrize(
