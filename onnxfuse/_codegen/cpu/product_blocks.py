@@ -6,8 +6,10 @@ from typing import NamedTuple
 from onnxfuse._codegen.cpu.processor import MOST_TERMS, Processor, Tile
 from onnxfuse._codegen.cpu.template import ceil_div
 
-_MOST_ROWS, _USUAL_ROWS = 384, 128
-_SHARE_OF_CACHE = 0.3  # for a block of the left operand
+_MOST_ROWS = 384
+# For a block of the left operand: its share of the cache, and the rows that its depth must leave room for.
+# Narrow panels take less of the cache as they pass, and their small tiles need more terms to pay for a call.
+_BESIDE_WIDE_PANELS, _BESIDE_NARROW_PANELS = (0.3, 128), (0.4, 48)
 _LOST = 0.4
 _DEPTH_UNIT = 32  # a block of terms begins a vector, and a cache line
 # In the time that one vector takes to be multiplied and added.
@@ -35,9 +37,10 @@ class Blocks(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def choose(problem: Problem, processor: Processor, tile: Tile) -> Blocks:
     batch, rows, panels, turns, elements, element_bytes, is_packed, is_in_place = problem
-    room = int(processor.cache_bytes * _SHARE_OF_CACHE) // element_bytes
+    share, usual_rows = _BESIDE_WIDE_PANELS if tile.panel > 16 else _BESIDE_NARROW_PANELS
+    room = int(processor.cache_bytes * share) // element_bytes
     # The threads have no say in this, so that they cannot change the order of a sum.
-    deepest = min(max(room // min(rows, _USUAL_ROWS), 256), MOST_TERMS)
+    deepest = min(max(room // min(rows, usual_rows), 256), MOST_TERMS)
     depth = max(_even_share(elements, deepest, _DEPTH_UNIT), _DEPTH_UNIT)
     tallest = min(max(room // depth, tile.rows), _MOST_ROWS)
     vectors = tile.panel * turns / processor.lanes
