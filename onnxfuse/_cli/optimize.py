@@ -111,7 +111,7 @@ def optimize(
                 fallback=fallback,
                 inline=inline,
                 windows=windows,
-                ranks=len(files) if is_rank_pattern(model) else ranks,
+                ranks=(ranks or len(files)) if is_rank_pattern(model) else ranks,
             )
             for source, destination in files.items()
         }

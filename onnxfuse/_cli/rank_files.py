@@ -22,15 +22,19 @@ def joined_world(timeout: float | None) -> "World":
 
 
 def files_of(pattern: Path, count: int | None) -> list[Path]:
-    """As many as `count` or the first file says, or else all that there are."""
+    """As many as the first file or `count` says, or else all that there are."""
     from onnxfuse._graph.load import load_model
-    from onnxfuse._graph.ranks import stated_count
+    from onnxfuse._graph.ranks import SET_KEY, stated_count
 
-    count = count or stated_count(load_model(for_rank(pattern, 0)))
+    first = load_model(for_rank(pattern, 0))
+    count = stated_count(first) or count
     paths = (for_rank(pattern, rank) for rank in itertools.count())
     files = list(itertools.islice(paths, count) if count else itertools.takewhile(Path.exists, paths))
-    if missing := next((x for x in files if not x.exists()), None):
-        raise InputError(f"the model is for {count} ranks, but there is no {missing}")
+    for path in files[1:]:
+        if not path.exists():
+            raise InputError(f"there is no {path}, and {count} ranks need a file each")
+        if load_model(path).metadata_props.get(SET_KEY) != first.metadata_props.get(SET_KEY):
+            raise InputError(f"{files[0]} and {path} were not split together: their {SET_KEY} differs")
     return files
 
 

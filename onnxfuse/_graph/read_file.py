@@ -10,6 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from onnxfuse._errors import InputError
+from onnxfuse._files import RANK_FIELD
 from onnxfuse._graph.external_data import LFS_POINTER, mapped
 from onnxfuse._graph.limits import too_deep
 from onnxfuse._graph.wire import split_weights
@@ -37,7 +38,9 @@ def read_file(path: Path) -> Parsed:
                 # Pipes, empty files and some network file systems cannot be mapped.
                 content = memoryview(file.read())
     except FileNotFoundError as error:
-        raise InputError("no such file") from error
+        raise InputError(
+            "no such file" + "; this takes one rank's, by its number" * (RANK_FIELD in str(path))
+        ) from error
     except OSError as error:
         raise InputError(f"it cannot be read: {error.strerror}") from error
     return parse_bytes(content)

@@ -46,6 +46,19 @@ class Collective:
         return self.node.op_type, "of", *operands, *([f"on axis {self.axis}"] if has_axis else [])
 
     @property
+    def front_terms(self) -> Terms:
+        """A rank dequantizes the others' codes with its own nodes, so all must have the same."""
+        numbers = {
+            x: n for n, x in enumerate([*self._carried(self.front), *(x.outputs[0] for x in self.front)])
+        }
+        words = []
+        for node in self.front:
+            operands = [f"#{numbers[x]}" if x else "" for x in node.inputs]
+            attributes = [f"{name}={x.value}" for name, x in sorted(node.attributes.items())]
+            words.append(f"after {node.op_type}({', '.join(operands + attributes)})")
+        return tuple(words)
+
+    @property
     def carried(self) -> list[Tensor]:
         """What travels: the operand, or else its codes and then their scales and zero points.
 

@@ -119,7 +119,11 @@ class _Gathering:
         received = tuple(Piece.whole(x, origin) for x in held[turn + 1])
         carried = (x for piece in received for x in terms_about(piece.tensor))
         return TransferKernel(
-            "exchange", (), tuple(sent), received, (*self._collective.terms, "in windows of", *carried)
+            "exchange",
+            (),
+            tuple(sent),
+            received,
+            (*self._collective.terms, *self._collective.front_terms, "in windows of", *carried),
         )
 
     def _shard(self, held: Sequence[Tensor], origin: int) -> Tensor:

@@ -89,7 +89,8 @@ def verdict(collective: Collective, estimate: Estimate, must_pay: bool) -> str:
     if must_pay and not assume.at_least(estimate.saving, 1):
         ranks = collective.trace.context.ranks.size
         raise NotOneKernelError(
-            f"it would not pay at these shapes on {ranks} ranks: {estimate.words(assume)}"
+            f"it would not pay at these shapes on {ranks} ranks: {estimate.words(assume)}; "
+            "a larger --shape may"
         )
     return ("" if must_pay else "as asked for; ") + estimate.words(assume)
 

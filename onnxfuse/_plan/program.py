@@ -11,7 +11,7 @@ from onnxfuse._fusion.file_format import FusedOp
 from onnxfuse._graph.assume import assumed_trace
 from onnxfuse._graph.assume_bodies import AssumedTrace
 from onnxfuse._graph.control_flow import ControlFlow
-from onnxfuse._graph.edges import reads
+from onnxfuse._graph.edges import reads, subgraphs
 from onnxfuse._graph.infer import declared
 from onnxfuse._graph.trace import Context, Trace, is_size_list, op_for
 from onnxfuse._ops.collectives import is_collective
@@ -107,6 +107,10 @@ class Program:
                 break
             if is_collective(node):
                 raise InputError(f"node {node.name!r} ({node.op_type}) cannot be run: {reason}")
+            if any(is_collective(x) for body in subgraphs(node) for x in body.all_nodes()):
+                raise InputError(
+                    f"node {node.name!r} ({node.op_type}) has a collective, which only If and Loop may"
+                )
             reasons[node] = reason
         end = stop + len(reasons)
         island = Island(reasons, self._results(nodes[stop:end], end)) if reasons else None

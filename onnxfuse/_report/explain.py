@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from onnxfuse._errors import InputError
+from onnxfuse._kinds import WINDOWED
 from onnxfuse._report import digest
 from onnxfuse._report.lines import Line, Prose, indented
 from onnxfuse._report.schema import FusedOp, Report
@@ -42,7 +43,8 @@ def explanation(report: Report, name: str) -> list[Line]:
 
 
 def _fused_op_lines(op: FusedOp, name: str) -> Iterator[Line]:
-    whole = f"{op['kind']} of {counted(len(op['nodes']), 'node')}"
+    kind = "windowed op" if op["kind"] == WINDOWED else op["kind"]
+    whole = f"{kind} of {counted(len(op['nodes']), 'node')}"
     yield indented(2, f"A fused {whole}." if op["id"] == name else f"It is in {op['id']}, a fused {whole}.")
     rows = {
         "Kernels": ", ".join(op["kernels"]),

@@ -96,6 +96,8 @@ class InferenceSession:
         if not is_fused(model):
             fuse(model, None, {}, Options(leaves_windows_open=True))
         self.precision = checked_precision(default_precision(model) if precision is None else precision)
+        if self._world:
+            self._world.agree([f"the precision {self._arithmetic}"])
         self.stats = Stats()
         self._expanded_model, self._graph = model, model.graph
         self._locks: dict[int, threading.Lock] = {}

@@ -44,6 +44,12 @@ class Emitter:
     def length(self, value: ir.Value, axis: int) -> ir.Value:
         return self("Slice", self("Shape", value), [axis], [axis + 1])
 
+    def same_length(self, length: ir.Value, other: ir.Value) -> ir.Value:
+        """ONNX has no assertion, but an index out of range is an error."""
+        checked = self("Gather", length, self("Abs", self("Sub", length, other)))
+        self.nodes[-1].name = self._nodes.fresh("sequence lengths must agree")
+        return checked
+
     def weight_share(self, name: str, weight: ir.TensorProtocol, split: Split) -> ir.Value:
         array, period = weight.numpy(), sum(split.sections)
         places = np.add.outer(np.arange(0, array.shape[split.axis], period), self._own_places(split))

@@ -1,5 +1,6 @@
 """Write one rank's graph: the blocks on shares, a collective after each, and the rest as it was."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -42,7 +43,8 @@ class _Writer:
         self._copier, self._emit = Copier(), Emitter(model.graph, ranks)
         self._shares: dict[tuple[ir.Value, Split], ir.Value] = {}
         self._made_in_shares: dict[ir.Value, Split] = {}
-        self._lengths: dict[Split, ir.Value] = {}  # of a padded axis, before it was padded
+        # Of a padded axis, before it was padded. Two that look alike in the trace may differ in a run.
+        self._lengths: dict[ir.Value, ir.Value] = {}
         self._done: set[ir.Node] = set()
 
     def graph(self) -> ir.Graph:
@@ -51,6 +53,8 @@ class _Writer:
             if node in self._lasts:
                 self._write_sum(node, step)
             elif step:
+                if (split := step.results[0]) and split.is_padded:
+                    self._lengths[node.outputs[0]] = self._common_length(node, step)
                 for value, split, share in zip(
                     node.outputs, step.results, self._run(node, step), strict=False
                 ):
@@ -85,9 +89,16 @@ class _Writer:
             else None
         )
 
+    def _common_length(self, node: ir.Node, step: Step) -> ir.Value:
+        """A whole operand may be one token that all share. Any other difference must fail the run."""
+        length, *others = (self._lengths[x] for x in node.inputs if x in self._lengths)
+        for value, split in zip(node.inputs, step.operands, strict=False):
+            if split and value not in self._lengths:
+                others.append(self._emit.length(self._widened(value, split, length), split.axis))
+        return functools.reduce(self._emit.same_length, others, length)
+
     def _run(self, node: ir.Node, step: Step, most_operands: int | None = None) -> Sequence[ir.Value]:
-        splits = dict(enumerate(step.operands))
-        operands = [x and self._share(x, splits.get(n)) for n, x in enumerate(node.inputs[:most_operands])]
+        operands = [x and self._operand(node, step, n) for n, x in enumerate(node.inputs[:most_operands])]
         if step.divided_entries:
             count = self._trace[node.inputs[1]].size
             divisors = [self._ranks.size if x in step.divided_entries else 1 for x in range(count)]
@@ -106,7 +117,7 @@ class _Writer:
         shape, split = self._trace[value].shape, None
         if self._splits_sequence and len(shape) > 1 and shape[-2] != 1 and self._is_one_row(bias):
             split = Split(axis := len(shape) - 2, (shape[axis],), is_padded=True)
-            self._lengths.setdefault(split, self._emit.length(partial, axis))
+            self._lengths[value] = self._emit.length(partial, axis)
             total = self._emit.collective(OWN_DOMAIN, "ReduceScatter", partial, axis)
         else:
             total = self._emit.collective("com.microsoft", "AllReduce", partial)
@@ -122,7 +133,8 @@ class _Writer:
             return None
         if reader.graph is not self._source or reader in self._trace.unsupported:
             return None
-        keeps_rows = self._trace[reader.outputs[0]].shape[-1:] == self._trace[value].shape[-1:]
+        before, after = self._trace[value].shape, self._trace[reader.outputs[0]].shape
+        keeps_rows = len(after) > len(before) and after[-1] == before[-1]
         return reader if keeps_rows and self._is_one_row(bias) else None
 
     def _write_shape(self, node: ir.Node) -> None:
@@ -131,7 +143,7 @@ class _Writer:
         is_split = np.arange(rank) == split.axis
         sizes = self._emit("Shape", self._shares[value, split])
         if split.is_padded:
-            length = self._emit("Mul", self._lengths[split], is_split)
+            length = self._emit("Mul", self._lengths[value], is_split)
             sizes = self._emit("Add", self._emit("Mul", sizes, ~is_split), length)
         else:
             sizes = self._emit("Mul", sizes, np.where(is_split, self._ranks.size, 1))
@@ -148,17 +160,26 @@ class _Writer:
                 return
             made = self._emit.collective("com.microsoft", "AllGather", made, split.axis)
             if split.is_padded:
-                made = self._emit("Slice", made, [0], self._lengths[split], [split.axis])
+                made = self._emit("Slice", made, [0], self._lengths[value], [split.axis])
         self._emit.nodes.append(ir.node("Identity", [made], outputs=[self._copier.value(value)]))
 
-    def _share(self, value: ir.Value, split: Split | None) -> ir.Value:
+    def _operand(self, node: ir.Node, step: Step, slot: int) -> ir.Value:
+        value, split = node.inputs[slot], dict(enumerate(step.operands)).get(slot)
         if split is None:
             return self._copier.value(value)
-        if (value, split) not in self._shares:
-            weight = self._trace.context.constants.get(value)
-            self._shares[value, split] = (
-                self._emit.cut(self._copier.value(value), self._trace[value].rank, split)
-                if weight is None or split.is_padded
-                else self._emit.weight_share(value.name or "", weight, split)
-            )
-        return self._shares[value, split]
+        if (value, split) in self._shares:
+            return self._shares[value, split]
+        if (weight := self._trace.context.constants.get(value)) is not None and not split.is_padded:
+            self._shares[value, split] = self._emit.weight_share(value.name or "", weight, split)
+            return self._shares[value, split]
+        whole, extent = self._copier.value(value), self._trace[value].shape[split.axis]
+        if split.is_padded:
+            whole = self._widened(value, split, self._lengths[node.outputs[0]])
+        elif slot in step.broadcast and isinstance(extent, int):
+            whole = self._widened(value, split, [extent])
+        return self._emit.cut(whole, self._trace[value].rank, split)
+
+    def _widened(self, value: ir.Value, split: Split, length: ir.Value | list[int]) -> ir.Value:
+        is_split = np.arange(self._trace[value].rank) == split.axis
+        sizes = self._emit("Add", self._emit("Mul", length, is_split), ~is_split)
+        return self._emit("Expand", self._copier.value(value), sizes)

@@ -39,6 +39,7 @@ class Step(NamedTuple):
     divided_entries: Sequence[int] = ()  # of the sizes that are its second operand
     divided_attributes: Sequence[str] = ()
     heads: int = 0  # if it is a product of an attention
+    broadcast: Sequence[int] = ()  # operands whose split axis may turn out to have one place
 
 
 class Site:
@@ -99,7 +100,9 @@ def _broadcast(split: Split, operand: Shape, result: Shape) -> Split | None:
     takes_padding=True,
 )
 def _elementwise(site: Site, split: Split) -> Step:
-    return Step([_broadcast(split, x, site.shape) for x in site.shapes], [split])
+    return Step(
+        [_broadcast(split, x, site.shape) for x in site.shapes], [split], broadcast=range(len(site.shapes))
+    )
 
 
 @_rule("QuantizeLinear DequantizeLinear")
@@ -243,7 +246,9 @@ def _attention(site: Site, split: Split) -> Step | None:
     if key_heads == 1:
         key, value, cache, counts = None, None, None, counts[:1]
     counts = [x for x in counts if site.attribute(x, 0)]
-    return Step([query, key, value, mask, cache, cache], [split, cache, cache, scores], (), counts, heads)
+    return Step(
+        [query, key, value, mask, cache, cache], [split, cache, cache, scores], (), counts, heads, [3]
+    )
 
 
 def _is_by_heads(site: Site, split: Split) -> bool:

@@ -63,3 +63,14 @@ def test_a_collective_with_no_clear_meaning_is_refused(node, message):
     model, _ = rank_models(f"g (float[3, 5] x) => (float[?, ?] y) {{ y = {node} }}", 2)
     with pytest.raises(onnxfuse.InputError, match=message):
         onnxfuse.optimize(model)
+
+
+def test_a_collective_in_a_body_that_onnx_runtime_would_run_is_refused():
+    text = """
+        g (float[3, 5] x) => (float[3, 5] y) {
+            y = Scan<num_scan_inputs = 1, body = b (float[5] r) => (float[5] s) {
+                s = com.microsoft.AllReduce(r)
+            }>(x)
+        }"""
+    with pytest.raises(onnxfuse.InputError, match="has a collective"):
+        onnxfuse.optimize(rank_models(text, 2)[0])

@@ -65,10 +65,11 @@ def test_verify_judges_each_rank_and_finds_a_wrong_weight(mpi):
     ("arguments", "words"),
     [
         ("optimize m{rank}.onnx -o one.onnx", "put {rank} in --output"),
-        ("optimize m{rank}.onnx --ranks 3", "there is no m2.onnx"),
+        ("optimize m{rank}.onnx --ranks 3", "for 2 ranks, not 3"),
         ("optimize m{rank}.onnx --verify", "start onnxfuse verify with mpiexec"),
         ("optimize m{rank}.onnx -o m{rank}.onnx", "it is an input"),
         ("optimize m0.onnx --ranks 4", "for 2 ranks, not 4"),
+        ("report m{rank}.onnx", "this takes one rank's"),
         ("verify m0.onnx", "is one rank's file"),
         ("verify m{rank}.onnx --junit all.xml", "put {rank} in --junit"),
         ("bench m0.onnx", "bench does not take tensor-parallel models"),
@@ -100,6 +101,13 @@ def test_files_of_two_models(mpi, models):
     models[1].metadata_props.add(key="onnxfuse.shard_set", value="other")
     write(models, S=5)
     assert_all_refuse(mpiexec("-n", 2, *RUN), 2, "rank 1 has a file of the set 'other'")
+    assert main(["optimize", "m{rank}.onnx"]) == 2
+
+
+def test_files_of_two_precisions(mpi):
+    assert main(["optimize", "m1.onnx", "--precision", "bf16", "-o", "narrow.onnx"]) == 0
+    Path("narrow.onnx").replace("m1.onnx")
+    assert_all_refuse(mpiexec("-n", 2, *RUN[:-1], "emulator"), 2, "rank 1 has the precision bf16")
 
 
 def test_files_of_which_only_one_has_windows(mpi):

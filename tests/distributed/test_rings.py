@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from onnxfuse import InputError
 from tests.distributed.support import assert_ranks_match, rank_models, rings
 from tests.support import random
 
@@ -204,3 +205,13 @@ def test_a_layer_whose_split_sums_share_no_counters(ranks, precision):
     )
     report = assert_ranks_match(ranks, models, "emulator", "always", exchanges=2, precision=precision)
     assert len(rings(report)) == 2
+
+
+def test_ranks_that_dequantize_in_different_ways_are_told_so(ranks):
+    text = """
+        g (int8[32, 32] q) => (float[64, 8] y) {{
+            d = DequantizeLinear<axis = {}>(q, scale) whole = AllGather<axis = 0>(d) y = MatMul(whole, w)
+        }}"""
+    models = [rank_models(text.format(x), 2, scale=scales(32), w=(32, 8))[x] for x in range(2)]
+    with pytest.raises(InputError, match=r"do not match.*axis=0.*axis=1"):
+        assert_ranks_match(ranks, models, "cpu", "always")

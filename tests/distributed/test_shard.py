@@ -1,6 +1,7 @@
 """scripts/shard.py. NumPy plays the collectives for the spellings, and MPI for the whole models."""
 
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -118,6 +119,46 @@ def test_each_rank_holds_a_third_of_every_matrix(spelling, sequence):
 
 def test_a_result_that_is_also_an_output_is_gathered():
     model = layer(SPELLINGS["separate"], ", float[B, 6, S, S] p, float[B, S, 24] o")
+    assert_split_matches(model, split(model, 2, sequence=True))
+
+
+FEED_FORWARD = "{0}1 = MatMul({0}, wq) {0}2 = Tanh({0}1) {0}3 = MatMul({0}2, wo)".format
+
+
+def split_and_run(ranks, inputs, body, sequence=True, **shapes):
+    """Under MPI, since our session's own reading of the sizes matters too."""
+    weights = {name: x for name, x in CONSTANTS.items() if re.search(rf"\b{name}\b", body)}
+    model = parse(f"g ({inputs}) => (float[?, ?, 24] y) {{ {body} }}", 23, **weights)
+    feeds = {name: random(*shape, seed=len(name)) for name, shape in shapes.items()}
+    for (((outputs, _), _, _),) in ranks(2).results(
+        run_rank, split(model, 2, sequence), [[feeds] * 2], "cpu"
+    ):
+        assert_close(outputs, reference_outputs(model, feeds))
+
+
+def test_a_dynamic_length_may_turn_out_to_be_one(ranks):
+    inputs, body = "float[1, S, 24] x, float[1, T, 24] gate", f"{FEED_FORWARD('x')} y = Add(x3, gate)"
+    split_and_run(ranks, inputs, body, x=(1, 5, 24), gate=(1, 1, 24))
+    with pytest.raises(onnxfuse.InputError, match="sequence lengths must agree"):
+        split_and_run(ranks, inputs, body, x=(1, 1, 24), gate=(1, 5, 24))
+
+
+def test_a_mask_with_dynamic_heads_may_have_one(ranks):
+    body = SPELLINGS["a bias for each head"].replace("per_head", "mask") + " y = Identity(o)"
+    for heads in (1, 6):
+        inputs = "float[1, S, 24] x, float[1, H, S, S] mask"
+        split_and_run(ranks, inputs, body, False, x=(1, 5, 24), mask=(1, heads, 5, 5))
+
+
+def test_two_lengths_that_look_alike_are_kept_apart(ranks):
+    body = f"{FEED_FORWARD('x')} {FEED_FORWARD('other')} y = Concat<axis = 1>(x3, other3)"
+    split_and_run(ranks, "float[1, S, 24] x, float[1, S, 24] other", body, x=(1, 5, 24), other=(1, 7, 24))
+
+
+def test_a_bias_does_not_move_past_a_reshape_that_drops_an_axis():
+    body = "x1 = MatMul(x, wq) x2 = Tanh(x1) x3 = Gemm(x2, wo, row) y = Reshape(x3, last)"
+    weights = {name: CONSTANTS[name] for name in ("wq", "wo", "last")}
+    model = parse(f"g (float[1, 24] x) => (float[24] y) {{ {body} }}", row=random(1, 24), **weights)
     assert_split_matches(model, split(model, 2, sequence=True))
 
 
