@@ -41,6 +41,8 @@ from onnxfuse._symbolic.expression import (
 )
 from onnxfuse._symbolic.indexing import Index, dense_strides, offset_of
 
+_LONG_RUN = 16  # elements
+
 
 class Layout:
     """`dense` are the tensors that someone else reads or writes in row-major order."""
@@ -138,9 +140,11 @@ class Layout:
         origin: dict[Atom, int] = {**self._samples, **dict.fromkeys(variables_of(offset), 0)}
         strides = {}
         for axis in axes:
-            steps = max(evaluate(axis.extent, origin) - 1, 1)
-            if distance := abs(evaluate(offset, {**origin, axis: steps}) - evaluate(offset, origin)):
-                strides[axis] = distance / steps
+            most = max(evaluate(axis.extent, origin) - 1, 1)
+            # An axis of joined heads jumps now and then, which matters little if it first runs on for long.
+            for steps in (most, min(most, _LONG_RUN - 1)):
+                if distance := abs(evaluate(offset, {**origin, axis: steps}) - evaluate(offset, origin)):
+                    strides[axis] = min(distance / steps, strides.get(axis, math.inf))
         moved = iter(sorted(strides, key=lambda axis: -strides[axis]))
         return tuple(next(moved) if axis in strides else axis for axis in axes)
 

@@ -83,3 +83,19 @@ def test_a_weight_is_packed_once_for_all_that_read_it_alike():
     )
     (weight,) = assert_matches_reference(model, launches=2)._engine.executor._weights
     np.testing.assert_array_equal(weight.array().view(np.float32), np.pad(w.T, [(0, 0), (0, 12)]))
+
+
+def test_an_axis_of_joined_heads_stays_innermost():
+    model = parse(
+        """
+        g (float[1, 4, 40, 16] x) => (float[1, 40, 8] y) {
+            t = Transpose<perm = [0, 2, 1, 3]>(x)
+            joined = Reshape(t, shape)
+            top = ReduceMax(joined)
+            scaled = Div(joined, top)
+            y = MatMul(scaled, w)
+        }""",
+        shape=[1, 40, 64],
+        w=random(64, 8),
+    )
+    assert (2560, 64, 1) in output_strides(assert_matches_reference(model))

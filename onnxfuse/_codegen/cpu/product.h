@@ -11,7 +11,7 @@
 //   multiply_thin(call, batch, panel, turn, first, end, tile, rows) takes its place for up to THIN rows.
 //   epilogue(call, batch, panel, row, rows, sums, totals) takes a tile's sums, those of each turn `totals.turn` apart.
 //
-// With ZERO_POINTS the operands are bytes, and `totals` has the sums of their rows and columns.
+// Bytes may have zero points. With LEFT_ZERO `totals` has the sums of the columns, and with RIGHT_ZERO those of the rows.
 
 #if THIN
 #define right_panel(...) (const void*)0
@@ -49,7 +49,7 @@ INLINE void run_product(const Call* call, Index task, Index all_rows, Index all_
   Element* const room = spare + PANEL * PITCH;
   Element* const row_totals = room + MOST_TURNS * PANEL * PITCH;
   Element* const all_sums = row_totals + ceil_quotient(block_rows, PANEL) * PANEL;
-  if (ZERO_POINTS) __builtin_memset(ones, 1, PITCH * sizeof(Element));
+  if (LEFT_ZERO) __builtin_memset(ones, 1, PITCH * sizeof(Element));
 
   Index first = 0;
   do {
@@ -58,7 +58,7 @@ INLINE void run_product(const Call* call, Index task, Index all_rows, Index all_
     const Element* left = IS_IN_PLACE ? find_left(call, batch, top, &pitch) + first / TERMS_PER_ELEMENT : copies;
     for (Index row = 0; row < rows && !IS_IN_PLACE && TERMS_PER_ELEMENT > 1 && terms; ++row) copies[row * PITCH + terms - 1] = 0;
     if (!IS_IN_PLACE) fill_left(call, batch, top, top + rows, first, end, copies, spare);
-    for (Index row = 0; row < rows && ZERO_POINTS; ++row)
+    for (Index row = 0; row < rows && RIGHT_ZERO; ++row)
       row_totals[row] = (first ? row_totals[row] : 0) + sum_of_bytes(left + row * pitch, terms);
     for (Index panel = start; panel < stop; ++panel) {
       // After the last comes the first of the next task, which this thread most likely takes.
@@ -72,7 +72,7 @@ INLINE void run_product(const Call* call, Index task, Index all_rows, Index all_
         const void* ahead = turn < turns_of(next) ? right_panel(call, batch, next, turn, next_first, 0, 0, 0) : 0;
         const Index step = ahead ? at_most(ceil_quotient(2 * PANEL * sizeof(Element), tiles), 64) : 0;
         each[turn] = (Tile){ones, right, sums + turn * turn_pitch, terms, pitch, PANEL, first > 0, ahead ? ahead : right, 0};
-        if (ZERO_POINTS) multiply[1](each + turn);
+        if (LEFT_ZERO) multiply[1](each + turn);
         each[turn].ahead_step = step;
       }
       for (Index tile = 0, row = 0; tile < tiles; ++tile) {

@@ -164,7 +164,8 @@ class ProductTemplate(Template[ProductKernel]):
             "IS_IN_PLACE": int(self._left_pitch != 0),
             "THIN": thin,
             "MOST_TURNS": self._most_turns,
-            "ZERO_POINTS": int(kernel.left_zero is not None or kernel.has_right_zeros),
+            "LEFT_ZERO": int(kernel.left_zero is not None),
+            "RIGHT_ZERO": int(kernel.has_right_zeros),
         }
         row = Variable("row", extent_of(kernel.rows))
         terms, left_dtype = (kernel.depth, "first", "end"), self._multiplied_as(kernel.dtype)

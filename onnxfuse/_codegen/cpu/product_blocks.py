@@ -8,8 +8,8 @@ from onnxfuse._codegen.cpu.template import ceil_div
 
 _MOST_ROWS = 384
 # For a block of the left operand: its share of the cache, and the rows that its depth must leave room for.
-# Narrow panels take less of the cache as they pass, and their small tiles need more terms to pay for a call.
-_BESIDE_WIDE_PANELS, _BESIDE_NARROW_PANELS = (0.3, 128), (0.4, 48)
+# The small tiles of narrow panels need more terms to pay for a call.
+_BESIDE_WIDE_PANELS, _BESIDE_NARROW_PANELS = (0.3, 128), (0.25, 32)
 _LOST = 0.4
 _DEPTH_UNIT = 32  # a block of terms begins a vector, and a cache line
 # In the time that one vector takes to be multiplied and added.
