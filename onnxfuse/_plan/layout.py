@@ -138,7 +138,7 @@ class Layout:
     def _by_stride(self, axes: Axes, offset: Dim) -> Axes:
         """`axes` from the longest stride in `offset` to the shortest. Those it ignores keep their places."""
         origin: dict[Atom, int] = {**self._samples, **dict.fromkeys(variables_of(offset), 0)}
-        strides = {}
+        strides: dict[Variable, float] = {}
         for axis in axes:
             most = max(evaluate(axis.extent, origin) - 1, 1)
             # An axis of joined heads jumps now and then, which matters little if it first runs on for long.
