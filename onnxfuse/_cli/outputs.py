@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from onnxfuse._errors import InputError, OnnxfuseError
-from onnxfuse._files import write_whole
+from onnxfuse._files import for_rank, is_rank_pattern, write_whole
 
 _DATA_FILES = ("data.json", "*.pb", "*.np[yz]", "test_data_set*/*")
 _FAULTS_OF_THE_MACHINE = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EFBIG}
@@ -14,11 +14,22 @@ _FAULTS_OF_THE_MACHINE = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EFBIG}
 
 def protected(models: Iterable[Path | None], data: Iterable[Path | None] = ()) -> Iterator[Path]:
     """The files that no command may write: models with their weights and golden data, and other inputs."""
-    for place in filter(None, data):
+    for place in _of_every_rank(data):
         yield from _files_of_data(place)
-    for model in filter(None, models):
+    for model in _of_every_rank(models):
         yield from _data_beside(model)
         yield from _files_of_model(model)
+
+
+def _of_every_rank(paths: Iterable[Path | None]) -> Iterator[Path]:
+    """No rank may write over another's files either."""
+    from onnxfuse._graph.ranks import MOST_RANKS
+
+    for path in filter(None, paths):
+        if is_rank_pattern(path):
+            yield from filter(Path.exists, (for_rank(path, rank) for rank in range(MOST_RANKS)))
+        else:
+            yield path
 
 
 def _files_of_model(path: Path) -> Iterator[Path]:

@@ -62,12 +62,11 @@ def run(
     from onnxfuse._verify.array_files import npz_bytes
 
     output = output or outputs.beside(model, ".outputs.npz")
-    pattern, inputs = model, [data, tuning]
     with contextlib.ExitStack() as stack:
         if is_rank_pattern(model):
             stack.enter_context(joined_world(rank_timeout).together("the end of the command"))
         else:
-            outputs.check_output(output, outputs.protected([model], inputs))
+            outputs.check_output(output, outputs.protected([model], [data, tuning]))
             stack.enter_context(terminal.progress(f"Running {model}"))
         session = InferenceSession(
             model, device, precision, arch=arch, tuning=tuning, rank_timeout=rank_timeout or DEFAULT_TIMEOUT
@@ -75,16 +74,11 @@ def run(
         writes = True
         if joined := session._world:
             stack.enter_context(joined.together("its outputs written"))
-            own, size = joined.ranks
-            writes = not own or RANK_FIELD in str(output)
-            output, data, model = for_rank(output, own), data and for_rank(data, own), for_rank(model, own)
-            # No rank may write over another's files either.
-            theirs = [
-                [for_rank(x, rank) for rank in range(size) for x in paths if x]
-                for paths in ([pattern], inputs)
-            ]
+            own = joined.ranks.own
+            writes, output = not own or RANK_FIELD in str(output), for_rank(output, own)
             if writes:
-                outputs.check_output(output, outputs.protected(*theirs))
+                outputs.check_output(output, outputs.protected([model], [data, tuning]))
+            data, model = data and for_rank(data, own), for_rank(model, own)
         results = _results(model, session, data)
         if writes:
             outputs.write_output(output, npz_bytes(results))

@@ -87,6 +87,22 @@ def test_a_wrong_count_of_ranks(mpi, count, words):
     assert_all_refuse(mpiexec("-n", count, *RUN), count, words)
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "verify --junit m{rank}.onnx",
+        "verify --json in{rank}.npz",
+        "run -o m1.onnx",
+        "run -o in1.npz",
+    ],
+)
+def test_no_rank_writes_over_any_ranks_input(mpi, arguments):
+    before = {x: x.read_bytes() for x in Path().iterdir()}
+    finished = mpiexec("-n", 2, *ONNXFUSE, *arguments.split(), "m{rank}.onnx", "--data", "in{rank}.npz")
+    assert_all_refuse(finished, 2, "it is an input")
+    assert {x: x.read_bytes() for x in Path().iterdir()} == before
+
+
 def test_files_in_the_wrong_order(mpi, models):
     write(models[::-1], S=5)
     assert_all_refuse(mpiexec("-n", 2, *RUN), 2, "was given the file of rank")
