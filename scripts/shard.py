@@ -10,7 +10,6 @@ import argparse
 import hashlib
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -62,14 +61,13 @@ class Sharding:
         self.blocks = find_blocks(self._trace)
         require_divisible(self.blocks, ranks)
 
-    def models(self) -> Iterator[ir.Model]:
-        for own in range(self._ranks):
-            ranks = Ranks(own, self._ranks)
-            model = rank_model(self._model, self._trace, self.blocks, ranks, self._splits_sequence)
-            model.metadata_props.update({RANK_KEY: str(own), COUNT_KEY: str(self._ranks)})
-            make_names_unique(model.graph)
-            simplify(model)
-            yield model
+    def model_of(self, own: int) -> ir.Model:
+        ranks = Ranks(own, self._ranks)
+        model = rank_model(self._model, self._trace, self.blocks, ranks, self._splits_sequence)
+        model.metadata_props.update({RANK_KEY: str(own), COUNT_KEY: str(self._ranks)})
+        make_names_unique(model.graph)
+        simplify(model)
+        return model
 
     def _traced(self) -> Trace:
         return assumed_trace(self._model, default_context(self._model), {}).trace
@@ -89,7 +87,8 @@ def shard(path: Path, ranks: int, pattern: Path, splits_sequence: bool) -> None:
     terminal.show(
         f"{path}: split {counted(attentions, 'attention')} and {counted(others, 'feed-forward block')}"
     )
-    for destination, own in zip(destinations, sharding.models(), strict=True):
+    for rank, destination in enumerate(destinations):
+        own = sharding.model_of(rank)
         own.metadata_props[SET_KEY] = name
         save_model(own, destination, protected=sources)
         terminal.show(f"Wrote {destination}, with {_megabytes(own):,.1f} of {whole:,.1f} MB of weights")

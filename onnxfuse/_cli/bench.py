@@ -9,7 +9,7 @@ import click
 
 from onnxfuse._cli import outputs, terminal
 from onnxfuse._cli.parameters import PATH, SECONDS, TUNING, timing_options
-from onnxfuse._cli.rank_files import require_unsplit
+from onnxfuse._cli.rank_files import load_unsplit
 from onnxfuse._cli.status import Status
 from onnxfuse._json_files import json_bytes
 from onnxfuse._report.wording import aligned, counted, shape_text, shapes_text
@@ -58,16 +58,16 @@ def bench(
     """
     from onnxfuse import InferenceSession
     from onnxfuse._fusion.file_format import is_fused
-    from onnxfuse._graph.load import load_model
     from onnxfuse._tools.bench import FORMAT_VERSION, benchmark
     from onnxfuse._tools.inputs import feeds_to_time
 
     original = against or model
-    for path in dict.fromkeys([original, model]):
-        require_unsplit(path, "bench")
+    is_original_fused = is_fused(load_unsplit(original, "bench"))
+    if against:
+        load_unsplit(model, "bench")
     if json_path is not None:
         outputs.check_output(json_path, outputs.protected([model, against], [data, tuning]))
-    if is_fused(load_model(original)):
+    if is_original_fused:
         terminal.complain(
             "warning", f"ONNX Runtime gets {original}, which is fused; --against names the original"
         )

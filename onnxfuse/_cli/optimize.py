@@ -99,8 +99,8 @@ def optimize(
     files = _rank_files(model, output, ranks, verify) if is_rank_pattern(model) else {model: output}
     with terminal.progress(f"Optimizing {model}"), collector_paused(is_last_work=not verify):
         # A missing model is the better thing to complain of, and loading it will.
-        for destination in files.values() if all(map(Path.exists, files)) else ():
-            _check_destinations(destination, list(files))
+        if all(map(Path.exists, files)):
+            _check_destinations(files)
         results = {
             destination: onnxfuse.optimize(
                 source,
@@ -118,9 +118,10 @@ def optimize(
         reports = [x.report for x in results.values()]
         report = next((x for x in reports if unmet_requirements(x, requirements)), reports[0])
         unmet = unmet_requirements(report, requirements)
-        for destination, result in () if unmet else results.items():
-            with outputs.writing(destination):
-                result.save(destination)
+        if not unmet:
+            for destination, result in results.items():
+                with outputs.writing(destination):
+                    result.save(destination)
     if unmet:
         terminal.show(*summary_lines(report), *unmet, "Nothing was written.")
         return Status.MISMATCH
@@ -140,13 +141,14 @@ def _rank_files(model: Path, output: Path, count: int | None, verify: bool) -> d
     return {path: for_rank(output, rank) for rank, path in enumerate(files_of(model, count))}
 
 
-def _check_destinations(output: Path, models: list[Path]) -> None:
+def _check_destinations(files: dict[Path, Path]) -> None:
     from onnxfuse._optimize import report_path
 
-    outputs.check_output(output, models)
+    for output in files.values():
+        outputs.check_output(output, files)
     # Only a file that is already there can be one of the model's, and listing those means loading it.
-    existing = [path for path in (output, report_path(output)) if path.exists()]
-    inputs = list(outputs.protected(models)) if existing else []
+    existing = [path for x in files.values() for path in (x, report_path(x)) if path.exists()]
+    inputs = list(outputs.protected(files)) if existing else []
     for path in existing:
         outputs.check_output(path, inputs)
         if outputs.is_stream(path):

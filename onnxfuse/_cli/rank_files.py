@@ -8,6 +8,8 @@ from onnxfuse._errors import InputError
 from onnxfuse._files import RANK_FIELD, for_rank, is_rank_pattern
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from onnxfuse._runtime.distributed.world import World
 
 # A command's ranks start together, so one that is this late has died.
@@ -43,9 +45,10 @@ def require_rank_field(path: Path, option: str) -> None:
         raise InputError(f"each rank writes a file of its own, so put {RANK_FIELD} in {option}")
 
 
-def require_unsplit(path: Path, command: str) -> None:
+def load_unsplit(path: Path, command: str) -> "ir.Model":
     from onnxfuse._graph.load import load_model
     from onnxfuse._graph.ranks import collectives_in
 
-    if is_rank_pattern(path) or collectives_in(load_model(path)):
+    if is_rank_pattern(path) or collectives_in(model := load_model(path)):
         raise InputError(f"{command} does not take tensor-parallel models, and {path} is part of one")
+    return model

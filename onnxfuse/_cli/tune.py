@@ -8,7 +8,7 @@ import click
 
 from onnxfuse._cli import outputs, terminal
 from onnxfuse._cli.parameters import PATH, SECONDS, timing_options
-from onnxfuse._cli.rank_files import require_unsplit
+from onnxfuse._cli.rank_files import load_unsplit
 from onnxfuse._errors import InputError
 from onnxfuse._json_files import json_bytes
 from onnxfuse._report.wording import counted
@@ -49,7 +49,7 @@ def tune(
     from onnxfuse._tools.tune import Tuner
 
     with terminal.progress(f"Opening {model}"):
-        require_unsplit(model, "tune")
+        load_unsplit(model, "tune")
         session = InferenceSession(model, "cuda", precision, arch=arch)
         output = output or outputs.beside(model, ".tuning.json")
         outputs.check_output(output, outputs.protected([model], [data]))

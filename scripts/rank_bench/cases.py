@@ -63,5 +63,5 @@ def transformer_cases(ranks: Ranks, folder: Path) -> Iterator[Case]:
     inputs = map(onnx.load_tensor, folder.glob("test_data_set_0/input_*.pb"))
     feeds = {x.name: numpy_helper.to_array(x) for x in inputs}
     for option in ("", " --sequence"):
-        models = Sharding(load_model(folder / "model.onnx"), ranks.size, bool(option)).models()
-        yield Case(folder.name + option, next(itertools.islice(models, ranks.own, None)), feeds)
+        sharding = Sharding(load_model(folder / "model.onnx"), ranks.size, bool(option))
+        yield Case(folder.name + option, sharding.model_of(ranks.own), feeds)

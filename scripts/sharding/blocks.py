@@ -132,7 +132,7 @@ class _Finder:
         wanted = []
         for value in node.outputs:
             requests = {
-                dict(enumerate(steps[reader].operands)).get(slot) if reader in steps else None
+                steps[reader].operand(slot) if reader in steps else None
                 for reader, slot in value.uses()
                 if not reads_only_sizes(reader, self._trace)
             }

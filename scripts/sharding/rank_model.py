@@ -7,7 +7,6 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse._graph.copying import Copier
-from onnxfuse._graph.remove_dead_code import remove_dead_nodes, remove_unused_initializers
 from onnxfuse._graph.schemas import is_op
 from onnxfuse._graph.trace import Trace
 from onnxfuse._ops.collectives import OWN_DOMAIN
@@ -25,8 +24,6 @@ def rank_model(
     for field in ("producer_name", "producer_version", "domain", "model_version", "doc_string"):
         setattr(result, field, getattr(model, field))
     result.graph.sort()
-    remove_dead_nodes(result, result.graph)
-    remove_unused_initializers(result, result.graph)
     for domain in sorted({x.domain for x in result.graph}):
         result.opset_imports.setdefault(domain, 1)
     return result
@@ -83,11 +80,7 @@ class _Writer:
         if result.shape[split.axis : split.axis + 1] != split.sections:
             return None
         step = step_for(node, self._trace, [split])
-        return (
-            step
-            if step and all(dict(enumerate(step.operands)).get(n) == x for n, x in held.items())
-            else None
-        )
+        return step if step and all(step.operand(n) == x for n, x in held.items()) else None
 
     def _common_length(self, node: ir.Node, step: Step) -> ir.Value:
         """A whole operand may be one token that all share. Any other difference must fail the run."""
@@ -151,7 +144,7 @@ class _Writer:
         self._define(node.outputs[0], None, self._emit("Slice", sizes, *bounds))
 
     def _define(self, value: ir.Value, split: Split | None, made: ir.Value) -> None:
-        """The whole value is gathered too, which is dropped again if nothing reads it."""
+        """The whole value is gathered too, which simplifying drops if nothing reads it."""
         if not value.name:
             return
         if split:
@@ -164,7 +157,7 @@ class _Writer:
         self._emit.nodes.append(ir.node("Identity", [made], outputs=[self._copier.value(value)]))
 
     def _operand(self, node: ir.Node, step: Step, slot: int) -> ir.Value:
-        value, split = node.inputs[slot], dict(enumerate(step.operands)).get(slot)
+        value, split = node.inputs[slot], step.operand(slot)
         if split is None:
             return self._copier.value(value)
         if (value, split) in self._shares:

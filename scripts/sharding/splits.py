@@ -41,6 +41,9 @@ class Step(NamedTuple):
     heads: int = 0  # if it is a product of an attention
     broadcast: Sequence[int] = ()  # operands whose split axis may turn out to have one place
 
+    def operand(self, slot: int) -> Split | None:
+        return self.operands[slot] if slot < len(self.operands) else None
+
 
 class Site:
     def __init__(self, node: ir.Node, trace: Trace) -> None:

@@ -21,7 +21,8 @@ MODELS = ROOT / "models"
 
 
 def split(model, size, sequence=False):
-    return list(map(to_proto, shard.Sharding(load_model(model), size, sequence).models()))
+    sharding = shard.Sharding(load_model(model), size, sequence)
+    return [to_proto(sharding.model_of(rank)) for rank in range(size)]
 
 
 def matrix_elements(model):
