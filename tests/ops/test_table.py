@@ -5,12 +5,15 @@ import pytest
 from onnxruntime.capi._pybind_state import get_all_operator_schema
 
 import onnxfuse
-from onnxfuse._ops.table import OPS, Kind
+from onnxfuse._ops.table import OPS
 from tests.ops.tables import family_of
 from tests.support import parse
 
-# Only ONNX Runtime's NCCL builds have these, and they need several processes.
-COLLECTIVES = {name for name, op in OPS.items() if op.kind == Kind.COLLECTIVE}
+# They need several processes, and this build of ONNX Runtime has no schema for them.
+COLLECTIVES = {
+    *(f"com.microsoft::{x}" for x in ("AllReduce", "AllGather", "AllToAll", "ReduceScatter")),
+    "ai.onnxfuse.collectives::ReduceScatter",
+}
 
 
 def test_every_family_of_ops_has_a_test_file():
