@@ -3,7 +3,7 @@
 from onnxfuse._errors import InputError
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
-DEFAULT_PRECISION = "tf32"
+DEFAULT_PRECISION = "fp32"
 
 
 def checked_precision(precision: str) -> str:

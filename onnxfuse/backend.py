@@ -32,11 +32,9 @@ class _Prepared(base.BackendRep):
 class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> _Prepared:
-        """Takes the keywords of `InferenceSession`, and ignores others. The default precision is "fp32"."""
-        options = {key: kwargs[key] for key in ("threads", "arch", "tuning") if key in kwargs}
-        return _Prepared(
-            InferenceSession(model, _device_of(device), kwargs.get("precision", "fp32"), **options)
-        )
+        """Takes the keywords of `InferenceSession`, and ignores others."""
+        options = {key: kwargs[key] for key in ("precision", "threads", "arch", "tuning") if key in kwargs}
+        return _Prepared(InferenceSession(model, _device_of(device), **options))
 
     @classmethod
     def run_node(

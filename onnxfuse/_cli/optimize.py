@@ -26,7 +26,7 @@ from onnxfuse._report.text import summary_lines
 @click.option(
     "--precision",
     type=PRECISION,
-    help="How sessions compute a float32 model, unless they are told otherwise. [default: tf32]",
+    help="How sessions compute a float32 model, unless they are told otherwise. [default: fp32]",
 )
 @click.option(
     "--shape",

@@ -119,7 +119,7 @@ def timing_options(command: _Command) -> _Command:
             help="An input's shape. Repeat for more inputs. [default: those in MODEL's report]",
         ),
         DATA,
-        click.option("--precision", type=PRECISION, help="[default: the one stored in MODEL, else tf32]"),
+        click.option("--precision", type=PRECISION, help="[default: the one stored in MODEL, else fp32]"),
         ARCH,
         QUIET,
     ]

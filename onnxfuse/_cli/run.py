@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     default="auto",
     help="[default: cuda with a GPU, else cpu]",
 )
-@click.option("--precision", type=PRECISION, help="[default: the one stored in MODEL, else tf32]")
+@click.option("--precision", type=PRECISION, help="[default: the one stored in MODEL, else fp32]")
 @ARCH
 @TUNING
 @RANK_TIMEOUT

@@ -72,7 +72,7 @@ _FOR_ONE_MODEL = ("against", "data", "record", "baseline", "tuning")
     type=click.Choice(["cuda", "emulator", "cpu", "auto"]),
     help="Where to run. [default: cuda with a GPU, else emulator]",
 )
-@click.option("--precision", type=PRECISION, help="[default: the one stored in MODEL, else tf32]")
+@click.option("--precision", type=PRECISION, help="[default: the one stored in MODEL, else fp32]")
 @ARCH
 @TUNING
 @BASELINE

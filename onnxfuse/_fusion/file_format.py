@@ -8,14 +8,16 @@ import onnx_ir as ir
 
 from onnxfuse._errors import InputError
 from onnxfuse._graph.copying import Copier
-from onnxfuse._graph.edges import nested_graphs, subgraphs
+from onnxfuse._graph.edges import subgraphs
 from onnxfuse._graph.names import Names, make_names_unique, value_names
 from onnxfuse._graph.schemas import FUSED_DOMAIN
-from onnxfuse._precision import PRECISIONS
+from onnxfuse._precision import DEFAULT_PRECISION, PRECISIONS
 
 OPSET_VERSION = 1  # of the fused ops' domain
-# A file has the later version only if it needs it, so older releases refuse just what they would misread.
-_FIRST_VERSION, _LATEST_VERSION = "1", "1.1"
+_VERSIONS = ("1", "1.1", "1.2")
+_LATEST_VERSION = _VERSIONS[-1]
+# These recorded tf32 when no precision was asked for, so there it does not show a choice.
+_VERSIONS_WITH_IMPLIED_TF32 = ("1", "1.1")
 SOURCE_NODES_KEY = "onnxfuse.source_nodes"  # on each fused op: a JSON list, one name per node of its body
 FALLBACK_KEY = "onnxfuse.fallback"  # on a fused op that ONNX Runtime is to run: the reason
 _INLINED_KEY = "onnxfuse.fused_op"  # on each node of an inlined body: [id, function, source name, fallback]
@@ -48,7 +50,7 @@ class FusedOp:
 
 def is_fused(model: ir.Model) -> bool:
     version, opset = model.metadata_props.get(_VERSION_KEY), model.opset_imports.get(FUSED_DOMAIN)
-    for found, known in ((version, (_FIRST_VERSION, _LATEST_VERSION)), (opset, (OPSET_VERSION,))):
+    for found, known in ((version, _VERSIONS), (opset, (OPSET_VERSION,))):
         if found is not None and found not in known:
             raise InputError(
                 f"the model has fused format version {found!r}, but this onnxfuse reads up to version "
@@ -58,13 +60,7 @@ def is_fused(model: ir.Model) -> bool:
 
 
 def mark(model: ir.Model, precision: str, record: Record) -> None:
-    is_first_version = not any(
-        (node.domain == FUSED_DOMAIN and graph is not model.graph)
-        or not {FALLBACK_KEY, _INLINED_KEY}.isdisjoint(node.metadata_props)
-        for graph in nested_graphs(model.graph)
-        for node in graph
-    )
-    model.metadata_props[_VERSION_KEY] = _FIRST_VERSION if is_first_version else _LATEST_VERSION
+    model.metadata_props[_VERSION_KEY] = _LATEST_VERSION
     model.metadata_props[_PRECISION_KEY] = precision
     model.metadata_props[_RECORD_KEY] = json.dumps(asdict(record), separators=(",", ":"))
 
@@ -85,6 +81,8 @@ def default_precision(model: ir.Model) -> str:
             f"the model's {_PRECISION_KEY} is {precision!r}, which this onnxfuse does not know: "
             f"upgrade onnxfuse, or ask for one of {', '.join(PRECISIONS)}"
         )
+    if precision == "tf32" and model.metadata_props.get(_VERSION_KEY) in _VERSIONS_WITH_IMPLIED_TF32:
+        return DEFAULT_PRECISION
     return precision
 
 

@@ -68,7 +68,7 @@ def optimize(
 ) -> OptimizeResult:
     """Fuse `model`: a path, a ModelProto, an `ir.Model` or a graphsurgeon Graph. It is left unchanged.
 
-    `precision` is the default that sessions will use: "tf32", unless this or a fused `model` says otherwise.
+    `precision` is the default that sessions will use: "fp32", unless this or a fused `model` says otherwise.
     `shapes` gives input shapes to plan and count for; symbolic dimensions stay symbolic either way.
     Fusions whose kind is not in `only`, or whose kind or id is in `skip`, stay single-op kernels. Those in
     `fallback` go to ONNX Runtime. What the graphsurgeon `patterns` match is fused even if that does not pay.

@@ -28,7 +28,7 @@ def test_it_and_its_report_can_be_shown(capsys):
 
 def test_a_tuning_file_of_format_1_is_used_whole(caplog):
     path = RELEASED / "encoder-1.tuning.json"
-    session = InferenceSession(RELEASED / "encoder-1.onnx", "emulator", tuning=path)
+    session = InferenceSession(RELEASED / "encoder-1.onnx", "emulator", "tf32", tuning=path)
     session.run(None, {x.name: np.ones((2, 32), np.int64) for x in session.get_inputs()})
     used = [call.choice.settings() for call in last_calls(session) if call.choice]
     stored = [x["settings"] for x in json.loads(path.read_text())["schedules"]]
