@@ -9,7 +9,7 @@ LAUNCH_NANOSECONDS = 2500
 MEMORY_NANOSECONDS = 550  # for a load that misses every cache
 _REACHED_BANDWIDTH = 0.9
 # Of the tensor cores' float16 rate.
-_TENSOR_CORE_SHARES = {"Half": 1, "Tf32": 0.5, "Codes": 2}
+_TENSOR_CORE_SHARES = {"Half": 1, "Tf32": 0.5, "Split": 0.25, "Codes": 2}
 
 
 def peak_flops_per_nanosecond(target: Target, math: str) -> float:
