@@ -39,8 +39,6 @@ from onnxfuse._report.baseline import Regression, compare_reports
 from onnxfuse._report.storage import read_report
 from onnxfuse._symbolic.expression import evaluate
 
-_ARITHMETIC = {"Exact": "float", "Tf32": "tf32", "Half": "half", "Codes": "8-bit"}
-
 
 @dataclass
 class Description:
@@ -207,7 +205,7 @@ class _Tally:
                 row["bytes"] += moved
                 row["flops"] += flops
                 if flops:
-                    row["arithmetic"] = _ARITHMETIC[cast(GpuGenerator, step.twins.generator).math]
+                    row["arithmetic"] = schema.ARITHMETIC[cast(GpuGenerator, step.twins.generator).math]
 
 
 def _fact(trace: Trace, value: ir.Value) -> Fact | None:

@@ -14,11 +14,10 @@ from onnxfuse._codegen.cuda import estimate
 from onnxfuse._codegen.cuda.target import GPUS, Target
 from onnxfuse._errors import InputError
 from onnxfuse._report import digest
-from onnxfuse._report.schema import Report
+from onnxfuse._report.schema import ARITHMETIC, Report
 from onnxfuse._report.wording import printable
 
 _SCRIPTS = ("elements", "graph", "charts", "details", "page")
-_MATH = {"float": "Exact", "tf32": "Tf32", "half": "Half", "8-bit": "Codes"}
 
 
 def report_html(report: Report, sources: Mapping[str, str], gpu: str | None = None) -> str:
@@ -71,11 +70,11 @@ def _gpu_named(name: str | None, arch: str) -> str:
 
 def _rates(gpu: Target) -> dict[str, object]:
     """For each nanosecond."""
-    peaks = {name: estimate.peak_flops_per_nanosecond(gpu, math) for name, math in _MATH.items()}
+    peaks = {name: estimate.peak_flops_per_nanosecond(gpu, math) for math, name in ARITHMETIC.items()}
     return {
         "name": gpu.name,
         "bytes": gpu.gigabytes_per_second,
-        "flops": peaks | ({"tf32": peaks["float"]} if gpu.is_turing else {}),
+        "flops": peaks | (dict.fromkeys(["split tf32", "tf32"], peaks["float"]) if gpu.is_turing else {}),
     }
 
 

@@ -6,6 +6,8 @@ What is not required was added later, so a saved report may lack it.
 from typing import Annotated, NotRequired, TypedDict
 
 FORMAT_VERSION = 1
+# The report's word for each math of the CUDA generators.
+ARITHMETIC = {"Exact": "float", "Split": "split tf32", "Tf32": "tf32", "Half": "half", "Codes": "8-bit"}
 
 
 class Summary(TypedDict):
@@ -47,7 +49,7 @@ class FusedOp(TypedDict):
     bytes: int
     bytes_before: NotRequired[Annotated[int, "The traffic of its nodes, at one kernel for each."]]
     flops: int
-    arithmetic: NotRequired[Annotated[str, "What multiplies: float, tf32, half or 8-bit."]]
+    arithmetic: NotRequired[Annotated[str, "What multiplies: float, split tf32, tf32, half or 8-bit."]]
 
 
 class Refusal(TypedDict):

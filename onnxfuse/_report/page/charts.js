@@ -37,7 +37,7 @@ function drawRoofline() {
     .filter(({ op }) => op.flops && op.bytes)
     .map((point) => ({ ...point, x: point.op.flops / point.op.bytes, y: point.op.flops / nanoseconds(point.op, gpu) }));
   const used = Object.keys(gpu.flops).filter((name) => points.some(({ op }) => op.arithmetic === name));
-  const roofs = used.length ? used : ["tf32"], peak = largest(roofs.map((name) => gpu.flops[name]), 1);
+  const roofs = used.length ? used : ["float"], peak = largest(roofs.map((name) => gpu.flops[name]), 1);
   const decades = (values) => [Math.floor(-largest(values.map((x) => -Math.log10(x)), -Infinity)), Math.ceil(largest(values.map(Math.log10), -Infinity))];
   const across = decades([1, 2 * peak / gpu.bytes, ...points.map(({ x }) => x)]);
   const up = decades([gpu.bytes * 10 ** across[0], 1.5 * peak, ...points.map(({ y }) => y)]);
