@@ -125,7 +125,7 @@ class Expressions:
                 is_used = self.condition(map(self.placed, atom.guard), per_lane)
                 status = self._source.shared(Shared.STATUS)
                 value, extent = self._element(atom.source, per_lane), self.index(atom.extent)
-                text = f"checked_index({value}, {extent}, {is_used}, {status})"
+                text = f"checked_index({value}, {extent}, {is_used}, {status}, {atom.problem:d})"
             self._atoms[atom, per_lane] = self._define_index(atom, text, per_lane)
         return self._atoms[atom, per_lane]
 

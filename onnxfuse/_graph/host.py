@@ -11,6 +11,7 @@ from onnx_ir import DataType
 
 from onnxfuse._ops import scalar
 from onnxfuse._ops.dtypes import FLOATS, INTEGERS, limits
+from onnxfuse._ops.problems import Problem
 from onnxfuse._ops.scalar import Apply, Constant, Inside, Position, Scalar
 from onnxfuse._ops.tensor import Known, Map, Reader, Reduction, Source, Tensor, known_scalar
 from onnxfuse._symbolic.assumptions import Assumptions
@@ -100,7 +101,7 @@ class _HostReader(Reader):
     def when(self, conditions: Any, then: Callable[[], Scalar], otherwise: Scalar) -> Scalar:
         return then() if all(self._fixed(x) >= 0 for x in conditions) else otherwise
 
-    def lookup(self, value: Scalar, extent: Dim) -> Dim:
+    def lookup(self, value: Scalar, extent: Dim, problem: Problem = Problem.INDEX) -> Dim:
         place, size = self._fixed(_as_size(self.number(value))), self._fixed(extent)
         if not -size <= place < size:
             raise _NotKnownError

@@ -117,6 +117,7 @@ class Trace:
     ) -> None:
         self.context, self.assume = context, assume
         self.unsupported: dict[ir.Node, str] = {}
+        self.checks: dict[ir.Node, list[Tensor]] = {}
         self.values: dict[Tensor, ir.Value] = {}
         self._tensors: dict[ir.Value, Tensor | None] = {}
         self._outside = outside
@@ -154,6 +155,11 @@ class Trace:
         for value, tensor in zip(node.outputs, tensors, strict=False):
             self.define(value, tensor)
         return True
+
+    def made_outside(self, nodes: Iterable[ir.Node]) -> Callable[[Tensor], bool]:
+        """Tells the tensors that `nodes` find in memory."""
+        members = set(nodes)
+        return lambda x: x in self.values and self.values[x].producer() not in members
 
     def nbytes(self, value: ir.Value) -> int:
         """At the sample sizes, or 0 if that is unknown."""
@@ -205,6 +211,7 @@ class Trace:
             tensors = [
                 x if isinstance(x, Known) else host_value(x, self.assume, decides) or x for x in tensors
             ]
+        self.checks[node] = call.checks
         # Each value needs a tensor of its own.
         return [reshape(x, x.shape) if x in self.values else x for x in tensors]
 

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from onnx_ir import DataType
 
 from onnxfuse._ops import scalar
+from onnxfuse._ops.checks import checked
 from onnxfuse._ops.compose import (
     concatenate,
     elementwise,
@@ -25,6 +26,7 @@ from onnxfuse._ops.compose import (
     transpose,
 )
 from onnxfuse._ops.dtypes import FLOATS, compute_type, finite_limits
+from onnxfuse._ops.problems import Problem
 from onnxfuse._ops.reductions import softmax_over
 from onnxfuse._ops.scalar import Scalar, apply, select
 from onnxfuse._ops.table import Call, Kind, op
@@ -150,7 +152,7 @@ def _masked(call: Call, scores: Tensor, past: Dim) -> tuple[Tensor, Tensor | Non
     offset: Dim | Tensor = past
     conditions = []
     if lengths is not None:
-        end = per_batch(call, lengths, shape)
+        end = checked(call, per_batch(call, lengths, shape), shape[3] + 1, Problem.KEY_COUNT)
         conditions.append(keys_before(call, end, shape))
         offset = elementwise(call, lambda count: count - scalar.position(shape[2]), end)
     left, right = (call.attribute(f"{side}_window_size", -1) for side in ("left", "right"))

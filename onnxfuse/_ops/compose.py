@@ -78,7 +78,8 @@ def elementwise(
     def element(at: Reader, index: Index) -> Scalar:
         return formula(*[at(operand, down(index)) for operand, down in zip(operands, downs, strict=True)])
 
-    return Map(dtype or operands[0].dtype, full, element, tuple(links), view, operands=operands)
+    dtype = dtype or operands[0].dtype
+    return Map(dtype, full, element, tuple(links), view, read_whole=operands, operands=operands)
 
 
 def added(call: Call, x: Tensor, *others: Tensor | None) -> Tensor:

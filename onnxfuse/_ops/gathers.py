@@ -2,7 +2,9 @@
 
 from onnx_ir import DataType
 
-from onnxfuse._ops.compose import replaced, strided
+from onnxfuse._ops.checks import checked
+from onnxfuse._ops.compose import part, replaced, strided
+from onnxfuse._ops.problems import Problem
 from onnxfuse._ops.scalar import Scalar, cast, equal, position, select
 from onnxfuse._ops.table import Call, Kind, known_integers, op
 from onnxfuse._ops.tensor import Map, Reader, Tensor
@@ -20,20 +22,21 @@ def gather(call: Call) -> Tensor:
     return rows_of(call, call[0], call[1], call.attribute("axis", 0))
 
 
-def rows_of(call: Call, table: Tensor, places: Tensor, axis: int = 0) -> Tensor:
+def rows_of(
+    call: Call, table: Tensor, places: Tensor, axis: int = 0, problem: Problem = Problem.INDEX
+) -> Tensor:
     x, indices = _operands(call.with_inputs(table, places))
     axis = call.axis(axis, x.rank)
+    indices = checked(call, indices, x.shape[axis], problem)
     shape, end = replaced(x.shape, axis, *indices.shape), axis + indices.rank
     if indices.size == 1 and (known := known_integers(indices)):
         place = known[0] if call.assume.at_least(known[0], 0) else known[0] + x.shape[axis]
-        inside = call.assume.at_least(place, 0) and call.assume.at_least(x.shape[axis] - 1, place)
-        call.require(inside, "its index is out of range")
         return strided(x, shape, lambda index: (*index[:axis], place, *index[end:]))
 
     def element(at: Reader, index: Index) -> Scalar:
         return at(x, (*index[:axis], at.lookup(at(indices, index[axis:end]), x.shape[axis]), *index[end:]))
 
-    return Map(x.dtype, shape, element, operands=(x, indices))
+    return Map(x.dtype, shape, element, read_whole=(indices,), operands=(x, indices))
 
 
 @op("GatherElements", Kind.VIEW)
@@ -44,11 +47,12 @@ def gather_elements(call: Call) -> Tensor:
         map(call.assume.at_least, replaced(x.shape, axis), replaced(indices.shape, axis))
     )
     call.require(fits, "its input shapes do not fit together")
+    indices = checked(call, indices, x.shape[axis])
 
     def element(at: Reader, index: Index) -> Scalar:
         return at(x, replaced(index, axis, at.lookup(at(indices, index), x.shape[axis])))
 
-    return Map(x.dtype, indices.shape, element, operands=(x, indices))
+    return Map(x.dtype, indices.shape, element, read_whole=(indices,), operands=(x, indices))
 
 
 @op("GatherND", Kind.VIEW)
@@ -59,12 +63,15 @@ def gather_nd(call: Call) -> Tensor:
     depth = call.assume.fixed(indices.shape[-1])
     call.require(0 < depth <= x.rank - batch, "its indices do not fit its input's rank")
     call.require_equal(x.shape[:batch], indices.shape[:batch])
+    extents = x.shape[batch : batch + depth]
+    places = tuple(checked(call, part(indices, outer, k, 1), size) for k, size in enumerate(extents))
 
     def element(at: Reader, index: Index) -> Scalar:
-        found = [at.lookup(at(indices, (*index[:outer], k)), x.shape[batch + k]) for k in range(depth)]
+        found = [at.lookup(at(y, (*index[:outer], 0)), size) for y, size in zip(places, extents, strict=True)]
         return at(x, (*index[:batch], *found, *index[outer:]))
 
-    return Map(x.dtype, indices.shape[:-1] + x.shape[batch + depth :], element, operands=(x, indices))
+    shape = indices.shape[:-1] + x.shape[batch + depth :]
+    return Map(x.dtype, shape, element, read_whole=places, operands=(x, *places))
 
 
 @op("OneHot", Kind.POINTWISE, host_inputs=(1,))

@@ -8,6 +8,7 @@ from functools import partial
 
 from onnx_ir import DataType
 
+from onnxfuse._ops.checks import check_divisor
 from onnxfuse._ops.compose import along_axis, elementwise
 from onnxfuse._ops.dtypes import FLOAT8S, FLOATS, INTEGERS, NIBBLES, SUPPORTED, finite_limits
 from onnxfuse._ops.scalar import (
@@ -103,7 +104,6 @@ formula("Round", partial(apply, "rint"), cheap=True, floats_only=True)
 formula("Add", operator.add, cheap=True)
 formula("Sub", operator.sub, cheap=True)
 formula("Mul", operator.mul, cheap=True)
-formula("Div", operator.truediv)
 formula("Neg", operator.neg, cheap=True)
 formula("Abs", abs, cheap=True)
 formula("Sign", lambda x: select(x > 0, 1, select(x < 0, -1, x)), cheap=True)
@@ -164,6 +164,19 @@ def power(call: Call) -> Tensor:
     return elementwise(call, raised, call[0], call[1])
 
 
+def _divided(call: Call, function: Callable[[Scalar, Scalar], Scalar]) -> Tensor:
+    call.require(call[0].dtype == call[1].dtype, "its inputs differ in type")
+    result = elementwise(call, function, call[0], call[1])
+    if result.dtype in INTEGERS and result.size != 0:
+        check_divisor(call, call[1])
+    return result
+
+
+@op("Div", Kind.POINTWISE)
+def divide(call: Call) -> Tensor:
+    return _divided(call, operator.truediv)
+
+
 @op("Mod", Kind.POINTWISE)
 def modulo(call: Call) -> Tensor:
     def with_sign_of_divisor(a: Scalar, b: Scalar) -> Scalar:
@@ -171,9 +184,9 @@ def modulo(call: Call) -> Tensor:
         return select(~equal(rest, 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
 
     if call.attribute("fmod", 0):
-        return elementwise(call, partial(apply, "fmod"), call[0], call[1])
+        return _divided(call, partial(apply, "fmod"))
     call.require(call[0].dtype in INTEGERS, "it is a floored remainder of floats")
-    return elementwise(call, with_sign_of_divisor, call[0], call[1])
+    return _divided(call, with_sign_of_divisor)
 
 
 @op("Where", Kind.POINTWISE, cheap=True)

@@ -7,6 +7,7 @@ from onnx_ir import DataType
 from onnxfuse._ops import scalar
 from onnxfuse._ops.compose import added, elementwise, filled, positions, reduce, reshape, seam, transpose
 from onnxfuse._ops.gathers import rows_of
+from onnxfuse._ops.problems import Problem
 from onnxfuse._ops.products import gemm
 from onnxfuse._ops.table import Call, Kind, op
 from onnxfuse._ops.tensor import Known, Tensor
@@ -100,12 +101,8 @@ def embedding_normalization(call: Call) -> list[Tensor]:
     call.require(tokens.rank == 2, "its tokens are not a matrix")
     call.attribute("mask_index_type")  # only for shape inference
     places = call.optional(8) or positions(tokens.shape, 1)
-    total = added(
-        call,
-        rows_of(call, call[2], tokens),
-        rows_of(call, call[3], places),
-        segments and rows_of(call, call[4], segments),
-    )
+    ids = enumerate((tokens, places, segments), 2)
+    total = added(call, *(rows_of(call, call[slot], x, problem=Problem.TOKEN) for slot, x in ids if x))
     result = call.standard(
         "LayerNormalization", total, call[5], call[6], epsilon=call.attribute("epsilon", 1e-12)
     )

@@ -16,10 +16,12 @@ from onnxfuse._ops.attention import (
     split_heads,
     weighted_values,
 )
+from onnxfuse._ops.checks import checked
 from onnxfuse._ops.compose import added, concatenate, elementwise, part, reshape, seam
 from onnxfuse._ops.dtypes import finite_limits
+from onnxfuse._ops.problems import Problem
 from onnxfuse._ops.reductions import softmax_over
-from onnxfuse._ops.scalar import select
+from onnxfuse._ops.scalar import cast, minimum, position, select
 from onnxfuse._ops.table import Call, Kind, op
 from onnxfuse._ops.tensor import Known, Tensor
 from onnxfuse._symbolic.expression import Dim
@@ -30,6 +32,9 @@ def _unpadded(call: Call, mask: Tensor, scores: Shape) -> Tensor:
     """From the keys' lengths, their ends and starts, or a flag for each key or each score."""
     batch, _, queries, keys = scores
     call.require(mask.dtype.is_integer() and 1 <= mask.rank <= 3, "no kernel takes its form of mask")
+    if mask.rank == 1 and call.node.op_type == "Attention":  # MultiHeadAttention takes a negative one for 0
+        capped = elementwise(call, lambda x: minimum(x, cast(position(keys), x.dtype)), mask)
+        mask = checked(call, capped, keys + 1, Problem.KEY_COUNT)
     if mask.rank == 1 and call.assume.match(mask.shape[0], batch):
         return keys_before(call, per_batch(call, mask, scores), scores)
     if mask.rank == 1:
@@ -74,6 +79,8 @@ def multi_head_attention(call: Call) -> list[Tensor]:
     call.require(call.optional(8) is call.optional(9) is None, "no kernel updates a cache in place")
     call.require(call[0].rank == 3 and call[1].rank == call[2].rank in (3, 4), "its inputs are packed")
     call.require((past_key is None) == (past_value is None), "it has half of a cache")
+    has_present = call.has_output(1) and call.has_output(2)
+    call.require(past_key is None or has_present, "runtimes disagree on a cache that it does not return")
     call.require(call[1].rank == 3 or past_key is None, "it has both split keys and a cache")
     operands, start = [], 0
     for x in (call[0], call[1], call[2]):

@@ -9,6 +9,7 @@ from onnxfuse._ops.attention import join_heads, split_heads
 from onnxfuse._ops.compose import concatenate, elementwise, part, positions, replaced, reshape, strided
 from onnxfuse._ops.dtypes import FLOATS
 from onnxfuse._ops.gathers import rows_of
+from onnxfuse._ops.problems import Problem
 from onnxfuse._ops.scalar import Scalar, select
 from onnxfuse._ops.table import Call, Kind, op
 from onnxfuse._ops.tensor import Map, Tensor
@@ -48,10 +49,14 @@ def _rotary_embedding(call: Call, heads: int | None, cosines: Tensor, sines: Ten
     return join_heads(result) if call[0].rank == 3 else result
 
 
+def _at_positions(call: Call, table: Tensor, places: Tensor) -> Tensor:
+    return rows_of(call, table, places, problem=Problem.POSITION)
+
+
 @op("RotaryEmbedding", Kind.POINTWISE)
 def rotary_embedding(call: Call) -> Tensor:
     places = call.optional(3)
-    angles = (x if places is None else rows_of(call, x, places) for x in (call[1], call[2]))
+    angles = (x if places is None else _at_positions(call, x, places) for x in (call[1], call[2]))
     return _rotary_embedding(call, call.attribute("num_heads"), *angles)
 
 
@@ -65,4 +70,4 @@ def rotary_embedding_from_tables(call: Call) -> Tensor:
         places = elementwise(call, operator.add, positions((1, x.shape[-2]), 1), places)
     pairs = call.assume.fixed(call[2].shape[1])
     heads = call.attribute("num_heads", 0) or call.assume.fixed(x.shape[-1]) // max(2 * pairs, 1)
-    return _rotary_embedding(call, heads, rows_of(call, call[2], places), rows_of(call, call[3], places))
+    return _rotary_embedding(call, heads, *(_at_positions(call, call[slot], places) for slot in (2, 3)))

@@ -29,6 +29,7 @@ def _scattered(call: Call, writers: Shape, depth: int, target: Callable[[Reader,
 
     places = Map(DataType.INT64, (1, count), place, operands=(call[1],))
     last = Inversion(DataType.INT32, (1, product(x.shape[:depth])), operands=(places,))
+    call.checks.append(last)
     rows = reshape(updates, (count, *x.shape[depth:]))
 
     def element(at: Reader, index: Index) -> Scalar:

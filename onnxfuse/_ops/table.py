@@ -57,6 +57,7 @@ class Call:
         self.node, self.opset, self.assume, self.ranks = node, opset, assume, ranks
         self._inputs = inputs
         self.unread_attributes = set(node.attributes)
+        self.checks: list[Tensor] = []  # computed whole, even where the results are not
 
     def __getitem__(self, slot: int) -> Tensor:
         tensor = self.optional(slot)
@@ -76,8 +77,9 @@ class Call:
 
     def standard(self, op_type: str, *inputs: Tensor | None, **attributes: Any) -> Tensor:
         """The first output of a standard op, as its newest opset defines it."""
-        node = ir.node(op_type, [], attributes)
-        described = OPS[op_type].describe(Call(node, inputs, NEWEST_OPSET, self.assume))
+        inner = Call(ir.node(op_type, [], attributes), inputs, NEWEST_OPSET, self.assume)
+        described = OPS[op_type].describe(inner)
+        self.checks += inner.checks
         return described if isinstance(described, Tensor) else described[0]
 
     def has_output(self, output: int) -> bool:

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnxfuse._ops import scalar
 from onnxfuse._ops.dtypes import limits
+from onnxfuse._ops.problems import Problem
 from onnxfuse._ops.scalar import Conditions, Constant, Position, Scalar
 from onnxfuse._symbolic.expression import Dim, Expr, Lookup, is_nonnegative, is_within
 from onnxfuse._symbolic.indexing import Index, Shape, dense_strides, element_count, offset_of
@@ -73,6 +74,7 @@ class Map(Tensor):
     view: View = View.NONE
     is_seam: bool = False  # a node that is not one kernel is best cut here
     pieces: tuple[Link, ...] = ()  # operands that tile it; each `down` holds only within its piece
+    read_whole: tuple[Tensor, ...] = ()  # operands that it needs all of, as it does those linked
 
 
 @dataclass(eq=False, repr=False)
@@ -141,7 +143,7 @@ class Reader:
         self.boundary = boundary
         self.guard: Conditions = ()
         self.elements: dict[tuple[Tensor, Index, Conditions], Scalar] = {}
-        self._lookups: dict[tuple[Scalar, Dim, Conditions], Lookup] = {}
+        self._lookups: dict[tuple[Scalar, Dim, Conditions, Problem], Lookup] = {}
 
     def __call__(self, tensor: Tensor, index: Index) -> Scalar:
         key = (tensor, index, self.guard)
@@ -172,14 +174,14 @@ class Reader:
         finally:
             self.guard = outer
 
-    def lookup(self, value: Scalar, extent: Dim) -> Dim:
+    def lookup(self, value: Scalar, extent: Dim, problem: Problem = Problem.INDEX) -> Dim:
         """`value` as an index into an axis of size `extent`, counted from the end if negative."""
         if isinstance(value, Constant | Position):
             direct = int(value.value) if isinstance(value, Constant) else value.value
             for index in (direct, direct + extent):
                 if is_within(index, extent):
                     return index
-        key = (value, extent, self.guard)
+        key = (value, extent, self.guard, problem)
         if key not in self._lookups:
             self._lookups[key] = Lookup(len(self._lookups), *key)
         return self._lookups[key].expr

@@ -203,9 +203,10 @@ def pool(call: Call) -> Tensor:
         return window
     count_padding = call.attribute("count_include_pad", 0)
     for axis, length in zip(axes, spatial, strict=True):
-        if count_padding and axis.dilation > 1:
+        # On codes, ONNX Runtime counts what lies past the padding too.
+        if count_padding and (axis.dilation > 1 or call.node.op_type == "QLinearAveragePool"):
             fits = call.assume.at_least(axis.size + axis.after - 1, axis.place(length - 1, axis.taps - 1))
-            call.require(fits, "runtimes disagree on counting a dilated window that overhangs the padding")
+            call.require(fits, "runtimes disagree on counting a window that overhangs the padding")
 
     def cells(axis: _Axis, output: Dim) -> Scalar:
         low, end = (-axis.before, axis.size + axis.after) if count_padding else (0, axis.size)

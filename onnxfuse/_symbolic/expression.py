@@ -48,15 +48,19 @@ class Variable(Atom):
 
 
 class Lookup(Atom):
-    """An index below `extent` that is read from memory, as Gather's is. Checked where `guard` holds."""
+    """An index below `extent` that is read from memory, as Gather's is.
+
+    It is checked where `guard` holds, and a bad one sets the bit `problem` of the status word.
+    """
 
     source: Any
     extent: Dim
     guard: tuple[Dim, ...]
+    problem: int
 
-    def __new__(cls, number: int, source: Any, extent: Dim, guard: tuple[Dim, ...]) -> Self:
-        self = super().__new__(cls, f"l{number:04}<{id(source)},{extent},{guard}>")
-        self.source, self.extent, self.guard = source, extent, guard
+    def __new__(cls, number: int, source: Any, extent: Dim, guard: tuple[Dim, ...], problem: int) -> Self:
+        self = super().__new__(cls, f"l{number:04}<{id(source)},{extent},{guard},{problem}>")
+        self.source, self.extent, self.guard, self.problem = source, extent, guard, problem
         self.variables = source.variables | variables_of(*guard)
         return self
 

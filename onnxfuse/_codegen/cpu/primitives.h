@@ -8,7 +8,7 @@ INLINE vf32 abs_f32(vf32 x) { return (vf32)((vi32)x & ~SIGN_BIT); }
 INLINE vf64 abs_f64(vf64 x) { return (vf64)((vu64)x << 1 >> 1); }
 INLINE vf32 with_sign_of(vf32 x, vf32 magnitude) { return (vf32)((vi32)magnitude | ((vi32)x & SIGN_BIT)); }
 
-// ---- Integers, one at a time. Dividing by zero gives zero.
+// ---- Integers, one at a time. A divisor of zero is reported elsewhere, and must not trap here.
 
 INLINE i64 signed_div(i64 a, i64 b) { return b == 0 ? 0 : b == -1 ? -a : a / b; }
 INLINE i64 signed_fmod(i64 a, i64 b) { return b == 0 || b == -1 ? 0 : a % b; }

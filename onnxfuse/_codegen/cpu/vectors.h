@@ -51,10 +51,10 @@ INLINE Index at_most(Index x, Index limit) { return x < limit ? x : limit; }
 INLINE Index at_least(Index x, Index limit) { return x > limit ? x : limit; }
 
 // An index that came from data. A bad one is reported and replaced, so nothing outside a tensor is read.
-INLINE Index checked_index(i64 index, Index extent, int is_used, u32* status) {
+INLINE Index checked_index(i64 index, Index extent, int is_used, u32* status, u32 problem) {
   if (index < 0) index += extent;
   if ((u64)index < (u64)extent) return index;
-  if (is_used) __atomic_store_n(status, 1, __ATOMIC_RELAXED);
+  if (is_used) __atomic_fetch_or(status, problem, __ATOMIC_RELAXED);
   return 0;
 }
 

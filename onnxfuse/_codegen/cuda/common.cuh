@@ -38,10 +38,10 @@ DEVICE Index ceil_quotient(Index x, Index divisor) { return quotient(x + divisor
 DEVICE Index at_most(Index x, Index limit) { return x < limit ? x : limit; }
 
 // An index that came from data. A bad one is reported and replaced, so nothing outside a tensor is read.
-DEVICE Index checked_index(i64 index, Index extent, bool is_used, u32* status) {
+DEVICE Index checked_index(i64 index, Index extent, bool is_used, u32* status, u32 problem) {
   if (index < 0) index += extent;
   if (u64(index) < u64(extent)) return Index(index);
-  if (is_used) atomicOr(status, 1u);
+  if (is_used) atomicOr(status, problem);
   return 0;
 }
 
