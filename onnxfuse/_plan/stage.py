@@ -13,6 +13,7 @@ from onnxfuse._fusion.file_format import FusedOp
 from onnxfuse._fusion.planner import plan_regions
 from onnxfuse._graph.trace import Trace
 from onnxfuse._lowering.causal import with_reach
+from onnxfuse._lowering.checks import with_checks
 from onnxfuse._lowering.cost import traffic
 from onnxfuse._lowering.kernels import AttentionKernel, Kernel
 from onnxfuse._lowering.lower import lower_apart, lower_in_steps, reshaped_from
@@ -127,6 +128,8 @@ class Stage:
         def lower_needed(unit: Sequence[ir.Node]) -> list[Kernel]:
             outputs = [value for node in unit for value in trace.data_outputs(node) if trace[value] in needed]
             kernels = self._lower(unit, outputs) if outputs else []
+            checks = [x for node in unit for x in trace.checks[node]]
+            kernels = with_checks(kernels, checks, trace.made_outside(unit))
             needed.update(x for kernel in kernels for x in kernel.inputs)
             needed.update(self._aliases[trace[value]] for value in outputs if trace[value] in self._aliases)
             return kernels
@@ -143,12 +146,8 @@ class Stage:
         return lowered[::-1]
 
     def _lower(self, unit: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> list[Kernel]:
-        trace, members = self.trace, set(unit)
+        trace, is_outside = self.trace, self.trace.made_outside(unit)
         tensors = [trace[value] for value in outputs]
-
-        def is_outside(tensor: Tensor) -> bool:
-            return tensor in trace.values and trace.values[tensor].producer() not in members
-
         originals = [reshaped_from(tensor, is_outside) for tensor in tensors]
         if all(originals):
             self._aliases.update(
