@@ -52,8 +52,12 @@ def open_session(
     threads: int | None = None,
     providers: Sequence[Any] = ("CPUExecutionProvider",),
     shares_cores: bool = False,
+    as_it_is: bool = False,
 ) -> Any:
-    """An `onnxruntime.InferenceSession`, with all of its graph optimizations or with none."""
+    """An `onnxruntime.InferenceSession`, with all of its graph optimizations or with none.
+
+    `as_it_is` mends nothing, so a file or a proto fails just as it would for a user of ONNX Runtime.
+    """
     runtime = _import_runtime()
     options = runtime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
@@ -68,10 +72,12 @@ def open_session(
         return runtime.InferenceSession(source, options, providers=list(providers), enable_fallback=False)
 
     if not isinstance(model, ir.Model):
-        # What fails as it stands may only be too large, too new or behind links. If it is broken,
-        # `load_model` has the clearer message.
-        with contextlib.suppress(Exception):
+        try:
             return start(model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model))
+        except Exception as error:
+            if as_it_is:
+                raise _cannot("load", error) from error
+        # It may only be too large, too new or behind links. If it is broken, `load_model` says so best.
         model = load_model(model)
     model = copy_model(model)
     make_names_unique(model.graph)  # the bodies of fused ops repeat the nodes that they share
@@ -83,7 +89,7 @@ def open_session(
             raise
         except Exception as error:
             if not _lower_versions(model, str(error)):
-                raise InputError(f"ONNX Runtime cannot load the model: {_one_line(error)}") from error
+                raise _cannot("load", error) from error
 
 
 def run_session(session: Any, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
@@ -105,7 +111,7 @@ def run_session(session: Any, output_names: Sequence[str] | None, feeds: Mapping
     except MemoryError:
         raise
     except Exception as error:
-        raise InputError(f"ONNX Runtime cannot run the model: {_one_line(error)}") from error
+        raise _cannot("run", error) from error
 
 
 def listed_providers() -> list[str]:
@@ -204,10 +210,10 @@ def _to_array(value: Any) -> np.ndarray:
     return from_bytes(content.data, dtype, value.shape()).numpy()
 
 
-def _one_line(error: Exception) -> str:
+def _cannot(verb: str, error: Exception) -> InputError:
     message = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
     # The place in ONNX Runtime's own source, with the C++ signature that follows it.
     message = re.sub(
         r"\S+\.(?:cc|h|cpp):\d+ (?:[^()]*?::[^()]*\(.*?\)(?: const)?(?: \[with .*?\])? )?", "", message
     )
-    return message[:500] or type(error).__name__
+    return InputError(f"ONNX Runtime cannot {verb} the model: {message[:500] or type(error).__name__}")

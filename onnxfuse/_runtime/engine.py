@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import onnx_ir as ir
@@ -56,6 +56,15 @@ class Outcome:
     sequence_types: dict[ir.Value, Any] = field(default_factory=dict)  # of results that are not tensors
 
 
+class Watcher(Protocol):
+    """Told what a run does, in bodies too."""
+
+    def stage_ran(self, stage: Stage, sizes: Sizes) -> None: ...
+
+    def graph_ran(self, program: Program, values: Mapping[ir.Value, Any]) -> None:
+        """`values` has all that went into or came out of its stages, islands, Ifs and Loops."""
+
+
 class Engine:
     def __init__(
         self,
@@ -84,6 +93,7 @@ class Engine:
         self._constants = constant_values(model)
         self.executor = Executor(device, streams)
         self.keeps_values = False  # in each visit, so that its stage can be run again
+        self.watcher: Watcher | None = None
         self.uncompilable: dict[ir.Node, str] = {}  # with the reasons
         self._programs: dict[frozenset[ir.Value], Program] = {}
         self._stages: dict[tuple[Program, int], deque[Stage]] = defaultdict(
@@ -94,7 +104,7 @@ class Engine:
 
     def run(self, feeds: Mapping[ir.Value, Any], to_host: bool) -> Outcome:
         shapes = (*feeds, *[getattr(x, "shape", None) for x in feeds.values()])
-        if repeat := self._repeats.get(shapes):
+        if self.watcher is None and (repeat := self._repeats.get(shapes)):
             prepared = self.executor.prepare(*repeat)
             values = self._launch(repeat[0], prepared, feeds, to_host)
             return Outcome(values, [Visit(*repeat, prepared, feeds)], len(prepared.placed.commands))
@@ -137,7 +147,10 @@ class Engine:
                 position += 1
             else:
                 position = self._run_stage(program, position, values, outcome, to_host)
-            values = {value: x for value, x in values.items() if program.is_needed(value, position)}
+            if self.watcher is None:
+                values = {value: x for value, x in values.items() if program.is_needed(value, position)}
+        if self.watcher:
+            self.watcher.graph_ran(program, values)
         return [_operand(program, values, value) for value in program.context.graph.outputs]
 
     def _drive(
@@ -166,6 +179,8 @@ class Engine:
         if program.context.graph is self._model.graph:
             outcome.visits.append(Visit(stage, sizes, prepared, dict(values) if self.keeps_values else {}))
         values |= self._launch(stage, prepared, values, to_host and is_last)
+        if self.watcher:
+            self.watcher.stage_ran(stage, sizes)
         outcome.launches += len(prepared.placed.commands)
         if stage.island:
             key = (program, stage.end, len(stage.island.reasons))

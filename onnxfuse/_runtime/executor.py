@@ -13,6 +13,7 @@ import onnx_ir as ir
 from onnxfuse._codegen.launch import COUNTERS, KernelCall, Shared, Sizes
 from onnxfuse._errors import InputError
 from onnxfuse._graph.external_data import release_mapped_pages
+from onnxfuse._ops.problems import explain_status
 from onnxfuse._plan.launch_plan import Arrangement, Launch, LaunchPlan, Slot
 from onnxfuse._plan.stage import Stage
 from onnxfuse._plan.weights import Weight
@@ -41,7 +42,7 @@ class _Placed:
     commands: list[Command]
     inputs: list[tuple[Span, ir.Value]]
     outputs: list[tuple[Span, np.dtype[Any], int]]
-    looks_up_indices: bool
+    checks_data: bool
 
 
 @dataclass(frozen=True)
@@ -111,8 +112,8 @@ class Executor:
         else:
             arrays = self._run_on_copies(prepared, values, to_host)
         results = dict(zip(plan.arrangement.outputs, arrays, strict=True))
-        if prepared.placed.looks_up_indices and self._status[0]:
-            raise InputError("an index given to a gather or a scatter is out of range")
+        if prepared.placed.checks_data and self._status[0]:
+            raise InputError(explain_status(int(self._status[0])))
         self._is_clean = True
         for value, array in plan.known.items():
             results[value] = array.copy()
@@ -150,7 +151,7 @@ class Executor:
         return [made[number] if number in made else copied(number) for number in range(len(spans))]
 
     def _read_status(self, prepared: Prepared) -> None:
-        if prepared.placed.looks_up_indices:
+        if prepared.placed.checks_data:
             self.device.read_into(self._shared[Shared.STATUS].address, self._status)
 
     def start(self, prepared: Prepared, values: Mapping[ir.Value, Any]) -> None:
