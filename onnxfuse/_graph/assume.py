@@ -1,22 +1,29 @@
 """Trace a whole model before any input is seen, at stated or made-up sizes."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
 from onnxfuse._errors import InputError
 from onnxfuse._graph.assume_bodies import AssumedTrace, Given, Path, assume_flow
 from onnxfuse._graph.constants import Constants, constant_values
+from onnxfuse._graph.fit_sizes import Misfit, OnMisfit, WatchedAssumptions, with_fitting_sizes
 from onnxfuse._graph.infer import Guess, declared, guess_outputs
+from onnxfuse._graph.schemas import is_op
+from onnxfuse._graph.shape_rules import gathered_extents, outputs_by_rule
 from onnxfuse._graph.trace import Context, Trace, context_of
+from onnxfuse._ops.table import UnsupportedError, find_op
 from onnxfuse._ops.tensor import Known, Source, Tensor
-from onnxfuse._symbolic.assumptions import Assumptions
-from onnxfuse._symbolic.expression import Dim
+from onnxfuse._symbolic.expression import Dim, leaves_of, lone_atom
 
 # What a symbolic dimension is taken to be: a batch on the first axis, a length on any other.
 _MADE_UP_BATCH, _MADE_UP_LENGTH = 1, 128
+_MOST_AXES = 16
 
 Shapes = Mapping[str, Sequence[int]]
+# The last resort for the outputs of a node without a kernel.
+Probe = Callable[[Trace, ir.Node], Mapping[ir.Value, Guess]]
 
 
 def default_context(
@@ -27,19 +34,21 @@ def default_context(
     return context_of(model, {**(constant_values(model) if constants is None else constants), **defaults})
 
 
-def assumed_trace(model: ir.Model, context: Context, shapes: Shapes) -> AssumedTrace:
+def assumed_trace(
+    model: ir.Model, context: Context, shapes: Shapes, probe: Probe = lambda *_: {}
+) -> AssumedTrace:
+    """Sizes that `shapes` leaves open are made up, so that the model can run them where that is possible."""
     inputs = _inputs(context)
     stated = _stated_sizes(inputs, shapes)
-    assume = Assumptions()
 
-    def build() -> AssumedTrace:
-        tracer = _Tracer(model, context, assume)
+    def build(assume: WatchedAssumptions, on_misfit: OnMisfit) -> AssumedTrace:
+        tracer = _Tracer(model, context, assume, probe, on_misfit)
         given = {value: tracer.input(value, shapes.get(value.name or ""), stated) for value in inputs}
         assumed = tracer.run(given)
         assumed.exact &= None not in given.values()
         return assumed
 
-    return assume.settle(build)
+    return with_fitting_sizes(build)
 
 
 def input_shapes(trace: Trace) -> dict[str, list[int]]:
@@ -80,10 +89,13 @@ def _stated_sizes(inputs: Sequence[ir.Value], shapes: Shapes) -> dict[str, int]:
 
 
 class _Tracer:
-    def __init__(self, model: ir.Model, context: Context, assume: Assumptions) -> None:
-        self._model, self._assume = model, assume
+    def __init__(
+        self, model: ir.Model, context: Context, assume: WatchedAssumptions, probe: Probe, on_misfit: OnMisfit
+    ) -> None:
+        self._model, self._assume, self._probe, self._on_misfit = model, assume, probe, on_misfit
         self._trace = Trace(context, assume, outside=lambda _: None)
         self._named: dict[str, Dim] = {}
+        self._misfits: list[Misfit] = []
         self._exact = True
 
     def run(self, given: Given) -> AssumedTrace:
@@ -92,33 +104,75 @@ class _Tracer:
         paths: dict[ir.Node, Path] = {}
         for value, tensor in given.items():
             self._define(value, tensor)
-        for node in trace.context.nodes:
+        for place, node in enumerate(trace.context.nodes):
+            self._assume.forget_demands()
             if trace.add(node):
+                self._note(place, self._out_of_range(node))
                 continue
             if node in trace.context.control_flow:
                 flow = assume_flow(trace.context.control_flow[node], trace, self._trace_body)
+                self._note(place, flow.misfits)
                 bodies |= flow.bodies
                 paths[node] = flow.path
                 self._exact &= flow.exact
-                outputs = flow.outputs
+                outputs = [
+                    x or self._declared(value) for value, x in zip(node.outputs, flow.outputs, strict=True)
+                ]
             else:
-                outputs = self._inferred(node)
+                outputs = self._without_a_kernel(place, node)
             for value, tensor in zip(node.outputs, outputs, strict=True):
-                if tensor is None and (guess := declared(value)):
-                    tensor = self._guessed(value, guess, None)
                 self._define(value, tensor)
-                self._exact &= tensor is not None or not value.uses()
-        return AssumedTrace(trace, self._exact, bodies, paths)
+                self._exact &= tensor is not None or not _is_used(value)
+        return AssumedTrace(trace, self._exact, bodies, paths, self._misfits)
 
-    def _trace_body(self, body: ir.Graph, assume: Assumptions, given: Callable[[], Given]) -> AssumedTrace:
+    def _note(self, place: int, misfits: Iterable[Misfit | None]) -> None:
+        for misfit in filter(None, misfits):
+            self._misfits.append(misfit._replace(place=(place, *misfit.place)))
+            self._on_misfit(self._misfits[-1])
+            self._exact &= not misfit.is_fatal
+
+    def _out_of_range(self, node: ir.Node) -> Iterable[Misfit | None]:
+        assume = self._assume
+        for extent, reach in gathered_extents(self._trace, node):
+            # An axis with a size of its own, read up to some other size, is meant to be read whole.
+            if (own := lone_atom(extent)) and (others := leaves_of(reach)) and own not in others:
+                assume.match(extent, reach)
+            else:
+                assume.at_least(extent, reach)
+            yield assume.misfit(node.op_type, is_fatal=assume.sample(reach - extent) > 0)
+
+    def _trace_body(
+        self, body: ir.Graph, assume: WatchedAssumptions, given: Callable[[], Given]
+    ) -> AssumedTrace:
         context = self._trace.context.inside(body)
-        return assume.settle(lambda: _Tracer(self._model, context, assume).run(given()))
+        return assume.settle(
+            lambda: _Tracer(self._model, context, assume, self._probe, lambda _: None).run(given())
+        )
 
-    def _inferred(self, node: ir.Node) -> list[Tensor | None]:
+    def _without_a_kernel(self, place: int, node: ir.Node) -> list[Tensor | None]:
+        with contextlib.suppress(UnsupportedError):
+            ruled = outputs_by_rule(self._trace, node)
+            return [ruled[slot] if slot < len(ruled) else None for slot in range(len(node.outputs))]
+        self._note(place, [self._assume.misfit(node.op_type)])
         symbolic = guess_outputs(self._model, self._trace, node, self._name)
         sampled = guess_outputs(self._model, self._trace, node, self._assume.sample)
-        guesses = {value: symbolic.get(value) or declared(value) for value in node.outputs}
-        return [self._guessed(value, x, sampled.get(value)) if x else None for value, x in guesses.items()]
+        # What is only declared says nothing of whether the node can run these sizes.
+        self._exact &= all(x in sampled for x in node.outputs if _is_used(x))
+        guesses = {x: symbolic.get(x) or declared(x) or self._reshaped(node) for x in node.outputs}
+        if any(guess is None and value.uses() for value, guess in guesses.items()):
+            sampled |= self._probe(self._trace, node)
+        return [self._guessed(value, x, sampled.get(value)) for value, x in guesses.items()]
+
+    def _reshaped(self, node: ir.Node) -> Guess | None:
+        """A shape that is data still has a length."""
+        x, shape = (*(value and self._trace.find(value) for value in node.inputs), None, None)[:2]
+        if is_op(node, "Reshape") and x and shape and (rank := self._assume.sample(shape.size)) <= _MOST_AXES:
+            return Guess(x.dtype, [None] * rank)
+        return None
+
+    def _declared(self, value: ir.Value) -> Tensor | None:
+        self._exact &= not _is_used(value)
+        return self._guessed(value, declared(value), None)
 
     def _define(self, value: ir.Value, tensor: Tensor | None) -> None:
         self._trace.define(value, tensor)
@@ -154,7 +208,11 @@ class _Tracer:
                 self._named[dim] = shape[-1]
         return Source(guess.dtype, tuple(shape))
 
-    def _guessed(self, value: ir.Value, guess: Guess, sampled: Guess | None) -> Tensor:
+    def _guessed(self, value: ir.Value, guess: Guess | None, sampled: Guess | None) -> Tensor | None:
+        if guess is None and sampled is not None:
+            guess = Guess(sampled.dtype, [None] * len(sampled.shape))
+        if guess is None:
+            return None
         samples = sampled.shape if sampled and len(sampled.shape) == len(guess.shape) else guess.shape
         shape: list[Dim] = []
         for axis, (dim, sample) in enumerate(zip(guess.shape, samples, strict=True)):
@@ -165,9 +223,25 @@ class _Tracer:
             elif isinstance(sample, int):
                 shape.append(self._assume.symbol((value, axis, sample), sample))
             else:
-                shape.append(self._assume.symbol((value, axis), _MADE_UP_LENGTH, made_up=True))
-                self._exact &= not value.uses()
+                size = self._likely_size(value, axis, len(samples))
+                shape.append(self._assume.symbol((value, axis), size, made_up=True))
+                self._exact &= not _is_used(value)
         return Source(guess.dtype, tuple(shape))
+
+    def _likely_size(self, value: ir.Value, axis: int, rank: int) -> int:
+        """Of an axis that depends on data. A slice, a pad or a resize leaves most axes as they were."""
+        node = value.producer()
+        x = node and node.inputs and find_op(node) and node.inputs[0] and self._trace.find(node.inputs[0])
+        if node and isinstance(x, Tensor) and x.rank and not is_op(node, "ConstantOfShape"):
+            if x.rank == rank:
+                return self._assume.sample(x.shape[axis])
+            if is_op(node, "Reshape"):
+                return self._assume.sample(x.size) if axis == rank - 1 else 1
+        return _MADE_UP_LENGTH
+
+
+def _is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
 
 
 def require_fitting_shapes(model: ir.Model, shapes: Shapes) -> None:

@@ -10,11 +10,11 @@ import onnx_ir as ir
 
 from onnxfuse._graph.control_flow import ControlFlow, If, Loop, scalar_shape
 from onnxfuse._graph.edges import reads
+from onnxfuse._graph.fit_sizes import Misfit, WatchedAssumptions
 from onnxfuse._graph.schemas import is_op
 from onnxfuse._graph.trace import Trace, is_size_list
 from onnxfuse._ops.table import known_integers
 from onnxfuse._ops.tensor import Known, Source, Tensor
-from onnxfuse._symbolic.assumptions import Assumptions
 from onnxfuse._symbolic.expression import Atom, Dim, leaves_of, lone_atom, substitute
 
 # A larger limit stands for no limit at all.
@@ -33,14 +33,15 @@ class Path:
 @dataclass
 class AssumedTrace:
     trace: Trace
-    exact: bool  # no shape and no path had to be guessed
+    exact: bool  # the model can run these sizes, and no shape and no path had to be guessed
     bodies: dict[ir.Graph, AssumedTrace]
     paths: dict[ir.Node, Path]
+    misfits: list[Misfit]
 
 
 Given = Mapping[ir.Value, Tensor | None]
 # Traces a body from its inputs and captures, which it asks for anew whenever the assumptions change.
-TraceBody = Callable[[ir.Graph, Assumptions, Callable[[], Given]], AssumedTrace]
+TraceBody = Callable[[ir.Graph, WatchedAssumptions, Callable[[], Given]], AssumedTrace]
 
 
 @dataclass
@@ -49,6 +50,7 @@ class AssumedFlow:
     path: Path
     outputs: list[Tensor | None]
     exact: bool
+    misfits: list[Misfit]  # of the sizes outside
 
 
 def assume_flow(flow: ControlFlow, outer: Trace, trace_body: TraceBody) -> AssumedFlow:
@@ -61,7 +63,7 @@ class _Scope:
     """A body has symbols of its own, since what one branch needs of the sizes, the other may not allow."""
 
     def __init__(self, node: ir.Node, outer: Trace) -> None:
-        self.assume, self._node, self._outer = Assumptions(), node, outer
+        self.assume, self._node, self._outer = WatchedAssumptions(), node, outer
         self._origins: dict[Atom, Dim] = {}
 
     def captures(self) -> dict[ir.Value, Tensor | None]:
@@ -73,22 +75,26 @@ class _Scope:
 
     def outward(self, value: ir.Value, tensor: Tensor | None, varying: Collection[int] = ()) -> Tensor | None:
         def outer(place: int, size: Dim) -> Dim:
-            sample = self.assume.sample(size)
-            if place not in varying and self._origins.keys() >= set(leaves_of(size)):
-                spelled = substitute(size, self._origins)
-                if self._outer.assume.sample(spelled) == sample:
-                    return spelled
+            sample, spelled = self.assume.sample(size), self._outer_spelling(size)
+            is_outer = place not in varying and self._origins.keys() >= set(leaves_of(size))
+            if is_outer and self._outer.assume.sample(spelled) == sample:
+                return spelled
             return self._outer.assume.symbol((value, place, sample), sample)
 
         return self._passed(value, tensor, outer)
 
-    @property
-    def fits(self) -> bool:
-        """Whether the body took the sizes as they were."""
-        return all(
-            self.assume.sample(self._inner(size)) == self._outer.assume.sample(size)
-            for size in self._origins.values()
-        )
+    def misfits(self, body: AssumedTrace) -> list[Misfit]:
+        """What the body needs of the sizes outside: those that it changed, and what it still lacks."""
+        changed = [
+            Misfit((-1, number), self._node.op_type, size - self._outer_spelling(self._inner(size)), True)
+            for number, size in enumerate(list(self._origins.values()))
+            if self.assume.sample(self._inner(size)) != self._outer.assume.sample(size)
+        ]
+        return changed + [x._replace(excess=self._outer_spelling(x.excess)) for x in body.misfits]
+
+    def _outer_spelling(self, size: Dim) -> Dim:
+        """Sizes that only the body has become their samples."""
+        return substitute(size, {x: self._origins.get(x, self.assume.samples[x]) for x in leaves_of(size)})
 
     def _inner(self, size: Dim) -> Dim:
         symbols = {}
@@ -144,17 +150,18 @@ def _assume_if(flow: If, outer: Trace, trace_body: TraceBody) -> AssumedFlow:
     scopes = {branch: _Scope(flow.node, outer) for branch in flow.bodies}
     bodies = {branch: trace_body(branch, scope.assume, scope.captures) for branch, scope in scopes.items()}
     condition = _host_scalar(outer, flow.condition)
-    if condition is None:
-        taken = next((branch for branch, scope in scopes.items() if scope.fits), flow.then_branch)
-    else:
-        taken = flow.then_branch if condition else flow.else_branch
+    misfits = {branch: scope.misfits(bodies[branch]) for branch, scope in scopes.items()}
+    # Sizes are made up to suit the first branch. The other is taken only if it alone can run them.
+    taken = wanted = flow.then_branch if condition is None or condition else flow.else_branch
+    if condition is None and misfits[wanted] and not misfits[flow.else_branch]:
+        taken = flow.else_branch
     scope, body = scopes[taken], bodies[taken]
     outputs = [
         scope.outward(value, body.trace.find(result))
         for value, result in zip(flow.node.outputs, taken.outputs, strict=True)
     ]
     path = Path(taken, 1, is_known=condition is not None)
-    return AssumedFlow(bodies, path, outputs, path.is_known and body.exact and scope.fits)
+    return AssumedFlow(bodies, path, outputs, path.is_known and body.exact, misfits[wanted])
 
 
 def _assume_loop(loop: Loop, outer: Trace, trace_body: TraceBody) -> AssumedFlow:
@@ -184,9 +191,8 @@ def _assume_loop(loop: Loop, outer: Trace, trace_body: TraceBody) -> AssumedFlow
         rows = outer.assume.symbol((loop.node, "trips"), 1, made_up=True) if trips is None else trips
         outputs.append(row and Source(row.dtype, (rows, *row.shape)))
     is_uniform = not count and loop.body.inputs[0] not in outer.context.shape_deciders
-    return AssumedFlow(
-        {loop.body: body}, path, outputs, path.is_known and is_uniform and body.exact and scope.fits
-    )
+    exact = path.is_known and is_uniform and body.exact
+    return AssumedFlow({loop.body: body}, path, outputs, exact, scope.misfits(body))
 
 
 def _trace_iteration(
