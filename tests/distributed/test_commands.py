@@ -189,7 +189,7 @@ assert main(["verify", {str(ROOT / "models" / "cnn")!r}, "--device", "cpu"]) == 
 assert main(["optimize", "m{{rank}}.onnx"]) == main(["report", "m0.fused.onnx"]) == 0
 sys.exit(main({list(RUN[3:])}))"""
     finished = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
-    assert finished.returncode == 3 and 'pip install ".[distributed]"' in finished.stderr
+    assert finished.returncode == 3 and 'pip install "mpi4py>=4.1" "mpich"' in finished.stderr
 
 
 def test_the_benchmark_draws_transfers_beside_products(mpi):

@@ -7,6 +7,7 @@ import threading
 from typing import Any
 
 from onnxfuse._errors import UnavailableError
+from onnxfuse._extras import install_command
 
 _FAULT = 3
 
@@ -21,7 +22,7 @@ def started_mpi(timeout: float) -> Any:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise UnavailableError(
-            'a model with collectives needs MPI: in the onnxfuse folder, run pip install ".[distributed]"'
+            f"a model with collectives needs MPI: run {install_command('distributed')}"
         ) from error
     if not MPI.Is_initialized():
         watchdog = threading.Timer(min(timeout, threading.TIMEOUT_MAX), _give_up, [timeout])
