@@ -11,3 +11,7 @@ class InputError(OnnxfuseError, ValueError):
 
 class UnavailableError(OnnxfuseError):
     """This machine lacks an extra, a compiler or a device. The message says what mends it."""
+
+
+class ExhaustedError(UnavailableError):
+    """The machine has run out of disk space or the like. The same call may work later."""

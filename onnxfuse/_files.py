@@ -2,30 +2,41 @@
 
 import contextlib
 import os
-import secrets
-from collections.abc import Iterator
+import stat
+import sys
 from pathlib import Path
 
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path beside `path`, which replaces `path` only if the block succeeds."""
-    scratch = path.with_name(f".onnxfuse-{secrets.token_hex(8)}.tmp")
-    try:
-        yield scratch
-        with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
-
+from onnxfuse._scratch import scratch_folder
 
 RANK_FIELD = "{rank}"
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    with replacing(path) as scratch:
-        scratch.write_bytes(content)
+def write_whole(path: Path, content: bytes, staging: Path | None = None) -> None:
+    """It is written in `staging`, a folder on the same file system, or else in its own folder."""
+    with scratch_folder(staging or path.parent) as folder:
+        with (scratch := folder / "new").open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        copy_access(path, scratch)
+        scratch.replace(path)
+
+
+def copy_access(earlier: Path, new: Path) -> None:
+    """Give `new` the mode, the group and the owner of the file that it will replace, if there is one."""
+    try:
+        status = earlier.stat()
+    except OSError:
+        return
+    mode = status.st_mode & 0o777
+    if sys.platform != "win32":
+        for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+            with contextlib.suppress(OSError):  # only root may give a file away
+                os.chown(new, owner, group)
+        if new.stat().st_gid != status.st_gid:  # another group gets no more than anyone had
+            mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+    with contextlib.suppress(PermissionError):  # some file systems have no modes
+        new.chmod(mode)
 
 
 def is_rank_pattern(path: Path) -> bool:

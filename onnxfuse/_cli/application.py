@@ -15,6 +15,7 @@ from onnxfuse._cli.optimize import optimize
 from onnxfuse._cli.parameters import QUIET
 from onnxfuse._cli.report import report
 from onnxfuse._cli.run import run
+from onnxfuse._cli.signals import Terminated, terminating_cleanly
 from onnxfuse._cli.status import Status, report_failure
 from onnxfuse._cli.tune import tune
 from onnxfuse._cli.verify import verify
@@ -48,13 +49,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
             # click's own main would exit with 1, which here means a failed comparison, on Ctrl-C,
             # on a closed pipe and on some errors.
             words = list(sys.argv[1:] if arguments is None else arguments)
-            with onnxfuse.make_context("onnxfuse", words) as context:
+            with terminating_cleanly(), onnxfuse.make_context("onnxfuse", words) as context:
                 return int(onnxfuse.invoke(context) or Status.FINE)
         except click.exceptions.Exit as finished:
             return finished.exit_code
         except click.exceptions.NoArgsIsHelpError as error:
             terminal.alert(*error.format_message().splitlines())
             return int(Status.UNUSABLE)
+        except Terminated as ending:
+            terminal.complain("error", f"ended by {ending.signal.name}")
+            return 128 + ending.signal
         except KeyboardInterrupt:
             terminal.complain("error", "interrupted")
             return int(Status.INTERRUPTED)

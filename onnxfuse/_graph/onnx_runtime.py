@@ -7,7 +7,6 @@ import io
 import os
 import re
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +25,7 @@ from onnxfuse._graph.names import make_names_unique
 from onnxfuse._graph.save import save_model
 from onnxfuse._graph.schemas import schema_of
 from onnxfuse._graph.tensors import byte_count, from_bytes, raw_bytes
+from onnxfuse._scratch import temporary_folder
 
 __all__ = [
     "cuda_provider_listed",
@@ -160,9 +160,9 @@ def _serialized(model: ir.Model) -> Iterator[bytes | str]:
     if fits_in_one_file(model):
         yield b"".join(contents(encode_inline(model)))
         return
-    with tempfile.TemporaryDirectory(prefix="onnxfuse-", ignore_cleanup_errors=True) as folder:
-        save_model(model, Path(folder, "model.onnx"))
-        yield str(Path(folder, "model.onnx"))
+    with temporary_folder() as folder:
+        save_model(model, folder / "model.onnx")
+        yield str(folder / "model.onnx")
 
 
 def _lower_versions(model: ir.Model, complaint: str) -> bool:

@@ -1,10 +1,14 @@
 """Large weights go to temporary files, so that they do not fill the memory."""
 
 import contextlib
+import errno
 import gc
 import mmap
+import os
+import shutil
 import tempfile
 import weakref
+from typing import IO
 
 import onnx_ir as ir
 
@@ -22,6 +26,7 @@ from onnxfuse._graph.tensors import (
 _KEY = "onnxfuse.spill"
 _KEPT_BYTES, _KEPT_ORIGINAL_BYTES = 2**27, 2**25  # in memory, for each model
 _SMALLEST_BYTES, _FILE_BYTES = 2**16, 2**30
+_LEFT_FREE_BYTES = 2**28  # for the compiler, which cannot do without the temporary folder
 
 
 def spilled(model: ir.Model, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -65,9 +70,11 @@ class _Spill:
         if size <= self._room:
             self._room -= size
             return tensor
+        if shutil.disk_usage(tempfile.gettempdir()).free < size + _LEFT_FREE_BYTES:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if self._used + size > len(self._content):
             file = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, file.close)
+            weakref.finalize(self, _close, file)
             file.truncate(max(size, _FILE_BYTES))
             self._file, self._content, self._used = file, mapped(file), 0
         start, self._used = self._used, self._used + size + -size % mmap.PAGESIZE
@@ -77,3 +84,8 @@ class _Spill:
         release_mapped_pages()
         stored = from_bytes(self._content[start : start + size], tensor.dtype, tensor.shape.numpy())
         return labelled_like(stored, tensor)
+
+
+def _close(file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):  # it tries once more to write what did not fit
+        file.close()

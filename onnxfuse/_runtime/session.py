@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse._codegen.cuda.target import target_for
-from onnxfuse._errors import InputError, UnavailableError
+from onnxfuse._errors import ExhaustedError, InputError, UnavailableError
 from onnxfuse._fusion.file_format import default_precision, expand_fused_ops, is_fused
 from onnxfuse._graph.onnx_runtime import open_session, run_session
 from onnxfuse._graph.spill import set_weights_aside
@@ -214,7 +214,7 @@ def _opened(name: str, arch: str | None, threads: int | None) -> Device | None:
     try:
         return open_device(name, arch, threads)
     except (UnavailableError, CompileError) as error:
-        if name != "cpu":
+        if name != "cpu" or isinstance(error, ExhaustedError):
             raise
         _log.warning("ONNX Runtime runs the whole model, since the cpu device has no kernels: %s", error)
         return None

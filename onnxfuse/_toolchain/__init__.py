@@ -1,6 +1,11 @@
 """NVRTC, the C compiler, and the on-disk cache of what they build."""
 
-from onnxfuse._toolchain.c_compiler import build_shared_library, find_c_compiler, predefined_macros
+from onnxfuse._toolchain.c_compiler import (
+    build_shared_library,
+    find_c_compiler,
+    load_shared_library,
+    predefined_macros,
+)
 from onnxfuse._toolchain.cache import cache_folder
 from onnxfuse._toolchain.errors import CompileError
 from onnxfuse._toolchain.nvrtc import CompiledKernel, compile_cuda, nvrtc_version
@@ -12,6 +17,7 @@ __all__ = [
     "cache_folder",
     "compile_cuda",
     "find_c_compiler",
+    "load_shared_library",
     "nvrtc_version",
     "predefined_macros",
 ]

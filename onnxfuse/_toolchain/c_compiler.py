@@ -1,18 +1,21 @@
 """Build C sources into a shared library for this machine's processor."""
 
+import ctypes
+import errno
 import functools
 import importlib.util
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from onnxfuse._errors import UnavailableError
+from onnxfuse._errors import ExhaustedError, UnavailableError
+from onnxfuse._scratch import temporary_folder
 from onnxfuse._toolchain.cache import Details, cached_binary
 from onnxfuse._toolchain.errors import CompileError, first_complaint
 
@@ -22,6 +25,17 @@ _REFUSED = ("int-conversion", "incompatible-pointer-types", "implicit-function-d
 # Kernels round by adding and subtracting, and pass NaN on. Clang has no macro for some of these.
 _INEXACT_FLAGS = {"-funsafe-math-optimizations", "-fassociative-math", "-freciprocal-math"}
 _INEXACT_MACROS = {f"#define __{x}__ 1" for x in ("FAST_MATH", "FINITE_MATH_ONLY", "ASSOCIATIVE_MATH")}
+# What GCC, Clang, zig and the linkers say when the fault is the machine's, and not the source's.
+_NO_ROOM = re.compile(
+    "No space left on device|NoSpaceLeft|quota exceeded|DiskQuota|File too large|File size limit", re.I
+)
+_STOPPED = re.compile(
+    "signal terminated|terminated with signal|command failed due to signal|command: Killed"
+    "|out of memory|OutOfMemory|memory exhausted|Cannot allocate memory"
+    "|Too many open files|Resource temporarily unavailable"
+)
+_SHORTAGES = {errno.ENOMEM, errno.EAGAIN, errno.EMFILE, errno.ENFILE}
+_MOST_LOADS = 4
 
 
 def find_c_compiler() -> tuple[str, ...]:
@@ -52,17 +66,30 @@ def build_shared_library(sources: Mapping[str, str], flags: Sequence[str] = ()) 
     arguments = [*_FLAGS, *strictness, *native_flags, *units, "-o", "library.so", *flags, "-lm"]
 
     def build() -> tuple[bytes, Details]:
-        with tempfile.TemporaryDirectory(prefix="onnxfuse-") as folder:
+        with temporary_folder() as folder:
             for name, text in sources.items():
-                (Path(folder) / name).write_text(text, encoding="utf-8")
+                (folder / name).write_text(text, encoding="utf-8")
             finished = _run([*compiler, *arguments], folder)
             if finished.returncode != 0:
                 log = finished.stdout + finished.stderr
                 raise CompileError(f"the C compiler failed: {first_complaint(log)}", log)
-            return (Path(folder) / "library.so").read_bytes(), {}
+            return (folder / "library.so").read_bytes(), {}
 
     key = [sorted(sources.items()), compiler, arguments, identity]
-    return cached_binary("native", key, ".so", build)[0]
+    return cached_binary("native", key, build).path
+
+
+def load_shared_library(sources: Mapping[str, str], flags: Sequence[str] = ()) -> ctypes.CDLL:
+    """Build it as `build_shared_library` does, and again if it is evicted before it has been loaded."""
+    for _ in range(_MOST_LOADS):
+        path = build_shared_library(sources, flags)
+        try:
+            return ctypes.CDLL(str(path))
+        except OSError as error:
+            reason = error
+    raise UnavailableError(
+        f"a compiled kernel cannot be loaded ({reason}): set ONNXFUSE_CACHE to another folder"
+    ) from reason
 
 
 def predefined_macros() -> set[str]:
@@ -89,10 +116,28 @@ def _describe(compiler: tuple[str, ...]) -> tuple[list[str], list[str]]:
     )
 
 
-def _run(command: list[str], folder: str | None) -> subprocess.CompletedProcess[str]:
+def _run(command: list[str], folder: Path | None) -> subprocess.CompletedProcess[str]:
+    """Raises for a failure that says nothing about the compiler or the source."""
+    # The compiler's own temporary files go with the folder, and its messages must be in English.
+    environment = os.environ | {"LC_ALL": "C"} | ({"TMPDIR": str(folder)} if folder else {})
     try:
-        return subprocess.run(
-            command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+        finished = subprocess.run(
+            command,
+            cwd=folder,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
         )
     except OSError as error:
-        raise UnavailableError(f"the C compiler {command[0]} cannot be run: {error.strerror}") from error
+        kind = ExhaustedError if error.errno in _SHORTAGES else UnavailableError
+        raise kind(f"the C compiler {command[0]} cannot be run: {error.strerror}") from error
+    if finished.returncode == 0:
+        return finished
+    if folder and (found := _NO_ROOM.search(finished.stderr)):
+        raise OSError(errno.ENOSPC, found[0])
+    if finished.returncode < 0 or _STOPPED.search(finished.stderr) or _NO_ROOM.search(finished.stderr):
+        reason = first_complaint(finished.stderr or f"signal {-finished.returncode}")
+        raise ExhaustedError(f"the C compiler was stopped: {reason}")
+    return finished

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxfuse._errors import UnavailableError
+from onnxfuse._errors import ExhaustedError, UnavailableError
+from onnxfuse._extras import cuda_advice
 from onnxfuse._toolchain.cache import Details, cached_binary
 from onnxfuse._toolchain.errors import CompileError, first_complaint
 
@@ -24,7 +25,8 @@ class CompiledKernel:
     """The PTX and the cubin of one compilation, and what ptxas says each thread needs."""
 
     ptx: str
-    cubin_path: Path
+    cubin: bytes
+    cubin_path: Path  # for tools; the cache may evict it
     registers: int
     spill_bytes: int
     stack_bytes: int
@@ -36,8 +38,8 @@ def compile_cuda(source: str, arch: str) -> CompiledKernel:
         raise CompileError(f"{arch!r} is not a GPU architecture such as sm_80")
     options = [f"-arch={arch}", *_OPTIONS]
     key = [source, options, nvrtc_version(), _wheel_versions()]
-    path, details = cached_binary("cuda", key, ".cubin", lambda: _compile(source, options))
-    return CompiledKernel(cubin_path=path, **details)
+    path, cubin, details = cached_binary("cuda", key, lambda: _compile(source, options))
+    return CompiledKernel(cubin=cubin, cubin_path=path, **details)
 
 
 def nvrtc_version() -> tuple[int, int]:
@@ -52,9 +54,7 @@ def _nvrtc() -> Any:
 
         nvrtc.nvrtcVersion()  # The library itself is loaded by the first call.
     except (ImportError, OSError, RuntimeError) as error:
-        raise UnavailableError(
-            'NVRTC is not installed: run pip install ".[cuda13]", or ".[cuda12]" for a CUDA 12 driver'
-        ) from error
+        raise UnavailableError(f"NVRTC is not installed: {cuda_advice()}") from error
     return nvrtc
 
 
@@ -103,6 +103,8 @@ def _run_nvrtc(source: str, options: list[str]) -> tuple[bytes, str, str]:
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         log = _text(fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog))
+        if status == nvrtc.nvrtcResult.NVRTC_ERROR_OUT_OF_MEMORY:
+            raise ExhaustedError("NVRTC ran out of memory")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise CompileError(f"NVRTC failed: {first_complaint(log or status.name)}", log)
         cubin = fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)

@@ -3,7 +3,6 @@
 import functools
 import logging
 import statistics
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -17,6 +16,7 @@ from onnxfuse._json_files import json_bytes
 from onnxfuse._plan.tuning import Place, Settings, Tuning
 from onnxfuse._plan.tuning_file import TuningFile, as_file
 from onnxfuse._runtime.session import InferenceSession
+from onnxfuse._scratch import temporary_folder
 from onnxfuse._tools.inputs import Feeds, disagreement, named_outputs, on_device
 from onnxfuse._tools.schedule_search import StageSearch, compiled_in_turn
 from onnxfuse._tools.timing import interleaved_microseconds
@@ -120,6 +120,6 @@ class Tuner:
 
     def _opened(self, tuning: Tuning) -> InferenceSession:
         file = self.file(tuning)
-        with tempfile.TemporaryDirectory(prefix="onnxfuse-") as folder:
-            (path := Path(folder, "tuning.json")).write_bytes(json_bytes(file))
+        with temporary_folder() as folder:
+            (path := folder / "tuning.json").write_bytes(json_bytes(file))
             return InferenceSession(self.model, "cuda", file["precision"], arch=file["arch"], tuning=path)

@@ -192,10 +192,10 @@ def test_a_read_one_past_the_end(request, monkeypatch):
         pytest.skip("is only run to see the sanitizer stop it")
     from onnxfuse._runtime.devices import compiling
 
-    build = compiling.build_shared_library
+    build = compiling.load_shared_library
     monkeypatch.setattr(
         compiling,
-        "build_shared_library",
+        "load_shared_library",
         lambda sources, flags: build({"k.c": sources["kernel.c"].replace("(in0 + (", "(in0 + 1 + (")}, flags),
     )
     assert_matches_reference(parse("g (float[37] x) => (float[37] y) { y = Relu(x) }"), "cpu")

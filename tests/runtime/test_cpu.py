@@ -8,6 +8,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -191,3 +192,10 @@ def test_memory_holds_each_weight_once(tmp_path, is_external):
     onnx.save(model, path := tmp_path / "model.onnx", save_as_external_data=is_external)
     growth = int(subprocess.check_output([sys.executable, "-c", PEAK_GROWTH, path]))
     assert growth < 1.5 * sum(x.nbytes for x in weights.values())
+
+
+def test_weights_stay_in_memory_rather_than_fill_the_temporary_folder(monkeypatch):
+    monkeypatch.setattr(spill, "_KEPT_ORIGINAL_BYTES", 0)
+    monkeypatch.setattr(spill.shutil, "disk_usage", lambda _: SimpleNamespace(free=2 * WEIGHT.nbytes))
+    monkeypatch.setattr(spill.tempfile, "TemporaryFile", pytest.fail)
+    assert run(InferenceSession(MODEL, "cpu"))

@@ -81,8 +81,11 @@ def test_without_the_extra_optimize_works_and_devices_name_it(tmp_path):
     printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
     summary, cuda, emulator = printed.splitlines()
     assert summary == "1 cpu"
-    assert "CuPy" in cuda and "[cuda13]" in cuda
-    assert "NVRTC" in emulator and "[cuda13]" in emulator
+    assert "CuPy" in cuda and "NVRTC" in emulator
+    for advice in (cuda, emulator):
+        # Outside a clone, "." is the user's own project.
+        assert "[cuda13]" in advice and '".[' not in advice and "numpy" not in advice
+        assert '"cupy-cuda13x>=14"' in advice and '"cupy-cuda12x>=14"' in advice
 
 
 @pytest.mark.parametrize("in_file", ["fp32", "tf32"])

@@ -1,10 +1,15 @@
 import ctypes
+import shlex
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
+from onnxfuse import InferenceSession
 from onnxfuse._errors import UnavailableError
-from onnxfuse._toolchain import CompileError, build_shared_library, c_compiler
+from onnxfuse._toolchain import CompileError, build_shared_library, c_compiler, load_shared_library
+from tests.support import parse
 
 SOURCES = {
     "factor.h": "#ifndef FACTOR\n#define FACTOR 6\n#endif\nint seven(void);",
@@ -88,3 +93,56 @@ def test_a_failed_build_says_why_in_one_line():
 def test_what_newer_compilers_refuse_is_refused_by_all(source, warning):
     with pytest.raises(CompileError, match=warning):
         build_shared_library({"lax.c": source})
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [
+        ("echo 'ld: final link failed: No space left on device' >&2; exit 1", "temporary folder {folder} "),
+        (
+            "echo 'cc: fatal error: Killed signal terminated program cc1' >&2; exit 1",
+            "was stopped: cc: fatal",
+        ),
+        ("kill -9 $$", "was stopped: signal 9"),
+    ],
+)
+@pytest.mark.uncompilable
+def test_a_failure_of_the_machine_is_an_error_that_a_session_outlives(
+    tmp_path, monkeypatch, caplog, failure, message
+):
+    (trouble := tmp_path / "trouble").touch()
+    (script := tmp_path / "cc.sh").write_text(
+        f'case "$*" in *-shared*) if [ -e {trouble} ]; then {failure}; fi; esac\n'
+        f'exec {shlex.join(c_compiler.find_c_compiler())} "$@"'
+    )
+    monkeypatch.setenv("CC", f"sh {script}")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    model, message = parse("g (float[2] x) => (float[2] y) { y = Neg(x) }"), message.format(folder=tmp_path)
+    with pytest.raises(UnavailableError, match=message):
+        InferenceSession(model, "cpu")
+    trouble.unlink()
+    session = InferenceSession(model, "cpu")
+    trouble.touch()
+    with pytest.raises(UnavailableError, match=message):
+        session.run(None, {"x": [1, 2]})
+    trouble.unlink()
+    assert session.run(None, {"x": [1, 2]})[0].tolist() == [-1, -2]
+    assert (session.stats.launches, session.stats.fallback_nodes, caplog.messages) == (1, 0, [])
+
+
+def test_a_temporary_folder_that_takes_no_source_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
+    with pytest.raises(UnavailableError, match=f"temporary folder {tmp_path / 'gone'} .* set TMPDIR"):
+        build_shared_library(SOURCES)
+
+
+def test_a_library_that_is_evicted_before_it_is_loaded_is_built_again(monkeypatch):
+    real, evictions = ctypes.CDLL, [Path.unlink]
+
+    def load(path):
+        if evictions:
+            evictions.pop()(Path(path))
+        return real(path)
+
+    monkeypatch.setattr(ctypes, "CDLL", load)
+    assert load_shared_library(SOURCES).answer() == 42

@@ -1,27 +1,27 @@
 """Which compiler a kernel's source goes to."""
 
+import ctypes
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from onnxfuse._codegen.cpu.processor import Processor
 from onnxfuse._codegen.generate import Hardware
 from onnxfuse._runtime.devices.cores import thread_count
-from onnxfuse._toolchain import CompiledKernel, CompileError, build_shared_library, compile_cuda
+from onnxfuse._toolchain import CompiledKernel, CompileError, compile_cuda, load_shared_library
 
 _MOST_COMPILERS = 16
 
 
-def compile_for(hardware: Hardware, source: str) -> CompiledKernel | Path:
+def compile_for(hardware: Hardware, source: str) -> CompiledKernel | ctypes.CDLL:
     if isinstance(hardware, Processor):
-        return build_shared_library({"kernel.c": source}, hardware.flags)
+        return load_shared_library({"kernel.c": source}, hardware.flags)
     return compile_cuda(source, hardware.arch)
 
 
 def compile_all(
     hardware: Hardware, sources: Mapping[str, str]
-) -> dict[str, CompiledKernel | Path | CompileError]:
-    def attempt(source: str) -> CompiledKernel | Path | CompileError:
+) -> dict[str, CompiledKernel | ctypes.CDLL | CompileError]:
+    def attempt(source: str) -> CompiledKernel | ctypes.CDLL | CompileError:
         try:
             return compile_for(hardware, source)
         except CompileError as error:

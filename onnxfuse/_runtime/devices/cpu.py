@@ -6,7 +6,6 @@ import ctypes
 import itertools
 import weakref
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from onnxfuse._plan.launch_plan import LaunchPlan
 from onnxfuse._runtime.devices import cores
 from onnxfuse._runtime.devices.host_memory import Allocator, HostMemory, array_at
 from onnxfuse._runtime.devices.interface import Command, Located, Span
-from onnxfuse._toolchain import build_shared_library, predefined_macros
+from onnxfuse._toolchain import load_shared_library, predefined_macros
 
 _PAGE = 4096
 
@@ -44,8 +43,7 @@ class _Plan(ctypes.Structure):
 class _Kernel:
     """Unloaded when the last plan that launches it goes, since a process can map only so many libraries."""
 
-    def __init__(self, name: str, path: Path) -> None:
-        library = _loaded(path)
+    def __init__(self, name: str, library: ctypes.CDLL) -> None:
         self.address = _address_of(library[name])
         weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
 
@@ -73,9 +71,7 @@ class CpuDevice:
         if ctypes.sizeof(ctypes.c_void_p) != 8:
             raise UnavailableError("native kernels need a 64-bit Python")
         self.target = processor_with(predefined_macros(), cores.cache_bytes(), cores.thread_count(threads))
-        library = _loaded(
-            build_shared_library(runtime_sources(self.target), [*self.target.flags, "-pthread"])
-        )
+        library = load_shared_library(runtime_sources(self.target), [*self.target.flags, "-pthread"])
         library.open_pool.restype = ctypes.c_void_p
         self._pool = ctypes.c_void_p(library.open_pool(self.target.threads))
         if not self._pool:
@@ -153,12 +149,3 @@ def _words(numbers: Iterable[Any]) -> np.ndarray:
 
 def _address_of(symbol: Any) -> int:
     return ctypes.cast(symbol, ctypes.c_void_p).value or 0
-
-
-def _loaded(path: Path) -> ctypes.CDLL:
-    try:
-        return ctypes.CDLL(str(path))
-    except OSError as error:
-        raise UnavailableError(
-            f"a compiled kernel cannot be loaded ({error}): set ONNXFUSE_CACHE to another folder"
-        ) from error

@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxfuse._codegen.cuda.target import target_of_device
 from onnxfuse._errors import InputError, OnnxfuseError, UnavailableError
+from onnxfuse._extras import cuda_advice
 from onnxfuse._plan.launch_plan import LaunchPlan
 from onnxfuse._runtime.devices.interface import Command, Located
 from onnxfuse._runtime.devices.tensor_maps import encoded
@@ -22,9 +23,7 @@ def require_gpu() -> Any:
     try:
         import cupy
     except ImportError as error:
-        raise UnavailableError(
-            'the cuda device needs CuPy: in the onnxfuse folder, run pip install ".[cuda13]" (or ".[cuda12]")'
-        ) from error
+        raise UnavailableError(f"the cuda device needs CuPy: {cuda_advice()}") from error
     try:
         capability = int(cupy.cuda.Device().compute_capability)
     except (RuntimeError, OSError) as error:
