@@ -3,9 +3,11 @@
 import contextlib
 import math
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
-_CORES, _QUOTA = Path("/sys/devices/system/cpu"), Path("/sys/fs/cgroup/cpu.max")
+_CORES, _PROCESS = Path("/sys/devices/system/cpu"), Path("/proc/self")
 _USUAL_CACHE_BYTES = 2**20
 
 
@@ -21,10 +23,37 @@ def thread_count(wanted: int | None) -> int:
     count = len(allowed)
     with contextlib.suppress(OSError):
         count = len({(_CORES / f"cpu{x}/topology/thread_siblings_list").read_text() for x in allowed})
-    with contextlib.suppress(OSError, ValueError):  # "max" is no limit
-        quota, period = map(int, _QUOTA.read_text().split())
-        count = min(count, math.ceil(quota / period))
-    return count
+    return min([count, *map(math.ceil, _quotas())])
+
+
+def _quotas() -> Iterator[float]:
+    """In cores, of the process's control group and of each one above it."""
+    for group in _groups():
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # versions 2 and 1
+            with contextlib.suppress(OSError, ValueError):  # "max" is no limit, and nor is -1
+                quota, period = (int(x) for name in files for x in (group / name).read_text().split())
+                if quota > 0:
+                    yield quota / period
+
+
+def _groups() -> Iterator[Path]:
+    """A container's mount shows only a part of the tree that the process's groups are named in."""
+    with contextlib.suppress(OSError, ValueError):
+        own = {}
+        for line in (_PROCESS / "cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            own |= dict.fromkeys(controllers.split(","), Path(path))
+        for line in (_PROCESS / "mountinfo").read_text(errors="replace").splitlines():
+            *_, kind, _, options = fields = line.split(" ")
+            if kind == "cgroup2" or (kind == "cgroup" and "cpu" in options.split(",")):
+                root, mount = map(_unescaped, fields[3:5])
+                group = own.get("" if kind == "cgroup2" else "cpu", root)
+                inner = group.relative_to(root) if group.is_relative_to(root) else Path()
+                yield from (mount / x for x in (inner, *inner.parents))
+
+
+def _unescaped(field: str) -> Path:
+    return Path(re.sub(r"\\([0-7]{3})", lambda x: chr(int(x[1], 8)), field))
 
 
 def cache_bytes() -> int:
