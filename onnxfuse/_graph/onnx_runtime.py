@@ -7,6 +7,7 @@ import io
 import os
 import re
 import sys
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,17 @@ _EXTENDED_TYPES = {
     for dtype in ir.DataType
     if dtype != ir.DataType.UNDEFINED and dtype.numpy().type.__module__ == "ml_dtypes"
 }
+_open_sessions: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _keep_inherited_sessions() -> None:
+    """For ever, since closing one waits for its threads, and a forked child has none of them."""
+    for session in _open_sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_keep_inherited_sessions)
 
 
 def open_session(
@@ -69,7 +81,9 @@ def open_session(
 
     def start(source: bytes | str) -> Any:
         # With its fallback on, a failure is printed to stdout and retried on another provider.
-        return runtime.InferenceSession(source, options, providers=list(providers), enable_fallback=False)
+        session = runtime.InferenceSession(source, options, providers=list(providers), enable_fallback=False)
+        _open_sessions.add(session)
+        return session
 
     if not isinstance(model, ir.Model):
         try:

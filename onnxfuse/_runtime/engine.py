@@ -1,6 +1,7 @@
 """Take a model through its stages, islands, Ifs and Loops on one device."""
 
 import logging
+import os
 from collections import defaultdict, deque
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -99,7 +100,7 @@ class Engine:
         self._stages: dict[tuple[Program, int], deque[Stage]] = defaultdict(
             lambda: deque(maxlen=_MOST_VARIANTS)
         )
-        self._islands: dict[tuple[Program, int, int], IslandRunner] = {}
+        self._islands: dict[tuple[Program, int, int, int], IslandRunner] = {}
         self._repeats: dict[Hashable, tuple[Stage, Sizes]] = {}
 
     def run(self, feeds: Mapping[ir.Value, Any], to_host: bool) -> Outcome:
@@ -183,7 +184,8 @@ class Engine:
             self.watcher.stage_ran(stage, sizes)
         outcome.launches += len(prepared.placed.commands)
         if stage.island:
-            key = (program, stage.end, len(stage.island.reasons))
+            # A forked child opens its own, since it has none of the threads of ONNX Runtime's sessions.
+            key = (program, stage.end, len(stage.island.reasons), os.getpid())
             if key not in self._islands:
                 self._islands[key] = IslandRunner(
                     program, stage.island, self.executor.device, self._setting.precision, self._threads

@@ -59,7 +59,7 @@ def test_threads_start_as_asked_sleep_when_idle_and_end_with_the_session(four_co
 
 
 @on_linux
-def test_the_default_follows_the_affinity_and_a_containers_quota(monkeypatch, tmp_path):
+def test_the_default_follows_the_affinity_and_counts_physical_cores(monkeypatch, tmp_path):
     allowed = os.sched_getaffinity(0)
     try:
         os.sched_setaffinity(0, {min(allowed)})
@@ -68,13 +68,40 @@ def test_the_default_follows_the_affinity_and_a_containers_quota(monkeypatch, tm
         os.sched_setaffinity(0, allowed)
     monkeypatch.setattr(cores, "_allowed", lambda: set(range(8)))
     monkeypatch.setattr(cores, "_CORES", tmp_path)
-    monkeypatch.setattr(cores, "_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr(cores, "_PROCESS", tmp_path)
     for number in range(8):
         (topology := tmp_path / f"cpu{number}/topology").mkdir(parents=True)
         (topology / "thread_siblings_list").write_text(f"{number % 4},{number % 4 + 4}\n")
-    for quota, count in {"max 100000": 4, "150000 100000": 2}.items():
-        (tmp_path / "cpu.max").write_text(quota)
-        assert cores.thread_count(None) == count
+    assert cores.thread_count(None) == 4
+
+
+V1, V2 = "cgroup cgroup rw,cpu,cpuacct", "cgroup2 cgroup2 rw"
+
+
+@pytest.mark.parametrize(
+    ("group", "root", "kind", "files", "count"),
+    [
+        ("0::/", "/", V2, {"cpu.max": "max 100000"}, 64),
+        ("0::/", "/", V2, {"cpu.max": "150000 100000"}, 2),
+        ("0::/a/b", "/", V2, {"a/cpu.max": "300000 100000", "a/b/cpu.max": "500000 100000"}, 3),
+        ("0::/a/b", "/", V2, {"a/b/cpu.max": "1000 100000", "c/cpu.max": "500000 100000"}, 1),
+        ("3:cpu,cpuacct:/", "/", V1, {"cpu.cfs_quota_us": "-1", "cpu.cfs_period_us": "100"}, 64),
+        ("3:cpu,cpuacct:/box/1", "/box/1", V1, {"cpu.cfs_quota_us": "200", "cpu.cfs_period_us": "100"}, 2),
+        ("3:cpu,cpuacct:/a-b", "/", V1, {"a-b/cpu.cfs_quota_us": "400", "a-b/cpu.cfs_period_us": "100"}, 4),
+    ],
+)
+def test_the_default_follows_the_least_quota_above_it(monkeypatch, tmp_path, group, root, kind, files, count):
+    monkeypatch.setattr(cores, "_allowed", lambda: set(range(64)))
+    monkeypatch.setattr(cores, "_CORES", tmp_path)
+    monkeypatch.setattr(cores, "_PROCESS", tmp_path)
+    (tmp_path / "cgroup").write_text(f"4:cpuset:/c\n{group}\n")
+    (tmp_path / "mountinfo").write_text(
+        f"1 0 8:1 / / rw - ext4 /dev/sda rw\n2 1 0:9 {root} {tmp_path}/the\\040groups rw shared:4 - {kind}\n"
+    )
+    for name, text in files.items():
+        (path := tmp_path / "the groups" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text + "\n")
+    assert cores.thread_count(None) == count
 
 
 @on_linux
@@ -101,6 +128,29 @@ def test_a_child_that_is_forked_during_a_run_does_not_wait_for_it():
         (process := context.Process(target=lambda: os._exit(run(session) != expected), daemon=True)).start()
     process.join(120)
     assert process.exitcode == 0
+
+
+FORKING_SERVER = """
+import os, signal, sys, time, numpy, onnxfuse
+session = onnxfuse.InferenceSession(sys.argv[1], "cpu", threads=2)
+def answer(): return session.run(None, {"x": numpy.float32([1, 3, 2])})[1].tolist()
+answer()
+time.sleep(0.3)  # for ONNX Runtime's threads to fall asleep
+for serves in (True, False):
+    if not (child := os.fork()):
+        signal.alarm(30)
+        sys.exit(serves and answer() != [1])
+    print(os.waitpid(child, 0)[1], answer(), flush=True)
+"""
+
+
+@on_linux
+@pytest.mark.parametrize("environment", [{}, {"CC": "no-such-compiler"}], ids=["island", "whole"])
+def test_a_forked_child_can_exit_though_onnx_runtime_has_run(tmp_path, environment):
+    model = parse("g (float[3] x) => (float[1] v, int64[1] i) { p = Exp(x) v, i = TopK(p, k) }", k=[1])
+    onnx.save(model, path := tmp_path / "model.onnx")
+    command = [sys.executable, "-c", FORKING_SERVER, path]
+    assert subprocess.check_output(command, text=True, env=os.environ | environment) == "0 [1]\n" * 2
 
 
 def test_a_request_too_large_for_memory_does_not_harm_the_next():
