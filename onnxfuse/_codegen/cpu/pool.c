@@ -9,6 +9,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "interrupts.h"
+
 #define LOAD(x) __atomic_load_n(&(x), __ATOMIC_ACQUIRE)
 #define SPINS 2000  // before giving way to others, or sleeping
 
@@ -41,6 +43,7 @@ struct Pool {
   pthread_cond_t wake;
   pid_t process;  // that has the threads
   int size, started, is_closing, busy;
+  int is_stopped;  // the plan, by an exception in the caller
   u64 round;
   const Plan* plan;  // while threads may join it
   _Alignas(128) Index finished;
@@ -69,7 +72,13 @@ static Index claim(Pool* pool, int owner, u64 launch, Index tasks) {
   return -1;
 }
 
-static void work(Pool* pool, const Plan* plan, int self) {
+static int must_stop(Pool* pool, Caller* caller) {
+  if (caller && is_interrupted(caller)) __atomic_store_n(&pool->is_stopped, 1, __ATOMIC_RELEASE);
+  return LOAD(pool->is_stopped);
+}
+
+// `caller` is null in the pool's own threads.
+static void work(Pool* pool, const Plan* plan, int self, Caller* caller) {
   Call call = {plan->addresses, 0, 0, plan->scratch + self * plan->scratch_bytes, plan->routines};
   Index due = 0;
   for (Index number = 0; number < plan->launch_count; ++number) {
@@ -78,11 +87,16 @@ static void work(Pool* pool, const Plan* plan, int self) {
     call.buffers = plan->buffers + launch->first_buffer, call.numbers = numbers + 1;
     Index done = 0;
     for (int turn = 0; turn < (tasks > 1 ? pool->started : 1); ++turn)
-      for (Index task; (task = claim(pool, (self + turn) % pool->started, number, tasks)) >= 0; ++done)
+      for (Index task; (task = claim(pool, (self + turn) % pool->started, number, tasks)) >= 0; ++done) {
+        if (must_stop(pool, caller)) return;
         launch->kernel(&call, task);
+      }
     if (done) __atomic_fetch_add(&pool->finished, done, __ATOMIC_ACQ_REL);
     due += tasks;
-    for (int spins = 0; LOAD(pool->finished) < due; spins += spins <= SPINS) relax(spins);
+    for (int spins = 0; LOAD(pool->finished) < due; spins += spins <= SPINS) {
+      if (LOAD(pool->is_stopped)) return;
+      relax(spins);
+    }
   }
 }
 
@@ -99,7 +113,7 @@ static void* serve(void* argument) {
     pthread_mutex_unlock(&pool->lock);
     if (is_closing) return 0;
     if (!plan) continue;
-    work(pool, plan, (Member*)argument - pool->members);
+    work(pool, plan, (Member*)argument - pool->members, 0);
     __atomic_fetch_sub(&pool->busy, 1, __ATOMIC_ACQ_REL);
   }
 }
@@ -134,17 +148,18 @@ Pool* open_pool(int size) {
 }
 
 // One caller at a time.
-void run_plan(Pool* pool, const Plan* plan) {
+void run_plan(Pool* pool, const Plan* plan, const Python* python) {
+  Caller caller = leave_python(python);
   int is_shared = 0;
   for (Index i = 0; i < plan->launch_count; ++i) is_shared |= plan->numbers[plan->numbers[plan->launches[i].call]] > 1;
   if (is_shared && pool->process != getpid()) start(pool);
-  pool->finished = 0;
+  pool->finished = pool->is_stopped = 0;
   for (int i = 0; i < pool->size; ++i) pool->members[i].cursor = 0;
   if (is_shared) offer(pool, plan);
-  work(pool, plan, 0);
-  if (!is_shared) return;
-  offer(pool, 0);
-  for (int spins = 0; LOAD(pool->busy); spins += spins <= SPINS) relax(spins);
+  work(pool, plan, 0, &caller);
+  if (is_shared) offer(pool, 0);
+  for (int spins = 0; is_shared && LOAD(pool->busy); spins += spins <= SPINS) relax(spins);
+  return_to_python(&caller);
 }
 
 void close_pool(Pool* pool) {

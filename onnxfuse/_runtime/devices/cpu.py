@@ -17,7 +17,7 @@ from onnxfuse._plan.launch_plan import LaunchPlan
 from onnxfuse._runtime.devices import cores
 from onnxfuse._runtime.devices.host_memory import Allocator, HostMemory, array_at
 from onnxfuse._runtime.devices.interface import Command, Located, Span
-from onnxfuse._toolchain import load_shared_library, predefined_macros
+from onnxfuse._toolchain import INTERRUPTS_HEADER, interruptible, load_shared_library, predefined_macros
 
 _PAGE = 4096
 
@@ -71,13 +71,15 @@ class CpuDevice:
         if ctypes.sizeof(ctypes.c_void_p) != 8:
             raise UnavailableError("native kernels need a 64-bit Python")
         self.target = processor_with(predefined_macros(), cores.cache_bytes(), cores.thread_count(threads))
-        library = load_shared_library(runtime_sources(self.target), [*self.target.flags, "-pthread"])
+        library = load_shared_library(
+            runtime_sources(self.target) | INTERRUPTS_HEADER, [*self.target.flags, "-pthread"]
+        )
         library.open_pool.restype = ctypes.c_void_p
         self._pool = ctypes.c_void_p(library.open_pool(self.target.threads))
         if not self._pool:
             raise MemoryError
         weakref.finalize(self, library.close_pool, self._pool).atexit = False
-        self._run_plan, self.routines = library.run_plan, _address_of(library.routines)
+        self._run_plan, self.routines = interruptible(library, "run_plan"), _address_of(library.routines)
         self._allocator = Allocator()
         self._scratch, self._scratch_bytes = self.allocate(0), 0
         self._latest: _Launches | None = None
