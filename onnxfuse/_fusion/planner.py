@@ -13,7 +13,6 @@ from onnxfuse._fusion.groups import Group, GroupGraph, in_order
 from onnxfuse._lowering.lower import lower_in_steps, reshaped_from
 from onnxfuse._lowering.moves import moved_pieces
 from onnxfuse._lowering.region import NotOneKernelError
-from onnxfuse._ops.table import op_of
 from onnxfuse._ops.tensor import Tensor
 
 _MOST_NODES, _SHORTEST_RUN = 64, 16
@@ -80,10 +79,6 @@ class _Planner:
         for node, group in self.graph.group_of.items():
             if not flow.is_opaque(node):
                 try:
-                    if not op_of(node).fits_a_function(node):
-                        raise NotOneKernelError(
-                            "ONNX Runtime could not load it in a function, so it runs alone"
-                        )
                     group.estimate, group.multiplied = self._estimate(group.members)
                 except NotOneKernelError as problem:
                     self._other_refusals.append(Refusal(node.op_type.lower(), node.name or "", str(problem)))

@@ -8,13 +8,20 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnxfuse._fusion.dataflow import Dataflow
-from onnxfuse._fusion.file_format import FALLBACK_KEY, OPSET_VERSION, SOURCE_NODES_KEY, hand_over
+from onnxfuse._fusion.file_format import (
+    FALLBACK_KEY,
+    OPSET_VERSION,
+    SOURCE_NODES_KEY,
+    hand_over,
+    inline_fused_ops,
+)
 from onnxfuse._graph.copying import Copier
 from onnxfuse._graph.edges import reads
 from onnxfuse._graph.names import node_names
 from onnxfuse._graph.remove_dead_code import remove_unused_initializers
 from onnxfuse._graph.schemas import FUSED_DOMAIN, is_op, schema_of
 from onnxfuse._graph.tensors import constant_of
+from onnxfuse._ops.table import op_of
 
 _FIRST_IR_VERSION_WITH_FUNCTIONS = 8
 _LONGEST_EMBEDDED_LIST = 16  # of integers, such as axes or a shape
@@ -54,20 +61,29 @@ def outline_regions(model: ir.Model, regions: Regions) -> None:
 def write_functions(model: ir.Model, regions: Regions) -> None:
     """`regions` are outlined. Nodes outside them stay as they are."""
     # Inner graphs first: their regions name outer values, which the outer calls replace.
-    for flow, within in reversed(list(regions.items())):
-        _write_graph(model, flow, within)
+    functions = [
+        x for flow, within in reversed([*regions.items()]) for x in _write_graph(model, flow, within)
+    ]
     for flow in regions:
         remove_unused_initializers(model, flow.trace.context.graph)
     model.graph.sort()
-    if any(regions.values()):
+    # Bodies that ONNX Runtime would not load stand in the graph, where labels keep them fused ops.
+    if unfit := {function.identifier(): function for function, fits in functions if not fits}:
+        model.functions.update(unfit)
+        inline_fused_ops(model)
+    model.functions.update({function.identifier(): function for function, fits in functions if fits})
+    if functions:
         model.opset_imports[FUSED_DOMAIN] = OPSET_VERSION
         model.ir_version = max(model.ir_version, _FIRST_IR_VERSION_WITH_FUNCTIONS)
 
 
-def _write_graph(model: ir.Model, flow: Dataflow, regions: Sequence[Region]) -> None:
+def _write_graph(
+    model: ir.Model, flow: Dataflow, regions: Sequence[Region]
+) -> list[tuple[ir.Function, bool]]:
+    """The function of each call, and whether ONNX Runtime can load it."""
     graph = flow.trace.context.graph
     kept, outputs_of = _find_live(graph, regions)
-    replacements = []
+    replacements, functions = [], []
     for region, outputs in outputs_of.items():
         for node in region.body:
             # ONNX Runtime runs its own domain without an import, but not in a function.
@@ -77,7 +93,7 @@ def _write_graph(model: ir.Model, flow: Dataflow, regions: Sequence[Region]) -> 
             for value in outputs:
                 value.type = value.type or ir.TensorType(flow.trace[value].dtype)
         function, sources = _function(region, outputs, model.opset_imports)
-        model.functions.setdefault(function.identifier(), function)
+        functions.append((function, all(_fits_a_function(node, flow) for node in region.body)))
         call = ir.Node(FUSED_DOMAIN, function.name, region.inputs, num_outputs=len(outputs), name=region.id)
         call.metadata_props[SOURCE_NODES_KEY] = json.dumps(sources, separators=(",", ":"))
         if region.fallback:
@@ -89,6 +105,12 @@ def _write_graph(model: ir.Model, flow: Dataflow, regions: Sequence[Region]) -> 
         graph.insert_after(last_member, call)
         hand_over(outputs, list(call.outputs))
     graph.remove(dropped, safe=True)
+    return functions
+
+
+def _fits_a_function(node: ir.Node, flow: Dataflow) -> bool:
+    tensors = (flow.trace.find(value) for value in node.outputs if value.name)
+    return op_of(node).fits_a_function([x.dtype for x in tensors if x])
 
 
 def _body(flow: Dataflow, members: Collection[ir.Node]) -> list[ir.Node]:

@@ -94,7 +94,7 @@ def skip_normalization(call: Call) -> list[Tensor]:
 @op(
     "com.microsoft::EmbedLayerNormalization",
     Kind.REDUCTION,
-    fits_a_function=lambda node: len(node.outputs) < 3,
+    fits_a_function=lambda types: len(types) < 3,
 )
 def embedding_normalization(call: Call) -> list[Tensor]:
     tokens, segments, mask = call[0], call.optional(1), call.optional(7)

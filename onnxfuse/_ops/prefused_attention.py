@@ -73,14 +73,12 @@ def _attended(
     return join_heads(weighted_values(call, softmax_over(call, scores, [3]), value))
 
 
-@op("com.microsoft::MultiHeadAttention", Kind.ANCHOR)
+@op("com.microsoft::MultiHeadAttention", Kind.ANCHOR, fits_a_function=lambda types: len(types) == 1)
 def multi_head_attention(call: Call) -> list[Tensor]:
     heads, bias, past_key, past_value = call.attribute("num_heads"), *map(call.optional, (3, 6, 7))
     call.require(call.optional(8) is call.optional(9) is None, "no kernel updates a cache in place")
     call.require(call[0].rank == 3 and call[1].rank == call[2].rank in (3, 4), "its inputs are packed")
     call.require((past_key is None) == (past_value is None), "it has half of a cache")
-    has_present = call.has_output(1) and call.has_output(2)
-    call.require(past_key is None or has_present, "runtimes disagree on a cache that it does not return")
     call.require(call[1].rank == 3 or past_key is None, "it has both split keys and a cache")
     operands, start = [], 0
     for x in (call[0], call[1], call[2]):
@@ -114,7 +112,8 @@ def projected_attention(call: Call) -> list[Tensor]:
         for place, width in enumerate(widths)
     )
     outputs = []
-    if past is not None or call.has_output(1):
+    call.require(past is None or call.has_output(1), "it does not return its cache")
+    if call.has_output(1):
         call.require(past is None or past.rank == 5, "its cache is malformed")
         present = appended(
             call, past, concatenate(call, [reshape(y, (1, *y.shape)) for y in (key, value)], 0)

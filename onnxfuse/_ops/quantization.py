@@ -124,7 +124,13 @@ def quantize(call: Call) -> Tensor:
     return elementwise(call, code, call[0], *_parameters(call), dtype=target, shape=call[0].shape)
 
 
-@op("DequantizeLinear com.microsoft::DequantizeLinear", Kind.POINTWISE, cheap=True)
+@op("DequantizeLinear", Kind.POINTWISE, cheap=True)
+@op(
+    "com.microsoft::DequantizeLinear",
+    Kind.POINTWISE,
+    cheap=True,
+    fits_a_function=lambda types: types[0] == DataType.FLOAT,
+)
 def dequantize(call: Call) -> Tensor:
     target = DataType(call.attribute("output_dtype", 0) or call[1].dtype)
     real = partial(dequantized, dtype=target)
@@ -184,7 +190,7 @@ _between_codes(
 )
 
 
-@op("com.microsoft::QLinearConcat", Kind.POINTWISE, fits_a_function=lambda node: False)
+@op("com.microsoft::QLinearConcat", Kind.POINTWISE, fits_a_function=lambda types: False)
 def quantized_concat(call: Call) -> Tensor:
     reals = [_to_reals(call, slot) for slot in range(2, len(call.node.inputs), 3)]
     joined = call.standard("Concat", *reals, axis=call.attribute("axis"))

@@ -162,8 +162,9 @@ class Op:
     cheap: bool  # costs about one instruction per element
     host_inputs: tuple[int, ...]  # inputs whose values decide the output's shape or indexing
     shape_inputs: tuple[int, ...]  # inputs of which only the shape or type matters
-    # ONNX Runtime infers wrong types for a few of its own ops, which it overlooks only outside a function.
-    fits_a_function: Callable[[ir.Node], bool]
+    # ONNX Runtime infers wrong types, or none, for a few of its own ops. It forgives that only outside a
+    # function. This is told the types of a node's outputs.
+    fits_a_function: Callable[[Sequence[ir.DataType]], bool]
 
 
 OPS: dict[str, Op] = {}  # by op type, or by "domain::type" outside the standard
@@ -176,7 +177,7 @@ def op(
     cheap: bool = False,
     host_inputs: tuple[int, ...] = (),
     shape_inputs: tuple[int, ...] = (),
-    fits_a_function: Callable[[ir.Node], bool] = lambda node: True,
+    fits_a_function: Callable[[Sequence[ir.DataType]], bool] = lambda types: True,
 ) -> Callable[[_Entry], _Entry]:
     def register(describe: _Entry) -> _Entry:
         entry = Op(kind, describe, cheap, host_inputs, shape_inputs, fits_a_function)

@@ -5,10 +5,11 @@ import functools
 from pathlib import Path
 
 import onnx
+import onnxruntime
 import pytest
 
 import onnxfuse
-from onnxfuse._graph.onnx_runtime import open_session, run_session
+from onnxfuse._graph.onnx_runtime import run_session
 from onnxfuse._verify import golden_data
 from onnxfuse._verify.comparison import compare
 from onnxfuse._verify.reference import input_signature, signature
@@ -16,6 +17,8 @@ from onnxfuse._verify.verify_model import verify_model
 
 FOLDERS = sorted(path.parent for path in (Path(__file__).parents[2] / "models").rglob("model.onnx"))
 FALLBACK_NODES = {"random_twins": 2}
+# Its result is a small difference of large products, which rounded operands cannot give.
+ONLY_AT_FP32 = {"distances_by_product"}
 PRODUCTS = {"Attention", "Conv", "ConvTranspose", "Gemm", "MatMul"}
 
 
@@ -59,8 +62,8 @@ def test_the_models_are_found():
 
 
 @for_each(FOLDERS)
-def test_at_fp32(folder, fused, device):
-    session = onnxfuse.InferenceSession(fused(folder), device=device, precision="fp32")
+def test_with_no_options(folder, fused, device):
+    session = onnxfuse.InferenceSession(fused(folder), device=device)
 
     def run(feeds):
         outputs = session.run(None, feeds)
@@ -71,7 +74,7 @@ def test_at_fp32(folder, fused, device):
     assert session.stats.kernels > 0
 
 
-@for_each(list(filter(has_a_product, FOLDERS)))
+@for_each([x for x in FOLDERS if has_a_product(x) and x.name not in ONLY_AT_FP32])
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
 def test_at_a_lower_precision(folder, fused, precision, ptx_device):
     verification = verify_model(fused(folder), data=folder, device=ptx_device, precision=precision)
@@ -83,5 +86,8 @@ def test_at_a_lower_precision(folder, fused, precision, ptx_device):
 @for_each(FOLDERS)
 def test_the_fused_file_is_ordinary_onnx(folder, fused):
     onnx.checker.check_model(fused(folder), full_check=True)
-    session = open_session(fused(folder), optimize=False)
+    options = onnxruntime.SessionOptions()
+    # Some traps catch its optimizations too.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(fused(folder), options, ["CPUExecutionProvider"])
     assert_gives_golden_outputs(session, functools.partial(run_session, session, None), folder)

@@ -3,7 +3,7 @@ import pytest
 
 from tests.kernels.inspection import last_calls
 from tests.ops.tables import Table, ops_without_a_case
-from tests.support import assert_matches_reference, random
+from tests.support import assert_matches_reference, random, reference_outputs
 
 
 def padding(shape):
@@ -83,3 +83,12 @@ def test_projected_attention_is_a_product_and_one_attention_kernel():
     model = Table(PROJECTED, ["ms.Attention(x, w, bias, num_heads=2)"], sizes={"S": 7}).model()
     calls = last_calls(assert_matches_reference(model, launches=2, S=7, feeds=WEIGHTS))
     assert [call.kind for call in calls] == ["gemm", "attention"]
+
+
+def test_a_cache_that_is_not_returned_still_counts(device):
+    """ONNX Runtime then reads past the end of the new keys, so it is judge only of the node that returns it."""
+    inputs = "float[3, 2, 16] q, float[3, 2, 4, 8] past"
+    case = "ms.MultiHeadAttention(q, q, q, None, None, None, past, past, num_heads=2, outputs=3)"
+    returning, model = (Table(inputs, [case]).model() for _ in range(2))
+    del model.graph.node[0].output[1:], model.graph.output[1:]
+    assert_matches_reference(model, device, reference=lambda **feeds: reference_outputs(returning, feeds)[:1])

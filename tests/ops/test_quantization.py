@@ -84,6 +84,16 @@ TABLES = {
         feeds={"x": any_codes(np.uint8), "y": any_codes(np.uint8)},
         weights={"x_zero": np.uint8(120), "y_zero": np.uint8(140), "out_zero": np.uint8(100)},
     ),
+    "a counted window that overhangs the padding": Table(
+        "uint8[1, 2, 6, 6] x",
+        [
+            "ms.QLinearAveragePool(x, 0.1, zero, 0.1, zero, kernel_shape=[3, 3], strides=[2, 2], "
+            "pads=[1, 1, 1, 1], ceil_mode=1, count_include_pad=1)"
+        ],
+        feeds={"x": any_codes(np.uint8)},
+        weights={"zero": np.uint8(3)},
+        fallback_nodes=1,
+    ),
     "quantized tables": Table(
         "int64[2, 3] ids",
         [
