@@ -1,5 +1,6 @@
 """Checks what a caller feeds against what the model declares."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -30,6 +31,24 @@ class Inputs:
             elif one.value.const_value is None:
                 raise InputError(f"input {name!r} is missing")
         return feeds
+
+    def blame_sizes(self, input_feed: Mapping[str, Any], error: InputError) -> None:
+        """After a run that failed, raise a clearer error if the feeds disagree on a named dimension.
+
+        Only then, since exporters also give one name to sizes that may differ.
+        """
+        found: dict[str, dict[int, str]] = defaultdict(dict)
+        for value, array in self.checked(input_feed).items():
+            for axis, dim in enumerate(value.shape or () if isinstance(value.type, ir.TensorType) else ()):
+                if isinstance(dim, ir.SymbolicDim) and dim.value:
+                    found[dim.value].setdefault(array.shape[axis], f"axis {axis} of input {value.name!r}")
+        clashes = [
+            f"{dim!r} is " + " and ".join(f"{size} in {place}" for size, place in sizes.items())
+            for dim, sizes in found.items()
+            if len(sizes) > 1
+        ]
+        if clashes:
+            raise InputError(f"the inputs disagree on a dimension: {'; '.join(clashes)} ({error})") from error
 
 
 class _Input:

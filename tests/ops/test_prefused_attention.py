@@ -86,7 +86,7 @@ def test_projected_attention_is_a_product_and_one_attention_kernel():
 
 
 def test_a_cache_that_is_not_returned_still_counts(device):
-    """ONNX Runtime then reads past the end of the new keys, so it is judge only of the node that returns it."""
+    """ONNX Runtime then reads past the end of the new keys, so it judges only a node that returns it."""
     inputs = "float[3, 2, 16] q, float[3, 2, 4, 8] past"
     case = "ms.MultiHeadAttention(q, q, q, None, None, None, past, past, num_heads=2, outputs=3)"
     returning, model = (Table(inputs, [case]).model() for _ in range(2))
