@@ -33,6 +33,7 @@ class Assumptions:
         self._nonnegative: set[Dim] = set()
         self._zero: set[Dim] = set()
         self._nonzero: set[Dim] = set()
+        self._decisions: list[tuple[Callable[[Mapping[Atom, int]], object], object]] = []
 
     def symbol(self, label: Hashable, sample: int, made_up: bool = False) -> Dim:
         """The size called `label`. A sample below 1 is no symbol, but that constant."""
@@ -49,7 +50,7 @@ class Assumptions:
         """Build again while symbols turn out to be equal, so that equal sizes end up spelled alike."""
         while True:
             known = len(self._equalities)
-            self._nonnegative, self._zero, self._nonzero = set(), set(), set()
+            self._nonnegative, self._zero, self._nonzero, self._decisions = set(), set(), set(), []
             try:
                 built = build()
             except _SampleChangedError:
@@ -63,6 +64,7 @@ class Assumptions:
                 all(evaluate(x, sizes) >= 0 for x in self._nonnegative)
                 and all(evaluate(x, sizes) == 0 for x in self._zero)
                 and all(evaluate(x, sizes) != 0 for x in self._nonzero)
+                and all(question(sizes) == answer for question, answer in self._decisions)
             )
         except ZeroDivisionError:
             return False
@@ -100,6 +102,12 @@ class Assumptions:
         value = self.sample(x)
         self.equal(x, value)
         return value
+
+    def decided(self, question: Callable[[Mapping[Atom, int]], _Built]) -> _Built:
+        """The answer at the sample sizes, where no polynomial can tell it."""
+        answer = question(self.samples)
+        self._decisions.append((question, answer))
+        return answer
 
     def minimum(self, a: Dim, b: Dim) -> Dim:
         # On a tie the symbolic side wins, since it also serves the sizes next to the sample.
