@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from onnxfuse._errors import InputError, OnnxfuseError, UnavailableError
 
 if TYPE_CHECKING:
-    from onnxfuse._optimize import optimize
     from onnxfuse._runtime.session import InferenceSession
+    from onnxfuse._tools.optimize import optimize
 
 __all__ = ["InferenceSession", "InputError", "OnnxfuseError", "UnavailableError", "optimize"]
 
 # Imported on first use, so that `onnxfuse --help` does not wait for onnx and NumPy.
-_HOMES = {"optimize": "onnxfuse._optimize", "InferenceSession": "onnxfuse._runtime.session"}
+_HOMES = {"optimize": "onnxfuse._tools.optimize", "InferenceSession": "onnxfuse._runtime.session"}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from onnxfuse._cli import outputs, terminal
-from onnxfuse._cli.parameters import PATH, PRECISION, QUIET, parse_requirements, parse_shapes
+from onnxfuse._cli.parameters import DEVICE, PATH, PRECISION, QUIET, parse_requirements, parse_shapes
 from onnxfuse._cli.rank_files import files_of, require_rank_field
 from onnxfuse._cli.status import Status
 from onnxfuse._cli.verify import REPRODUCERS, verify_each
@@ -15,13 +15,26 @@ from onnxfuse._files import for_rank, is_rank_pattern
 from onnxfuse._kinds import KINDS, WINDOWS
 from onnxfuse._report.lines import indented
 from onnxfuse._report.requirements import unmet_requirements
+from onnxfuse._report.storage import report_path
 from onnxfuse._report.text import summary_lines
+
+_WHY_THIS_DEVICE = {
+    "cuda": "These are a GPU's figures. --device cpu gives this processor's.",
+    "emulator": "No GPU can be used, so a GPU's kernels are emulated. --device cpu is for this processor.",
+    "cpu": "The CUDA extra is not installed, so the device is cpu.",
+}
 
 
 @click.command(short_help="Write a fused model and its report.")
 @click.argument("model", type=PATH)
 @click.option(
     "-o", "--output", type=PATH, metavar="OUT", help="The fused model. [default: MODEL's name, .fused.onnx]"
+)
+@click.option(
+    "--device",
+    type=DEVICE,
+    help="What the report counts for and --verify runs on. The fused model is the same for all. "
+    "[default: a GPU if the CUDA extra is installed, else cpu]",
 )
 @click.option(
     "--precision",
@@ -44,7 +57,12 @@ from onnxfuse._report.text import summary_lines
     help=f"Fuse only this kind: {', '.join(KINDS)}. Repeat for more.",
 )
 @click.option("--skip", multiple=True, metavar="KIND|ID", help="Leave these fusions as single-op kernels.")
-@click.option("--fallback", multiple=True, metavar="KIND|ID", help="Leave these fusions to ONNX Runtime.")
+@click.option(
+    "--fallback",
+    multiple=True,
+    metavar="KIND|ID",
+    help="Leave these fusions to ONNX Runtime. A fused MODEL keeps its own, unless one of these is none.",
+)
 @click.option(
     "--require",
     "requirements",
@@ -70,6 +88,7 @@ from onnxfuse._report.text import summary_lines
 def optimize(
     model: Path,
     output: Path | None,
+    device: str | None,
     precision: str | None,
     shapes: dict[str, tuple[int, ...]],
     only: tuple[str, ...],
@@ -91,12 +110,13 @@ def optimize(
       onnxfuse optimize model.onnx --shape input_ids=1x128 --verify
     """
     import onnxfuse
-    from onnxfuse._optimize import report_path
+    from onnxfuse._tools.hardware import device_to_verify_on
 
     if model.is_dir():
         raise InputError(f"{model} is a folder: name an .onnx file")
     output = output or outputs.beside(model, ".fused.onnx")
     files = _rank_files(model, output, ranks, verify) if is_rank_pattern(model) else {model: output}
+    chosen = device or (device_to_verify_on() if verify else None)
     with terminal.progress(f"Optimizing {model}"), collector_paused(is_last_work=not verify):
         # A missing model is the better thing to complain of, and loading it will.
         if all(map(Path.exists, files)):
@@ -104,6 +124,7 @@ def optimize(
         results = {
             destination: onnxfuse.optimize(
                 source,
+                device=chosen,
                 precision=precision,
                 shapes=shapes or None,
                 only=only,
@@ -125,12 +146,17 @@ def optimize(
     if unmet:
         terminal.show(*summary_lines(report), *unmet, "Nothing was written.")
         return Status.MISMATCH
-    terminal.tell(*summary_lines(report), *(indented(0, f"Wrote {x} and {report_path(x)}") for x in results))
+    counted_on = report["assumptions"]["device"]
+    terminal.tell(*summary_lines(report))
+    if device is None and chosen != "cuda":
+        terminal.tell(indented(0, _WHY_THIS_DEVICE[counted_on]))
+    terminal.tell(*(indented(0, f"Wrote {x} and {report_path(x)}") for x in results))
     if not verify:
         return Status.FINE
 
     terminal.tell("")
-    (verdict,) = verify_each([output], {"against": model, "shapes": shapes, "reproducers": REPRODUCERS})
+    options = {"against": model, "shapes": shapes, "device": counted_on, "reproducers": REPRODUCERS}
+    (verdict,) = verify_each([output], options)
     return verdict.status
 
 
@@ -142,8 +168,6 @@ def _rank_files(model: Path, output: Path, count: int | None, verify: bool) -> d
 
 
 def _check_destinations(files: dict[Path, Path]) -> None:
-    from onnxfuse._optimize import report_path
-
     for output in files.values():
         outputs.check_output(output, files)
     # Only a file that is already there can be one of the model's, and listing those means loading it.

@@ -15,6 +15,7 @@ from onnxfuse._precision import PRECISIONS
 # Whoever opens a file says what is wrong with it, in the same words as the Python interface.
 PATH = click.Path(path_type=Path, readable=False)
 PRECISION = click.Choice(PRECISIONS)
+DEVICE = click.Choice(["cuda", "emulator", "cpu", "auto"])
 ARCH = click.option(
     "--arch",
     metavar="ARCH",

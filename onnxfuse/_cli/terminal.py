@@ -19,7 +19,7 @@ from onnxfuse._report.lines import Line, Pieces, folded
 from onnxfuse._report.wording import printable
 
 _quiet = contextvars.ContextVar("quiet", default=False)
-# In a log there is no spinner, so work that takes this long says what it is.
+# In a log there is no spinner, so work says what it is doing this often.
 _SECONDS_UNSAID = 15
 
 
@@ -64,13 +64,8 @@ def complain(severity: str, message: str) -> None:
 def progress(activity: str) -> Iterator[Callable[[str], None]]:
     """Shows a spinner and a clock while the block runs. Yields a function that takes the present step."""
     if not _is_watched():
-        timer = threading.Timer(_SECONDS_UNSAID, alert, [] if is_quiet() else [f"{activity}..."])
-        timer.daemon = True
-        timer.start()
-        try:
-            yield lambda _: None
-        finally:
-            timer.cancel()
+        with _logged_progress(activity) as on_step:
+            yield on_step
         return
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
@@ -78,6 +73,28 @@ def progress(activity: str) -> Iterator[Callable[[str], None]]:
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as spinner:
         task = spinner.add_task(printable(activity))
         yield lambda step: spinner.update(task, description=printable(f"{activity}: {step}"))
+
+
+@contextlib.contextmanager
+def _logged_progress(activity: str) -> Iterator[Callable[[str], None]]:
+    line, is_done = activity, threading.Event()
+
+    def on_step(step: str) -> None:
+        nonlocal line
+        line = f"{activity}: {step}"
+
+    def say() -> None:
+        while not is_done.wait(_SECONDS_UNSAID):
+            alert(f"{line}...")
+
+    if is_quiet():
+        is_done.set()
+    (speaker := threading.Thread(target=say, daemon=True)).start()
+    try:
+        yield on_step
+    finally:
+        is_done.set()
+        speaker.join()
 
 
 def _is_watched() -> bool:

@@ -13,7 +13,7 @@ from onnxfuse._graph.infer import Guess, declared, guess_outputs
 from onnxfuse._graph.schemas import is_op
 from onnxfuse._graph.shape_rules import gathered_extents, outputs_by_rule
 from onnxfuse._graph.trace import Context, Trace, context_of
-from onnxfuse._ops.table import UnsupportedError, find_op
+from onnxfuse._ops.table import Kind, UnsupportedError, find_op
 from onnxfuse._ops.tensor import Known, Source, Tensor
 from onnxfuse._symbolic.expression import Dim, leaves_of, lone_atom
 
@@ -165,10 +165,12 @@ class _Tracer:
 
     def _reshaped(self, node: ir.Node) -> Guess | None:
         """A shape that is data still has a length."""
-        x, shape = (*(value and self._trace.find(value) for value in node.inputs), None, None)[:2]
-        if is_op(node, "Reshape") and x and shape and (rank := self._assume.sample(shape.size)) <= _MOST_AXES:
-            return Guess(x.dtype, [None] * rank)
-        return None
+        if not is_op(node, "Reshape") or len(node.inputs) != 2:
+            return None
+        x, shape = (self._trace.find(value) if value else None for value in node.inputs)
+        if x is None or shape is None or (rank := self._assume.sample(shape.size)) > _MOST_AXES:
+            return None
+        return Guess(x.dtype, [None] * rank)
 
     def _declared(self, value: ir.Value) -> Tensor | None:
         self._exact &= not _is_used(value)
@@ -231,8 +233,8 @@ class _Tracer:
     def _likely_size(self, value: ir.Value, axis: int, rank: int) -> int:
         """Of an axis that depends on data. A slice, a pad or a resize leaves most axes as they were."""
         node = value.producer()
-        x = node and node.inputs and find_op(node) and node.inputs[0] and self._trace.find(node.inputs[0])
-        if node and isinstance(x, Tensor) and x.rank and not is_op(node, "ConstantOfShape"):
+        is_view = node and (op := find_op(node)) and op.kind == Kind.VIEW
+        if node and is_view and (source := node.inputs[0]) and (x := self._trace.find(source)):
             if x.rank == rank:
                 return self._assume.sample(x.shape[axis])
             if is_op(node, "Reshape"):

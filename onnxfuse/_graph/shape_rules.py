@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnxfuse._graph.schemas import is_op
 from onnxfuse._graph.trace import Trace
 from onnxfuse._ops.scalar import Apply, Constant, Position, Scalar
-from onnxfuse._ops.table import Call, UnsupportedError
+from onnxfuse._ops.table import Call, UnsupportedError, known_integers
 from onnxfuse._ops.tensor import Map, Reader, Source, Tensor
 from onnxfuse._symbolic.expression import Dim, Symbol, leaves_of
 
@@ -29,7 +29,7 @@ _MOST_INLINED = 48  # tensors, in one index
 def outputs_by_rule(trace: Trace, node: ir.Node) -> Sequence[Tensor]:
     """Of a node without a kernel. Raises UnsupportedError unless it has a rule and fits that."""
     rule = _RULES.get((node.domain, node.op_type))
-    inputs = [value and trace.find(value) for value in node.inputs]
+    inputs = [trace.find(value) if value else None for value in node.inputs]
     if rule is None or any(value and not x for value, x in zip(node.inputs, inputs, strict=True)):
         raise UnsupportedError
     return rule(Call(node, inputs, trace.context.opset, trace.assume))
@@ -100,6 +100,9 @@ def gathered_extents(trace: Trace, node: ir.Node) -> list[tuple[Dim, Dim]]:
     if not is_op(node, "Gather", "GatherND"):
         return []
     table, indices = (trace[value] for value in node.inputs if value)
+    if node.op_type == "Gather" and indices.size == 1 and (known := known_integers(indices)):
+        reach = known[0] + 1 if trace.assume.sample(known[0]) >= 0 else -known[0]
+        return [(table.shape[node.attributes.get_int("axis", 0)], trace.assume.sample(reach))]
     if not isinstance(indices, Map):
         return []
     last = tuple(size - 1 for size in indices.shape)

@@ -1,6 +1,6 @@
 """For the report: the steps of an expanded model with their edges, and what became of its other nodes."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator
 
 import onnx_ir as ir
 
@@ -8,6 +8,7 @@ from onnxfuse._fusion.file_format import FusedOp
 from onnxfuse._graph.assume_bodies import AssumedTrace
 from onnxfuse._graph.edges import reads
 from onnxfuse._ops.collectives import is_collective
+from onnxfuse._optimize.tally import Tally
 from onnxfuse._optimize.unfused_work import is_free
 from onnxfuse._report.schema import Vertex
 
@@ -18,24 +19,23 @@ _FATES = {
     "control": "Control flow, which the session drives. Its bodies are fused like any graph.",
     "collective": "A collective that blocks: nothing runs beside its transfer.",
     "kernel": "Runs on kernels of its own, outside any fused op.",
+    "untaken": "Has kernels of its own, in a branch that the figures do not take.",
+    "idle": "Needs no launch: it only reshapes, its elements are not used, or its producers store in place.",
 }
 
 
-def other_nodes(
-    assumed: AssumedTrace, fused_ops: Sequence[FusedOp], left: Collection[ir.Node]
-) -> dict[str, list[str]]:
-    """`left` are those that ONNX Runtime runs."""
+def other_nodes(assumed: AssumedTrace, tally: Tally) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
-    fused = {node for fused_op in fused_ops for node in fused_op.nodes}
+    listed = {*tally.fallbacks, *(node for fused_op in tally.rows for node in fused_op.nodes)}
     for inner in _traces(assumed):
-        for node in (x for x in inner.trace.context.graph if x not in fused and x not in left):
-            found.setdefault(_FATES[_role(inner, node)], []).append(node.name or "")
+        for node in (x for x in inner.trace.context.graph if x not in listed):
+            found.setdefault(_FATES[_role(inner, tally, node)], []).append(node.name or "")
     return found
 
 
-def vertices(assumed: AssumedTrace, fused_ops: Sequence[FusedOp], left: Collection[ir.Node]) -> list[Vertex]:
+def vertices(assumed: AssumedTrace, tally: Tally) -> list[Vertex]:
     trace, graph, found = assumed.trace, assumed.trace.context.graph, list[Vertex]()
-    owner = {node: fused_op for fused_op in fused_ops for node in fused_op.nodes}
+    owner = {node: fused_op for fused_op in tally.rows for node in fused_op.nodes}
     makers: dict[ir.Value, set[int]] = {}
     places: dict[FusedOp | ir.Node, int] = {}
 
@@ -46,7 +46,7 @@ def vertices(assumed: AssumedTrace, fused_ops: Sequence[FusedOp], left: Collecti
     for value in (x for x in graph.inputs if x not in trace.context.constants):
         makers[value] = {added(value.name, "input", set())}
     for node in trace.context.nodes:
-        role = "fallback" if node in left else _role(assumed, node)
+        role = _role(assumed, tally, node)
         used = reads(node) if role in ("fallback", "control") else trace.data_inputs(node)
         needs = {place for value in used for place in makers.get(value, ())}
         if fused_op := owner.get(node):
@@ -62,17 +62,21 @@ def vertices(assumed: AssumedTrace, fused_ops: Sequence[FusedOp], left: Collecti
     return found
 
 
-def _role(assumed: AssumedTrace, node: ir.Node) -> str:
+def _role(assumed: AssumedTrace, tally: Tally, node: ir.Node) -> str:
     trace = assumed.trace
+    if node in tally.fallbacks:
+        return "fallback"
     if node in assumed.paths:
         return "control"
     if all(value in trace.context.constants for value in node.outputs if value.name):
         return "constant"
-    if not trace.data_outputs(node):
-        return "shape"
     if is_collective(node):
         return "collective"
-    return "view" if is_free(trace, node) else "kernel"
+    if node in tally.launched:
+        return "kernel" if tally.launched[node] else "untaken"
+    if node not in trace.unsupported and not trace.data_outputs(node):
+        return "shape"
+    return "view" if is_free(trace, node) else "idle"
 
 
 def _traces(assumed: AssumedTrace) -> Iterator[AssumedTrace]:

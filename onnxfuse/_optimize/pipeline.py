@@ -44,16 +44,18 @@ class Options:
 def fuse(model: ir.Model, precision: str | None, shapes: Shapes, options: Options | None = None) -> None:
     """Turn a loaded model into a fused one, in place.
 
-    One that is already fused is fused afresh. It keeps its precision and shapes unless others are given.
+    One that is already fused is fused afresh. It keeps its precision and shapes unless others are given,
+    and its fallbacks.
     """
     earlier, options = None, options or Options()
+    selection = options.selection
     if is_fused(model):
         precision = precision or default_precision(model)
         if not shapes:
             with contextlib.suppress(InputError):  # fusing afresh is what mends a damaged record
                 earlier = read_record(model)
                 shapes = earlier.shapes
-        expand_fused_ops(model)
+        selection = selection.keeping(expand_fused_ops(model))
         make_names_unique(model.graph)
     removed = earlier.removed if earlier else {}
     windows = options.windows or ("always" if always_windows(model) else "auto")
@@ -76,7 +78,7 @@ def fuse(model: ir.Model, precision: str | None, shapes: Shapes, options: Option
     if simplifications := simplify(model, note):
         assumed = _trace(model, shapes)
     regions, refusals = choose_regions(
-        model, assumed, options.selection, matches, "always" if options.leaves_windows_open else windows
+        model, assumed, selection, matches, "always" if options.leaves_windows_open else windows
     )
     unmatched = options.patterns.keys() - dict(matches).keys()
     refusals += [Refusal("pattern", name, "it matches no nodes") for name in sorted(unmatched)]

@@ -11,6 +11,7 @@ from onnxfuse._graph.trace import Trace
 from onnxfuse._lowering.lower import reshaped_from
 from onnxfuse._ops.table import Kind, find_op
 from onnxfuse._ops.tensor import Tensor
+from onnxfuse._optimize.unplanned import unplanned_nodes
 
 
 class UnfusedWork(NamedTuple):
@@ -22,6 +23,7 @@ class UnfusedWork(NamedTuple):
 def unfused_work(assumed: AssumedTrace) -> UnfusedWork:
     trace = assumed.trace
     free = {node for node in trace.context.nodes if node not in assumed.paths and is_free(trace, node)}
+    free |= {node for node, launches in unplanned_nodes(trace).items() if not launches}
     working = [node for node in trace.context.nodes if node not in assumed.paths and node not in free]
     kernels, moved, peak = (
         len(working),

@@ -1,5 +1,6 @@
 """What has got worse since a saved report."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -41,12 +42,18 @@ class Regression:
 
 def compare_reports(report: Report, baseline: Report, name: str) -> Regression:
     now, then = report["summary"], baseline["summary"]
+    # A node that leaves ONNX Runtime brings a launch, and traffic too if none could be counted for it there.
+    gained = max(then["fallback_nodes"] - now["fallback_nodes"], 0)
+    left = {x["node"] for x in report["fallbacks"]}
+    is_uncounted = any(x.get("bytes") == 0 and x["node"] not in left for x in baseline["fallbacks"])
     totals = {
-        "launches": (then["kernels_after"], now["kernels_after"]),
-        "bytes moved": (then["bytes_after"], now["bytes_after"]),
-        "fallback nodes": (then["fallback_nodes"], now["fallback_nodes"]),
+        "launches": (then["kernels_after"], now["kernels_after"], gained),
+        "bytes moved": (then["bytes_after"], now["bytes_after"], math.inf if gained and is_uncounted else 0),
+        "fallback nodes": (then["fallback_nodes"], now["fallback_nodes"], 0),
     }
-    differences = [Difference(label, *pair, pair[1] > pair[0]) for label, pair in totals.items()]
+    differences = [
+        Difference(label, old, new, new > old + room) for label, (old, new, room) in totals.items()
+    ]
     # Fewer fused ops in fewer launches have been merged, but nothing ever takes in an attention.
     has_merged = now["kernels_after"] < then["kernels_after"]
     for kind in sorted({*then["fusions"], *now["fusions"]}, key=lambda x: (x not in KINDS, x)):

@@ -72,16 +72,38 @@ def _gain(before: int, after: int, word: str) -> str:
 
 def facts(report: Report) -> dict[str, str]:
     summary, assumed = report["summary"], report["assumptions"]
-    fallbacks = summary["fallback_nodes"]
+    threads = (
+        counted(assumed["hardware"]["cores"], "thread")
+        if "hardware" in assumed and is_for_cpu(report)
+        else ""
+    )
     return {
-        "Fallbacks": f"{counted(fallbacks, 'node')} left to ONNX Runtime" if fallbacks else "none",
+        "Fallbacks": _fallbacks(report),
         "Fusions": _tally(summary["fusions"]),
         "Refused": _tally(Counter(refusal["kind"] for refusal in report["refusals"])),
         "Simplified": _tally(report["simplifications"]),
         "Arithmetic": quantity(summary["flops"], "FLOP"),
         "Shapes assumed": shapes_text(assumed["shapes"]),
-        "Target": f"{assumed['arch']}, {assumed['precision']}",
+        "Target": ", ".join(
+            filter(None, [assumed.get("device"), assumed["arch"], threads, assumed["precision"]])
+        ),
     }
+
+
+def is_for_cpu(report: Report) -> bool:
+    return report["assumptions"].get("device") == "cpu"
+
+
+def left_ops(report: Report, untaken: bool = False) -> str:
+    fallbacks = (x for x in report["fallbacks"] if x.get("is_untaken", False) == untaken)
+    return _tally(Counter(x["op_type"] for x in fallbacks), _MOST_OPS_LISTED)
+
+
+def _fallbacks(report: Report) -> str:
+    count = report["summary"]["fallback_nodes"]
+    text = f"{counted(count, 'node')} left to ONNX Runtime: {left_ops(report)}" if count else "none"
+    has_others = any(x.get("is_untaken") for x in report["fallbacks"])
+    return f"{text}; in other branches {left_ops(report, untaken=True)}" if has_others else text
 
 
 def caveats(report: Report) -> list[str]:
@@ -91,13 +113,17 @@ def caveats(report: Report) -> list[str]:
     elif all(len(op["nodes"]) <= 1 for op in report["fused_ops"]):
         lines.append("No two nodes were fused: each generated kernel does the work of one.")
     if not report["assumptions"]["exact"]:
-        lines.append("Some shapes or branches depend on the data, so these figures are estimates.")
+        lines.append(
+            "Some shapes or branches depend on the data or do not fit, so these figures are estimates."
+        )
     return lines
 
 
-def _tally(counts: Mapping[str, int]) -> str:
+def _tally(counts: Mapping[str, int], at_most: int | None = None) -> str:
     ranked = sorted(counts.items(), key=lambda entry: (-entry[1], entry[0]))
-    return ", ".join(f"{count:,} {name}" for name, count in ranked if count) or "none"
+    listed = [f"{count:,} {name}" for name, count in ranked[:at_most] if count]
+    rest = sum(counts.values()) - sum(count for _, count in ranked[:at_most])
+    return ", ".join(listed + [f"and {rest:,} more"] * (rest > 0)) or "none"
 
 
 def layers(report: Report) -> list[Layers]:

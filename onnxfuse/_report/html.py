@@ -39,7 +39,9 @@ def report_html(report: Report, sources: Mapping[str, str], gpu: str | None = No
         "misses": [x._asdict() for x in digest.near_misses(report["refusals"])],
         "left": [x._asdict() for x in digest.left_nodes(report["fallbacks"])],
         "opLists": list(map(digest.op_list, report["fused_ops"])),
-        "gpus": list(map(_rates, GPUS.values())),
+        "leftOps": digest.left_ops(report),
+        "language": "C" if digest.is_for_cpu(report) else "CUDA",
+        "gpus": [] if digest.is_for_cpu(report) else list(map(_rates, GPUS.values())),
         "gpu": _gpu_named(gpu, report["assumptions"]["arch"]),
         "launchNanoseconds": estimate.LAUNCH_NANOSECONDS,
     }

@@ -11,9 +11,9 @@ ARITHMETIC = {"Exact": "float", "Split": "split tf32", "Tf32": "tf32", "Half": "
 
 
 class Summary(TypedDict):
-    kernels_before: Annotated[int, "Nodes of the original that do device work."]
-    kernels_after: Annotated[int, "Launches in the plan."]
-    fallback_nodes: Annotated[int, "Nodes left to ONNX Runtime."]
+    kernels_before: Annotated[int, "Nodes of the original that do device work, less the fallbacks."]
+    kernels_after: Annotated[int, "Launches in the plan. A fallback is none."]
+    fallback_nodes: Annotated[int, "Nodes left to ONNX Runtime, on the path that is counted."]
     bytes_before: Annotated[int, "Traffic of the original, at one kernel for each node."]
     bytes_after: Annotated[
         int, "Traffic if each kernel reads what it needs once and writes its results once."
@@ -24,13 +24,23 @@ class Summary(TypedDict):
     fusions: Annotated[dict[str, int], "Fused ops by kind."]
 
 
+class Hardware(TypedDict):
+    """What schedules were chosen for."""
+
+    name: Annotated[str, "Of the GPU, or of the kind of processor."]
+    cores: Annotated[int, "A GPU's multiprocessors, or a processor's threads."]
+    memory: Annotated[int, "Bytes of a block's shared memory, or of a core's second-level cache."]
+
+
 class Assumptions(TypedDict):
     """What the figures were counted for."""
 
     shapes: Annotated[dict[str, list[int]], "Of the inputs."]
-    arch: str
+    device: NotRequired[Annotated[str, "cuda, emulator or cpu. Where it is left out, cuda."]]
+    arch: Annotated[str, "A GPU's architecture, or a processor's instruction set."]
+    hardware: NotRequired[Hardware]
     precision: str
-    exact: Annotated[bool, "False if some shape, branch or trip count depends on data and was guessed."]
+    exact: Annotated[bool, "False if a shape, branch or trip count was guessed, or the shapes do not fit."]
 
 
 class SourceNode(TypedDict):
@@ -49,7 +59,9 @@ class FusedOp(TypedDict):
     bytes: int
     bytes_before: NotRequired[Annotated[int, "The traffic of its nodes, at one kernel for each."]]
     flops: int
-    arithmetic: NotRequired[Annotated[str, "What multiplies: float, split tf32, tf32, half or 8-bit."]]
+    arithmetic: NotRequired[
+        Annotated[str, "What multiplies on a GPU: float, split tf32, tf32, half or 8-bit."]
+    ]
 
 
 class Refusal(TypedDict):
@@ -66,6 +78,7 @@ class Fallback(TypedDict):
     op_type: str
     reason: str
     bytes: NotRequired[Annotated[int, "The node's traffic."]]
+    is_untaken: NotRequired[Annotated[bool, "True in a body that the figures do not run, and else left out."]]
 
 
 class Vertex(TypedDict):

@@ -1,12 +1,29 @@
 """The report's JSON file: recognising it and reading it back."""
 
+import itertools
 import json
+import os
 import re
 from pathlib import Path
 
 from onnxfuse._errors import InputError
 from onnxfuse._json_files import json_schema, read_versioned
 from onnxfuse._report.schema import FORMAT_VERSION, Report
+
+_ENDING = ".report.json"
+
+
+def report_path(model: str | os.PathLike[str]) -> Path:
+    path = Path(model)
+    return path.parent / ((path.stem if path.suffix.lower() == ".onnx" else path.name) + _ENDING)
+
+
+def model_beside(report: Path) -> Path:
+    """The model that a report was written with. If there is none, the name that it would usually have."""
+    stem = report.name[: -len(_ENDING)] if report.name.lower().endswith(_ENDING) else report.name
+    suffixes = map("".join, itertools.product(".", "oO", "nN", "nN", "xX"))
+    models = [report.parent / (stem + suffix) for suffix in suffixes]
+    return next(filter(Path.is_file, models), models[0])
 
 
 def read_report(path: str | Path) -> Report:
@@ -27,7 +44,7 @@ def looks_like_report(path: Path) -> bool:
 
 
 def newest_report(folder: Path) -> Path:
-    reports = [path for path in folder.glob("*.report.json") if path.is_file()]
+    reports = [path for path in folder.glob("*") if path.name.lower().endswith(_ENDING) and path.is_file()]
     if not reports:
         raise InputError(f"there is no *.report.json in {folder.resolve()}: name a model or a report")
     return max(reports, key=lambda path: (path.stat().st_mtime_ns, path.name))

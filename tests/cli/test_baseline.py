@@ -66,3 +66,18 @@ def test_the_documented_workflow_runs(cli):
     commands = re.findall(r"onnxfuse ((?:optimize|report|verify) [^>\n]*)", workflow)
     assert [cli(*shlex.split(x)).status for x in commands] == [0] * 4
     assert Path("report.html").read_text().startswith("<!doctype html>")
+
+
+def test_a_baseline_is_compared_on_its_own_device(cli):
+    cli("optimize", ENCODER, "-o", "cpu.onnx", "--device", "cpu")
+    assert (
+        "are the same"
+        in cli("report", "base.onnx", "--baseline", "cpu.report.json", "--device", "cuda").stdout
+    )
+    assert "are the same" in cli("report", "cpu.onnx", "--baseline", "base.report.json").stdout
+    assert cli("report", "cpu.report.json", "--baseline", "base.report.json").is_refusal("another device")
+
+
+def test_a_released_baseline_still_passes(cli):
+    released = Path(__file__).parents[1] / "optimize" / "released" / "encoder-1.report.json"
+    assert cli("report", ENCODER, "--device", "cpu", "--baseline", released).status == 0

@@ -6,10 +6,17 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
+from onnxfuse import UnavailableError
+from onnxfuse._tools import hardware
+
 
 @pytest.mark.parametrize(
     ("options", "written"),
-    [([], {"model.fused.onnx", "model.fused.report.json"}), (["-o", "x.onnx"], {"x.onnx", "x.report.json"})],
+    [
+        ([], {"model.fused.onnx", "model.fused.report.json"}),
+        (["-o", "x.onnx"], {"x.onnx", "x.report.json"}),
+        (["-o", "Out.ONNX"], {"Out.ONNX", "Out.report.json"}),
+    ],
 )
 def test_the_model_and_its_report_are_written_and_named(cli, write_model, options, written):
     outcome = cli("optimize", write_model(), *options)
@@ -61,7 +68,7 @@ def test_a_bad_destination_changes_nothing(cli, write_model, command, output, wo
 def test_a_choice_of_fusions_reaches_the_session(cli, write_model, options, launches, fallbacks):
     outcome = cli("optimize", write_model(body="t = Sin(x) y = Exp(t)"), *options, "--verify")
     assert outcome.status == 0
-    assert f"2 -> {launches}" in outcome.stdout
+    assert f"{2 - fallbacks} -> {launches}" in outcome.stdout
     assert f" {fallbacks} fallback nodes" in outcome.stdout
     assert bool(onnx.load("model.fused.onnx").functions) == (options != ["--inline"])
 
@@ -88,3 +95,38 @@ def test_an_unmet_requirement_fails_and_writes_nothing(cli, write_model, options
 )
 def test_an_unknown_kind_is_answered_with_the_known_ones(cli, write_model, options):
     assert cli("optimize", write_model(), *options).is_refusal("attention")
+
+
+def lack(monkeypatch, *names):
+    def missing():
+        raise UnavailableError("it is not installed")
+
+    monkeypatch.setattr(hardware, "cuda_available", lambda: False)
+    for name in names:
+        monkeypatch.setattr(hardware, name, missing)
+
+
+@pytest.mark.parametrize(
+    ("options", "lacking", "device", "words"),
+    [
+        ([], [], "emulator", "No GPU can be used"),
+        ([], ["nvrtc_version"], "cpu", "The CUDA extra is not installed"),
+        (["--device", "cpu"], [], "cpu", "cpu, "),
+    ],
+)
+def test_the_report_and_the_verification_share_a_device(
+    cli, write_model, monkeypatch, options, lacking, device, words
+):
+    lack(monkeypatch, *lacking)
+    outcome = cli("optimize", write_model(), *options, "--verify")
+    summary, _, verdict = outcome.stdout.partition("PASS")
+    assert outcome.status == 0 and words in summary and device in verdict
+    assert json.loads(Path("model.fused.report.json").read_text())["assumptions"]["device"] == device
+    assert ("sm_80" in outcome.stdout) == (device != "cpu")
+
+
+@pytest.mark.parametrize("device", ["cuda", "emulator", "cpu"])
+def test_a_device_is_counted_for_without_a_gpu_or_a_compiler(cli, write_model, monkeypatch, device):
+    lack(monkeypatch, "nvrtc_version", "predefined_macros")
+    outcome = cli("optimize", write_model(), "--device", device)
+    assert outcome.status == 0 and "2 -> 1" in outcome.stdout and f" {device}, " in outcome.stdout

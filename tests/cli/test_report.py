@@ -50,3 +50,24 @@ def test_asking_for_kernels_does_not_change_the_story(cli, write_model):
     saved = json.loads(Path("model.fused.report.json").read_text())
     told = json.loads(cli("report", "model.fused.report.json", "--kernels", "out", "--format", "json").stdout)
     assert {**told, "model": saved["model"]} == saved
+
+
+def test_a_json_file_gets_json(cli, write_model):
+    assert cli("report", write_model(), "-o", "x.JSON").stderr == "Wrote x.JSON\n"
+    assert "Add, Relu" in cli("report", "x.JSON").stdout
+
+
+@pytest.mark.parametrize("source", ["Out.ONNX", "Out.report.json"])
+def test_a_model_is_shown_on_the_device_of_its_report_unless_another_is_named(cli, write_model, source):
+    cli("optimize", write_model(), "-o", "Out.ONNX", "--device", "cpu", "--precision", "tf32")
+    shown = cli("report", source, "--kernels", "out").stdout
+    assert " cpu, " in shown and "tf32" not in shown
+    assert [x.suffix for x in Path("out").iterdir()] == [".c"]
+    assert "cuda, sm_90, tf32" in cli("report", source, "--arch", "sm_90").stdout
+    assert "emulator, sm_80, tf32" in cli("report", source, "--device", "emulator").stdout
+    assert cli("report", source, "-o", "Out.ONNX").is_refusal("it is an input")
+
+
+@pytest.mark.parametrize("options", [["--arch", "sm_90"], ["--gpu", "T4", "--format", "html"]])
+def test_a_gpus_option_is_refused_for_the_cpu(cli, write_model, options):
+    assert cli("report", write_model(), "--device", "cpu", *options).is_refusal("a GPU's")

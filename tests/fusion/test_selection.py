@@ -141,3 +141,24 @@ def test_something_that_is_not_a_pattern_is_an_error():
     pytest.importorskip("onnx_graphsurgeon")
     with pytest.raises(onnxfuse.InputError, match="'pattern 1' is not a graphsurgeon GraphPattern"):
         onnxfuse.optimize(network(), patterns=["Relu"])
+
+
+def left_nodes(result):
+    return [x["node"] for x in result.report["fallbacks"]]
+
+
+@pytest.mark.parametrize("inline", [False, True])
+def test_fusing_again_keeps_a_fallback_until_none_is_asked_for(inline):
+    fused = onnxfuse.optimize(network(), fallback=first_id(), inline=inline).model
+    assert run(fused) == (2, 2)
+    assert left_nodes(onnxfuse.optimize(fused, skip="gemm")) == ["p", "active"]
+    assert left_nodes(onnxfuse.optimize(fused, fallback="reduce")) == ["p", "active", "shares", "y"]
+    assert left_nodes(onnxfuse.optimize(fused, fallback=["none", "reduce"])) == ["shares", "y"]
+    assert left_nodes(onnxfuse.optimize(fused, fallback="none")) == []
+
+
+def test_a_fallback_follows_its_node_into_a_larger_fusion():
+    product = onnxfuse.optimize(network(), skip="gemm").report["fused_ops"][0]["id"]
+    apart = onnxfuse.optimize(network(), skip="gemm", fallback=product)
+    assert left_nodes(apart) == ["p"]
+    assert left_nodes(onnxfuse.optimize(apart.model)) == ["p", "active"]

@@ -82,6 +82,7 @@ RECURRENT = parse(
     w=random(1, 12, 6),
     r=random(1, 12, 4),
 )
+FAR_COLUMN = parse("g (float[B, N] x) => (float[B] y) { y = Gather<axis = 1>(x, i) }", i=np.int64(200))
 MANY = parse(
     "g (float[B, N] x) => (float[B, 300] y, int64[B, 300] i) { y, i = TopK(x, k) }", k=np.int64([300])
 )
@@ -100,6 +101,7 @@ MANY = parse(
         (BRANCHES, {}, {"x": [1, 1, 256], "state": [2, 1, 4]}),
         (RECURRENT, {}, {"x": [1, 128, 6], "h": [1, 128, 4]}),
         (MANY, {}, {"x": [1, 512]}),
+        (FAR_COLUMN, {}, {"x": [1, 256]}),
     ],
 )
 def test_made_up_sizes_are_ones_that_the_model_runs(model, stated, expected):

@@ -10,10 +10,13 @@ import pytest
 
 import onnxfuse
 from onnxfuse._graph.onnx_runtime import run_session
+from onnxfuse._optimize import describe
+from onnxfuse._tools.hardware import platform_for
 from onnxfuse._verify import golden_data
 from onnxfuse._verify.comparison import compare
 from onnxfuse._verify.reference import input_signature, signature
 from onnxfuse._verify.verify_model import verify_model
+from tests.kernels.inspection import last_calls
 
 FOLDERS = sorted(path.parent for path in (Path(__file__).parents[2] / "models").rglob("model.onnx"))
 FALLBACK_NODES = {"random_twins": 2}
@@ -55,6 +58,22 @@ def assert_gives_golden_outputs(session, run, folder):
             assert comparison.mismatch is None, f"{data_set.name}, {name}"
 
 
+def assert_report_tells_the_run(path, session, feeds):
+    if feeds.keys() - {x.name for x in session.get_inputs()}:
+        return  # a report takes each overridable initializer at its default
+    shapes = {name: x.shape for name, x in feeds.items()}
+    report = describe(path, platform_for(session.device), "fp32", shapes).report
+    summary, stats = report["summary"], session.stats
+    if any(x["kind"] == "control" for x in report["graph"]) and not report["assumptions"]["exact"]:
+        return  # the data chose the branch
+    assert (summary["kernels_after"], summary["fallback_nodes"]) == (stats.launches, stats.fallback_nodes)
+    if not report["fallbacks"] and all(x["kind"] != "control" for x in report["graph"]):
+        calls = last_calls(session)
+        for op in (x for x in report["fused_ops"] if x["kernels"]):
+            assert set(op["kernels"]) <= {x.code.name for x in calls}
+            assert any(x.schedule in op["schedule"] for x in calls if x.code.name == op["kernels"][0])
+
+
 def test_the_models_are_found():
     assert {"cnn", "encoder", "decoder", "swin", "unet", *FALLBACK_NODES} < {
         folder.name for folder in FOLDERS
@@ -68,6 +87,7 @@ def test_with_no_options(folder, fused, device):
     def run(feeds):
         outputs = session.run(None, feeds)
         assert session.stats.fallback_nodes == FALLBACK_NODES.get(folder.name, 0)
+        assert_report_tells_the_run(fused(folder), session, feeds)
         return outputs
 
     assert_gives_golden_outputs(session, run, folder)

@@ -10,6 +10,7 @@ from playwright.sync_api import sync_playwright
 from onnxfuse._optimize import describe
 from onnxfuse._report.html import report_html
 from onnxfuse._report.storage import read_report
+from onnxfuse._tools.hardware import platform_for
 from tests.report.hostile import SHOWN, hostile_model
 
 ROOT = Path(__file__).parents[2]
@@ -97,3 +98,12 @@ def test_names_stay_text(open_page):
 def test_a_released_report_opens_without_its_model(open_page):
     page = open_page(read_report(ROOT / "tests/optimize/released/encoder-1.report.json"), {})
     assert "no graph" in page.inner_text("#graph") and "needs the model" in page.inner_text("#details")
+
+
+def test_a_page_for_the_cpu_has_its_c_source_and_no_word_of_a_gpu(open_page):
+    description = describe(ROOT / "models" / "encoder" / "model.onnx", platform_for("cpu"))
+    page = open_page(description.report, description.kernels)
+    assert "C source" in page.inner_text("#details") and page.inner_text("#details pre").startswith(
+        "#define ARG"
+    )
+    assert not any(x in page.inner_text("body") for x in ("CUDA", "sm_80", "tf32", "Roofline"))

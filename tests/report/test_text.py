@@ -20,7 +20,7 @@ def test_the_summary_comes_first_and_like_rows_are_folded(report):
         "  Launches          1,200 -> 4         300.0x fewer\n"
         "  Memory traffic    1.0 MB -> 512 B    1,953.1x less\n"
         "  Peak activations  4.0 kB -> 6.0 kB   1.5x more\n"
-        "  Fallbacks         1 node left to ONNX Runtime\n"
+        "  Fallbacks         1 node left to ONNX Runtime: 1 CumSum\n"
         "  Fusions           3 gemm, 1 reduce\n"
         "  Refused           3 attention, 1 gemm + reduce\n"
         "  Simplified        7 constants folded\n"

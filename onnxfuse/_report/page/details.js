@@ -16,7 +16,7 @@ const entries = [
 function sourceOf(kernel) {
   if (!Object.hasOwn(data.kernels, kernel)) return [html("p", { class: "note" }, `The source of ${kernel} needs the model beside its report.`)];
   const source = data.kernels[kernel].map((place) => data.paragraphs[place]).join("\n\n");
-  const start = source.lastIndexOf('extern "C"'), headers = html("pre");
+  const start = source.lastIndexOf(data.language === "C" ? "#define ARGUMENTS" : 'extern "C"'), headers = html("pre");
   const fill = () => (headers.textContent = source.slice(0, start));
   return [html("pre", {}, source.slice(start)), html("details", { toggle: fill }, html("summary", {}, "The headers before it"), headers)];
 }
@@ -46,7 +46,7 @@ function show(name, vertex = vertices.find((one) => one.name === name)) {
     op ? fusedOpDetails(op) : fates.map((entry) => html("p", {}, entry.fate)),
     refusals.length ? html("h3", {}, "Not fused further") : null,
     refusals.map((refusal) => html("div", {}, `${refusal.kind} at `, html("code", {}, refusal.node), `: ${refusal.reason}`)),
-    kernels.length ? html("h3", {}, "CUDA source") : null,
+    kernels.length ? html("h3", {}, `${data.language} source`) : null,
     kernels.flatMap(sourceOf)));
   byId("details").scrollTop = 0;
   markInGraph(vertex);

@@ -19,7 +19,7 @@ byId("model").textContent = report.model;
 byId("assumptions").textContent = `Counted for ${facts.get("Target")}, at ${facts.get("Shapes assumed")}`;
 byId("cards").append(
   ...data.changes.map(({ label, before, after, gain }) => card(label, before, after, gain, gain.endsWith("more") ? "bad" : "good")),
-  card("Nodes left to ONNX Runtime", "", whole(fallbacks), fallbacks ? "see the list below" : "all on generated kernels", fallbacks ? "bad" : "good"));
+  card("Nodes left to ONNX Runtime", "", whole(fallbacks), fallbacks ? data.leftOps : "all on generated kernels", fallbacks ? "bad" : "good"));
 byId("caveats").textContent = data.caveats.join(" ");
 byId("facts").append(definitions(data.facts));
 fillSection("layers", { Count: "figure", "First id": "whole", Nodes: "", "Traffic each": "figure", Share: "figure", Schedule: "" },
@@ -30,13 +30,18 @@ fillSection("layers", { Count: "figure", "First id": "whole", Nodes: "", "Traffi
 fillSection("misses", { Traffic: "figure", Count: "figure", What: "whole", At: "wide", Why: "" }, data.misses.map(missRow));
 fillSection("left", { Traffic: "figure", Count: "figure", Op: "whole", At: "wide", Why: "" }, data.left.map(missRow));
 
-byId("gpu").append(...data.gpus.map(({ name }) => html("option", {}, name)));
-byId("gpu").value = data.gpu;
-byId("gpu").addEventListener("change", drawRoofline);
+if (data.gpus.length) {
+  byId("gpu").append(...data.gpus.map(({ name }) => html("option", {}, name)));
+  byId("gpu").value = data.gpu;
+  byId("gpu").addEventListener("change", drawRoofline);
+  drawRoofline();
+} else {
+  // A processor's peak rates are not known, so the summary takes the roofline's place.
+  byId("roofline").closest("section").replaceWith(byId("facts"));
+}
 byId("search").addEventListener("input", search);
 byId("search").addEventListener("keydown", (event) => event.key === "Enter" && byId("results").querySelector("button")?.click());
 drawTraffic();
-drawRoofline();
 drawGraph();
 const first = report.fused_ops.find((op) => op.kind === "attention") ?? report.fused_ops[0];
 if (first) show(first.id);

@@ -10,7 +10,6 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from onnxfuse._codegen.cuda.target import DEFAULT_ARCH
 from onnxfuse._collector import collector_paused
 from onnxfuse._errors import InputError
 from onnxfuse._fusion.file_format import default_precision
@@ -25,6 +24,8 @@ from onnxfuse._optimize.describe import describe_fused, name_of
 from onnxfuse._optimize.pipeline import Options, fuse
 from onnxfuse._precision import checked_precision
 from onnxfuse._report.schema import Report
+from onnxfuse._report.storage import report_path
+from onnxfuse._tools.hardware import platform_for
 
 
 class OptimizeResult:
@@ -57,6 +58,7 @@ def optimize(
     model: Any,
     precision: str | None = None,
     *,
+    device: str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     only: str | Iterable[str] = (),
     skip: str | Iterable[str] = (),
@@ -69,9 +71,12 @@ def optimize(
     """Fuse `model`: a path, a ModelProto, an `ir.Model` or a graphsurgeon Graph. It is left unchanged.
 
     `precision` is the default that sessions will use: "fp32", unless this or a fused `model` says otherwise.
+    `device` is the one that the report counts for, and does not change the model. It is as for a session, but
+    need not be present. The default is an sm_80 GPU if the CUDA extra is installed, and else "cpu".
     `shapes` gives input shapes to plan and count for; symbolic dimensions stay symbolic either way.
     Fusions whose kind is not in `only`, or whose kind or id is in `skip`, stay single-op kernels. Those in
-    `fallback` go to ONNX Runtime. What the graphsurgeon `patterns` match is fused even if that does not pay.
+    `fallback` go to ONNX Runtime, as do those that a fused `model` left to it, unless `fallback` has "none".
+    What the graphsurgeon `patterns` match is fused even if that does not pay.
     `inline` writes a file without local functions.
 
     In one rank's file of a tensor-parallel model, `windows` says when a collective overlaps its products:
@@ -81,8 +86,9 @@ def optimize(
         raise InputError(f"unknown windows {windows!r}: choose one of {', '.join(WINDOWS)}")
     if precision is not None:
         checked_precision(precision)
-    selection = Selection(*((x,) if isinstance(x, str) else tuple(x) for x in (only, skip, fallback)))
-    fused = load_model(model)
+    only, skip, fallback = ((x,) if isinstance(x, str) else tuple(x) for x in (only, skip, fallback))
+    selection = Selection(only, skip, fallback)
+    platform, fused = platform_for(device), load_model(model)
     if ranks is not None:
         state_count(fused, ranks)
     fuse(
@@ -92,7 +98,7 @@ def optimize(
         Options(selection, _named(patterns), inline, windows),
     )
     report = describe_fused(
-        copy_model(fused), name_of(model, fused), DEFAULT_ARCH, default_precision(fused)
+        copy_model(fused), name_of(model, fused), platform, default_precision(fused)
     ).report
     return OptimizeResult(
         fused, report, Path(model).absolute() if isinstance(model, str | os.PathLike) else None
@@ -104,8 +110,3 @@ def _named(patterns: Any) -> dict[str, Any]:
         return {str(name): pattern for name, pattern in patterns.items()}
     listed = patterns if isinstance(patterns, Iterable) else [patterns]
     return {f"pattern {number}": pattern for number, pattern in enumerate(listed, 1)}
-
-
-def report_path(model_path: str | os.PathLike[str]) -> Path:
-    path = Path(model_path)
-    return path.parent / f"{path.name.removesuffix('.onnx')}.report.json"

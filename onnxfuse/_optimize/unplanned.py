@@ -1,0 +1,63 @@
+"""Nodes that a run gives kernels, though nothing before a run can tell their shapes."""
+
+import onnx_ir as ir
+
+from onnxfuse._graph.schemas import is_op
+from onnxfuse._graph.trace import Trace, is_size_list, op_for
+from onnxfuse._ops.table import Kind, UnsupportedError, op_of
+from onnxfuse._ops.tensor import Known
+
+_RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+
+
+def unplanned_nodes(trace: Trace) -> dict[ir.Node, int]:
+    """Each has an input of unknown rank, or sizes that the host reads from a feed or an earlier stage.
+
+    No fused op holds one, so it is taken to be one launch, or none if it looks like a reshape or like
+    shape arithmetic.
+    """
+    launches: dict[ir.Node, int] = {}
+    in_this_stage: set[ir.Value] = set()
+    worked_out: set[ir.Value] = set()  # by the host
+
+    def is_known(value: ir.Value) -> bool:
+        return value in trace.context.constants or isinstance(trace.find(value), Known)
+
+    def is_on_host(value: ir.Value) -> bool:
+        tensor = trace.find(value)
+        is_read = value in trace.context.shape_deciders and value not in in_this_stage
+        return (
+            is_known(value)
+            or value in worked_out
+            or (is_read and (tensor is None or is_size_list(tensor.dtype, tensor.shape)))
+        )
+
+    def waits_for_a_run(node: ir.Node, inputs: dict[int, ir.Value]) -> bool:
+        try:
+            slots = op_for(node, trace.context.opset).host_inputs
+        except UnsupportedError:
+            return False
+        sizes = [x for slot, x in inputs.items() if slot in slots and not is_known(x)]
+        unknown = [x for x in inputs.values() if trace.find(x) is None]
+        are_tensors = all(isinstance(x.type, ir.TensorType | None) for x in unknown)
+        return bool(sizes or unknown) and are_tensors and all(map(is_on_host, sizes))
+
+    for node in trace.context.nodes if trace.unsupported else ():
+        inputs = {slot: x for slot, x in enumerate(node.inputs) if x}
+        if node in trace.unsupported and not waits_for_a_run(node, inputs):
+            in_this_stage.clear()
+            continue
+        is_arithmetic = is_op(node, "Shape", "Size") or (
+            _is_simple(node) and all(map(is_on_host, inputs.values()))
+        )
+        (worked_out if is_arithmetic else in_this_stage).update(node.outputs)
+        if node in trace.unsupported:
+            launches[node] = int(not is_arithmetic and not is_op(node, *_RESHAPES))
+    return launches
+
+
+def _is_simple(node: ir.Node) -> bool:
+    """Whether the host would work it out from a few numbers."""
+    op = op_of(node)
+    is_exact = op.cheap or op.kind == Kind.VIEW or is_op(node, "Div", "Mod", "ReduceProd")
+    return is_exact and not is_op(node, "ConstantOfShape", "Expand", "Range")
