@@ -18,6 +18,7 @@ from onnxfuse._graph.remove_dead_code import remove_dead_nodes, remove_unused_in
 from onnxfuse._graph.remove_dropouts import remove_dropouts
 from onnxfuse._graph.remove_identities import remove_identities
 from onnxfuse._graph.split_dynamic_quantization import split_dynamic_quantization
+from onnxfuse._graph.split_wide_nodes import split_wide_nodes
 
 # Told of each step that changed the model, and of the nodes that it removed.
 Observer = Callable[[str, list[str]], None]
@@ -38,6 +39,7 @@ _SIMPLIFICATIONS: list[tuple[str, Callable[[ir.Model, ir.Graph], int]]] = [
     ("spelled-out LogSoftmax joined", join_log_softmax),
     ("BatchNormalization folded into a convolution", fold_batch_norms),
     ("Pad folded into a convolution", fold_pads),
+    ("node with very many inputs split", split_wide_nodes),
     ("unused initializers removed", remove_unused_initializers),
 ]
 

@@ -20,7 +20,7 @@ from onnxfuse._symbolic.assumptions import Assumptions
 from onnxfuse._symbolic.expression import Dim
 
 # Each input is a kernel parameter, and those may total 4 KiB.
-_MOST_INPUTS = 256
+MOST_INPUTS = 256
 _MOST_FED_SIZES = 16  # the pads of a tensor of rank 8
 
 
@@ -190,8 +190,8 @@ class Trace:
 
     def _describe(self, node: ir.Node) -> list[Tensor]:
         op = op_for(node, self.context.opset)
-        if len(node.inputs) > _MOST_INPUTS:
-            raise UnsupportedError(f"it has more than {_MOST_INPUTS} inputs")
+        if len(node.inputs) > MOST_INPUTS:
+            raise UnsupportedError(f"it has more than {MOST_INPUTS} inputs")
         inputs = [self._operand(value) if value else None for value in node.inputs]
         if not node.domain and not fits_types(
             node.op_type, self.context.opset, tuple([x and x.dtype for x in inputs])
