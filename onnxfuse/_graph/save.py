@@ -13,8 +13,10 @@ from types import MappingProxyType
 import onnx_ir as ir
 
 from onnxfuse._errors import InputError, OnnxfuseError
+from onnxfuse._files import copy_access
 from onnxfuse._graph.encode import Piece, contents, encode_external, encode_inline, fits_in_one_file, to_proto
 from onnxfuse._graph.external_data import external_files
+from onnxfuse._scratch import scratch_folder
 
 __all__ = ["save_model", "to_proto"]
 
@@ -48,19 +50,19 @@ def save_model(
         files.append((path, encode_inline(model)))
 
     _check_destinations([destination for destination, _ in files], [*map(Path, protected), *sources])
-    scratches = {destination: _scratch_beside(destination) for destination, _ in files}
-    try:
+    with contextlib.ExitStack() as cleanup:
+        scratches = {}
         for destination, pieces in files:
             with _reporting(destination):
-                _write(scratches[destination], pieces)
+                scratches[destination] = cleanup.enter_context(scratch_folder(destination.parent)) / "new"
+                # Weights that move out of a private model stay private.
+                is_moving_out = destination == data_file and not data_file.exists()
+                _write(scratches[destination], pieces, like=path if is_moving_out else destination)
         if data_file in scratches and path.exists():
             _hand_over(model, path, scratches, data_file)
         else:
             _move_into_place(scratches)
-    finally:
-        for scratch in scratches.values():
-            with contextlib.suppress(OSError):
-                scratch.unlink()
+            _remove_interim_data(model, data_file)
 
 
 def _check_destinations(destinations: list[Path], protected: list[Path]) -> None:
@@ -87,16 +89,13 @@ def _same_file(first: Path, second: Path) -> bool:
     return os.path.realpath(first) == os.path.realpath(second)
 
 
-def _scratch_beside(path: Path) -> Path:
-    return path.with_name(f".onnxfuse-{secrets.token_hex(8)}.tmp")
-
-
-def _write(path: Path, pieces: list[Piece]) -> None:
+def _write(path: Path, pieces: list[Piece], like: Path) -> None:
     with path.open("xb") as file:
         file.writelines(contents(pieces))
         file.flush()
         # Some file systems report a full disk only now.
         os.fsync(file.fileno())
+    copy_access(like, path)
 
 
 def _hand_over(model: ir.Model, path: Path, scratches: dict[Path, Path], data_file: Path) -> None:
@@ -110,17 +109,16 @@ def _hand_over(model: ir.Model, path: Path, scratches: dict[Path, Path], data_fi
         if destination not in (path, data_file)
     }
     interim_data = data_file.with_name(data_file.name + _INTERIM + secrets.token_hex(4))
-    interim = _scratch_beside(path)
+    interim = scratches[path].with_name("interim")
     try:
         with _reporting(data_file):
             scratches[data_file].replace(interim_data)
-            _write(interim, encode_external(model, interim_data.name)[0])
+            _write(interim, encode_external(model, interim_data.name)[0], like=path)
         _move_into_place({**rest, path: interim})
     except (OnnxfuseError, KeyboardInterrupt) as error:
         # An interrupt may have come just after the rename.
         if interim.exists() or isinstance(error, OnnxfuseError):
             interim_data.unlink(missing_ok=True)
-        interim.unlink(missing_ok=True)
         raise
     # The new model is whole from here on, so nothing that fails now is an error.
     with contextlib.suppress(OSError):
@@ -129,10 +127,17 @@ def _hand_over(model: ir.Model, path: Path, scratches: dict[Path, Path], data_fi
         shutil.copyfile(interim_data, scratches[data_file])
         with scratches[data_file].open("r+b") as file:
             os.fsync(file.fileno())
+        copy_access(interim_data, scratches[data_file])
         scratches[data_file].replace(data_file)
         scratches[path].replace(path)
-        inputs = {x.resolve() for x in external_files(model)}
-        for leftover in path.parent.glob(glob.escape(data_file.name + _INTERIM) + "?" * 8):
+        _remove_interim_data(model, data_file)
+
+
+def _remove_interim_data(model: ir.Model, data_file: Path) -> None:
+    """Also what a killed process has left."""
+    inputs = {x.resolve() for x in external_files(model)}
+    with contextlib.suppress(OSError):
+        for leftover in data_file.parent.glob(glob.escape(data_file.name + _INTERIM) + "?" * 8):
             if leftover.resolve() not in inputs:
                 leftover.unlink()
 
@@ -140,20 +145,17 @@ def _hand_over(model: ir.Model, path: Path, scratches: dict[Path, Path], data_fi
 def _move_into_place(scratches: dict[Path, Path]) -> None:
     """Rename the files, the model last. If one rename fails, those before it are undone."""
     *companions, model_file = scratches
-    earlier = []
     with contextlib.ExitStack() as undo:
         for destination in companions:
             with _reporting(destination):
                 if os.path.lexists(destination):
-                    earlier.append(destination.replace(_scratch_beside(destination)))
-                    undo.callback(earlier[-1].replace, destination)
+                    earlier = destination.replace(scratches[destination].with_name("earlier"))
+                    undo.callback(earlier.replace, destination)
                 scratches[destination].replace(destination)
                 undo.callback(destination.unlink)
         with _reporting(model_file):
             scratches[model_file].replace(model_file)
         undo.pop_all()
-    for file in earlier:
-        file.unlink()
 
 
 @contextlib.contextmanager

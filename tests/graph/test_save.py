@@ -1,5 +1,8 @@
 import errno
 import os
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import ml_dtypes
@@ -175,3 +178,31 @@ def test_a_kill_at_any_step_leaves_a_whole_model(tmp_path, external, monkeypatch
     save_model(load_model(external), out, beside={tmp_path / "report.json": b"{}"})
     assert seen == {"earlier", "new"}
     assert set(files_in(tmp_path)) == {"out.onnx", "out.onnx.data", "report.json"}
+
+
+@pytest.mark.parametrize("earlier", [["out.onnx"], ["out.onnx", "out.onnx.data", "report.json"]])
+def test_private_files_stay_private(tmp_path, external, earlier):
+    for name in earlier:
+        (tmp_path / name).touch(0o600)
+    save_model(load_model(external), tmp_path / "out.onnx", beside={tmp_path / "report.json": b"{}"})
+    assert {(tmp_path / x).stat().st_mode & 0o777 for x in [*earlier, "out.onnx.data"]} == {0o600}
+
+
+SIGNALLED_WHILE_WRITING = """
+import os, signal, sys
+from onnxfuse._cli import main
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+os.fsync = lambda _: os.kill(os.getpid(), int(sys.argv[1]))
+sys.exit(main(["optimize", *sys.argv[2:]]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("number", "status", "left"), [(signal.SIGTERM, 143, 0), (signal.SIGHUP, 129, 0), (signal.SIGKILL, -9, 1)]
+)
+def test_no_signal_leaves_temporary_files_for_good(tmp_path, external, number, status, left):
+    command = [sys.executable, "-c", SIGNALLED_WHILE_WRITING, str(int(number)), external]
+    assert subprocess.call([*command, "-o", tmp_path / "out.onnx"]) == status
+    assert len(list(tmp_path.iterdir())) == 1 + left
+    save_model(load_model(network()), tmp_path / "other.onnx")
+    assert {x.name for x in tmp_path.iterdir()} == {"source", "other.onnx"}
