@@ -1,15 +1,20 @@
-"""As much of CuPy as onnxfuse uses, for a machine without a GPU. It counts what the driver is asked for.
+"""As much of CuPy and of the CUDA driver as onnxfuse uses, for a machine without a GPU.
 
-With `emulates`, memory is the emulator's, kernels run on it, and an event's clock counts warp instructions.
-Without, every call returns at once, which leaves only the host's own work to be timed.
+It counts what the driver is asked for, and refuses what the real ones refuse. With `emulates`, memory is
+the emulator's, kernels run on it, and an event's clock counts warp instructions. Without, every call
+returns at once, which leaves only the host's own work to be timed.
 """
 
 import contextlib
 import ctypes
+import itertools
 import math
 import sys
+import threading
+import weakref
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -17,27 +22,80 @@ from unittest import mock
 import numpy as np
 
 from onnxfuse._emulator import Machine, Pointer
+from onnxfuse._emulator.storage import LOWEST_ADDRESS
 from onnxfuse._runtime.devices import compiling
-from onnxfuse._toolchain import compile_cuda
+from onnxfuse._toolchain import compile_cuda, nvrtc_version
 
 _TO_DEVICE, _TO_HOST, _ON_DEVICE = 1, 2, 3
-_DLPACK_CUDA = 2
+_DLPACK_CUDA, _OUT_OF_MEMORY, _MOST_SHARED_BYTES = 2, 2, 8
+_HANDLES = itertools.count(1)
+
+
+class DriverError(RuntimeError):
+    def __init__(self, status: int) -> None:
+        super().__init__(f"status {status}")
+        self.status = status
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.gpus = [0]  # the one that was set, and then those whose contexts were pushed
+
+
+class _Block:
+    def __init__(self, ptr: int, size: int, gpu: int) -> None:
+        self.ptr, self.size, self.gpu = ptr, size, gpu
 
 
 class Driver:
     def __init__(self, emulates: bool) -> None:
         self.calls: Counter[str] = Counter()
         self.machine = Machine("sm_80", checks=False) if emulates else None
-        self.ptx: dict[str, str] = {}  # by the cubin's path
-        self.clock = 0
-        self.captured: list[tuple[Any, ...]] | None = None
+        self.ptx: dict[bytes, str] = {}  # by the cubin
+        self.clock, self.version, self.gpu_count = 0, 1000 * nvrtc_version()[0], 1
+        self.contexts: set[int] = set()  # the GPUs that have one
+        self.thread = _Thread()
+        self.used_bytes, self.capacity = 0, math.inf
+        self.pool: list[_Block] = []  # the free blocks that CuPy keeps
+        self.kernels: weakref.WeakValueDictionary[int, _Kernel] = weakref.WeakValueDictionary()
+        self.graphs: dict[int, list[tuple[Any, ...]]] = {}  # executable or not
         self._ends: dict[int, int] = {}
 
-    def allocate(self, nbytes: int) -> SimpleNamespace:
-        self.calls["allocate"] += 1
+    def current_gpu(self) -> int:
+        """Like any call that needs a context, this opens one."""
+        self.contexts.add(self.thread.gpus[-1])
+        return self.thread.gpus[-1]
+
+    def set_gpu(self, number: int) -> None:
+        self.thread.gpus[-1] = number
+        self.current_gpu()
+
+    def allocate(self, nbytes: int) -> _Block:
+        if self.used_bytes + nbytes > self.capacity:
+            raise DriverError(_OUT_OF_MEMORY)
+        self.used_bytes += nbytes
         address = self.machine.allocate(nbytes) if self.machine else 256
         self._ends[address] = address + nbytes
-        return SimpleNamespace(ptr=address)
+        block = _Block(address, nbytes, self.current_gpu())
+        weakref.finalize(block, self._free, nbytes)
+        return block
+
+    def _free(self, nbytes: int) -> None:
+        self.current_gpu()
+        self.used_bytes -= nbytes
+
+    def from_pool(self, nbytes: int) -> _Block:
+        """It reuses a block only if that is large enough, and frees none while there is memory."""
+        self.calls["pool"] += 1
+        if fitting := [x for x in self.pool if x.size >= nbytes]:
+            self.pool.remove(block := min(fitting, key=lambda x: x.size))
+        else:
+            if self.used_bytes + nbytes > self.capacity:
+                self.pool.clear()
+            block = self.allocate(nbytes)
+        lent = _Block(block.ptr, block.size, block.gpu)
+        weakref.finalize(lent, self.pool.append, block)
+        return lent
 
     def copy(self, to: int, source: int, nbytes: int, kind: int, stream: int) -> None:
         if not (self.machine and nbytes):
@@ -52,10 +110,11 @@ class Driver:
         else:
             self.machine.write(to, content)
 
-    def execute(self, kernel: Any, grid: Any, block: Any, arguments: Any, shared_bytes: int) -> None:
-        assert self.machine
-        passed = [self._pointer(int(x)) if isinstance(x, np.uint64) else x for x in arguments]
-        counters = self.machine.launch(kernel, grid, block, passed, shared_bytes)
+    def execute(self, handle: int, grid: Any, block: Any, arguments: Any, shared_bytes: int) -> None:
+        kernel = self.kernels[handle]  # which must still be loaded
+        assert self.machine and shared_bytes <= kernel.most_shared_bytes and kernel.gpu == self.current_gpu()
+        passed = [self._pointer(int(x)) if x.itemsize == 8 and x >= LOWEST_ADDRESS else x for x in arguments]
+        counters = self.machine.launch(kernel.emulated, grid, block, passed, shared_bytes)
         self.clock += counters.warp_instructions
 
     def _pointer(self, address: int) -> Pointer:
@@ -64,55 +123,46 @@ class Driver:
 
 
 class _Kernel:
-    def __init__(self, driver: Driver, path: str, name: str) -> None:
-        self._driver, self._kernel = driver, driver.machine and driver.machine.load(driver.ptx[path], name)
-        self.max_dynamic_shared_size_bytes = 48 * 1024
+    def __init__(self, driver: Driver, cubin: bytes, name: str) -> None:
+        self._driver, self.gpu, self.ptr = driver, driver.current_gpu(), next(_HANDLES)
+        self.emulated = driver.machine and driver.machine.load(driver.ptx[cubin], name)
+        self.most_shared_bytes, driver.kernels[self.ptr] = 48 * 1024, self
 
-    def __call__(self, grid: Any, block: Any, arguments: Any, shared_mem: int) -> None:
-        if (driver := self._driver).machine is None:
-            return
-        assert shared_mem <= self.max_dynamic_shared_size_bytes
-        if driver.captured is not None:
-            driver.captured.append((self._kernel, grid, block, arguments, shared_mem))
-        else:
-            driver.calls["launch"] += 1
-            driver.execute(self._kernel, grid, block, arguments, shared_mem)
+    def __call__(self, grid: tuple, block: tuple, args: Any, shared_mem: int, stream: Any) -> None:
+        if self.emulated:
+            self._driver.calls["launch"] += 1
+            self._driver.execute(self.ptr, [max(x, 1) for x in grid], block, args, shared_mem)
+
+
+class _Module:
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+
+    def load(self, cubin: bytes) -> None:
+        self._cubin = cubin
+
+    def get_function(self, name: str) -> _Kernel:
+        return _Kernel(self._driver, self._cubin, name)
 
 
 class _Stream(contextlib.nullcontext):
+    """It cannot capture, since any thread could break that."""
+
     ptr, done = 1, True
 
-    def __init__(self, driver: Driver) -> None:
-        super().__init__()
-        self._driver = driver
-
     def synchronize(self) -> None:
-        assert self._driver.captured is None, "a capture forbids waiting"
-
-    def wait_event(self, event: Any) -> None:
         """All work is done by the time its call returns."""
 
-    def begin_capture(self) -> None:
-        self._driver.captured = []
-
-    def end_capture(self) -> SimpleNamespace:
-        driver, launches = self._driver, self._driver.captured or []
-        driver.captured = None
-
-        def launch(stream: Any) -> None:
-            driver.calls["graph"] += 1
-            for one in launches:
-                driver.execute(*one)
-
-        return SimpleNamespace(launch=launch)
+    def wait_event(self, event: Any) -> None:
+        """Likewise."""
 
 
-class _Device(contextlib.nullcontext):
+class _Device:
     compute_capability = "80"
 
-    def __init__(self, number: int = 0) -> None:
-        super().__init__()
-        self.id = number
+    def __init__(self, driver: Driver, number: int | None = None) -> None:
+        self.id = driver.thread.gpus[-1] if number is None else number
+        self.use = partial(driver.set_gpu, self.id)
         self.attributes = {"MultiProcessorCount": 108, "MaxSharedMemoryPerBlockOptin": 163 * 1024}
 
 
@@ -125,49 +175,73 @@ class _Event:
 
 
 class _Array:
-    device = SimpleNamespace(id=0)
+    driver: Driver
 
-    def __init__(self, driver: Driver, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self._driver, self.shape, self.dtype, self.size = driver, shape, dtype, math.prod(shape)
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype, memptr: _Block | None = None) -> None:
+        if dtype.kind == "O" or (dtype.type.__module__ == "ml_dtypes" and dtype.name != "bfloat16"):
+            raise ValueError(f"Unsupported dtype {dtype}")
+        self.shape, self.dtype, self.size = shape, dtype, math.prod(shape)
         self.nbytes = self.size * dtype.itemsize
-        self.data = driver.allocate(self.nbytes)
+        self.data = memptr or self.driver.from_pool(self.nbytes)
+        self.device = SimpleNamespace(id=self.data.gpu)
+        assert self.nbytes <= self.data.size
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CUDA, 0
+        return _DLPACK_CUDA, self.device.id
 
     def get(self) -> np.ndarray:
         array = np.zeros(self.shape, self.dtype)
-        self._driver.copy(array.ctypes.data, self.data.ptr, self.nbytes, _TO_HOST, 0)
+        self.driver.copy(array.ctypes.data, self.data.ptr, self.nbytes, _TO_HOST, 0)
         return array
 
 
-def _module(driver: Driver) -> SimpleNamespace:
+def _cupy(driver: Driver) -> SimpleNamespace:
+    ndarray = type("ndarray", (_Array,), {"driver": driver})
+
     def asarray(array: np.ndarray) -> _Array:
-        copy, dense = _Array(driver, array.shape, array.dtype), np.ascontiguousarray(array)
+        copy, dense = ndarray(array.shape, array.dtype), np.ascontiguousarray(array)
         driver.copy(copy.data.ptr, dense.ctypes.data, copy.nbytes, _TO_DEVICE, 0)
         return copy
 
-    class DriverError(RuntimeError):
-        pass
+    def from_dlpack(tensor: Any) -> _Array:
+        """Of another library's tensor, which here is whatever has a NumPy array as its `array`."""
+        try:
+            return asarray(tensor.array)
+        except ValueError:
+            raise TypeError("Unsupported dtype. dtype code: 10") from None
+
+    def set_attribute(function: int, attribute: int, value: int) -> None:
+        assert attribute == _MOST_SHARED_BYTES
+        driver.kernels[function].most_shared_bytes = value
+
+    def allocate(nbytes: int) -> _Block:
+        driver.calls["allocate"] += 1
+        return driver.allocate(nbytes)
 
     runtime = SimpleNamespace(
         CUDARuntimeError=DriverError,
-        getDevice=int,
-        getDeviceCount=lambda: 1,
-        setDevice=int,
+        driverGetVersion=lambda: driver.version,
+        getDevice=lambda: driver.thread.gpus[-1],
+        getDeviceCount=lambda: driver.gpu_count,
         getDeviceProperties=lambda _: {"name": b"stand-in for an A100"},
         memcpyAsync=driver.copy,
         memcpyHostToDevice=_TO_DEVICE,
         memcpyDeviceToHost=_TO_HOST,
         memcpyDeviceToDevice=_ON_DEVICE,
     )
-    stream = _Stream(driver)
+    stream = _Stream()
     cuda = SimpleNamespace(
         runtime=runtime,
-        driver=SimpleNamespace(CUDADriverError=DriverError),
+        driver=SimpleNamespace(
+            CUDADriverError=DriverError,
+            funcSetAttribute=set_attribute,
+            CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=_MOST_SHARED_BYTES,
+        ),
         memory=SimpleNamespace(OutOfMemoryError=DriverError),
-        Device=_Device,
-        Memory=driver.allocate,
+        Device=partial(_Device, driver),
+        Memory=allocate,
+        alloc=driver.from_pool,
+        Module=partial(_Module, driver),
         Stream=lambda non_blocking, priority=0: stream,
         get_current_stream=lambda: stream,
         Event=lambda disable_timing=False: _Event(driver),
@@ -175,11 +249,62 @@ def _module(driver: Driver) -> SimpleNamespace:
     )
     return SimpleNamespace(
         cuda=cuda,
-        ndarray=_Array,
-        empty=lambda shape, dtype: _Array(driver, shape, dtype),
+        ndarray=ndarray,
         asarray=asarray,
         ascontiguousarray=lambda array: array,
-        RawModule=lambda path: SimpleNamespace(get_function=lambda name: _Kernel(driver, path, name)),
+        require=lambda array, requirements: array,
+        from_dlpack=from_dlpack,
+        get_default_memory_pool=lambda: SimpleNamespace(free_all_blocks=driver.pool.clear),
+    )
+
+
+def _bindings(driver: Driver) -> SimpleNamespace:
+    """For cuda.bindings.driver, whose structure for a kernel's node stays the real one."""
+    from cuda.bindings import driver as real
+
+    def retain(gpu: int) -> int:
+        driver.contexts.add(gpu)
+        return gpu
+
+    def new_graph(nodes: list[tuple[Any, ...]]) -> int:
+        driver.graphs[handle := next(_HANDLES)] = nodes
+        return handle
+
+    def add_node(graph: int, dependencies: list[int], count: int, node: Any) -> int:
+        nodes, kernel = driver.graphs[graph], driver.kernels[int(node.func)]
+        # Nodes with no path between them would run at the same time.
+        assert len(dependencies) == count and dependencies == [len(nodes)][: len(nodes)]
+        sizes = [x.size for x in kernel.emulated.program.parameters] if kernel.emulated else []
+        pointers = (ctypes.c_void_p * len(sizes)).from_address(node.kernelParams)
+        arguments = [
+            np.frombuffer(ctypes.string_at(x, size), f"i{size}")[0]
+            for x, size in zip(pointers, sizes, strict=True)
+        ]
+        grid, block = ([getattr(node, f"{what}Dim{x}") for x in "XYZ"] for what in ("grid", "block"))
+        nodes.append((kernel.ptr, grid, block, arguments, node.sharedMemBytes))
+        return len(nodes)
+
+    def launch(graph: int, stream: int) -> None:
+        driver.calls["graph"] += 1
+        for node in driver.graphs[graph] if driver.machine else ():
+            driver.execute(*node)
+
+    functions = {
+        "cuInit": int,
+        "cuDeviceGet": int,
+        "cuDevicePrimaryCtxRetain": retain,
+        "cuCtxPushCurrent": lambda gpu: driver.thread.gpus.append(gpu),
+        "cuCtxPopCurrent": lambda: driver.thread.gpus.pop(),
+        "cuGraphCreate": lambda flags: new_graph([]),
+        "cuGraphAddKernelNode": add_node,
+        "cuGraphInstantiate": lambda graph, flags: new_graph(list(driver.graphs[graph])),
+        "cuGraphLaunch": launch,
+        "cuGraphDestroy": driver.graphs.pop,
+        "cuGraphExecDestroy": driver.graphs.pop,
+    }
+    return SimpleNamespace(
+        CUDA_KERNEL_NODE_PARAMS=real.CUDA_KERNEL_NODE_PARAMS,
+        **{name: lambda *arguments, call=call: (0, call(*arguments)) for name, call in functions.items()},
     )
 
 
@@ -190,12 +315,15 @@ def standing_in(emulates: bool) -> Iterator[Driver]:
 
     def compile_and_note(source: str, arch: str) -> Any:
         compiled = compile_cuda(source, arch)
-        driver.ptx[str(compiled.cubin_path)] = compiled.ptx
+        driver.ptx[compiled.cubin] = compiled.ptx
         return compiled
 
-    sys.modules["cupy"] = _module(driver)
+    sys.modules["cupy"] = _cupy(driver)
     try:
-        with mock.patch.object(compiling, "compile_cuda", compile_and_note):
+        with (
+            mock.patch.object(compiling, "compile_cuda", compile_and_note),
+            mock.patch("cuda.bindings.driver", _bindings(driver)),
+        ):
             yield driver
     finally:
         del sys.modules["cupy"]

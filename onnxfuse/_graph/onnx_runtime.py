@@ -29,10 +29,12 @@ from onnxfuse._graph.tensors import byte_count, from_bytes, raw_bytes
 from onnxfuse._scratch import temporary_folder
 
 __all__ = [
+    "cannot",
     "cuda_provider_listed",
     "cuda_provider_works",
     "extract",
     "listed_providers",
+    "open_cuda_session",
     "open_session",
     "run_session",
 ]
@@ -90,7 +92,7 @@ def open_session(
             return start(model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model))
         except Exception as error:
             if as_it_is:
-                raise _cannot("load", error) from error
+                raise cannot("load", error) from error
         # It may only be too large, too new or behind links. If it is broken, `load_model` says so best.
         model = load_model(model)
     model = copy_model(model)
@@ -103,7 +105,7 @@ def open_session(
             raise
         except Exception as error:
             if not _lower_versions(model, str(error)):
-                raise _cannot("load", error) from error
+                raise cannot("load", error) from error
 
 
 def run_session(session: Any, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
@@ -125,7 +127,7 @@ def run_session(session: Any, output_names: Sequence[str] | None, feeds: Mapping
     except MemoryError:
         raise
     except Exception as error:
-        raise _cannot("run", error) from error
+        raise cannot("run", error) from error
 
 
 def listed_providers() -> list[str]:
@@ -144,16 +146,26 @@ def cuda_provider_listed() -> bool:
     return True
 
 
+def open_cuda_session(model: ir.Model | onnx.ModelProto, options: Mapping[str, str], **settings: Any) -> Any:
+    """As `open_session`, on the CUDA provider with these `options`."""
+    if cuda_provider_listed():
+        providers = [("CUDAExecutionProvider", dict(options)), "CPUExecutionProvider"]
+        session = open_session(model, providers=providers, **settings)
+        # The provider may be listed though its libraries are missing.
+        if "CUDAExecutionProvider" in session.get_providers():
+            return session
+    raise UnavailableError("it is not active")
+
+
 def cuda_provider_works() -> bool:
-    if not cuda_provider_listed():
-        return False
-    header = '<ir_version: 8, opset_import: ["": 13]>'
-    model = onnx.parser.parse_model(header + "g (float[1] x) => (float[1] y) { y = Relu(x) }")
+    """Whether it runs a kernel of its own and one of cuDNN's. Neither is looked for until a node runs."""
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 13]>
+        g (float[1, 3, 1, 1] x) => (float[1, 3, 1, 1] y) { r = Relu(x) y = LRN<size = 3>(r) }""")
     try:
-        session = open_session(model, optimize=False, providers=["CUDAExecutionProvider"])
-    except InputError:
+        run_session(open_cuda_session(model, {}, optimize=False), None, {"x": np.ones((1, 3, 1, 1), "f")})
+    except (InputError, UnavailableError):
         return False
-    return "CUDAExecutionProvider" in session.get_providers()
+    return True
 
 
 def _import_runtime() -> Any:
@@ -224,7 +236,8 @@ def _to_array(value: Any) -> np.ndarray:
     return from_bytes(content.data, dtype, value.shape()).numpy()
 
 
-def _cannot(verb: str, error: Exception) -> InputError:
+def cannot(verb: str, error: Exception) -> InputError:
+    """ONNX Runtime's `error` on one line. `verb` is "load" or "run"."""
     message = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
     # The place in ONNX Runtime's own source, with the C++ signature that follows it.
     message = re.sub(

@@ -1,8 +1,7 @@
 """Run the nodes that have no kernel in ONNX Runtime."""
 
-import contextlib
-import functools
 import logging
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,10 +9,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxfuse._errors import InputError
+from onnxfuse._errors import InputError, UnavailableError
 from onnxfuse._graph.edges import reads
 from onnxfuse._graph.foreign_types import disguise
-from onnxfuse._graph.onnx_runtime import cuda_provider_listed, extract, open_session, run_session
+from onnxfuse._graph.onnx_runtime import cannot, extract, open_cuda_session, open_session, run_session
 from onnxfuse._plan.program import Program
 from onnxfuse._plan.stage import Island
 from onnxfuse._runtime.devices.cuda import CudaDevice
@@ -28,19 +27,52 @@ _BINDABLE = {
     and dtype.numpy().kind in "biuf"
     and dtype.numpy().type.__module__ == "numpy"
 }
+_has_warned = threading.Event()
 
 
 class IslandRunner:
+    """On a GPU, with ONNX Runtime's CPU provider behind it.
+
+    The CUDA provider may open and then fail to run: it may lack cuDNN, or code for this GPU, and some of
+    its kernels take less than the CPU's do.
+    """
+
     def __init__(
         self, program: Program, island: Island, device: Device, precision: str, threads: int | None
+    ) -> None:
+        self._on_cpu = _Provider(program, island, None, precision, threads)
+        self._on_gpu = (
+            _Provider(program, island, device, precision, threads) if isinstance(device, CudaDevice) else None
+        )
+
+    def run(self, values: Mapping[ir.Value, Any], sequence_types: dict[ir.Value, Any]) -> dict[ir.Value, Any]:
+        """`sequence_types` has the types of earlier results that are not tensors, and gains ours."""
+        if self._on_gpu is None:
+            return self._on_cpu.run(values, sequence_types)
+        try:
+            return self._on_gpu.run(values, sequence_types)
+        except (InputError, UnavailableError) as error:
+            reason = str(error)
+        results = self._on_cpu.run(values, sequence_types)  # raises if it is the values that are at fault
+        if not self._on_gpu.has_run:
+            self._on_gpu = None
+        _warn_of_cpu_islands(reason)
+        return results
+
+
+class _Provider:
+    """An island on the CUDA provider of `gpu`, or else on the CPU provider."""
+
+    def __init__(
+        self, program: Program, island: Island, gpu: CudaDevice | None, precision: str, threads: int | None
     ) -> None:
         self._program, self._island, self._threads = program, island, threads
         self._precision = precision
         # In this order, so that the session is released before the stream that it borrows.
         self._session: Any = None
+        self._gpu = gpu
         self._shapes: list[Any] | None = None  # that the session is for, if it needs to know them
-        self._has_run = False
-        self._gpu = device if isinstance(device, CudaDevice) else None
+        self.has_run = False
         made = {value for node in island.reasons for value in node.outputs}
         needed = dict.fromkeys(value for node in island.reasons for value in reads(node))
         self._inputs = [
@@ -48,7 +80,6 @@ class IslandRunner:
         ]
 
     def run(self, values: Mapping[ir.Value, Any], sequence_types: dict[ir.Value, Any]) -> dict[ir.Value, Any]:
-        """`sequence_types` has the types of earlier results that are not tensors, and gains ours."""
         if not self._island.outputs:
             return {}
         if self._shapes is None:
@@ -56,7 +87,7 @@ class IslandRunner:
                 self._session = self._session or self._open(values, sequence_types, None)
                 return self._run(self._session, values, sequence_types)
             except InputError:
-                if self._has_run:
+                if self.has_run:
                     raise
         # A Scan, or an op that ONNX Runtime knows only by its definition, may need its inputs' shapes.
         shapes = [getattr(values[x], "shape", None) for x in self._inputs]
@@ -74,15 +105,11 @@ class IslandRunner:
             if not output.type.startswith("tensor("):
                 sequence_types[value] = _parse_type(output.type)
         types = [x.type for x in (*session.get_inputs(), *session.get_outputs())]
-        if (
-            self._gpu
-            and "CUDAExecutionProvider" in session.get_providers()
-            and all(x in _BINDABLE for x in types)
-        ):
+        if self._gpu and all(x in _BINDABLE for x in types):
             results = _run_on_gpu(session, feeds, self._gpu)
         else:
             results = run_session(session, None, {name: on_host(fed) for name, fed in feeds.items()})
-        self._has_run = True
+        self.has_run = True
         return dict(zip(outputs, results, strict=True))
 
     def _open(
@@ -104,30 +131,26 @@ class IslandRunner:
                 entry.type.CopyFrom(
                     onnx.helper.make_tensor_type_proto(entry.type.tensor_type.elem_type, shape)
                 )
-        start = functools.partial(
-            open_session, model, optimize=False, threads=self._threads, shares_cores=True
-        )
-        if self._gpu and cuda_provider_listed():
-            options = {
-                "device_id": str(self._gpu.id),
-                "user_compute_stream": str(self._gpu.stream.ptr),
-                "use_tf32": str(int(self._precision == "tf32")),
-            }
-            # The provider may be listed though its libraries are missing.
-            with contextlib.suppress(InputError):
-                session = start(providers=[("CUDAExecutionProvider", options), "CPUExecutionProvider"])
-                if "CUDAExecutionProvider" in session.get_providers():
-                    return session
-        if self._gpu:
-            _warn_of_cpu_islands()
-        return start()
+        settings: dict[str, Any] = {"optimize": False, "threads": self._threads, "shares_cores": True}
+        if self._gpu is None:
+            return open_session(model, **settings)
+        options = {
+            "device_id": str(self._gpu.id),
+            "user_compute_stream": str(self._gpu.stream.ptr),
+            "use_tf32": str(int(self._precision == "tf32")),
+        }
+        return open_cuda_session(model, options, **settings)
 
 
-@functools.cache
-def _warn_of_cpu_islands() -> None:
+def _warn_of_cpu_islands(reason: str) -> None:
+    """Once in a process."""
+    if _has_warned.is_set():
+        return
+    _has_warned.set()
     logging.getLogger("onnxfuse").warning(
-        "nodes without a kernel run on the CPU, since ONNX Runtime's CUDA provider is not active; "
-        'pip install "onnxruntime-gpu[cuda,cudnn]" brings its libraries'
+        "nodes without a kernel run on the CPU, since ONNX Runtime's CUDA provider failed (%s); "
+        'if it lacks libraries, pip install "onnxruntime-gpu[cuda,cudnn]" brings them',
+        reason,
     )
 
 
@@ -169,7 +192,7 @@ def _run_on_gpu(session: Any, feeds: Mapping[str, Any], gpu: CudaDevice) -> list
             binding.bind_output(output.name, "cuda", gpu.id)
         session.run_with_iobinding(binding)
     except Exception as error:
-        raise InputError(f"ONNX Runtime cannot run the model: {' '.join(str(error).split())}") from error
+        raise cannot("run", error) from error
     found = binding.get_outputs()
     return gpu.read(
         [(x.data_ptr(), _BINDABLE[x.data_type()], tuple(x.shape())) for x in found], to_host=False

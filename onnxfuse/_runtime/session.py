@@ -172,12 +172,7 @@ class InferenceSession:
 
     def _on_gpu(self, results: list[Any]) -> list[Any]:
         assert isinstance(self._device, CudaDevice)
-        cupy = self._device.cupy
-        results = [
-            cupy.asarray(x) if isinstance(x, np.ndarray) and x.dtype.kind in "biufc" else x for x in results
-        ]
-        cupy.cuda.get_current_stream().synchronize()
-        return results
+        return self._device.on_gpu(results)
 
     def _measure_headroom(self) -> Headroom | None:
         """What later runs will note their largest float16 value in. bfloat16 has float32's range."""

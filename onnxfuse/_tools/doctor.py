@@ -9,9 +9,12 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
+import onnx
+
 from onnxfuse._errors import OnnxfuseError
 from onnxfuse._graph.onnx_runtime import cuda_provider_works, listed_providers
 from onnxfuse._runtime.devices.cuda import CudaDevice
+from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._toolchain import (
     build_shared_library,
     cache_folder,
@@ -79,16 +82,11 @@ def findings() -> list[Finding]:
         Finding("cpu", "native kernels", runtime + compiler),
     ]
     if not gpu_lacks and not runtime:
-        lack = Lack(
-            "ONNX Runtime's CUDA provider is not active", f'{_PIP} install "onnxruntime-gpu[cuda,cudnn]"'
+        command = f'{_PIP} install "onnxruntime-gpu[cuda,cudnn]"'
+        lacks = (
+            [] if cuda_provider_works() else [Lack("ONNX Runtime's CUDA provider does not run here", command)]
         )
-        found.append(
-            Finding(
-                "cuda fallbacks",
-                "nodes without a kernel stay on the GPU",
-                [] if cuda_provider_works() else [lack],
-            )
-        )
+        found.append(Finding("cuda fallbacks", "nodes without a kernel stay on the GPU", lacks))
     return found
 
 
@@ -109,7 +107,17 @@ def _gpu(major: int) -> tuple[str, list[Lack]]:
         return "a GPU", lacks or [
             Lack(f"{error}. CUDA 13 needs driver 580 or later; this shows yours", "nvidia-smi")
         ]
-    return f"{target.name} ({target.arch})", []
+    return f"{target.name} ({target.arch})", _lack(_launch_a_kernel, "")
+
+
+def _launch_a_kernel() -> None:
+    """Twice, since the second run is a graph's."""
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 13]>
+        g (float[1] x) => (float[1] y) { y = Neg(x) }""")
+    session = InferenceSession(model, "cuda")
+    for x in (1, 2):
+        if session.run(None, {"x": [x]})[0] != -x or not session.stats.launches:
+            raise OnnxfuseError("a kernel gave a wrong result, or did not run")
 
 
 def _lack(attempt: Callable[[], object], command: str) -> list[Lack]:

@@ -83,12 +83,14 @@ class Nccl:
 def run_on_stand_ins(rank, models, feeds, has_nccl=True):
     nccl_streams._communicator.cache_clear()
     with standing_in(emulates=True) as driver:
-        nccl = Nccl(driver.machine)
+        nccl, driver.gpu_count = Nccl(driver.machine), len(models)
         nccl.available = has_nccl
         with pytest.MonkeyPatch.context() as patch:
             patch.setitem(sys.modules, "cupy.cuda", SimpleNamespace(nccl=nccl))
             session = onnxfuse.InferenceSession(models[rank], "cuda", "fp32")
-        return [session.run(None, feeds[rank]) for _ in range(3)], nccl.calls, driver.calls["graph"]
+        runs = [session.run(None, feeds[rank]) for _ in range(3)]
+        assert driver.contexts == {rank}
+        return runs, nccl.calls, driver.calls["graph"]
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def test_a_replayed_graph_sees_new_inputs_and_leaves_earlier_outputs_alone(to_gp
     assert_close([[y.get()] for (y,) in results], [reference_outputs(model, fed) for fed in feeds])
 
 
-def test_a_shape_is_captured_only_when_it_comes_again(model):
+def test_a_shape_gets_a_graph_only_when_it_comes_again(model):
     session, captured = InferenceSession(model, "cuda", "fp32"), []
     for seed in range(3):
         feeds = layer_feeds(5, seed)

@@ -56,7 +56,11 @@ def test_a_bad_option_is_refused(options, message):
     ],
 )
 def test_cuda_without_a_usable_gpu_is_refused_with_the_reason(monkeypatch, gpu, message):
-    monkeypatch.setitem(sys.modules, "cupy", mock.Mock(**{"cuda.Device": mock.Mock(**gpu)}))
+    monkeypatch.setitem(
+        sys.modules,
+        "cupy",
+        mock.Mock(**{"cuda.Device": mock.Mock(**gpu), "cuda.runtime.driverGetVersion": int}),
+    )
     with pytest.raises(UnavailableError, match=message):
         InferenceSession(parse(LINEAR), "cuda")
 

@@ -1,21 +1,26 @@
-"""A GPU, through CuPy: one stream, RawKernels, and CUDA graphs for plans that repeat."""
+"""A GPU, through CuPy: one stream, kernels, and CUDA graphs for plans that repeat."""
 
 import ctypes
-from collections.abc import Sequence
-from dataclasses import dataclass
+import functools
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from onnxfuse._codegen.cuda.target import target_of_device
-from onnxfuse._errors import InputError, OnnxfuseError, UnavailableError
-from onnxfuse._extras import cuda_advice
+from onnxfuse._errors import InputError, UnavailableError
+from onnxfuse._extras import cuda_advice, install_command
 from onnxfuse._plan.launch_plan import LaunchPlan
+from onnxfuse._runtime.devices.driver import Context, Graph, KernelLaunch, Owned
 from onnxfuse._runtime.devices.interface import Command, Located
 from onnxfuse._runtime.devices.tensor_maps import encoded
 from onnxfuse._toolchain import CompiledKernel, nvrtc_version
 
 _OLDEST_CAPABILITY = 75
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+# The two builds of CuPy overwrite each other, so both must go.
+_CUDA13_FILES = "nvidia-cuda-nvrtc nvidia-cuda-runtime cupy-cuda13x cupy-cuda12x"
 
 
 def require_gpu() -> Any:
@@ -25,6 +30,7 @@ def require_gpu() -> Any:
     except ImportError as error:
         raise UnavailableError(f"the cuda device needs CuPy: {cuda_advice()}") from error
     try:
+        _require_driver_for_nvrtc(cupy.cuda.runtime.driverGetVersion() // 1000)
         capability = int(cupy.cuda.Device().compute_capability)
     except (RuntimeError, OSError) as error:
         raise UnavailableError(
@@ -38,33 +44,27 @@ def require_gpu() -> Any:
     return cupy
 
 
-@dataclass
-class _Memory:
-    owner: Any
-    address: int
-
-
-class _Activation:
-    """Makes a GPU the current one, and turns its errors into ours."""
-
-    def __init__(self, cuda: Any, number: int) -> None:
-        self._runtime, self._number = cuda.runtime, number
-        self._errors = (
-            cuda.runtime.CUDARuntimeError,
-            cuda.driver.CUDADriverError,
-            cuda.memory.OutOfMemoryError,
+def _require_driver_for_nvrtc(driver_major: int) -> None:
+    """Where both NVRTCs are installed the newer is loaded, and an older driver refuses all that it makes."""
+    if driver_major and (major := nvrtc_version()[0]) > driver_major:
+        advice = "update the driver"
+        if driver_major == 12:
+            advice += f", or run pip uninstall -y {_CUDA13_FILES} && {install_command('cuda12')}"
+        raise UnavailableError(
+            f"NVRTC is that of CUDA {major}, but the driver has CUDA {driver_major}: {advice}"
         )
-        self._earlier: list[int] = []
 
-    def __enter__(self) -> None:
-        self._earlier.append(self._runtime.getDevice())
-        self._runtime.setDevice(self._number)
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if (earlier := self._earlier.pop()) != self._number:
-            self._runtime.setDevice(earlier)
-        if isinstance(error, self._errors):
-            raise OnnxfuseError(f"the GPU failed: {error}") from error
+@functools.cache
+def _cupy_holds(dtype: np.dtype[Any]) -> bool:
+    """Of the types of ml_dtypes it has only bfloat16."""
+    return dtype.name == "bfloat16" or (dtype.type.__module__ == "numpy" and dtype.kind in "biufc")
+
+
+class _Memory(Owned):
+    def __init__(self, context: Context, memory: Any) -> None:
+        super().__init__(context, memory)
+        self.address = memory.ptr
 
 
 class CudaDevice:
@@ -80,22 +80,29 @@ class CudaDevice:
             device.attributes["MultiProcessorCount"],
             device.attributes["MaxSharedMemoryPerBlockOptin"],
         )
-        self._activation = _Activation(cupy.cuda, self.id)
+        self._context = Context(cupy.cuda, self.id)
         with self.active():
-            # Capture needs a stream other than the default one.
             self.stream = cupy.cuda.Stream(non_blocking=True)
             self._caller = cupy.cuda.Event(disable_timing=True)
 
-    def active(self) -> _Activation:
-        return self._activation
+    def active(self) -> Context:
+        return self._context
 
     def allocate(self, nbytes: int) -> _Memory:
         # Not from CuPy's pool, which would keep a closed session's memory.
-        owner = self.cupy.cuda.Memory(max(nbytes, 1))
-        return _Memory(owner, owner.ptr)
+        try:
+            return _Memory(self._context, self.cupy.cuda.Memory(max(nbytes, 1)))
+        except self._runtime.CUDARuntimeError as error:
+            if error.status != _OUT_OF_MEMORY:
+                raise
+        self.cupy.get_default_memory_pool().free_all_blocks()  # those of earlier results
+        return _Memory(self._context, self.cupy.cuda.Memory(max(nbytes, 1)))
 
     def adopt(self, tensor: Any) -> Any:
-        array = tensor if isinstance(tensor, self.cupy.ndarray) else self.cupy.from_dlpack(tensor)
+        try:
+            array = tensor if isinstance(tensor, self.cupy.ndarray) else self.cupy.from_dlpack(tensor)
+        except (BufferError, TypeError, ValueError) as error:
+            raise InputError(f"CuPy cannot take a tensor ({error}); give it as a NumPy array") from error
         if array.device.id != self.id:
             raise InputError(f"a tensor is on GPU {array.device.id}, but the session is on GPU {self.id}")
         return array
@@ -120,17 +127,39 @@ class CudaDevice:
             self.synchronize()  # before a temporary goes back to the pool
 
     def read(self, arrays: Sequence[Located], to_host: bool) -> list[Any]:
-        runtime, stream, empty = self._runtime, self.stream.ptr, np.empty if to_host else self.cupy.empty
-        copies: list[Any] = [empty(shape, dtype) for _, dtype, shape in arrays]
+        """A type that CuPy lacks always goes to the host."""
+        runtime, stream = self._runtime, self.stream.ptr
+        copies = [
+            np.empty(shape, dtype) if to_host or not _cupy_holds(dtype) else self._empty(shape, dtype)
+            for _, dtype, shape in arrays
+        ]
         if not to_host:
             self.follow_caller()
-        direction = runtime.memcpyDeviceToHost if to_host else runtime.memcpyDeviceToDevice
         for (address, _, _), copy in zip(arrays, copies, strict=True):
-            runtime.memcpyAsync(
-                _address_of(copy) if to_host else copy.data.ptr, address, copy.nbytes, direction, stream
-            )
+            if isinstance(copy, np.ndarray):
+                runtime.memcpyAsync(
+                    _address_of(copy), address, copy.nbytes, runtime.memcpyDeviceToHost, stream
+                )
+            else:
+                runtime.memcpyAsync(copy.data.ptr, address, copy.nbytes, runtime.memcpyDeviceToDevice, stream)
         self.stream.synchronize()
         return copies
+
+    def _empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        """From a block of one of four sizes in each doubling. CuPy's pool keeps every block that it has had,
+        so a result that grows a little at each run would otherwise leave one behind each time.
+        """
+        nbytes = math.prod(shape) * dtype.itemsize
+        step = 1 << max(nbytes.bit_length() - 3, 0)
+        return self.cupy.ndarray(shape, dtype, self.cupy.cuda.alloc(nbytes + -nbytes % step))
+
+    def on_gpu(self, values: Sequence[Any]) -> list[Any]:
+        """With each NumPy array of a type that CuPy has made one of its own."""
+        moved = [
+            self.cupy.asarray(x) if isinstance(x, np.ndarray) and _cupy_holds(x.dtype) else x for x in values
+        ]
+        self.cupy.cuda.get_current_stream().synchronize()
+        return moved
 
     def read_into(self, address: int, array: np.ndarray) -> None:
         runtime = self._runtime
@@ -146,13 +175,17 @@ class CudaDevice:
     def synchronize(self) -> None:
         self.stream.synchronize()
 
-    def load(self, name: str, compiled: CompiledKernel, shared_bytes: int) -> Any:
-        kernel = self.cupy.RawModule(path=str(compiled.cubin_path)).get_function(name)
-        kernel.max_dynamic_shared_size_bytes = shared_bytes
-        return kernel
+    def load(self, name: str, compiled: CompiledKernel, shared_bytes: int) -> Owned:
+        # Not a RawModule, which CuPy would keep loaded until the process ends.
+        (module := self.cupy.cuda.Module()).load(compiled.cubin)
+        function, driver = module.get_function(name), self.cupy.cuda.driver
+        driver.funcSetAttribute(
+            function.ptr, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes
+        )
+        return Owned(self._context, function)
 
     def batch(self, commands: Sequence[Command], plan: LaunchPlan) -> "CudaBatch":
-        return CudaBatch(self.stream, commands, plan)
+        return CudaBatch(self._context, self.stream, commands, plan)
 
 
 def _address_of(array: Any) -> int:
@@ -165,32 +198,26 @@ def _address_of(array: Any) -> int:
 class CudaBatch:
     """Launched directly the first time, since many shapes never come again, and as a graph after that."""
 
-    def __init__(self, stream: Any, commands: Sequence[Command], plan: LaunchPlan) -> None:
-        self._stream, self._commands, self._plan = stream, commands, plan
+    def __init__(self, context: Context, stream: Any, commands: Sequence[Command], plan: LaunchPlan) -> None:
+        self._context, self._stream, self._commands, self._plan = context, stream, commands, plan
         self._has_run = False
-        self._graph: Any = None
+        self._graph: Graph | None = None
 
     def run(self) -> None:
-        if not self._has_run or not self._commands:
-            self._launch()
-            self._has_run = True
+        if self._has_run and self._commands:
+            self._graph = self._graph or Graph(self._context, self._launches())
+            self._graph.launch(self._stream)
             return
-        if self._graph is None:
-            self._stream.begin_capture()
-            try:
-                self._launch()
-            finally:
-                graph = self._stream.end_capture()
-            self._graph = graph
-        self._graph.launch(self._stream)
+        for function, grid, threads, arguments, shared_bytes in self._launches():
+            function(grid, (threads,), arguments, shared_bytes, self._stream)
+        self._has_run = True
 
-    def _launch(self) -> None:
-        calls = [(x.grid, (x.threads,), x.boxes, x.numbers, x.shared_bytes) for x in self._plan.calls]
-        with self._stream:
-            for command in self._commands:
-                grid, block, boxes, numbers, shared_bytes = calls[command.call]
-                # A NumPy scalar is passed by value at its own width, so an address goes as a uint64.
-                arguments: tuple[Any, ...] = command.pointers
-                if boxes:
-                    arguments += tuple(encoded(x, command.buffers[x.buffer].address) for x in boxes)
-                command.kernel(grid, block, arguments + numbers, shared_mem=shared_bytes)
+    def _launches(self) -> Iterator[KernelLaunch]:
+        calls = [(x.grid, x.threads, x.boxes, x.numbers, x.shared_bytes) for x in self._plan.calls]
+        for command in self._commands:
+            grid, threads, boxes, numbers, shared_bytes = calls[command.call]
+            # A NumPy scalar is passed by value at its own width, so an address goes as a uint64.
+            arguments: tuple[Any, ...] = command.pointers
+            if boxes:
+                arguments += tuple(encoded(x, command.buffers[x.buffer].address) for x in boxes)
+            yield command.kernel.resource, grid, threads, arguments + numbers, shared_bytes

@@ -29,7 +29,7 @@ class Allocator:
     def allocate(self, nbytes: int) -> HostMemory:
         room = nbytes + -nbytes % _ALIGNMENT
         if nbytes < _LEAST_MAPPED:
-            owner = _aligned(np.empty(room + _ALIGNMENT, np.uint8), _ALIGNMENT)
+            owner = aligned(np.empty(room + _ALIGNMENT, np.uint8), _ALIGNMENT)
         elif nbytes > _REGION_BYTES // 2:
             owner = _region(room)
         else:
@@ -50,8 +50,8 @@ def _region(nbytes: int) -> np.ndarray:
         raise UnavailableError(f"out of memory: {nbytes:,} bytes cannot be had") from error
     with contextlib.suppress(AttributeError, OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
-    return _aligned(np.frombuffer(mapping, np.uint8), _HUGE_PAGE)
+    return aligned(np.frombuffer(mapping, np.uint8), _HUGE_PAGE)
 
 
-def _aligned(array: np.ndarray, multiple: int) -> np.ndarray:
+def aligned(array: np.ndarray, multiple: int) -> np.ndarray:
     return array[-array.ctypes.data % multiple :]

@@ -2,13 +2,18 @@
 
 import ctypes
 import functools
+from ctypes import c_int, c_uint32, c_uint64, c_void_p
 
 import numpy as np
 
 from onnxfuse._codegen.launch import Boxes
 from onnxfuse._errors import OnnxfuseError
+from onnxfuse._runtime.devices.driver import checked
+from onnxfuse._runtime.devices.host_memory import aligned
 
 _TENSOR_MAP = np.dtype([("opaque", np.uint64, 16)])
+_ENCODE = ctypes.CFUNCTYPE(c_int, c_void_p, c_int, c_uint32, *[c_void_p] * 5, *[c_int] * 4)
+_CUDA_VERSION = 12000  # whose form of the function that is
 
 
 @functools.lru_cache(maxsize=4096)
@@ -16,20 +21,25 @@ def encoded(boxes: Boxes, address: int) -> np.ndarray:
     """An array of one structure, which CuPy passes to a kernel by value."""
     from cuda.bindings import driver
 
+    # The driver asks for an aligned map, and the one that cuda-bindings would allocate is not.
+    size, rank = _TENSOR_MAP.itemsize, len(boxes.extents)
+    tensor_map = aligned(np.zeros(2 * size, np.uint8), size)[:size]
+    encode = _ENCODE(checked(driver.cuGetProcAddress(b"cuTensorMapEncodeTiled", _CUDA_VERSION, 0)))
     element = "TFLOAT32" if boxes.rounds_to_tf32 else f"UINT{8 * boxes.element_bytes}"
-    status, tensor_map = driver.cuTensorMapEncodeTiled(
+    status = encode(
+        tensor_map.ctypes.data,
         getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
-        len(boxes.extents),
+        rank,
         address + boxes.start,
-        list(map(driver.cuuint64_t, boxes.extents)),
-        list(map(driver.cuuint64_t, boxes.strides)),
-        list(map(driver.cuuint32_t, boxes.box)),
-        [driver.cuuint32_t(1) for _ in boxes.box],
+        (c_uint64 * rank)(*boxes.extents),
+        (c_uint64 * rank)(*boxes.strides),
+        (c_uint32 * rank)(*boxes.box),
+        (c_uint32 * rank)(*[1] * rank),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{boxes.box[0] * boxes.element_bytes}B"),
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise OnnxfuseError(f"the GPU's driver refused a tensor map: {status.name}")
-    return np.frombuffer(ctypes.string_at(tensor_map.getPtr(), _TENSOR_MAP.itemsize), _TENSOR_MAP).copy()
+    if status:
+        raise OnnxfuseError(f"the GPU's driver refused a tensor map: {driver.CUresult(status).name}")
+    return tensor_map.view(_TENSOR_MAP)

@@ -15,9 +15,9 @@ def open_for_rank(name: str, arch: str | None, threads: int | None, world: World
     world.agree([f"the {name} device"])
     if name == "cuda":
         cuda = require_gpu().cuda
-        # A caller that has chosen a GPU keeps it.
-        with cuda.Device(cuda.runtime.getDevice() or world.place_on_host % cuda.runtime.getDeviceCount()):
-            gpu = CudaDevice(arch)
+        # A caller that has chosen a GPU keeps it. To go back to GPU 0 would open a context there.
+        cuda.Device(cuda.runtime.getDevice() or world.place_on_host % cuda.runtime.getDeviceCount()).use()
+        gpu = CudaDevice(arch)
         return gpu, NcclStreams(gpu, world)
     device = open_device(name, arch, threads or max(cores.thread_count(None) // world.sharing_cores, 1))
     streams = (

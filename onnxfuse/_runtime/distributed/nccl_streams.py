@@ -29,7 +29,7 @@ class NcclStreams:
     """Stretches of kernels become CUDA graphs. Transfers do not, as all ranks would have to capture alike."""
 
     def __init__(self, device: CudaDevice, world: World) -> None:
-        self.world, self._cuda = world, device.cupy.cuda
+        self.world, self._cuda, self._context = world, device.cupy.cuda, device.active()
         with warnings.catch_warnings(action="ignore"):
             from cupy.cuda import nccl
         if not nccl.available:
@@ -43,7 +43,7 @@ class NcclStreams:
             self._streams = device.stream, self._cuda.Stream(non_blocking=True), urgent
 
     def kernels(self, commands: Sequence[Command], plan: LaunchPlan, stream: Stream) -> Batch:
-        return CudaBatch(self._streams[stream], commands, plan)
+        return CudaBatch(self._context, self._streams[stream], commands, plan)
 
     def transfer(self, command: Command, plan: LaunchPlan, stream: Stream) -> Batch:
         transfer = plan.calls[command.call].transfer
