@@ -5,7 +5,7 @@ import os
 from collections import defaultdict, deque
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -18,6 +18,7 @@ from onnxfuse._fusion.file_format import always_windows, expand_fused_ops
 from onnxfuse._graph.assume import default_context
 from onnxfuse._graph.constants import constant_values
 from onnxfuse._graph.control_flow import ControlFlow
+from onnxfuse._graph.edges import reads
 from onnxfuse._ops.collectives import is_collective
 from onnxfuse._ops.tensor import Source
 from onnxfuse._plan.program import Program
@@ -101,6 +102,8 @@ class Engine:
             lambda: deque(maxlen=_MOST_VARIANTS)
         )
         self._islands: dict[tuple[Program, int, int, int], IslandRunner] = {}
+        self._spent: dict[tuple[Program, int, int], list[ir.Value]] = {}
+        self._reads = cache(reads)
         self._repeats: dict[Hashable, tuple[Stage, Sizes]] = {}
 
     def run(self, feeds: Mapping[ir.Value, Any], to_host: bool) -> Outcome:
@@ -143,22 +146,33 @@ class Engine:
     ) -> list[Any]:
         position, end = 0, len(program.context.nodes)
         while position < end:
+            start = position
             if flow := program.control_flow_at(position):
                 values |= zip(flow.node.outputs, self._drive(program, flow, values, outcome), strict=True)
                 position += 1
             else:
                 position = self._run_stage(program, position, values, outcome, to_host)
             if self.watcher is None:
-                values = {value: x for value, x in values.items() if program.is_needed(value, position)}
+                for value in self._spent_by(program, start, position):
+                    values.pop(value, None)
         if self.watcher:
             self.watcher.graph_ran(program, values)
         return [_operand(program, values, value) for value in program.context.graph.outputs]
 
+    def _spent_by(self, program: Program, start: int, end: int) -> list[ir.Value]:
+        """What these nodes use or make, and no later one needs."""
+        if (program, start, end) not in self._spent:
+            used = (x for node in program.context.nodes[start:end] for x in (*reads(node), *node.outputs))
+            self._spent[program, start, end] = [x for x in set(used) if not program.is_needed(x, end)]
+        return self._spent[program, start, end]
+
     def _drive(
         self, program: Program, flow: ControlFlow, values: Mapping[ir.Value, Any], outcome: Outcome
     ) -> list[Any]:
+        captured = {value: values[value] for value in self._reads(flow.node) if value in values}
+
         def run_body(body: ir.Graph, arguments: Sequence[Any]) -> list[Any]:
-            scope = {**values, **dict(zip(body.inputs, arguments, strict=True))}
+            scope = captured | dict(zip(body.inputs, arguments, strict=True))
             return self._run_graph(program.inside(body), scope, outcome, to_host=False)
 
         return drive(flow, partial(_operand, program, values), run_body, program, self.executor.device)
@@ -168,6 +182,7 @@ class Engine:
     ) -> int:
         """Add the results of the stage at `position` and of its island to `values`, and return its end."""
         stage, sizes = self._stage(program, position, values, outcome.sequence_types)
+        self.executor.later_stages = len(self._stages) - 1
         try:
             prepared = self.executor.prepare(stage, sizes)
         except UncompilableError as error:
@@ -210,8 +225,8 @@ class Engine:
     def program(self, fed: frozenset[ir.Value]) -> Program:
         if fed not in self._programs:
             if len(self._programs) == _MOST_PROGRAMS:
-                for cache in (self._programs, self._stages, self._islands):
-                    cache.clear()
+                for kept in (self._programs, self._stages, self._islands, self._spent):
+                    kept.clear()
             context = default_context(self._model, self._constants, fed)
             self._programs[fed] = Program(
                 self._model, self.fused_ops, context, self._setting, uncompilable=self.uncompilable

@@ -22,6 +22,7 @@ from onnxfuse._runtime.devices.cpu import CpuBatch
 from onnxfuse._runtime.devices.interface import Batch, Command, Device, Located, Memory, Span
 from onnxfuse._runtime.distributed.streamed_batch import StreamedBatch, Streams
 from onnxfuse._runtime.headroom import Headroom
+from onnxfuse._runtime.values import dense
 from onnxfuse._toolchain import CompileError
 
 _MOST_PLANS, _MOST_KERNELS = 256, 4096
@@ -60,6 +61,7 @@ class Executor:
         self.device, self.streams = device, streams
         self.kernels: dict[str, Any] = {}
         self.headroom: Headroom | None = None  # if set, runs measure it
+        self.later_stages = 0  # each gets room for a plan, or a run of many would evict its own
         self._weights: dict[Weight, Memory] = {}
         self._prepared: OrderedDict[Hashable, Prepared] = OrderedDict()
         self._placed: weakref.WeakKeyDictionary[Arrangement, _Placed] = weakref.WeakKeyDictionary()
@@ -81,7 +83,7 @@ class Executor:
         except BaseException:
             stage.forget_arrangements()  # smaller sizes would inherit room that could not be had
             raise
-        if len(self._prepared) > _MOST_PLANS:
+        if len(self._prepared) > _MOST_PLANS + self.later_stages:
             self._prepared.popitem(last=False)
         return prepared
 
@@ -131,9 +133,7 @@ class Executor:
     def _run_in_place(self, prepared: Prepared, batch: CpuBatch, values: Mapping[ir.Value, Any]) -> list[Any]:
         """The kernels read the caller's arrays, and write those that are returned."""
         self._clean()
-        arrays = {
-            span: np.require(values[value], requirements=("C", "A")) for span, value in prepared.placed.inputs
-        }
+        arrays = {span: dense(values[value]) for span, value in prepared.placed.inputs}
         spans = [span for span, *_ in prepared.placed.outputs]
         made = {}
         for number, (span, (_, dtype, shape)) in enumerate(zip(spans, prepared.outputs, strict=True)):

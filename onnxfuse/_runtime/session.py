@@ -143,6 +143,13 @@ class InferenceSession:
 
     def _results(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         outputs = self._all_outputs if output_names is None else self._outputs(output_names)
+        try:
+            return self._computed(outputs, input_feed)
+        except InputError as error:
+            self._inputs.blame_sizes(input_feed, error)  # raises a clearer one if it can
+            raise
+
+    def _computed(self, outputs: Sequence[ir.Value], input_feed: Mapping[str, Any]) -> list[Any]:
         if self._device is None:
             feeds = {value.name or "": fed for value, fed in self._inputs.checked(input_feed).items()}
             results = run_session(self._onnx_runtime, [value.name or "" for value in outputs], feeds)

@@ -60,6 +60,12 @@ def on_host(array: Any) -> Any:
     return array.get() if is_on_gpu(array) else array
 
 
+def dense(array: Any) -> np.ndarray:
+    """Row-major and aligned. `np.require` is slow to find that it already is."""
+    is_dense = type(array) is np.ndarray and (flags := array.flags).c_contiguous and flags.aligned
+    return array if is_dense else np.array(array, order="C")
+
+
 def dtype_of(array: Any) -> ir.DataType | None:
     return _onnx_type(array.dtype)
 

@@ -109,7 +109,7 @@ def test_an_anchor_is_left_to_onnx_runtime_only_if_that_is_faster(cli, driver, m
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda file: file.update(arch="sm_90"), "it is for 'sm_90' at 'tf32'"),
+        (lambda file: file.update(arch="sm_90"), "it is for 'sm_90' at 'fp32'"),
         (lambda file: file.update(precision="fp16"), "it is for 'sm_80' at 'fp16'"),
         (lambda file: file["schedules"][0].update(function="gemm_000000"), "none of this model's fused ops"),
         (lambda file: file["schedules"][0]["settings"].update(rows=48), "tune the model again"),

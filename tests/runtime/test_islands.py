@@ -1,10 +1,21 @@
 """What has no kernel runs in ONNX Runtime, between stretches that run on ours."""
 
+import itertools
+import sys
+
 import numpy as np
 import pytest
 
 from onnxfuse import InferenceSession, InputError
-from tests.support import assert_close, assert_matches_reference, parse, random, reference_outputs
+from onnxfuse._runtime import executor
+from tests.support import (
+    assert_close,
+    assert_matches_reference,
+    parse,
+    random,
+    random_feeds,
+    reference_outputs,
+)
 
 
 def test_kernels_follow_a_shape_that_depends_on_data(device):
@@ -109,3 +120,42 @@ def test_inputs_of_the_wrong_type_are_refused(body):
         InferenceSession(model, "emulator").run(
             None, {"whole": np.eye(2, dtype="i4"), "x": np.eye(2, dtype="f4")}
         )
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "y{0} = Shrink(x{0}) z{0} = Neg(y{0})",
+        "z{0} = If(flag) <then_branch = a () => (float[2] p{0}) {{ p{0} = Neg(x{0}) }},"
+        " else_branch = b () => (float[2] q{0}) {{ q{0} = Abs(x{0}) }}>",
+    ],
+    ids=["island", "if"],
+)
+def test_the_work_of_a_run_grows_no_faster_than_its_inputs(monkeypatch, step):
+    monkeypatch.setattr(executor, "_MOST_PLANS", 8)
+
+    def lines_run(count):
+        inputs, outputs = (", ".join(f"float[2] {x}{i}" for i in range(count)) for x in "xz")
+        model = parse(
+            f"g (bool flag, {inputs}) => ({outputs}) {{ {' '.join(map(step.format, range(count)))} }}"
+        )
+        session, feeds, lines = (
+            InferenceSession(model, "cpu", threads=1),
+            random_feeds(model),
+            itertools.count(),
+        )
+        assert_close(session.run(None, feeds), reference_outputs(model, feeds))
+
+        def trace(*_):
+            next(lines)
+            return trace
+
+        earlier = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            session.run(None, feeds)
+        finally:
+            sys.settrace(earlier)
+        return next(lines)
+
+    assert lines_run(40) <= 10 * lines_run(4)

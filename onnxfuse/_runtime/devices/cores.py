@@ -39,7 +39,7 @@ def _quotas() -> Iterator[float]:
 def _groups() -> Iterator[Path]:
     """A container's mount shows only a part of the tree that the process's groups are named in."""
     with contextlib.suppress(OSError, ValueError):
-        own = {}
+        own: dict[str, Path] = {}
         for line in (_PROCESS / "cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             own |= dict.fromkeys(controllers.split(","), Path(path))

@@ -15,7 +15,7 @@ from onnxfuse._codegen.cpu.source import runtime_sources
 from onnxfuse._errors import InputError, UnavailableError
 from onnxfuse._plan.launch_plan import LaunchPlan
 from onnxfuse._runtime.devices import cores
-from onnxfuse._runtime.devices.host_memory import Allocator, HostMemory, array_at
+from onnxfuse._runtime.devices.host_memory import Allocator, HostMemory, address_of, array_at
 from onnxfuse._runtime.devices.interface import Command, Located, Span
 from onnxfuse._toolchain import INTERRUPTS_HEADER, interruptible, load_shared_library, predefined_macros
 
@@ -44,7 +44,7 @@ class _Kernel:
     """Unloaded when the last plan that launches it goes, since a process can map only so many libraries."""
 
     def __init__(self, name: str, library: ctypes.CDLL) -> None:
-        self.address = _address_of(library[name])
+        self.address = _symbol_address(library[name])
         weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
 
 
@@ -79,7 +79,7 @@ class CpuDevice:
         if not self._pool:
             raise MemoryError
         weakref.finalize(self, library.close_pool, self._pool).atexit = False
-        self._run_plan, self.routines = interruptible(library, "run_plan"), _address_of(library.routines)
+        self._run_plan, self.routines = interruptible(library, "run_plan"), _symbol_address(library.routines)
         self._allocator = Allocator()
         self._scratch, self._scratch_bytes = self.allocate(0), 0
         self._latest: _Launches | None = None
@@ -140,7 +140,7 @@ class CpuBatch:
         places, addresses = self._launches.places, self._launches.addresses.copy()
         for span, array in stand_ins:
             if (place := places.get((span.address, span.measure))) is not None:
-                addresses[place] = array.ctypes.data
+                addresses[place] = address_of(array)
         self._plan.addresses = addresses.ctypes.data
         self._device.run(self._plan, self._scratch_bytes)
 
@@ -149,5 +149,5 @@ def _words(numbers: Iterable[Any]) -> np.ndarray:
     return np.array(list(numbers), np.int64)
 
 
-def _address_of(symbol: Any) -> int:
+def _symbol_address(symbol: Any) -> int:
     return ctypes.cast(symbol, ctypes.c_void_p).value or 0

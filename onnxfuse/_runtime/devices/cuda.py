@@ -1,6 +1,5 @@
 """A GPU, through CuPy: one stream, kernels, and CUDA graphs for plans that repeat."""
 
-import ctypes
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ from onnxfuse._errors import InputError, UnavailableError
 from onnxfuse._extras import cuda_advice, install_command
 from onnxfuse._plan.launch_plan import LaunchPlan
 from onnxfuse._runtime.devices.driver import Context, Graph, KernelLaunch, Owned
+from onnxfuse._runtime.devices.host_memory import address_of
 from onnxfuse._runtime.devices.interface import Command, Located
 from onnxfuse._runtime.devices.tensor_maps import encoded
 from onnxfuse._toolchain import CompiledKernel, nvrtc_version
@@ -114,7 +114,7 @@ class CudaDevice:
                 # The driver has taken its own copy of pageable memory by the time it returns.
                 array = np.ascontiguousarray(array)
                 runtime.memcpyAsync(
-                    address, _address_of(array), array.nbytes, runtime.memcpyHostToDevice, stream
+                    address, address_of(array), array.nbytes, runtime.memcpyHostToDevice, stream
                 )
             else:
                 on_gpu.append((address, array, self.cupy.ascontiguousarray(array)))
@@ -138,7 +138,7 @@ class CudaDevice:
         for (address, _, _), copy in zip(arrays, copies, strict=True):
             if isinstance(copy, np.ndarray):
                 runtime.memcpyAsync(
-                    _address_of(copy), address, copy.nbytes, runtime.memcpyDeviceToHost, stream
+                    address_of(copy), address, copy.nbytes, runtime.memcpyDeviceToHost, stream
                 )
             else:
                 runtime.memcpyAsync(copy.data.ptr, address, copy.nbytes, runtime.memcpyDeviceToDevice, stream)
@@ -164,7 +164,7 @@ class CudaDevice:
     def read_into(self, address: int, array: np.ndarray) -> None:
         runtime = self._runtime
         runtime.memcpyAsync(
-            _address_of(array), address, array.nbytes, runtime.memcpyDeviceToHost, self.stream.ptr
+            address_of(array), address, array.nbytes, runtime.memcpyDeviceToHost, self.stream.ptr
         )
 
     def follow_caller(self) -> None:
@@ -186,13 +186,6 @@ class CudaDevice:
 
     def batch(self, commands: Sequence[Command], plan: LaunchPlan) -> "CudaBatch":
         return CudaBatch(self._context, self.stream, commands, plan)
-
-
-def _address_of(array: Any) -> int:
-    try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # several times as quick as `array.ctypes`
-    except (TypeError, ValueError):  # read-only, empty, or of a type that has no buffer
-        return array.ctypes.data
 
 
 class CudaBatch:

@@ -5,6 +5,7 @@ import ctypes
 import math
 import mmap
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +42,13 @@ class Allocator:
 def array_at(address: int, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
     nbytes = math.prod(shape) * dtype.itemsize
     return np.frombuffer(memoryview((ctypes.c_char * nbytes).from_address(address)), dtype).reshape(shape)
+
+
+def address_of(array: Any) -> int:
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # several times as quick as `array.ctypes`
+    except (TypeError, ValueError):  # read-only, empty, or of a type that has no buffer
+        return array.ctypes.data
 
 
 def _region(nbytes: int) -> np.ndarray:
