@@ -1,6 +1,6 @@
 """Encode a model as pieces of a file, without gathering its weights in memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import onnx
@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxfuse._errors import InputError
 from onnxfuse._graph.copying import copy_model
-from onnxfuse._graph.external_data import DataFiles, release_mapped_pages
+from onnxfuse._graph.external_data import DataFiles, release_mapped_pages, require_unchanged_files
 from onnxfuse._graph.foreign_types import reveal
 from onnxfuse._graph.tensors import all_tensors, labelled_like, raw_bytes, replace_tensors, size_of
 from onnxfuse._graph.wire import field_header
@@ -73,7 +73,7 @@ def encode_external(model: ir.Model, location: str) -> tuple[list[Piece], list[P
     return [_serialize(model).SerializeToString(deterministic=True)], data
 
 
-def contents(pieces: Iterable[Piece]) -> Iterator[bytes | memoryview]:
+def contents(pieces: Sequence[Piece]) -> Iterator[bytes | memoryview]:
     """In chunks, so that weights which are mapped from a file never fill the memory."""
     held = 0
     for piece in pieces:
@@ -83,11 +83,13 @@ def contents(pieces: Iterable[Piece]) -> Iterator[bytes | memoryview]:
             if (held := held + len(chunk)) >= _CHUNK_BYTES:
                 held = 0
                 release_mapped_pages()
+    require_unchanged_files(x for x in pieces if not isinstance(x, bytes))
 
 
 def _writable_copy(model: ir.Model) -> ir.Model:
     copied, files = copy_model(model), DataFiles(None)
     replace_tensors(copied, lambda each: files.map(each) if isinstance(each, ir.ExternalTensor) else each)
+    require_unchanged_files(all_tensors(copied))
     copied.graph.name = copied.graph.name or "main"
     return copied
 
@@ -99,6 +101,7 @@ def _serialize(model: ir.Model) -> onnx.ModelProto:
         if isinstance(first_cause(error), UnicodeError):
             raise InputError("cannot write the model: its metadata has text that is not UTF-8") from error
         raise
+    require_unchanged_files(all_tensors(model))
     reveal(proto)
     return proto
 

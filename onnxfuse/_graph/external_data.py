@@ -4,9 +4,11 @@ import mmap
 import os
 import sys
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfuse._errors import InputError
@@ -19,7 +21,29 @@ FILES_KEY = "onnxfuse.external_files"
 LFS_POINTER = b"version https://git-lfs"
 
 
-_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+class _Mapping(mmap.mmap):
+    """It shows whatever is in its file now, so it remembers what the file was."""
+
+    origin: tuple[Path, os.stat_result] | None = None
+
+    def require_unchanged(self) -> None:
+        if self.origin is None:
+            return
+        path, then = self.origin
+        try:
+            now = path.stat()
+        except OSError:
+            return  # a file that is deleted or replaced lives on in its mapping
+        if os.path.samestat(now, then) and _stamp(now) != _stamp(then):
+            raise InputError(f"{path} has changed since the model's weights were read from it: load it again")
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    # A copy can put the earlier time of modification back, but not that of the change.
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+_maps: weakref.WeakSet[_Mapping] = weakref.WeakSet()
 
 
 def release_mapped_pages() -> None:
@@ -28,9 +52,24 @@ def release_mapped_pages() -> None:
         mapping.madvise(mmap.MADV_DONTNEED)
 
 
-def mapped(file: IO[bytes]) -> memoryview:
-    _maps.add(mapping := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+def mapped(file: IO[bytes], path: Path | None = None) -> memoryview:
+    """`path` is the file's, if others can write to it."""
+    _maps.add(mapping := _Mapping(file.fileno(), 0, access=mmap.ACCESS_READ))
+    mapping.origin = (path.resolve(), os.fstat(file.fileno())) if path else None
     return memoryview(mapping)
+
+
+def require_unchanged_files(tensors: Iterable[ir.TensorProtocol]) -> None:
+    """Ask before reading mapped weights, since a shortened file would end the process, and again after."""
+    mappings = set()
+    for tensor in tensors:
+        memory = tensor.raw
+        while isinstance(memory, np.ndarray | memoryview):
+            memory = memory.base if isinstance(memory, np.ndarray) else memory.obj
+        if isinstance(memory, _Mapping):
+            mappings.add(memory)
+    for mapping in mappings:
+        mapping.require_unchanged()
 
 
 def _most_maps() -> int:
@@ -104,6 +143,10 @@ def _map_file(path: Path) -> memoryview:
             if start == LFS_POINTER:
                 raise InputError(f"external data file {path.name!r} is a Git LFS pointer; run `git lfs pull`")
             is_short_of_descriptors = len(_maps) >= _most_maps()
-            return memoryview(start + file.read()) if not start or is_short_of_descriptors else mapped(file)
+            return (
+                memoryview(start + file.read())
+                if not start or is_short_of_descriptors
+                else mapped(file, path)
+            )
     except OSError as error:
         raise InputError(f"external data file {path.name!r} cannot be read: {error.strerror}") from error
