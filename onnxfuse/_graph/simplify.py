@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
+from onnxfuse._graph.check_types import check_types
 from onnxfuse._graph.control_flow import driven_graphs
 from onnxfuse._graph.edges import nested_graphs
 from onnxfuse._graph.fold_batch_norms import fold_batch_norms
@@ -49,12 +50,16 @@ _MOST_ROUNDS = 8
 
 
 def normalize(model: ir.Model, observe: Observer = lambda *_: None) -> None:
-    """Leave the model without local functions, and with initializers in the place of Constant nodes."""
+    """Leave the model without local functions, and with initializers in the place of Constant nodes.
+
+    Only then can its types be followed, so this is where a model whose types disagree is refused.
+    """
     for name, step in _NORMALIZATIONS:
         before = _nodes(model)
         step(model)
         if removed := _removed(before, model):
             observe(name, removed)
+    check_types(model)
 
 
 def simplify(model: ir.Model, observe: Observer = lambda *_: None) -> dict[str, int]:

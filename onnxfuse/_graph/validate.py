@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from onnxfuse._errors import InputError
 from onnxfuse._graph.edges import defined_values, nested_graphs, reads, root_graphs, subgraphs
+from onnxfuse._graph.fatal_nodes import fatal_problem
 from onnxfuse._graph.schemas import FUSED_DOMAIN, is_op, schema_of
 
 _COUNTS = {"blocksize", "dilations", "group", "kernel_shape", "num_groups", "strides"}
@@ -98,7 +99,9 @@ def _node_problem(node: ir.Node, model: ir.Model, opsets: Mapping[str, int], in_
         if attribute.type == ir.AttributeType.UNDEFINED and not attribute.is_ref():
             return f"has no type for the attribute {name!r}"
     if schema := schema_of(node, opsets):
-        return _operand_problem(node, schema) or _attribute_problem(node, schema)
+        return (
+            _operand_problem(node, schema) or _attribute_problem(node, schema) or fatal_problem(node, model)
+        )
     if (function := model.functions.get(node.op_identifier())) is not None:
         if len(node.inputs) > len(function.inputs) or len(node.outputs) > len(function.outputs):
             return "has more inputs or outputs than the function it calls"
@@ -109,7 +112,7 @@ def _node_problem(node: ir.Node, model: ir.Model, opsets: Mapping[str, int], in_
         return (
             f"is in the domain {node.domain or 'ai.onnx'!r}, which is not imported; the file may be truncated"
         )
-    return None
+    return fatal_problem(node, model) if node.domain else None
 
 
 def _operand_problem(node: ir.Node, schema: onnx.defs.OpSchema) -> str | None:
@@ -121,8 +124,8 @@ def _operand_problem(node: ir.Node, schema: onnx.defs.OpSchema) -> str | None:
             bound = least if len(values) < least else most
             qualifier = "" if least == most else "at least " if bound == least else "at most "
             return f"has {len(values)} {kind}{'' if len(values) == 1 else 's'}, but takes {qualifier}{bound}"
-        for value, formal in zip(values, formals, strict=False):
-            required = formal.option == onnx.defs.OpSchema.FormalParameterOption.Single
+        for value, formal in zip(values, [*formals, *formals[-1:] * len(values)], strict=False):
+            required = formal.option != onnx.defs.OpSchema.FormalParameterOption.Optional
             if required and (value is None or not value.name):
                 return f"lacks its required {kind} {formal.name!r}"
     return None
