@@ -122,9 +122,8 @@ class Generator(Protocol):
 
 
 class GpuGenerator(Generator, Protocol):
-    @property
-    def math(self) -> str:
-        """What computes its products."""
+    def math_at(self, sizes: Sizes) -> str:
+        """What computes its products, in the default schedule."""
 
     def estimated_seconds(self, sizes: Sizes) -> float: ...
 

@@ -19,6 +19,7 @@ from onnxfuse._ops.tensor import Known, Tensor
 from onnxfuse._plan.arena import lay_out_arena
 from onnxfuse._plan.launch_plan import Arrangement, Launch, LaunchPlan, Narrowed, Result, Slot
 from onnxfuse._plan.layout import Layout
+from onnxfuse._plan.precision import KernelPrecision
 from onnxfuse._plan.streams import Use, waits_of
 from onnxfuse._plan.twins import Twins
 from onnxfuse._plan.weights import Weight
@@ -42,6 +43,7 @@ class Step:
     narrowed: dict[Tensor, str]  # with their names
     stream: Stream
     ring: FusedOp | None  # the windowed op whose steps it overlaps
+    precision: KernelPrecision
 
 
 class Arranger:

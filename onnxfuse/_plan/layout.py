@@ -45,7 +45,10 @@ _LONG_RUN = 16  # elements
 
 
 class Layout:
-    """`dense` are the tensors that someone else reads or writes in row-major order."""
+    """`dense` are the tensors that someone else reads or writes in row-major order.
+
+    `own_precisions` has each kernel's, if not all have `precision`. `wide` tensors are never stored narrow.
+    """
 
     def __init__(
         self,
@@ -54,20 +57,22 @@ class Layout:
         samples: Sizes,
         precision: str,
         panel_forms: Callable[[ProductKernel], PanelForm] | None = None,
+        own_precisions: Sequence[str] = (),
+        wide: Collection[Tensor] = (),
     ) -> None:
         self.storage: dict[Tensor, Storage] = {}
         self.weights: dict[Tensor, Weight] = {}
         self._samples = samples
-        self._packer = (
-            Packer(self.storage, self.weights, precision)
-            if panel_forms is None
-            else PanelPacker(self.storage, self.weights, panel_forms)
-        )
+        self._panel_forms = panel_forms
+        precisions = own_precisions or [precision] * len(kernels)
         self._types: dict[Tensor, DataType] = {}
         self._half = half = HALF_TYPES.get(precision)
         if half:
-            kernels = [with_half_operands(kernel, half) for kernel in kernels]
-            self._types = dict.fromkeys(half_width_tensors(kernels, dense, half), half)
+            kernels = [
+                with_half_operands(kernel, half) if own == precision else kernel
+                for kernel, own in zip(kernels, precisions, strict=True)
+            ]
+            self._types = dict.fromkeys(half_width_tensors(kernels, [*dense, *wide], half), half)
         for tensor in dense:
             self._assign(tensor, range(tensor.rank))
         # A product's left operand is best stored in the order that the product reads it.
@@ -76,20 +81,26 @@ class Layout:
             for kernel in reversed(kernels)
             if isinstance(kernel, ProductKernel) and (left := loaded(kernel.left))
         }
-        self.kernels = list(map(self._place, kernels))
+        self.kernels = list(map(self._place, kernels, precisions))
 
     def narrowed_inputs(self, kernel: Kernel) -> list[Tensor]:
         """The float32 tensors that `kernel` finds in half width, or rounds to it."""
         rounded = rounded_operands(kernel, self._half) if self._half else set()
         return [x for x in kernel.inputs if x in self._types or x in rounded]
 
-    def _place(self, kernel: Kernel) -> Kernel:
+    def _packer(self, precision: str) -> Packer:
+        if self._panel_forms:
+            return PanelPacker(self.storage, self.weights, self._panel_forms)
+        return Packer(self.storage, self.weights, precision)
+
+    def _place(self, kernel: Kernel, precision: str) -> Kernel:
         if isinstance(kernel, TransferKernel):
             return kernel
         if isinstance(kernel, BundleKernel):
-            return replace(kernel, domains=tuple(self._place(member).loops[0] for member in kernel.members))
+            members = (self._place(member, precision) for member in kernel.members)
+            return replace(kernel, domains=tuple(member.loops[0] for member in members))
         if isinstance(kernel, ProductKernel):
-            kernel = self._packer.packed(kernel)
+            kernel = self._packer(precision).packed(kernel)
         for one in kernel.reads:
             if one.tensor not in self.storage:
                 if isinstance(kernel, MapKernel) and data_of(one.tensor) and set(kernel.taps) & one.variables:

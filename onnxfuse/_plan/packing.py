@@ -15,6 +15,7 @@ from onnxfuse._ops.dtypes import CODES, NIBBLES, byte_size
 from onnxfuse._ops.scalar import Read, Scalar, bit_field, cast, read, walk, with_reads
 from onnxfuse._ops.tensor import Source, Tensor
 from onnxfuse._plan.weights import Joined, Nibbles, Rows, RowSums, Sibling, Turned, Weight
+from onnxfuse._precision import keeps_float32
 from onnxfuse._symbolic.expression import Atom, Dim, Quotient, evaluate, terms_of
 from onnxfuse._symbolic.indexing import dense_strides, offset_of
 
@@ -141,7 +142,7 @@ class Packer:
             return None
         dtype, terms = dtype or one.tensor.dtype, math.prod(inner)
         pitch = terms + -terms % (PACKED_ROW_BYTES // byte_size(dtype)) if 0 < step < _LEAST_BLOCK else terms
-        tf32 = multiplied_as == DataType.FLOAT and self._precision != "fp32"
+        tf32 = multiplied_as == DataType.FLOAT and not keeps_float32(self._precision)
         shape = *static([axis.extent for axis in outer]), *inner
         return _Form(Rows(data, id(data), dtype, shape, tuple(strides), start, terms, pitch, tf32), step)
 

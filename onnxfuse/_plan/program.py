@@ -17,6 +17,7 @@ from onnxfuse._graph.trace import Context, Trace, is_size_list, op_for
 from onnxfuse._ops.collectives import is_collective
 from onnxfuse._ops.table import UnsupportedError
 from onnxfuse._ops.tensor import Known, Tensor
+from onnxfuse._plan.positions import Positions, find_positions
 from onnxfuse._plan.signature import Facts, Signature
 from onnxfuse._plan.stage import Island, Setting, Stage
 from onnxfuse._symbolic.assumptions import Assumptions
@@ -37,6 +38,7 @@ class Program:
         setting: Setting,
         assume: Callable[[], AssumedTrace] | None = None,
         uncompilable: Mapping[ir.Node, str] = MappingProxyType({}),
+        positions: Positions | None = None,
     ) -> None:
         self.model, self.context, self._setting = model, context, setting
         self._fused_ops, self._assume = fused_ops, assume
@@ -45,6 +47,7 @@ class Program:
         self._last_use.update(dict.fromkeys(context.graph.outputs, len(context.nodes)))
         self._inputs = set(model.graph.inputs)
         self._uncompilable = uncompilable  # with the reasons; a session adds to it
+        self.positions = positions or find_positions(context)
         self._bodies: dict[ir.Graph, Program] = {}
 
     @cached_property
@@ -61,6 +64,7 @@ class Program:
                 self._setting,
                 lambda: self.assumed.bodies[body],
                 self._uncompilable,
+                self.positions,
             )
         return self._bodies[body]
 
@@ -124,6 +128,7 @@ class Program:
             island,
             end,
             self._setting,
+            self.positions,
         )
 
     def _results(self, nodes: Collection[ir.Node], end: int) -> list[ir.Value]:

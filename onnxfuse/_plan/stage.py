@@ -27,6 +27,8 @@ from onnxfuse._plan.collectives import CollectiveLowering
 from onnxfuse._plan.in_place import store_in_place
 from onnxfuse._plan.launch_plan import LaunchPlan
 from onnxfuse._plan.layout import Layout
+from onnxfuse._plan.positions import Positions
+from onnxfuse._plan.precision import KernelPrecision, kernel_precision
 from onnxfuse._plan.signature import Signature
 from onnxfuse._plan.tuning import Tuning
 from onnxfuse._plan.twins import Twins, likeness
@@ -62,6 +64,7 @@ class Stage:
         island: Island | None,
         end: int,
         setting: Setting,
+        positions: Positions,
     ) -> None:
         self.signature, self.island, self.end = signature, island, end
         self.trace = trace
@@ -81,18 +84,24 @@ class Stage:
         self.stored_in_place = [
             x for _, unit in lowered if (x := fused_op_of.get(unit[0])) and x not in launched
         ]
+        precisions = [
+            kernel_precision(kernel, lowered[number][1], positions, setting.precision)
+            for number, kernel in kernels.items()
+        ]
         self.layout = layout = Layout(
             list(kernels.values()),
             dense,
             trace.assume.samples,
             setting.precision,
             panel_forms(setting.target),
+            [x.name for x in precisions],
+            [tensor for tensor, value in trace.values.items() if value in positions.values],
         )
         twins: dict[Hashable, Twins] = {}
         self._overlapped = {fused_op_of[unit[0]] for (_, stream), unit in lowered if stream != Stream.MAIN}
         self.steps = [
-            self._step(kernel, lowered[number][0].stream, lowered[number][1], twins, setting)
-            for kernel, number in zip(layout.kernels, kernels, strict=True)
+            self._step(kernel, lowered[number][0].stream, lowered[number][1], twins, setting, precision)
+            for kernel, number, precision in zip(layout.kernels, kernels, precisions, strict=True)
         ]
         self._arranger = Arranger(self.steps, signature.tensors, self.results, layout, self._owner)
 
@@ -103,20 +112,21 @@ class Stage:
         unit: list[ir.Node],
         twins: dict[Hashable, Twins],
         setting: Setting,
+        precision: KernelPrecision,
     ) -> Step:
         fused_op = self._fused_op_of.get(unit[0])
         layout, function = self.layout, fused_op.function if fused_op else None
         kernel = with_reach(kernel) if isinstance(kernel, AttentionKernel) else kernel
         description, tensors = likeness(kernel, layout.storage)
-        if (found := twins.get((description, function))) is None:
-            generator = generator_for(kernel, layout.storage, setting.target, setting.precision)
-            found = twins[description, function] = Twins(kernel, tensors, generator, function, setting.tuning)
+        if (found := twins.get(key := (description, function, precision.name))) is None:
+            generator = generator_for(kernel, layout.storage, setting.target, precision.name)
+            found = twins[key] = Twins(kernel, tensors, generator, function, setting.tuning)
         narrowed = {x: self._name(x) for x in layout.narrowed_inputs(kernel)}
         own, ring = (
             dict(zip(found.tensors, tensors, strict=True)),
             fused_op if fused_op in self._overlapped else None,
         )
-        return Step(kernel, found, own, fused_op, unit, narrowed, stream, ring)
+        return Step(kernel, found, own, fused_op, unit, narrowed, stream, ring, precision)
 
     def _lower_backwards(
         self, nodes: Sequence[ir.Node], fused_op_of: Mapping[ir.Node, FusedOp], windows: str

@@ -12,7 +12,7 @@ from onnxfuse._codegen.attention_weights import bind_unnormalized, weight_steps
 from onnxfuse._codegen.cuda import attention_schedule
 from onnxfuse._codegen.cuda.attention_schedule import Problem, Schedule
 from onnxfuse._codegen.cuda.block import Block, declare_sizes, returning
-from onnxfuse._codegen.cuda.operands import copy_piece, math_for, math_words, multiplied_as
+from onnxfuse._codegen.cuda.operands import copy_piece, math_for, math_in_loop, math_words, multiplied_as
 from onnxfuse._codegen.cuda.source import Function, SizeClass, Source, flag, hook
 from onnxfuse._codegen.cuda.spelling import TYPES, literal
 from onnxfuse._codegen.cuda.target import Target
@@ -24,6 +24,7 @@ from onnxfuse._lowering.kernels import AttentionKernel, Axes, extent_of, spread
 from onnxfuse._ops.dtypes import byte_size
 from onnxfuse._ops.scalar import Apply, Constant, Read, Scalar, constant, walk
 from onnxfuse._ops.tensor import Tensor
+from onnxfuse._precision import keeps_float32
 from onnxfuse._symbolic.expression import Dim, Variable, evaluate
 
 _LEAST_SLOPE, _MOST_SLOPE = 1e-20, 1e20
@@ -100,6 +101,10 @@ class AttentionTemplate(Template[AttentionKernel]):
     def math(self) -> str:
         return math_for(self.kernel.dtype, self.precision, self.target)
 
+    def math_at(self, sizes: Sizes) -> str:
+        problem, keys = self._problem(sizes)
+        return math_in_loop(self.math, attention_schedule.choose(problem, self.target, keys).schedule.loop)
+
     def _problem(self, sizes: Sizes) -> tuple[Problem, int]:
         batch, queries, keys, width = (evaluate(x, sizes) for x in self._extents)
         element_bytes = byte_size(self.kernel.dtype)
@@ -110,7 +115,7 @@ class AttentionTemplate(Template[AttentionKernel]):
     def _words(self, schedule: Schedule, splits: int) -> str:
         words = [
             f"{schedule.queries} queries x {schedule.keys} keys",
-            math_words(self.math, self.kernel.dtype),
+            math_words(math_in_loop(self.math, schedule.loop), self.kernel.dtype),
         ]
         words += ["wgmma"] * (schedule.loop == "wgmma") + ["hidden keys skipped"] * bool(self.kernel.reach)
         return ", ".join(words + [f"keys split {splits} ways"] * (splits > 1))
@@ -173,7 +178,7 @@ class AttentionTemplate(Template[AttentionKernel]):
         )
         has_factor = any(x.function in ("mul", "div") for x in weight_steps(kernel))
         # For halves that costs a conversion for each score, so it is kept for the most exact precision.
-        sums_rounded = self.math == "Tf32" or (self.math == "Half" and self.precision == "fp32")
+        sums_rounded = self.math == "Tf32" or (self.math == "Half" and keeps_float32(self.precision))
         flags = (
             variant.may_split,
             kernel.is_shifted,
@@ -195,7 +200,7 @@ class AttentionTemplate(Template[AttentionKernel]):
             f"    queries, keys, columns, {joining}, {{{scoring}}}, copy_query, copy_key, copy_value,",
             f"    reach, {'plain_score' if reach else 'score'}, score, weight, weight_of_nan, epilogue);",
         ]
-        headers = ["tiles", "softmax", "attention_products", *headers, "attention"]
+        headers = ["tiles", "warp_product", "softmax", "attention_products", *headers, "attention"]
         return source.finish(kernel.kind, headers, f"{schedule.threads}, 1", body, prelude)
 
     def _products(self, variant: _Variant) -> tuple[str, list[str], list[str]]:
@@ -204,7 +209,8 @@ class AttentionTemplate(Template[AttentionKernel]):
         shape = f"{schedule.warp_keys}, {variant.warp_columns}"
         if schedule.loop != "wgmma":
             settings = f"{schedule.warp_queries}, {shape}, {flag(variant.holds_queries)}"
-            return f"WarpAttention<Math::{self.math}, Query, Key, Value, {settings}>", [], []
+            arithmetic = math_in_loop(self.math, schedule.loop)
+            return f"WarpAttention<Math::{arithmetic}, Query, Key, Value, {settings}>", [], []
         prelude = instruction_lines(
             "Scores", schedule.keys, dtype, dtype, in_registers=False, right_along_depth=True
         )
@@ -265,7 +271,7 @@ class AttentionTemplate(Template[AttentionKernel]):
                     pass
                 case _:
                     return 0
-        return slope if _LEAST_SLOPE < slope < _MOST_SLOPE and self.math != "Exact" else 0
+        return slope if _LEAST_SLOPE < slope < _MOST_SLOPE and self.math in ("Half", "Tf32") else 0
 
     def _score(self, block: Block, score: Scalar) -> list[str]:
         product = self.kernel.product

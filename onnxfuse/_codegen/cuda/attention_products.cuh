@@ -4,12 +4,12 @@
 //   multiply(scores, tile, first_key) for a warp's queries times the keys in `tile`;
 //   add_values(results, weights, tile) for results += weights x values.
 
-// The sums of one product are nearly the next one's left operand.
+// The sums of one product are nearly the next one's left operand. Floats are not yet rounded.
 template <class T, int ACROSS>
 DEVICE void weights_as_fragment(u32 (&fragment)[4], const Pack<float, 4> (&weights)[ACROSS], int step) {
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
-    if constexpr (is_same<T, float>) fragment[k] = round_to_tf32(__float_as_uint(weights[step][k % 2 * 2 + k / 2]));
+    if constexpr (is_same<T, float>) fragment[k] = __float_as_uint(weights[step][k % 2 * 2 + k / 2]);
     else fragment[k] = pair_of<T>(weights[step * 2 + k / 2][k % 2 * 2], weights[step * 2 + k / 2][k % 2 * 2 + 1]);
   }
 }
@@ -25,77 +25,105 @@ struct WarpAttention {
   using T = typename Query::Element;
   using Scoring = WarpProduct<MATH, Query, Key, ROWS, KEYS>;
   using Scores = typename Scoring::Sums;
-  static constexpr int DOWN = ROWS / 16;
-  static constexpr bool IS_WGMMA = false, HAS_TENSOR_CORES = MATH != Math::Exact;
+  static constexpr int DOWN = ROWS / 16, PROMOTED_STEPS = 4;
+  static constexpr bool IS_WGMMA = false;
+  using Results = Pack<float, 4>[DOWN][COLUMNS / 8];
+  using Lefts = Operand<MATH, true>[DOWN];
   u32 row, column;
-  u32 queries[HOLDS ? Query::STEPS : 1][DOWN][4];
+  Lefts queries[HOLDS ? Query::STEPS : 1];
 
   DEVICE void start() {
     if constexpr (HOLDS) {
       await_copies<0>();
 #pragma unroll
       for (int i = 0; i < Query::STEPS * DOWN; ++i) {
-        Query::template load_fragment<true>(queries[i / DOWN][i % DOWN], 0, row, i % DOWN * 16, i / DOWN);
-        Query::round_fragment(queries[i / DOWN][i % DOWN]);
+        queries[i / DOWN][i % DOWN].template load<Query>(0, row, i % DOWN * 16, i / DOWN);
+        queries[i / DOWN][i % DOWN].template prepare<Query>();
       }
     }
   }
 
   DEVICE void multiply(Scores& scores, u32 tile, u32 first_key) const {
+    clear(scores);
+    if constexpr (MATH == Math::Exact) {
+      Scoring::template multiply_exactly<2>(scores, 0, row, tile, first_key);
+    } else if constexpr (MATH == Math::Split) {
+      Scoring::multiply_steps(scores, 0, row, tile, first_key, 0, min(PROMOTED_STEPS, Query::STEPS));
 #pragma unroll
-    for (int i = 0; i < DOWN * KEYS / 8; ++i) scores[i % DOWN][i / DOWN] = {};
-    if constexpr (HOLDS) {
+      for (int step = PROMOTED_STEPS; step < Query::STEPS; step += PROMOTED_STEPS) {
+        Scores partial = {};
+        Scoring::multiply_steps(partial, 0, row, tile, first_key, step, min(step + PROMOTED_STEPS, Query::STEPS));
+        promote(scores, partial);
+      }
+      if (__any_sync(~0u, !are_finite(scores))) {
+        clear(scores);
+        Scoring::template multiply_exactly<1>(scores, 0, row, tile, first_key);
+      }
+    } else if constexpr (HOLDS) {
 #pragma unroll
       for (int step = 0; step < Query::STEPS; ++step) multiply_step<Key>(scores, queries[step], tile, first_key, step);
     } else {
-      Scoring::multiply_tiles(scores, 0, row, tile, first_key);
+      Scoring::multiply_steps(scores, 0, row, tile, first_key, 0, Query::STEPS);
+    }
+  }
+
+  DEVICE void add_values(Results& results, const Scores& weights, u32 tile) const {
+    if constexpr (MATH == Math::Exact) {
+      add_values_exactly(results, weights, tile);
+    } else if constexpr (MATH == Math::Split) {
+      Results partial = {};
+      add_values_in_steps(partial, weights, tile);
+      if (__any_sync(~0u, !are_finite(partial))) add_values_exactly(results, weights, tile);
+      else promote(results, partial);
+    } else {
+      add_values_in_steps(results, weights, tile);
     }
   }
 
   template <class Right, int ACROSS>
-  static DEVICE void multiply_step(Pack<float, 4> (&sums)[DOWN][ACROSS], const u32 (&left)[DOWN][4], u32 tile, u32 first, int step) {
+  static DEVICE void multiply_step(Pack<float, 4> (&sums)[DOWN][ACROSS], const Lefts& left, u32 tile, u32 first, int step) {
 #pragma unroll
     for (int j = 0; j < ACROSS / 2; ++j) {
-      u32 right[4];
-      Right::template load_fragment<false>(right, tile, first, j * 16, step);
-      Right::round_fragment(right);
+      Operand<MATH, false> right;
+      right.template load<Right>(tile, first, j * 16, step);
+      right.template prepare<Right>();
 #pragma unroll
-      for (int i = 0; i < DOWN; ++i) {
-        mma<T>(sums[i][j * 2], left[i], right[0], right[1]);
-        mma<T>(sums[i][j * 2 + 1], left[i], right[2], right[3]);
-      }
+      for (int i = 0; i < DOWN * 2; ++i) mma<T, T>(sums[i / 2][j * 2 + i % 2], left[i / 2], right, i % 2);
     }
   }
 
-  DEVICE void add_values(Pack<float, 4> (&results)[DOWN][COLUMNS / 8], const Scores& weights, u32 tile) const {
-    if constexpr (HAS_TENSOR_CORES) {
+  DEVICE void add_values_in_steps(Results& results, const Scores& weights, u32 tile) const {
 #pragma unroll
-      for (int step = 0; step < KEYS / Value::STEP; ++step) {
-        u32 left[DOWN][4];
+    for (int step = 0; step < KEYS / Value::STEP; ++step) {
+      Lefts left;
 #pragma unroll
-        for (int i = 0; i < DOWN; ++i) weights_as_fragment<T>(left[i], weights[i], step);
-        multiply_step<Value>(results, left, tile, column, step);
+      for (int i = 0; i < DOWN; ++i) {
+        weights_as_fragment<T>(left[i].words, weights[i], step);
+        left[i].template prepare<Value>();
       }
-    } else {
-#pragma unroll
-      for (int piece = 0; piece < KEYS / 8; ++piece)
-#pragma unroll 1
-        for (u32 holder = 0; holder < 4; ++holder)
-#pragma unroll
-          for (int odd = 0; odd < 2; ++odd) {
-            float weight[DOWN * 2];
-#pragma unroll
-            for (int i = 0; i < DOWN * 2; ++i)
-              weight[i] = __shfl_sync(~0u, weights[i / 2][piece][i % 2 * 2 + odd], holder, 4);
-#pragma unroll
-            for (int j = 0; j < COLUMNS / 8; ++j) {
-              const u32 place = Value::offset(piece * 8, holder * 2 + odd, column + j * 8 + lane_id() % 4 * 2);
-              const Pack<float, 2> values = shared_at<Pack<float, 2>>(tile + place);
-#pragma unroll
-              for (int i = 0; i < DOWN * 4; ++i)
-                results[i / 4][j][i % 4] = fmaf(weight[i / 2], values[i % 2], results[i / 4][j][i % 4]);
-            }
-          }
+      multiply_step<Value>(results, left, tile, column, step);
     }
+  }
+
+  DEVICE void add_values_exactly(Results& results, const Scores& weights, u32 tile) const {
+#pragma unroll
+    for (int piece = 0; piece < KEYS / 8; ++piece)
+#pragma unroll 1
+      for (u32 holder = 0; holder < 4; ++holder)
+#pragma unroll
+        for (int odd = 0; odd < 2; ++odd) {
+          float weight[DOWN * 2];
+#pragma unroll
+          for (int i = 0; i < DOWN * 2; ++i)
+            weight[i] = __shfl_sync(~0u, weights[i / 2][piece][i % 2 * 2 + odd], holder, 4);
+#pragma unroll
+          for (int j = 0; j < COLUMNS / 8; ++j) {
+            const u32 place = Value::offset(piece * 8, holder * 2 + odd, column + j * 8 + lane_id() % 4 * 2);
+            const Pack<float, 2> values = shared_at<Pack<float, 2>>(tile + place);
+#pragma unroll
+            for (int i = 0; i < DOWN * 4; ++i)
+              results[i / 4][j][i % 4] = fmaf(weight[i / 2], values[i % 2], results[i / 4][j][i % 4]);
+          }
+        }
   }
 };

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from onnxfuse._codegen.cuda import estimate
-from onnxfuse._codegen.cuda.operands import tile_bytes
+from onnxfuse._codegen.cuda.operands import SPLIT_LOOP, math_in_loop, tile_bytes
 from onnxfuse._codegen.cuda.target import Target
 from onnxfuse._codegen.cuda.template import ceil_div
 from onnxfuse._codegen.launch import Choice
@@ -21,7 +21,7 @@ class Schedule:
     column_warps: int  # these all compute the same scores
     warp_queries: int
     warp_keys: int
-    loop: Literal["mma", "wgmma"] = "mma"
+    loop: Literal["mma", "split_mma", "wgmma"] = "mma"
 
     @property
     def threads(self) -> int:
@@ -55,6 +55,7 @@ SCHEDULES = (
 )
 # For half types only: wgmma cannot read 32-bit values along their keys.
 WGMMA_SCHEDULES = (Schedule(8, 1, 1, 16, 64, "wgmma"), Schedule(4, 1, 1, 16, 64, "wgmma"))
+SPLIT_SCHEDULES = tuple(replace(x, loop=SPLIT_LOOP) for x in SCHEDULES)
 # Of the registers that grow with a schedule. Past these ptxas was seen to spill.
 _MOST_REGISTERS, _MOST_WITH_QUERIES, _MOST_WARP_COLUMNS = 144, 160, 128
 # One block joins the splits alone, so each must have been worth the wait.
@@ -100,12 +101,15 @@ class Problem(NamedTuple):
         """Of the results, the scores and what the hooks load."""
         columns, keys = self.warp_columns(schedule), schedule.warp_keys
         per_query = columns + keys * (1 + min(self.loads_per_score, 2))
+        if schedule.loop == SPLIT_LOOP:
+            per_query += max(columns, keys)  # partial sums
         rounding = max(self.depth, columns) * keys / 64 if self.math == "Tf32" else 0
         return schedule.warp_queries * per_query / 32 + rounding
 
     def holds_queries(self, schedule: Schedule) -> bool:
         held = schedule.warp_queries * self.depth * self.element_bytes // 128
-        return self.math != "Exact" and held <= 32 and self.registers(schedule) + held <= _MOST_WITH_QUERIES
+        fits = held <= 32 and self.registers(schedule) + held <= _MOST_WITH_QUERIES
+        return fits and self.math not in ("Exact", "Split")
 
 
 def stages(target: Target) -> int:
@@ -113,7 +117,8 @@ def stages(target: Target) -> int:
 
 
 def _fitting(problem: Problem, target: Target) -> Iterator[Schedule]:
-    for schedule in WGMMA_SCHEDULES * (target.has_wgmma and problem.math == "Half") + SCHEDULES:
+    wgmma = WGMMA_SCHEDULES * (target.has_wgmma and problem.math == "Half")
+    for schedule in wgmma + SPLIT_SCHEDULES * (problem.math == "Split") + SCHEDULES:
         if (
             problem.registers(schedule) <= _MOST_REGISTERS
             and problem.warp_columns(schedule) <= _MOST_WARP_COLUMNS
@@ -144,7 +149,7 @@ def candidates(problem: Problem, target: Target, keys: int) -> Iterator[Choice]:
 
 @functools.lru_cache(maxsize=4096)
 def _first_worthwhile(problem: Problem, target: Target) -> Schedule:
-    """The first that fits and that the queries fill."""
+    """The first that fits and that the queries fill. It splits its operands only if that pays."""
 
     def is_worthwhile(schedule: Schedule) -> bool:
         if schedule.is_for_a_full_gpu:
@@ -152,7 +157,17 @@ def _first_worthwhile(problem: Problem, target: Target) -> Schedule:
             return fills_the_gpu and problem.queries > schedule.queries * 3 // 4
         return schedule.query_warps == 1 or problem.queries > schedule.warp_queries
 
-    return next(filter(is_worthwhile, _fitting(problem, target)))
+    worthwhile = list(filter(is_worthwhile, _fitting(problem, target)))
+    if problem.math != "Split":
+        return worthwhile[0]
+
+    def ranking(schedule: Schedule) -> float:
+        # Not the real keys, so that a cache that grows keeps its kernel.
+        keys = max(problem.queries, _LEAST_KEYS_PER_SPLIT)
+        nanoseconds = estimated_nanoseconds(problem, target, keys, schedule, 1)
+        return estimate.ranking_nanoseconds(nanoseconds, math_in_loop(problem.math, schedule.loop))
+
+    return min(worthwhile[0], next(x for x in worthwhile if x.loop != SPLIT_LOOP), key=ranking)
 
 
 def choose(problem: Problem, target: Target, keys: int) -> Choice:
@@ -172,8 +187,13 @@ def estimated_nanoseconds(
     """A warp's products and its softmax take turns, and only other blocks hide its waiting."""
     scores, warps = schedule.queries * schedule.keys, schedule.threads // 32
     flops = 2 * scores * (problem.depth * schedule.column_warps + problem.columns(schedule))
-    share = 1 if schedule.loop == "wgmma" else 0.63 if problem.math == "Exact" else target.mma_share
-    busy = flops / (share * estimate.peak_flops_per_nanosecond(target, problem.math))
+    math = math_in_loop(problem.math, schedule.loop)
+    share = 1 if schedule.loop == "wgmma" else 0.63 if math == "Exact" else target.mma_share
+    busy = flops / (share * estimate.peak_flops_per_nanosecond(target, math))
+    if math == "Split":
+        elements = flops / 2 * (1 / schedule.warp_queries + 1 / schedule.warp_keys)
+        splitting = estimate.issuing_nanoseconds(target, estimate.SPLITTING_INSTRUCTIONS * elements)
+        busy = estimate.overlapped(busy, splitting)
     busy += estimate.issuing_nanoseconds(
         target, scores * (_SOFTMAX_INSTRUCTIONS + 2 * problem.loads_per_score)
     )

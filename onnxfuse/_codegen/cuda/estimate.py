@@ -10,6 +10,8 @@ MEMORY_NANOSECONDS = 550  # for a load that misses every cache
 _REACHED_BANDWIDTH = 0.9
 # Of the tensor cores' float16 rate.
 _TENSOR_CORE_SHARES = {"Half": 1, "Tf32": 0.5, "Split": 0.25, "Codes": 2}
+SPLITTING_INSTRUCTIONS = 4  # for each element of a fragment
+_USUAL_ERROR = 1.2  # of a kernel's estimate, as a factor
 
 
 def peak_flops_per_nanosecond(target: Target, math: str) -> float:
@@ -25,6 +27,11 @@ def traffic_nanoseconds(target: Target, nbytes: float) -> float:
 def issuing_nanoseconds(target: Target, thread_instructions: float) -> float:
     """Each multiprocessor issues four warp instructions a cycle."""
     return thread_instructions / (128 * target.multiprocessors * target.gigahertz)
+
+
+def ranking_nanoseconds(nanoseconds: float, math: str) -> float:
+    """Short sums are more exact unsplit, so splitting must win by more than an estimate may be off."""
+    return (LAUNCH_NANOSECONDS + nanoseconds) * (_USUAL_ERROR if math == "Split" else 1)
 
 
 def overlapped(*nanoseconds: float) -> float:

@@ -55,7 +55,8 @@ struct NoZeroPoints {
 };
 
 // The main loop in which each warp loads its own fragments, with STAGES - 1 slabs on their way.
-template <Math MATH, class Left, class Right, class Warp, int STAGES> struct WarpLoop {
+// No slab has more than TERMS terms.
+template <Math MATH, class Left, class Right, class Warp, int STAGES, int TERMS> struct WarpLoop {
   static constexpr u32 STAGE_BYTES = Left::BYTES + Right::BYTES;
 
   template <class Zeros, class LeftLoader, class RightLoader>
@@ -75,14 +76,21 @@ template <Math MATH, class Left, class Right, class Warp, int STAGES> struct War
       for (Index slab = first; slab < end; ++slab, advance(reading)) {
         await_copies<STAGES - 2>();
         prefetch(slab + STAGES - 1);
-        Warp::multiply_tiles(sums, reading, row, reading + Left::BYTES, column);
+        Warp::template multiply_exactly<2>(sums, reading, row, reading + Left::BYTES, column, TERMS);
       }
     } else {
       // Each step's fragments are loaded during the step before it, across the barrier too.
       typename Warp::Fragments fragments[2];
       const auto load_step = [&](int step) { fragments[step % 2].load(reading, row, reading + Left::BYTES, column, step); };
+      typename Warp::Sums partial;
       const auto multiply_step = [&](int step) {
-        fragments[step % 2].multiply_into(sums);
+        if constexpr (PROMOTES<MATH, typename Warp::T>) {
+          if (step == 0) clear(partial);
+          fragments[step % 2].multiply_into(partial);
+          if (step == Left::STEPS - 1) promote(sums, partial);
+        } else {
+          fragments[step % 2].multiply_into(sums);
+        }
         zeros.include(fragments[step % 2]);
       };
       await_copies<STAGES - 2>();
@@ -103,6 +111,20 @@ template <Math MATH, class Left, class Right, class Warp, int STAGES> struct War
       }
       multiply_step(Left::STEPS - 1);
     }
+
+    // Infinities and NaN are rare, so this loop is short rather than fast.
+    if constexpr (MATH == Math::Split)
+      if (__syncthreads_or(!are_finite(sums))) {
+        clear(sums);
+#pragma unroll 1
+        for (Index slab = first; slab < end; ++slab) {
+          left.fill(0, slab), right.fill(Left::BYTES, slab);
+          commit_copies();
+          await_copies<0>();
+          Warp::template multiply_exactly<1>(sums, 0, row, Left::BYTES, column, TERMS);
+          __syncthreads();
+        }
+      }
   }
 };
 
@@ -147,8 +169,7 @@ struct Matmul {
     for (int i = 0; i < PIECES; ++i)
       if (i / Warp::ACROSS * 16 < rows) pieces[(blockIdx.y * PIECES + i) * THREADS] = sums[i / Warp::ACROSS][i % Warp::ACROSS];
     if (!arrives_last(counters + blockIdx.x, gridDim.y)) return false;
-#pragma unroll
-    for (int i = 0; i < PIECES; ++i) sums[i / Warp::ACROSS][i % Warp::ACROSS] = {};
+    clear(sums);
 #pragma unroll(PIECES <= 8 ? 16 / PIECES : 1)
     for (u32 split = 0; split < gridDim.y; ++split)
 #pragma unroll

@@ -12,7 +12,7 @@ from onnxfuse._codegen.cuda.matmul_loops import MainLoops
 from onnxfuse._codegen.cuda.matmul_schedule import Problem, Thin, Tiling
 from onnxfuse._codegen.cuda.matmul_spanning_groups import SpanningGroups, Teamwork
 from onnxfuse._codegen.cuda.matmul_zero_points import sums_to_find
-from onnxfuse._codegen.cuda.operands import math_for, math_words, multiplied_as
+from onnxfuse._codegen.cuda.operands import math_for, math_in_loop, math_words, multiplied_as
 from onnxfuse._codegen.cuda.source import Function, SizeClass, Source, flag
 from onnxfuse._codegen.cuda.spelling import TYPES
 from onnxfuse._codegen.cuda.target import Target
@@ -20,7 +20,7 @@ from onnxfuse._codegen.cuda.template import Template, ceil_div
 from onnxfuse._codegen.launch import Choice, KernelCall, Sizes, Storage
 from onnxfuse._lowering.kernels import extent_of
 from onnxfuse._lowering.product_kernel import ProductKernel
-from onnxfuse._ops.dtypes import byte_size
+from onnxfuse._ops.dtypes import FLOAT8S, byte_size
 from onnxfuse._ops.tensor import Tensor
 from onnxfuse._symbolic.expression import evaluate
 
@@ -74,6 +74,10 @@ class MatmulTemplate(Template[ProductKernel]):
     def math(self) -> str:
         return math_for(self.kernel.dtype, self.precision, self.target)
 
+    def math_at(self, sizes: Sizes) -> str:
+        *_, problem = self._problem(sizes)
+        return math_in_loop(self.math, matmul_schedule.choose(problem, self.target).schedule.loop)
+
     def working_nanoseconds(self, sizes: Sizes) -> float:
         *_, problem = self._problem(sizes)
         return matmul_schedule.estimated_nanoseconds(
@@ -92,7 +96,7 @@ class MatmulTemplate(Template[ProductKernel]):
         )
         loops, left, right = hooks.loops, hooks.loops.left, hooks.loops.right
         batch, rows, columns, depth = (evaluate(x, sizes) for x in self._extents)
-        is_lean = self.math != "Exact" and not size_class.wide and not any(sums_to_find(kernel))
+        is_lean = not size_class.wide and not any(sums_to_find(kernel))
         group = 1, 1
         if (groups := kernel.groups) and groups.is_held:
             group = evaluate(groups.height, {}), evaluate(groups.width, {}) * kernel.parts[0].turns
@@ -111,13 +115,15 @@ class MatmulTemplate(Template[ProductKernel]):
             loops.takes_wgmma,
             not size_class.wide and all(x.is_copied and x.copies == 1 for x in (left, right)),
             thin and Thin(ceil_div(depth, thin.terms), thin.math == "Exact"),
+            kernel.dtype in FLOAT8S,
+            loops.used_terms / loops.terms,
         )
         return size_class, hooks, problem
 
     def _words(self, loops: MainLoops, tiling: Tiling, splits: int) -> str:
         words, math = (
             [f"{tiling.rows}x{tiling.columns}x{loops.terms} tiles", f"{tiling.stages} stages"],
-            self.math,
+            math_in_loop(self.math, tiling.loop),
         )
         if tiling.loop == "thin":
             assert loops.thin
@@ -147,7 +153,7 @@ class MatmulTemplate(Template[ProductKernel]):
             *self._finish(source, hooks, tiling, teamwork),
             *loop.running,
         ]
-        headers = ["tiles", "epilogue", *loop.headers]
+        headers = ["tiles", "warp_product", "epilogue", *loop.headers]
         headers += ["nibbles"] if any("dequantized<" in line for line in loop.hooks) else []
         headers += ["reduce", "groups"] if kernel.groups else []
         return source.finish(kernel.kind, headers, f"{tiling.threads}, 1", body, loop.prelude)

@@ -9,6 +9,7 @@ from onnxfuse._codegen.cuda.matmul_frame import Frame
 from onnxfuse._codegen.cuda.matmul_operands import OperandTile
 from onnxfuse._codegen.cuda.matmul_schedule import Tiling
 from onnxfuse._codegen.cuda.matmul_zero_points import sums_to_find, zero_point_lines
+from onnxfuse._codegen.cuda.operands import math_in_loop
 from onnxfuse._codegen.cuda.source import SizeClass, Source, flag
 from onnxfuse._codegen.cuda.spelling import TYPES
 from onnxfuse._codegen.cuda.template import VECTOR_BYTES, Template
@@ -42,20 +43,22 @@ class MainLoops:
         self._template, self._size_class, self._kernel = template, size_class, template.kernel
         self._frame = Frame(self._kernel, self._kernel.columns)
         self.terms = self._frame.terms
+        depth = extent_of(self._kernel.depth)
+        self.used_terms = min(depth, self.terms) if isinstance(depth, int) else self.terms
         self.left, self.right = (OperandTile(template, size_class, side) for side in ("left", "right"))
 
     @cached_property
     def takes_wgmma(self) -> bool:
         """Its right operand must be in shared memory as the tensor cores want it."""
         kernel, math, right = self._kernel, self._template.math, self.right
-        if not self._template.target.has_wgmma or math == "Exact" or any(sums_to_find(kernel)):
+        if not self._template.target.has_wgmma or math in ("Exact", "Split") or any(sums_to_find(kernel)):
             return False
         return bool(right.boxes) or kernel.dtype in HALVES or self._is_ready(right)
 
     @cached_property
     def thin(self) -> ThinOperands | None:
         """Each lane must be able to read 16 bytes of a column's terms at once."""
-        kernel, math = self._kernel, self._template.math
+        kernel, math = self._kernel, math_in_loop(self._template.math, "thin")
         has_zeros = kernel.left_zero is not None or kernel.has_right_zeros
         if has_zeros or not self.right.along_depth or byte_size(kernel.sum_dtype) != 4:
             return None
@@ -76,12 +79,13 @@ class MainLoops:
         return operand.along_depth and (operand.is_rounded or self._template.math != "Tf32")
 
     def _tiled(self, source: Source, tiling: Tiling, joining: str) -> LoopCode:
-        kernel, math, is_wgmma = self._kernel, self._template.math, tiling.loop == "wgmma"
+        kernel, is_wgmma = self._kernel, tiling.loop == "wgmma"
+        math = math_in_loop(self._template.math, tiling.loop)
         hooks = declare_sizes(source, {"slabs": self._frame.slab.extent})
         for operand, extent in ((self.left, tiling.rows), (self.right, tiling.columns)):
             hooks += operand.lines(source, extent, tiling.threads, by_tma=is_wgmma and bool(operand.boxes))
         headers, prelude = ["matmul", *["zero_points"] * (math == "Codes")], []
-        loop = f"WarpLoop<Math::{math}, Left, Right, Warp, {tiling.stages}>"
+        loop = f"WarpLoop<Math::{math}, Left, Right, Warp, {tiling.stages}, {self.used_terms}>"
         if is_wgmma:
             in_registers = not (self.left.boxes or self._is_ready(self.left))
             along_depth = bool(self.right.boxes) or self.right.along_depth

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from onnxfuse._codegen.cuda import estimate
+from onnxfuse._codegen.cuda.operands import SPLIT_LOOP, math_in_loop
 from onnxfuse._codegen.cuda.target import GPUS, Target
 from onnxfuse._codegen.cuda.template import ceil_div
 from onnxfuse._codegen.launch import LAST_COUNTER, PACKED_ROW_BYTES, Choice
@@ -23,7 +24,7 @@ class Tiling:
     warps_down: int
     warps_across: int
     stages: int
-    loop: Literal["mma", "wgmma", "thin"] = "mma"
+    loop: Literal["mma", "split_mma", "wgmma", "thin"] = "mma"
 
     @property
     def threads(self) -> int:
@@ -104,6 +105,8 @@ class Problem(NamedTuple):
     takes_wgmma: bool = False
     is_copied: bool = False  # both operands reach their tiles as they are, 16 bytes at a time
     thin: Thin | None = None
+    is_fp8: bool = False
+    slab_share: float = 1  # that the depth fills, if it is less than one slab
 
     def tiles(self, tiling: Tiling) -> int:
         return self.batch * ceil_div(self.rows, tiling.rows) * ceil_div(self.columns, tiling.columns)
@@ -130,6 +133,22 @@ def _tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
     for tiling in TILINGS + (_LONG_TILINGS if max(height, width) > 64 else ()):
         # Its copies are not asynchronous, so more stages would hide nothing.
         yield replace(tiling, stages=2) if target.is_turing else tiling
+        if problem.math == "Split":
+            yield replace(tiling, loop=SPLIT_LOOP)
+
+
+def _sum_registers(problem: Problem, tiling: Tiling) -> int:
+    """Promotion takes a second set."""
+    return tiling.sums_per_thread * (2 if problem.is_fp8 or tiling.loop == SPLIT_LOOP else 1)
+
+
+def _fits_registers(problem: Problem, tiling: Tiling) -> bool:
+    # wgmma needs no registers for fragments, and TMA none for addresses.
+    is_lean = problem.plain or (tiling.loop == "wgmma" and problem.is_copied)
+    is_lean &= math_in_loop(problem.math, tiling.loop) != "Exact"
+    if tiling.sums_per_thread > (128 if is_lean else 256 // problem.sum_bytes):
+        return False
+    return _sum_registers(problem, tiling) <= 128
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Choice]:
@@ -137,12 +156,10 @@ def candidates(problem: Problem, target: Target) -> Iterator[Choice]:
     most_blocks = min(4 * target.multiprocessors, LAST_COUNTER)
     height, width = problem.group
     for tiling in dict.fromkeys(_tilings(problem, target)):
-        # wgmma needs no registers for fragments, and TMA none for addresses.
-        is_lean = problem.plain or (tiling.loop == "wgmma" and problem.is_copied)
         if (
             tiling.rows >= height
             and tiling.columns >= width
-            and tiling.sums_per_thread <= (128 if is_lean else 256 // problem.sum_bytes)
+            and _fits_registers(problem, tiling)
             and tiling.shared_bytes(problem.sum_bytes) <= target.shared_bytes
         ):
             # No split may be left without work.
@@ -176,9 +193,8 @@ def estimated_nanoseconds(problem: Problem, target: Target, tiling: Tiling, spli
             blocks and rounds * estimate.overlapped(blocks * busy, wait) + slowness * _BLOCK + blocks * tail
         )
 
-    registers = min(72 + tiling.sums_per_thread * 3 // 2, 255)
-    if tiling.loop == "wgmma":
-        registers = 56 + tiling.sums_per_thread
+    sums = _sum_registers(problem, tiling)
+    registers = 56 + sums if tiling.loop == "wgmma" else min(72 + sums * 3 // 2, 255)
     resident = target.resident_blocks(tiling.threads, registers, tiling.shared_bytes(problem.sum_bytes))
     full, rest = divmod(ceil_div(problem.tiles(tiling) * splits, target.multiprocessors), resident)
     joining = slowness * (_JOIN + splits * tiling.sums_per_thread * _JOIN_SUM) if splits > 1 else 0
@@ -188,13 +204,23 @@ def estimated_nanoseconds(problem: Problem, target: Target, tiling: Tiling, spli
 def _slab(problem: Problem, target: Target, tiling: Tiling) -> tuple[float, float]:
     """How long one slab keeps a multiprocessor busy, and how long it takes a block that has one to itself."""
     is_wgmma, slowness = tiling.loop == "wgmma", _FITTED.gigahertz / target.gigahertz
-    share = _EXACT_SHARE if problem.math == "Exact" else _WGMMA_SHARE if is_wgmma else target.mma_share
-    # A slab has as many terms as its type is fast, so float16's figures serve for all tensor cores.
-    flops, math = (2 * SLAB_BYTES // 4, "Exact") if problem.math == "Exact" else (2 * SLAB_BYTES // 2, "Half")
+    math, terms = math_in_loop(problem.math, tiling.loop), SLAB_BYTES / 4
+    share = _EXACT_SHARE if math == "Exact" else _WGMMA_SHARE if is_wgmma else target.mma_share
+    if math == "Exact":
+        terms *= problem.slab_share
+    elif math != "Split":
+        # A slab has as many terms as its type is fast, so float16's figures serve for these tensor cores.
+        math, terms = "Half", SLAB_BYTES / 2
     rate = share * estimate.peak_flops_per_nanosecond(target, math) / target.multiprocessors
+    splitting = 0.0
+    if math == "Split":
+        elements = terms * (tiling.rows * tiling.warps_across + tiling.columns * tiling.warps_down)
+        instructions = estimate.SPLITTING_INSTRUCTIONS * elements + tiling.rows * tiling.columns
+        splitting = estimate.issuing_nanoseconds(target, instructions) * target.multiprocessors
     left, right = (1 + _NARROW_COPY * (copies - 1) for copies in problem.copies)
     busy = estimate.overlapped(
-        tiling.rows * tiling.columns * flops / rate,
+        tiling.rows * tiling.columns * 2 * terms / rate,
+        splitting,
         slowness * (tiling.rows * _LEFT_LINE * left + tiling.columns * _RIGHT_LINE * right),
     )
     return busy, _LATENCY / (tiling.stages - 1) + (_WGMMA_SERIAL if is_wgmma else _SERIAL) * busy
@@ -210,7 +236,8 @@ def ranked(problem: Problem, target: Target) -> list[Choice]:
     """A product that can be thin is, since no tile reads its right operand with less work."""
 
     def order(choice: Choice) -> tuple[bool, float]:
-        return choice.schedule.loop != "thin", estimated_nanoseconds(problem, target, *choice)
+        loop, nanoseconds = choice.schedule.loop, estimated_nanoseconds(problem, target, *choice)
+        return loop != "thin", estimate.ranking_nanoseconds(nanoseconds, math_in_loop(problem.math, loop))
 
     return sorted(candidates(problem, target), key=order)
 

@@ -68,11 +68,13 @@ struct ThinMatmul {
 #pragma unroll
       for (int j = 0; j < ACROSS / 2; ++j) {
         const Words near = reinterpreted<Words>(rights[2 * j]), far = reinterpreted<Words>(rights[2 * j + 1]);
+        Pack<Sum, 4> partial = {};
 #pragma unroll
         for (int k = 0; k < sizeof(left) / 4; k += 2) {
           const u32 fragment[4] = {near[k], far[k], near[k + 1], far[k + 1]};
-          mma<RightT, T>(sums[j], fragment, words[k], words[k + 1]);
+          mma<RightT, T>(PROMOTES<MATH, T> ? partial : sums[j], fragment, words[k], words[k + 1]);
         }
+        if constexpr (PROMOTES<MATH, T>) promote(sums[j], partial);
       }
     }
   }

@@ -49,7 +49,9 @@ struct GroupLoop {
                                 const LeftLoader& left, const RightLoader& right) {
     constexpr u32 BOX_BYTES = LeftLoader::BOX_BYTES + RightLoader::BOX_BYTES;
     constexpr bool THREADS_COPY = BOX_BYTES < STAGE_BYTES;
-    auto& sums = all_sums[0];
+    constexpr bool IS_PROMOTED = PROMOTES<Math::Codes, typename Left::Element>;
+    Sums partial = {};
+    auto& sums = IS_PROMOTED ? partial[0] : all_sums[0];
     const bool is_first_warp = __shfl_sync(~0u, threadIdx.x / 32, 0) == 0;
     const auto prefetch = [&](u32 stage, Index slab) {
       const u32 tile = stage * STAGE_BYTES;
@@ -100,7 +102,7 @@ struct GroupLoop {
           }
           begin_products(sums);
 #pragma unroll
-          for (int i = 0; i < 2; ++i) Instruction::run(sums, fragments[half][i], rights.at(half * 2 + i), true);
+          for (int i = 0; i < 2; ++i) Instruction::run(sums, fragments[half][i], rights.at(half * 2 + i), !IS_PROMOTED || half + i > 0);
           commit_products();
           await_products<1>(sums);
           if (half == 0) refill(slab);
@@ -109,11 +111,12 @@ struct GroupLoop {
         const Descriptor<Left> lefts(tile, row);
         begin_products(sums);
 #pragma unroll
-        for (int step = 0; step < Left::STEPS; ++step) Instruction::run(sums, lefts.at(step), rights.at(step), true);
+        for (int step = 0; step < Left::STEPS; ++step) Instruction::run(sums, lefts.at(step), rights.at(step), !IS_PROMOTED || step > 0);
         commit_products();
         await_products<1>(sums);
         refill(slab);
       }
+      if constexpr (IS_PROMOTED) await_products<0>(sums), promote(all_sums, partial);
       earlier = stage;
       if (++stage == STAGES) stage = 0, parity ^= 1;
     }

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from typing import Final
 
 from onnx_ir import DataType
 
@@ -16,13 +17,16 @@ from onnxfuse._lowering.kernels import loaded
 from onnxfuse._ops.dtypes import CODES, FLOAT8S, HALVES
 from onnxfuse._ops.scalar import Read, Scalar, unrounded, walk
 from onnxfuse._ops.tensor import Tensor
+from onnxfuse._precision import PLAIN_FP32, keeps_float32
 from onnxfuse._symbolic.expression import Dim, Variable, from_terms, is_nonnegative, terms_of, variables_of
+
+SPLIT_LOOP: Final = "split_mma"
 
 
 def multiplied_as(dtype: DataType, precision: str, target: Target) -> DataType:
     """A type that holds every value of `dtype`, where the target's tensor cores do not take that."""
     # float16's also keep more bits of their sums than fp8's do.
-    if dtype in FLOAT8S and (precision == "fp32" or not target.has_fp8):
+    if dtype in FLOAT8S and (keeps_float32(precision) or not target.has_fp8):
         return DataType.FLOAT16
     return DataType.FLOAT if dtype == DataType.BFLOAT16 and target.is_turing else dtype
 
@@ -32,7 +36,14 @@ def math_for(dtype: DataType, precision: str, target: Target) -> str:
         return "Half"
     if dtype in CODES:
         return "Codes"
-    return "Tf32" if dtype == DataType.FLOAT and precision != "fp32" and not target.is_turing else "Exact"
+    if dtype != DataType.FLOAT or precision == PLAIN_FP32 or target.is_turing:
+        return "Exact"
+    return "Split" if precision == "fp32" else "Tf32"
+
+
+def math_in_loop(math: str, loop: str) -> str:
+    """Operands that may be split are so only in that loop. The others multiply them as they are."""
+    return "Exact" if math == "Split" and loop != SPLIT_LOOP else math
 
 
 def math_words(math: str, dtype: DataType) -> str:
@@ -40,6 +51,7 @@ def math_words(math: str, dtype: DataType) -> str:
         "Half": f"{TYPES[dtype]} tensor cores",
         "Codes": f"{TYPES[dtype]} tensor cores",
         "Tf32": "tf32 tensor cores",
+        "Split": "float split for tensor cores",
         "Exact": f"{TYPES[dtype]} arithmetic",
     }[math]
 

@@ -55,7 +55,11 @@ class Template(Generic[_Kernel]):
 
     @property
     def math(self) -> str:
+        """The fastest arithmetic that the kernel's types and precision allow."""
         return "Exact"
+
+    def math_at(self, sizes: Sizes) -> str:
+        return self.math
 
     def estimated_seconds(self, sizes: Sizes) -> float:
         moving = estimate.traffic_nanoseconds(self.target, self._traffic(sizes))

@@ -1,12 +1,7 @@
-// Operand tiles in shared memory, and a warp's product of two of them.
-//
-// A warp's sums are laid out as mma.sync has them, in 16 x 8 pieces of four values per lane:
-// rows lane / 4 and 8 below it, columns lane % 4 * 2 and the next.
+// Operand tiles in shared memory.
 
 // Hopper's swizzles repeat every 1024 bytes of the address itself.
 extern __shared__ __align__(1024) char shared_memory[];
-
-enum class Math { Exact, Tf32, Half, Codes };  // Exact uses no tensor core
 
 template <class T> using SumOf = Choose<is_same<T, i8> || is_same<T, u8>, i32, Choose<sizeof(T) <= 2, float, T>>;
 
@@ -180,102 +175,5 @@ struct Tile {
 #pragma unroll
     for (int i = 0; i < CHUNK; ++i) terms[i] = shared_at<T>(tile + offset(0, depth + i, first + place));
     return terms;
-  }
-};
-
-#if __CUDA_ARCH__ >= 800
-#define MMA(SHAPE, SUM, REGISTER, LEFT, RIGHT)                                                \
-  asm volatile("mma.sync.aligned." SHAPE ".row.col." SUM "." LEFT "." RIGHT "." SUM           \
-               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"             \
-               : REGISTER(sums[0]), REGISTER(sums[1]), REGISTER(sums[2]), REGISTER(sums[3])   \
-               : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right0), "r"(right1))
-#define MMA_OF_CODES(SUM, REGISTER, LEFT, RIGHT) MMA("m16n8k32", SUM, REGISTER, LEFT, RIGHT)
-#else
-// Turing's instructions take half the depth, and for integers half the rows too.
-#define MMA(SHAPE, SUM, REGISTER, LEFT, RIGHT)                                                \
-  _Pragma("unroll") for (int i = 0; i < 2; ++i)                                               \
-  asm volatile("mma.sync.aligned.m16n8k8.row.col." SUM "." LEFT "." RIGHT "." SUM             \
-               " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"                         \
-               : REGISTER(sums[0]), REGISTER(sums[1]), REGISTER(sums[2]), REGISTER(sums[3])   \
-               : "r"(left[2 * i]), "r"(left[2 * i + 1]), "r"(i ? right1 : right0))
-#define MMA_OF_CODES(SUM, REGISTER, LEFT, RIGHT)                                              \
-  _Pragma("unroll") for (int i = 0; i < 4; ++i)                                               \
-  asm volatile("mma.sync.aligned.m8n8k16.row.col." SUM "." LEFT "." RIGHT "." SUM             \
-               " {%0, %1}, {%2}, {%3}, {%0, %1};"                                             \
-               : REGISTER(sums[i % 2 * 2]), REGISTER(sums[i % 2 * 2 + 1])                     \
-               : "r"(left[i]), "r"(i / 2 ? right1 : right0))
-#endif
-#define MMA_OF_EITHER(SUM, REGISTER, TYPE, FIRST, SECOND)                                          \
-  if constexpr (is_same<A, TYPE> && is_same<B, TYPE>) { MMA_OF_CODES(SUM, REGISTER, FIRST, FIRST); } \
-  else if constexpr (is_same<A, TYPE>) { MMA_OF_CODES(SUM, REGISTER, FIRST, SECOND); }             \
-  else if constexpr (is_same<B, TYPE>) { MMA_OF_CODES(SUM, REGISTER, SECOND, FIRST); }             \
-  else { MMA_OF_CODES(SUM, REGISTER, SECOND, SECOND); }
-
-template <class A, class B = A> DEVICE void mma(Pack<SumOf<A>, 4>& sums, const u32 (&left)[4], u32 right0, u32 right1) {
-  if constexpr (is_same<A, f16>) { MMA("m16n8k16", "f32", "+f", "f16", "f16"); }
-  else if constexpr (is_same<A, bf16>) { MMA("m16n8k16", "f32", "+f", "bf16", "bf16"); }
-  else if constexpr (is_same<A, float>) { MMA("m16n8k8", "f32", "+f", "tf32", "tf32"); }
-  else if constexpr (is_same<SumOf<A>, i32>) { MMA_OF_EITHER("s32", "+r", i8, "s8", "u8") }
-  else { MMA_OF_EITHER("f32", "+f", e4m3, "e4m3", "e5m2") }
-}
-
-// A warp's ROWS x COLUMNS part of Left times Right, from `row` and `column` of the tiles on.
-template <Math MATH, class Left, class Right, int ROWS, int COLUMNS> struct WarpProduct {
-  using T = typename Left::Element;
-  using RightT = typename Right::Element;
-  static constexpr int DOWN = ROWS / 16, ACROSS = COLUMNS / 8;
-  using Sums = Pack<SumOf<T>, 4>[DOWN][ACROSS];
-
-  struct Fragments {
-    u32 left[DOWN][4], right[ACROSS / 2][4];
-
-    DEVICE void load(u32 left_tile, u32 row, u32 right_tile, u32 column, int step) {
-#pragma unroll
-      for (int i = 0; i < DOWN; ++i) Left::template load_fragment<true>(left[i], left_tile, row, i * 16, step);
-#pragma unroll
-      for (int j = 0; j < ACROSS / 2; ++j)
-        Right::template load_fragment<false>(right[j], right_tile, column, j * 16, step);
-    }
-
-    DEVICE void multiply_into(Sums& sums) {
-#pragma unroll
-      for (int j = 0; j < ACROSS / 2; ++j) Right::round_fragment(right[j]);
-#pragma unroll
-      for (int i = 0; i < DOWN; ++i) {
-        Left::round_fragment(left[i]);
-#pragma unroll
-        for (int j = 0; j < ACROSS; ++j)
-          mma<T, RightT>(sums[i][j], left[i], right[j / 2][j % 2 * 2], right[j / 2][j % 2 * 2 + 1]);
-      }
-    }
-  };
-
-  static DEVICE void multiply_tiles(Sums& sums, u32 left_tile, u32 row, u32 right_tile, u32 column) {
-    if constexpr (MATH != Math::Exact) {
-#pragma unroll
-      for (int step = 0; step < Left::STEPS; ++step) {
-        Fragments fragments;
-        fragments.load(left_tile, row, right_tile, column, step);
-        fragments.multiply_into(sums);
-      }
-    } else {
-#pragma unroll 2
-      for (u32 depth = 0; depth < Left::STEPS * Left::STEP; depth += Left::CHUNK) {
-        Pack<T, Left::CHUNK> left[DOWN * 2];
-#pragma unroll
-        for (int i = 0; i < DOWN * 2; ++i) left[i] = Left::load_terms(left_tile, row + i * 8, lane_id() / 4, depth);
-#pragma unroll
-        for (int j = 0; j < ACROSS * 2; ++j) {
-          const auto right = Right::load_terms(right_tile, column + j / 2 * 8, lane_id() % 4 * 2 + j % 2, depth);
-#pragma unroll
-          for (int k = 0; k < Left::CHUNK; ++k)
-#pragma unroll
-            for (int i = 0; i < DOWN * 2; ++i) {
-              T& sum = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
-              sum = multiply_add(left[i][k], right[k], sum);
-            }
-        }
-      }
-    }
   }
 };

@@ -18,11 +18,11 @@ struct ZeroPoints {
     constexpr u32 ONES = 0x01010101;
     if constexpr (ROW_SUMS)
 #pragma unroll
-      for (int i = 0; i < Warp::DOWN; ++i) mma<typename Warp::T, i8>(row_sums[i], fragments.left[i], ONES, ONES);
+      for (int i = 0; i < Warp::DOWN; ++i) mma<typename Warp::T, i8>(row_sums[i], fragments.left[i].words, ONES, ONES);
     if constexpr (COLUMN_SUMS)
 #pragma unroll
       for (int j = 0; j < Warp::ACROSS; ++j) {
-        const u32 ones[4] = {ONES, ONES, ONES, ONES}, *right = fragments.right[j / 2] + j % 2 * 2;
+        const u32 ones[4] = {ONES, ONES, ONES, ONES}, *right = fragments.right[j / 2].words + j % 2 * 2;
         mma<i8, typename Warp::RightT>(column_sums[j], ones, right[0], right[1]);
       }
   }
