@@ -20,6 +20,7 @@ from onnxfuse._emulator.targets import SHARED_KIB_PER_BLOCK, Extents, kernel_ref
 from onnxfuse._emulator.tensor_map import TensorMap
 from onnxfuse._emulator.windows import Tensor, Windows
 from onnxfuse._errors import InputError, OnnxfuseError
+from onnxfuse._toolchain import interruptible
 
 # As many as the serial number in a stamp can tell apart: see core/ordering.h.
 _MOST_BLOCKS = 2**26 - 1
@@ -64,7 +65,7 @@ class Machine:
         self.instruction_limit = instruction_limit
         self._random = np.random.default_rng(seed)
         self._memory = Memory(tracks_writes=checks)
-        self._core = native.library()
+        self._run_launch = interruptible(native.library(), "run_launch")
 
     def allocate(self, nbytes: int) -> int:
         """The 256-byte aligned address of new memory, which counts as never written."""
@@ -184,7 +185,7 @@ class Machine:
             shared_granule_shift=storage.narrowest_shared_store.bit_length() - 1,
             checks=self.checks,
         )
-        self._core.run_launch(ctypes.byref(launch))
+        self._run_launch(ctypes.byref(launch))
         if launch.finding.kind:
             raise _error_for(launch.finding, program, grid, block)
         return Counters(*launch.counters), {number: windows.table[x].sectors for number, x in owners.items()}

@@ -10,7 +10,7 @@ from importlib import resources
 from types import SimpleNamespace
 
 from onnxfuse._emulator.errors import UnsupportedError
-from onnxfuse._toolchain import build_shared_library
+from onnxfuse._toolchain import INTERRUPTS_HEADER, load_shared_library
 
 _SOURCES = resources.files(__package__) / "core"
 _FLAGS = (
@@ -109,10 +109,7 @@ def library() -> ctypes.CDLL:
     sources = {
         file.name: file.read_text("utf-8") for file in _SOURCES.iterdir() if file.name.endswith((".c", ".h"))
     }
-    core = ctypes.CDLL(str(build_shared_library(sources, _FLAGS)))
-    core.run_launch.argtypes = [ctypes.POINTER(Launch)]
-    core.run_launch.restype = None
-    return core
+    return load_shared_library(sources | INTERRUPTS_HEADER, _FLAGS)
 
 
 @functools.cache

@@ -33,7 +33,9 @@ def handling(handler):
         signal.signal(signal.SIGPROF, earlier)
 
 
-@pytest.mark.parametrize(("name", "threads", "size"), [("cpu", 1, 2**17), ("cpu", 2, 2**17)])
+@pytest.mark.parametrize(
+    ("name", "threads", "size"), [("cpu", 1, 2**17), ("cpu", 2, 2**17), ("emulator", 1, 2**15)]
+)
 def test_a_long_launch_is_stopped_and_the_next_run_is_right(name, threads, size):
     session, calls = InferenceSession(MODEL, name, threads=threads), []
 

@@ -4,6 +4,8 @@
 
 #include <stdint.h>
 
+#include "interrupts.h"
+
 typedef uint32_t Mask; /* One bit a lane. */
 typedef int64_t Stamp; /* Who made an access, and when: see ordering.h. */
 typedef struct Warp Warp;
@@ -172,4 +174,4 @@ typedef struct {
 } Launch;
 
 /* Runs every block. On return, finding.kind is null unless the launch was stopped. */
-void run_launch(Launch *launch);
+void run_launch(Launch *launch, const Python *python);

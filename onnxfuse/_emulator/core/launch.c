@@ -121,21 +121,23 @@ static void start_block(Block *block, uint32_t position) {
 }
 
 /* Apart from run_launch, so that `block` is not a local of the function that calls setjmp. */
-static __attribute__((noinline)) void run_until_stopped(Block *block) {
+static __attribute__((noinline)) void run_until_stopped(Block *block, Caller *caller) {
     if (setjmp(block->stop)) return;
     prepare(block);
-    for (uint32_t position = 0; position < block->launch->block_count; position++) {
+    for (uint32_t position = 0; position < block->launch->block_count && !is_interrupted(caller); position++) {
         start_block(block, position);
         run_block(block);
         check_transfers_finished(block);
     }
 }
 
-void run_launch(Launch *launch) {
+void run_launch(Launch *launch, const Python *python) {
+    Caller caller = leave_python(python);
     Block block = {.launch = launch};
-    run_until_stopped(&block);
+    run_until_stopped(&block, &caller);
     for (void **link = block.allocations, **next; link; link = next) {
         next = *link;
         free(link);
     }
+    return_to_python(&caller);
 }
