@@ -15,6 +15,8 @@ from onnxfuse._fusion.file_format import FusedOp
 from onnxfuse._lowering.kernels import Kernel
 from onnxfuse._lowering.ring import Stream
 from onnxfuse._ops.dtypes import byte_size
+from onnxfuse._ops.real_sizes import value_at
+from onnxfuse._ops.scalar import Scalar
 from onnxfuse._ops.tensor import Known, Tensor
 from onnxfuse._plan.arena import lay_out_arena
 from onnxfuse._plan.launch_plan import Arrangement, Launch, LaunchPlan, Narrowed, Result, Slot
@@ -177,5 +179,8 @@ def _with_room_to_grow(nbytes: int, room: int) -> int:
 
 
 def _evaluated(tensor: Known, sizes: Sizes) -> np.ndarray:
-    elements = [evaluate(x, sizes) if isinstance(x, Expr) else x for x in tensor.values]
+    elements = [
+        evaluate(x, sizes) if isinstance(x, Expr) else value_at(x, sizes) if isinstance(x, Scalar) else x
+        for x in tensor.values
+    ]
     return np.array(elements, tensor.dtype.numpy()).reshape([evaluate(size, sizes) for size in tensor.shape])
