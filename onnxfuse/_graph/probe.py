@@ -18,7 +18,7 @@ from onnxfuse._graph.trace import Trace
 from onnxfuse._ops.tensor import Known
 
 _MOST_NODES = 64  # in one run, since a sequence has to be made by the nodes before
-_MOST_INPUT_BYTES = 2**28
+_MOST_INPUT_BYTES = 2**28  # with the weights
 
 
 class Prober:
@@ -37,9 +37,10 @@ class Prober:
         if not nodes or not self._failed.isdisjoint(nodes) or any(map(_may_not_end, nodes)):
             return {}
         made, constants = {x for one in nodes for x in one.outputs}, trace.context.constants
-        fed = list({x: None for one in nodes for x in reads(one) if x not in made and x not in constants})
+        inputs = {x: None for one in nodes for x in reads(one) if x not in made}
+        fed = [x for x in inputs if x not in constants]
         key = (node, *(tuple(map(trace.assume.sample, trace[x].shape)) for x in fed))
-        if key not in self._found and sum(map(trace.nbytes, fed)) <= _MOST_INPUT_BYTES:
+        if key not in self._found and sum(map(trace.nbytes, inputs)) <= _MOST_INPUT_BYTES:
             self._failed.add(node)
             with contextlib.suppress(InputError):
                 self._found[key] = self._run(trace, nodes, fed)

@@ -55,7 +55,7 @@ def compare_reports(report: Report, baseline: Report, name: str) -> Regression:
         Difference(label, old, new, new > old + room) for label, (old, new, room) in totals.items()
     ]
     # Fewer fused ops in fewer launches have been merged, but nothing ever takes in an attention.
-    has_merged = now["kernels_after"] < then["kernels_after"]
+    has_merged = now["kernels_after"] < then["kernels_after"] + gained
     for kind in sorted({*then["fusions"], *now["fusions"]}, key=lambda x: (x not in KINDS, x)):
         before, after = then["fusions"].get(kind, 0), now["fusions"].get(kind, 0)
         is_lost = after < before and (kind == "attention" or not has_merged)
