@@ -20,6 +20,7 @@ from onnxfuse._symbolic.expression import evaluate
 from onnxfuse._symbolic.indexing import dense_strides
 
 _WORD_BYTES = 4
+_MASKED = 2.0**-30  # of a filter's largest tap. No tap is that small by chance.
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,12 @@ class WinogradPanels(Weight):
     def nbytes(self) -> int:
         return self.plain.nbytes // 9 * 16
 
+    @property
+    def would_leak(self) -> bool:
+        """Whether a filter masks some of its taps. What they see would reach results through the others."""
+        rows = self.plain.rows.view().view(np.float32).reshape(self.plain.columns, 9, -1)
+        return bool((np.abs(rows).min(axis=1) < np.abs(rows).max(axis=1) * _MASKED).any())
+
     def array(self) -> np.ndarray:
         taps = self.plain.array().view(np.float32).reshape(self.plain.shape[1], 3, 3, -1)
         points = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
@@ -108,7 +115,8 @@ class PanelPacker(Packer):
             or plain.shape[2] != extent_of(kernel.depth)
         ):
             return kernel
-        weight = WinogradPanels(plain)
+        if (weight := WinogradPanels(plain)).would_leak:
+            return kernel
         tensor = Source(DataType.FLOAT, (weight.nbytes // 4,))
         self._weights[tensor], self._storage[tensor] = weight, Storage(tensor.dtype, (1,))
         return replace(kernel, transformed=read(tensor, (0,)))

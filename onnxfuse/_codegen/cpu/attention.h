@@ -15,10 +15,6 @@
 // SHIFTED says that the model subtracts the largest score. Hidden keys still count in a row whose largest score
 // is no more than DROWNED.
 
-#define ACROSS(x, combined) UNROLLED for (int distance = 1; distance < LANES; distance *= 2) x = combined(x, swapped(x, distance))
-INLINE vf32 swapped(vf32 x, int distance) {
-  return distance == 1 ? SWAPPED(x, 1) : distance == 2 ? SWAPPED(x, 2) : distance == 4 ? SWAPPED(x, 4 % LANES) : SWAPPED(x, 8 % LANES);
-}
 INLINE vf32 plus(vf32 a, vf32 b) { return a + b; }
 
 #define COLUMNS ((WIDTH + PANEL - 1) / PANEL * PANEL)

@@ -184,3 +184,9 @@ INLINE vf32 smaller(vf32 a, vf32 b) { vf32 y; __asm__("vminps %2, %1, %0" : "=v"
 INLINE vf32 larger(vf32 a, vf32 b) { return select_f32(a > b, a, b); }
 INLINE vf32 smaller(vf32 a, vf32 b) { return select_f32(a < b, a, b); }
 #endif
+
+// Leaves the combination of all lanes in each.
+#define ACROSS(x, combined) UNROLLED for (int distance = 1; distance < LANES; distance *= 2) x = combined(x, swapped(x, distance))
+INLINE vf32 swapped(vf32 x, int distance) {
+  return distance == 1 ? SWAPPED(x, 1) : distance == 2 ? SWAPPED(x, 2) : distance == 4 ? SWAPPED(x, 4 % LANES) : SWAPPED(x, 8 % LANES);
+}

@@ -1,16 +1,35 @@
 // A 3 x 3 convolution by Winograd's F(2 x 2, 3 x 3): 16 products for each patch of 2 x 2 results, in place of 36.
 //
 // A task transforms a block of patches, and takes each panel of the transformed weights through the 16 points.
-// Its differences would turn an infinity into NaN, so it reports any result that is not finite.
+// Its differences would turn an infinity into NaN, and they let a huge pixel drown its neighbours even where its own
+// weight is tiny. So it reports any result that is not finite, and any patch whose pixels differ too much in size.
 //
 //   pixel(call, image, y, x, tap_y, tap_x, spare) gives the channels that a tap of that result sees, or 0 for padding.
 //   epilogue is the product's.
 
 #define POINTS 16
+#define WIDEST_RANGE 64
 #define EACH_OF_FOUR(i) UNROLLED for (int i = 0; i < 4; ++i)
 
-INLINE void transform_patch(const Call* call, Index image, Index y, Index x, Index height, Index width, f32* spare, f32* to,
-                            Index plane) {
+// Whether the pixels, each sized by its largest channel, are within WIDEST_RANGE of each other or else zero.
+INLINE int is_even(const f32* pixels[4][4]) {
+  f32 least = INFINITE, most = 0;
+  EACH_OF_FOUR(i) {
+    vf32 sizes[4] = {0};
+    for (int channel = 0; channel < CHANNELS; channel += LANES)
+      EACH_OF_FOUR(j) sizes[j] = larger(abs_f32(load_f32(pixels[i][j] + channel, LANES)), sizes[j]);
+    EACH_OF_FOUR(j) {
+      ACROSS(sizes[j], larger);
+      const f32 size = sizes[j][0];
+      most = size > most ? size : most, least = size > 0 && size < least ? size : least;
+    }
+  }
+  return most <= WIDEST_RANGE * least;
+}
+
+// Whether the patch is even.
+INLINE int transform_patch(const Call* call, Index image, Index y, Index x, Index height, Index width, f32* spare, f32* to,
+                           Index plane) {
   const f32 *pixels[4][4], *const zeros = spare + POINTS * CHANNELS;
   EACH_OF_FOUR(i) EACH_OF_FOUR(j) {
     // The last line of a patch is the last tap of its second result, which an odd size may lack.
@@ -29,6 +48,7 @@ INLINE void transform_patch(const Call* call, Index image, Index y, Index x, Ind
       EACH_OF_FOUR(j) store_f32(to + (4 * i + j) * plane + channel, whole[j], LANES);
     }
   }
+  return is_even(pixels);
 }
 
 // Gives NaN in the lanes that had a result which is not finite, and zero in the others.
@@ -49,7 +69,7 @@ INLINE vf32 transform_sums(const f32* sums, Index plane, f32 results[2][2][PANEL
   return check;
 }
 
-// Whether all the task's results are finite.
+// Whether the task's results can be trusted. It gives up as soon as it knows that they cannot.
 INLINE int run_winograd(const Call* call, Index task, const f32* weights, Index images, Index height, Index width,
                         Index block_patches, Index block_panels) {
   const Index across = (width + 1) / 2, per_image = (height + 1) / 2 * across, columns = ceil_quotient(PANELS, block_panels);
@@ -68,7 +88,7 @@ INLINE int run_winograd(const Call* call, Index task, const f32* weights, Index 
   for (Index i = 0; i < patches; ++i) {
     const Index image = quotient(top + i, per_image), own = top + i - image * per_image, line = quotient(own, across);
     places[i].image = image, places[i].y = 2 * line, places[i].x = 2 * (own - line * across);
-    transform_patch(call, image, places[i].y, places[i].x, height, width, spare, inputs + i * CHANNELS, input_plane);
+    if (!transform_patch(call, image, places[i].y, places[i].x, height, width, spare, inputs + i * CHANNELS, input_plane)) return 0;
   }
   vf32 check = {0};
   for (Index panel = start; panel < stop; ++panel) {

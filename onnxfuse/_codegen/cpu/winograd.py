@@ -1,4 +1,4 @@
-"""Fills the hooks of Winograd's convolution. If a result is not finite, the plain product does it again."""
+"""Fills the hooks of Winograd's convolution. Where it cannot be trusted, the plain product does it again."""
 
 from collections.abc import Mapping
 
@@ -66,7 +66,7 @@ class WinogradTemplate(ProductTemplate):
             _POINTS * (block_patches * (channels + tile.panel) + 2 * self.processor.lanes + channels)
             + channels
         )
-        workspaces = self.workspaces(sizes) | {"finite": tasks}
+        workspaces = self.workspaces(sizes) | {"trusted": tasks}
         first = self.function("winograd", self._write_winograd).call(
             sizes,
             f"Winograd, blocks of {block_patches} patches x {block_panels * tile.panel}",
@@ -80,8 +80,8 @@ class WinogradTemplate(ProductTemplate):
         return [first, self.call_of(again, sizes, workspaces, earlier_tasks=tasks)]
 
     def _write_again(self, source: Source) -> Function:
-        finite, tasks = source.workspace("finite", "u8"), source.setting("earlier_tasks")
-        return self.write(source, [f"if (!__builtin_memchr({finite}, 0, {tasks})) return;"])
+        trusted, tasks = source.workspace("trusted", "u8"), source.setting("earlier_tasks")
+        return self.write(source, [f"if (!__builtin_memchr({trusted}, 0, {tasks})) return;"])
 
     def _write_winograd(self, source: Source) -> Function:
         kernel = self.kernel
@@ -100,7 +100,7 @@ class WinogradTemplate(ProductTemplate):
         sizes = map(source.extent, (extent_of(kernel.rows[:-2]), *(axis.extent for axis in kernel.rows[-2:])))
         blocks = map(source.setting, ("block_patches", "block_panels"))
         arguments = ", ".join([source.input(kernel.transformed.tensor), *sizes, *blocks])
-        body = [f"{source.workspace('finite', 'u8')}[task] = run_winograd(call, task, {arguments});"]
+        body = [f"{source.workspace('trusted', 'u8')}[task] = run_winograd(call, task, {arguments});"]
         return source.finish(kernel.kind, body, hooks, "winograd")
 
     def _pixel(self, source: Source) -> list[str]:
