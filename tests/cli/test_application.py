@@ -139,3 +139,21 @@ def test_a_shell_completes_commands_and_choices(cli, monkeypatch):
 @pytest.mark.parametrize("command", ["optimize", "report", "verify", "run"])
 def test_a_file_name_that_is_too_long_is_bad_input(cli, command):
     assert cli(command, "x" * 300 + ".onnx").is_refusal("too long")
+
+
+DEAF_COMMAND = """
+import contextlib, os, signal, time
+from onnxfuse._cli import main, signals
+from onnxfuse._report import storage
+def deaf(folder):
+    with contextlib.suppress(BaseException):
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(60)
+    time.sleep(60)
+signals._SECONDS_TO_CLEAN_UP, storage.newest_report = 0.1, deaf
+main(["report"])
+"""
+
+
+def test_sigterm_ends_even_a_command_that_does_not_hear_it():
+    assert subprocess.call([sys.executable, "-c", DEAF_COMMAND]) == 143
