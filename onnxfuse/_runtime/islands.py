@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnxfuse._errors import InputError, UnavailableError
 from onnxfuse._graph.edges import reads
+from onnxfuse._graph.fatal_nodes import require_runnable
 from onnxfuse._graph.foreign_types import disguise
 from onnxfuse._graph.onnx_runtime import cannot, extract, open_cuda_session, open_session, run_session
 from onnxfuse._plan.program import Program
@@ -40,6 +41,7 @@ class IslandRunner:
     def __init__(
         self, program: Program, island: Island, device: Device, precision: str, threads: int | None
     ) -> None:
+        self._program, self._island = program, island
         self._on_cpu = _Provider(program, island, None, precision, threads)
         self._on_gpu = (
             _Provider(program, island, device, precision, threads) if isinstance(device, CudaDevice) else None
@@ -47,6 +49,7 @@ class IslandRunner:
 
     def run(self, values: Mapping[ir.Value, Any], sequence_types: dict[ir.Value, Any]) -> dict[ir.Value, Any]:
         """`sequence_types` has the types of earlier results that are not tensors, and gains ours."""
+        require_runnable(self._island.reasons, values, self._program.context.constants)
         if self._on_gpu is None:
             return self._on_cpu.run(values, sequence_types)
         try:
@@ -134,10 +137,12 @@ class _Provider:
         settings: dict[str, Any] = {"optimize": False, "threads": self._threads, "shares_cores": True}
         if self._gpu is None:
             return open_session(model, **settings)
+        # An angle, a coordinate or an index needs all of float32 at every precision.
+        may_round = self._precision == "tf32" and program.positions.nodes.isdisjoint(self._island.reasons)
         options = {
             "device_id": str(self._gpu.id),
             "user_compute_stream": str(self._gpu.stream.ptr),
-            "use_tf32": str(int(self._precision == "tf32")),
+            "use_tf32": str(int(may_round)),
         }
         return open_cuda_session(model, options, **settings)
 

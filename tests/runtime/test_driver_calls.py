@@ -255,3 +255,15 @@ def test_doctor_launches_a_kernel(driver, monkeypatch):
     monkeypatch.setattr(driver, "execute", mock.Mock(side_effect=DriverError(209)))
     (lack,) = next(x.lacks for x in findings() if x.subject == "cuda")
     assert "the GPU failed" in lack.what
+
+
+@pytest.mark.parametrize(
+    ("precision", "use", "use_tf32"), [("tf32", "Relu", "1"), ("tf32", "Cos", "0"), ("fp32", "Relu", "0")]
+)
+def test_an_island_rounds_to_tf32_only_if_asked_to_and_never_an_angle(
+    driver, monkeypatch, precision, use, use_tf32
+):
+    monkeypatch.setattr(islands, "open_cuda_session", opened := mock.Mock(side_effect=UnavailableError))
+    model = parse(f"g (float[2, 2] x) => (float y) {{ d = Det(x) y = {use}(d) }}")
+    InferenceSession(model, "cuda", precision).run(None, {"x": random(2, 2)})
+    assert opened.call_args.args[1]["use_tf32"] == use_tf32
