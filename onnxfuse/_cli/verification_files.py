@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 from onnxfuse._cli.status import Status
-from onnxfuse._cli.verification_text import verification_lines
+from onnxfuse._cli.verification_text import stock_fault_text, verification_lines
 from onnxfuse._json_files import json_bytes
 from onnxfuse._report.baseline import regression_lines
 from onnxfuse._report.lines import plain_text
@@ -61,7 +61,12 @@ def verdicts_junit(verdicts: Sequence[Verdict]) -> bytes:
             attributes = {} if tag == "system-out" else {"message": printable(message)}
             ElementTree.SubElement(case, tag, attributes).text = text
     for element in (root, *root):
-        for key, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error")):
+        for key, tag in (
+            ("tests", "testcase"),
+            ("failures", "failure"),
+            ("errors", "error"),
+            ("skipped", "skipped"),
+        ):
             element.set(key, str(len(element.findall(f".//{tag}"))))
     ElementTree.indent(root)
     return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True)) + b"\n"
@@ -71,19 +76,24 @@ def _cases(found: Verification | str) -> Iterator[tuple[str, str, str, str]]:
     if isinstance(found, str):
         yield "verify", "error", found, printable(found)
         return
+    first_wrong = next((run for run in found.runs if run.differs and not run.is_excused), None)
     for run in found.runs:
-        mismatch = next((f"{x.name}: {x.mismatch}" for x in run.comparisons if x.mismatch), None)
-        is_diagnosed = mismatch and found.diagnosis and found.diagnosis.is_excused == run.is_excused
-        alone = dataclasses.replace(
-            found, runs=[run], regression=None, diagnosis=found.diagnosis if is_diagnosed else None
+        diagnosis = found.diagnosis if run is first_wrong else None
+        alone = dataclasses.replace(found, runs=[run], regression=None, diagnosis=diagnosis, not_exercised=[])
+        problems = [
+            *(f"{x.name}: {x.mismatch}" for x in run.comparisons if x.mismatch and not run.is_excused),
+            *([stock_fault_text(run.stock_fault)] if run.stock_fault else []),
+            *([f"Nothing was compared: {found.emptiness}."] if found.emptiness else []),
+        ]
+        message = " ".join([diagnosis.finding, *problems[:1]] if diagnosis else problems[:1])
+        yield (
+            run.name,
+            "failure" if problems else "system-out",
+            message,
+            plain_text(verification_lines(alone)),
         )
-        problem = (
-            None
-            if run.is_excused
-            else mismatch or (found.emptiness and f"Nothing was compared: {found.emptiness}.")
-        )
-        message = " ".join(filter(None, [alone.diagnosis.finding if alone.diagnosis else None, problem]))
-        yield run.name, "failure" if problem else "system-out", message, plain_text(verification_lines(alone))
+    for gap in found.not_exercised:
+        yield f"not exercised: {gap}", "skipped", gap, ""
     if regression := found.regression:
         tag = "system-out" if regression.passed else "failure"
         yield "baseline", tag, f"Worse than {regression.baseline}.", plain_text(regression_lines(regression))

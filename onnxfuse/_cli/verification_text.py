@@ -18,7 +18,8 @@ _MOST_INPUTS, _MOST_OUTPUTS = 5, 6
 
 def verification_lines(verification: Verification) -> Iterator[Line]:
     verdict = ("PASS ", "bold green") if verification.agrees else ("FAIL ", "bold red")
-    yield Prose([verdict], f"{verification.model} on {verification.device} at {verification.precision}")
+    how = ", judged op by op" * any(run.is_excused for run in verification.runs)
+    yield Prose([verdict], f"{verification.model} on {verification.device} at {verification.precision}{how}")
     yield indented(2, f"compared with {verification.reference}")
     for run in verification.runs:
         yield from _run_lines(run)
@@ -29,11 +30,12 @@ def verification_lines(verification: Verification) -> Iterator[Line]:
     if tuned := verification.tuned:
         ran = f"{tuned[0]:,} of {counted(tuned[1], 'tuned schedule')} ran."
         yield indented(2, ran, "yellow" * (tuned[0] < tuned[1]))
-    if not verification.ran_our_kernels:
-        yield indented(2, "No onnxfuse kernel ran, so this says nothing about the kernels.", "yellow")
+    if verification.not_exercised:
+        yield indented(2, "Not exercised:", "yellow")
+        yield from (indented(4, x, "yellow") for x in verification.not_exercised)
     yield from (f"  Recorded {folder}" for folder in verification.recorded)
     if verification.diagnosis:
-        yield from ["", *_diagnosis_lines(verification.diagnosis)]
+        yield from ["", *diagnosis_lines(verification.diagnosis)]
     if verification.regression:
         yield from regression_lines(verification.regression)
 
@@ -45,13 +47,9 @@ def tally_line(statuses: Counter[Status]) -> str:
     return f"{counted(statuses.total(), 'model')}: {', '.join(parts)}"
 
 
-def _diagnosis_lines(diagnosis: Diagnosis) -> Iterator[Line]:
-    yield indented(2, diagnosis.finding, "bold yellow" if diagnosis.is_excused else "bold red")
+def diagnosis_lines(diagnosis: Diagnosis) -> Iterator[Line]:
+    yield indented(2, diagnosis.finding, "bold red")
     yield from (indented(4, x) for x in diagnosis.details)
-    if diagnosis.is_excused:
-        yield indented(
-            4, "So it is optimized correctly. Real inputs, by --data, tell if this precision will do."
-        )
     if diagnosis.nodes:
         yield f"    Source nodes{f' of {diagnosis.fused_op}' if diagnosis.fused_op else ''}:"
     width = max((len(printable(x["op_type"])) for x in diagnosis.nodes), default=0)
@@ -66,7 +64,7 @@ def _diagnosis_lines(diagnosis: Diagnosis) -> Iterator[Line]:
 def _headroom_line(headroom: Headroom) -> Line:
     if headroom.factor < 1:
         return indented(
-            2, f"No headroom: {headroom.name} overflows float16. Use --precision bf16 or tf32.", "red"
+            2, f"No headroom: {headroom.name} overflows float16. Use --precision bf16 or fp32.", "red"
         )
     largest = f"the largest value held in float16 is {headroom.largest:.4g}, in {headroom.name}"
     return indented(
@@ -101,6 +99,13 @@ def _run_lines(run: Run) -> Iterator[Line]:
     yield from (
         indented(4, f"{name}  not compared: there is no expected value", "yellow") for name in run.unchecked
     )
+    yield from (indented(4, x, "yellow") for x in run.op_by_op)
+    if run.stock_fault:
+        yield indented(4, stock_fault_text(run.stock_fault), "red")
+
+
+def stock_fault_text(fault: str) -> str:
+    return f"In stock ONNX Runtime the original works, and the fused file does not: {fault}"
 
 
 def _figures(x: Comparison) -> str:

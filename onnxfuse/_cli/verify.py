@@ -1,5 +1,6 @@
 """onnxfuse verify"""
 
+import dataclasses
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -28,6 +29,7 @@ from onnxfuse._files import for_rank, is_rank_pattern
 
 if TYPE_CHECKING:
     from onnxfuse._cli.verification_files import Verdict
+    from onnxfuse._verify.results import Verification
 
 REPRODUCERS = Path("onnxfuse-reproducers")
 _STANDARD_OUTPUT = Path("-")
@@ -107,7 +109,8 @@ def verify(
     """Run MODEL, fused or plain, on our kernels and check its outputs.
 
     They are compared with golden data, or with ORIGINAL. With neither, they are compared with MODEL
-    itself in ONNX Runtime, on generated inputs. On a mismatch it names the first wrong fused op or
+    itself in ONNX Runtime, on generated inputs. The fused file must work in stock ONNX Runtime too.
+    It says what it did not exercise. On a mismatch it names the first wrong fused op or
     simplification. FOLDER stands for every .onnx file below it. Under mpiexec, {rank} in a name
     stands for each rank's number.
 
@@ -148,17 +151,11 @@ def verify_each(
     models: Sequence[Path], options: dict[str, Any], prints_text: bool = True
 ) -> Iterator["Verdict"]:
     from onnxfuse._cli.verification_files import Verdict
-    from onnxfuse._cli.verification_text import verification_lines
-    from onnxfuse._verify.verify_model import verify_model
 
     for number, model in enumerate(models, 1):
         start, place = time.monotonic(), f" ({number} of {len(models)})" * (len(models) > 1)
         try:
-            with (
-                terminal.progress(f"Verifying {model}{place}") as on_step,
-                outputs.writing(options.get("record")),
-            ):
-                verification = verify_model(model, on_step, others=models, **options)
+            verification = _verify_one(model, place, {**options, "others": models}, prints_text)
         except Exception as error:
             status = report_failure(error, about=model if len(models) > 1 else None)
             yield Verdict(model, status, time.monotonic() - start, explain(error)[0])
@@ -166,14 +163,29 @@ def verify_each(
             if isinstance(error, UnavailableError):
                 return
         else:
-            if prints_text and not (verification.is_unremarkable and terminal.is_quiet()):
-                terminal.show(*verification_lines(verification))
             yield Verdict(
                 model,
                 Status.FINE if verification.passed else Status.MISMATCH,
                 time.monotonic() - start,
                 verification,
             )
+
+
+def _verify_one(model: Path, place: str, options: dict[str, Any], prints_text: bool) -> "Verification":
+    from onnxfuse._cli.verification_text import diagnosis_lines, verification_lines
+    from onnxfuse._verify.verify_model import reach_verdict
+
+    with terminal.progress(f"Verifying {model}{place}") as on_step, outputs.writing(options.get("record")):
+        verification, diagnose = reach_verdict(model, on_step, **options)
+    if prints_text and not (verification.is_unremarkable and terminal.is_quiet()):
+        terminal.show(*verification_lines(verification))
+    if diagnose is None:
+        return verification
+    with terminal.progress("Looking for the cause") as on_step:
+        diagnosis = diagnose(on_step)
+    if prints_text:
+        terminal.show("", *diagnosis_lines(diagnosis))
+    return dataclasses.replace(verification, diagnosis=diagnosis)
 
 
 def _join_ranks(

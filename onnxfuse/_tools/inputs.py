@@ -17,7 +17,7 @@ from onnxfuse._verify import golden_data
 from onnxfuse._verify.comparison import compare
 from onnxfuse._verify.generated_inputs import guess_inputs
 from onnxfuse._verify.reference import input_signature, shows_something, signature
-from onnxfuse._verify.tolerance import Tolerance
+from onnxfuse._verify.tolerance import NEGLIGIBLE, Tolerance
 
 Feeds = dict[str, Any]
 
@@ -69,7 +69,7 @@ def is_plain_array(x: Any) -> bool:
 
 def disagreement(outputs: Mapping[str, Any], expected: Mapping[str, Any], precision: str) -> str | None:
     """The first, by the tolerance of `onnxfuse verify`."""
-    tolerance = Tolerance(precision=precision)
+    tolerance = Tolerance(precision=precision, negligible=NEGLIGIBLE)
     found = (
         x
         for name, value in expected.items()

@@ -18,14 +18,34 @@ Signature = Mapping[str, str]
 _TYPES = {f"tensor({x.name.lower()})": x for x in ir.DataType if x != ir.DataType.UNDEFINED}
 
 
+def files_in(folder: Path, suffix: str) -> list[Path]:
+    """Those that are not hidden, with the suffix in any case."""
+    return sorted(x for x in folder.glob("[!.]*") if x.suffix.lower() == suffix and not x.is_dir())
+
+
+def names_an_input(place: Path, inputs: Signature) -> bool:
+    """Whether NumPy's files are meant for a model with these inputs. One that is damaged may have been."""
+    try:
+        members = [x.name for x in files_in(place, ".npy")]
+        if not place.is_dir():
+            with zipfile.ZipFile(place) as archive:
+                members = archive.namelist()
+    except (OSError, zipfile.BadZipFile):
+        return True
+    return any(x[:-4] in inputs or re.fullmatch(r"(arr|input)_[0-9]+", x[:-4]) for x in members)
+
+
 def read_arrays(
     place: Path, inputs: Signature, outputs: Signature, renamed: Mapping[str, str]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Of an .npz, an .npy or a folder of .npy. An array is named as in the model, or by role and number."""
     arrays: dict[str, np.ndarray] = {}
-    for path in sorted(place.glob("*.npy")) if place.is_dir() else [place]:
-        arrays |= {renamed.get(key, key): x for key, x in _loaded(path).items()}
-    if len(arrays) == len(inputs) == 1 and arrays.keys().isdisjoint([*inputs, *outputs]):
+    for path in files_in(place, ".npy") if place.is_dir() else [place]:
+        for key, array in _loaded(path).items():
+            if arrays.setdefault(renamed.get(key, key), array) is not array:
+                raise InputError(f"{place} has two arrays for {key!r}")
+    known = [*inputs, *outputs, *(f"output_{x}" for x in range(len(outputs)))]
+    if len(arrays) == len(inputs) == 1 and arrays.keys().isdisjoint(known):
         arrays = dict(zip(inputs, arrays.values(), strict=True))
     found: dict[str, dict[str, Any]] = {"input": {}, "output": {}}
     for key, array in arrays.items():

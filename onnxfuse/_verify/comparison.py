@@ -1,5 +1,6 @@
 """Comparing one output with its golden value."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,6 +58,10 @@ def compare(name: str, ours: Any, golden: Any, tolerance: Tolerance) -> list[Com
     return [Comparison(name, golden.size, mismatch, int(differs.sum()), blank=blankness(golden))]
 
 
+def compare_all(ours: Mapping[str, Any], golden: Mapping[str, Any], tolerance: Tolerance) -> list[Comparison]:
+    return [x for name, value in golden.items() for x in compare(name, ours.get(name), value, tolerance)]
+
+
 def blankness(golden: np.ndarray) -> str | None:
     numbers = golden[golden == golden]
     if not numbers.size:
@@ -92,7 +97,6 @@ def _compare_floats(name: str, ours: np.ndarray, golden: np.ndarray, tolerance: 
         allowed = np.where(is_finite, absolute + tolerance.rtol * np.abs(expected), 0.0)
     ranks = wide is np.float64 and got.ndim > 0 and got.size > 0
     excess = np.where(error > allowed, error, 0.0)
-    is_lost = tolerance.is_default and is_finite.all() and 0 < np.abs(expected).max(initial=0) <= absolute
     complaint = f"are off by more than {absolute:.2g} + {tolerance.rtol:.2g} * |expected|"
     return Comparison(
         name,
@@ -105,7 +109,7 @@ def _compare_floats(name: str, ours: np.ndarray, golden: np.ndarray, tolerance: 
         cosine=_cosine(got[both_finite], expected[both_finite]),
         top_k={k: _top_agreement(got, expected, k) for k in _TOP if ranks and 2 * k <= got.shape[-1]},
         non_finite=int(np.count_nonzero(~is_same & ~both_finite)),
-        blank=blankness(expected) or ("too near zero for the default tolerance" if is_lost else None),
+        blank=blankness(expected),
     )
 
 

@@ -15,11 +15,12 @@ import onnx
 from onnx import numpy_helper
 
 from onnxfuse._errors import InputError
-from onnxfuse._verify.array_files import Signature, read_arrays
+from onnxfuse._verify.array_files import Signature, files_in, read_arrays
 from onnxfuse._verify.tolerance import Setting, Tolerance
 
 REPRODUCER_MARK = "REPRODUCER.txt"
-_KEYS = ("rtol", "atol", "exact", "outputs")
+_NUMBERED = re.compile(r"(input|output)_([0-9]+)\.pb", re.IGNORECASE)
+_KEYS = ("rtol", "atol", "outputs")
 
 
 @dataclass(frozen=True)
@@ -49,35 +50,62 @@ def find_models(target: Path) -> list[Path]:
         )
         if REPRODUCER_MARK in files and target not in (Path(folder), Path(folder).parent):
             continue
-        models += [Path(folder, name) for name in sorted(files) if name.endswith(".onnx") and name[0] != "."]
+        models += files_in(Path(folder), ".onnx")
     if not models:
         raise InputError(f"there is no .onnx file in {target}")
     return models
 
 
 def data_sets_in(parent: Path) -> list[Path]:
-    folders = [path for path in parent.glob("test_data_set*") if path.is_dir()]
-    return sorted(folders, key=lambda path: (len(path.name), path.name))
+    """Those in its test_data_set folders."""
+    return [x for folder in _folders_in(parent) if _is_test_folder(folder) for x in _data_sets_under(folder)]
+
+
+def numpy_data_in(folder: Path) -> list[Path]:
+    """Each .npz is a data set, and the .npy files together are one."""
+    return [folder] * bool(files_in(folder, ".npy")) + files_in(folder, ".npz")
 
 
 def data_sets_named(place: Path) -> list[Path]:
-    """The data sets that `--data` means: the file or the folder itself, or those inside it."""
+    """The data sets that `--data` means: the file or the folder itself, and those inside it."""
     if place.is_file() and place.suffix.lower() in (".npz", ".npy"):
         return [place]
     if not place.is_dir():
         problem = "is not a folder, an .npz or an .npy" if place.exists() else "does not exist"
         raise InputError(f"{place} {problem}: --data takes those, or a test_data_set folder or its parent")
-    if is_onnx_layout(place):
-        return [place]
-    if found := data_sets_in(place) or [place] * any(place.glob("*.npy")) + sorted(place.glob("*.npz")):
+    if found := _data_sets_under(place):
         return found
     raise InputError(
         f"{place} holds no input_N.pb, no output_N.pb, no test_data_set_N folder and no NumPy file"
     )
 
 
+def _data_sets_under(folder: Path) -> list[Path]:
+    found = _own_data(folder)
+    for inner in _folders_in(folder):
+        if (_is_test_folder(inner) or _own_data(inner)) and not folder.resolve().is_relative_to(
+            inner.resolve()
+        ):
+            found += _data_sets_under(inner)
+    # An empty one is kept, to be complained of.
+    return found or [folder] * _is_test_folder(folder)
+
+
+def _own_data(folder: Path) -> list[Path]:
+    return list(dict.fromkeys([folder] * is_onnx_layout(folder) + numpy_data_in(folder)))
+
+
+def _folders_in(parent: Path) -> list[Path]:
+    folders = (path for path in parent.glob("[!.]*") if path.is_dir())
+    return sorted(folders, key=lambda path: (len(path.name), path.name))
+
+
+def _is_test_folder(folder: Path) -> bool:
+    return folder.name.lower().startswith("test_data_set")
+
+
 def is_onnx_layout(place: Path) -> bool:
-    return place.is_dir() and bool(_numbered_files(place, "input") or _numbered_files(place, "output"))
+    return any(_NUMBERED.fullmatch(x.name) for x in files_in(place, ".pb"))
 
 
 def read_data_set(
@@ -89,12 +117,24 @@ def read_data_set(
     with_outputs: bool = True,
 ) -> DataSet:
     """`renamed` gives the present names of what a file may hold under others."""
+    fed, expected = read_arrays(place, inputs, outputs, renamed)
     if is_onnx_layout(place):
-        fed = read_values(place, "input", inputs, renamed)
-        expected = read_values(place, "output", outputs) if with_outputs else {}
-    else:
-        fed, expected = read_arrays(place, inputs, outputs, renamed)
+        if stray := [x for x in files_in(place, ".pb") if not _NUMBERED.fullmatch(x.name)]:
+            raise InputError(f"{stray[0]} would not be read: name it input_N.pb or output_N.pb, or move it")
+        fed = _joined(place, fed, read_values(place, "input", inputs, renamed))
+        expected = _joined(place, expected, read_values(place, "output", outputs) if with_outputs else {})
     return DataSet(place.name or str(place), fed, expected, read_tolerance(place, model))
+
+
+def _joined(place: Path, arrays: dict[str, Any], tensors: dict[str, Any]) -> dict[str, Any]:
+    if twice := [name for name in arrays if name in tensors]:
+        raise InputError(f"{place} has both a .pb and an .npy file for {twice[0]!r}")
+    return tensors | arrays
+
+
+def holds_outputs(place: Path) -> bool:
+    """In ONNX's test layout."""
+    return bool(_numbered_files(place, "output"))
 
 
 def read_values(
@@ -133,7 +173,8 @@ def read_tolerance(*places: Path) -> Tolerance:
         rtol=general.get("rtol", Tolerance.rtol),
         atol=general.get("atol", Tolerance.atol),
         is_stated=bool(general),
-        is_exact="atol" in general and content.get("exact") is True,
+        is_exact="atol" in general,
+        is_chosen=bool(general),
         settings=tuple(x for name, own in outputs.items() for x in _settings(own, name, path)),
     )
 
@@ -149,12 +190,12 @@ def _settings(content: Any, output: str | None, path: Path) -> Iterator[Setting]
     for key in (x for x in ("rtol", "atol") if x in content):
         if type(content[key]) not in (int, float) or not 0 <= content[key] <= sys.float_info.max:
             raise InputError(f"{key} in {path} must be a finite number, zero or more")
-        yield Setting(output, key, float(content[key]), is_exact=content.get("exact") is True)
+        yield Setting(output, key, float(content[key]))
 
 
 def _numbered_files(folder: Path, role: str) -> list[tuple[int, Path]]:
-    matches = ((re.fullmatch(rf"{role}_([0-9]+)\.pb", path.name), path) for path in folder.glob("*.pb"))
-    return sorted((int(match[1]), path) for match, path in matches if match)
+    matches = ((_NUMBERED.fullmatch(path.name), path) for path in files_in(folder, ".pb"))
+    return sorted((int(match[2]), path) for match, path in matches if match and match[1].lower() == role)
 
 
 def _read_value(path: Path, type_name: str) -> tuple[str, Any]:

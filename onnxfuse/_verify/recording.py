@@ -1,8 +1,6 @@
 """Writes data sets in ONNX's test layout."""
 
 import itertools
-import shutil
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,21 +9,19 @@ import numpy as np
 from onnx import numpy_helper
 
 from onnxfuse._errors import InputError
+from onnxfuse._scratch import scratch_folder
 from onnxfuse._verify.golden_data import DataSet
 
 
 def record(data_set: DataSet, parent: Path, input_names: list[str]) -> Path:
     """As the first free `test_data_set_N`, whole or not at all. Golden data is never overwritten."""
     parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=".onnxfuse-", dir=parent))
-    try:
+    with scratch_folder(parent) as scratch:
         (own := scratch / "data").mkdir()
         _write_values(own, "input", data_set.inputs, input_names)
         _write_values(own, "output", data_set.outputs, list(data_set.outputs))
         folders = (parent / f"test_data_set_{number}" for number in itertools.count())
         return own.rename(next(x for x in folders if not x.exists()))
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _write_values(folder: Path, role: str, values: Mapping[str, Any], names: list[str]) -> None:

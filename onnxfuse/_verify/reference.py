@@ -1,12 +1,13 @@
 """Data sets whose outputs come from a model run node by node in ONNX Runtime."""
 
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from onnxfuse._errors import InputError, OnnxfuseError
@@ -16,9 +17,7 @@ from onnxfuse._graph.onnx_runtime import open_session, run_session
 from onnxfuse._graph.ranks import collectives_in
 from onnxfuse._graph.schemas import is_op
 from onnxfuse._verify.comparison import blankness
-from onnxfuse._verify.generated_inputs import Guess, guess_inputs
 from onnxfuse._verify.golden_data import DataSet
-from onnxfuse._verify.tolerance import Tolerance
 
 _RANDOM_OPS = (
     "Bernoulli",
@@ -28,7 +27,6 @@ _RANDOM_OPS = (
     "RandomUniform",
     "RandomUniformLike",
 )
-_OTHER_SEEDS = 3  # that must all give the same outputs for a model to count as constant
 
 
 def signature(arguments: Iterable[Any]) -> dict[str, str]:
@@ -44,6 +42,21 @@ def taken_by(session: Any, feeds: Mapping[str, Any]) -> dict[str, Any]:
     """An input that only the other model has is left out, and the outputs tell whether it mattered."""
     known = input_signature(session)
     return {name: x for name, x in feeds.items() if name in known}
+
+
+def open_reference(model: ir.Model | onnx.ModelProto | Path) -> Any:
+    return open_session(model, optimize=False, shares_cores=True)
+
+
+def named_outputs(session: Any, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    """Of ONNX Runtime's session."""
+    values = run_session(session, None, taken_by(session, feeds))
+    return dict(zip(signature(session.get_outputs()), values, strict=True))
+
+
+def outputs_of(model: ir.Model, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    """In unoptimized ONNX Runtime."""
+    return named_outputs(open_reference(model), feeds)
 
 
 def seed_random_ops(model: ir.Model) -> bool:
@@ -94,50 +107,19 @@ class Reference:
                 f"ONNX Runtime cannot run the collectives of {path}: "
                 "give golden data, or the unsplit model with --against"
             )
-        self._model, self._path, self._is_random = model, path, seed_random_ops(model)
+        self.model, self.path, self._is_random = model, path, seed_random_ops(model)
         # From the file if that will do, so that no step of ours comes between, and no copy is held.
-        self._session = open_session(model if is_renamed or self._is_random else path, optimize=False)
+        self._session = open_reference(model if is_renamed or self._is_random else path)
         self.inputs, self.outputs = input_signature(self._session), signature(self._session.get_outputs())
 
     def on_stored_inputs(self, stored: DataSet) -> DataSet:
         try:
-            return replace(stored, outputs=self._run(stored.inputs))
+            return replace(stored, outputs=self.run(stored.inputs))
         except OnnxfuseError as error:
-            raise InputError(f"{self._path} does not run on the inputs in {stored.name}: {error}") from error
+            raise InputError(f"{self.path} does not run on the inputs in {stored.name}: {error}") from error
 
-    def on_generated_inputs(self, shapes: Mapping[str, Sequence[int]], seed: int = 0) -> DataSet:
-        """Use the first guess that the model accepts, and whose answer can show a fault."""
-        runnable: list[DataSet] = []
-        errors: list[OnnxfuseError] = []
-        for guess in guess_inputs(self._model, shapes):
-            try:
-                outputs = self._run(inputs := guess.feeds(seed))
-            except OnnxfuseError as error:
-                errors.append(error)
-                continue
-            data_set = DataSet(f"generated inputs, seed {seed}", inputs, outputs, Tolerance(), guess.contents)
-            if shows_something(list(outputs.values())):
-                if self._depends_on_inputs(guess, seed, outputs):
-                    return data_set
-                data_set = replace(data_set, ignores_inputs=True)
-            runnable = runnable or [data_set]
-        if runnable:
-            return runnable[0]
-        raise InputError(
-            f"{self._path} rejects every generated input, so pass real ones with --data: {errors[0]}"
-        )
-
-    def _depends_on_inputs(self, guess: Guess, seed: int, outputs: dict[str, Any]) -> bool:
-        for other in range(seed + 1, seed + 1 + _OTHER_SEEDS):
-            try:
-                if not _is_same(list(self._run(guess.feeds(other)).values()), list(outputs.values())):
-                    return True
-            except OnnxfuseError:
-                return True
-        return False
-
-    def _run(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        session = open_session(self._model, optimize=False) if self._is_random else self._session
+    def run(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        session = open_reference(self.model) if self._is_random else self._session
         return dict(zip(self.outputs, run_session(session, list(self.outputs), inputs), strict=True))
 
 
@@ -145,12 +127,3 @@ def shows_something(value: Any) -> bool:
     if isinstance(value, list):
         return any(map(shows_something, value))
     return value is not None and not blankness(np.asarray(value))
-
-
-def _is_same(first: Any, second: Any) -> bool:
-    if isinstance(first, list):
-        return len(first) == len(second) and all(map(_is_same, first, second))
-    first, second = np.asarray(first), np.asarray(second)
-    return first.shape == second.shape and bool(
-        ((first == second) | (first != first) & (second != second)).all()
-    )

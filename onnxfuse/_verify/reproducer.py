@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -15,11 +14,13 @@ from onnxfuse._graph.save import save_model
 from onnxfuse._json_files import json_bytes
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._runtime.values import dtype_of
+from onnxfuse._scratch import scratch_folder
 from onnxfuse._verify.comparison import Comparison
 from onnxfuse._verify.golden_data import REPRODUCER_MARK, DataSet
+from onnxfuse._verify.pieces import Piece
 from onnxfuse._verify.recording import record
 from onnxfuse._verify.tolerance import Tolerance
-from onnxfuse._verify.wrong_kernel import Checker, Piece, Unit
+from onnxfuse._verify.wrong_kernel import Checker, Unit
 
 _MOST_WIDENINGS = 2
 _OWN_FILES = re.compile(
@@ -39,7 +40,7 @@ def write_reproducer(
             outputs = open_alike(model).run(None, checker.feeds(piece))
         except InputError:
             continue
-        if faults := [x for x in checker.judged(outputs, piece, expected) if x.mismatch]:
+        if faults := [x for x in checker.judged(outputs, piece) if x.mismatch]:
             named = {value.name or "": x for value, x in zip(piece.outputs, expected, strict=True)}
             _write(folder, model, DataSet("", checker.feeds(piece), named, Tolerance()), faults)
             return True
@@ -48,8 +49,8 @@ def write_reproducer(
 
 def _pieces(checker: Checker, unit: Unit) -> Iterator[Piece]:
     """Alone, then with its neighbours, which decide how its tensors lie and so which kernel it gets."""
-    yield checker.piece([unit])
-    inputs = {x: set(checker.piece([x]).inputs) for x in checker.units}
+    yield checker.piece(unit.outputs)
+    inputs = {x: set(checker.piece(x.outputs).inputs) for x in checker.units}
     chosen = [unit]
     for _ in range(_MOST_WIDENINGS):
         read, made = set.union(*(inputs[x] for x in chosen)), {value for x in chosen for value in x.outputs}
@@ -58,7 +59,7 @@ def _pieces(checker: Checker, unit: Unit) -> Iterator[Piece]:
         results = [
             value for x in chosen for value in x.outputs if value not in read or value.is_graph_output()
         ]
-        yield checker.piece(chosen, results)
+        yield checker.piece(results, [value for x in chosen for value in x.outputs])
 
 
 def _fused_model(checker: Checker, piece: Piece) -> ir.Model:
@@ -83,13 +84,13 @@ def _write(folder: Path, model: ir.Model, data_set: DataSet, faults: list[Compar
     if added := [x for x in folder.rglob("*") if not _OWN_FILES.fullmatch(x.relative_to(folder).as_posix())]:
         raise InputError(f"will not replace {folder}: {added[0].name} was added to it")
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".onnxfuse-", dir=folder.parent) as scratch:
-        (own := Path(scratch, "new")).mkdir()
+    with scratch_folder(folder.parent) as scratch:
+        (own := scratch / "new").mkdir()
         save_model(model, own / "model.onnx")
         record(data_set, own, list(data_set.inputs))
         # Half the fault, which may be less than an ordinary tolerance.
         finite = (x for x in faults if x.largest_error and not x.non_finite)
-        tolerances = {x.name: {"rtol": 0, "atol": (x.largest_error or 0) / 2, "exact": True} for x in finite}
+        tolerances = {x.name: {"rtol": 0, "atol": (x.largest_error or 0) / 2} for x in finite}
         (own / "data.json").write_bytes(json_bytes({"outputs": tolerances}))
         (own / REPRODUCER_MARK).write_text(
             "onnxfuse verify wrote this. The expected outputs are those of model.onnx in ONNX Runtime,\n"
@@ -100,7 +101,7 @@ def _write(folder: Path, model: ir.Model, data_set: DataSet, faults: list[Compar
 
 
 def folder_name(model: Path, unit_name: str) -> str:
-    stem = model.absolute().parent.name + "-" + model.name.removesuffix(".onnx")
+    stem = model.absolute().parent.name + "-" + model.stem
     return (
         "-".join(re.sub(r"[^A-Za-z0-9_]+", "-", x)[-48:].strip("-") for x in (stem, unit_name)).strip("-")
         or "model"

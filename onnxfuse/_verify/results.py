@@ -9,6 +9,8 @@ from onnxfuse._report.schema import SourceNode
 from onnxfuse._runtime.headroom import Headroom
 from onnxfuse._verify.comparison import Comparison
 
+_NO_KERNEL = "no generated kernel ran, so every output is ONNX Runtime's own or needs no computing"
+
 
 @dataclass(frozen=True)
 class Run:
@@ -23,11 +25,18 @@ class Run:
     # What each generated input holds.
     inputs: dict[str, str] = field(default_factory=dict)
     ignores_inputs: bool = False  # other seeds gave the same expected outputs
-    is_excused: bool = False  # as its diagnosis says
+    # It differs, but was judged op by op and found right. `op_by_op` says why and how.
+    is_excused: bool = False
+    op_by_op: list[str] = field(default_factory=list)
+    stock_fault: str | None = None  # of the fused file in stock ONNX Runtime, where the original has none
 
     @property
     def differs(self) -> bool:
         return any(x.mismatch for x in self.comparisons)
+
+    @property
+    def agrees(self) -> bool:
+        return (self.is_excused or not self.differs) and not self.stock_fault
 
 
 @dataclass(frozen=True)
@@ -40,8 +49,6 @@ class Diagnosis:
     simplification: str | None = None
     reproducer: str | None = None  # the command that shows the fault
     remedy: str | None = None
-    # The inputs were made up, nothing is wrong, and rounding moves the reference itself as much.
-    is_excused: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,7 @@ class Verification:
     regression: Regression | None = None
     recorded: list[Path] = field(default_factory=list)
     tuned: tuple[int, int] | None = None  # of a tuning file's schedules: those that ran, and all
+    not_exercised: list[str] = field(default_factory=list)
 
     @property
     def comparisons(self) -> list[Comparison]:
@@ -72,7 +80,7 @@ class Verification:
         if self.differs or any(
             not x.blank for run in self.runs if not run.ignores_inputs for x in run.comparisons
         ):
-            return None
+            return None if self.ran_our_kernels or self.differs else _NO_KERNEL
         if not self.comparisons:
             return "there is no expected output"
         if all(x.blank for x in self.comparisons):
@@ -83,7 +91,7 @@ class Verification:
 
     @property
     def agrees(self) -> bool:
-        return not self.emptiness and all(run.is_excused or not run.differs for run in self.runs)
+        return not self.emptiness and all(run.agrees for run in self.runs)
 
     @property
     def passed(self) -> bool:
@@ -91,7 +99,7 @@ class Verification:
 
     @property
     def is_unremarkable(self) -> bool:
-        return self.passed and not any(run.differs or run.unchecked for run in self.runs)
+        return self.passed and not self.not_exercised and not any(x.differs or x.unchecked for x in self.runs)
 
     @property
     def ran_our_kernels(self) -> bool:

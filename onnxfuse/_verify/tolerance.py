@@ -14,7 +14,8 @@ _ROUNDING_SHARE = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
 # What computing a float32 model at each precision adds.
 _PRECISION_SHARE = {"fp32": 0, "tf32": 3e-3, "fp16": 5e-3, "bf16": 4e-2}
 # The default atol would pass anything in a small tensor, so it shrinks with the scale.
-_MOST_ATOL_SHARE, _LEAST_ATOL = 1e-2, 1e-6
+_MOST_ATOL_SHARE = 1e-3
+NEGLIGIBLE = 1e-6  # ONNX Runtime's approximations of functions that level off are off by nearly that
 # Masks fill with -1e4 or less, give or take the value that the fill was added to.
 _MASK_FILL = -9000.0
 _MOST_MEDIANS = 1000.0
@@ -25,7 +26,6 @@ class Setting(NamedTuple):
     key: str  # rtol or atol
     value: float
     is_flag: bool = False  # or else from a data.json
-    is_exact: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,16 +37,10 @@ class Tolerance:
     # The data set chose `rtol` and `atol` itself, so nothing is added for ordinary rounding.
     is_stated: bool = False
     precision: str = "fp32"
-    is_exact: bool = False  # nothing is added to `atol` for the precision either
+    is_exact: bool = False  # `atol` was given, so nothing is added for the precision either
+    is_chosen: bool = False  # by the user, in whole or in part, so that nothing excuses missing it
+    negligible: float = 0  # an error that is allowed however small the tensor's values are
     settings: tuple[Setting, ...] = ()  # still to be applied, in this order
-
-    @property
-    def is_chosen(self) -> bool:
-        return self.is_stated or bool(self.settings)
-
-    @property
-    def is_default(self) -> bool:
-        return not (self.is_stated or self.is_exact)
 
     def with_settings(self, settings: Iterable[Setting]) -> "Tolerance":
         """They overrule the earlier ones. Among them, one for a single output overrules one for all."""
@@ -60,12 +54,8 @@ class Tolerance:
     def of(self, output: str) -> "Tolerance":
         own = replace(self, settings=())
         for x in (x for x in self.settings if x.output in (None, output)):
-            own = (
-                replace(own, rtol=x.value)
-                if x.key == "rtol"
-                else replace(own, atol=x.value, is_exact=x.is_flag or x.is_exact)
-            )
-            own = replace(own, is_stated=own.is_stated or not x.is_flag)
+            own = replace(own, rtol=x.value) if x.key == "rtol" else replace(own, atol=x.value, is_exact=True)
+            own = replace(own, is_stated=own.is_stated or not x.is_flag, is_chosen=True)
         return own
 
     def absolute(self, golden: np.ndarray, type_name: str) -> float:
@@ -74,9 +64,9 @@ class Tolerance:
             return self.atol
         size = scale(golden)
         allowed = self.atol
-        if size and not self.is_stated:
-            allowed = min(allowed, max(_MOST_ATOL_SHARE * size, _LEAST_ATOL))
-            allowed = max(allowed, _ROUNDING_SHARE.get(type_name, 0) * size)
+        if not self.is_stated:
+            allowed = min(allowed, _MOST_ATOL_SHARE * size if size else NEGLIGIBLE)
+            allowed = max(allowed, _ROUNDING_SHARE.get(type_name, 0) * size, self.negligible)
         if type_name == "float32":
             allowed += _PRECISION_SHARE[self.precision] * size
         return allowed

@@ -1,6 +1,6 @@
 """Run one model on a device and compare its outputs with the expected ones."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,24 +10,26 @@ import onnx_ir as ir
 from onnxfuse._errors import InputError, OnnxfuseError
 from onnxfuse._files import RANK_FIELD, for_rank, is_rank_pattern
 from onnxfuse._fusion.file_format import is_fused
-from onnxfuse._graph.assume import Shapes, require_fitting_shapes
+from onnxfuse._graph.copying import copy_model
 from onnxfuse._graph.load import load_model
 from onnxfuse._graph.ranks import collectives_in
-from onnxfuse._graph.read_file import read_file
 from onnxfuse._optimize.describe import compare_with_baseline
+from onnxfuse._optimize.pipeline import Options as FusingOptions
+from onnxfuse._optimize.pipeline import fuse
 from onnxfuse._plan.tuning_file import read_tuning_file
-from onnxfuse._runtime.devices import cuda_available
+from onnxfuse._runtime.devices import cuda_available, open_device, resolve_device
 from onnxfuse._runtime.distributed.membership import opening
+from onnxfuse._runtime.observation import Recording
 from onnxfuse._runtime.session import InferenceSession
-from onnxfuse._verify import golden_data
 from onnxfuse._verify.comparison import Comparison, compare
+from onnxfuse._verify.coverage import Coverage
+from onnxfuse._verify.data_sets import DataSets
 from onnxfuse._verify.diagnosis import Mismatch
 from onnxfuse._verify.golden_data import DataSet
+from onnxfuse._verify.op_by_op import amplification, passes_op_by_op
 from onnxfuse._verify.options import Options
 from onnxfuse._verify.recording import record
 from onnxfuse._verify.reference import (
-    Reference,
-    input_signature,
     name_like,
     narrow_like,
     seed_random_ops,
@@ -35,11 +37,23 @@ from onnxfuse._verify.reference import (
     signature,
     taken_by,
 )
-from onnxfuse._verify.results import Run, Verification
+from onnxfuse._verify.results import Diagnosis, Run, Verification
+from onnxfuse._verify.stock_runtime import Candidate, StockRuntime
+from onnxfuse._verify.trial import Trial
+
+OnStep = Callable[[str], None]
 
 
-def verify_model(path: Path, on_step: Callable[[str], None] = lambda _: None, **options: Any) -> Verification:
+def verify_model(path: Path, **options: Any) -> Verification:
     """Expected values come from `against`, or else from golden data, or else from the model itself."""
+    verification, diagnose = reach_verdict(path, lambda _: None, **options)
+    return replace(verification, diagnosis=diagnose and diagnose(lambda _: None))
+
+
+def reach_verdict(
+    path: Path, on_step: OnStep, **options: Any
+) -> tuple[Verification, Callable[[OnStep], Diagnosis] | None]:
+    """With what looks for the cause of a mismatch, which takes longer and changes no verdict."""
     chosen = Options(**options)
     if not is_rank_pattern(path):
         return _Verifier(path, chosen, on_step).verify()
@@ -54,10 +68,10 @@ def verify_model(path: Path, on_step: Callable[[str], None] = lambda _: None, **
 
 class _Verifier:
     def __init__(
-        self, path: Path, options: Options, on_step: Callable[[str], None], rank_model: ir.Model | None = None
+        self, path: Path, options: Options, on_step: OnStep, rank_model: ir.Model | None = None
     ) -> None:
         self._path, self._options, self._on_step = path, options, on_step
-        self._places = self._find_data_sets()
+        self._is_a_rank = rank_model is not None
         self._model = rank_model or load_model(path)
         if rank_model is None and collectives_in(self._model):
             raise InputError(
@@ -71,53 +85,64 @@ class _Verifier:
             raise InputError("--record takes its outputs from the original, so name that with --against")
         self._is_random = seed_random_ops(self._model)
         self._tuning = read_tuning_file(options.tuning) if options.tuning else None
-        self._reference: Reference | None = None
-        self._has_golden_data = False
+        self._data_sets = DataSets(path, self._model, self._original, self._renamed, options, on_step)
+        self._fused = self._model
+        if not is_fused(self._model) and not self._is_a_rank:
+            self._fused = copy_model(self._model)
+            fuse(self._fused, None, {}, FusingOptions())
 
-    def verify(self) -> Verification:
+    def verify(self) -> tuple[Verification, Callable[[OnStep], Diagnosis] | None]:
         options = self._options
         regression = compare_with_baseline(self._path, options.baseline) if options.baseline else None
         session = self._open()
-        headroom, runs, recorded, mismatches = session._measure_headroom(), [], [], {}
+        headroom, runs, recorded, failed = session._measure_headroom(), [], [], None
+        coverage = Coverage(session._expanded_model, session._engine.fused_ops)
+        stock = self._stock_runtime(session)
+        data_sets, tuned = self._data_sets, self._tuning["shapes"] if self._tuning else ()
         used: set[object] = set()
-        for number, data_set in enumerate(self._data_sets(session)):
+        for number, (data_set, is_golden) in enumerate(data_sets.each(session, tuned)):
             self._on_step(data_set.name)
             if options.record and shows_something(list(data_set.outputs.values())):
-                recorded.append(record(data_set, options.record, list(self._referee().inputs)))
+                recorded.append(record(data_set, options.record, list(data_sets.reference.inputs)))
             # Each run must draw the numbers that the reference's did.
             session = self._open() if self._is_random and number else session
-            data_set = self._fitted(data_set, session)
+            data_set, recording = data_sets.fitted(data_set, session), Recording(session._engine)
             outputs = _outputs(session, data_set)
-            runs.append(run := _compared(session, data_set, outputs))
-            used |= session._engine.tuning.used if session._device else set()
-            if options.diagnose and run.differs:
-                mismatches[number] = Mismatch(
-                    self._path, self._model, self._original, session, data_set, outputs, options
-                )
-        diagnosis = None
-        # An excuse holds for its own data set alone.
-        for number, mismatch in mismatches.items():
-            if not (diagnosis := mismatch.diagnose(self._on_step)).is_excused:
-                break
-            runs[number] = replace(runs[number], is_excused=True)
-        return Verification(
+            trial = Trial(
+                self._model, self._original, session, recording, data_set, is_golden, outputs, self._on_step
+            )
+            runs.append(run := _judged(trial, stock))
+            coverage.add(session._expanded_model, recording)
+            used |= session._engine.tuning.used
+            failed = failed or (trial if run.differs and not run.is_excused else None)
+        gaps = [*data_sets.not_exercised, *coverage.gaps()]
+        if doubt := stock.doubt if stock else "which cannot run its collectives":
+            gaps.append(f"The fused file in stock ONNX Runtime, {doubt}.")
+        verification = Verification(
             self._path,
-            self._source(),
+            data_sets.source(),
             session.device,
             session._arithmetic,
             runs,
             headroom,
-            diagnosis,
+            None,
             regression,
             recorded,
             (len(used), len(self._tuning["schedules"])) if self._tuning else None,
+            gaps,
         )
+        return verification, Mismatch(
+            self._path, failed, options
+        ).diagnose if failed and options.diagnose else None
 
     def _open(self) -> InferenceSession:
         options = self._options
-        device = options.device or ("cuda" if cuda_available() else "emulator")
+        device = resolve_device(options.device or ("cuda" if cuda_available() else "emulator"))
+        if device == "cpu" and not self._is_a_rank:
+            # A session that lacks a compiler would go on in ONNX Runtime, and be compared with itself.
+            open_device(device)
         return InferenceSession(
-            self._model,
+            self._fused,
             device,
             options.precision,
             arch=options.arch,
@@ -125,89 +150,18 @@ class _Verifier:
             rank_timeout=options.rank_timeout,
         )
 
-    def _find_data_sets(self) -> list[Path]:
-        options, path = self._options, self._path
-        is_generated = bool(options.shapes) or options.seed is not None
-        if options.data is not None:
-            if is_generated:
-                raise InputError("--shape and --seed are for generated inputs, and --data gives others")
-            return golden_data.data_sets_named(options.data)
-        if is_generated or options.record:
-            return []
-        return golden_data.data_sets_in(path.parent) or golden_data.data_sets_in(
-            (options.against or path).parent
-        )
-
-    def _referee(self) -> Reference:
-        if self._reference is None:
-            self._reference = Reference(
-                self._original or self._model, self._options.against or self._path, bool(self._renamed)
-            )
-        return self._reference
-
-    def _data_sets(self, session: InferenceSession) -> Iterator[DataSet]:
-        options, inputs, outputs = self._options, input_signature(session), signature(session.get_outputs())
-        if self._original is not None:
-            required = signature(session.get_inputs())
-            if extra := [name for name in required if name not in self._referee().inputs]:
-                raise InputError(f"{self._path} needs the input {extra[0]!r}, which {options.against} lacks")
-            inputs, outputs = self._referee().inputs, self._referee().outputs
-        if not self._places:
-            yield self._generated(options.shapes)
-        for place in self._places:
-            stored = golden_data.read_data_set(
-                place, inputs, outputs, self._path, self._renamed, with_outputs=self._original is None
-            )
-            has_outputs = stored.outputs or golden_data.is_onnx_layout(place)
-            if options.record and stored.outputs and self._original is None:
-                raise InputError(
-                    f"{place} holds outputs, which --record would leave out: give it inputs alone"
-                )
-            is_golden = bool(has_outputs) and self._original is None and not options.record
-            self._has_golden_data |= is_golden
-            yield stored if is_golden else self._referee().on_stored_inputs(stored)
-        # A tuned schedule runs only at the shapes that it was timed at.
-        for shapes in (
-            self._tuning["shapes"] if self._tuning and options.data is None and not options.shapes else ()
-        ):
-            yield replace(
-                self._generated(shapes),
-                name=f"generated inputs of the tuned shapes, seed {options.seed or 0}",
-            )
-
-    def _generated(self, shapes: Shapes) -> DataSet:
-        require_fitting_shapes(self._original or self._model, shapes)
-        generated = self._referee().on_generated_inputs(shapes, self._options.seed or 0)
-        return replace(generated, tolerance=golden_data.read_tolerance(self._path))
-
-    def _fitted(self, data_set: DataSet, session: InferenceSession) -> DataSet:
-        tolerance = data_set.tolerance.with_settings(self._options.tolerances)
-        own = [*signature(session.get_outputs()), *data_set.outputs]
-        if any(x.output not in (None, *own) for x in tolerance.settings):
-            # Flags and a data.json may be meant for another model of the same call or folder.
-            others = dict.fromkeys([*self._options.others, *self._path.parent.glob("*.onnx")])
-            tolerance.require_known(own, [name for path in others for name in _output_names(path)])
-        return replace(data_set, tolerance=tolerance)
-
-    def _source(self) -> str:
-        if self._has_golden_data:
-            return "golden data"
-        if self._original is not None:
-            paired = ", ".join(f"{theirs} for {ours}" for theirs, ours in self._renamed.items())
-            return f"{self._options.against} in unoptimized ONNX Runtime{paired and ', taking its '}{paired}"
-        if is_fused(self._model):
-            return (
-                "its own function bodies in unoptimized ONNX Runtime, as there is no golden data; "
-                "this checks the kernels only, and --against ORIGINAL checks the whole optimization"
-            )
-        return "the same file in unoptimized ONNX Runtime, as there is no golden data"
-
-
-def _output_names(path: Path) -> list[str]:
-    try:
-        return [x.name for x in read_file(path)[0].graph.output]
-    except InputError:
-        return []
+    def _stock_runtime(self, session: InferenceSession) -> StockRuntime | None:
+        """Without an original, the fused file's own nodes out of their functions stand in for one."""
+        if collectives_in(self._model):
+            return None
+        if not is_fused(self._model):
+            fused, original = Candidate(self._fused), Candidate(self._model, self._path)
+        elif self._original is None:
+            fused, original = Candidate(self._model, self._path), Candidate(session._expanded_model)
+        else:
+            against = None if self._renamed else self._options.against
+            fused, original = Candidate(self._model, self._path), Candidate(self._original, against)
+        return StockRuntime(*(replace(x, is_random=self._is_random) for x in (fused, original)))
 
 
 def _outputs(session: InferenceSession, data_set: DataSet) -> dict[str, Any]:
@@ -215,13 +169,30 @@ def _outputs(session: InferenceSession, data_set: DataSet) -> dict[str, Any]:
         values = session.run(None, taken_by(session, data_set.inputs))
     except InputError as error:
         raise InputError(f"{data_set.name}: {error}") from error
-    if session._device and (failures := session._engine.uncompilable):
+    if failures := session._engine.uncompilable:
         node, reason = next(iter(failures.items()))
         raise OnnxfuseError(f"{node.name!r} cannot be verified: {reason}")
     return dict(zip(signature(session.get_outputs()), values, strict=True))
 
 
-def _compared(session: InferenceSession, data_set: DataSet, ours: dict[str, Any]) -> Run:
+def _judged(trial: Trial, stock: StockRuntime | None) -> Run:
+    """Without `stock` it is a rank's model, which cannot be run in parts."""
+    run = _compared(trial.session, trial.data_set, trial.outputs)
+    if stock is None:
+        return run
+    if run.differs:
+        if not (findings := passes_op_by_op(trial)):
+            return run
+        run = replace(run, is_excused=True, op_by_op=findings)
+    trial.on_step("running the fused file in stock ONNX Runtime")
+    fault = stock.fault(trial.data_set)
+    # Its optimizer may round otherwise in the fused file than in the original.
+    if fault is None or (fault.outputs and amplification(trial, fault.outputs, "fp32")):
+        return run
+    return replace(run, stock_fault=fault.words)
+
+
+def _compared(session: InferenceSession, data_set: DataSet, ours: Mapping[str, Any]) -> Run:
     tolerance = replace(data_set.tolerance, precision=session._arithmetic)
     comparisons = []
     for name, expected in data_set.outputs.items():

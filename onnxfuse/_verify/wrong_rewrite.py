@@ -1,6 +1,6 @@
 """Where a model that differs from its original in ONNX Runtime went astray."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,31 +8,76 @@ import onnx_ir as ir
 
 from onnxfuse._errors import InputError
 from onnxfuse._graph.copying import copy_model
-from onnxfuse._graph.edges import reads
-from onnxfuse._graph.onnx_runtime import open_session, run_session
+from onnxfuse._graph.edges import defined_values, nested_graphs, reads, subgraphs
 from onnxfuse._graph.simplify import normalize, simplify
+from onnxfuse._runtime.observation import Observation
 from onnxfuse._verify.comparison import Comparison, compare
-from onnxfuse._verify.reference import taken_by
+from onnxfuse._verify.pieces import Pieces
+from onnxfuse._verify.reference import outputs_of
 from onnxfuse._verify.tolerance import Tolerance
 
 
 @dataclass
 class Divergence:
-    node: ir.Node  # that makes the first value which differs
+    node: ir.Node | None  # that makes the first value which differs, unless that is a constant
     comparison: Comparison
     original_nodes: list[str]  # that make it there, from values which agree
 
 
-def outputs_of(model: ir.Model, feeds: Mapping[str, Any], names: list[str] | None = None) -> dict[str, Any]:
-    """In unoptimized ONNX Runtime. `names` may be those of any values of the main graph."""
-    if names is not None:
-        model = copy_model(model)
-        values = {value.name: value for node in model.graph for value in node.outputs}
-        model.graph.outputs.clear()
-        model.graph.outputs.extend(values[name] for name in names)
-    session = open_session(model, optimize=False)
-    taken = taken_by(session, feeds)
-    return dict(zip((x.name for x in session.get_outputs()), run_session(session, None, taken), strict=True))
+@dataclass
+class RewriteCheck:
+    unchecked: int = 0  # ONNX Runtime cannot run the original's nodes for them
+    wrong: Divergence | None = None
+
+
+def check_rewrites(
+    observations: Sequence[Observation],
+    outputs: Mapping[str, Any],
+    original: ir.Model,
+    precision: str,
+    on_step: Callable[[str], None],
+) -> RewriteCheck:
+    """Whether the original's own nodes make each value of a run from those before it, by their names."""
+    theirs = {x.name: x for graph in nested_graphs(original.graph) for x in defined_values(graph) if x.name}
+    constants = {x: x.const_value for x in theirs.values() if x.const_value is not None}
+    found, main = RewriteCheck(), observations[0]
+    for seen in observations:
+        named = {value.name: x for value, x in (main.values | seen.values).items()} | dict(outputs)
+        pieces = Pieces(
+            original, {theirs[x]: named[x] for x in theirs.keys() & named.keys()}, constants, precision
+        )
+        # The values in the bodies stand for those of an If or a Loop.
+        entered = {x.graph for x in observations}
+        made = {
+            value.name: node
+            for node in seen.graph
+            if entered.isdisjoint(subgraphs(node))
+            for value in node.outputs
+            if value in seen.values
+        }
+        ends = {x.name: None for x in seen.graph.outputs if seen is main and x not in seen.values}
+        for number, (name, node) in enumerate((made | ends).items(), 1):
+            on_step(f"checking value {number:,} of {len(made | ends):,} against the original")
+            if name not in theirs or theirs[name].is_graph_input():
+                continue
+            try:
+                wrong = next((x for x in pieces.check([theirs[name]]) if x.mismatch), None)
+            except InputError:
+                found.unchecked += 1
+                continue
+            if wrong:
+                nodes = pieces.piece([theirs[name]]).nodes
+                return RewriteCheck(wrong=Divergence(node, wrong, [x.name or "" for x in nodes]))
+    return found
+
+
+def _values_of(model: ir.Model, feeds: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+    """Of any values of the main graph."""
+    model = copy_model(model)
+    values = {value.name: value for node in model.graph for value in node.outputs}
+    model.graph.outputs.clear()
+    model.graph.outputs.extend(values[name] for name in names)
+    return outputs_of(model, feeds)
 
 
 def first_wrong_simplification(
@@ -60,7 +105,7 @@ def first_divergence(model: ir.Model, original: ir.Model, feeds: Mapping[str, An
         if value.name and value.name in theirs
     }
     try:
-        found, expected = (outputs_of(x, feeds, list(ours)) for x in (model, original))
+        found, expected = (_values_of(x, feeds, list(ours)) for x in (model, original))
     except InputError:
         return None
     for name, node in ours.items():

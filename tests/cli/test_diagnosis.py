@@ -12,10 +12,12 @@ from onnx import numpy_helper
 from onnxfuse import InferenceSession
 from onnxfuse._graph import simplify
 from onnxfuse._graph.load import load_model
-from onnxfuse._verify import golden_data, verify_model
+from onnxfuse._runtime.observation import Recording
+from onnxfuse._verify import golden_data
+from onnxfuse._verify.data_sets import DataSets
 from onnxfuse._verify.reference import input_signature
 from onnxfuse._verify.rounding import Probes
-from onnxfuse._verify.wrong_kernel import Checker
+from onnxfuse._verify.wrong_kernel import check_kernels
 from tests.kernels.inspection import planted
 from tests.support import parse, random
 
@@ -47,6 +49,12 @@ def diagnosis(cli, *arguments, status=1):
     outcome = cli(*arguments, "--json", "-")
     assert outcome.status == status, outcome
     return json.loads(outcome.stdout)["models"][0]["diagnosis"]
+
+
+def is_excused(cli, *arguments):
+    outcome = cli(*arguments, "--json", "-")
+    assert outcome.status == 0, outcome
+    return json.loads(outcome.stdout)["models"][0]["runs"][0]["is_excused"]
 
 
 def optimized(cli, model, *options):
@@ -92,7 +100,7 @@ def test_a_fault_that_an_outlier_hides_is_found_and_reproduced(cli):
     shift, w[0] = np.float32([30] + [0] * 31), 0
     text = "g (float[M, 32] x) => (float[M, 32] y)"
     text += "{ p = MatMul(x, v) t = Tanh(p) a = Add(t, shift) y = MatMul(a, w) }"
-    wrong, _ = optimized(cli, parse(text, v=v, w=w, shift=shift))
+    wrong, _ = optimized(cli, parse(text, v=v, w=w, shift=shift), "--precision", "tf32")
     with planted("tanhf(", "0.95f * tanhf("):
         found = diagnosis(cli, *AGAINST)
         assert found["fused_op"] == wrong["id"] and "typical error" in found["details"][0]
@@ -100,7 +108,7 @@ def test_a_fault_that_an_outlier_hides_is_found_and_reproduced(cli):
     assert cli(*shlex.split(found["reproducer"])[1:]).status == 0
 
 
-def test_a_kernel_inside_an_if_is_narrowed_down_to_that_node(cli):
+def test_a_kernel_inside_an_if_is_named_itself(cli):
     model = parse("""
         g (float[9] x) => (float[9] y) {
             e = Exp(x) top = ReduceMax<keepdims = 0>(e) c = Cast<to = 9>(top)
@@ -110,7 +118,7 @@ def test_a_kernel_inside_an_if_is_narrowed_down_to_that_node(cli):
     onnx.save(model, "model.onnx")
     with planted(*WRONG_TANH):
         found = diagnosis(cli, "verify", "model.onnx")
-        assert (found["cause"], found["nodes"]) == ("kernel", [{"name": "y", "op_type": "If"}])
+        assert (found["cause"], [x["op_type"] for x in found["nodes"]]) == ("kernel", ["Tanh"])
         assert cli(*shlex.split(found["remedy"])[1:], "--verify").status == 0
 
 
@@ -145,7 +153,7 @@ def test_golden_data_of_another_model_is_not_blamed_on_a_kernel(cli, write_model
     assert diagnosis(cli, "verify", write_model(x=[1, -1], y=[2, 7]))["cause"] == "data"
 
 
-def test_amplified_rounding_is_excused_only_on_made_up_inputs_and_default_tolerances(cli):
+def test_a_lower_precisions_rounding_is_excused_only_on_made_up_inputs_and_default_tolerances(cli):
     """The inverse magnifies what the first product rounded."""
     w = random(64, 64)
     model = parse(
@@ -154,9 +162,28 @@ def test_amplified_rounding_is_excused_only_on_made_up_inputs_and_default_tolera
         inverse=np.linalg.inv(w),
     )
     onnx.save(model, "model.onnx")
-    assert diagnosis(cli, "verify", "model.onnx", "--record", "golden", status=0)["is_excused"]
+    arguments = "verify", "model.onnx", "--precision", "tf32"
+    assert is_excused(cli, *arguments, "--record", "golden")
     for options in (["--data", "golden"], ["--rtol", "1e-3"]):
-        assert diagnosis(cli, "verify", "model.onnx", *options)["cause"] == "rounding"
+        assert diagnosis(cli, *arguments, *options)["cause"] == "rounding"
+
+
+def test_on_the_processor_a_failure_is_not_blamed_on_tf32(cli):
+    optimized(cli, LAYERS, "--precision", "tf32")
+    outcome = cli(*AGAINST, "--device", "cpu", "--atol", "0", "--rtol", "0")
+    assert outcome.status == 1 and "a wider tolerance" in outcome.stdout and "tf32" not in outcome.stdout
+
+
+def test_the_verdict_is_printed_before_the_cause_is_sought(cli, write_model, monkeypatch, capfd):
+    printed = []
+
+    def interrupt(*_):
+        printed.append(capfd.readouterr().out)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("onnxfuse._verify.trial.check_kernels", interrupt)
+    cli("verify", write_model(x=[1, -1], y=[2, 7]))
+    assert printed[0].startswith("FAIL")
 
 
 def test_an_overflow_of_float16_is_told_from_a_wrong_kernel(cli):
@@ -178,9 +205,11 @@ def test_no_right_kernel_is_blamed(folder, precision):
     checked = 0
     for data_set in golden_data.data_sets_named(folder):
         feeds = golden_data.read_values(data_set, "input", input_signature(session))
-        found = Checker(session._observe(feeds), precision).check_all()
-        assert (list(found.wrong.values()), found.unchecked) == ([], 0)
-        checked += found.checked
+        recording = Recording(session._engine)
+        session.run(None, feeds)
+        found = check_kernels(recording.observations(), precision)
+        assert (list(found.wrong.values()), found.unchecked) == ([], set())
+        checked += len(found.checked)
     assert checked
 
 
@@ -210,8 +239,8 @@ JUMPS = {
 def test_a_value_may_jump_only_where_it_was_close(cli, name):
     tail, result, constants = JUMPS[name]
     jumping(tail, result, **constants)
-    arguments = "verify", "model.onnx", "--shape", "x=400x256"
-    assert diagnosis(cli, *arguments, status=0)["is_excused"]
+    arguments = "verify", "model.onnx", "--shape", "x=400x256", "--precision", "tf32"
+    assert is_excused(cli, *arguments)
     # One thread's values, which are fewer than eight times those that rounding turns.
     with planted("tanhf(", "(blockIdx.x + blockIdx.y + threadIdx.x == 0 ? -1.0f : 1.0f) * tanhf("):
         assert diagnosis(cli, *arguments)["cause"] == "kernel"
@@ -219,7 +248,7 @@ def test_a_value_may_jump_only_where_it_was_close(cli, name):
 
 def test_one_close_decision_in_a_small_output_is_not_blamed(cli):
     jumping("y = Greater(p, s)", "bool", s=np.float32(0))
-    found = [diagnosis(cli, "verify", "model.onnx", "--seed", seed, status=0) for seed in range(25)]
+    found = [is_excused(cli, "verify", "model.onnx", "--seed", x, "--precision", "tf32") for x in range(25)]
     assert any(found)
 
 
@@ -227,13 +256,14 @@ def test_an_excuse_does_not_cover_a_later_data_set(cli, monkeypatch):
     tail, result, constants = JUMPS["a quantizer"]
     jumping(tail, result, 256, **constants)
 
-    def two_sizes(self, session):
-        return (self._generated({"x": (rows, 256)}) for rows in (16, 1024))
+    def two_sizes(self, *_):
+        return ((self._generated({"x": (rows, 256)}).first, False) for rows in (16, 1024))
 
-    monkeypatch.setattr(verify_model._Verifier, "_data_sets", two_sizes)
-    assert diagnosis(cli, "verify", "model.onnx", status=0)["is_excused"]
+    monkeypatch.setattr(DataSets, "each", two_sizes)
+    arguments = "verify", "model.onnx", "--precision", "tf32"
+    assert is_excused(cli, *arguments)
     with planted("tanhf(", "(gridDim.x * gridDim.y * gridDim.z > 40 ? -1.0f : 1.0f) * tanhf("):
-        assert diagnosis(cli, "verify", "model.onnx", "--junit", "results.xml")["cause"] == "kernel"
+        assert diagnosis(cli, *arguments, "--junit", "results.xml")["cause"] == "kernel"
     assert 'tests="2" failures="1"' in Path("results.xml").read_text()
 
 

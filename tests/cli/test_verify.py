@@ -13,7 +13,7 @@ def test_golden_data_is_found_beside_the_model(cli, write_model):
     outcome = cli("verify", write_model(x=[1, -1], y=[2, 0]), "--device", "emulator")
     assert (outcome.status, outcome.stderr) == (0, "")
     assert outcome.stdout.splitlines() == [
-        "PASS model.onnx on emulator at tf32",
+        "PASS model.onnx on emulator at fp32",
         "  compared with golden data",
         "  test_data_set_0: 1 launch, 0 fallback nodes",
         "    y  largest error 0.0e+00 (0.0e+00 of scale 2), cosine 1.000000, top-1 100%",
@@ -57,11 +57,24 @@ def test_with_nothing_to_compare_with_it_says_what_it_used(cli, write_model):
     assert "its own function bodies" in outcome.stdout
 
 
-def test_it_says_when_no_kernel_of_ours_ran(cli, write_model, monkeypatch):
+def test_a_machine_without_a_compiler_cannot_verify(cli, write_model, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
-    outcome = cli("verify", write_model(x=[1], y=[2]), "--device", "cpu")
-    assert "No onnxfuse kernel ran" in outcome.stdout
-    assert outcome.stderr.startswith("warning: ")
+    outcome = cli("verify", write_model(x=[1], y=[2]), "--device", "cpu", "--junit", "results.xml")
+    assert (outcome.status, outcome.stdout) == (3, "") and "no C compiler" in outcome.stderr
+    assert ElementTree.parse("results.xml").getroot().get("errors") == "1"
+
+
+def test_a_run_without_a_generated_kernel_is_no_pass(cli, write_model):
+    cli("optimize", write_model(), "--fallback", "pointwise")
+    for model in ("model.fused.onnx", write_model("unique.onnx", "y = Unique(x)")):
+        outcome = cli("verify", model, "--junit", "results.xml")
+        assert outcome.status == 1 and "no generated kernel ran" in outcome.stdout
+        assert ElementTree.parse("results.xml").getroot().get("failures") == "1"
+
+
+def test_a_stated_tolerance_is_not_widened_for_the_precision(cli, write_model):
+    Path("data.json").write_text('{"rtol": 0, "atol": 0.001}')
+    assert cli("verify", write_model(x=[1, -1], y=[2, 0.004]), "--precision", "tf32").status == 1
 
 
 def test_one_bad_model_in_a_tree_does_not_hide_the_others(cli, write_model):
@@ -203,6 +216,34 @@ def test_no_given_data_is_left_out(cli, write_model):
     assert cli("verify", model, "--data", "data/wrong.npz", "--record", "golden").is_refusal("holds outputs")
     Path("data.json").write_text('{"url": "", "atoll": 1e-9}')
     assert cli("verify", model).is_refusal("should be 'atol'")
+
+
+@pytest.mark.parametrize("wrong", ["wrong.npz", "WRONG.NPZ", "more/wrong.npz", "test_data_set_0/wrong.npz"])
+def test_numpy_files_among_test_data_sets_are_read(cli, write_model, wrong):
+    model, x = write_model("data/model.onnx", x=[1, -1], y=[2, 0]), np.float32([1, -1])
+    Path("data", wrong).parent.mkdir(exist_ok=True)
+    with Path("data", wrong).open("wb") as file:
+        np.savez(file, x=x, y=x)
+    assert cli("verify", model, "--data", "data").status == 1
+    assert cli("verify", model).status == (0 if wrong.startswith("more") else 1)
+
+
+def test_other_arrays_beside_a_model_are_named_and_not_read(cli, write_model):
+    np.savez("voices.npz", alto=np.ones(3))
+    outcome = cli("verify", write_model(x=[1, -1], y=[2, 0]), "-q")
+    assert outcome.status == 0 and "voices.npz, which holds no input" in outcome.stdout
+
+
+def test_every_file_of_a_data_set_counts(cli, write_model):
+    model, folder = write_model(x=[1, -1], y=[2, 7]), Path("test_data_set_0")
+    wrong = (folder / "output_0.pb").rename(folder / "Output_0.PB")
+    assert "expected 7.0" in cli("verify", model).stdout
+    wrong = wrong.rename(folder / "outputs_0.pb")
+    assert cli("verify", model).is_refusal("outputs_0.pb would not be read")
+    wrong.unlink()
+    np.save(folder / "output_0.npy", np.float32([2, 8]))
+    assert "expected 8.0" in cli("verify", model).stdout
+    assert "in the place of the stored outputs" in cli("verify", model, "--against", model).stdout
 
 
 def test_a_tolerance_may_be_for_another_model_of_the_folder(cli, write_model):

@@ -9,9 +9,13 @@ import onnx
 import pytest
 
 import onnxfuse
+from onnxfuse._graph.load import load_model
 from onnxfuse._graph.onnx_runtime import open_session
 from onnxfuse._runtime.devices.emulated import EmulatedDevice
+from onnxfuse._runtime.observation import Recording
+from onnxfuse._verify.rounding import Probes
 from onnxfuse._verify.verify_model import verify_model
+from onnxfuse._verify.wrong_kernel import check_kernels
 from tests.kernels.inspection import planted
 
 pytestmark = pytest.mark.download
@@ -68,15 +72,28 @@ def test_every_attention_block_is_fused_and_nothing_falls_back(result):
     assert (summary["fusions"]["attention"], summary["fallback_nodes"]) == (6, 0)
 
 
-@pytest.mark.parametrize(("precision", "limit"), [("fp32", 2e-4), ("tf32", 3e-3)])
-def test_it_matches_onnx_runtime_in_few_launches(result, samples, device, precision, limit):
-    session = onnxfuse.InferenceSession(result.model, device=device, precision=precision)
+def test_it_matches_onnx_runtime_in_few_launches(result, samples, device):
+    session = onnxfuse.InferenceSession(result.model, device=device)
     for name, (feeds, expected) in samples.items():
-        assert share_of_largest(session.run(None, feeds)[0], expected) < limit, name
+        assert share_of_largest(session.run(None, feeds)[0], expected) < 2e-4, name
         assert session.stats.fallback_nodes == 0
         assert session.stats.launches <= 60
-        if precision == result.report["assumptions"]["precision"] and expected.shape[:2] == ASSUMED_SHAPE:
+        if expected.shape[:2] == ASSUMED_SHAPE:
             assert session.stats.launches == result.report["summary"]["kernels_after"]
+
+
+def test_at_tf32_it_matches_wherever_onnx_runtime_matches_itself(original, result, samples, ptx_device):
+    """Rounding the weights to tf32 moves the rows of padding by up to 5e-3, so only ops are checked there."""
+    session = onnxfuse.InferenceSession(result.model, device=ptx_device, precision="tf32")
+    for name, (feeds, expected) in samples.items():
+        recording, is_token = Recording(session._engine), feeds["attention_mask"][..., None] == 1
+        (moved,) = next(Probes(load_model(original), feeds, "tf32").pair(0, 1)).values()
+        ours = session.run(None, feeds)[0]
+        own, error = (share_of_largest(np.where(is_token, x, expected), expected) for x in (moved, ours))
+        assert own < 3e-3 / 2 and error < 3e-3, name
+        assert session.stats.fallback_nodes == 0 and session.stats.launches <= 60
+        found = check_kernels(recording.observations(), "tf32")
+        assert found.checked and not found.wrong and not found.unchecked, name
 
 
 def test_the_fused_file_is_ordinary_onnx(result, samples):

@@ -82,8 +82,8 @@ def test_the_figures_beside_the_error():
 
 def test_the_default_tolerance_does_not_pass_whatever_a_small_tensor_holds():
     golden = [4e-5, -2e-5, 1e-5]
-    assert agrees([4e-5, -2e-5, 1.05e-5], golden)
-    assert not agrees([0, 0, 0], golden)
+    assert agrees([4e-5, -2e-5, 1.004e-5], golden)
+    assert not agrees([4e-5, -2e-5, 1.01e-5], golden)
     assert agrees([0, 0, 0], golden, is_stated=True)
-    (noise,) = compare("y", np.float32([0, 0]), np.float32([1e-7, -2e-7]), Tolerance())
-    assert noise.mismatch is None and "near zero" in noise.blank
+    assert not agrees([0, 0], [1e-7, -2e-7])
+    assert not agrees([0, 5e-5], [0, 0])

@@ -59,7 +59,7 @@ def test_data_json_replaces_the_defaults(tmp_path):
     folder = tmp_path / "test_data_set_0"
     assert golden_data.read_tolerance(folder) == Tolerance()
     (tmp_path / "data.json").write_text('{"rtol": 0, "model_name": "x"}')
-    assert golden_data.read_tolerance(folder) == Tolerance(rtol=0, is_stated=True)
+    assert golden_data.read_tolerance(folder) == Tolerance(rtol=0, is_stated=True, is_chosen=True)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_a_tolerance_that_means_nothing_is_refused(tmp_path, text):
 def test_a_tree_is_searched_without_its_hidden_folders_or_loops(tmp_path):
     with pytest.raises(InputError, match=r"no \.onnx file"):
         golden_data.find_models(tmp_path)
-    paths = [tmp_path / name for name in ("a/b/model.onnx", "c/net.onnx", ".venv/model.onnx")]
+    paths = [tmp_path / name for name in ("a/b/model.onnx", "c/net.ONNX", ".venv/model.onnx")]
     for path in paths:
         path.parent.mkdir(parents=True)
         path.touch()

@@ -1,0 +1,50 @@
+"""The verdict on a model whose outputs no implementation can match, since it amplifies any rounding."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from onnxfuse._errors import InputError
+from onnxfuse._report.wording import counted
+from onnxfuse._verify.comparison import compare_all
+from onnxfuse._verify.trial import Trial
+
+
+def passes_op_by_op(trial: Trial) -> list[str]:
+    """Why its outputs could not decide, and what was checked instead. Empty if it does not pass."""
+    try:
+        if (evidence := amplification(trial, trial.outputs, trial.excused_precision)) is None:
+            return []
+        if trial.is_golden and not trial.sensitivity("fp32").could_give(trial.data_set.outputs):
+            return []
+        kernels = trial.kernels
+        if kernels.wrong or kernels.unchecked or not kernels.checked:
+            return []
+        if trial.rewrites.wrong or trial.rewrites.unchecked:
+            return []
+    except InputError:
+        return []
+    found = [
+        f"Judged op by op, since the outputs cannot decide: {evidence}.",
+        f"Each op matches ONNX Runtime on the same inputs ({len(kernels.checked):,} checked).",
+    ]
+    if dropped := trial.recording.dropped_trips:
+        found.append(
+            f"That leaves out {counted(dropped, 'trip')} of Loops, between the first ones and the last."
+        )
+    if trial.is_golden and trial.sensitivity("fp32").gives(trial.data_set.outputs):
+        found.append("The golden outputs are ONNX Runtime's own.")
+    elif trial.is_golden:
+        found.append("The golden outputs are only as near to ONNX Runtime's as its own rounding leaves it.")
+    return found
+
+
+def amplification(trial: Trial, outputs: Mapping[str, Any], precision: str) -> str | None:
+    """The evidence that the reference itself moves as far, unless a tolerance of the user's is missed."""
+    expected = trial.data_set.outputs
+    tolerance = replace(trial.data_set.tolerance, precision=trial.session._arithmetic)
+    chosen = {name: x for name, x in expected.items() if tolerance.of(name).is_chosen}
+    if any(x.mismatch for x in compare_all(outputs, chosen, tolerance)):
+        return None
+    trial.on_step("measuring what rounding does to ONNX Runtime's outputs")
+    return trial.sensitivity(precision).evidence_for(outputs, expected)

@@ -1,0 +1,76 @@
+"""One data set's run, with the checks that its verdict and its diagnosis share."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxfuse._fusion.file_format import is_fused
+from onnxfuse._runtime.observation import Observation, Recording
+from onnxfuse._runtime.session import InferenceSession
+from onnxfuse._verify.comparison import compare_all
+from onnxfuse._verify.golden_data import DataSet
+from onnxfuse._verify.reference import outputs_of
+from onnxfuse._verify.sensitivity import Sensitivity
+from onnxfuse._verify.wrong_kernel import KernelCheck, check_kernels
+from onnxfuse._verify.wrong_rewrite import RewriteCheck, check_rewrites
+
+
+@dataclass
+class Trial:
+    model: ir.Model  # as it was loaded
+    original: ir.Model | None  # what it is compared with, with its inputs and outputs named alike
+    session: InferenceSession
+    recording: Recording
+    data_set: DataSet
+    is_golden: bool  # or else the expected outputs are the reference's
+    outputs: Mapping[str, Any]  # that the session gave
+    on_step: Callable[[str], None]
+    _sensitivities: dict[str, Sensitivity] = field(default_factory=dict)
+
+    @property
+    def reference(self) -> ir.Model:
+        return self.original or self.model
+
+    @cached_property
+    def reference_outputs(self) -> Mapping[str, Any]:
+        if not self.is_golden:
+            return self.data_set.outputs
+        outputs = outputs_of(self.reference, self.data_set.inputs)
+        return {name: outputs[name] for name in self.data_set.outputs}
+
+    @property
+    def excused_precision(self) -> str:
+        """Real inputs tell whether a lower precision will do. Made-up ones may be far from real."""
+        return "fp32" if self.data_set.contents is None else self.session._arithmetic
+
+    def sensitivity(self, precision: str) -> Sensitivity:
+        if precision not in self._sensitivities:
+            tolerance = replace(self.data_set.tolerance, precision=self.session._arithmetic)
+            self._sensitivities[precision] = Sensitivity(
+                self.reference, self.data_set.inputs, self.reference_outputs, tolerance, precision
+            )
+        return self._sensitivities[precision]
+
+    @cached_property
+    def kernels(self) -> KernelCheck:
+        return check_kernels(self._observations, self.session._arithmetic, self.on_step)
+
+    @cached_property
+    def rewrites(self) -> RewriteCheck:
+        """There is nothing to look for if the fused model gives the reference's outputs in ONNX Runtime."""
+        if self.original is None and is_fused(self.model):
+            return RewriteCheck()
+        self.on_step("comparing the files in ONNX Runtime")
+        outputs = outputs_of(self.session._expanded_model, self.data_set.inputs)
+        if not any(x.mismatch for x in compare_all(outputs, self.reference_outputs, self.data_set.tolerance)):
+            return RewriteCheck()
+        precision = self.session._arithmetic
+        return check_rewrites(self._observations, self.outputs, self.reference, precision, self.on_step)
+
+    @cached_property
+    def _observations(self) -> list[Observation]:
+        self.on_step("running the kernels one at a time")
+        return list(self.recording.observations())
