@@ -86,17 +86,18 @@ class Tally:
             self.moved += runs * moved
             self.flops += runs * flops
             self.kernels.update((call.code.name, call.code.source) for call in calls if not call.transfer)
-            if step.fused_op:
-                row = self.rows[step.fused_op]
-                row["kernels"] += [call.code.name for call in calls]
-                if step.fused_op not in stage.rings:
-                    row["schedule"] = "; ".join(filter(None, [row["schedule"], calls[0].schedule]))
-                row["bytes"] += moved
-                row["flops"] += flops
-                if flops and isinstance(self.setting.target, Target):
-                    row["arithmetic"] = schema.ARITHMETIC[cast(GpuGenerator, step.twins.generator).math]
-            else:
+            if not step.fused_op:
                 self.launched.update(dict.fromkeys(step.nodes, runs))
+                continue
+            row, is_gpu = self.rows[step.fused_op], isinstance(self.setting.target, Target)
+            row["kernels"] += [call.code.name for call in calls]
+            if step.fused_op not in stage.rings:
+                schedule = ", ".join(filter(None, [calls[0].schedule, step.precision.reason * is_gpu]))
+                row["schedule"] = "; ".join(filter(None, [row["schedule"], schedule]))
+            row["bytes"] += moved
+            row["flops"] += flops
+            if flops and is_gpu:
+                row["arithmetic"] = schema.ARITHMETIC[cast(GpuGenerator, step.twins.generator).math_at(sizes)]
 
 
 def empty_row(fused_op: FusedOp) -> schema.FusedOp:

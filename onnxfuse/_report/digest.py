@@ -109,7 +109,12 @@ def _fallbacks(report: Report) -> str:
 def caveats(report: Report) -> list[str]:
     lines = []
     if not report["fused_ops"]:
-        lines.append("Nothing was fused: this model has no generated kernel.")
+        rest = (
+            "each node has a kernel of its own"
+            if report["summary"]["kernels_after"]
+            else "this model has no generated kernel"
+        )
+        lines.append(f"Nothing was fused: {rest}.")
     elif all(len(op["nodes"]) <= 1 for op in report["fused_ops"]):
         lines.append("No two nodes were fused: each generated kernel does the work of one.")
     if not report["assumptions"]["exact"]:

@@ -100,3 +100,14 @@ def test_the_published_schema_is_current_and_takes_old_reports_but_no_damaged_on
     report["summary"]["flops"] = -1
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(report, schema)
+
+
+def test_a_product_that_makes_an_angle_says_why_it_stays_float32():
+    model = parse(
+        "g (float[64, 64] x) => (float[64, 64] y) { t = MatMul(x, w) y = Sin(t) }", w=random(64, 64)
+    )
+    (gpu,), (cpu,) = (
+        onnxfuse.optimize(model, "fp16", device=x).report["fused_ops"] for x in ("emulator", "cpu")
+    )
+    assert gpu["arithmetic"] == "float" and "an angle" in gpu["schedule"]
+    assert "arithmetic" not in cpu and "an angle" not in cpu["schedule"]

@@ -39,7 +39,7 @@ function drawRoofline() {
   const used = Object.keys(gpu.flops).filter((name) => points.some(({ op }) => op.arithmetic === name));
   const roofs = used.length ? used : ["float"], peak = largest(roofs.map((name) => gpu.flops[name]), 1);
   const decades = (values) => [Math.floor(-largest(values.map((x) => -Math.log10(x)), -Infinity)), Math.ceil(largest(values.map(Math.log10), -Infinity))];
-  const across = decades([1, 2 * peak / gpu.bytes, ...points.map(({ x }) => x)]);
+  const across = decades([1, 4 * peak / gpu.bytes, ...points.map(({ x }) => x)]);
   const up = decades([gpu.bytes * 10 ** across[0], 1.5 * peak, ...points.map(({ y }) => y)]);
   const [left, right, top, bottom] = [74, CHART.width - 14, 8, CHART.height - 36];
   const scale = ([low, high], from, to) => (value) => from + (to - from) * (Math.log10(value) - low) / (high - low);
