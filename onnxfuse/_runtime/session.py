@@ -30,7 +30,6 @@ from onnxfuse._runtime.engine import Engine, Outcome, Visit
 from onnxfuse._runtime.executor import Executor
 from onnxfuse._runtime.feeds import Inputs
 from onnxfuse._runtime.headroom import Headroom
-from onnxfuse._runtime.observation import Observation
 from onnxfuse._runtime.values import ValueInfo, is_on_gpu, on_host, value_info
 from onnxfuse._toolchain import CompileError
 
@@ -195,21 +194,6 @@ class InferenceSession:
         with self._lock, self._device.active():
             self._engine.keeps_values = True
             yield self._engine.executor, self._run(input_feed, to_host=True).visits
-
-    def _observe(self, input_feed: Mapping[str, Any]) -> Observation:
-        assert self._device is not None
-        engine = self._engine
-        with self._lock, self._device.active():
-            engine.keeps_values, engine.executor.headroom = True, None
-            outcome, feeds = self._run(input_feed, to_host=True), self._inputs.checked(input_feed)
-            values = {value: on_host(x) for value, x in (feeds | outcome.values).items()}
-            constants = engine.program(frozenset(feeds)).context.constants
-            seen = Observation(
-                self._expanded_model, engine.fused_ops, constants, outcome.fallback_nodes, values
-            )
-            for visit in outcome.visits:
-                seen.add(engine.executor, visit)
-        return seen
 
 
 def _opened(name: str, arch: str | None, threads: int | None) -> Device | None:
