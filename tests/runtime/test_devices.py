@@ -95,9 +95,10 @@ def test_without_the_extra_optimize_works_and_devices_name_it(tmp_path):
 @pytest.mark.parametrize("in_file", ["fp32", "tf32"])
 @pytest.mark.parametrize("asked", [None, "fp32", "tf32"])
 def test_the_file_holds_a_default_precision_that_a_session_may_override(device, in_file, asked):
-    fused = onnxfuse.optimize(parse(LINEAR, w=np.eye(8, dtype=np.float32)), in_file).model
+    deep_enough_for_tensor_cores = parse(LINEAR.replace("8", "32"), w=np.eye(32, dtype=np.float32))
+    fused = onnxfuse.optimize(deep_enough_for_tensor_cores, in_file).model
     session = InferenceSession(fused, device, asked)
-    (y,) = session.run(None, {"x": np.full((8, 8), 1 + 2**-13, np.float32)})
+    (y,) = session.run(None, {"x": np.full((32, 32), 1 + 2**-13, np.float32)})
     assert session.precision == (asked or in_file)
     assert set(y.flat) == {1 if session.precision == "tf32" and device != "cpu" else 1 + 2**-13}
 
