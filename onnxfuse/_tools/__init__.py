@@ -1,1 +1,1 @@
-"""The work behind `onnxfuse tune`, `bench` and `doctor`."""
+"""The work behind `onnxfuse optimize`, `tune`, `bench` and `doctor`."""

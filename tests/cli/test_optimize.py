@@ -67,7 +67,7 @@ def test_a_bad_destination_changes_nothing(cli, write_model, command, output, wo
 )
 def test_a_choice_of_fusions_reaches_the_session(cli, write_model, options, launches, fallbacks):
     outcome = cli("optimize", write_model(body="t = Sin(x) y = Exp(t)"), *options, "--verify")
-    assert outcome.status == 0
+    assert outcome.status == (0 if launches else 1)  # a run with no kernel verifies nothing
     assert f"{2 - fallbacks} -> {launches}" in outcome.stdout
     assert f" {fallbacks} fallback nodes" in outcome.stdout
     assert bool(onnx.load("model.fused.onnx").functions) == (options != ["--inline"])
