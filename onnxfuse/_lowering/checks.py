@@ -10,15 +10,21 @@ from onnxfuse._ops.tensor import Contraction, Map, Reduction, Scan, Tensor
 
 
 def with_checks(kernels: Sequence[Kernel], checks: Sequence[Tensor], boundary: Boundary) -> list[Kernel]:
-    """Kernels that also compute every element of `checks`, in the same launch where that can be."""
+    """Kernels that also compute every element of `checks`, in the last one's launch where that can be."""
     stored = [x for kernel in kernels for x in kernel.outputs]
     done = _computed_whole(stored, boundary) if checks else set()
     if not (undone := [x for x in checks if x not in done]):
         return list(kernels)
-    if len(kernels) == 1:
+    for earlier, shared in ((kernels[:-1], kernels[-1:]), (kernels, ())):
+        outputs = [*undone, *(x for kernel in shared for x in kernel.outputs)]
         with contextlib.suppress(NotOneKernelError):
-            return [lower([*undone, *stored], boundary)]
-    return [*kernels, *lower_apart(undone, lambda x: x in stored or boundary(x))]
+            return [*earlier, lower(outputs, _after(earlier, boundary))]
+    return [*kernels, *lower_apart(undone, _after(kernels, boundary))]
+
+
+def _after(kernels: Sequence[Kernel], boundary: Boundary) -> Boundary:
+    stored = {x for kernel in kernels for x in kernel.outputs}
+    return lambda x: x in stored or boundary(x)
 
 
 def _computed_whole(stored: Iterable[Tensor], boundary: Boundary) -> set[Tensor]:

@@ -27,6 +27,7 @@ REFUSED = [
     ("float[5] x, int64[3] i", "Gather(GatherElements(x, i), 0)", 5, "index.*out of range"),
     ("float[5, 4] x, int64[3, 2] i", "Gather(GatherND(x, i), 0)", 4, "index.*out of range"),
     ("float[5] x, int64[3] i, float[3] u", "Shape(ScatterElements(x, i, u))", 5, "index.*out of range"),
+    (ROWS, "ScatterND(x, [[0], [1], [0]], Gather(x, i))", 5, "index.*out of range"),
     (ANGLES, "RotaryEmbedding(x, table, table, i)", -1, "position.*negative"),
     (ANGLES, "ms.RotaryEmbedding(x, i, table, table)", -1, "position.*negative"),
     (ANGLES.replace("[1, 3] i", "[1] i"), "ms.RotaryEmbedding(x, i, table, table)", -1, "position"),
