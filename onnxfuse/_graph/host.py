@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from onnx_ir import DataType
 from onnxfuse._ops import scalar
 from onnxfuse._ops.dtypes import FLOATS, INTEGERS, limits
 from onnxfuse._ops.problems import Problem
+from onnxfuse._ops.real_sizes import EXACT, applied, decided, truncated
 from onnxfuse._ops.scalar import Apply, Constant, Inside, Position, Scalar
 from onnxfuse._ops.tensor import Known, Map, Reader, Reduction, Source, Tensor, known_scalar
 from onnxfuse._symbolic.assumptions import Assumptions
@@ -20,29 +21,6 @@ from onnxfuse._symbolic.indexing import Index
 
 MOST_ELEMENTS = 64
 
-# Only exactly rounded functions, so that the host and the device cannot disagree.
-_EXACT: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b,
-    "fmod": np.fmod,
-    "neg": np.negative,
-    "abs": np.abs,
-    "min": np.minimum,
-    "max": np.maximum,
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "sqrt": np.sqrt,
-    "less": np.less,
-    "less_equal": np.less_equal,
-    "equal": np.equal,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "not": np.invert,
-    "cast": lambda x: x,
-}
 _POLYNOMIAL: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -77,9 +55,9 @@ def _as_size(number: Any) -> Dim:
 
 
 class _HostReader(Reader):
-    def __init__(self, assume: Assumptions, may_fix_sizes: bool) -> None:
+    def __init__(self, assume: Assumptions, decides_a_shape: bool) -> None:
         super().__init__(boundary=lambda _: False)
-        self._assume, self._may_fix_sizes = assume, may_fix_sizes
+        self._assume, self._decides_a_shape = assume, decides_a_shape
 
     def element(self, tensor: Tensor, index: Index) -> Scalar:
         index = tuple(map(self._fixed, index))
@@ -108,7 +86,7 @@ class _HostReader(Reader):
         return place % size
 
     def number(self, x: Scalar) -> Any:
-        """A NumPy scalar, or an expression in sizes."""
+        """A NumPy scalar, an integer expression in sizes, or the scalar of a float that depends on them."""
         if isinstance(x, Constant | Position):
             return x.value
         if isinstance(x, Inside):
@@ -117,13 +95,16 @@ class _HostReader(Reader):
         if x.function == "select":
             return self.number(x.operands[1 if self.number(x.operands[0]) else 2])
         numbers = [self.number(operand) for operand in x.operands]
-        if any(isinstance(number, Expr) for number in numbers):
-            result = self._symbolic(x, *map(_as_size, numbers))
-        elif x.function in _EXACT:
-            with np.errstate(all="ignore"):
-                result = _EXACT[x.function](*numbers)
-        else:
+        if x.function not in EXACT:
             raise _NotKnownError
+        if any(isinstance(number, Scalar) for number in numbers):
+            result = self._from_reals(x, numbers)
+        elif any(isinstance(number, Expr) for number in numbers):
+            result = self._symbolic(x, *map(_as_size, numbers))
+        else:
+            return applied(x, *numbers)
+        if isinstance(result, Scalar):
+            return result
         if not isinstance(result, Expr):
             return scalar.constant(result, x.dtype).value
         lowest, highest = map(int, limits(x.dtype))
@@ -152,12 +133,21 @@ class _HostReader(Reader):
                 return assume.equal(a, b)
             case "cast" if x.dtype == DataType.BOOL:
                 return not assume.equal(a, 0)
-            case "cast":
-                return a if x.dtype in INTEGERS else self._fixed(a)
+            case "cast" if x.dtype in INTEGERS:
+                return a
+            case "cast" if self._decides_a_shape:
+                return scalar.cast(scalar.position(a), x.dtype)
         raise _NotKnownError
+
+    def _from_reals(self, x: Apply, numbers: Sequence[Any]) -> Any:
+        operands = [known_scalar(number, y.dtype) for number, y in zip(numbers, x.operands, strict=True)]
+        if x.dtype in INTEGERS:
+            return truncated(self._assume, operands[0])
+        result = scalar.with_operands(x, operands)
+        return result if x.dtype in FLOATS else decided(self._assume, result)
 
     def _fixed(self, x: Dim) -> int:
         """Fixing a size means a new plan for each of its values, which only a shape is worth."""
-        if isinstance(x, Expr) and not self._may_fix_sizes:
+        if isinstance(x, Expr) and not self._decides_a_shape:
             raise _NotKnownError
         return self._assume.fixed(x)

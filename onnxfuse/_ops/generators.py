@@ -1,15 +1,13 @@
 """Ops that make a tensor from sizes alone."""
 
-import math
-
-import numpy as np
 from onnx_ir import DataType
 
 from onnxfuse._ops import scalar
 from onnxfuse._ops.compose import filled
 from onnxfuse._ops.dtypes import SUPPORTED
-from onnxfuse._ops.table import Call, Kind, UnsupportedError, op
-from onnxfuse._ops.tensor import Known, Map, Source, Tensor
+from onnxfuse._ops.real_sizes import decided, truncated
+from onnxfuse._ops.table import Call, Kind, UnsupportedError, known_reals, op
+from onnxfuse._ops.tensor import Known, Map, Tensor, known_scalar
 
 
 @op("Shape", Kind.POINTWISE, shape_inputs=(0,))
@@ -52,20 +50,18 @@ def range_op(call: Call) -> Tensor:
 
 def _real_range(call: Call) -> Tensor:
     def number(x: Tensor) -> float:
-        if isinstance(x, Known):
-            return float(x.values[0])
-        if isinstance(x, Source) and x.data is not None:
-            return float(x.data.numpy().item())
-        raise UnsupportedError("its output shape depends on data")
+        if (values := known_reals(x, call.assume)) is None:
+            raise UnsupportedError("its output shape depends on data")
+        return values[0]
 
-    dtype = call[0].dtype
-    start, limit, step = map(number, call.inputs)
+    dtype, start, end, step = call[0].dtype, number(call[0]), call[1], number(call[2])
+    limit = known_scalar(end.values[0] if isinstance(end, Known) else number(end), dtype)
+    limit = scalar.cast(limit, DataType.DOUBLE)
     # Runtimes add the step up or multiply it out; only for whole numbers do the two agree.
-    whole = start.is_integer() and step.is_integer() and step != 0 and max(abs(start), abs(limit)) < 2**24
-    call.require(
-        whole and dtype.bitwidth >= 32 and bool(np.isfinite(limit)), "its steps are not whole numbers"
-    )
-    length = max(math.ceil((limit - start) / step), 0)
+    whole = start.is_integer() and step.is_integer() and step != 0 and abs(start) < 2**24
+    whole = whole and dtype.bitwidth >= 32 and decided(call.assume, abs(limit) < 2**24)
+    call.require(whole, "its steps are not whole numbers")
+    length = call.assume.size(truncated(call.assume, scalar.apply("ceil", (limit - start) / step)))
     return Map(
         dtype, (length,), lambda at, index: scalar.cast(scalar.position(index[0]), dtype) * step + start
     )

@@ -6,25 +6,20 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from onnx_ir import DataType
 
 from onnxfuse._ops.compose import replaced, reshape, strided
 from onnxfuse._ops.dtypes import FLOATS
 from onnxfuse._ops.pointwise import clamp
-from onnxfuse._ops.scalar import Scalar, apply, cast, constant, position, select
+from onnxfuse._ops.real_sizes import decided, real, truncated
+from onnxfuse._ops.scalar import Scalar, apply, cast, constant, equal, maximum, minimum, position, select
 from onnxfuse._ops.table import Call, Kind, known_reals, op
 from onnxfuse._ops.tensor import Map, Reader, Tensor
 from onnxfuse._symbolic.expression import Dim, divide_exactly
 from onnxfuse._symbolic.indexing import Index
 
-_EXACT_IN_FLOAT = 2**24
 _TIE = 1e-6
 floor, ceil = functools.partial(apply, "floor"), functools.partial(apply, "ceil")
-
-
-def _real(x: Dim) -> Scalar:
-    return cast(position(x), DataType.FLOAT)
 
 
 @dataclass(frozen=True)
@@ -32,25 +27,23 @@ class _Stretch:
     axis: int
     size: Dim
     length: Dim  # of the result
-    stated: float | None  # the scale, unless it follows from the two
+    stated: Scalar | None  # the scale, unless it follows from the two
 
     @property
     def scale(self) -> Scalar:
-        return (
-            _real(self.length) / _real(self.size)
-            if self.stated is None
-            else constant(self.stated, DataType.FLOAT)
-        )
+        return self.stated or real(self.length) / real(self.size)
 
     @property
     def repeats(self) -> int | None:
         """The scale, if it is a whole number."""
         count = divide_exactly(self.length, self.size)
-        return count if isinstance(count, int) and self.stated in (None, count) else None
+        if isinstance(count, int) and self.stated in (None, constant(count, DataType.FLOAT)):
+            return count
+        return None
 
 
 def _symmetric(x: Scalar, s: _Stretch) -> Scalar:
-    offset = _real(s.size) / 2 * (1 - _real(s.length) / (s.scale * _real(s.size)))
+    offset = real(s.size) / 2 * (1 - real(s.length) / (s.scale * real(s.size)))
     x, offset, scale = (cast(y, DataType.DOUBLE) for y in (x, offset, s.scale))
     return cast(offset + (x + 0.5) / scale - 0.5, DataType.FLOAT)
 
@@ -59,8 +52,8 @@ _COORDINATES: dict[str, Callable[[Scalar, _Stretch], Scalar]] = {
     "asymmetric": lambda x, s: x / s.scale,
     "half_pixel": lambda x, s: (x + 0.5) / s.scale - 0.5,
     "half_pixel_symmetric": _symmetric,
-    "pytorch_half_pixel": lambda x, s: select(_real(s.length) > 1, (x + 0.5) / s.scale - 0.5, 0),
-    "align_corners": lambda x, s: select(_real(s.length) > 1, x * _real(s.size - 1) / _real(s.length - 1), 0),
+    "pytorch_half_pixel": lambda x, s: select(real(s.length) > 1, (x + 0.5) / s.scale - 0.5, 0),
+    "align_corners": lambda x, s: select(real(s.length) > 1, x * real(s.size - 1) / real(s.length - 1), 0),
 }
 _ROUNDINGS: dict[str, Callable[[Scalar, _Stretch], Scalar]] = {
     "floor": lambda x, s: floor(x),
@@ -80,7 +73,7 @@ Taps = Callable[[Scalar, _Stretch], list[tuple[Scalar, Scalar | None]]]  # the p
 
 
 def _linear(x: Scalar, stretch: _Stretch) -> list[tuple[Scalar, Scalar | None]]:
-    x = clamp(x, 0, _real(stretch.size - 1))
+    x = clamp(x, 0, real(stretch.size - 1))
     return [(floor(x), 1 - (x - floor(x))), (floor(x) + 1, x - floor(x))]
 
 
@@ -93,7 +86,7 @@ def _cubic(
     weights = [far[0], *(((a + 2) * d - (a + 3)) * d * d + 1 for d in (inner, next_inner)), far[1]]
     if excludes_outside:
         weights = [
-            select((p >= 0) & (p < _real(stretch.size)), w, 0) for p, w in zip(places, weights, strict=True)
+            select((p >= 0) & (p < real(stretch.size)), w, 0) for p, w in zip(places, weights, strict=True)
         ]
         weights = [weight / functools.reduce(operator.add, weights) for weight in weights]
     return list(zip(places, weights, strict=True))
@@ -102,7 +95,7 @@ def _cubic(
 def _resized_axis(x: Tensor, stretch: _Stretch, coordinates: str, taps: Taps) -> Tensor:
     def element(at: Reader, index: Index) -> Scalar:
         terms = []
-        for place, weight in taps(_COORDINATES[coordinates](_real(index[stretch.axis]), stretch), stretch):
+        for place, weight in taps(_COORDINATES[coordinates](real(index[stretch.axis]), stretch), stretch):
             whole = clamp(cast(place, DataType.INT64), 0, position(stretch.size - 1))
             value = at(x, replaced(index, stretch.axis, at.lookup(whole, stretch.size)))
             terms.append(value if weight is None else value * cast(weight, value.dtype))
@@ -117,12 +110,10 @@ def _repeated_axis(x: Tensor, stretch: _Stretch, repeats: int) -> Tensor:
     return strided(x, shape, lambda index: replaced(index, axis, index[axis] // repeats))
 
 
-def _scaled_length(call: Call, size: Dim, scale: float) -> Dim:
-    call.require(0 < scale < math.inf, "a scale is not positive")
-    numerator, denominator = scale.as_integer_ratio()
-    if denominator <= 256 and call.assume.at_least(_EXACT_IN_FLOAT, size * numerator):
-        return size * numerator // denominator
-    return int(np.float32(scale) * np.float32(call.assume.fixed(size)))
+def _stated(call: Call, axis: int, scale: Scalar, rounding: float = 0) -> _Stretch:
+    size = call[0].shape[axis]
+    length = cast(scale * real(size), DataType.DOUBLE) + rounding
+    return _Stretch(axis, size, truncated(call.assume, length), scale)
 
 
 def _stretches(call: Call) -> list[_Stretch]:
@@ -131,21 +122,22 @@ def _stretches(call: Call) -> list[_Stretch]:
     policy, scales = call.attribute("keep_aspect_ratio_policy", "stretch"), call.attribute("scales")
     sizes = [x.shape[axis] for axis in axes]
     if scales is None and given is not None and given.size != 0:
-        scales = known_reals(given)
+        scales = known_reals(given, call.assume)
         call.require(scales is not None, "its output shape depends on data")
     if scales is not None:
         call.require(len(scales) == len(axes), "its scales do not fit its input")
-        lengths = [_scaled_length(call, size, scale) for size, scale in zip(sizes, scales, strict=True)]
-        return list(map(_Stretch, axes, sizes, lengths, scales))
+        call.require(all(0 < scale < math.inf for scale in scales), "a scale is not positive")
+        return [
+            _stated(call, axis, constant(x, DataType.FLOAT)) for axis, x in zip(axes, scales, strict=True)
+        ]
     lengths = call.sizes(3) or []
     call.require(len(lengths) == len(axes), "its sizes do not fit its input")
     if policy == "stretch":
         return [_Stretch(*each, None) for each in zip(axes, sizes, lengths, strict=True)]
     call.require(policy in ("not_larger", "not_smaller"), "its keep_aspect_ratio_policy is unknown")
-    before, wanted = (np.array(list(map(call.assume.fixed, y)), np.float32) for y in (sizes, lengths))
-    scale = (np.min if policy == "not_larger" else np.max)(wanted / before)
-    lengths = [math.floor(float(length) + 0.5) for length in scale * before]
-    return [_Stretch(*each, float(scale)) for each in zip(axes, sizes, lengths, strict=True)]
+    ratios = (real(length) / real(size) for length, size in zip(lengths, sizes, strict=True))
+    scale = functools.reduce(minimum if policy == "not_larger" else maximum, ratios)
+    return [_stated(call, axis, scale, rounding=0.5) for axis in axes]
 
 
 @op("Resize Upsample", Kind.VIEW, host_inputs=(1, 2, 3))
@@ -171,15 +163,12 @@ def resize(call: Call) -> Tensor:
         call.require(call.assume.at_least(stretch.length, 1), "its output is empty")
         if stretch.repeats == 1:
             continue
-        if stretch.stated is not None:
-            numerator, denominator = stretch.stated.as_integer_ratio()
-            is_exact = stretch.length * denominator == stretch.size * numerator
-            is_disputed = coordinates == "align_corners" or call.assume.equal(stretch.length, stretch.size)
-            if is_disputed and not is_exact:
-                whole = np.float32(stretch.stated) * np.float32(call.assume.fixed(stretch.size))
-                call.require(
-                    whole % 1 == 0, "runtimes disagree on a length that its scale does not make whole"
-                )
+        if stretch.stated and (
+            coordinates == "align_corners" or call.assume.equal(stretch.length, stretch.size)
+        ):
+            length = stretch.stated * real(stretch.size)
+            is_whole = decided(call.assume, equal(length, floor(length)))
+            call.require(is_whole, "runtimes disagree on a length that its scale does not make whole")
         if mode == "nearest" and stretch.repeats and (coordinates, rounding) in _REPEATING:
             result = _repeated_axis(result, stretch, stretch.repeats)
         else:

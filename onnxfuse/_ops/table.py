@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import onnx_ir as ir
 
+from onnxfuse._ops.real_sizes import decided
+from onnxfuse._ops.scalar import Scalar
 from onnxfuse._ops.tensor import Known, Source, Tensor
 from onnxfuse._symbolic.assumptions import Assumptions
 from onnxfuse._symbolic.expression import Dim
@@ -131,9 +133,9 @@ class Call:
         return found
 
 
-def known_reals(tensor: Tensor) -> list[float] | None:
+def known_reals(tensor: Tensor, assume: Assumptions) -> list[float] | None:
     if isinstance(tensor, Known) and tensor.dtype.is_floating_point():
-        return list(map(float, tensor.values))
+        return [float(decided(assume, x) if isinstance(x, Scalar) else x) for x in tensor.values]
     if isinstance(tensor, Source) and tensor.data is not None:
         return list(map(float, tensor.data.numpy().ravel()))
     return None

@@ -47,7 +47,10 @@ class Source(Tensor):
 
 @dataclass(eq=False, repr=False)
 class Known(Tensor):
-    """A small tensor whose elements the host knows, in row-major order: sizes, or NumPy scalars."""
+    """A small tensor whose elements the host knows, in row-major order.
+
+    They are sizes, NumPy scalars, or the scalars of floats that are worked out from sizes.
+    """
 
     values: tuple[Any, ...]
 
@@ -131,6 +134,8 @@ def identity_of(combine: Combine, dtype: ir.DataType) -> Constant:
 
 
 def known_scalar(value: Any, dtype: ir.DataType) -> Scalar:
+    if isinstance(value, Scalar):
+        return value
     if isinstance(value, Expr):
         return scalar.cast(scalar.position(value), dtype)
     return scalar.constant(value, dtype)

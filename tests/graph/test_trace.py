@@ -60,12 +60,10 @@ def test_a_decision_about_sizes_leaves_a_guard(case, served, not_served):
     assert not serves(*not_served)
 
 
-def test_a_size_made_a_float_is_fixed_only_if_it_decides_a_shape():
-    halved = "Mul(Cast(Shape(x), to=1), 0.5)"
-    _, shape, _ = traced(halved)
-    assert not any(isinstance(size, int) for size in shape)
-    tensor, shape, _ = traced(f"ConstantOfShape(Cast({halved}, to=7))")
-    assert (shape, tensor.shape) == ((6, 4), (3, 2))
+def test_a_size_that_goes_through_a_float_stays_a_symbol():
+    _, _, serves = traced("ConstantOfShape(Cast(Mul(Cast(Shape(x), to=1), 0.5), to=7))")
+    assert serves(7, 100)
+    assert not serves(2**24 + 3, 100)  # as a float it is 2^24 + 4
 
 
 def test_a_session_plans_again_when_a_guard_fails(device):

@@ -91,3 +91,27 @@ def test_repeating_pixels_is_a_view_that_a_convolution_reads_through(device):
     )
     assert regions(model) == [("conv", ["Resize", "Conv"])]
     assert_matches_reference(model, device, launches=1, H=[1, 5], W=[3, 6])
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "Resize(x, None, [1.0, 1.0, 0.7, 0.3333333], mode='linear')",
+        "Resize(x, None, [1.0, 1.0, 1.2345678, 0.9])",
+        "Resize(x, None, None, [9, 9], axes=[2, 3], keep_aspect_ratio_policy='not_smaller')",
+        "Resize(x, None, None, Cast(Floor(Mul(Cast(Shape(x), to=1), [1.0, 1.0, 0.7, 1.1])), to=7))",
+        "Pad(x, Concat([0, 0, 0, 0], Cast(Ceil(Div(Cast(Shape(x), to=1), 3.0)), to=7), axis=0))",
+        "Add(x, Range(0.0, Cast(Gather(Shape(x), 3), to=1), 1.0))",
+    ],
+)
+def test_a_size_that_is_rounded_from_a_float_is_not_compiled_in(case, device):
+    heights = list(range(11, 41))
+    sizes = {"H": heights, "W": [3 * height + 1 for height in heights]}
+    session = Table("float[1, 1, H, W] x", [case], sizes=sizes).check(device)
+    assert session.stats.kernels <= 8
+
+
+def test_floats_that_decide_a_shape_can_be_outputs_and_conditions(device):
+    half = "Mul(Cast(Shape(x), to=1), 0.5)"
+    cases = [half, f"Tile(x, Cast(Where(Less({half}, 2.0), {half}, Sqrt({half})), to=7))"]
+    Table("float[N] x", cases, sizes={"N": [2, 3, 4, 9, 8, 7]}).check(device)
