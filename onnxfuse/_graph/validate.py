@@ -124,7 +124,7 @@ def _operand_problem(node: ir.Node, schema: onnx.defs.OpSchema) -> str | None:
             bound = least if len(values) < least else most
             qualifier = "" if least == most else "at least " if bound == least else "at most "
             return f"has {len(values)} {kind}{'' if len(values) == 1 else 's'}, but takes {qualifier}{bound}"
-        for value, formal in zip(values, [*formals, *formals[-1:] * len(values)], strict=False):
+        for value, formal in zip(values, [*formals, *list(formals[-1:]) * len(values)], strict=False):
             required = formal.option != onnx.defs.OpSchema.FormalParameterOption.Optional
             if required and (value is None or not value.name):
                 return f"lacks its required {kind} {formal.name!r}"

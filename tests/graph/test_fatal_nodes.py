@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxfuse
-from tests.support import parse
+from tests.support import parse, random_feeds
 
 GATES = "float[1, 6, 2] w"
 BYTES = "uint8[2] u, float s, uint8 z"
@@ -42,3 +42,18 @@ WORDS = 'mode = "TF", min_gram_length = 1, max_gram_length = 1, max_skip_count =
 def test_a_node_is_refused_on_load(inputs, node, message):
     with pytest.raises(onnxfuse.InputError, match=message):
         onnxfuse.optimize(parse(f"g ({inputs}) => (float y) {{ {node} }}", zero=np.int64(0)))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "message"),
+    [
+        (f"float[N, 1, 2] x, {GATES}", "v = Relu(x)  y = GRU<hidden_size = 2>(v, w, w)", "input 0 is empty"),
+        ("float[2, 1] x, int64[2] n", "v = Squeeze(x)  y = ReverseSequence(v, n)", "rank of at least 2"),
+        ("float[1, 9, 1] x, int64 step, int64 n", 'm = Sub(n, n)  y = STFT(x, step, "", m)', "frame_length"),
+    ],
+)
+def test_an_operand_is_refused_in_a_run(inputs, body, message, device):
+    model = parse(f"g ({inputs}) => (float y) {{ {body} }}")
+    session = onnxfuse.InferenceSession(model, device)
+    with pytest.raises(onnxfuse.InputError, match=message):
+        session.run(None, random_feeds(model, N=0))
