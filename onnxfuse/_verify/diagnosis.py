@@ -168,9 +168,10 @@ class Mismatch:
                 f"The furthest off is {kernels.worst[0].name}, by {kernels.worst[1]:.1e} of its scale."
             )
         trial.on_step("measuring what rounding does to ONNX Runtime's outputs")
-        evidence = trial.sensitivity(precision).evidence_for(trial.outputs, trial.data_set.outputs)
+        expected, tolerance = trial.data_set.outputs, replace(trial.data_set.tolerance, precision=precision)
+        evidence = trial.sensitivity(precision).evidence_for(trial.outputs, expected, tolerance)
         details += [f"{evidence[0].upper()}{evidence[1:]}."] if evidence else []
-        if evidence and any(trial.data_set.tolerance.of(x).is_chosen for x in trial.data_set.outputs):
+        if evidence and any(tolerance.of(x).is_chosen for x in expected):
             details.append("A tolerance was given, so it is not judged op by op.")
         return Diagnosis(
             "rounding",

@@ -31,6 +31,7 @@ _ATTENTIONS = ("Softmax", "Attention", "MultiHeadAttention")
 _COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 _PRODUCTS = ("MatMul", "Gemm", "Einsum", "FusedMatMul")
 _MOST_COORDINATES = 4  # of a point, or settings in one input; more numbers than that are features
+_MOST_SEGMENTS = 16  # a smaller table is not one of positions
 ANY_POSITION = 8192  # how many positions there are taken to be where no table limits them
 
 
@@ -71,8 +72,7 @@ def input_roles(flow: Dataflow) -> dict[str, Role]:
         is_beside_tokens = _rank(value) == 2 and any(value.shape == inputs[x].shape for x in tokens)
         # Tokens and learned positions are both looked up. Only a name or the tables' sizes tell them apart.
         if role.kind == Kind.INDICES and (
-            "position" in name.lower()
-            or (is_decoder and _MOST_COORDINATES < role.limit < max(tokens.values()))
+            "position" in name.lower() or (is_decoder and _MOST_SEGMENTS < role.limit < max(tokens.values()))
         ):
             roles[name] = replace(role, kind=Kind.POSITIONS)
         elif role.kind == Kind.DATA and is_beside_tokens and not _is_float(value):
@@ -101,12 +101,19 @@ def _role(flow: Dataflow, value: ir.Value) -> Role:
         return Role(Kind.SWITCH, choices=choices)
     if _is_float(value):
         if is_named_a_mask:
-            is_added = any(node.op_type in ("Add", *_ATTENTIONS) for node, _ in direct)
+            is_added = any(
+                node.op_type in _ATTENTIONS
+                or (node.op_type == "Add" and scalar_of(node.inputs[1 - x]) is None)
+                for node, x in direct
+            )
             return Role(Kind.ADDED_MASK if is_added else Kind.MASK)
         return _role_of_floats(flow, value)
     rows = min(_table_sizes(flow, value), default=0)
     is_rotary = any(x in _ROTARY_TABLES.get((node.domain, node.op_type), ()) for node, x in direct)
-    if is_rotary or (not is_named_a_mask and _makes_an_angle(flow, value, through_products=True)):
+    can_count = (
+        not is_named_a_mask and value.dtype is not None and value.dtype.name.endswith(("16", "32", "64"))
+    )
+    if is_rotary or (can_count and _makes_an_angle(flow, value, through_products=True)):
         return Role(Kind.POSITIONS, rows or ANY_POSITION)
     if rows:
         return Role(Kind.INDICES, rows)

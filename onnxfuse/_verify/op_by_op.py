@@ -13,7 +13,8 @@ from onnxfuse._verify.trial import Trial
 def passes_op_by_op(trial: Trial) -> list[str]:
     """Why its outputs could not decide, and what was checked instead. Empty if it does not pass."""
     try:
-        if (evidence := amplification(trial, trial.outputs, trial.excused_precision)) is None:
+        evidence = amplification(trial, trial.outputs, trial.session._arithmetic, trial.excused_precision)
+        if evidence is None:
             return []
         if trial.is_golden and not trial.sensitivity("fp32").could_give(trial.data_set.outputs):
             return []
@@ -39,12 +40,14 @@ def passes_op_by_op(trial: Trial) -> list[str]:
     return found
 
 
-def amplification(trial: Trial, outputs: Mapping[str, Any], precision: str) -> str | None:
-    """The evidence that the reference itself moves as far, unless a tolerance of the user's is missed."""
-    expected = trial.data_set.outputs
-    tolerance = replace(trial.data_set.tolerance, precision=trial.session._arithmetic)
-    chosen = {name: x for name, x in expected.items() if tolerance.of(name).is_chosen}
-    if any(x.mismatch for x in compare_all(outputs, chosen, tolerance)):
+def amplification(trial: Trial, outputs: Mapping[str, Any], precision: str, rounding: str) -> str | None:
+    """The evidence that `rounding` moves the reference as far as `outputs`, made at `precision`, are off.
+
+    There is none where a tolerance of the user's is missed.
+    """
+    expected, tolerance = trial.data_set.outputs, replace(trial.data_set.tolerance, precision=precision)
+    binding = {name: x for name, x in expected.items() if tolerance.of(name).is_chosen or name not in outputs}
+    if any(x.mismatch for x in compare_all(outputs, binding, tolerance)):
         return None
     trial.on_step("measuring what rounding does to ONNX Runtime's outputs")
-    return trial.sensitivity(precision).evidence_for(outputs, expected)
+    return trial.sensitivity(rounding).evidence_for(outputs, expected, tolerance)

@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -29,22 +28,21 @@ class Sensitivity:
         self, model: ir.Model, feeds: Values, own: Values, tolerance: Tolerance, precision: str
     ) -> None:
         self._model, self._feeds, self._own = model, feeds, own
-        self._tolerance, self._precision = tolerance, precision
-        self._strict = replace(tolerance, precision="fp32")
+        self._strict, self._precision = tolerance, precision
 
     @property
     def amplifies(self) -> bool:
         return any(x.mismatch for x in self._moves)
 
-    def evidence_for(self, ours: Values, expected: Values) -> str | None:
+    def evidence_for(self, ours: Values, expected: Values, tolerance: Tolerance) -> str | None:
         """In words, if the reference misses the tolerance against itself, and by about as much as `ours`."""
-        misses = [x for x in compare_all(ours, expected, self._tolerance) if x.mismatch]
+        misses = [x for x in compare_all(ours, expected, tolerance) if x.mismatch]
         for cause, moves in self._causes():
             amplified = [x for x in moves if x.mismatch]
             if amplified and all(any(_is_like(x, move, MOST_ROUNDINGS) for move in moves) for x in misses):
                 worst = max(amplified, key=lambda x: x.relative_error)
                 return f"{cause}, ONNX Runtime's own {worst.name} {_move_text(worst)}"
-        if self._is_settled(ours, expected, self._tolerance):
+        if self._is_settled(ours, expected, tolerance):
             return f"a few roundings at {self._precision} move the same values of ONNX Runtime's own as far"
         return None
 

@@ -1,5 +1,6 @@
 """The fused file as its users would run it in ONNX Runtime, where it must work if the original does."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -13,10 +14,13 @@ from onnxfuse._verify.comparison import compare_all
 from onnxfuse._verify.golden_data import DataSet
 from onnxfuse._verify.reference import named_outputs
 
+# Whether outputs differ only as a model that amplifies rounding lets them.
+IsRounding = Callable[[Mapping[str, Any]], bool]
+
 
 class Fault(NamedTuple):
     words: str
-    outputs: dict[str, Any] | None  # if it ran
+    has_run: bool
 
 
 @dataclass
@@ -26,7 +30,9 @@ class Candidate:
     is_random: bool = False  # then only `model` has the seeds, and each run needs a new session
     _sessions: dict[bool, Any] = field(default_factory=dict)
 
-    def fault(self, data_set: DataSet, optimize: bool, as_it_is: bool) -> Fault | None:
+    def fault(
+        self, data_set: DataSet, is_rounding: IsRounding, optimize: bool, as_it_is: bool
+    ) -> Fault | None:
         start = partial(open_session, optimize=optimize, shares_cores=True)
         try:
             if optimize not in self._sessions:
@@ -34,9 +40,11 @@ class Candidate:
             session = start(self.model) if self.is_random else self._sessions[optimize]
             outputs = named_outputs(session, data_set.inputs)
         except InputError as error:
-            return Fault(str(error), None)
-        found = (x for x in compare_all(outputs, data_set.outputs, data_set.tolerance) if x.mismatch)
-        return next((Fault(f"{x.name}: {x.mismatch}", outputs) for x in found), None)
+            return Fault(str(error), has_run=False)
+        wrong = [x for x in compare_all(outputs, data_set.outputs, data_set.tolerance) if x.mismatch]
+        if not wrong or is_rounding(outputs):
+            return None
+        return Fault(f"{wrong[0].name}: {wrong[0].mismatch}", has_run=True)
 
 
 class StockRuntime:
@@ -44,13 +52,15 @@ class StockRuntime:
         self._fused, self._original = fused, original
         self.doubt: str | None = None  # why some data set showed nothing
 
-    def fault(self, data_set: DataSet) -> Fault | None:
+    def fault(self, data_set: DataSet, is_rounding: IsRounding) -> str | None:
         """With the default options. If even the original fails with those, then with the optimizer off."""
         are_files = bool(self._fused.path and self._original.path)
-        for optimize in (True, False):
-            if (fault := self._fused.fault(data_set, optimize, as_it_is=optimize and are_files)) is None:
+        for optimize, setting in ((True, "with its optimizer on, "), (False, "")):
+            how = data_set, is_rounding, optimize, optimize and are_files
+            if (fault := self._fused.fault(*how)) is None:
                 return None
-            if self._original.fault(data_set, optimize, as_it_is=optimize and are_files) is None:
-                return fault
-        self.doubt = fault and f"where the original fails too: {fault.words}"
+            theirs = self._original.fault(*how)
+            if theirs is None or (theirs.has_run and not fault.has_run):
+                return fault.words
+            self.doubt = f"{setting}where the original fails too: {theirs.words}"
         return None

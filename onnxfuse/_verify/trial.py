@@ -1,7 +1,7 @@
 """One data set's run, with the checks that its verdict and its diagnosis share."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -48,9 +48,12 @@ class Trial:
 
     def sensitivity(self, precision: str) -> Sensitivity:
         if precision not in self._sensitivities:
-            tolerance = replace(self.data_set.tolerance, precision=self.session._arithmetic)
             self._sensitivities[precision] = Sensitivity(
-                self.reference, self.data_set.inputs, self.reference_outputs, tolerance, precision
+                self.reference,
+                self.data_set.inputs,
+                self.reference_outputs,
+                self.data_set.tolerance,
+                precision,
             )
         return self._sensitivities[precision]
 

@@ -131,9 +131,9 @@ class _Verifier:
             (len(used), len(self._tuning["schedules"])) if self._tuning else None,
             gaps,
         )
-        return verification, Mismatch(
-            self._path, failed, options
-        ).diagnose if failed and options.diagnose else None
+        if failed is None or not options.diagnose:
+            return verification, None
+        return verification, Mismatch(self._path, failed, options).diagnose
 
     def _open(self) -> InferenceSession:
         options = self._options
@@ -185,11 +185,8 @@ def _judged(trial: Trial, stock: StockRuntime | None) -> Run:
             return run
         run = replace(run, is_excused=True, op_by_op=findings)
     trial.on_step("running the fused file in stock ONNX Runtime")
-    fault = stock.fault(trial.data_set)
-    # Its optimizer may round otherwise in the fused file than in the original.
-    if fault is None or (fault.outputs and amplification(trial, fault.outputs, "fp32")):
-        return run
-    return replace(run, stock_fault=fault.words)
+    fault = stock.fault(trial.data_set, lambda x: bool(amplification(trial, x, "fp32", "fp32")))
+    return replace(run, stock_fault=fault)
 
 
 def _compared(session: InferenceSession, data_set: DataSet, ours: Mapping[str, Any]) -> Run:

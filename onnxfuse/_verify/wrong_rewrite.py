@@ -26,7 +26,7 @@ class Divergence:
 
 @dataclass
 class RewriteCheck:
-    unchecked: int = 0  # ONNX Runtime cannot run the original's nodes for them
+    unchecked: int = 0  # values that the original's nodes could not be run for
     wrong: Divergence | None = None
 
 
@@ -40,34 +40,31 @@ def check_rewrites(
     """Whether the original's own nodes make each value of a run from those before it, by their names."""
     theirs = {x.name: x for graph in nested_graphs(original.graph) for x in defined_values(graph) if x.name}
     constants = {x: x.const_value for x in theirs.values() if x.const_value is not None}
-    found, main = RewriteCheck(), observations[0]
+    found, main, entered = RewriteCheck(), observations[0], {x.graph for x in observations}
     for seen in observations:
         named = {value.name: x for value, x in (main.values | seen.values).items()} | dict(outputs)
-        pieces = Pieces(
-            original, {theirs[x]: named[x] for x in theirs.keys() & named.keys()}, constants, precision
-        )
+        values = {theirs[x]: named[x] for x in theirs.keys() & named.keys()}
+        pieces = Pieces(original, values, constants, precision)
         # The values in the bodies stand for those of an If or a Loop.
-        entered = {x.graph for x in observations}
-        made = {
-            value.name: node
-            for node in seen.graph
-            if entered.isdisjoint(subgraphs(node))
-            for value in node.outputs
-            if value in seen.values
+        nodes = (node for node in seen.graph if entered.isdisjoint(subgraphs(node)))
+        made: dict[ir.Value, ir.Node | None] = {
+            x: node for node in nodes for x in node.outputs if x in seen.values
         }
-        ends = {x.name: None for x in seen.graph.outputs if seen is main and x not in seen.values}
-        for number, (name, node) in enumerate((made | ends).items(), 1):
-            on_step(f"checking value {number:,} of {len(made | ends):,} against the original")
-            if name not in theirs or theirs[name].is_graph_input():
+        made |= {x: None for x in seen.graph.outputs if seen is main and x not in seen.values}
+        for number, (value, node) in enumerate(made.items(), 1):
+            on_step(f"checking value {number:,} of {len(made):,} against the original")
+            if (namesake := theirs.get(value.name or "")) is None or namesake.is_graph_input():
+                # A later value covers it, unless it is the last of its body.
+                found.unchecked += seen is not main and value in seen.graph.outputs
                 continue
             try:
-                wrong = next((x for x in pieces.check([theirs[name]]) if x.mismatch), None)
+                wrong = next((x for x in pieces.check([namesake]) if x.mismatch), None)
             except InputError:
                 found.unchecked += 1
                 continue
             if wrong:
-                nodes = pieces.piece([theirs[name]]).nodes
-                return RewriteCheck(wrong=Divergence(node, wrong, [x.name or "" for x in nodes]))
+                makers = [x.name or "" for x in pieces.piece([namesake]).nodes]
+                return RewriteCheck(wrong=Divergence(node, wrong, makers))
     return found
 
 

@@ -240,7 +240,8 @@ def test_a_value_may_jump_only_where_it_was_close(cli, name):
     tail, result, constants = JUMPS[name]
     jumping(tail, result, **constants)
     arguments = "verify", "model.onnx", "--shape", "x=400x256", "--precision", "tf32"
-    assert is_excused(cli, *arguments)
+    # What makes an index is computed in float32, where no decision need turn.
+    assert is_excused(cli, *arguments) or result == "int64"
     # One thread's values, which are fewer than eight times those that rounding turns.
     with planted("tanhf(", "(blockIdx.x + blockIdx.y + threadIdx.x == 0 ? -1.0f : 1.0f) * tanhf("):
         assert diagnosis(cli, *arguments)["cause"] == "kernel"

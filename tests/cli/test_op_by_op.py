@@ -26,6 +26,16 @@ WEIGHTS = {f"w{n}": random(64, 64, seed=n) for n in range(LAYERS)} | {
 }
 # With 16-bit codes some are always near a tie, and each layer magnifies those that turn.
 QUANTIZED = f"g (float[200, 64] x0) => (float[200, 64] y) {{ {BODY} y = Mul(x{LAYERS}, k) }}"
+IN_A_BRANCH = f"""g (float[200, 64] x0, bool c) => (float[200, 64] y) {{
+    y = If(c) <then_branch = a () => (float[200, 64] x{LAYERS}) {{ {BODY} }},
+        else_branch = b () => (float[200, 64] n) {{ n = Neg(x0) }}>
+}}"""
+IN_A_LOOP = f"""g (float[200, 64] x) => (float[200, 64] y) <int64 trips = {{{LAYERS}}}> {{
+    y = Loop(trips, , x) <body = b (int64 i, bool go, float[200, 64] v) => (bool on, float[200, 64] r) {{
+        on = Identity(go) p = MatMul(v, w7) t = Tanh(p)
+        q = QuantizeLinear(t, s, z) r = DequantizeLinear(q, s, z)
+    }}>
+}}"""
 
 
 def save(text=QUANTIZED):
@@ -61,35 +71,32 @@ def test_a_given_tolerance_is_binding(cli):
     assert verified(cli)[0].status == 1
 
 
-@pytest.mark.parametrize("is_in_a_branch", [False, True])
-def test_a_kernel_that_is_a_little_wrong_fails(cli, is_in_a_branch):
-    branches = f"""<then_branch = a () => (float[200, 64] x{LAYERS}) {{ {BODY} }},
-        else_branch = b () => (float[200, 64] n) {{ n = Neg(x0) }}>"""
-    save(
-        f"g (float[200, 64] x0, bool c) => (float[200, 64] y) {{ y = If(c) {branches} }}"
-        if is_in_a_branch
-        else QUANTIZED
-    )
+@pytest.mark.parametrize("text", [QUANTIZED, IN_A_BRANCH, IN_A_LOOP], ids=["plain", "If", "Loop"])
+def test_a_kernel_that_is_a_little_wrong_fails(cli, text):
+    save(text)
     assert "judged op by op" in cli("verify", "model.onnx", "--record", "golden").stdout
     with planted(*WRONG_TANH):
         outcome, found = verified(cli, "--data", "golden")
     assert (outcome.status, found["diagnosis"]["cause"]) == (1, "kernel")
 
 
-def test_a_rewrite_whose_effect_is_lost_in_the_noise_fails(cli, monkeypatch):
+@pytest.mark.parametrize("text", [QUANTIZED, IN_A_BRANCH], ids=["plain", "If"])
+@pytest.mark.parametrize(("factor", "status"), [(1 + 2**-23, 0), (1.002, 1)])
+def test_a_rewrite_may_round_otherwise_but_not_be_wrong(cli, monkeypatch, text, factor, status):
     def scale_a_weight(model, graph):
-        value = graph.initializers["w7"]
+        value = model.graph.initializers["w0"]
         if is_new := not value.meta.get("is_scaled"):
             value.meta["is_scaled"] = True
-            value.const_value = ir.tensor(value.const_value.numpy() * np.float32(1.002), name="w7")
+            value.const_value = ir.tensor(value.const_value.numpy() * np.float32(factor), name="w0")
         return is_new
 
-    save()
+    save(text)
     monkeypatch.setattr(simplify, "_SIMPLIFICATIONS", [("a weight scaled", scale_a_weight)])
     cli("optimize", "model.onnx")
     for outcome, found in (verified(cli), verified(cli, "--against", "model.onnx", model="model.fused.onnx")):
-        assert outcome.status == 1 and "not what the original's own nodes make" in outcome.stdout
-        assert "p7" in [x["name"] for x in found["diagnosis"]["nodes"]]
+        assert outcome.status == status, outcome.stdout
+        assert not status or "not what the original's own nodes make" in found["diagnosis"]["finding"]
+        assert not status or "MatMul" in [x["op_type"] for x in found["diagnosis"]["nodes"]]
 
 
 @pytest.mark.parametrize(
