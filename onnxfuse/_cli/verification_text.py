@@ -84,12 +84,8 @@ def _run_lines(run: Run) -> Iterator[Line]:
     shown = [x for x in run.comparisons if any(x is y for y in worst[:_MOST_OUTPUTS])]
     for x in shown:
         yield Prose([(f"    {x.name}  ", "bold")], _figures(x), is_list=True)
-        if x.mismatch:
-            yield indented(
-                6,
-                f"{'OFF' if run.is_excused else 'WRONG'}: {x.mismatch}",
-                "yellow" if run.is_excused else "red",
-            )
+        if x.mismatch and not run.is_excused:
+            yield indented(6, f"WRONG: {x.mismatch}", "red")
     if rest := worst[_MOST_OUTPUTS:]:
         wrong = sum(bool(x.mismatch) for x in rest)
         yield indented(

@@ -34,12 +34,21 @@ class GeneratedData:
         self._reference, self._seed, self._inputs = reference, seed, Inputs(reference.model, shapes)
         self.unreached: list[str] = []  # in sentences
         self._guess, self.first = self._ordinary()
+        roles = self._inputs.roles.values()
+        # How far the inputs that hold positions may go, and how far those that the model counts itself do.
+        self._fed = [x.limit or math.inf for x in roles if x.kind in (Kind.POSITIONS, Kind.ANGLES)]
+        self._counted = counted_positions(self._inputs.flow) if self._guess.dimensions.has_free_length else 0
 
     def __iter__(self) -> Iterator[DataSet]:
         yield self.first
-        far = self._another(self._far(), "at far positions")
+        far = self._another(
+            self._far(), "at far positions" if self._fed or self._counted else "for one token"
+        )
+        empty = self._another(self._empty(), "with an empty cache")
         self._note_reach(far[0][0] if far else self._guess)
-        yield from (x for _, x in far + self._another(self._empty(), "with an empty cache"))
+        if self._guess.dimensions.pasts and not empty:
+            self.unreached.append("An empty cache, which the model rejected.")
+        yield from (x for _, x in far + empty)
         yield from self._other_branches()
 
     def _ordinary(self) -> tuple[Guess, DataSet]:
@@ -75,8 +84,13 @@ class GeneratedData:
                 if errors is not None:
                     errors.append(error)
             else:
-                ignores_inputs = bool(purpose) and self.first.ignores_inputs
+                ignores_inputs = bool(purpose) and self._ignores_inputs(outputs)
                 yield guess, DataSet(name, inputs, outputs, Tolerance(), guess.contents, ignores_inputs)
+
+    def _ignores_inputs(self, outputs: dict[str, Any]) -> bool:
+        return self.first.ignores_inputs and _is_same(
+            list(outputs.values()), list(self.first.outputs.values())
+        )
 
     def _depends_on_inputs(self, guess: Guess, outputs: dict[str, Any]) -> bool:
         """Positions and masks are the same for every seed, so the last try moves them."""
@@ -93,21 +107,19 @@ class GeneratedData:
     def _far(self) -> Iterator[Guess]:
         """With a cache, this is a step of one token."""
         guess, dimensions = self._guess, self._guess.dimensions
-        is_fed = any(x.kind in (Kind.POSITIONS, Kind.ANGLES) for x in self._inputs.roles.values())
         step = dimensions.single(guess.sizes, new=1 if dimensions.pasts else None)
         if (length := self._affordable_length()) > guess.length:
             for x in (x for x in (int(length * reach) for reach in _REACHES) if x > guess.length):
                 lengths = {"past": x - dimensions.new(step)} if dimensions.pasts else {"new": x}
                 yield replace(guess, sizes=dimensions.single(step, **lengths), reach=x / length)
-        if is_fed or dimensions.pasts:
+        if self._fed or dimensions.pasts:
             for reach, sizes in itertools.product(_REACHES, (step, guess.sizes)):
                 yield replace(guess, sizes=sizes, reach=reach)
 
     def _affordable_length(self) -> int:
         """For a model that counts its positions itself, and so reaches far ones only in a long sequence."""
         guess, inputs = self._guess, self._inputs
-        if not (limit := counted_positions(inputs.flow)):
-            return 0
+        limit = self._counted
         if guess.dimensions.pasts:
             shapes = guess.dimensions.shapes(guess.dimensions.single(guess.sizes, past=1))
             cached = sum(math.prod(shapes[name]) for name, x in inputs.roles.items() if x.kind == Kind.CACHE)
@@ -122,11 +134,9 @@ class GeneratedData:
         return length if length == limit or length > 4 * guess.length else 0
 
     def _note_reach(self, farthest: Guess) -> None:
-        inputs = self._inputs
-        fed = [x.limit or math.inf for x in inputs.roles.values() if x.kind in (Kind.POSITIONS, Kind.ANGLES)]
-        if fed and not farthest.reach and farthest.length < max(fed):
+        if self._fed and not farthest.reach and farthest.length < max(self._fed):
             self.unreached.append("Far positions, which the model rejected.")
-        elif not fed and farthest.length < counted_positions(inputs.flow):
+        elif not self._fed and farthest.length < self._counted:
             self.unreached.append(
                 f"Positions from {farthest.length:,} on, which need a longer sequence: --shape gives one."
             )

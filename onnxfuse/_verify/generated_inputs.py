@@ -168,7 +168,11 @@ def _positions(shape: tuple[int, ...], past: int, limit: int, reach: float) -> _
     count = shape[-1] if shape else 1
     first = max(min(past, limit - count), int(reach * limit) - count, 0)
     positions = (first + np.arange(count).reshape(shape[-1:])) % limit
-    return _Recipe(f"positions from {first:,} to {positions.max(initial=0):,}", lambda _: positions)
+    last = positions.max(initial=first)
+    return _Recipe(
+        f"positions from {first:,} to {last:,}" if last > first else f"position {first:,}",
+        lambda _: positions,
+    )
 
 
 def _padding_mask(shape: tuple[int, ...], starts_left: bool, is_added: bool) -> _Recipe:

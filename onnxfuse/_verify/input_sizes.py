@@ -81,6 +81,10 @@ class Dimensions:
             shapes[name][-1] = self.past(sizes) + self.new(sizes)
         return {name: tuple(self._shapes.get(name, shape)) for name, shape in shapes.items()}
 
+    @property
+    def has_free_length(self) -> bool:
+        return isinstance(self._past, str) or isinstance(self._new, str)
+
     def past(self, sizes: Sizes) -> int:
         return _size(self._past, sizes)
 

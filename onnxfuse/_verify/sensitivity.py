@@ -68,7 +68,7 @@ class Sensitivity:
         if self._exact:
             outputs, shortcuts = self._exact
             moves = compare_all(outputs, self._own, self._strict)
-            yield f"without {' or '.join(shortcuts)}", moves + self._moves
+            yield f"without its shortcuts ({'; '.join(shortcuts)})", moves + self._moves
 
     @cached_property
     def _probes(self) -> Probes:

@@ -17,7 +17,7 @@ def without_shortcuts(model: ir.Model) -> tuple[ir.Model, list[str]]:
         for node in list(root.all_nodes()):
             if node.op_type == "MatMulNBits" and node.attributes.get_int("accuracy_level", 0) > 1:
                 del node.attributes["accuracy_level"]
-                found["rounding the activations of MatMulNBits, as accuracy_level allows"] = None
+                found["activations rounded as MatMulNBits' accuracy_level allows"] = None
             elif is_op(node, "Sigmoid") and node.graph:
                 steps = _spelled_sigmoid(node.inputs[0])
                 node.graph.insert_before(node, steps)
@@ -25,7 +25,7 @@ def without_shortcuts(model: ir.Model) -> tuple[ir.Model, list[str]]:
                     step.name = step.outputs[0].name = names.fresh("sigmoid")
                 node.op_type = "Reciprocal"
                 node.replace_input_with(0, steps[-1].outputs[0])
-                found["approximating Sigmoid"] = None
+                found["an approximate Sigmoid"] = None
     return model, list(found)
 
 
