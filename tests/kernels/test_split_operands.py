@@ -1,0 +1,147 @@
+"""float32 on tensor cores: as accurate as multiply-adds, and the same at the edges of the range."""
+
+import dataclasses
+import re
+
+import numpy as np
+import pytest
+
+from onnxfuse import InferenceSession
+from onnxfuse._codegen.cuda.attention_schedule import SPLIT_SCHEDULES
+from onnxfuse._codegen.cuda.matmul_schedule import TILINGS
+from onnxfuse._codegen.cuda.operands import SPLIT_LOOP
+from onnxfuse._toolchain import compile_cuda
+from tests.kernels import test_attention
+from tests.kernels.inspection import counters_of, forced_attention, forced_tiling, last_schedules, planned
+from tests.kernels.test_attention import assert_attends, attention
+from tests.kernels.test_matmul import product
+from tests.support import assert_close, assert_matches_reference, parse, random
+
+SPLIT_TILINGS = [dataclasses.replace(x, loop=SPLIT_LOOP) for x in TILINGS if x.sums_per_thread <= 64]
+SMALL, WORDS = SPLIT_TILINGS[-3], "float split for tensor cores"
+LARGEST = np.finfo(np.float32).max
+MATMUL = parse("g (float[M, K] a, float[K, N] b) => (float[M, N] y) { y = MatMul(a, b) }")
+
+
+def shown(schedule):
+    return str(dataclasses.astuple(schedule))
+
+
+def multiplied(device, a, b, split_depth=False):
+    with forced_tiling(SMALL, split_depth):
+        return InferenceSession(MATMUL, device).run(None, {"a": a, "b": b})[0]
+
+
+@pytest.mark.parametrize("tiling", SPLIT_TILINGS, ids=shown)
+def test_every_tiling_handles_ragged_edges(ptx_device, tiling):
+    model, reference = product("float", transposed_b=True)
+    sizes = {"M": [tiling.rows + 3, 1], "N": [tiling.columns + 8, 8], "K": [32 * (tiling.stages + 1) + 8, 8]}
+    with forced_tiling(tiling):
+        session = assert_matches_reference(model, ptx_device, launches=1, reference=reference, **sizes)
+    assert WORDS in last_schedules(session)
+
+
+@pytest.mark.parametrize("schedule", SPLIT_SCHEDULES[1:], ids=shown)
+def test_every_attention_schedule_handles_ragged_edges(ptx_device, schedule):
+    with forced_attention(schedule):
+        assert_attends(
+            attention("float", 40), ptx_device, "fp32", S=schedule.queries + 3, T=2 * schedule.keys + 5
+        )
+
+
+@pytest.mark.parametrize("scale", [1, 1e-30, 1e30])
+@pytest.mark.parametrize("depth", [64, 4096])
+def test_the_error_is_a_few_last_places_at_any_depth_and_scale(ptx_device, depth, scale):
+    a, b = random(32, depth) * np.float32(scale), random(depth, 32)
+    exact = a.astype(np.float64) @ b.astype(np.float64)
+    assert np.linalg.norm(multiplied(ptx_device, a, b) - exact) < 1e-6 * np.linalg.norm(exact)
+
+
+def test_a_long_sum_of_positive_terms_does_not_fall_short(ptx_device):
+    """Left to the tensor cores, which truncate, it would by 1e-4."""
+    a, b = np.abs(random(32, 16384)), np.abs(random(16384, 32))
+    errors = multiplied(ptx_device, a, b) / (a.astype(np.float64) @ b.astype(np.float64)) - 1
+    assert abs(errors.mean()) < 5e-7 and np.abs(errors).max() < 3e-6
+
+
+@pytest.mark.parametrize("split_depth", [False, True])
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        (np.inf, 1),  # the right one's low part is zero
+        (np.inf, 1 - 2**-13),  # and here negative
+        (1.1, -np.inf),
+        (np.inf, 0),
+        (np.inf, 1e-42),
+        (LARGEST, 0.5),  # it rounds to infinity in tf32
+        (0.25, -LARGEST),
+        (1.0001e30, 0.9999e30),  # so do the corrections
+        *((x, 1) for x in np.uint32([0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001]).view(np.float32)),
+    ],
+)
+def test_the_edges_of_the_range_come_out_as_in_float32(ptx_device, left, right, split_depth):
+    a, b = random(40, 136) / 8, random(136, 40) / 8
+    a[35, 70], b[70, 3] = left, right
+    with np.errstate(all="ignore"):
+        expected = (a.astype(np.float64)[:, :, None] * b.astype(np.float64)).sum(axis=1).astype(np.float32)
+    np.testing.assert_allclose(multiplied(ptx_device, a, b, split_depth), expected, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("k", -np.inf), ("k", -LARGEST), ("v", np.inf), ("v", LARGEST), ("v", np.nan)]
+)
+def test_attention_at_the_edges_of_the_range(ptx_device, name, value):
+    feeds = {"q": np.abs(random(2, 19, 32)) / 8, "k": random(2, 70, 32), "v": random(2, 70, 32, seed=1)}
+    feeds["bias"] = np.zeros((19, 70), np.float32)
+    feeds[name][1, 40, 5] = value
+    with forced_attention(SPLIT_SCHEDULES[3]):
+        (y,) = InferenceSession(attention("float"), ptx_device).run(None, feeds)
+    (expected,) = test_attention.reference(**feeds)
+    assert np.isfinite(expected[..., :5]).all()
+    assert_close(y, expected)
+
+
+def test_it_takes_twice_the_tensor_core_instructions_of_tf32():
+    """A bfloat16 instruction has twice the depth of a tf32 one, and takes as long."""
+    counts = {}
+    for precision, loop in (("fp32", SPLIT_LOOP), ("tf32", "mma")):
+        with forced_tiling(dataclasses.replace(SMALL, loop=loop)):
+            session = InferenceSession(MATMUL, "emulator", precision)
+            session.run(None, {"a": random(32, 64), "b": random(64, 32)})
+        counts[precision] = counters_of(session).tensor_core_instructions
+    assert counts["fp32"] == 2 * counts["tf32"] > 0
+
+
+def default_call(model, arch, **shapes):
+    feeds = {name: np.broadcast_to(np.float32(0), shape) for name, shape in shapes.items()}
+    stage, sizes = planned(model, feeds, arch=arch)
+    return stage.steps[-1].twins.calls(sizes)[0]
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90a", "sm_120"])
+def test_large_products_convolutions_and_attention_split_by_default_and_do_not_spill(arch):
+    convolution = parse(
+        "g (float[32, 64, 56, 56] x) => (float[32, 128, 56, 56] y) { y = Conv<pads = [1, 1, 1, 1]>(x, w) }",
+        w=random(128, 64, 3, 3),
+    )
+    heads = dict.fromkeys("qkv", (2, 4096, 64))
+    for call in (
+        default_call(MATMUL, arch, a=(2048, 2048), b=(2048, 2048)),
+        default_call(convolution, arch, x=(32, 64, 56, 56)),
+        default_call(attention("float", 64, 64), arch, **heads, bias=(4096, 4096)),
+    ):
+        compiled = compile_cuda(call.code.source, arch)
+        types = re.findall(r"mma\.sync\S+\.f32\.(\w+)\.", compiled.ptx)
+        assert types.count("tf32") == types.count("bf16") > 0
+        assert compiled.spill_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("arch", "rows", "depth", "columns"),
+    [("sm_80", 1, 4096, 4096), ("sm_80", 37, 24, 19), ("sm_75", 2048, 2048, 2048)],
+    ids=["bound by memory", "bound by the launch", "no tf32"],
+)
+def test_multiply_adds_stay_where_they_are_as_fast(arch, rows, depth, columns):
+    model, _ = product("float", transposed_b=True)
+    call = default_call(model, arch, a=(rows, depth), b=(columns, depth), c=(columns,))
+    assert "float arithmetic" in call.schedule
