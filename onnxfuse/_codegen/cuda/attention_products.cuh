@@ -25,7 +25,7 @@ struct WarpAttention {
   using T = typename Query::Element;
   using Scoring = WarpProduct<MATH, Query, Key, ROWS, KEYS>;
   using Scores = typename Scoring::Sums;
-  static constexpr int DOWN = ROWS / 16, PROMOTED_STEPS = 4;
+  static constexpr int DOWN = ROWS / 16, PANEL_STEPS = 4, PROMOTED_COLUMNS = 64;
   static constexpr bool IS_WGMMA = false;
   using Results = Pack<float, 4>[DOWN][COLUMNS / 8];
   using Lefts = Operand<MATH, true>[DOWN];
@@ -48,11 +48,13 @@ struct WarpAttention {
     if constexpr (MATH == Math::Exact) {
       Scoring::template multiply_exactly<2>(scores, 0, row, tile, first_key);
     } else if constexpr (MATH == Math::Split) {
-      Scoring::multiply_steps(scores, 0, row, tile, first_key, 0, min(PROMOTED_STEPS, Query::STEPS));
-#pragma unroll
-      for (int step = PROMOTED_STEPS; step < Query::STEPS; step += PROMOTED_STEPS) {
+      // One panel of the tiles at a time, starting with the last, which may be short.
+      constexpr int PANELS = (Query::STEPS - 1) / PANEL_STEPS;
+      Scoring::multiply_steps(scores, 0, row, tile, first_key, PANELS * PANEL_STEPS, Query::STEPS);
+#pragma unroll 1
+      for (int panel = 0; panel < PANELS; ++panel) {
         Scores partial = {};
-        Scoring::multiply_steps(partial, 0, row, tile, first_key, step, min(step + PROMOTED_STEPS, Query::STEPS));
+        Scoring::multiply_steps(partial, panel * Query::PANEL_BYTES, row, tile + panel * Key::PANEL_BYTES, first_key, 0, PANEL_STEPS);
         promote(scores, partial);
       }
       if (__any_sync(~0u, !are_finite(scores))) {
@@ -69,15 +71,26 @@ struct WarpAttention {
 
   DEVICE void add_values(Results& results, const Scores& weights, u32 tile) const {
     if constexpr (MATH == Math::Exact) {
-      add_values_exactly(results, weights, tile);
+      add_values_exactly(results, weights, tile, column);
     } else if constexpr (MATH == Math::Split) {
-      Results partial = {};
-      add_values_in_steps(partial, weights, tile);
-      if (__any_sync(~0u, !are_finite(partial))) add_values_exactly(results, weights, tile);
-      else promote(results, partial);
+      add_split_values<0>(results, weights, tile);
     } else {
-      add_values_in_steps(results, weights, tile);
+      add_values_in_steps(results, weights, tile, column);
     }
+  }
+
+  // From the warp's column FIRST on, a few at a time, since their partial sums take registers too.
+  template <int FIRST> DEVICE void add_split_values(Results& results, const Scores& weights, u32 tile) const {
+    constexpr int END = FIRST + PROMOTED_COLUMNS < COLUMNS ? FIRST + PROMOTED_COLUMNS : COLUMNS, ACROSS = (END - FIRST) / 8;
+    Pack<float, 4> partial[DOWN][ACROSS] = {};
+    add_values_in_steps(partial, weights, tile, column + FIRST);
+    if (__any_sync(~0u, !are_finite(partial))) {
+      clear(partial);
+      add_values_exactly(partial, weights, tile, column + FIRST);
+    }
+#pragma unroll
+    for (int i = 0; i < DOWN * ACROSS; ++i) promote(results[i / ACROSS][FIRST / 8 + i % ACROSS], partial[i / ACROSS][i % ACROSS]);
+    if constexpr (END < COLUMNS) add_split_values<END>(results, weights, tile);
   }
 
   template <class Right, int ACROSS>
@@ -92,7 +105,8 @@ struct WarpAttention {
     }
   }
 
-  DEVICE void add_values_in_steps(Results& results, const Scores& weights, u32 tile) const {
+  template <int ACROSS>
+  static DEVICE void add_values_in_steps(Pack<float, 4> (&results)[DOWN][ACROSS], const Scores& weights, u32 tile, u32 column) {
 #pragma unroll
     for (int step = 0; step < KEYS / Value::STEP; ++step) {
       Lefts left;
@@ -105,7 +119,8 @@ struct WarpAttention {
     }
   }
 
-  DEVICE void add_values_exactly(Results& results, const Scores& weights, u32 tile) const {
+  template <int ACROSS>
+  static DEVICE void add_values_exactly(Pack<float, 4> (&results)[DOWN][ACROSS], const Scores& weights, u32 tile, u32 column) {
 #pragma unroll
     for (int piece = 0; piece < KEYS / 8; ++piece)
 #pragma unroll 1
@@ -117,7 +132,7 @@ struct WarpAttention {
           for (int i = 0; i < DOWN * 2; ++i)
             weight[i] = __shfl_sync(~0u, weights[i / 2][piece][i % 2 * 2 + odd], holder, 4);
 #pragma unroll
-          for (int j = 0; j < COLUMNS / 8; ++j) {
+          for (int j = 0; j < ACROSS; ++j) {
             const u32 place = Value::offset(piece * 8, holder * 2 + odd, column + j * 8 + lane_id() % 4 * 2);
             const Pack<float, 2> values = shared_at<Pack<float, 2>>(tile + place);
 #pragma unroll

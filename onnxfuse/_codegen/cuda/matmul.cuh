@@ -78,19 +78,23 @@ template <Math MATH, class Left, class Right, class Warp, int STAGES, int TERMS>
         prefetch(slab + STAGES - 1);
         Warp::template multiply_exactly<2>(sums, reading, row, reading + Left::BYTES, column, TERMS);
       }
+    } else if constexpr (PROMOTES<MATH, typename Warp::T>) {
+      // The partial sums leave no registers for a second set of fragments.
+#pragma unroll 1
+      for (Index slab = first; slab < end; ++slab, advance(reading)) {
+        await_copies<STAGES - 2>();
+        typename Warp::Sums partial = {};
+        Warp::multiply_steps(partial, reading, row, reading + Left::BYTES, column, 0, 1);
+        prefetch(slab + STAGES - 1);
+        Warp::multiply_steps(partial, reading, row, reading + Left::BYTES, column, 1, Left::STEPS);
+        promote(sums, partial);
+      }
     } else {
       // Each step's fragments are loaded during the step before it, across the barrier too.
       typename Warp::Fragments fragments[2];
       const auto load_step = [&](int step) { fragments[step % 2].load(reading, row, reading + Left::BYTES, column, step); };
-      typename Warp::Sums partial;
       const auto multiply_step = [&](int step) {
-        if constexpr (PROMOTES<MATH, typename Warp::T>) {
-          if (step == 0) clear(partial);
-          fragments[step % 2].multiply_into(partial);
-          if (step == Left::STEPS - 1) promote(sums, partial);
-        } else {
-          fragments[step % 2].multiply_into(sums);
-        }
+        fragments[step % 2].multiply_into(sums);
         zeros.include(fragments[step % 2]);
       };
       await_copies<STAGES - 2>();
