@@ -65,7 +65,7 @@ def test_a_faster_schedule_that_is_wrong_is_dropped(cli, driver, monkeypatch, fa
         source = call.code.source.replace("  const Index rows =", f"{fault}\n  const Index rows =")
         return [
             call._replace(code=Code(call.code.name, source))
-            if choice and choice.schedule.rows != SMALL.rows
+            if choice and choice.schedule != SMALL.for_slabs(2)
             else call
         ]
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxfuse
-from onnxfuse._codegen.cuda.matmul_schedule import TILINGS
+from onnxfuse._codegen.cuda.matmul_schedule import TILINGS, WGMMA_TILINGS, Tiling
 from onnxfuse._optimize import describe
 from onnxfuse._toolchain import compile_cuda
 from tests.kernels.inspection import assert_scheduled, forced_tiling, last_calls, last_schedules
@@ -161,6 +161,28 @@ def test_fp8_codes_use_the_tensor_cores_that_the_target_has(right, arch, words):
     assert words in last_schedules(
         assert_matches_reference(model, precision="tf32", reference=reference, arch=arch, M=[1, 37])
     )
+
+
+@pytest.mark.parametrize(("arch", "rows"), [("sm_89", 1), ("sm_89", 70), ("sm_90a", 70)])
+def test_fp8_sums_are_promoted_before_their_short_fractions_add_up(arch, rows):
+    """Left in the tensor cores' 13 bits, a sum of this many positive terms falls short by half a percent."""
+    a, w = (np.abs(random(*shape)).astype(E4M3) for shape in ((rows, 4096), (4096, 32)))
+    model = parse(
+        """
+        g (float8e4m3fn[M, 4096] a) => (float[M, 32] y) <float scale = {1}> {
+            left = DequantizeLinear(a, scale)
+            right = DequantizeLinear(w, scale)
+            y = MatMul(left, right)
+        }""",
+        21,
+        w=w,
+    )
+    thin, tiled = Tiling(8, 32, 4, 1, 0, "thin"), WGMMA_TILINGS[-2] if arch == "sm_90a" else TILINGS[4]
+    with forced_tiling(thin if rows == 1 else tiled):
+        session = onnxfuse.InferenceSession(model, "emulator", "tf32", arch=arch)
+        (y,) = session.run(None, {"a": a})
+    assert "e4m3 tensor cores" in last_schedules(session)
+    np.testing.assert_allclose(y, a.astype(np.float64) @ w.astype(np.float64), rtol=2e-4)
 
 
 def blocked(dtype, zeros=False):

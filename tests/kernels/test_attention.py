@@ -69,10 +69,10 @@ def test_heads_are_padded_to_whole_steps(device, depth, width, arithmetic):
     assert_attends(attention(element, depth, width), device, precision, S=19, T=70)
 
 
-@pytest.mark.parametrize("target", map(target_for, ARCHITECTURES), ids=ARCHITECTURES)
+@pytest.mark.parametrize("target", list(map(target_for, ARCHITECTURES)), ids=ARCHITECTURES)
 def test_the_largest_head_has_a_schedule_on_every_architecture(target):
     for queries, (math, element_bytes) in itertools.product(
-        [1, 4096], [("Tf32", 4), ("Exact", 4), ("Half", 2)]
+        [1, 4096], [("Tf32", 4), ("Split", 4), ("Exact", 4), ("Half", 2)]
     ):
         problem = Problem(64, queries, LARGEST_HEAD, LARGEST_HEAD, math, element_bytes, 8)
         assert problem.shared_bytes(choose(problem, target, 4096).schedule, target) <= target.shared_bytes
@@ -98,11 +98,12 @@ def test_earlier_steps_are_rescaled_as_the_largest_score_moves(device, slope):
 
 
 @pytest.mark.parametrize("arithmetic", ["tf32", "fp16", "fp32"])
-def test_tensor_cores_run_only_the_precisions_that_allow_them(arithmetic):
+def test_tensor_cores_take_operands_unsplit_only_at_the_precisions_that_allow_it(arithmetic):
     element, _, precision = ARITHMETICS[arithmetic]
     model = attention(element)
     session = onnxfuse.InferenceSession(model, "emulator", precision)
-    session.run(None, random_feeds(model, S=19, T=3))
+    with forced_attention(SCHEDULES[3]):
+        session.run(None, random_feeds(model, S=19, T=3))
     count = counters_of(session).tensor_core_instructions
     assert (count > 0) == (arithmetic != "fp32")
 

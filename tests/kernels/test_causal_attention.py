@@ -115,7 +115,7 @@ def test_about_half_the_products_are_left_out():
     counts = []
     for fill in (LOWEST, -5):
         model = causal(SPELLINGS["where"], fill)
-        session = onnxfuse.InferenceSession(model, "emulator")
+        session = onnxfuse.InferenceSession(model, "emulator", "tf32")
         with forced_attention(SCHEDULES[0]):
             session.run(None, random_feeds(model, S=1024, T=1024))
         counts.append(counters_of(session).tensor_core_instructions)

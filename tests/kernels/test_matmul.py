@@ -150,21 +150,22 @@ def test_tf32_rounds_each_operand_to_nearest(ptx_device, side, constant):
 
 @pytest.mark.parametrize("is_constant", [False, True])
 def test_rounding_to_tf32_never_turns_a_nan_into_a_number(device, is_constant):
-    nans = np.resize(np.uint32([0x7FFFFFFF, 0xFFFFFFFF, 0x7FC00000, 0x7F800001]), (1, 16)).view(np.float32)
+    nans = np.resize(np.uint32([0x7FFFFFFF, 0xFFFFFFFF, 0x7FC00000, 0x7F800001]), (16, 16)).view(np.float32)
     model = parse(
-        "g (float[16, 1] a, float[1, 16] b) => (float[16, 16] y) { y = MatMul(a, b) }",
+        "g (float[16, 16] a, float[16, 16] b) => (float[16, 16] y) { y = MatMul(a, b) }",
         **({"b": nans} if is_constant else {}),
     )
-    feeds = {"a": np.ones((16, 1), np.float32), **({} if is_constant else {"b": nans})}
+    feeds = {"a": np.ones((16, 16), np.float32), **({} if is_constant else {"b": nans})}
     (y,) = onnxfuse.InferenceSession(model, device, "tf32").run(None, feeds)
     assert np.isnan(y[0]).tolist() == [True] * 16
 
 
 @pytest.mark.parametrize("arithmetic", ["tf32", "fp16", "bf16", "fp32", "double"])
-def test_tensor_cores_run_only_the_precisions_that_allow_them(arithmetic):
+def test_tensor_cores_take_operands_unsplit_only_at_the_precisions_that_allow_it(arithmetic):
     element, _, precision = ARITHMETICS[arithmetic]
     model, _ = product(element)
     session = onnxfuse.InferenceSession(model, "emulator", precision)
-    session.run(None, random_feeds(model, M=37, N=19, K=75))
+    with forced_tiling(SMALLEST):
+        session.run(None, random_feeds(model, M=37, N=19, K=75))
     count = counters_of(session).tensor_core_instructions
     assert (count > 0) == (arithmetic in ("tf32", "fp16", "bf16"))

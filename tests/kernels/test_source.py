@@ -79,7 +79,7 @@ def test_no_kernel_spills_at_sizes_that_fill_a_gpu(arithmetic, head, arch):
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 @pytest.mark.parametrize("head", [64, 128])
-@pytest.mark.parametrize("arithmetic", ["tf32", "fp16"])
+@pytest.mark.parametrize("arithmetic", ["tf32", "fp16", "fp32"])
 @pytest.mark.parametrize("bias", ["B, 1, 1, S", "B, 1, S, S"])
 def test_attention_with_a_mask_does_not_spill(bias, arithmetic, head, arch):
     element, _, precision = ARITHMETICS[arithmetic]
@@ -96,7 +96,7 @@ def test_attention_with_a_mask_does_not_spill(bias, arithmetic, head, arch):
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
-@pytest.mark.parametrize("arithmetic", ["tf32", "fp16"])
+@pytest.mark.parametrize("arithmetic", ["tf32", "fp16", "fp32"])
 @pytest.mark.parametrize("turned", [0, 1])
 def test_a_large_product_of_two_inputs_does_not_spill(turned, arithmetic, arch):
     element, _, precision = ARITHMETICS[arithmetic]

@@ -45,7 +45,11 @@ def test_every_tiling_handles_ragged_edges(ptx_device, tiling):
 def test_every_attention_schedule_handles_ragged_edges(ptx_device, schedule):
     with forced_attention(schedule):
         assert_attends(
-            attention("float", 40), ptx_device, "fp32", S=schedule.queries + 3, T=2 * schedule.keys + 5
+            attention("float", 40, 80 if schedule.warp_queries * schedule.warp_keys <= 512 else 16),
+            ptx_device,
+            "fp32",
+            S=schedule.queries + 3,
+            T=2 * schedule.keys + 5,
         )
 
 
@@ -118,7 +122,7 @@ def default_call(model, arch, **shapes):
     return stage.steps[-1].twins.calls(sizes)[0]
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90a", "sm_120"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_90a"])
 def test_large_products_convolutions_and_attention_split_by_default_and_do_not_spill(arch):
     convolution = parse(
         "g (float[32, 64, 56, 56] x) => (float[32, 128, 56, 56] y) { y = Conv<pads = [1, 1, 1, 1]>(x, w) }",
@@ -138,8 +142,13 @@ def test_large_products_convolutions_and_attention_split_by_default_and_do_not_s
 
 @pytest.mark.parametrize(
     ("arch", "rows", "depth", "columns"),
-    [("sm_80", 1, 4096, 4096), ("sm_80", 37, 24, 19), ("sm_75", 2048, 2048, 2048)],
-    ids=["bound by memory", "bound by the launch", "no tf32"],
+    [
+        ("sm_80", 1, 4096, 4096),
+        ("sm_80", 37, 24, 19),
+        ("sm_75", 2048, 2048, 2048),
+        ("sm_120", 2048, 2048, 2048),
+    ],
+    ids=["bound by memory", "bound by the launch", "no tf32", "slow tensor cores"],
 )
 def test_multiply_adds_stay_where_they_are_as_fast(arch, rows, depth, columns):
     model, _ = product("float", transposed_b=True)

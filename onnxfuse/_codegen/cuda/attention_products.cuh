@@ -25,7 +25,7 @@ struct WarpAttention {
   using T = typename Query::Element;
   using Scoring = WarpProduct<MATH, Query, Key, ROWS, KEYS>;
   using Scores = typename Scoring::Sums;
-  static constexpr int DOWN = ROWS / 16, PANEL_STEPS = 4, PROMOTED_COLUMNS = 64;
+  static constexpr int DOWN = ROWS / 16, PANEL_STEPS = 4, PROMOTED_COLUMNS = COLUMNS > 64 ? 32 : 64;
   static constexpr bool IS_WGMMA = false;
   using Results = Pack<float, 4>[DOWN][COLUMNS / 8];
   using Lefts = Operand<MATH, true>[DOWN];

@@ -58,7 +58,7 @@ WGMMA_SCHEDULES = (Schedule(8, 1, 1, 16, 64, "wgmma"), Schedule(4, 1, 1, 16, 64,
 SPLIT_SCHEDULES = tuple(replace(x, loop=SPLIT_LOOP) for x in SCHEDULES)
 # Of the registers that grow with a schedule. Past these ptxas was seen to spill.
 _MOST_REGISTERS, _MOST_WITH_QUERIES, _MOST_WARP_COLUMNS = 144, 160, 128
-_PROMOTED_COLUMNS = 64  # as in WarpAttention
+_PROMOTED_COLUMNS = 64  # at most, in WarpAttention
 # One block joins the splits alone, so each must have been worth the wait.
 _MOST_SPLITS, _LEAST_KEYS_PER_SPLIT = 32, 128
 
@@ -103,7 +103,8 @@ class Problem(NamedTuple):
         columns, keys = self.warp_columns(schedule), schedule.warp_keys
         per_query = columns + keys * (1 + min(self.loads_per_score, 2))
         if schedule.loop == SPLIT_LOOP:
-            per_query += max(min(columns, _PROMOTED_COLUMNS), keys)  # partial sums
+            # The partial sums, and the split values that are on their way.
+            per_query += max(min(columns, _PROMOTED_COLUMNS), keys) + columns / 3
         rounding = max(self.depth, columns) * keys / 64 if self.math == "Tf32" else 0
         return schedule.warp_queries * per_query / 32 + rounding
 
