@@ -3,7 +3,7 @@
     python scripts/zoo_check.py ZOO_DIR [NAME...] [--device cuda|emulator|cpu]
 
 Errors are the worst output's largest error over its largest golden value, and the cosine is the
-worst output's at fp32. The warm run is a repeat at tf32, with its copies. The status is 1 if a model
+worst output's at fp32. The warm run is a repeat at fp32, with its copies. The status is 1 if a model
 cannot be run, or if its fused file fails stock ONNX Runtime or a check that the original passes.
 """
 
@@ -31,7 +31,7 @@ from onnxfuse._verify.tolerance import Tolerance
 
 COLUMNS = (
     "optimize s",
-    "reported",
+    "reported launches",
     "launches",
     "fallbacks",
     "attention",
@@ -50,10 +50,10 @@ def measure(folder: Path, device: str, fused: Path, row: dict[str, str]) -> None
     inputs = map(onnx.load_tensor, map(str, folder.glob("test_data_set_0/input_*.pb")))
     shapes = {tensor.name: list(tensor.dims) for tensor in inputs if tensor.dims}
     start = time.perf_counter()
-    result = onnxfuse.optimize(folder / "model.onnx", shapes=shapes)
+    result = onnxfuse.optimize(folder / "model.onnx", shapes=shapes, device=device)
     result.save(fused)
     row["optimize s"] = f"{time.perf_counter() - start:.1f}"
-    row["reported"] = str(result.report["summary"]["kernels_after"])
+    row["reported launches"] = "{kernels_before} to {kernels_after}".format(**result.report["summary"])
     row["attention"] = str(result.report["summary"]["fusions"].get("attention", 0))
     del result
 
@@ -70,14 +70,14 @@ def measure(folder: Path, device: str, fused: Path, row: dict[str, str]) -> None
     row["stock ORT"] = "FAIL" if differs else "ok"
     del stock
 
-    for precision in ("fp32", "fp16", "tf32"):
+    for precision in ("tf32", "fp16", "fp32"):
         session = onnxfuse.InferenceSession(fused, device=device, precision=precision)
         outputs = session.run(list(golden), feeds)
         row[f"{precision} error"] = f"{largest_error(outputs, golden):.1e}"
-        row.setdefault("cosine", f"{least_cosine(outputs, golden):.4f}")
-        row["launches"], row["fallbacks"] = str(session.stats.launches), str(session.stats.fallback_nodes)
+    row["cosine"] = f"{least_cosine(outputs, golden):.4f}"
+    row["launches"], row["fallbacks"] = str(session.stats.launches), str(session.stats.fallback_nodes)
     if device == "cuda":
-        session.run(None, feeds)  # The second run captures the CUDA graph.
+        session.run(None, feeds)  # The second run builds the CUDA graph.
     start = time.perf_counter()
     session.run(None, feeds)
     row["warm run s"] = f"{time.perf_counter() - start:.3g}"

@@ -38,20 +38,25 @@ _TINY = Sizes(layers=1, heads=2, head_size=32, inner=64, vocabulary=99, position
 
 # The name, the kinds of arithmetic, the workload for a GPU and the one for the emulator.
 _TABLE: list[tuple[str, str, Workload, Workload]] = [
-    ("matmul plain", "tf32 fp16", PlainProduct(4096, 4096, 4096), PlainProduct(160, 128, 96)),
+    ("matmul plain", "tf32 fp16 fp32", PlainProduct(4096, 4096, 4096), PlainProduct(160, 128, 96)),
     ("matmul one token", "tf32 fp16", PlainProduct(1, 11008, 4096), PlainProduct(1, 72, 1024)),
     ("matmul one token int4", "fp16", Int4Product(1, 11008, 4096), Int4Product(1, 72, 1024)),
     ("matmul large", "tf32 fp16 fp32", Matmul(4096, 4096, 4096), Matmul(160, 128, 96)),
     ("matmul fed weight", "tf32 fp16 fp32", Matmul(4096, 4096, 4096, True), Matmul(160, 128, 96, True)),
-    ("matmul bert up", "tf32 fp16", Matmul(4096, 3072, 768), Matmul(96, 128, 96)),
-    ("matmul bert batch 1", "tf32 fp16", Matmul(128, 768, 3072), Matmul(16, 128, 96)),
+    ("matmul bert up", "tf32 fp16 fp32", Matmul(4096, 3072, 768), Matmul(96, 128, 96)),
+    ("matmul bert batch 1", "tf32 fp16 fp32", Matmul(128, 768, 3072), Matmul(16, 128, 96)),
     ("matmul ragged", "tf32 fp16", Matmul(1001, 1003, 999, True), Matmul(37, 43, 29, True)),
     ("matmul split-k", "tf32 fp16", Matmul(64, 128, 32768), Matmul(16, 32, 4096)),
     ("matmul gated", "tf32 fp16", Gated(4096, 4096, 1024), Gated(40, 72, 96)),
     ("matmul head norm", "tf32 fp16", HeadNorm(4096, 4096, 1024), HeadNorm(40, 128, 96)),
     ("matmul int8", "tf32", Int8Product(4096, 4096, 4096), Int8Product(40, 72, 160)),
     ("conv instance norm", "tf32 fp16", NormedConvolution(8, 64, 128), NormedConvolution(2, 9, 32)),
-    ("conv plain", "tf32 fp16", PlainConvolution(32, 28, 128, 128, 3), PlainConvolution(2, 9, 32, 32, 3)),
+    (
+        "conv plain",
+        "tf32 fp16 fp32",
+        PlainConvolution(32, 28, 128, 128, 3),
+        PlainConvolution(2, 9, 32, 32, 3),
+    ),
     ("conv 3x3", "tf32 fp16 fp32", Convolution(32, 28, 128, 128, 3), Convolution(2, 9, 32, 32, 3)),
     ("conv 1x1", "tf32 fp16", Convolution(32, 14, 1024, 256, 1), Convolution(2, 7, 64, 32, 1)),
     ("conv strided", "tf32 fp16", Convolution(32, 28, 256, 256, 3, 2), Convolution(2, 9, 32, 32, 3, 2)),
@@ -59,8 +64,8 @@ _TABLE: list[tuple[str, str, Workload, Workload]] = [
     ("depthwise", "fp32 fp16", Convolution(32, 56, 144, 144, 3, 1, 144), Convolution(2, 9, 24, 24, 3, 1, 24)),
     ("pooling max", "fp32", Pooling("MaxPool", 32, 112, 64), Pooling("MaxPool", 2, 11, 16)),
     ("pooling average", "fp32", Pooling("AveragePool", 32, 112, 64), Pooling("AveragePool", 2, 11, 16)),
-    ("attention head 64", "tf32 fp16", Attention(8, 16, 1024, 64), Attention(1, 2, 80, 64)),
-    ("attention head 128", "tf32 fp16", Attention(4, 16, 1024, 128), Attention(1, 1, 80, 128)),
+    ("attention head 64", "tf32 fp16 fp32", Attention(8, 16, 1024, 64), Attention(1, 2, 80, 64)),
+    ("attention head 128", "tf32 fp16 fp32", Attention(4, 16, 1024, 128), Attention(1, 1, 80, 128)),
     ("attention masked", "tf32 fp16 fp32", Attention(16, 12, 384, 64, True), Attention(2, 1, 37, 64, True)),
     (
         "attention causal",
@@ -81,8 +86,8 @@ _TABLE: list[tuple[str, str, Workload, Workload]] = [
         DecoderStep(_SMALL_DECODER, 3, 32, 512),
         DecoderStep(_TINY, 1, 2, 19),
     ),
-    ("bert-base", "tf32 fp16-precision", Bert(BERT_BASE, 32, 128), Bert(_TINY, 2, 19)),
-    ("resnet-50", "tf32 fp16-precision", ResNet((3, 4, 6, 3), 64, 32, 224), ResNet((1, 1), 8, 2, 32)),
+    ("bert-base", "fp32 tf32 fp16-precision", Bert(BERT_BASE, 32, 128), Bert(_TINY, 2, 19)),
+    ("resnet-50", "fp32 tf32 fp16-precision", ResNet((3, 4, 6, 3), 64, 32, 224), ResNet((1, 1), 8, 2, 32)),
 ]
 
 
@@ -105,7 +110,7 @@ class Case:
     def tolerance(self) -> float:
         """The largest error allowed, as a share of the largest expected value."""
         if self.is_whole_model:
-            return 1e-2
+            return 1e-4 if self.arithmetic == "fp32" else 1e-2
         return 2e-5 if self.arithmetic == "fp32" else 3e-3
 
     def build(self) -> tuple[Graph, Feeds]:
