@@ -13,16 +13,17 @@ from onnxfuse._errors import InputError, OnnxfuseError
 from onnxfuse._graph.assume import Shapes
 from onnxfuse._graph.onnx_runtime import run_session
 from onnxfuse._graph.tensors import all_tensors
+from onnxfuse._report.wording import shape_text
 from onnxfuse._verify.branches import branches_in, counting_branches
-from onnxfuse._verify.generated_inputs import Guess, Inputs
+from onnxfuse._verify.generated_inputs import Feeds, Guess, Inputs
 from onnxfuse._verify.golden_data import DataSet
-from onnxfuse._verify.input_roles import ANY_POSITION, Kind, counted_positions
+from onnxfuse._verify.input_roles import ANY_POSITION, MASKS, Kind, counted_positions
 from onnxfuse._verify.reference import Reference, open_reference, shows_something
 from onnxfuse._verify.tolerance import Tolerance
 
 _OTHER_SEEDS = 3  # that must all give the same outputs for a model to count as constant
 _REACHES = 1, 1 / 2, 1 / 16  # a table that the dataflow does not show may end sooner
-_PROMPT = 5  # tokens, with an empty cache
+_PROMPT, _LONGEST_PROMPT = 5, 256  # tokens: of a data set, and of a run that fills a cache for one
 # What a long sequence may cost, so that the emulator stays quick: a cache's elements, or multiply-adds.
 _MOST_CACHED, _MOST_WORK = 2**25, 2**30
 _WORK_OF_A_SCORE = 256
@@ -79,13 +80,40 @@ class GeneratedData:
         name = f"generated inputs{purpose and ' '}{purpose}, seed {self._seed}"
         for guess in guesses:
             try:
-                outputs = self._reference.run(inputs := guess.feeds(self._seed))
+                caches = self._caches(guess)
+                outputs = self._reference.run(inputs := guess.feeds(self._seed) | caches)
             except OnnxfuseError as error:
                 if errors is not None:
                     errors.append(error)
             else:
                 ignores_inputs = bool(purpose) and self._ignores_inputs(outputs)
-                yield guess, DataSet(name, inputs, outputs, Tolerance(), guess.contents, ignores_inputs)
+                filled = {name: f"{shape_text(x.shape)}, as a prompt left it" for name, x in caches.items()}
+                yield (
+                    guess,
+                    DataSet(name, inputs, outputs, Tolerance(), guess.contents | filled, ignores_inputs),
+                )
+
+    def _caches(self, guess: Guess) -> Feeds:
+        """The model's own, if it gives them. Random ones are so unlike those that it may amplify rounding."""
+        names = [name for name, x in self._inputs.roles.items() if x.kind == Kind.CACHE]
+        if not 0 < (past := guess.dimensions.past(guess.sizes)) <= _LONGEST_PROMPT:
+            return {}
+        dimensions, sizes = guess.dimensions.prompt(guess.sizes)
+        feeds, later = (
+            replace(guess, dimensions=dimensions, sizes=sizes, reach=0).feeds(self._seed + 1),
+            guess.feeds(self._seed),
+        )
+        for name in (name for name, x in self._inputs.roles.items() if x.kind in MASKS):
+            if later[name].shape[:-1] == feeds[name].shape[:-1] and later[name].shape[-1] == guess.length:
+                feeds[name] = later[name][..., :past].copy()
+        try:
+            outputs = self._reference.run(feeds).values()
+        except OnnxfuseError:
+            return {}
+        forms = [(later[x].shape, later[x].dtype) for x in names]
+        found = [x for x in outputs if isinstance(x, np.ndarray) and (x.shape, x.dtype) in forms]
+        is_whole = [(x.shape, x.dtype) for x in found] == forms and all(np.isfinite(x).all() for x in found)
+        return dict(zip(names, found, strict=True)) if is_whole else {}
 
     def _ignores_inputs(self, outputs: dict[str, Any]) -> bool:
         return self.first.ignores_inputs and _is_same(

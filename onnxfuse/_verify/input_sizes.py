@@ -33,7 +33,7 @@ class Dimensions:
     """Unnamed dimensions are taken to be the same on the same axis or, with `by_order`, in the same order."""
 
     def __init__(self, model: ir.Model, roles: Mapping[str, Role], shapes: Shapes, by_order: bool) -> None:
-        self._model, self._roles, self._shapes = model, roles, shapes
+        self._model, self._roles, self._shapes, self._by_order = model, roles, shapes, by_order
         self.declared = {
             x.name: _declared(x, shapes, by_order) for x in model.graph.inputs if x.name and x.name in roles
         }
@@ -96,6 +96,12 @@ class Dimensions:
         wanted = [*((x, 1) for x in self._leading), (self._new, new), *((x, past) for x in self.pasts)]
         changed = {key: x for key, x in wanted if isinstance(key, str) and x is not None}
         return self._settled({**sizes, **changed, **self._stated})
+
+    def prompt(self, sizes: Sizes) -> tuple["Dimensions", Sizes]:
+        """Of the run, from an empty cache, that leaves the cache of `sizes`. No stated shape holds for it."""
+        free = Dimensions(self._model, self._roles, {}, self._by_order)
+        new = {self._new: self.past(sizes)} if isinstance(self._new, str) else {}
+        return free, free._settled({**sizes, **new, **dict.fromkeys(free.pasts, 0)})
 
     def _chosen(self, leading: int, others: Sequence[int], solved: Sizes) -> Sizes:
         upcoming = itertools.cycle(others)

@@ -65,6 +65,16 @@ def test_a_decoder_gets_a_filled_cache_a_far_step_and_an_empty_cache():
     assert [lengths(x.inputs) for x in sets] == [(19, 11, 30, 19), (19, 1, 20, 8191), (0, 5, 5, 0)]
 
 
+@pytest.mark.parametrize("shapes", [{}, {"x": (2, 3, 4)}])
+def test_a_cache_holds_what_the_model_puts_there(inputs_of, shapes):
+    model = parse("""
+        g (float[B, S, 4] x, float[B, P, 4] past) => (float[B, T, 4] present) {
+            e = Exp(x) present = Concat<axis = 1>(past, e)
+        }""")
+    past = inputs_of(model, **shapes)[0]["past"]
+    assert past.shape[1] > 1 and past.min() > 0
+
+
 @pytest.mark.parametrize(
     ("shapes", "expected"),
     [
