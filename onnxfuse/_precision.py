@@ -2,10 +2,9 @@
 
 from onnxfuse._errors import InputError
 
-PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 DEFAULT_PRECISION = "fp32"
-# Only for single kernels: fp32 with no tensor core, so that sums of whole numbers are exact.
-PLAIN_FP32 = "plain fp32"
+PLAIN_FP32 = "ieee"  # fp32 with no tensor core, so that products of whole numbers are exact
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", PLAIN_FP32)
 
 
 def keeps_float32(precision: str) -> bool:

@@ -32,6 +32,8 @@ _POSITIONS = {
     **_each("Resize", 1, 2),
     **_each("Range", 0, 1, 2),
 }
+_ROUNDINGS = {"Floor", "Ceil", "Round", "Mod"}
+_SHORT_TYPES = (DataType.INT16, DataType.UINT16)
 _INDEX_TYPES = (DataType.INT32, DataType.INT64, DataType.UINT32, DataType.UINT64)
 # The outputs that are picked by comparing scores. A whole network may lie behind those, as behind any output.
 _PICKS = {**_each("ArgMax ArgMin Hardmax NonZero NonMaxSuppression", 0), **_each("TopK", 1)}
@@ -41,6 +43,8 @@ _SUMS = {"Add", "Sub", "Sum", "Mean", "Neg", "CumSum", "ReduceSum", "ReduceMean"
 _PRODUCTS = {"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "FusedMatMul", "TransposeMatMul"}
 # With two operands that come from products, as in x * sigmoid(x), these are activations.
 _SCALINGS = {"Mul", "Div", "Mod", "Where", "Cast", "CastLike", "Floor", "Ceil", "Round"}
+# Activations that leave whole numbers whole, as only plain arithmetic does.
+_CLAMPS = {"Relu", "Clip", "Abs", "Min", "Max", "ReduceMin", "ReduceMax"}
 
 
 @dataclass
@@ -55,12 +59,13 @@ class _Path(NamedTuple):
 
     has_product: bool = False
     has_activation: bool = False  # with a product after it
-    has_comparison: bool = False
+    is_coarse: bool = False  # it ends in a pick or a rounded value, for which only the last products count
+    is_whole: bool = False  # it ends in an integer, and whole numbers would stay so all the way
 
 
 def find_positions(context: Context) -> Positions:
     flow, found = _Dataflow(context), Positions()
-    pending = [(value, _Path()) for node in flow.nodes for value in _positions_at(node)]
+    pending = [x for node in flow.nodes for x in _ends_at(node, context)]
     seen: set[tuple[ir.Value, _Path]] = set()
     while pending:
         value, path = step = pending.pop()
@@ -69,12 +74,15 @@ def find_positions(context: Context) -> Positions:
         seen.add(step)
         found.values.add(value)
         if node := value.producer():
+            is_compared = _is_compared(node, value)
+            is_whole = path.is_whole and not is_compared and (node.op_type in _CLAMPS or flow.is_linear(node))
             path = _Path(
                 path.has_product or is_anchor(node),
-                path.has_activation or (path.has_product and not flow.is_linear(node)),
-                path.has_comparison or _is_compared(node, value),
+                path.has_activation or (path.has_product and not is_whole and not flow.is_linear(node)),
+                path.is_coarse or is_compared,
+                is_whole,
             )
-            if node.op_type in _QUANTIZERS or (path.has_activation and path.has_comparison):
+            if node.op_type in _QUANTIZERS or (path.has_activation and path.is_coarse):
                 continue
             found.nodes.add(node)
             if not path.has_activation:
@@ -83,12 +91,23 @@ def find_positions(context: Context) -> Positions:
     return found
 
 
-def _positions_at(node: ir.Node) -> Iterator[ir.Value]:
-    inputs = (x for slot, x in enumerate(node.inputs) if slot in _POSITIONS.get(node.op_type, ()))
-    yield from filter(None, inputs)
-    yield from (x for slot, x in enumerate(node.outputs) if slot in _PICKS.get(node.op_type, ()))
-    if _cast_type(node) in _INDEX_TYPES:
-        yield from node.outputs
+def _ends_at(node: ir.Node, context: Context) -> Iterator[tuple[ir.Value, _Path]]:
+    """The positions that `node` takes or makes."""
+    op_type, cast_type = node.op_type, _cast_type(node)
+    for slot, value in enumerate(node.inputs):
+        if value and slot in _POSITIONS.get(op_type, ()):
+            yield value, _Path()
+    # A comparison with one constant is an activation or a threshold, and any other is a mask or a pick.
+    is_mask = op_type in _COMPARISONS and sum(not _is_scalar(x, context) for x in node.inputs) > 1
+    for slot, value in enumerate(node.outputs):
+        if cast_type in _INDEX_TYPES:
+            yield value, _Path(is_whole=True)
+        elif slot in _PICKS.get(op_type, ()) or is_mask or op_type in _ROUNDINGS or cast_type in _SHORT_TYPES:
+            yield value, _Path(is_coarse=True)
+
+
+def _is_scalar(value: ir.Value | None, context: Context) -> bool:
+    return value is None or (value in context.constants and context.constants[value].size == 1)
 
 
 def _cast_type(node: ir.Node) -> int | None:

@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxfuse._lowering.kernels import AttentionKernel, Kernel, extent_of
+from onnxfuse._lowering.kernels import AttentionKernel, Axes, Kernel, extent_of
 from onnxfuse._lowering.product_kernel import ProductKernel
 from onnxfuse._ops.dtypes import FLOAT8S
 from onnxfuse._plan.positions import Positions, is_anchor
 from onnxfuse._precision import PLAIN_FP32
+from onnxfuse._symbolic.assumptions import Assumptions
 
 _ROUNDED_TYPES = (ir.DataType.FLOAT, *FLOAT8S)  # all others are multiplied alike at every precision
 _TENSOR_CORE_DEPTH = 8  # of one tf32 instruction
+_FEW_COLUMNS = 4  # as a point or a box has. Such a product waits for its left operand.
 
 
 class KernelPrecision(NamedTuple):
@@ -21,21 +23,26 @@ class KernelPrecision(NamedTuple):
 
 
 def kernel_precision(
-    kernel: Kernel, nodes: Sequence[ir.Node], positions: Positions, precision: str
+    kernel: Kernel, nodes: Sequence[ir.Node], positions: Positions, precision: str, assume: Assumptions
 ) -> KernelPrecision:
     """`nodes` are those of the kernel's fused op."""
-    if not isinstance(kernel, ProductKernel | AttentionKernel) or kernel.dtype not in _ROUNDED_TYPES:
+    is_rounded = isinstance(kernel, ProductKernel | AttentionKernel) and kernel.dtype in _ROUNDED_TYPES
+    if not is_rounded or precision == PLAIN_FP32:
         return KernelPrecision(precision)
     anchors = list(filter(is_anchor, nodes))
     if not positions.direct.isdisjoint(anchors):
         return KernelPrecision(PLAIN_FP32, "as it makes an angle, a coordinate or an index")
-    if isinstance(kernel, ProductKernel) and _is_shallow(kernel):
-        return KernelPrecision(PLAIN_FP32, "as its sums are too short for tensor cores")
+    if isinstance(kernel, ProductKernel) and kernel.dtype == ir.DataType.FLOAT:
+
+        def is_at_most(axes: Axes, limit: int) -> bool:
+            # A guard costs a second plan, which only keeping a product from being rounded is worth.
+            extent = extent_of(axes)
+            return (isinstance(extent, int) or precision != "fp32") and assume.at_least(limit, extent)
+
+        if is_at_most(kernel.depth, _TENSOR_CORE_DEPTH):
+            return KernelPrecision(PLAIN_FP32, "as its sums are too short for tensor cores")
+        if kernel.kind == "gemm" and is_at_most(kernel.columns, _FEW_COLUMNS):
+            return KernelPrecision(PLAIN_FP32, "as its columns are too few for tensor cores")
     if precision != "fp32" and not positions.nodes.isdisjoint(anchors):
         return KernelPrecision("fp32", "as an angle, a coordinate or an index depends on it")
     return KernelPrecision(precision)
-
-
-def _is_shallow(kernel: ProductKernel) -> bool:
-    depth = extent_of(kernel.depth)
-    return kernel.dtype == ir.DataType.FLOAT and isinstance(depth, int) and depth <= _TENSOR_CORE_DEPTH

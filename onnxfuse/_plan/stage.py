@@ -85,7 +85,7 @@ class Stage:
             x for _, unit in lowered if (x := fused_op_of.get(unit[0])) and x not in launched
         ]
         precisions = [
-            kernel_precision(kernel, lowered[number][1], positions, setting.precision)
+            kernel_precision(kernel, lowered[number][1], positions, setting.precision, trace.assume)
             for number, kernel in kernels.items()
         ]
         self.layout = layout = Layout(

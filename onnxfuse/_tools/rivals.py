@@ -10,6 +10,7 @@ import numpy as np
 
 from onnxfuse._errors import InputError
 from onnxfuse._graph.onnx_runtime import cuda_provider_listed, listed_providers, open_session, run_session
+from onnxfuse._precision import keeps_float32
 from onnxfuse._runtime.devices.cuda import CudaDevice
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._tools.inputs import Feeds, is_plain_array, named_outputs, on_device
@@ -36,7 +37,7 @@ def gpu_rivals(
     """Each provider that works here, with CUDA graphs if it can capture the model. `like` are the outputs."""
     gpu, precision = ours._device, ours.precision
     assert isinstance(gpu, CudaDevice)
-    cuda = {"device_id": str(gpu.id), "use_tf32": str(int(precision != "fp32"))}
+    cuda = {"device_id": str(gpu.id), "use_tf32": str(int(not keeps_float32(precision)))}
     tensorrt = {"device_id": str(gpu.id)} | {
         f"trt_{x}_enable": "True" for x in ("fp16", "bf16") if x == precision
     }

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from onnxfuse._errors import InputError
 from onnxfuse._fusion.file_format import FusedOp, expand_fused_ops, is_fused, read_record
 from onnxfuse._graph.copying import copy_model
+from onnxfuse._precision import keeps_float32
 from onnxfuse._report.schema import SourceNode
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._verify.comparison import compare_all
@@ -146,7 +147,7 @@ class Mismatch:
             finding = "A value is not what the original's own nodes make of the same inputs."
             cause: Literal["models", "simplification"] = "models" if trial.original else "simplification"
             return _located(Diagnosis(cause, finding), wrong, trial.model, trial.session._engine.fused_ops)
-        if trial.is_golden and not trial.sensitivity("fp32").could_give(trial.data_set.outputs):
+        if trial.has_wrong_golden_data:
             return Diagnosis("data", _NOT_ITS_DATA, [_FILE_OR_DATA] * is_fused(trial.model))
         return self._rounding(kernels, is_file_right=False)
 
@@ -178,7 +179,7 @@ class Mismatch:
             f"This model amplifies {precision}'s rounding." if evidence else "Small errors add up.",
             details,
             remedy="--precision fp32"
-            if precision != "fp32"
+            if not keeps_float32(precision)
             else "a wider tolerance, by --atol or in data.json",
         )
 

@@ -16,7 +16,7 @@ def passes_op_by_op(trial: Trial) -> list[str]:
         evidence = amplification(trial, trial.outputs, trial.session._arithmetic, trial.excused_precision)
         if evidence is None:
             return []
-        if trial.is_golden and not trial.sensitivity("fp32").could_give(trial.data_set.outputs):
+        if trial.has_wrong_golden_data:
             return []
         kernels = trial.kernels
         if kernels.wrong or kernels.unchecked or not kernels.checked:

@@ -71,8 +71,9 @@ class Pieces:
         """An op that rounding alone moves as far, as it does a difference of large sums, is not wrong."""
         multiplies = any(subgraphs(x) or ((op := find_op(x)) and op.kind == Kind.ANCHOR) for x in piece.nodes)
         levels_off = any(subgraphs(x) or x.op_type in _LEVELLING for x in piece.nodes)
-        # That would pass anything in a tiny result, which is no loss unless it is the model's own.
-        levels_off &= not any(x in self._model.graph.outputs for x in piece.outputs)
+        # That would pass anything in a tiny result, so the model's own must come straight from such an op.
+        makers = (x.producer() for x in piece.outputs if x in self._model.graph.outputs)
+        levels_off &= all(x is not None and x.op_type in _LEVELLING for x in makers)
         precision = "fp32" if self.precision == "tf32" and not multiplies else self.precision
         tolerance = Tolerance(atol=NEGLIGIBLE, precision=precision, negligible=NEGLIGIBLE * levels_off)
         names = [x.name or "" for x in piece.outputs]
@@ -91,8 +92,9 @@ class Pieces:
             found = list(_compared(given, wanted, tolerance))
             if not any(x.mismatch for x in found):
                 return found
-        settled = Probes(model, feeds, precision).settled(given, wanted)
-        wrong = {x.name for x in _compared(settled, wanted, tolerance) if x.mismatch}
+        probes = Probes(model, feeds, precision)
+        unsettled = [x for x in _compared(probes.settled(given, wanted), wanted, tolerance) if x.mismatch]
+        wrong = {x.name for x in unsettled if not probes.is_noise(x.name, given, wanted)}
         return [x if x.name in wrong else replace(x, mismatch=None) for x in found]
 
     def model(self, piece: Piece) -> onnx.ModelProto:

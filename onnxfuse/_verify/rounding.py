@@ -9,16 +9,18 @@ import onnx_ir as ir
 
 from onnxfuse._errors import InputError
 from onnxfuse._graph.copying import copy_model
-from onnxfuse._graph.edges import nested_graphs, reads
+from onnxfuse._graph.edges import nested_graphs
 from onnxfuse._graph.schemas import is_op
 from onnxfuse._graph.simplify import normalize
 from onnxfuse._graph.tensors import labelled_like
+from onnxfuse._graph.trace import context_of
+from onnxfuse._plan.positions import find_positions
 from onnxfuse._verify.comparison import Comparison
 from onnxfuse._verify.reference import outputs_of
-from onnxfuse._verify.tolerance import Tolerance
+from onnxfuse._verify.tolerance import NEGLIGIBLE, Tolerance
 
 # Half a last place. float32's is that of a long sum, whose order differs.
-_ROUNDING = {"fp32": 2.0**-20, "tf32": 2.0**-11, "fp16": 2.0**-11, "bf16": 2.0**-8}
+_ROUNDING = {"fp32": 2.0**-20, "ieee": 2.0**-20, "tf32": 2.0**-11, "fp16": 2.0**-11, "bf16": 2.0**-8}
 _OWN_PRECISION = {"float64": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _MOVED_TYPES = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16
 _SMALLEST_WEIGHT = 16  # anything shorter may be a setting, such as Resize's scales
@@ -51,7 +53,10 @@ class Probes:
             if x
         }
         # No precision may round these further than float32 does.
-        self._exact = self._scales | {x.name for x in _sources_of_angles(nodes)}
+        weights = (x for graph in nested_graphs(self._model.graph) for x in graph.initializers.values())
+        scalars = {x: x.const_value for x in weights if x.const_value is not None and x.const_value.size == 1}
+        positions = find_positions(context_of(self._model, scalars))
+        self._exact = self._scales | {x.name for x in positions.values}
 
     def settled(self, ours: Values, expected: Values) -> dict[str, Any]:
         """`ours`, with the expected value wherever a probe goes as far from it, in the same direction.
@@ -77,6 +82,15 @@ class Probes:
             if before >= _MANY and left() > _MOST_LEFT * before:
                 break
         return settled
+
+    def is_noise(self, name: str, ours: Values, expected: Values) -> bool:
+        """Whether both are next to nothing, and a probe moves about as far: a sum that should be zero."""
+        found, wanted = ours[name], expected[name]
+        if not are_alike(found, wanted) or wanted.dtype.kind != "f":
+            return False
+        size = np.abs([found, wanted]).max(initial=0)
+        probes = (x[name] for x in self.pair(0, MOST_ROUNDINGS) if are_alike(x.get(name), wanted))
+        return size <= NEGLIGIBLE and any(size <= MOST_ROUNDINGS * np.abs(x - wanted).max() for x in probes)
 
     def pair(self, seed: int, roundings: int) -> Iterator[Values]:
         """The second moves everything the other way."""
@@ -125,16 +139,6 @@ def differs_only_in_ties(found: Any, wanted: Any) -> bool:
     steps = np.abs(found.astype(int) - wanted.astype(int))
     unclamped = np.count_nonzero((wanted > wanted.min(initial=127)) & (wanted < wanted.max(initial=0)))
     return bool(steps.max(initial=0) <= 1 and steps.sum() <= max(_MOST_TIES * unclamped, 1))
-
-
-def _sources_of_angles(nodes: list[ir.Node]) -> set[ir.Value]:
-    pending = [x for node in nodes if is_op(node, "Sin", "Cos") for x in reads(node)]
-    found = set(pending)
-    while pending:
-        if (node := pending.pop().producer()) and not is_op(node, "Shape", "Size"):
-            pending += (fresh := set(reads(node)) - found)
-            found |= fresh
-    return found
 
 
 def are_alike(found: Any, wanted: Any) -> bool:

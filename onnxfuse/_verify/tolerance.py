@@ -12,7 +12,7 @@ from onnxfuse._errors import InputError
 # zero in a tensor of large values is allowed this share of the tensor's scale.
 _ROUNDING_SHARE = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
 # What computing a float32 model at each precision adds.
-_PRECISION_SHARE = {"fp32": 0, "tf32": 3e-3, "fp16": 5e-3, "bf16": 4e-2}
+_PRECISION_SHARE = {"fp32": 0, "ieee": 0, "tf32": 3e-3, "fp16": 5e-3, "bf16": 4e-2}
 # The default atol would pass anything in a small tensor, so it shrinks with the scale.
 _MOST_ATOL_SHARE = 1e-3
 NEGLIGIBLE = 1e-6  # ONNX Runtime's approximations of functions that level off are off by nearly that

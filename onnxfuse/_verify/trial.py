@@ -58,6 +58,13 @@ class Trial:
         return self._sensitivities[precision]
 
     @cached_property
+    def has_wrong_golden_data(self) -> bool:
+        """Another machine's rounding is no excuse where ONNX Runtime and our kernels agree."""
+        if not self.is_golden or (sensitivity := self.sensitivity("fp32")).gives(self.data_set.outputs):
+            return False
+        return sensitivity.gives(self.outputs) or not sensitivity.could_give(self.data_set.outputs)
+
+    @cached_property
     def kernels(self) -> KernelCheck:
         return check_kernels(self._observations, self.session._arithmetic, self.on_step)
 

@@ -100,6 +100,7 @@ class _Verifier:
         stock = self._stock_runtime(session)
         data_sets, tuned = self._data_sets, self._tuning["shapes"] if self._tuning else ()
         used: set[object] = set()
+        unconfirmed = []
         for number, (data_set, is_golden) in enumerate(data_sets.each(session, tuned)):
             self._on_step(data_set.name)
             if options.record and shows_something(list(data_set.outputs.values())):
@@ -112,10 +113,14 @@ class _Verifier:
                 self._model, self._original, session, recording, data_set, is_golden, outputs, self._on_step
             )
             runs.append(run := _judged(trial, stock))
+            if run.is_excused and is_golden and not trial.sensitivity("fp32").gives(data_set.outputs):
+                unconfirmed.append(
+                    f"The golden outputs of {data_set.name}, in which rounding would hide a small error."
+                )
             coverage.add(session._expanded_model, recording)
             used |= session._engine.tuning.used
             failed = failed or (trial if run.differs and not run.is_excused else None)
-        gaps = [*data_sets.not_exercised, *coverage.gaps()]
+        gaps = [*data_sets.not_exercised, *unconfirmed, *coverage.gaps()]
         if doubt := stock.doubt if stock else "which cannot run its collectives":
             gaps.append(f"The fused file in stock ONNX Runtime, {doubt}.")
         verification = Verification(

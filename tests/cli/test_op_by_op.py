@@ -124,6 +124,36 @@ def test_golden_data_that_was_rounded_otherwise_passes_and_is_called_so(cli):
     np.savez("golden.npz", x0=np.load("x0.npy"), y=np.load("out.npz")["y"])
     outcome, _ = verified(cli, "--data", "golden.npz", "--device", "cpu")
     assert outcome.status == 0 and "only as near to ONNX Runtime's" in outcome.stdout
+    assert "rounding would hide a small error" in outcome.stdout
+
+
+def test_golden_data_is_wrong_if_our_outputs_and_the_references_agree_against_it(cli):
+    """Every input is a tie, which both round alike and a probe turns."""
+    text = (
+        "g (float[200, 64] x) => (float[200, 64] y) { q = QuantizeLinear(x, s) y = DequantizeLinear(q, s) }"
+    )
+    onnx.save(parse(text, s=np.float32(0.5)), "model.onnx")
+    x = np.abs(random(200, 64, dtype=int)).astype(np.float32) + np.float32(0.25)
+    y = np.rint(x * 2) / 2
+    np.savez("golden.npz", x=x, y=y)
+    assert verified(cli, "--data", "golden.npz")[0].status == 0
+    y[5, 7] += 0.5
+    np.savez("golden.npz", x=x, y=y)
+    outcome, found = verified(cli, "--data", "golden.npz")
+    assert (outcome.status, found["diagnosis"]["cause"]) == (1, "data")
+
+
+def test_an_output_that_is_only_noise_blames_no_kernel(cli):
+    text = """g (float[M, 64] x) => (float[M, 64] y, float[M, 1] mean) <int64[1] last = {1}> {
+        y = LayerNormalization(x, gain)
+        mean = ReduceMean(y, last)
+    }"""
+    onnx.save(parse(text, gain=np.ones(64, np.float32)), "model.onnx")
+    assert verified(cli)[0].status == 0
+    text = "g (float[M, 64] x) => (float[M, 64] y) { far = Sub(x, b) y = Gelu(far) }"
+    onnx.save(parse(text, 20, b=np.float32(7)), "model.onnx")
+    outcome, found = verified(cli)
+    assert outcome.status == 0 or found["diagnosis"]["cause"] == "rounding"
 
 
 def test_a_reference_that_rounds_activations_to_int8_is_judged_without_that(cli):

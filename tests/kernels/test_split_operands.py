@@ -116,6 +116,14 @@ def test_it_takes_twice_the_tensor_core_instructions_of_tf32():
     assert counts["fp32"] == 2 * counts["tf32"] > 0
 
 
+def test_ieee_keeps_all_24_bits_of_each_product(ptx_device):
+    a, b = np.eye(256, dtype=np.float32)[::-1].copy(), random(256, 256)
+    for precision, bound in (("ieee", 0), ("fp32", 2**-19)):
+        session = InferenceSession(MATMUL, ptx_device, precision)
+        np.testing.assert_allclose(session.run(None, {"a": a, "b": b})[0], b[::-1], rtol=bound)
+        assert (WORDS in last_schedules(session)) == (precision == "fp32")
+
+
 def default_call(model, arch, **shapes):
     feeds = {name: np.broadcast_to(np.float32(0), shape) for name, shape in shapes.items()}
     stage, sizes = planned(model, feeds, arch=arch)

@@ -8,7 +8,7 @@ from tests.kernels.inspection import last_calls, planned
 from tests.support import assert_close, parse, random, random_feeds, reference_outputs
 
 every_precision = pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
-PLAIN, SPLIT, ROUNDED = "plain fp32", "fp32", "fp16"
+PLAIN, SPLIT, ROUNDED = "ieee", "fp32", "fp16"
 # Whole numbers, so that float32 makes no error at all, and any rounding shows.
 WEIGHTS = {f"w{i}": np.float32(random(32, 32, dtype=int, seed=i) // 7) for i in range(3)}
 FAR = {"x": np.float32(8001 + 97 * random(24, 32, dtype=int))}
@@ -77,8 +77,19 @@ def test_an_angle_from_a_chain_of_products(ptx_device, precision):
             pairs=np.int64([1, 24, 16, 2]),
             image=random(1, 1, 2, 2**14),
         ),
+        model_of("a = MatMul(x, w0)  y = Mod<fmod = 1>(a, width)", width=np.float32(640)),
+        model_of("a = MatMul(x, w0)  y = Round(a)"),
+        model_of("a = MatMul(x, w0)  y = Cast<to = 5>(a)", "int16[24, 32] y"),
+        model_of(
+            "a = MatMul(x, w0)  y = Less(frames, a)",
+            "bool[4000, 24, 32] y",
+            frames=np.arange(6000, 10000, dtype=np.float32).reshape(-1, 1, 1),
+        ),
     ],
-    ids=["behind an activation", "index", "through a fallback", "out of a Loop", "into an If", "coordinate"],
+    ids=[
+        *("behind an activation", "index", "through a fallback", "out of a Loop", "into an If", "coordinate"),
+        *("a column", "a pixel", "a sample", "a mask"),
+    ],
 )
 def test_a_position_is_followed_wherever_it_goes(ptx_device, model, precision):
     assert_exact(model, ptx_device, precision)
@@ -88,6 +99,18 @@ def test_a_position_is_followed_wherever_it_goes(ptx_device, model, precision):
 def test_a_product_with_a_few_terms_is_never_rounded(ptx_device, precision):
     model = parse("g (float[N, 4] x) => (float[N, 4] y) { y = MatMul(x, w) }", w=random(4, 4))
     assert_exact(model, ptx_device, precision, {"x": 4000 * random(300, 4)})
+
+
+@pytest.mark.parametrize("precision", ["tf32", "bf16"])
+def test_nor_is_it_where_the_few_terms_or_columns_show_only_at_run_time(ptx_device, precision):
+    model = parse("g (float[M, K] a, float[K, N] b) => (float[M, N] y) { y = MatMul(a, b) }")
+    session = InferenceSession(model, ptx_device, precision)
+    for depth, columns, is_rounded in [(32, 32, True), (4, 32, False), (256, 2, False), (9, 5, True)]:
+        feeds = random_feeds(model, M=40, K=depth, N=columns)
+        assert_close(
+            session.run(None, feeds), reference_outputs(model, feeds), precision if is_rounded else "fp32"
+        )
+        assert ("float arithmetic" in last_calls(session)[0].schedule) != is_rounded
 
 
 def test_a_position_is_stored_wide_though_a_product_rounds_it_too(ptx_device):
@@ -122,9 +145,31 @@ def precisions(model):
             "float",
             {"a": ROUNDED},
         ),
-        ("a = MatMul(x, w0)  y = Cast<to = 2>(a)", "uint8", {"a": ROUNDED}),
+        (
+            "a = MatMul(x, w0)  r = Relu(a)  b = MatMul(r, w1)  c = Round(b)  y = Cast<to = 2>(c)",
+            "uint8",
+            {"a": ROUNDED, "b": PLAIN},
+        ),
+        (
+            "a = MatMul(x, w0)  r = Relu(a)  b = MatMul(r, w1)  y = Cast<to = 7>(b)",
+            "int64",
+            {"a": PLAIN, "b": PLAIN},
+        ),
+        (
+            "a = MatMul(x, w0)  z = Constant<value_float = 0.0>()  c = Greater(a, z)  y = Where(c, a, z)",
+            "float",
+            {"a": ROUNDED},
+        ),
     ],
-    ids=["what uses it", "behind an activation", "a class", "only its shape", "pixels"],
+    ids=[
+        "what uses it",
+        "behind an activation",
+        "a class",
+        "only its shape",
+        "pixels",
+        "whole numbers",
+        "a threshold",
+    ],
 )
 def test_the_rest_keeps_the_precision_that_was_asked_for(body, result, expected):
     assert precisions(model_of(body, f"{result}[?, ?] y")) == expected
