@@ -41,7 +41,9 @@ def kernel_precision(
 
         if is_at_most(kernel.depth, _TENSOR_CORE_DEPTH):
             return KernelPrecision(PLAIN_FP32, "as its sums are too short for tensor cores")
-        if kernel.kind == "gemm" and is_at_most(kernel.columns, _FEW_COLUMNS):
+        # A convolution loads each input again for each tap, and then has the arithmetic to wait for.
+        is_read_once = kernel.kind == "gemm" or all(axis.extent == 1 for axis in kernel.depth[:-1])
+        if is_read_once and is_at_most(kernel.columns, _FEW_COLUMNS):
             return KernelPrecision(PLAIN_FP32, "as its columns are too few for tensor cores")
     if precision != "fp32" and not positions.nodes.isdisjoint(anchors):
         return KernelPrecision("fp32", "as an angle, a coordinate or an index depends on it")

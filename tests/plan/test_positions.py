@@ -113,6 +113,14 @@ def test_nor_is_it_where_the_few_terms_or_columns_show_only_at_run_time(ptx_devi
         assert ("float arithmetic" in last_calls(session)[0].schedule) != is_rounded
 
 
+def test_nor_is_a_pointwise_convolution_that_takes_the_mean_of_a_box_edge(ptx_device):
+    model = parse(
+        "g (float[1, 16, 4, 100] x) => (float[1, 1, 4, 100] y) { p = Softmax<axis = 1>(x)  y = Conv(p, w) }",
+        w=np.arange(16, dtype=np.float32).reshape(1, 16, 1, 1),
+    )
+    assert_exact(model, ptx_device, "bf16", random_feeds(model))
+
+
 def test_a_position_is_stored_wide_though_a_product_rounds_it_too(ptx_device):
     model = model_of(
         "a = MatMul(x, w0)  z = MatMul(a, w1)  b = CumSum(a, axis)  y = Sin(b)",
