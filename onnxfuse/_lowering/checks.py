@@ -1,18 +1,21 @@
 """Finish the checks that a region's kernels leave undone, as they do for a row that is sliced away."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 
 from onnxfuse._lowering.kernels import Kernel
 from onnxfuse._lowering.lower import Boundary, lower, lower_apart
 from onnxfuse._lowering.region import NotOneKernelError
-from onnxfuse._ops.tensor import Contraction, Map, Reduction, Scan, Tensor
+from onnxfuse._ops.scalar import Scalar, walk
+from onnxfuse._ops.tensor import Contraction, Map, Reader, Reduction, Scan, Tensor
+from onnxfuse._symbolic.expression import Lookup
+from onnxfuse._symbolic.indexing import loop_index
 
 
 def with_checks(kernels: Sequence[Kernel], checks: Sequence[Tensor], boundary: Boundary) -> list[Kernel]:
     """Kernels that also compute every element of `checks`, in the last one's launch where that can be."""
     stored = [x for kernel in kernels for x in kernel.outputs]
-    done = _computed_whole(stored, boundary) if checks else set()
+    done = _computed_whole(stored, boundary, set(checks)) if checks else set()
     if not (undone := [x for x in checks if x not in done]):
         return list(kernels)
     for earlier, shared in ((kernels[:-1], kernels[-1:]), (kernels, ())):
@@ -27,13 +30,27 @@ def _after(kernels: Sequence[Kernel], boundary: Boundary) -> Boundary:
     return lambda x: x in stored or boundary(x)
 
 
-def _computed_whole(stored: Iterable[Tensor], boundary: Boundary) -> set[Tensor]:
+def _computed_whole(stored: Iterable[Tensor], boundary: Boundary, checks: Set[Tensor]) -> set[Tensor]:
     found, pending = set(), list(stored)
     while pending:
         if (tensor := pending.pop()) not in found and not boundary(tensor):
             found.add(tensor)
-            pending += _read_whole(tensor)
+            pending += (x for x in _read_whole(tensor) if x not in checks or _looks_up(tensor, x, boundary))
     return found
+
+
+def _looks_up(reader: Tensor, check: Tensor, boundary: Boundary) -> bool:
+    """A table that is the same in every row, as a broadcast one is, needs no index, and drops its check."""
+    if not isinstance(reader, Map):
+        return True
+    at = Reader(boundary)
+    element = reader.element(at, loop_index("i", reader.shape))
+    own = [scalar for (tensor, _, _), scalar in at.elements.items() if tensor is check]
+    return _lookups_in(own) <= _lookups_in([element])
+
+
+def _lookups_in(scalars: Iterable[Scalar]) -> set[Lookup]:
+    return {lookup for x in walk(scalars) for lookup in x.lookups}
 
 
 def _read_whole(tensor: Tensor) -> Sequence[Tensor]:

@@ -27,11 +27,14 @@ def rows_of(
 ) -> Tensor:
     x, indices = _operands(call.with_inputs(table, places))
     axis = call.axis(axis, x.rank)
-    indices = checked(call, indices, x.shape[axis], problem)
     shape, end = replaced(x.shape, axis, *indices.shape), axis + indices.rank
-    if indices.size == 1 and (known := known_integers(indices)):
+    if problem == Problem.INDEX and indices.size == 1 and (known := known_integers(indices)):
         place = known[0] if call.assume.at_least(known[0], 0) else known[0] + x.shape[axis]
+        # ONNX Runtime's error names the node, which is how a model asserts something of its sizes.
+        inside = call.assume.at_least(place, 0) and call.assume.at_least(x.shape[axis] - 1, place)
+        call.require(inside, "its index is out of range")
         return strided(x, shape, lambda index: (*index[:axis], place, *index[end:]))
+    indices = checked(call, indices, x.shape[axis], problem)
 
     def element(at: Reader, index: Index) -> Scalar:
         return at(x, (*index[:axis], at.lookup(at(indices, index[axis:end]), x.shape[axis]), *index[end:]))

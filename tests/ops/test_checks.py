@@ -21,6 +21,9 @@ REFUSED = [
     (NUMBERS, "Div(a, ReduceMin(i))", 0, "division by zero"),
     (ROWS, "Slice(Gather(x, i), [0], [2])", 5, "index.*out of range"),
     (ROWS, "Slice(Gather(x, i), [0], [0])", 5, "index.*out of range"),
+    ("float[4] x, int64[3] i", "Gather(Expand(x, [5, 4]), i)", 5, "index.*out of range"),
+    ("float[1] x, int64[3] i", "GatherElements(Expand(x, [5]), i)", 5, "index.*out of range"),
+    ("float[5] x, int64[3] i", "Gather(ConstantOfShape(Shape(x)), i)", 5, "index.*out of range"),
     (ROWS, "Shape(Gather(x, i))", -6, "index.*out of range"),
     (ROWS, "Gather(Relu(Gather(x, i)), [0, 1])", 5, "index.*out of range"),
     (ROWS, "Softmax(Pad(Gather(x, i), [0, 0, -1, 0]))", 5, "index.*out of range"),
@@ -59,6 +62,16 @@ def test_a_divisor_of_zero_that_the_host_knows_is_an_error(divisor, device):
     model = parse(f"g (int64[N] a) => (int64[1] y) {{ size = Shape(a)  b = {divisor}  y = Div(size, b) }}")
     with pytest.raises(onnxfuse.InputError, match="division by zero"):
         onnxfuse.InferenceSession(model, device).run(None, {"a": np.int64([1, 2])})
+
+
+def test_an_index_that_the_host_knows_to_be_out_of_range_names_its_node(device):
+    model = parse("""g (float[S] x, float[T] t) => (int64[1] y) {
+        s = Shape(x)  u = Shape(t)  excess = Sub(u, s)  y = Gather(s, excess)
+    }""")
+    session = onnxfuse.InferenceSession(model, device)
+    assert session.run(None, random_feeds(model, S=3, T=3))[0].tolist() == [3]
+    with pytest.raises(onnxfuse.InputError, match="Name:'y'"):
+        session.run(None, random_feeds(model, S=3, T=5))
 
 
 def test_padding_raises_no_alarm(device):
