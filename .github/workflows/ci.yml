@@ -17,4 +17,12 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
+      # Most of a first run goes on compiling kernels, which are kept by their source.
+      - uses: actions/cache@v4
+        with:
+          path: |
+            ~/.cache/onnxfuse
+            ~/.triton/cache
+          key: kernels-${{ github.sha }}
+          restore-keys: kernels-
       - run: .ci/run

@@ -240,8 +240,8 @@ def test_a_value_may_jump_only_where_it_was_close(cli, name):
     tail, result, constants = JUMPS[name]
     jumping(tail, result, **constants)
     arguments = "verify", "model.onnx", "--shape", "x=400x256", "--precision", "tf32"
-    # What makes an index is computed in float32, where no decision need turn.
-    assert is_excused(cli, *arguments) or result == "int64"
+    # What makes an index or is rounded is computed in float32, where no decision turns.
+    assert is_excused(cli, *arguments) == (name not in ("rounding", "a cast"))
     # One thread's values, which are fewer than eight times those that rounding turns.
     with planted("tanhf(", "(blockIdx.x + blockIdx.y + threadIdx.x == 0 ? -1.0f : 1.0f) * tanhf("):
         assert diagnosis(cli, *arguments)["cause"] == "kernel"
@@ -307,5 +307,5 @@ def test_clamped_codes_do_not_excuse_a_quantizer_that_rounds_down(cli, precision
 
 def test_of_near_ties_only_the_rivals_are_excused():
     model = load_model(parse("g (float[9] x) => (int64[1] y) { y = ArgMax(x) }"))
-    probes = Probes(model, {"x": np.float32([1.5, *[-5] * 7, 1.4999])}, "fp16")
+    probes = Probes(model, {"x": np.float32([1.5, *[-5] * 7, 1.499999])}, "fp32")
     assert [probes.settled({"y": np.int64([x])}, {"y": np.int64([0])})["y"] for x in (8, 4)] == [0, 4]
