@@ -43,7 +43,7 @@ def test_every_tiling_handles_ragged_edges_with_whole_and_split_depth(ptx_device
     sizes = {
         "M": [tiling.rows + 3, 1],
         "N": [tiling.columns + 8, 8],
-        "K": [slab * (tiling.stages + 1) + 8, 8],
+        "K": [slab * (tiling.stages + 1) + 8, 16],
     }
     with forced_tiling(tiling):
         assert_matches_reference(model, ptx_device, precision, launches=1, reference=reference, **sizes)

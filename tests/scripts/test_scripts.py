@@ -51,7 +51,7 @@ def test_the_estimate_for_gpus_gains_only_on_large_transfers():
 
 def test_zoo_check_fills_its_row():
     _, row = run_script("zoo_check.py", ROOT / "models", "encoder", "--device", "emulator").splitlines()
-    name, _, reported, launches, fallbacks, attention, fp32_error, *_, checker, stock = row.split()
+    name, _, _, _, reported, launches, fallbacks, attention, fp32_error, *_, checker, stock = row.split()
     assert reported == launches
     assert (name, fallbacks, attention, checker, stock) == ("encoder", "0", "2", "ok", "ok")
     assert float(fp32_error) < 2e-5
