@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from onnx_ir import DataType
@@ -61,13 +61,14 @@ class Boxes(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """One of a template's schedules, which is a dataclass, and how many blocks share each of its sums."""
+    """One of a template's schedules, and how many blocks share each of its sums."""
 
     schedule: Any
     splits: int
 
     def settings(self) -> dict[str, int | str]:
-        return {**asdict(self.schedule), "splits": self.splits}
+        """As a tuning file holds it."""
+        return {**self.schedule.settings(), "splits": self.splits}
 
 
 class Message(NamedTuple):

@@ -23,6 +23,17 @@ class Schedule:
     warp_keys: int
     loop: Literal["mma", "split_mma", "wgmma"] = "mma"
 
+    def settings(self) -> dict[str, int | str]:
+        """These keys and values are part of the tuning file's format."""
+        return {
+            "query_warps": self.query_warps,
+            "key_warps": self.key_warps,
+            "column_warps": self.column_warps,
+            "warp_queries": self.warp_queries,
+            "warp_keys": self.warp_keys,
+            "loop": self.loop,
+        }
+
     @property
     def threads(self) -> int:
         return 32 * self.query_warps * self.key_warps * self.column_warps

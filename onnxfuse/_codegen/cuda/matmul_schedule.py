@@ -26,6 +26,17 @@ class Tiling:
     stages: int
     loop: Literal["mma", "split_mma", "wgmma", "thin"] = "mma"
 
+    def settings(self) -> dict[str, int | str]:
+        """These keys and values are part of the tuning file's format."""
+        return {
+            "rows": self.rows,
+            "columns": self.columns,
+            "warps_down": self.warps_down,
+            "warps_across": self.warps_across,
+            "stages": self.stages,
+            "loop": self.loop,
+        }
+
     @property
     def threads(self) -> int:
         return 32 * self.warps_down * self.warps_across
