@@ -3,16 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from onnxfuse._errors import InputError, OnnxfuseError, UnavailableError
+from onnxfuse._support.errors import InputError, OnnxfuseError, UnavailableError
 
 if TYPE_CHECKING:
+    from onnxfuse._optimize.result import optimize
     from onnxfuse._runtime.session import InferenceSession
-    from onnxfuse._tools.optimize import optimize
 
 __all__ = ["InferenceSession", "InputError", "OnnxfuseError", "UnavailableError", "optimize"]
 
 # Imported on first use, so that `onnxfuse --help` does not wait for onnx and NumPy.
-_HOMES = {"optimize": "onnxfuse._tools.optimize", "InferenceSession": "onnxfuse._runtime.session"}
+_HOMES = {"optimize": "onnxfuse._optimize.result", "InferenceSession": "onnxfuse._runtime.session"}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from onnxfuse._errors import InputError, OnnxfuseError
-from onnxfuse._runtime.devices import cuda_available
 from onnxfuse._runtime.session import InferenceSession
+from onnxfuse._support.errors import InputError, OnnxfuseError
+from onnxfuse._targets import cuda_available
 from onnxfuse._toolchain import find_c_compiler, nvrtc_version
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]

@@ -29,9 +29,9 @@ from onnx.backend.test.runner import Runner
 
 import onnxfuse
 from onnxfuse import backend
-from onnxfuse._files import write_whole
 from onnxfuse._graph.onnx_runtime import open_session, run_session
-from onnxfuse._verify import golden_data
+from onnxfuse._support.files import write_whole
+from onnxfuse._verify.data import golden_data
 from onnxfuse._verify.reference import signature
 
 PASSED, WRONG, REFUSED, CRASHED = "passed", "wrong", "refused", "crashed"

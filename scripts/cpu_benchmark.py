@@ -20,8 +20,8 @@ sys.path.insert(1, str(ROOT := Path(__file__).resolve().parents[1]))
 
 from cpu_bench import contenders, peak
 
-from onnxfuse._runtime.devices.cores import thread_count
-from onnxfuse._tools.timing import kernel_times
+from onnxfuse._bench.timing import kernel_times
+from onnxfuse._targets.cpu.runtime.cores import thread_count
 
 MODELS = ["minilm", "resnet50", "bert", "vit", "whisper-encoder", "t5-encoder", "distilgpt2", "smollm2"]
 ROUNDS = 11

@@ -18,7 +18,7 @@ import numpy as np
 
 import onnxfuse
 from onnxfuse._graph.onnx_runtime import open_session
-from onnxfuse._runtime.devices import cuda_available
+from onnxfuse._targets import cuda_available
 
 # Any tokens will do, since both sides are given the same.
 PROMPT = [504, 23112, 436, 6326, 338, 5738]

@@ -30,7 +30,7 @@ from kernel_check.correctness import check
 from kernel_check.isolation import check_each
 from kernel_check.results import Result, table
 
-from onnxfuse._files import write_whole
+from onnxfuse._support.files import write_whole
 
 
 def main() -> int:

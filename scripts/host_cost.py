@@ -23,7 +23,7 @@ sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 from stand_in_cupy import standing_in
 
 from onnxfuse import InferenceSession, optimize
-from onnxfuse._tools.inputs import on_device
+from onnxfuse._bench.inputs import on_device
 
 _LENGTH, _REPEATS, _STEPS = 128, 2000, 300
 _KINDS_OF_LENGTH = 8  # code may depend on a length's remainder by this

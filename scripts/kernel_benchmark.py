@@ -23,8 +23,8 @@ from kernel_bench import roofline, tables
 from kernel_bench.cases import all_cases
 from kernel_bench.comparison import compare
 
-from onnxfuse._files import write_whole
-from onnxfuse._precision import PRECISIONS
+from onnxfuse._support.files import write_whole
+from onnxfuse._support.precision import PRECISIONS
 
 _ARCHITECTURES = ["sm_80", "sm_90a"]
 

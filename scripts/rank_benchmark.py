@@ -18,8 +18,8 @@ from rank_bench.estimate import estimate_lines
 from rank_bench.timeline import KEY, duration, timeline_lines
 
 import onnxfuse
-from onnxfuse._runtime.distributed.world import world
-from onnxfuse._tools.inputs import disagreement, named_outputs, on_device
+from onnxfuse._bench.inputs import disagreement, named_outputs, on_device
+from onnxfuse._distributed.world import world
 
 VARIANTS = {"blocking": "never", "windowed": "always", "default": "auto", "noise": "never"}
 LEAST_ROUNDS = 12

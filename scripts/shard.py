@@ -22,19 +22,19 @@ from sharding.respell import respell
 from onnxfuse._cli import outputs, terminal
 from onnxfuse._cli.rank_files import require_rank_field
 from onnxfuse._cli.status import report_failure
-from onnxfuse._errors import InputError
-from onnxfuse._files import for_rank
-from onnxfuse._fusion.file_format import is_fused
-from onnxfuse._graph.assume import assumed_trace, default_context
-from onnxfuse._graph.load import external_files, load_model
+from onnxfuse._fusion.format.file_format import is_fused
+from onnxfuse._graph.io.load import external_files, load_model
+from onnxfuse._graph.io.save import save_model
 from onnxfuse._graph.names import make_names_unique
+from onnxfuse._graph.passes.simplify import normalize, simplify
 from onnxfuse._graph.ranks import COUNT_KEY, MOST_RANKS, RANK_KEY, SET_KEY, collectives_in
-from onnxfuse._graph.save import save_model
-from onnxfuse._graph.simplify import normalize, simplify
 from onnxfuse._graph.tensors import all_tensors, size_of
-from onnxfuse._graph.trace import Trace
-from onnxfuse._ops.table import Ranks
-from onnxfuse._report.wording import counted
+from onnxfuse._graph.tracing.example_shapes import assumed_trace, default_context
+from onnxfuse._graph.tracing.trace import Trace
+from onnxfuse._ops.registry import Ranks
+from onnxfuse._report.render.wording import counted
+from onnxfuse._support.errors import InputError
+from onnxfuse._support.files import for_rank
 
 _OLDEST_OPSET = 11  # whose Pad and Slice take their sizes as inputs
 

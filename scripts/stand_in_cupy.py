@@ -22,8 +22,8 @@ from unittest import mock
 import numpy as np
 
 from onnxfuse._emulator import Machine, Pointer
-from onnxfuse._emulator.storage import LOWEST_ADDRESS
-from onnxfuse._runtime.devices import compiling
+from onnxfuse._emulator.ptx.storage import LOWEST_ADDRESS
+from onnxfuse._targets import compiling
 from onnxfuse._toolchain import compile_cuda, nvrtc_version
 
 _TO_DEVICE, _TO_HOST, _ON_DEVICE = 1, 2, 3

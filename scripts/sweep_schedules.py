@@ -26,7 +26,7 @@ from kernel_check.results import relative_error
 from kernel_check.workloads import Attention, Convolution, Matmul
 
 from onnxfuse import InferenceSession
-from onnxfuse._runtime.devices.interface import Span
+from onnxfuse._target_api.device import Span
 from onnxfuse._toolchain import compile_cuda
 
 _LAUNCHES, _REPLAYS = 4, 3

@@ -23,9 +23,9 @@ import onnx
 
 import onnxfuse
 from onnxfuse._graph.onnx_runtime import open_session
-from onnxfuse._runtime.devices import cuda_available
+from onnxfuse._targets import cuda_available
 from onnxfuse._verify.comparison import compare
-from onnxfuse._verify.golden_data import read_values
+from onnxfuse._verify.data.golden_data import read_values
 from onnxfuse._verify.reference import input_signature, signature
 from onnxfuse._verify.tolerance import Tolerance
 

@@ -2,9 +2,9 @@ import pytest
 from stand_in_cupy import standing_in
 
 from onnxfuse._runtime import engine
-from onnxfuse._runtime.devices import cuda_available
-from onnxfuse._runtime.devices.cpu import CpuDevice
-from onnxfuse._runtime.devices.cuda import require_gpu
+from onnxfuse._targets import cuda_available
+from onnxfuse._targets.cpu.runtime.device import CpuDevice
+from onnxfuse._targets.cuda.runtime.device import require_gpu
 from tests.kernels import sanitizing
 
 

@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from onnxfuse._files import write_whole
-from onnxfuse._scratch import scratch_folder
+from onnxfuse._support.files import write_whole
+from onnxfuse._support.scratch import scratch_folder
 
 HOLDER = """
 import pathlib, sys
-from onnxfuse._scratch import scratch_folder
+from onnxfuse._support.scratch import scratch_folder
 with scratch_folder(pathlib.Path(sys.argv[1])) as folder:
     (folder / "part").touch()
     print(folder.name, flush=True)

@@ -8,17 +8,17 @@ import click
 from click.shell_completion import shell_complete
 
 from onnxfuse._cli import terminal
-from onnxfuse._cli.bench import bench
-from onnxfuse._cli.completion import VARIABLE, completion
-from onnxfuse._cli.doctor import doctor
-from onnxfuse._cli.optimize import optimize
+from onnxfuse._cli.commands.bench import bench
+from onnxfuse._cli.commands.completion import VARIABLE, completion
+from onnxfuse._cli.commands.doctor import doctor
+from onnxfuse._cli.commands.optimize import optimize
+from onnxfuse._cli.commands.report import report
+from onnxfuse._cli.commands.run import run
+from onnxfuse._cli.commands.tune import tune
+from onnxfuse._cli.commands.verify import verify
 from onnxfuse._cli.parameters import QUIET
-from onnxfuse._cli.report import report
-from onnxfuse._cli.run import run
 from onnxfuse._cli.signals import Terminated, terminating_cleanly
 from onnxfuse._cli.status import Status, report_failure
-from onnxfuse._cli.tune import tune
-from onnxfuse._cli.verify import verify
 
 
 @click.group(

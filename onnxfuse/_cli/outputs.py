@@ -5,8 +5,8 @@ import errno
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from onnxfuse._errors import InputError, OnnxfuseError
-from onnxfuse._files import for_rank, is_rank_pattern, write_whole
+from onnxfuse._support.errors import InputError, OnnxfuseError
+from onnxfuse._support.files import for_rank, is_rank_pattern, write_whole
 
 _DATA_FILES = ("data.json", "*.pb", "*.np[yz]", "test_data_set*/*")
 _FAULTS_OF_THE_MACHINE = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EFBIG}
@@ -35,8 +35,8 @@ def _of_every_rank(paths: Iterable[Path | None]) -> Iterator[Path]:
 def _files_of_model(path: Path) -> Iterator[Path]:
     """The model's file, then the files that hold its weights. Loads the model only if asked for those."""
     yield path
-    from onnxfuse._graph.load import external_files, load_model
-    from onnxfuse._graph.read_file import read_file
+    from onnxfuse._graph.io.load import external_files, load_model
+    from onnxfuse._graph.io.read_file import read_file
 
     with contextlib.suppress(InputError):  # whoever needs the model will say what is wrong with it
         if b"location" in read_file(path)[0].SerializeToString():  # the key that names a data file

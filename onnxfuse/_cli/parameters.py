@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import click
 
 from onnxfuse._cli import terminal
-from onnxfuse._kinds import KINDS
-from onnxfuse._precision import PRECISIONS
+from onnxfuse._support.kinds import KINDS
+from onnxfuse._support.precision import PRECISIONS
 
 # Whoever opens a file says what is wrong with it, in the same words as the Python interface.
 PATH = click.Path(path_type=Path, readable=False)

@@ -4,20 +4,20 @@ import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxfuse._errors import InputError
-from onnxfuse._files import RANK_FIELD, for_rank, is_rank_pattern
+from onnxfuse._support.errors import InputError
+from onnxfuse._support.files import RANK_FIELD, for_rank, is_rank_pattern
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-    from onnxfuse._runtime.distributed.world import World
+    from onnxfuse._distributed.world import World
 
 # A command's ranks start together, so one that is this late has died.
 _SECONDS_TO_START = 60
 
 
 def joined_world(timeout: float | None) -> "World":
-    from onnxfuse._runtime.distributed.world import DEFAULT_TIMEOUT, world
+    from onnxfuse._distributed.world import DEFAULT_TIMEOUT, world
 
     world(timeout or _SECONDS_TO_START)
     return world(timeout or DEFAULT_TIMEOUT)
@@ -25,7 +25,7 @@ def joined_world(timeout: float | None) -> "World":
 
 def files_of(pattern: Path, count: int | None) -> list[Path]:
     """As many as the first file or `count` says, or else all that there are."""
-    from onnxfuse._graph.load import load_model
+    from onnxfuse._graph.io.load import load_model
     from onnxfuse._graph.ranks import SET_KEY, stated_count
 
     first = load_model(for_rank(pattern, 0))
@@ -46,7 +46,7 @@ def require_rank_field(path: Path, option: str) -> None:
 
 
 def load_unsplit(path: Path, command: str) -> "ir.Model":
-    from onnxfuse._graph.load import load_model
+    from onnxfuse._graph.io.load import load_model
     from onnxfuse._graph.ranks import collectives_in
 
     if is_rank_pattern(path) or collectives_in(model := load_model(path)):

@@ -8,7 +8,7 @@ import traceback
 import click
 
 from onnxfuse._cli import terminal
-from onnxfuse._errors import InputError, OnnxfuseError
+from onnxfuse._support.errors import InputError, OnnxfuseError
 
 
 class Status(enum.IntEnum):

@@ -14,9 +14,9 @@ from typing import TextIO
 from rich.console import Console
 from rich.text import Text
 
-from onnxfuse._errors import OnnxfuseError
-from onnxfuse._report.lines import Line, Pieces, folded
-from onnxfuse._report.wording import printable
+from onnxfuse._report.render.lines import Line, Pieces, folded
+from onnxfuse._report.render.wording import printable
+from onnxfuse._support.errors import OnnxfuseError
 
 _quiet = contextvars.ContextVar("quiet", default=False)
 # In a log there is no spinner, so work says what it is doing this often.

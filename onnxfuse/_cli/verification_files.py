@@ -9,10 +9,10 @@ from xml.etree import ElementTree
 
 from onnxfuse._cli.status import Status
 from onnxfuse._cli.verification_text import stock_fault_text, verification_lines
-from onnxfuse._json_files import json_bytes
 from onnxfuse._report.baseline import regression_lines
-from onnxfuse._report.lines import plain_text
-from onnxfuse._report.wording import printable
+from onnxfuse._report.render.lines import plain_text
+from onnxfuse._report.render.wording import printable
+from onnxfuse._support.json_files import json_bytes
 from onnxfuse._verify.results import Verification
 
 FORMAT_VERSION = 1

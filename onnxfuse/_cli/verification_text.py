@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from onnxfuse._cli.status import Status
 from onnxfuse._report.baseline import regression_lines
-from onnxfuse._report.lines import Line, Prose, indented
-from onnxfuse._report.wording import counted, printable
-from onnxfuse._runtime.headroom import Headroom
+from onnxfuse._report.render.lines import Line, Prose, indented
+from onnxfuse._report.render.wording import counted, printable
+from onnxfuse._runtime.debug.headroom import Headroom
 from onnxfuse._verify.comparison import Comparison
 from onnxfuse._verify.results import Diagnosis, Run, Verification
 

@@ -1,8 +1,8 @@
 """An attention's weights, where the softmax's sum divides last."""
 
 from onnxfuse._codegen.expressions import Expressions
-from onnxfuse._lowering.kernels import AttentionKernel
-from onnxfuse._ops.scalar import Apply, walk
+from onnxfuse._ir.scalar import Apply, walk
+from onnxfuse._lowering.kernel_ir.kernels import AttentionKernel
 
 
 def weight_steps(kernel: AttentionKernel) -> list[Apply]:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from onnxfuse._codegen.launch import Shared
 from onnxfuse._codegen.parameters import Parameters
-from onnxfuse._ops.scalar import Inside, Position, Read, Scalar, walk
-from onnxfuse._ops.tensor import Tensor
+from onnxfuse._ir.scalar import Inside, Position, Read, Scalar, walk
+from onnxfuse._ir.tensor import Tensor
 from onnxfuse._symbolic.expression import (
     Atom,
     Dim,

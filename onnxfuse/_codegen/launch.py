@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from onnx_ir import DataType
 
-from onnxfuse._ops.tensor import Tensor
+from onnxfuse._ir.tensor import Tensor
 from onnxfuse._symbolic.expression import Atom, Dim, Symbol
 
 Sizes = Mapping[Atom, int]

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping
 
 from onnxfuse._codegen.launch import Shared, Storage
-from onnxfuse._ops.tensor import Tensor
+from onnxfuse._ir.tensor import Tensor
 from onnxfuse._symbolic.expression import Atom, Symbol
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
-from onnxfuse._lowering.kernels import Fold, Store
-from onnxfuse._ops.scalar import Scalar, walk
+from onnxfuse._ir.scalar import Scalar, walk
+from onnxfuse._lowering.kernel_ir.kernels import Fold, Store
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """A transfer's call. It has no code, since MPI or NCCL carries it out."""
 
 from onnxfuse._codegen.launch import Choice, Code, KernelCall, Message, Sizes, Transfer
-from onnxfuse._lowering.transfers import Piece, TransferKernel
-from onnxfuse._ops.dtypes import byte_size
+from onnxfuse._ir.dtypes import byte_size
+from onnxfuse._lowering.collectives.transfers import Piece, TransferKernel
 from onnxfuse._symbolic.expression import Symbol, evaluate, leaves_of
 
 

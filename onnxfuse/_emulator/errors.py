@@ -1,6 +1,6 @@
 """How the emulator says no."""
 
-from onnxfuse._errors import OnnxfuseError
+from onnxfuse._support.errors import OnnxfuseError
 
 
 class SanitizerError(OnnxfuseError):

@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 
 from onnxfuse._emulator import native
 from onnxfuse._emulator.counters import Counters, Profile
-from onnxfuse._emulator.decoder import Program, decode
 from onnxfuse._emulator.errors import SanitizerError, quoted
 from onnxfuse._emulator.memory import Allocation, Memory, Pointer
-from onnxfuse._emulator.parser import Declaration
-from onnxfuse._emulator.storage import LOWEST_ADDRESS, STATIC_SHARED_LIMIT, window_address
+from onnxfuse._emulator.ptx.decoder import Program, decode
+from onnxfuse._emulator.ptx.parser import Declaration
+from onnxfuse._emulator.ptx.storage import LOWEST_ADDRESS, STATIC_SHARED_LIMIT, window_address
 from onnxfuse._emulator.targets import SHARED_KIB_PER_BLOCK, Extents, kernel_refusal, launch_refusal
 from onnxfuse._emulator.tensor_map import TensorMap
 from onnxfuse._emulator.windows import Tensor, Windows
-from onnxfuse._errors import InputError, OnnxfuseError
+from onnxfuse._support.errors import InputError, OnnxfuseError
 from onnxfuse._toolchain import interruptible
 
 # As many as the serial number in a stamp can tell apart: see core/ordering.h.

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxfuse._emulator.errors import SanitizerError
-from onnxfuse._emulator.storage import LOWEST_ADDRESS, align
+from onnxfuse._emulator.ptx.storage import LOWEST_ADDRESS, align
 
 _ALIGNMENT = 256
 

@@ -3,8 +3,8 @@
 import math
 import re
 
-from onnxfuse._emulator.decoder import Program
-from onnxfuse._emulator.storage import STATIC_SHARED_LIMIT
+from onnxfuse._emulator.ptx.decoder import Program
+from onnxfuse._emulator.ptx.storage import STATIC_SHARED_LIMIT
 
 Extents = tuple[int, int, int]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from onnxfuse._emulator import native
 from onnxfuse._emulator.memory import Allocation
-from onnxfuse._emulator.storage import window_address
+from onnxfuse._emulator.ptx.storage import window_address
 
 _STAMP_BYTES = 8
 _WIDEST_GRANULE = 16

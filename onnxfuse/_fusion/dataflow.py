@@ -11,11 +11,11 @@ from types import MappingProxyType
 import onnx_ir as ir
 
 from onnxfuse._graph.edges import reads
-from onnxfuse._graph.trace import Trace
-from onnxfuse._ops.collectives import is_collective
-from onnxfuse._ops.dtypes import FLOATS
-from onnxfuse._ops.table import Kind, op_of
-from onnxfuse._ops.tensor import Map, Tensor, View
+from onnxfuse._graph.tracing.trace import Trace
+from onnxfuse._ir.dtypes import FLOATS
+from onnxfuse._ir.tensor import Map, Tensor, View
+from onnxfuse._ops.contrib.collectives import is_collective
+from onnxfuse._ops.registry import Kind, op_of
 
 # Longer chains are stored once, which also bounds the depth of any region.
 _LONGEST_CHEAP_CHAIN, _LONGEST_FREE_CHAIN = 8, 24

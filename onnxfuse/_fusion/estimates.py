@@ -12,15 +12,15 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnxfuse._fusion.dataflow import Dataflow
-from onnxfuse._graph.merge_duplicates import attribute_key
+from onnxfuse._graph.passes.merge_duplicates import attribute_key
+from onnxfuse._ir.scalar import Read, walk
+from onnxfuse._ir.tensor import Known, Source, Tensor
 from onnxfuse._lowering import cost
-from onnxfuse._lowering.kernels import Kernel
+from onnxfuse._lowering.kernel_ir.kernels import Kernel
 from onnxfuse._lowering.lower import lower_in_steps
 from onnxfuse._lowering.moves import moved_pieces
 from onnxfuse._lowering.region import NotOneKernelError
-from onnxfuse._ops.scalar import Read, walk
-from onnxfuse._ops.table import op_of
-from onnxfuse._ops.tensor import Known, Source, Tensor
+from onnxfuse._ops.registry import op_of
 
 _KINDS_BY_WEIGHT = ("attention", "conv", "gemm", "pool", "reduce")
 _MOST_REMEMBERED = 4096

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 import onnx_ir as ir
 
 from onnxfuse._fusion.dataflow import Dataflow
-from onnxfuse._ops.table import Kind, op_of
+from onnxfuse._ops.registry import Kind, op_of
 
 _FARTHEST = 32  # nodes between a product and the exponential
 

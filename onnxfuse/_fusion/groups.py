@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxfuse._fusion.dataflow import Dataflow
 from onnxfuse._fusion.estimates import Estimate, Estimated
 from onnxfuse._graph.edges import reads
-from onnxfuse._ops.tensor import Tensor
+from onnxfuse._ir.tensor import Tensor
 
 # A search gives up past this many groups, which keeps planning linear in the graph.
 _FARTHEST = 512

@@ -10,10 +10,10 @@ from onnxfuse._fusion.dataflow import Dataflow
 from onnxfuse._fusion.estimates import Estimate, Estimated, Estimator
 from onnxfuse._fusion.find_attention import attention_candidates
 from onnxfuse._fusion.groups import Group, GroupGraph, in_order
+from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.lower import lower_in_steps, reshaped_from
 from onnxfuse._lowering.moves import moved_pieces
 from onnxfuse._lowering.region import NotOneKernelError
-from onnxfuse._ops.tensor import Tensor
 
 _MOST_NODES, _SHORTEST_RUN = 64, 16
 _NEAREST_SIBLINGS = 4  # that each group tries, which keeps planning linear in the graph

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from onnxfuse._errors import InputError
-from onnxfuse._fusion.file_format import FusedOp
-from onnxfuse._fusion.write_functions import Region
-from onnxfuse._kinds import KINDS, is_of_kind
+from onnxfuse._fusion.format.file_format import FusedOp
+from onnxfuse._fusion.format.write_functions import Region
+from onnxfuse._support.errors import InputError
+from onnxfuse._support.kinds import KINDS, is_of_kind
 
 _NONE = "none"  # among the fallbacks, it drops those that a fused file has
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnxfuse._graph.copying import Copier
 from onnxfuse._graph.edges import nested_graphs, reads
-from onnxfuse._graph.encode import to_proto
+from onnxfuse._graph.io.encode import to_proto
 from onnxfuse._graph.tensors import shared
 
 

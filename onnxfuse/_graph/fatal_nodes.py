@@ -8,9 +8,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxfuse._errors import InputError
 from onnxfuse._graph.schemas import is_op, optional_input
 from onnxfuse._graph.tensors import constant_of
+from onnxfuse._support.errors import InputError
 
 Shape = Sequence[int | None]  # None for a size that is not known yet
 

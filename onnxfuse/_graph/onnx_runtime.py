@@ -16,17 +16,17 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxfuse._errors import InputError, OnnxfuseError, UnavailableError
 from onnxfuse._graph.copying import copy_model
 from onnxfuse._graph.edges import nested_graphs, root_graphs
-from onnxfuse._graph.encode import contents, encode_inline, fits_in_one_file
 from onnxfuse._graph.extract import extract
-from onnxfuse._graph.load import load_model
+from onnxfuse._graph.io.encode import contents, encode_inline, fits_in_one_file
+from onnxfuse._graph.io.load import load_model
+from onnxfuse._graph.io.save import save_model
 from onnxfuse._graph.names import make_names_unique
-from onnxfuse._graph.save import save_model
 from onnxfuse._graph.schemas import schema_of
 from onnxfuse._graph.tensors import byte_count, from_bytes, raw_bytes
-from onnxfuse._scratch import temporary_folder
+from onnxfuse._support.errors import InputError, OnnxfuseError, UnavailableError
+from onnxfuse._support.scratch import temporary_folder
 
 __all__ = [
     "cannot",

@@ -4,10 +4,10 @@ import re
 
 import onnx_ir as ir
 
-from onnxfuse._errors import InputError
 from onnxfuse._graph.edges import nested_graphs
-from onnxfuse._ops.collectives import is_collective
-from onnxfuse._ops.table import Ranks
+from onnxfuse._ops.contrib.collectives import is_collective
+from onnxfuse._ops.registry import Ranks
+from onnxfuse._support.errors import InputError
 
 RANK_KEY, COUNT_KEY = "onnxfuse.rank", "onnxfuse.ranks"
 SET_KEY = "onnxfuse.shard_set"  # any text that the files of one model share

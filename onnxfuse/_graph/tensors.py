@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxfuse._errors import InputError
 from onnxfuse._graph.edges import nested_graphs, root_graphs
+from onnxfuse._support.errors import InputError
 
 
 def byte_count(dtype: ir.DataType, dimensions: Sequence[int]) -> int:

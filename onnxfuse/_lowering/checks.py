@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Iterable, Sequence, Set
 
-from onnxfuse._lowering.kernels import Kernel
+from onnxfuse._ir.scalar import Scalar, walk
+from onnxfuse._ir.tensor import Contraction, Map, Reader, Reduction, Scan, Tensor
+from onnxfuse._lowering.kernel_ir.kernels import Kernel
 from onnxfuse._lowering.lower import Boundary, lower, lower_apart
 from onnxfuse._lowering.region import NotOneKernelError
-from onnxfuse._ops.scalar import Scalar, walk
-from onnxfuse._ops.tensor import Contraction, Map, Reader, Reduction, Scan, Tensor
 from onnxfuse._symbolic.expression import Lookup
 from onnxfuse._symbolic.indexing import loop_index
 

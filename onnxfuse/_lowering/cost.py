@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from onnx_ir import DataType
 
-from onnxfuse._lowering.folds import need_results
-from onnxfuse._lowering.kernels import Kernel, ReduceKernel, Work, extent_of, loaded, values_of
-from onnxfuse._lowering.product_kernel import ProductKernel
-from onnxfuse._lowering.transfers import TransferKernel
-from onnxfuse._ops.dtypes import byte_size
-from onnxfuse._ops.scalar import Apply, Read, Scalar, walk
-from onnxfuse._ops.tensor import Tensor
+from onnxfuse._ir.dtypes import byte_size
+from onnxfuse._ir.scalar import Apply, Read, Scalar, walk
+from onnxfuse._ir.tensor import Tensor
+from onnxfuse._lowering.collectives.transfers import TransferKernel
+from onnxfuse._lowering.kernel_ir.gemm import ProductKernel
+from onnxfuse._lowering.kernel_ir.kernels import Kernel, ReduceKernel, Work, extent_of, loaded, values_of
+from onnxfuse._lowering.reductions import need_results
 from onnxfuse._symbolic.expression import Dim, variables_of
 
 Sample = Callable[[Dim], int]

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Sequence
 
-from onnxfuse._lowering.attention import lower_attention
-from onnxfuse._lowering.inversion import lower_inversion
-from onnxfuse._lowering.kernels import Kernel
+from onnxfuse._ir.tensor import Inversion, Map, Reduction, Scan, Tensor, View, Window
+from onnxfuse._lowering.attention.lower import lower_attention
+from onnxfuse._lowering.gemm.lower import lower_products
+from onnxfuse._lowering.kernel_ir.kernels import Kernel
 from onnxfuse._lowering.pointwise import lower_pointwise, lower_window
-from onnxfuse._lowering.product import lower_products
 from onnxfuse._lowering.reduce import lower_reductions
 from onnxfuse._lowering.region import NotOneKernelError, Region
 from onnxfuse._lowering.scan import lower_scan
-from onnxfuse._ops.tensor import Inversion, Map, Reduction, Scan, Tensor, View, Window
+from onnxfuse._lowering.scatter_index import lower_inversion
 
 Boundary = Callable[[Tensor], bool]
 

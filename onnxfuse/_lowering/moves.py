@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from onnxfuse._lowering.kernels import Kernel
-from onnxfuse._ops.tensor import Map, Tensor, View
+from onnxfuse._ir.tensor import Map, Tensor, View
+from onnxfuse._lowering.kernel_ir.kernels import Kernel
 from onnxfuse._symbolic.indexing import Index
 
 

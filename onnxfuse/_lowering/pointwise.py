@@ -1,9 +1,9 @@
 """Pointwise work and windows: kernels whose points are independent."""
 
-from onnxfuse._lowering.kernels import Axes, BundleKernel, Fold, Kernel, MapKernel, Store
+from onnxfuse._ir.scalar import read
+from onnxfuse._ir.tensor import Window
+from onnxfuse._lowering.kernel_ir.kernels import Axes, BundleKernel, Fold, Kernel, MapKernel, Store
 from onnxfuse._lowering.region import Region, axes_of, place_of
-from onnxfuse._ops.scalar import read
-from onnxfuse._ops.tensor import Window
 from onnxfuse._symbolic.indexing import loop_index
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onnxfuse._lowering.folds import cut_behind, fold_of, need_results, parted
-from onnxfuse._lowering.kernels import REDUCED, Fold, Kernel, ReduceKernel
+from onnxfuse._ir.tensor import Reduction
+from onnxfuse._lowering.kernel_ir.kernels import REDUCED, Fold, Kernel, ReduceKernel
+from onnxfuse._lowering.reductions import cut_behind, fold_of, need_results, parted
 from onnxfuse._lowering.region import NotOneKernelError, Region, axes_of, place_of
-from onnxfuse._ops.tensor import Reduction
 from onnxfuse._symbolic.expression import variables_of
 from onnxfuse._symbolic.indexing import loop_index
 

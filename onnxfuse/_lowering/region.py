@@ -3,9 +3,9 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from onnxfuse._lowering.kernels import Axes, Store
-from onnxfuse._ops.scalar import Read, Scalar, walk
-from onnxfuse._ops.tensor import Contraction, Known, Map, Reader, Source, Tensor, View
+from onnxfuse._ir.scalar import Read, Scalar, walk
+from onnxfuse._ir.tensor import Contraction, Known, Map, Reader, Source, Tensor, View
+from onnxfuse._lowering.kernel_ir.kernels import Axes, Store
 from onnxfuse._symbolic.expression import Variable, lone_atom
 from onnxfuse._symbolic.indexing import Index
 

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from onnxfuse._lowering.kernels import Fold, Kernel, ReduceKernel
+from onnxfuse._ir.scalar import read
+from onnxfuse._ir.tensor import Scan
+from onnxfuse._lowering.kernel_ir.kernels import Fold, Kernel, ReduceKernel
 from onnxfuse._lowering.region import Region, axes_of
 from onnxfuse._ops.compose import replaced
-from onnxfuse._ops.scalar import read
-from onnxfuse._ops.tensor import Scan
 from onnxfuse._symbolic.indexing import loop_index
 
 

@@ -3,12 +3,9 @@
 # Importing a family enters its ops in the table.
 from onnxfuse._ops import (  # noqa: F401
     attention,
-    collectives,
     gathers,
     generators,
     pointwise,
-    prefused,
-    prefused_attention,
     products,
     quantization,
     quantized_products,
@@ -20,3 +17,4 @@ from onnxfuse._ops import (  # noqa: F401
     views,
     windows,
 )
+from onnxfuse._ops.contrib import collectives, prefused, prefused_attention  # noqa: F401

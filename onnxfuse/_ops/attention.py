@@ -13,7 +13,11 @@ from collections.abc import Sequence
 
 from onnx_ir import DataType
 
-from onnxfuse._ops import scalar
+from onnxfuse._ir import scalar
+from onnxfuse._ir.dtypes import FLOATS, compute_type, finite_limits
+from onnxfuse._ir.problems import Problem
+from onnxfuse._ir.scalar import Scalar, apply, select
+from onnxfuse._ir.tensor import Map, Tensor
 from onnxfuse._ops.checks import checked
 from onnxfuse._ops.compose import (
     concatenate,
@@ -25,12 +29,8 @@ from onnxfuse._ops.compose import (
     seam,
     transpose,
 )
-from onnxfuse._ops.dtypes import FLOATS, compute_type, finite_limits
-from onnxfuse._ops.problems import Problem
 from onnxfuse._ops.reductions import softmax_over
-from onnxfuse._ops.scalar import Scalar, apply, select
-from onnxfuse._ops.table import Call, Kind, op
-from onnxfuse._ops.tensor import Map, Tensor
+from onnxfuse._ops.registry import Call, Kind, op
 from onnxfuse._symbolic.expression import Dim
 from onnxfuse._symbolic.indexing import Shape
 

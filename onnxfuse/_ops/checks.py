@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from onnx_ir import DataType
 
+from onnxfuse._ir.problems import Problem
+from onnxfuse._ir.scalar import Scalar, cast, equal, position, select
+from onnxfuse._ir.tensor import Known, Map, Reader, Source, Tensor
 from onnxfuse._ops.compose import elementwise, reshape
-from onnxfuse._ops.problems import Problem
-from onnxfuse._ops.scalar import Scalar, cast, equal, position, select
-from onnxfuse._ops.table import Call
-from onnxfuse._ops.tensor import Known, Map, Reader, Source, Tensor
+from onnxfuse._ops.registry import Call
 from onnxfuse._symbolic.expression import Dim
 from onnxfuse._symbolic.indexing import Index
 

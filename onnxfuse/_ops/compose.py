@@ -8,10 +8,10 @@ from functools import partial
 
 from onnx_ir import DataType
 
-from onnxfuse._ops import scalar
-from onnxfuse._ops.scalar import Scalar
-from onnxfuse._ops.table import Call
-from onnxfuse._ops.tensor import Combine, Link, Map, Reader, Reduction, Tensor, View, identity_of
+from onnxfuse._ir import scalar
+from onnxfuse._ir.scalar import Scalar
+from onnxfuse._ir.tensor import Combine, Link, Map, Reader, Reduction, Tensor, View, identity_of
+from onnxfuse._ops.registry import Call
 from onnxfuse._symbolic.expression import Dim, product
 from onnxfuse._symbolic.indexing import Index, Shape, reshape_index
 

@@ -2,12 +2,12 @@
 
 from onnx_ir import DataType
 
+from onnxfuse._ir.problems import Problem
+from onnxfuse._ir.scalar import Scalar, cast, equal, position, select
+from onnxfuse._ir.tensor import Map, Reader, Tensor
 from onnxfuse._ops.checks import checked
 from onnxfuse._ops.compose import part, replaced, strided
-from onnxfuse._ops.problems import Problem
-from onnxfuse._ops.scalar import Scalar, cast, equal, position, select
-from onnxfuse._ops.table import Call, Kind, known_integers, op
-from onnxfuse._ops.tensor import Map, Reader, Tensor
+from onnxfuse._ops.registry import Call, Kind, known_integers, op
 from onnxfuse._symbolic.indexing import Index
 
 

@@ -2,12 +2,12 @@
 
 from onnx_ir import DataType
 
-from onnxfuse._ops import scalar
+from onnxfuse._ir import scalar
+from onnxfuse._ir.dtypes import SUPPORTED
+from onnxfuse._ir.real_sizes import decided, truncated
+from onnxfuse._ir.tensor import Known, Map, Tensor, known_scalar
 from onnxfuse._ops.compose import filled
-from onnxfuse._ops.dtypes import SUPPORTED
-from onnxfuse._ops.real_sizes import decided, truncated
-from onnxfuse._ops.table import Call, Kind, UnsupportedError, known_reals, op
-from onnxfuse._ops.tensor import Known, Map, Tensor, known_scalar
+from onnxfuse._ops.registry import Call, Kind, UnsupportedError, known_reals, op
 
 
 @op("Shape", Kind.POINTWISE, shape_inputs=(0,))

@@ -8,10 +8,8 @@ from functools import partial
 
 from onnx_ir import DataType
 
-from onnxfuse._ops.checks import check_divisor
-from onnxfuse._ops.compose import along_axis, elementwise
-from onnxfuse._ops.dtypes import FLOAT8S, FLOATS, INTEGERS, NIBBLES, SUPPORTED, finite_limits
-from onnxfuse._ops.scalar import (
+from onnxfuse._ir.dtypes import FLOAT8S, FLOATS, INTEGERS, NIBBLES, SUPPORTED, finite_limits
+from onnxfuse._ir.scalar import (
     Constant,
     Operand,
     Scalar,
@@ -23,8 +21,10 @@ from onnxfuse._ops.scalar import (
     minimum,
     select,
 )
-from onnxfuse._ops.table import Call, Kind, op
-from onnxfuse._ops.tensor import Known, Tensor
+from onnxfuse._ir.tensor import Known, Tensor
+from onnxfuse._ops.checks import check_divisor
+from onnxfuse._ops.compose import along_axis, elementwise
+from onnxfuse._ops.registry import Call, Kind, op
 
 exp, expm1, tanh, sqrt = (partial(apply, name) for name in ("exp", "expm1", "tanh", "sqrt"))
 

@@ -2,7 +2,9 @@
 
 import operator
 
-from onnxfuse._ops import scalar
+from onnxfuse._ir import scalar
+from onnxfuse._ir.dtypes import FLOATS
+from onnxfuse._ir.tensor import Contraction, Tensor, Term
 from onnxfuse._ops.compose import (
     broadcast_index,
     broadcast_shape,
@@ -12,9 +14,7 @@ from onnxfuse._ops.compose import (
     stretched_axes,
     transpose,
 )
-from onnxfuse._ops.dtypes import FLOATS
-from onnxfuse._ops.table import Call, Kind, op
-from onnxfuse._ops.tensor import Contraction, Tensor, Term
+from onnxfuse._ops.registry import Call, Kind, op
 from onnxfuse._symbolic.expression import Dim
 
 

@@ -5,7 +5,10 @@ from functools import partial
 
 from onnx_ir import DataType
 
-from onnxfuse._ops import scalar
+from onnxfuse._ir import scalar
+from onnxfuse._ir.dtypes import BYTES, CODES, FLOAT8S, HALVES, limits
+from onnxfuse._ir.scalar import Scalar, apply, cast, equal, maximum, minimum, select
+from onnxfuse._ir.tensor import Known, Map, Reader, Source, Tensor
 from onnxfuse._ops.compose import (
     along_axis,
     elementwise,
@@ -16,11 +19,8 @@ from onnxfuse._ops.compose import (
     strided,
     transpose,
 )
-from onnxfuse._ops.dtypes import BYTES, CODES, FLOAT8S, HALVES, limits
 from onnxfuse._ops.pointwise import saturated
-from onnxfuse._ops.scalar import Scalar, apply, cast, equal, maximum, minimum, select
-from onnxfuse._ops.table import OPS, Call, Describe, Kind, op
-from onnxfuse._ops.tensor import Known, Map, Reader, Source, Tensor
+from onnxfuse._ops.registry import OPS, Call, Describe, Kind, op
 from onnxfuse._ops.windows import pool
 from onnxfuse._symbolic.expression import Dim, product
 from onnxfuse._symbolic.indexing import Index

@@ -4,8 +4,10 @@ import math
 
 from onnx_ir import DataType
 
+from onnxfuse._ir.dtypes import FLOAT8S
+from onnxfuse._ir.scalar import Scalar, cast
+from onnxfuse._ir.tensor import Tensor
 from onnxfuse._ops.compose import added, along_axis, elementwise, reshape, strided, transpose
-from onnxfuse._ops.dtypes import FLOAT8S
 from onnxfuse._ops.quantization import (
     bit_fields,
     centered,
@@ -17,9 +19,7 @@ from onnxfuse._ops.quantization import (
     present,
     single,
 )
-from onnxfuse._ops.scalar import Scalar, cast
-from onnxfuse._ops.table import Call, Kind, op
-from onnxfuse._ops.tensor import Tensor
+from onnxfuse._ops.registry import Call, Kind, op
 from onnxfuse._ops.windows import convolution
 
 

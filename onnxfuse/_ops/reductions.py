@@ -7,11 +7,11 @@ from functools import partial
 
 from onnx_ir import DataType
 
+from onnxfuse._ir.dtypes import FLOATS
+from onnxfuse._ir.scalar import Scalar, apply, cast, constant, equal, is_nan, select
+from onnxfuse._ir.tensor import Combine, Tensor, identity_of
 from onnxfuse._ops.compose import along_axis, elementwise, mean, positions, reduce, replaced, reshape
-from onnxfuse._ops.dtypes import FLOATS
-from onnxfuse._ops.scalar import Scalar, apply, cast, constant, equal, is_nan, select
-from onnxfuse._ops.table import Call, Kind, op
-from onnxfuse._ops.tensor import Combine, Tensor, identity_of
+from onnxfuse._ops.registry import Call, Kind, op
 from onnxfuse._symbolic.expression import product
 
 Reducer = Callable[[Call, Tensor, Sequence[int]], Tensor]

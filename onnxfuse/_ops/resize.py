@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from onnx_ir import DataType
 
+from onnxfuse._ir.dtypes import FLOATS
+from onnxfuse._ir.real_sizes import decided, real, truncated
+from onnxfuse._ir.scalar import Scalar, apply, cast, constant, equal, maximum, minimum, position, select
+from onnxfuse._ir.tensor import Map, Reader, Tensor
 from onnxfuse._ops.compose import replaced, reshape, strided
-from onnxfuse._ops.dtypes import FLOATS
 from onnxfuse._ops.pointwise import clamp
-from onnxfuse._ops.real_sizes import decided, real, truncated
-from onnxfuse._ops.scalar import Scalar, apply, cast, constant, equal, maximum, minimum, position, select
-from onnxfuse._ops.table import Call, Kind, known_reals, op
-from onnxfuse._ops.tensor import Map, Reader, Tensor
+from onnxfuse._ops.registry import Call, Kind, known_reals, op
 from onnxfuse._symbolic.expression import Dim, divide_exactly
 from onnxfuse._symbolic.indexing import Index
 

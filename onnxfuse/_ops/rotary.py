@@ -4,15 +4,15 @@ import operator
 
 from onnx_ir import DataType
 
-from onnxfuse._ops import scalar
+from onnxfuse._ir import scalar
+from onnxfuse._ir.dtypes import FLOATS
+from onnxfuse._ir.problems import Problem
+from onnxfuse._ir.scalar import Scalar, select
+from onnxfuse._ir.tensor import Map, Tensor
 from onnxfuse._ops.attention import join_heads, split_heads
 from onnxfuse._ops.compose import concatenate, elementwise, part, positions, replaced, reshape, strided
-from onnxfuse._ops.dtypes import FLOATS
 from onnxfuse._ops.gathers import rows_of
-from onnxfuse._ops.problems import Problem
-from onnxfuse._ops.scalar import Scalar, select
-from onnxfuse._ops.table import Call, Kind, op
-from onnxfuse._ops.tensor import Map, Tensor
+from onnxfuse._ops.registry import Call, Kind, op
 from onnxfuse._symbolic.indexing import Shape
 
 

@@ -1,8 +1,8 @@
 """Running sums and products."""
 
+from onnxfuse._ir.tensor import Combine, Scan, Tensor, identity_of
 from onnxfuse._ops.compose import concatenate, filled, flipped, part, replaced, reshape
-from onnxfuse._ops.table import Call, Kind, op
-from onnxfuse._ops.tensor import Combine, Scan, Tensor, identity_of
+from onnxfuse._ops.registry import Call, Kind, op
 
 
 @op("CumSum CumProd", Kind.REDUCTION, host_inputs=(1,))

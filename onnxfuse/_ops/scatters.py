@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from onnx_ir import DataType
 
+from onnxfuse._ir.scalar import Scalar, cast, maximum, position, select
+from onnxfuse._ir.tensor import Inversion, Map, Reader, Tensor
 from onnxfuse._ops.compose import replaced, reshape
-from onnxfuse._ops.scalar import Scalar, cast, maximum, position, select
-from onnxfuse._ops.table import Call, Kind, op
-from onnxfuse._ops.tensor import Inversion, Map, Reader, Tensor
+from onnxfuse._ops.registry import Call, Kind, op
 from onnxfuse._symbolic.expression import product
 from onnxfuse._symbolic.indexing import Index, Shape, dense_strides, offset_of, unflatten
 

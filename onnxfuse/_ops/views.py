@@ -3,7 +3,9 @@
 import itertools
 from functools import partial
 
-from onnxfuse._ops import scalar
+from onnxfuse._ir import scalar
+from onnxfuse._ir.scalar import Scalar
+from onnxfuse._ir.tensor import Map, Reader, Tensor, View
 from onnxfuse._ops.compose import (
     broadcast_shape,
     concatenate,
@@ -14,9 +16,7 @@ from onnxfuse._ops.compose import (
     strided,
     transpose,
 )
-from onnxfuse._ops.scalar import Scalar
-from onnxfuse._ops.table import Call, Kind, op
-from onnxfuse._ops.tensor import Map, Reader, Tensor, View
+from onnxfuse._ops.registry import Call, Kind, op
 from onnxfuse._symbolic.expression import Dim, divide_exactly, product
 from onnxfuse._symbolic.indexing import Index
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from onnxfuse._ops import scalar
+from onnxfuse._ir import scalar
+from onnxfuse._ir.scalar import Scalar
+from onnxfuse._ir.tensor import Contraction, Map, Reader, Tensor, Term, Window, identity_of
 from onnxfuse._ops.compose import along_axis, elementwise, reshape
-from onnxfuse._ops.scalar import Scalar
-from onnxfuse._ops.table import Call, Kind, op
-from onnxfuse._ops.tensor import Contraction, Map, Reader, Tensor, Term, Window, identity_of
+from onnxfuse._ops.registry import Call, Kind, op
 from onnxfuse._symbolic.expression import Dim, is_nonnegative
 from onnxfuse._symbolic.indexing import Index
 

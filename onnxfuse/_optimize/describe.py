@@ -9,30 +9,30 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxfuse._codegen.cuda.target import DEFAULT_ARCH
-from onnxfuse._collector import collector_paused
-from onnxfuse._errors import InputError
-from onnxfuse._fusion.file_format import (
+from onnxfuse._fusion.format.file_format import (
     always_windows,
     default_precision,
     expand_fused_ops,
     is_fused,
     read_record,
 )
-from onnxfuse._graph.assume import Shapes, assumed_trace, default_context, input_shapes
-from onnxfuse._graph.load import load_model
-from onnxfuse._graph.probe import Prober
+from onnxfuse._graph.io.load import load_model
+from onnxfuse._graph.tracing.example_shapes import Shapes, assumed_trace, default_context, input_shapes
+from onnxfuse._graph.tracing.probe import Prober
 from onnxfuse._optimize.outline import other_nodes, vertices
 from onnxfuse._optimize.pipeline import fuse
 from onnxfuse._optimize.platform import Platform, gpu_platform, platform_of
 from onnxfuse._optimize.tally import Tally, empty_row
 from onnxfuse._optimize.unfused_work import UnfusedWork, unfused_work
+from onnxfuse._plan.partition import Setting
 from onnxfuse._plan.program import Program
-from onnxfuse._plan.stage import Setting
-from onnxfuse._precision import checked_precision
 from onnxfuse._report import schema
 from onnxfuse._report.baseline import Regression, compare_reports
 from onnxfuse._report.storage import read_report
+from onnxfuse._support.errors import InputError
+from onnxfuse._support.gc import collector_paused
+from onnxfuse._support.precision import checked_precision
+from onnxfuse._targets.cuda.arch import DEFAULT_ARCH
 
 
 @dataclass

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxfuse._fusion.file_format import FusedOp
-from onnxfuse._graph.assume_bodies import AssumedTrace
+from onnxfuse._fusion.format.file_format import FusedOp
 from onnxfuse._graph.edges import reads
-from onnxfuse._ops.collectives import is_collective
+from onnxfuse._graph.tracing.example_bodies import AssumedTrace
+from onnxfuse._ops.contrib.collectives import is_collective
 from onnxfuse._optimize.tally import Tally
 from onnxfuse._optimize.unfused_work import is_free
 from onnxfuse._report.schema import Vertex

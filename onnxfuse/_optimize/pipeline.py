@@ -7,8 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxfuse._errors import InputError
-from onnxfuse._fusion.file_format import (
+from onnxfuse._fusion.format.file_format import (
     Record,
     always_windows,
     default_precision,
@@ -19,17 +18,18 @@ from onnxfuse._fusion.file_format import (
     read_record,
     set_always_windows,
 )
+from onnxfuse._fusion.format.write_functions import write_functions
 from onnxfuse._fusion.planner import Refusal
 from onnxfuse._fusion.selection import Selection
-from onnxfuse._fusion.write_functions import write_functions
-from onnxfuse._graph.assume import Shapes, assumed_trace, default_context
-from onnxfuse._graph.assume_bodies import AssumedTrace
+from onnxfuse._fusion.user_patterns import find_matches
 from onnxfuse._graph.names import make_names_unique
-from onnxfuse._graph.simplify import normalize, simplify
-from onnxfuse._graph.user_patterns import find_matches
+from onnxfuse._graph.passes.simplify import normalize, simplify
+from onnxfuse._graph.tracing.example_bodies import AssumedTrace
+from onnxfuse._graph.tracing.example_shapes import Shapes, assumed_trace, default_context
 from onnxfuse._optimize.regions import choose_regions
 from onnxfuse._optimize.unfused_work import UnfusedWork, unfused_work
-from onnxfuse._precision import DEFAULT_PRECISION
+from onnxfuse._support.errors import InputError
+from onnxfuse._support.precision import DEFAULT_PRECISION
 
 
 @dataclass(frozen=True)

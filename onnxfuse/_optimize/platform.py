@@ -3,11 +3,11 @@
 import re
 from typing import NamedTuple
 
-from onnxfuse._codegen.cpu.processor import Processor, processor_with
-from onnxfuse._codegen.cuda.target import target_for, target_of_device
-from onnxfuse._codegen.generate import Hardware
-from onnxfuse._errors import InputError
 from onnxfuse._report import schema
+from onnxfuse._support.errors import InputError
+from onnxfuse._targets.cpu.arch import Processor, processor_with
+from onnxfuse._targets.cuda.arch import target_for, target_of_device
+from onnxfuse._targets.generate import Hardware
 
 _AVX512 = ["__AVX512F__", "__AVX512BW__", "__AVX512DQ__", "__AVX512VL__"]
 # For each kind of processor that kernels differ on, the compiler's macros that tell it.

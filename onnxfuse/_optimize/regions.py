@@ -4,22 +4,22 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from onnxfuse._codegen.cuda.generate import cuda_generator
-from onnxfuse._codegen.cuda.target import DEFAULT_ARCH, target_for
+from onnxfuse._fusion.collective_overlap import find_windowed
 from onnxfuse._fusion.dataflow import Dataflow
+from onnxfuse._fusion.format.write_functions import Region, Regions, outline_regions
 from onnxfuse._fusion.groups import Group
 from onnxfuse._fusion.planner import Partition, Refusal, is_only_a_reshape, plan_regions, traffic_saved
 from onnxfuse._fusion.selection import Selection
-from onnxfuse._fusion.windowed import find_windowed
-from onnxfuse._fusion.write_functions import Region, Regions, outline_regions
-from onnxfuse._graph.assume_bodies import AssumedTrace
-from onnxfuse._graph.trace import Trace
-from onnxfuse._graph.user_patterns import Match
-from onnxfuse._kinds import WINDOWED
-from onnxfuse._lowering.collective import dequantization
-from onnxfuse._lowering.kernels import Kernel
-from onnxfuse._ops.collectives import is_collective
-from onnxfuse._plan.layout import Layout
+from onnxfuse._fusion.user_patterns import Match
+from onnxfuse._graph.tracing.example_bodies import AssumedTrace
+from onnxfuse._graph.tracing.trace import Trace
+from onnxfuse._lowering.collectives.collective import dequantization
+from onnxfuse._lowering.kernel_ir.kernels import Kernel
+from onnxfuse._ops.contrib.collectives import is_collective
+from onnxfuse._plan.passes.layout import Layout
+from onnxfuse._support.kinds import WINDOWED
+from onnxfuse._targets.cuda.arch import DEFAULT_ARCH, target_for
+from onnxfuse._targets.cuda.codegen.generate import cuda_generator
 
 
 def choose_regions(

@@ -6,19 +6,19 @@ from typing import cast
 
 import onnx_ir as ir
 
-from onnxfuse._codegen.cuda.target import Target
 from onnxfuse._codegen.launch import GpuGenerator, Sizes
-from onnxfuse._fusion.file_format import FusedOp
-from onnxfuse._graph.assume_bodies import AssumedTrace
-from onnxfuse._graph.trace import Trace
-from onnxfuse._ops.tensor import Known
+from onnxfuse._fusion.format.file_format import FusedOp
+from onnxfuse._graph.tracing.example_bodies import AssumedTrace
+from onnxfuse._graph.tracing.trace import Trace
+from onnxfuse._ir.tensor import Known
 from onnxfuse._optimize.unfused_work import is_free, node_traffic
 from onnxfuse._optimize.unplanned import unplanned_nodes
+from onnxfuse._plan.partition import Setting, Stage
 from onnxfuse._plan.program import Program
 from onnxfuse._plan.signature import Fact
-from onnxfuse._plan.stage import Setting, Stage
 from onnxfuse._report import schema
 from onnxfuse._symbolic.expression import evaluate
+from onnxfuse._targets.cuda.arch import Target
 
 
 @dataclass

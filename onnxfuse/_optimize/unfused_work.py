@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxfuse._graph.assume_bodies import AssumedTrace
 from onnxfuse._graph.edges import reads
-from onnxfuse._graph.trace import Trace
+from onnxfuse._graph.tracing.example_bodies import AssumedTrace
+from onnxfuse._graph.tracing.trace import Trace
+from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.lower import reshaped_from
-from onnxfuse._ops.table import Kind, find_op
-from onnxfuse._ops.tensor import Tensor
+from onnxfuse._ops.registry import Kind, find_op
 from onnxfuse._optimize.unplanned import unplanned_nodes
 
 

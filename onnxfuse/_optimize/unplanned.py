@@ -3,9 +3,9 @@
 import onnx_ir as ir
 
 from onnxfuse._graph.schemas import is_op
-from onnxfuse._graph.trace import Trace, is_size_list, op_for
-from onnxfuse._ops.table import Kind, UnsupportedError, op_of
-from onnxfuse._ops.tensor import Known
+from onnxfuse._graph.tracing.trace import Trace, is_size_list, op_for
+from onnxfuse._ir.tensor import Known
+from onnxfuse._ops.registry import Kind, UnsupportedError, op_of
 
 _RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 

@@ -11,20 +11,20 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse._codegen.launch import Buffer, Choice, KernelCall, Shared, Sizes
-from onnxfuse._fusion.file_format import FusedOp
-from onnxfuse._lowering.kernels import Kernel
-from onnxfuse._lowering.ring import Stream
-from onnxfuse._ops.dtypes import byte_size
-from onnxfuse._ops.real_sizes import value_at
-from onnxfuse._ops.scalar import Scalar
-from onnxfuse._ops.tensor import Known, Tensor
-from onnxfuse._plan.arena import lay_out_arena
+from onnxfuse._codegen.weights import Weight
+from onnxfuse._fusion.format.file_format import FusedOp
+from onnxfuse._ir.dtypes import byte_size
+from onnxfuse._ir.real_sizes import value_at
+from onnxfuse._ir.scalar import Scalar
+from onnxfuse._ir.tensor import Known, Tensor
+from onnxfuse._lowering.collectives.ring import Stream
+from onnxfuse._lowering.kernel_ir.kernels import Kernel
+from onnxfuse._plan.dedup import Twins
 from onnxfuse._plan.launch_plan import Arrangement, Launch, LaunchPlan, Narrowed, Result, Slot
-from onnxfuse._plan.layout import Layout
-from onnxfuse._plan.precision import KernelPrecision
-from onnxfuse._plan.streams import Use, waits_of
-from onnxfuse._plan.twins import Twins
-from onnxfuse._plan.weights import Weight
+from onnxfuse._plan.passes.layout import Layout
+from onnxfuse._plan.passes.memory import lay_out_arena
+from onnxfuse._plan.passes.precision import KernelPrecision
+from onnxfuse._plan.passes.streams import Use, waits_of
 from onnxfuse._symbolic.expression import Dim, Expr, evaluate
 
 _MOST_ARRANGEMENTS = 64

@@ -11,8 +11,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse._codegen.launch import KernelCall, Shared
-from onnxfuse._lowering.ring import Stream
-from onnxfuse._plan.weights import Weight
+from onnxfuse._codegen.weights import Weight
+from onnxfuse._lowering.collectives.ring import Stream
 
 
 class Slot(NamedTuple):

@@ -6,21 +6,21 @@ from types import MappingProxyType
 
 import onnx_ir as ir
 
-from onnxfuse._errors import InputError
-from onnxfuse._fusion.file_format import FusedOp
-from onnxfuse._graph.assume import assumed_trace
-from onnxfuse._graph.assume_bodies import AssumedTrace
+from onnxfuse._fusion.format.file_format import FusedOp
 from onnxfuse._graph.control_flow import ControlFlow
 from onnxfuse._graph.edges import reads, subgraphs
-from onnxfuse._graph.infer import declared
-from onnxfuse._graph.trace import Context, Trace, is_size_list, op_for
-from onnxfuse._ops.collectives import is_collective
-from onnxfuse._ops.table import UnsupportedError
-from onnxfuse._ops.tensor import Known, Tensor
-from onnxfuse._plan.positions import Positions, find_positions
+from onnxfuse._graph.tracing.example_bodies import AssumedTrace
+from onnxfuse._graph.tracing.example_shapes import assumed_trace
+from onnxfuse._graph.tracing.infer import declared
+from onnxfuse._graph.tracing.trace import Context, Trace, is_size_list, op_for
+from onnxfuse._ir.tensor import Known, Tensor
+from onnxfuse._ops.contrib.collectives import is_collective
+from onnxfuse._ops.registry import UnsupportedError
+from onnxfuse._plan.partition import Island, Setting, Stage
+from onnxfuse._plan.passes.positions import Positions, find_positions
 from onnxfuse._plan.signature import Facts, Signature
-from onnxfuse._plan.stage import Island, Setting, Stage
-from onnxfuse._symbolic.assumptions import Assumptions
+from onnxfuse._support.errors import InputError
+from onnxfuse._symbolic.shape_env import Assumptions
 
 
 class Program:

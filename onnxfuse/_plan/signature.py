@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from onnxfuse._ops.tensor import Known, Source, Tensor
-from onnxfuse._symbolic.assumptions import Assumptions
+from onnxfuse._ir.tensor import Known, Source, Tensor
 from onnxfuse._symbolic.expression import Atom, Dim, Symbol, evaluate, lone_atom
 from onnxfuse._symbolic.indexing import Shape
+from onnxfuse._symbolic.shape_env import Assumptions
 
 
 class Fact(NamedTuple):

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TypedDict
 
-from onnxfuse._errors import InputError
-from onnxfuse._json_files import read_versioned
 from onnxfuse._plan.tuning import Place, Tuning
+from onnxfuse._support.errors import InputError
+from onnxfuse._support.json_files import read_versioned
 
 FORMAT_VERSION = 1
 _MOST_BYTES = 2**26

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from onnxfuse._kinds import KINDS
 from onnxfuse._report import digest
-from onnxfuse._report.lines import Line, Prose, indented
+from onnxfuse._report.render.lines import Line, Prose, indented
+from onnxfuse._report.render.wording import counted
 from onnxfuse._report.schema import FusedOp, Report
-from onnxfuse._report.wording import counted
+from onnxfuse._support.kinds import KINDS
 
 _MOST_LOSSES_SHOWN = 8
 

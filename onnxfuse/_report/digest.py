@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
+from onnxfuse._report.render.wording import counted, quantity, shapes_text
 from onnxfuse._report.schema import Fallback, FusedOp, Refusal, Report
-from onnxfuse._report.wording import counted, quantity, shapes_text
 
 _Item = TypeVar("_Item")
 

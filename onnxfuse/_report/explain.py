@@ -4,13 +4,13 @@ import difflib
 import re
 from collections.abc import Iterator
 
-from onnxfuse._errors import InputError
-from onnxfuse._kinds import WINDOWED
 from onnxfuse._report import digest
-from onnxfuse._report.lines import Line, Prose, indented
+from onnxfuse._report.render.lines import Line, Prose, indented
+from onnxfuse._report.render.text import miss_lines
+from onnxfuse._report.render.wording import counted, printable, quantity
 from onnxfuse._report.schema import FusedOp, Report
-from onnxfuse._report.text import miss_lines
-from onnxfuse._report.wording import counted, printable, quantity
+from onnxfuse._support.errors import InputError
+from onnxfuse._support.kinds import WINDOWED
 
 _MOST_SUGGESTIONS, _MOST_OWNERS = 5, 3
 

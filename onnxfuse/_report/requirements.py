@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from onnxfuse._kinds import is_of_kind
 from onnxfuse._report.digest import near_misses
-from onnxfuse._report.lines import Line
+from onnxfuse._report.render.lines import Line
+from onnxfuse._report.render.text import miss_lines
 from onnxfuse._report.schema import Report
-from onnxfuse._report.text import miss_lines
+from onnxfuse._support.kinds import is_of_kind
 
 
 def unmet_requirements(report: Report, requirements: Mapping[str, int]) -> list[Line]:

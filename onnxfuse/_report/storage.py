@@ -6,9 +6,9 @@ import os
 import re
 from pathlib import Path
 
-from onnxfuse._errors import InputError
-from onnxfuse._json_files import json_schema, read_versioned
 from onnxfuse._report.schema import FORMAT_VERSION, Report
+from onnxfuse._support.errors import InputError
+from onnxfuse._support.json_files import json_schema, read_versioned
 
 _ENDING = ".report.json"
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse._errors import InputError
 from onnxfuse._graph.control_flow import ControlFlow, If, Loop, scalar_shape
-from onnxfuse._graph.infer import declared
+from onnxfuse._graph.tracing.infer import declared
 from onnxfuse._plan.program import Program
-from onnxfuse._runtime.devices.interface import Device
 from onnxfuse._runtime.values import is_on_gpu, on_host
+from onnxfuse._support.errors import InputError
+from onnxfuse._target_api.device import Device
 
 Operand = Callable[[ir.Value], Any]
 RunBody = Callable[[ir.Graph, Sequence[Any]], list[Any]]  # from a body's inputs to its outputs

@@ -11,28 +11,28 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse._codegen.cuda.target import Target
 from onnxfuse._codegen.launch import Sizes
+from onnxfuse._distributed.streamed_batch import Streams
 from onnxfuse._emulator.errors import SanitizerError
-from onnxfuse._fusion.file_format import always_windows, expand_fused_ops
-from onnxfuse._graph.assume import default_context
-from onnxfuse._graph.constants import constant_values
+from onnxfuse._fusion.format.file_format import always_windows, expand_fused_ops
 from onnxfuse._graph.control_flow import ControlFlow
 from onnxfuse._graph.edges import reads
-from onnxfuse._ops.collectives import is_collective
-from onnxfuse._ops.tensor import Source
+from onnxfuse._graph.passes.constants import constant_values
+from onnxfuse._graph.tracing.example_shapes import default_context
+from onnxfuse._ir.tensor import Source
+from onnxfuse._ops.contrib.collectives import is_collective
+from onnxfuse._plan.partition import Setting, Stage
 from onnxfuse._plan.program import Program
 from onnxfuse._plan.signature import Fact
-from onnxfuse._plan.stage import Setting, Stage
 from onnxfuse._plan.tuning import Tuning
 from onnxfuse._plan.tuning_file import TuningFile, tuning_for
-from onnxfuse._report.wording import counted
+from onnxfuse._report.render.wording import counted
 from onnxfuse._runtime.control_flow import drive
-from onnxfuse._runtime.devices.interface import Device
-from onnxfuse._runtime.distributed.streamed_batch import Streams
 from onnxfuse._runtime.executor import Executor, Prepared, UncompilableError
-from onnxfuse._runtime.islands import IslandRunner
+from onnxfuse._runtime.ort_fallback import IslandRunner
 from onnxfuse._runtime.values import fact_about
+from onnxfuse._target_api.device import Device
+from onnxfuse._targets.cuda.arch import Target
 
 _MOST_VARIANTS = 32  # of one stage; past that the oldest is planned again when it is next needed
 _MOST_REPEATS = 1024

@@ -11,18 +11,18 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse._codegen.launch import COUNTERS, KernelCall, Shared, Sizes
-from onnxfuse._errors import InputError
-from onnxfuse._graph.external_data import release_mapped_pages
-from onnxfuse._ops.problems import explain_status
+from onnxfuse._codegen.weights import Weight
+from onnxfuse._distributed.streamed_batch import StreamedBatch, Streams
+from onnxfuse._graph.io.external_data import release_mapped_pages
+from onnxfuse._ir.problems import explain_status
 from onnxfuse._plan.launch_plan import Arrangement, Launch, LaunchPlan, Slot
-from onnxfuse._plan.stage import Stage
-from onnxfuse._plan.weights import Weight
-from onnxfuse._runtime.devices.compiling import compile_all
-from onnxfuse._runtime.devices.cpu import CpuBatch
-from onnxfuse._runtime.devices.interface import Batch, Command, Device, Located, Memory, Span
-from onnxfuse._runtime.distributed.streamed_batch import StreamedBatch, Streams
-from onnxfuse._runtime.headroom import Headroom
+from onnxfuse._plan.partition import Stage
+from onnxfuse._runtime.debug.headroom import Headroom
 from onnxfuse._runtime.values import dense
+from onnxfuse._support.errors import InputError
+from onnxfuse._target_api.device import Batch, Command, Device, Located, Memory, Span
+from onnxfuse._targets.compiling import compile_all
+from onnxfuse._targets.cpu.runtime.device import CpuBatch
 from onnxfuse._toolchain import CompileError
 
 _MOST_PLANS, _MOST_KERNELS = 256, 4096

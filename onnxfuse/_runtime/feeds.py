@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse._errors import InputError
-from onnxfuse._runtime.devices.interface import Device
 from onnxfuse._runtime.values import dtype_of, is_on_gpu, value_info
+from onnxfuse._support.errors import InputError
+from onnxfuse._target_api.device import Device
 
 
 class Inputs:

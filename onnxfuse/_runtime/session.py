@@ -11,26 +11,26 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse._codegen.cuda.target import target_for
-from onnxfuse._errors import ExhaustedError, InputError, UnavailableError
-from onnxfuse._fusion.file_format import default_precision, expand_fused_ops, is_fused
+from onnxfuse._distributed.membership import opening
+from onnxfuse._distributed.world import DEFAULT_TIMEOUT
+from onnxfuse._fusion.format.file_format import default_precision, expand_fused_ops, is_fused
+from onnxfuse._graph.io.spill import set_weights_aside
 from onnxfuse._graph.onnx_runtime import open_session, run_session
-from onnxfuse._graph.spill import set_weights_aside
 from onnxfuse._graph.tensors import owned, replace_tensors
 from onnxfuse._optimize.pipeline import Options, fuse
 from onnxfuse._plan.tuning_file import TuningFile, read_tuning_file
-from onnxfuse._precision import checked_precision
-from onnxfuse._runtime.devices import open_device, resolve_device
-from onnxfuse._runtime.devices.cuda import CudaDevice
-from onnxfuse._runtime.devices.interface import Device
-from onnxfuse._runtime.distributed.devices import open_for_rank
-from onnxfuse._runtime.distributed.membership import opening
-from onnxfuse._runtime.distributed.world import DEFAULT_TIMEOUT
+from onnxfuse._runtime.debug.headroom import Headroom
 from onnxfuse._runtime.engine import Engine, Outcome, Visit
 from onnxfuse._runtime.executor import Executor
 from onnxfuse._runtime.feeds import Inputs
-from onnxfuse._runtime.headroom import Headroom
+from onnxfuse._runtime.rank_devices import open_for_rank
 from onnxfuse._runtime.values import ValueInfo, is_on_gpu, on_host, value_info
+from onnxfuse._support.errors import ExhaustedError, InputError, UnavailableError
+from onnxfuse._support.precision import checked_precision
+from onnxfuse._target_api.device import Device
+from onnxfuse._targets import open_device, resolve_device
+from onnxfuse._targets.cuda.arch import target_for
+from onnxfuse._targets.cuda.runtime.device import CudaDevice
 from onnxfuse._toolchain import CompileError
 
 _log = logging.getLogger("onnxfuse")

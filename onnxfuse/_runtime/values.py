@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxfuse._graph.foreign_types import real_type
+from onnxfuse._graph.io.foreign_types import real_type
 from onnxfuse._plan.signature import Fact
 
 _DLPACK_CPU_DEVICES = (1, 3)  # plain and pinned host memory

@@ -14,8 +14,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from onnxfuse._errors import ExhaustedError, UnavailableError
-from onnxfuse._scratch import temporary_folder
+from onnxfuse._support.errors import ExhaustedError, UnavailableError
+from onnxfuse._support.scratch import temporary_folder
 from onnxfuse._toolchain.cache import Details, cached_binary
 from onnxfuse._toolchain.errors import CompileError, first_complaint
 

@@ -18,9 +18,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onnxfuse._errors import ExhaustedError, InputError
-from onnxfuse._files import write_whole
-from onnxfuse._scratch import temporary_folder
+from onnxfuse._support.errors import ExhaustedError, InputError
+from onnxfuse._support.files import write_whole
+from onnxfuse._support.scratch import temporary_folder
 
 Details = dict[str, Any]
 

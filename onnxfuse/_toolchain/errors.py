@@ -1,6 +1,6 @@
 """The error that both compilers raise."""
 
-from onnxfuse._errors import OnnxfuseError
+from onnxfuse._support.errors import OnnxfuseError
 
 
 class CompileError(OnnxfuseError):

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxfuse._errors import ExhaustedError, UnavailableError
-from onnxfuse._extras import cuda_advice
+from onnxfuse._support.errors import ExhaustedError, UnavailableError
+from onnxfuse._support.extras import cuda_advice
 from onnxfuse._toolchain.cache import Details, cached_binary
 from onnxfuse._toolchain.errors import CompileError, first_complaint
 

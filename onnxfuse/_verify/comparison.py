@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxfuse._report.wording import shape_text
+from onnxfuse._report.render.wording import shape_text
 from onnxfuse._verify.tolerance import Tolerance, scale
 
 _TOP = (1, 5)

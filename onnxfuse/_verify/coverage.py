@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from onnxfuse._fusion.file_format import FusedOp
+from onnxfuse._fusion.format.file_format import FusedOp
 from onnxfuse._graph.control_flow import If, control_flow
 from onnxfuse._graph.edges import nested_graphs
-from onnxfuse._report.wording import counted
-from onnxfuse._runtime.observation import Recording
+from onnxfuse._report.render.wording import counted
+from onnxfuse._runtime.debug.observation import Recording
 
 _MOST_NAMED = 6
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from onnxfuse._errors import InputError
-from onnxfuse._report.wording import counted
+from onnxfuse._report.render.wording import counted
+from onnxfuse._support.errors import InputError
 from onnxfuse._verify.comparison import compare_all
 from onnxfuse._verify.trial import Trial
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from onnxfuse._runtime.distributed.world import DEFAULT_TIMEOUT
+from onnxfuse._distributed.world import DEFAULT_TIMEOUT
 from onnxfuse._verify.tolerance import Setting
 
 

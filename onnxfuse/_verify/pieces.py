@@ -11,17 +11,17 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxfuse._errors import InputError
-from onnxfuse._graph.constants import Constants
 from onnxfuse._graph.edges import reads, subgraphs
 from onnxfuse._graph.extract import extract
-from onnxfuse._graph.load import load_model
+from onnxfuse._graph.io.load import load_model
 from onnxfuse._graph.onnx_runtime import run_session
-from onnxfuse._ops.table import Kind, find_op
+from onnxfuse._graph.passes.constants import Constants
+from onnxfuse._ops.registry import Kind, find_op
 from onnxfuse._runtime.values import dtype_of
+from onnxfuse._support.errors import InputError
 from onnxfuse._verify.comparison import Comparison, compare
+from onnxfuse._verify.diagnosis.rounding import Probes, differs_only_in_ties, is_typically_off
 from onnxfuse._verify.reference import open_reference, outputs_of
-from onnxfuse._verify.rounding import Probes, differs_only_in_ties, is_typically_off
 from onnxfuse._verify.shortcuts import without_shortcuts
 from onnxfuse._verify.tolerance import NEGLIGIBLE, Tolerance
 

@@ -10,14 +10,14 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxfuse._errors import InputError, OnnxfuseError
 from onnxfuse._graph.edges import defined_values, nested_graphs
 from onnxfuse._graph.names import value_names
 from onnxfuse._graph.onnx_runtime import open_session, run_session
 from onnxfuse._graph.ranks import collectives_in
 from onnxfuse._graph.schemas import is_op
+from onnxfuse._support.errors import InputError, OnnxfuseError
 from onnxfuse._verify.comparison import blankness
-from onnxfuse._verify.golden_data import DataSet
+from onnxfuse._verify.data.golden_data import DataSet
 
 _RANDOM_OPS = (
     "Bernoulli",

@@ -6,7 +6,7 @@ from typing import Literal
 
 from onnxfuse._report.baseline import Regression
 from onnxfuse._report.schema import SourceNode
-from onnxfuse._runtime.headroom import Headroom
+from onnxfuse._runtime.debug.headroom import Headroom
 from onnxfuse._verify.comparison import Comparison
 
 _NO_KERNEL = "no generated kernel ran, so every output is ONNX Runtime's own or needs no computing"

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse._errors import InputError
+from onnxfuse._support.errors import InputError
 from onnxfuse._verify.comparison import Comparison, compare_all
+from onnxfuse._verify.diagnosis.rounding import MOST_ROUNDINGS, Probes, Values, are_alike
 from onnxfuse._verify.reference import outputs_of
-from onnxfuse._verify.rounding import MOST_ROUNDINGS, Probes, Values, are_alike
 from onnxfuse._verify.shortcuts import without_shortcuts
 from onnxfuse._verify.tolerance import Tolerance
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from onnxfuse._errors import InputError
 from onnxfuse._graph.onnx_runtime import open_session
+from onnxfuse._support.errors import InputError
 from onnxfuse._verify.comparison import compare_all
-from onnxfuse._verify.golden_data import DataSet
+from onnxfuse._verify.data.golden_data import DataSet
 from onnxfuse._verify.reference import named_outputs
 
 # Whether outputs differ only as a model that amplifies rounding lets them.

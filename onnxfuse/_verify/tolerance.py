@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxfuse._errors import InputError
+from onnxfuse._support.errors import InputError
 
 # The error of a long sum follows the size of its terms and not of its result, so an element near
 # zero in a tensor of large values is allowed this share of the tensor's scale.

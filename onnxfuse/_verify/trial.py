@@ -7,15 +7,15 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxfuse._fusion.file_format import is_fused
-from onnxfuse._runtime.observation import Observation, Recording
+from onnxfuse._fusion.format.file_format import is_fused
+from onnxfuse._runtime.debug.observation import Observation, Recording
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._verify.comparison import compare_all
-from onnxfuse._verify.golden_data import DataSet
+from onnxfuse._verify.data.golden_data import DataSet
+from onnxfuse._verify.diagnosis.wrong_kernel import KernelCheck, check_kernels
+from onnxfuse._verify.diagnosis.wrong_rewrite import RewriteCheck, check_rewrites
 from onnxfuse._verify.reference import outputs_of
 from onnxfuse._verify.sensitivity import Sensitivity
-from onnxfuse._verify.wrong_kernel import KernelCheck, check_kernels
-from onnxfuse._verify.wrong_rewrite import RewriteCheck, check_rewrites
 
 
 @dataclass

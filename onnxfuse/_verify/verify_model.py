@@ -7,28 +7,28 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxfuse._errors import InputError, OnnxfuseError
-from onnxfuse._files import RANK_FIELD, for_rank, is_rank_pattern
-from onnxfuse._fusion.file_format import is_fused
+from onnxfuse._distributed.membership import opening
+from onnxfuse._fusion.format.file_format import is_fused
 from onnxfuse._graph.copying import copy_model
-from onnxfuse._graph.load import load_model
+from onnxfuse._graph.io.load import load_model
 from onnxfuse._graph.ranks import collectives_in
 from onnxfuse._optimize.describe import compare_with_baseline
 from onnxfuse._optimize.pipeline import Options as FusingOptions
 from onnxfuse._optimize.pipeline import fuse
 from onnxfuse._plan.tuning_file import read_tuning_file
-from onnxfuse._runtime.devices import cuda_available, open_device, resolve_device
-from onnxfuse._runtime.distributed.membership import opening
-from onnxfuse._runtime.observation import Recording
+from onnxfuse._runtime.debug.observation import Recording
 from onnxfuse._runtime.session import InferenceSession
+from onnxfuse._support.errors import InputError, OnnxfuseError
+from onnxfuse._support.files import RANK_FIELD, for_rank, is_rank_pattern
+from onnxfuse._targets import cuda_available, open_device, resolve_device
 from onnxfuse._verify.comparison import Comparison, compare
 from onnxfuse._verify.coverage import Coverage
-from onnxfuse._verify.data_sets import DataSets
-from onnxfuse._verify.diagnosis import Mismatch
-from onnxfuse._verify.golden_data import DataSet
+from onnxfuse._verify.data.data_sets import DataSets
+from onnxfuse._verify.data.golden_data import DataSet
+from onnxfuse._verify.data.recording import record
+from onnxfuse._verify.diagnosis.diagnose import Mismatch
 from onnxfuse._verify.op_by_op import amplification, passes_op_by_op
 from onnxfuse._verify.options import Options
-from onnxfuse._verify.recording import record
 from onnxfuse._verify.reference import (
     name_like,
     narrow_like,

@@ -3,8 +3,8 @@
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
-from onnxfuse._codegen.cpu.source import header
-from onnxfuse._runtime.devices.cpu import CpuDevice
+from onnxfuse._targets.cpu.codegen.builder import header
+from onnxfuse._targets.cpu.runtime.device import CpuDevice
 from onnxfuse._toolchain import build_shared_library
 
 CHAINS, STEPS = 12, 4_000_000

@@ -10,7 +10,7 @@ from kernel_bench.cases import is_memory_bound
 from kernel_bench.ours import our_side
 from kernel_bench.peer import peer_side
 from kernel_bench.side import Figures, Side, count
-from onnxfuse._codegen.cuda.target import target_for
+from onnxfuse._targets.cuda.arch import target_for
 
 _SAMPLED_TILES = 2
 _MOST_DISAGREEMENT = 1e-2  # of the largest result; Triton truncates to tf32

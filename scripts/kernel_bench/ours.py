@@ -9,10 +9,10 @@ from kernel_check.workloads import Feeds
 
 from kernel_bench.side import Side
 from onnxfuse import InferenceSession
-from onnxfuse._codegen.cuda.matmul_operands import OperandTile
 from onnxfuse._codegen.launch import KernelCall
 from onnxfuse._emulator import Pointer
-from onnxfuse._runtime.devices.emulated import launch_arguments
+from onnxfuse._targets.cuda.codegen.gemm.operands import OperandTile
+from onnxfuse._targets.cuda.runtime.emulated import launch_arguments
 from onnxfuse._toolchain import compile_cuda
 
 

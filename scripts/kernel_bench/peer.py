@@ -14,10 +14,10 @@ from triton.compiler import ASTSource
 
 from kernel_bench import peer_products, peer_rows
 from kernel_bench.side import Side
-from onnxfuse._codegen.cuda.matmul_schedule import SLAB_BYTES
-from onnxfuse._codegen.cuda.target import Target
 from onnxfuse._codegen.launch import KernelCall
 from onnxfuse._emulator import Machine, Pointer, TensorMap
+from onnxfuse._targets.cuda.arch import Target
+from onnxfuse._targets.cuda.codegen.gemm.config import SLAB_BYTES
 
 _TYPES = {"float16": "fp16", "float32": "fp32", "int8": "i8", "int32": "i32"}
 _THIN_LOAD_BYTES = 128  # that a thread has in flight, as in ours

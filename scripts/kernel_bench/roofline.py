@@ -9,7 +9,7 @@ from kernel_check.cases import BERT_BASE
 from kernel_check.whole_models import Bert, ResNet
 
 from onnxfuse import InferenceSession, optimize
-from onnxfuse._report.wording import aligned
+from onnxfuse._report.render.wording import aligned
 
 _MODELS = {"BERT-base": Bert(BERT_BASE, 32, 128), "ResNet-50": ResNet((3, 4, 6, 3), 64, 32, 224)}
 _GPUS = {"sm_80": "A100", "sm_90": "H100", "sm_90a": "H100 with sm_90a"}

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from kernel_bench import sass
-from onnxfuse._codegen.cuda.target import Target
 from onnxfuse._emulator import Machine, Pointer, TensorMap
+from onnxfuse._targets.cuda.arch import Target
 
 UNWRITTEN = 0xFF  # every byte of it makes a NaN
 

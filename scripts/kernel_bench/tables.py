@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from kernel_bench.comparison import Comparison
-from onnxfuse._report.wording import aligned
+from onnxfuse._report.render.wording import aligned
 
 _MOST_MEAN, _MOST_RATIO, _MOST_MOVES = 1.05, 1.25, 1.05
 _HEADINGS = (

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxfuse._tools.timing import KernelTime
+from onnxfuse._bench.timing import KernelTime
 
 
 @dataclass

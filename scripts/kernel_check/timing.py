@@ -6,7 +6,7 @@ from kernel_check import eager
 from kernel_check.cases import Case
 from kernel_check.results import Result, relative_error
 from onnxfuse import InferenceSession
-from onnxfuse._tools.timing import kernel_times, replay_microseconds
+from onnxfuse._bench.timing import kernel_times, replay_microseconds
 
 # Loose: it only has to show that both sides were timed on the same computation.
 _MOST_DISAGREEMENT = 3e-2

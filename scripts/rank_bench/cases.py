@@ -10,9 +10,9 @@ import onnx
 from onnx import numpy_helper
 from shard import Sharding
 
-from onnxfuse._graph.load import load_model
-from onnxfuse._ops.collectives import OWN_DOMAIN
-from onnxfuse._ops.table import Ranks
+from onnxfuse._graph.io.load import load_model
+from onnxfuse._ops.contrib.collectives import OWN_DOMAIN
+from onnxfuse._ops.registry import Ranks
 
 HIDDEN, INNER = 1024, 4096
 _UP = "p = MatMul({}, up) h = Relu(p) q = MatMul(h, down)"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from onnxfuse._runtime.distributed.mpi_streams import Event
+from onnxfuse._distributed.mpi_streams import Event
 
 KEY = "# a product, + another kernel, - a transfer under way, ! the rank waits for it"
 _WIDTH = 88

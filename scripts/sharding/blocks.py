@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfuse._errors import InputError
 from onnxfuse._graph.schemas import is_op
-from onnxfuse._graph.trace import Trace
-from onnxfuse._report.wording import counted
+from onnxfuse._graph.tracing.trace import Trace
+from onnxfuse._report.render.wording import counted
+from onnxfuse._support.errors import InputError
 from sharding.splits import Split, Step, step_for
 
 

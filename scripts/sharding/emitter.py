@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse._graph.names import node_names, value_names
-from onnxfuse._ops.table import Ranks
+from onnxfuse._ops.registry import Ranks
 from sharding.splits import Split
 
 

@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from onnxfuse._graph.copying import Copier
 from onnxfuse._graph.schemas import is_op
-from onnxfuse._graph.trace import Trace
-from onnxfuse._ops.collectives import OWN_DOMAIN
-from onnxfuse._ops.table import Ranks
+from onnxfuse._graph.tracing.trace import Trace
+from onnxfuse._ops.contrib.collectives import OWN_DOMAIN
+from onnxfuse._ops.registry import Ranks
 from sharding.blocks import Block, reads_only_sizes
 from sharding.emitter import Emitter
 from sharding.splits import Split, Step, step_for

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnxfuse._graph.names import value_names
 from onnxfuse._graph.rewrite import remove_nodes, take_over
 from onnxfuse._graph.schemas import is_op
-from onnxfuse._graph.trace import Trace
+from onnxfuse._graph.tracing.trace import Trace
 from sharding.splits import Site
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnxfuse._graph.rewrite import is_used
-from onnxfuse._graph.trace import Trace
-from onnxfuse._ops.table import known_integers
+from onnxfuse._graph.tracing.trace import Trace
+from onnxfuse._ops.registry import known_integers
 from onnxfuse._symbolic.expression import Dim, divide_exactly, product
 from onnxfuse._symbolic.indexing import Shape
 

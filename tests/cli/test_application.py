@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from onnxfuse._cli import terminal
-from onnxfuse._errors import UnavailableError
+from onnxfuse._support.errors import UnavailableError
 
 COMMANDS = ["optimize", "report", "verify", "run", "bench"]
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from onnxfuse import InferenceSession
+from onnxfuse._bench import baselines, timing
 from onnxfuse._graph.onnx_runtime import open_session
-from onnxfuse._tools import rivals, timing
 
 QUICKLY = ("--seconds", "0.01", "--json", "figures.json")
 
@@ -28,7 +28,7 @@ def test_without_a_gpu_the_cpu_device_is_timed(cli, write_model):
 
 
 def test_on_a_gpu_each_kernel_gets_a_row(cli, write_model, driver, monkeypatch):
-    monkeypatch.setattr(rivals, "cuda_provider_listed", lambda: False)
+    monkeypatch.setattr(baselines, "cuda_provider_listed", lambda: False)
     outcome = cli(
         "bench",
         write_model(body="a = Constant<value_int = 0>() t = Softmax(x) y = CumSum(t, a)"),
@@ -66,7 +66,7 @@ def test_bad_options_are_refused(cli, write_model, options, words):
 def test_a_bound_rival_fills_its_own_buffers(write_model):
     path, feeds = write_model(), {"x": np.float32([1, 9, -2, 9])[::2]}
     like, session = {"y": np.ones(2, np.float32)}, open_session(path, optimize=True)
-    rival = rivals.bound_rival("bound", session, InferenceSession(path, "cpu"), feeds, like)
+    rival = baselines.bound_rival("bound", session, InferenceSession(path, "cpu"), feeds, like)
     assert (rival.outputs["y"].tolist(), like["y"].tolist()) == ([2, 0], [1, 1])
 
 

@@ -10,14 +10,14 @@ import pytest
 from onnx import numpy_helper
 
 from onnxfuse import InferenceSession
-from onnxfuse._graph import simplify
-from onnxfuse._graph.load import load_model
-from onnxfuse._runtime.observation import Recording
-from onnxfuse._verify import golden_data
-from onnxfuse._verify.data_sets import DataSets
+from onnxfuse._graph.io.load import load_model
+from onnxfuse._graph.passes import simplify
+from onnxfuse._runtime.debug.observation import Recording
+from onnxfuse._verify.data import golden_data
+from onnxfuse._verify.data.data_sets import DataSets
+from onnxfuse._verify.diagnosis.rounding import Probes
+from onnxfuse._verify.diagnosis.wrong_kernel import check_kernels
 from onnxfuse._verify.reference import input_signature
-from onnxfuse._verify.rounding import Probes
-from onnxfuse._verify.wrong_kernel import check_kernels
 from tests.kernels.inspection import planted
 from tests.support import parse, random
 

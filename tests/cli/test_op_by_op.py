@@ -9,7 +9,7 @@ import onnx_ir as ir
 import pytest
 from onnx import numpy_helper
 
-from onnxfuse._graph import simplify
+from onnxfuse._graph.passes import simplify
 from tests.kernels.inspection import planted
 from tests.support import parse, random
 

@@ -7,7 +7,7 @@ import pytest
 from onnx import numpy_helper
 
 from onnxfuse import UnavailableError
-from onnxfuse._tools import hardware
+from onnxfuse._optimize import hardware
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,11 @@ import onnx
 import pytest
 
 from onnxfuse import InferenceSession, InputError
-from onnxfuse._codegen.cuda import matmul_schedule
-from onnxfuse._codegen.cuda.matmul import MatmulTemplate
+from onnxfuse._bench import timing
 from onnxfuse._codegen.launch import Code
-from onnxfuse._tools import timing, tune
+from onnxfuse._targets.cuda.codegen.gemm import config as matmul_schedule
+from onnxfuse._targets.cuda.codegen.gemm.template import MatmulTemplate
+from onnxfuse._tuning import tune
 from tests.kernels.inspection import last_calls
 from tests.support import assert_close, parse, random, reference_outputs
 

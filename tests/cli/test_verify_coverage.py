@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxfuse._graph.load import load_model
+from onnxfuse._graph.io.load import load_model
 from tests.support import parse
 
 BRANCHING = parse("""

@@ -79,7 +79,7 @@ def _write(path, content):
 def _serve(folder):
     import traceback
 
-    from onnxfuse._runtime.distributed.world import world
+    from onnxfuse._distributed.world import world
 
     joined = world()
     for number in itertools.count():

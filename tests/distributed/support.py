@@ -6,7 +6,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import onnxfuse
-from onnxfuse._ops.collectives import OWN_DOMAIN
+from onnxfuse._ops.contrib.collectives import OWN_DOMAIN
 from tests.support import assert_close, parse, random
 
 _DOMAINS = dict.fromkeys(["AllReduce", "AllGather", "AllToAll"], "com.microsoft") | {

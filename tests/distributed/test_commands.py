@@ -145,7 +145,7 @@ def test_a_missing_input_file(mpi):
 PROGRAM = """
 import os, signal, sys, time
 import numpy as np, onnxfuse
-from onnxfuse._runtime.distributed.mpi_streams import MpiStreams
+from onnxfuse._distributed.mpi_streams import MpiStreams
 
 def fail(*_):
     {failure}

@@ -8,7 +8,7 @@ import pytest
 from stand_in_cupy import standing_in
 
 import onnxfuse
-from onnxfuse._runtime.distributed import nccl_streams
+from onnxfuse._targets.cuda.runtime import nccl_streams
 from tests.distributed.support import expected_outputs, rank_feeds, rank_models
 from tests.support import assert_close
 

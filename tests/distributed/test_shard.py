@@ -11,8 +11,8 @@ import shard
 from onnx import numpy_helper
 
 import onnxfuse
-from onnxfuse._graph.load import load_model
-from onnxfuse._graph.save import to_proto
+from onnxfuse._graph.io.load import load_model
+from onnxfuse._graph.io.save import to_proto
 from tests.distributed.ranks import ROOT
 from tests.distributed.support import expected_outputs, run_rank
 from tests.support import assert_close, parse, random, random_feeds, reference_outputs

@@ -8,7 +8,7 @@ import pytest
 import onnxfuse
 from onnxfuse._emulator.errors import SanitizerError
 from onnxfuse._emulator.streams import Access, StreamOrder
-from onnxfuse._lowering.ring import Stream
+from onnxfuse._lowering.collectives.ring import Stream
 from onnxfuse._plan import arranging
 from tests.distributed.support import rank_feeds, rank_models
 

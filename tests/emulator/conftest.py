@@ -1,6 +1,6 @@
 import pytest
 
-from onnxfuse._runtime.devices import cuda_available
+from onnxfuse._targets import cuda_available
 from tests.emulator.devices import emulate, run_on_gpu
 
 

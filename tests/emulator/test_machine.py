@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from onnxfuse._emulator import Machine, Pointer, SanitizerError
-from onnxfuse._errors import InputError
+from onnxfuse._support.errors import InputError
 from onnxfuse._toolchain import compile_cuda
 from tests.emulator.devices import download, emulate, kernel, upload
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import onnxfuse
-from onnxfuse._codegen.cuda.matmul_schedule import TILINGS
 from onnxfuse._optimize import describe
+from onnxfuse._targets.cuda.codegen.gemm.config import TILINGS
 from onnxfuse._toolchain import compile_cuda
 from tests.kernels.inspection import assert_scheduled, forced_tiling, last_calls
 from tests.ops.codes import any_codes, codes

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import onnxfuse
-from onnxfuse._codegen.cuda.matmul_schedule import TILINGS, WGMMA_TILINGS, Tiling
 from onnxfuse._optimize import describe
+from onnxfuse._targets.cuda.codegen.gemm.config import TILINGS, WGMMA_TILINGS, Tiling
 from onnxfuse._toolchain import compile_cuda
 from tests.kernels.inspection import assert_scheduled, forced_tiling, last_calls, last_schedules
 from tests.ops.codes import E4M3, E5M2, INT4, UINT4, any_codes, codes, scales

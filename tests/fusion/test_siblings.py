@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnxfuse._codegen.cuda.matmul_schedule import TILINGS
+from onnxfuse._targets.cuda.codegen.gemm.config import TILINGS
 from tests.kernels.inspection import forced_tiling
 from tests.support import assert_matches_reference, parse, random, refusals, regions
 

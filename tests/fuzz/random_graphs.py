@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 
 from onnxfuse import InputError
 from onnxfuse._graph.onnx_runtime import open_session, run_session
-from onnxfuse._ops.table import OPS, Kind
+from onnxfuse._ops.registry import OPS, Kind
 from tests.fuzz.op_recipes import RECIPES
 
 DTYPES = ["float32"] * 9 + ["float16", "float16", "float64", "bool"]

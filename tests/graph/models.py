@@ -4,10 +4,10 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from onnxfuse._graph.load import load_model
+from onnxfuse._graph.io.load import load_model
+from onnxfuse._graph.io.save import to_proto
 from onnxfuse._graph.onnx_runtime import open_session, run_session
-from onnxfuse._graph.save import to_proto
-from onnxfuse._graph.simplify import normalize, simplify
+from onnxfuse._graph.passes.simplify import normalize, simplify
 
 
 def parse(text, /, *, opset=21, ir_version=10, domains=(), **weights):

@@ -3,8 +3,8 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from onnxfuse._graph.constants import constant_values
-from onnxfuse._graph.load import load_model
+from onnxfuse._graph.io.load import load_model
+from onnxfuse._graph.passes.constants import constant_values
 from tests.graph.models import parse, random
 
 

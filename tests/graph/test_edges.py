@@ -1,5 +1,5 @@
 from onnxfuse._graph.edges import reads
-from onnxfuse._graph.load import load_model
+from onnxfuse._graph.io.load import load_model
 from tests.graph.models import parse
 
 

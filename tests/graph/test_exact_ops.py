@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from onnxfuse._graph.exact_ops import evaluate_exactly
-from onnxfuse._graph.load import load_model
+from onnxfuse._graph.io.load import load_model
+from onnxfuse._graph.passes.exact_ops import evaluate_exactly
 from tests.graph.models import parse, random, run
 
 CONSTANTS = {

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from onnxfuse._errors import InputError
+from onnxfuse._support.errors import InputError
 from tests.graph.models import checked, ops, parse, random, rewritten, run
 
 HEADER = '<domain: "local", opset_import: ["": 21, "local": 1]>'

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from onnxfuse._graph.load import load_model
-from onnxfuse._graph.simplify import normalize
+from onnxfuse._graph.io.load import load_model
+from onnxfuse._graph.passes.simplify import normalize
 from tests.graph.models import assert_same_results, checked, ops, parse
 
 

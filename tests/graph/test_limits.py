@@ -3,7 +3,7 @@ import pytest
 from onnx import helper
 
 import onnxfuse
-from onnxfuse._graph import limits
+from onnxfuse._graph.io import limits
 from tests.graph.models import parse
 from tests.support import assert_matches_reference
 

@@ -11,10 +11,10 @@ import onnx_ir as ir
 import pytest
 from onnx import helper, numpy_helper
 
-from onnxfuse._errors import InputError
-from onnxfuse._graph.load import external_files, load_model
-from onnxfuse._graph.save import to_proto
-from onnxfuse._graph.simplify import normalize, simplify
+from onnxfuse._graph.io.load import external_files, load_model
+from onnxfuse._graph.io.save import to_proto
+from onnxfuse._graph.passes.simplify import normalize, simplify
+from onnxfuse._support.errors import InputError
 from tests.graph.models import assert_same_results, ops, parse, random, run
 
 X = random(2, 20)

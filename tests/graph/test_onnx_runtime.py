@@ -4,10 +4,10 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from onnxfuse._errors import InputError
-from onnxfuse._graph.constants import constant_values
-from onnxfuse._graph.load import load_model
+from onnxfuse._graph.io.load import load_model
 from onnxfuse._graph.onnx_runtime import extract, open_session, run_session
+from onnxfuse._graph.passes.constants import constant_values
+from onnxfuse._support.errors import InputError
 from tests.graph.models import parse, random, run
 
 NEGATE = "g (float[N] x) => (float[N] y) { y = Neg(x) }"

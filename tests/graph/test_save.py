@@ -11,10 +11,10 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from onnxfuse._errors import InputError, OnnxfuseError
-from onnxfuse._graph import encode
-from onnxfuse._graph.load import load_model
-from onnxfuse._graph.save import save_model, to_proto
+from onnxfuse._graph.io import encode
+from onnxfuse._graph.io.load import load_model
+from onnxfuse._graph.io.save import save_model, to_proto
+from onnxfuse._support.errors import InputError, OnnxfuseError
 from tests.graph.models import assert_same_results, parse, random
 
 WEIGHTS = {

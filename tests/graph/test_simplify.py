@@ -8,7 +8,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from onnxfuse._graph.save import to_proto
+from onnxfuse._graph.io.save import to_proto
 from tests.graph.models import parse, rewritten, run
 
 ROOT = Path(__file__).parents[2]
@@ -60,7 +60,9 @@ def test_a_deep_graph_in_reverse_order_needs_no_recursion():
 def test_the_bytes_do_not_depend_on_the_hash_seed_and_no_runtime_is_imported():
     script = """if True:
         import hashlib, sys
-        from onnxfuse._graph import load, save, simplify
+        from onnxfuse._graph.io import load
+        from onnxfuse._graph.io import save
+        from onnxfuse._graph.passes import simplify
         for trap in sys.argv[1:]:
             model = load.load_model(trap + "/model.onnx")
             simplify.normalize(model)

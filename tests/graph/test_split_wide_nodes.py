@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import onnxfuse
-from onnxfuse._graph.load import load_model
-from onnxfuse._graph.simplify import simplify
+from onnxfuse._graph.io.load import load_model
+from onnxfuse._graph.passes.simplify import simplify
 from tests.support import assert_matches_reference, parse, random_feeds, reference_outputs
 
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from onnxfuse._graph.constants import constant_values
-from onnxfuse._graph.load import load_model
+from onnxfuse._graph.io.load import load_model
+from onnxfuse._graph.passes.constants import constant_values
 from tests.ops.codes import INT4, codes
 from tests.support import parse, random
 

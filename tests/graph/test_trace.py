@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 import onnxfuse
-from onnxfuse._graph.assume import assumed_trace, default_context
-from onnxfuse._graph.load import load_model
-from onnxfuse._graph.simplify import normalize
-from onnxfuse._ops.tensor import Known
+from onnxfuse._graph.io.load import load_model
+from onnxfuse._graph.passes.simplify import normalize
+from onnxfuse._graph.tracing.example_shapes import assumed_trace, default_context
+from onnxfuse._ir.tensor import Known
 from tests.ops.tables import Table
 from tests.support import assert_matches_reference, parse
 

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from onnxfuse import InferenceSession
-from onnxfuse._codegen.cuda import attention_schedule, matmul_schedule
 from onnxfuse._codegen.launch import Choice
-from onnxfuse._runtime.devices import compiling
+from onnxfuse._targets import compiling
+from onnxfuse._targets.cuda.codegen.attention import config as attention_schedule
+from onnxfuse._targets.cuda.codegen.gemm import config as matmul_schedule
 from onnxfuse._toolchain import compile_cuda
 
 # An element type in ONNX's text syntax and in NumPy, and the precision to run it at.

@@ -6,8 +6,8 @@ import shlex
 import subprocess
 from dataclasses import replace
 
-from onnxfuse._runtime.devices.cpu import CpuDevice
-from onnxfuse._runtime.devices.host_memory import HostMemory
+from onnxfuse._target_api.host_memory import HostMemory
+from onnxfuse._targets.cpu.runtime.device import CpuDevice
 from onnxfuse._toolchain import find_c_compiler
 
 IS_ON = "-fsanitize=address" in os.environ.get("CC", "")

@@ -5,11 +5,11 @@ import dataclasses
 import numpy as np
 import pytest
 
-from onnxfuse._codegen.cuda.attention_schedule import WGMMA_SCHEDULES
-from onnxfuse._codegen.cuda.matmul_schedule import SLAB_BYTES, WGMMA_TILINGS
-from onnxfuse._codegen.cuda.target import ARCHITECTURES
 from onnxfuse._emulator.targets import SHARED_KIB_PER_BLOCK
 from onnxfuse._optimize import describe
+from onnxfuse._targets.cuda.arch import ARCHITECTURES
+from onnxfuse._targets.cuda.codegen.attention.config import WGMMA_SCHEDULES
+from onnxfuse._targets.cuda.codegen.gemm.config import SLAB_BYTES, WGMMA_TILINGS
 from onnxfuse._toolchain import nvrtc
 from tests.fusion.test_quantized_products import integer_product
 from tests.kernels.inspection import ARITHMETICS, forced_attention, forced_tiling, last_schedules, planned

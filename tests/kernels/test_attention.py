@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import onnxfuse
-from onnxfuse._codegen.cuda.attention_schedule import SCHEDULES, Problem, choose
-from onnxfuse._codegen.cuda.target import ARCHITECTURES, target_for
-from onnxfuse._lowering.attention import LARGEST_HEAD
+from onnxfuse._lowering.attention.lower import LARGEST_HEAD
 from onnxfuse._optimize import describe
+from onnxfuse._targets.cuda.arch import ARCHITECTURES, target_for
+from onnxfuse._targets.cuda.codegen.attention.config import SCHEDULES, Problem, choose
 from onnxfuse._toolchain import compile_cuda
 from tests.kernels.inspection import ARITHMETICS, counters_of, forced_attention
 from tests.support import assert_matches_reference, parse, random, random_feeds

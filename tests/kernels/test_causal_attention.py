@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxfuse
-from onnxfuse._codegen.cuda.attention_schedule import SCHEDULES, WGMMA_SCHEDULES
+from onnxfuse._targets.cuda.codegen.attention.config import SCHEDULES, WGMMA_SCHEDULES
 from tests.kernels.inspection import counters_of, forced_attention, last_schedules
 from tests.support import assert_matches_reference, parse, random, random_feeds
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from onnxfuse import InferenceSession
-from onnxfuse._runtime.devices import cores
+from onnxfuse._targets.cpu.runtime import cores
 from onnxfuse._toolchain import find_c_compiler
 from tests.kernels import sanitizing
 from tests.kernels.inspection import last_calls, last_schedules
@@ -190,7 +190,7 @@ def test_a_read_one_past_the_end(request, monkeypatch):
     """Ends the process, for the test above."""
     if not sanitizing.IS_ON or "one_past" not in request.config.option.keyword:
         pytest.skip("is only run to see the sanitizer stop it")
-    from onnxfuse._runtime.devices import compiling
+    from onnxfuse._targets import compiling
 
     build = compiling.load_shared_library
     monkeypatch.setattr(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import onnxfuse
-from onnxfuse._codegen.cuda.matmul_schedule import SLAB_BYTES, TILINGS
+from onnxfuse._targets.cuda.codegen.gemm.config import SLAB_BYTES, TILINGS
 from tests.kernels.inspection import ARITHMETICS, counters_of, forced_tiling, last_calls
 from tests.support import assert_matches_reference, parse, random, random_feeds
 

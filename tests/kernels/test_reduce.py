@@ -25,7 +25,7 @@ def layout(request, monkeypatch):
     shape, axis, mode = LAYOUTS[request.param]
     if mode == "streamed":
         # As if a few rows filled the GPU; really filling it takes tens of megabytes.
-        monkeypatch.setattr("onnxfuse._codegen.cuda.reduce_schedule._BLOCKS_PER_MULTIPROCESSOR", 0)
+        monkeypatch.setattr("onnxfuse._targets.cuda.codegen.reduce.config._BLOCKS_PER_MULTIPROCESSOR", 0)
     return list(shape), axis, mode
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from onnxfuse._codegen.cuda import template
 from onnxfuse._optimize import describe
+from onnxfuse._targets.cuda.codegen import template
 from onnxfuse._toolchain import compile_cuda
 from tests.kernels.inspection import ARITHMETICS, last_calls
 from tests.support import assert_matches_reference, parse, random

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from onnxfuse import InferenceSession
-from onnxfuse._codegen.cuda.attention_schedule import SPLIT_SCHEDULES
-from onnxfuse._codegen.cuda.matmul_schedule import TILINGS
-from onnxfuse._codegen.cuda.operands import SPLIT_LOOP
+from onnxfuse._targets.cuda.codegen.attention.config import SPLIT_SCHEDULES
+from onnxfuse._targets.cuda.codegen.gemm.config import TILINGS
+from onnxfuse._targets.cuda.codegen.mma.operands import SPLIT_LOOP
 from onnxfuse._toolchain import compile_cuda
 from tests.kernels import test_attention
 from tests.kernels.inspection import counters_of, forced_attention, forced_tiling, last_schedules, planned

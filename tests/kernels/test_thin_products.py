@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxfuse
-from onnxfuse._codegen.cuda.matmul_schedule import THIN_COLUMNS, THIN_ROWS, Tiling
+from onnxfuse._targets.cuda.codegen.gemm.config import THIN_COLUMNS, THIN_ROWS, Tiling
 from tests.kernels.inspection import (
     ARITHMETICS,
     assert_scheduled,

@@ -11,9 +11,9 @@ import pytest
 import onnxfuse
 from onnxfuse._graph.onnx_runtime import run_session
 from onnxfuse._optimize import describe
-from onnxfuse._tools.hardware import platform_for
-from onnxfuse._verify import golden_data
+from onnxfuse._optimize.hardware import platform_for
 from onnxfuse._verify.comparison import compare
+from onnxfuse._verify.data import golden_data
 from onnxfuse._verify.reference import input_signature, signature
 from onnxfuse._verify.verify_model import verify_model
 from tests.kernels.inspection import last_calls

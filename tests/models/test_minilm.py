@@ -9,13 +9,13 @@ import onnx
 import pytest
 
 import onnxfuse
-from onnxfuse._graph.load import load_model
+from onnxfuse._graph.io.load import load_model
 from onnxfuse._graph.onnx_runtime import open_session
-from onnxfuse._runtime.devices.emulated import EmulatedDevice
-from onnxfuse._runtime.observation import Recording
-from onnxfuse._verify.rounding import Probes
+from onnxfuse._runtime.debug.observation import Recording
+from onnxfuse._targets.cuda.runtime.emulated import EmulatedDevice
+from onnxfuse._verify.diagnosis.rounding import Probes
+from onnxfuse._verify.diagnosis.wrong_kernel import check_kernels
 from onnxfuse._verify.verify_model import verify_model
-from onnxfuse._verify.wrong_kernel import check_kernels
 from tests.kernels.inspection import planted
 
 pytestmark = pytest.mark.download

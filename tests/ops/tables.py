@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxfuse._ops.table import OPS
+from onnxfuse._ops.registry import OPS
 from tests.support import assert_matches_reference, parse, random_feeds, reference_outputs
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import onnxfuse
-from onnxfuse._errors import InputError
+from onnxfuse._support.errors import InputError
 from tests.ops.tables import Table, ops_without_a_case, within
 from tests.support import parse, random
 

@@ -5,7 +5,7 @@ import pytest
 from onnxruntime.capi._pybind_state import get_all_operator_schema
 
 import onnxfuse
-from onnxfuse._ops.table import OPS
+from onnxfuse._ops.registry import OPS
 from tests.ops.tables import family_of
 from tests.support import parse
 

@@ -8,7 +8,7 @@ import pytest
 from onnx import numpy_helper
 
 import onnxfuse
-from onnxfuse._graph import encode
+from onnxfuse._graph.io import encode
 from tests.support import parse, random
 
 WEIGHT = random(40, 40)

@@ -11,7 +11,7 @@ from onnx import helper
 
 import onnxfuse
 from onnxfuse._cli import main
-from onnxfuse._graph import spill
+from onnxfuse._graph.io import spill
 from tests.support import assert_close, parse, random, reference_outputs
 
 X = random(3, 40)

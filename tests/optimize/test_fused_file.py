@@ -11,7 +11,7 @@ from onnx import helper
 
 import onnxfuse
 from onnxfuse import InferenceSession, InputError
-from onnxfuse._ops.table import OPS
+from onnxfuse._ops.registry import OPS
 from tests.support import assert_close, assert_matches_reference, parse, random, reference_outputs, regions
 
 ROOT = Path(__file__).parents[2]

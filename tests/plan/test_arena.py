@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from onnxfuse._plan.arena import lay_out_arena
+from onnxfuse._plan.passes.memory import lay_out_arena
 
 
 @pytest.mark.parametrize("seed", range(4))

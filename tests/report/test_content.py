@@ -9,9 +9,9 @@ import pytest
 
 import onnxfuse
 from onnxfuse import InputError
-from onnxfuse._graph.load import load_model
+from onnxfuse._graph.io.load import load_model
 from onnxfuse._report.explain import explanation
-from onnxfuse._report.lines import plain_text
+from onnxfuse._report.render.lines import plain_text
 from onnxfuse._report.storage import report_schema
 from tests.support import parse, random
 

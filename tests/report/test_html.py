@@ -8,9 +8,9 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from onnxfuse._optimize import describe
-from onnxfuse._report.html import report_html
+from onnxfuse._optimize.hardware import platform_for
+from onnxfuse._report.render.html import report_html
 from onnxfuse._report.storage import read_report
-from onnxfuse._tools.hardware import platform_for
 from tests.report.hostile import SHOWN, hostile_model
 
 ROOT = Path(__file__).parents[2]

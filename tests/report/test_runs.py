@@ -11,7 +11,7 @@ from onnxfuse._optimize.platform import platform_of
 from onnxfuse._report.baseline import compare_reports
 from onnxfuse._report.digest import facts
 from onnxfuse._report.explain import explanation
-from onnxfuse._report.lines import plain_text
+from onnxfuse._report.render.lines import plain_text
 from tests.support import parse, random, random_feeds
 
 MODELS = Path(__file__).parents[2] / "models"

@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from onnxfuse._errors import InputError
-from onnxfuse._json_files import json_bytes
 from onnxfuse._report.storage import looks_like_report, newest_report, read_report
+from onnxfuse._support.errors import InputError
+from onnxfuse._support.json_files import json_bytes
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])

@@ -1,7 +1,7 @@
 from rich.cells import cell_len
 
-from onnxfuse._report.lines import plain_text
-from onnxfuse._report.text import report_lines, summary_lines
+from onnxfuse._report.render.lines import plain_text
+from onnxfuse._report.render.text import report_lines, summary_lines
 
 
 def report_text(report, width=None):

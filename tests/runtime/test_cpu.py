@@ -15,8 +15,8 @@ import onnx
 import pytest
 
 from onnxfuse import InferenceSession, UnavailableError
-from onnxfuse._graph import spill
-from onnxfuse._runtime.devices import cores
+from onnxfuse._graph.io import spill
+from onnxfuse._targets.cpu.runtime import cores
 from tests.support import assert_close, parse, random
 
 WEIGHT, X = random(256, 256), random(300, 256)

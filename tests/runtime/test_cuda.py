@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnxfuse import InferenceSession, InputError
-from onnxfuse._runtime.devices import cuda_available
+from onnxfuse._targets import cuda_available
 from tests.support import assert_close, parse, random, reference_outputs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not cuda_available(), reason="no CUDA GPU")]

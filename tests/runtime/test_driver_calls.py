@@ -18,14 +18,14 @@ import pytest
 from stand_in_cupy import DriverError
 
 from onnxfuse import InferenceSession, InputError, OnnxfuseError, UnavailableError
-from onnxfuse._codegen.cuda.matmul_schedule import WGMMA_TILINGS
+from onnxfuse._bench.inputs import on_device
+from onnxfuse._cli.environment import findings
 from onnxfuse._graph import onnx_runtime
 from onnxfuse._graph.onnx_runtime import open_session
-from onnxfuse._runtime import islands
-from onnxfuse._runtime.devices import cuda
+from onnxfuse._runtime import ort_fallback
+from onnxfuse._targets.cuda.codegen.gemm.config import WGMMA_TILINGS
+from onnxfuse._targets.cuda.runtime import device as cuda
 from onnxfuse._toolchain import build_shared_library, nvrtc_version
-from onnxfuse._tools.doctor import findings
-from onnxfuse._tools.inputs import on_device
 from tests.kernels.inspection import forced_tiling
 from tests.support import assert_close, parse, random, random_feeds, reference_outputs
 
@@ -111,7 +111,8 @@ ctypes.CDLL(sys.argv[1])
 from unittest.mock import Mock
 import cupy
 from onnxfuse import OnnxfuseError
-from onnxfuse._runtime.devices import driver, tensor_maps
+from onnxfuse._targets.cuda.runtime import driver
+from onnxfuse._targets.cuda.runtime import tensor_maps
 boxes = Mock(start=16, element_bytes=4, extents=(40, 70), strides=(160,), box=(32, 64), rounds_to_tf32=True)
 *_, tensor_map = [tensor_maps.encoded.__wrapped__(boxes, 1024) for _ in range(4)]
 arguments = numpy.uint64(2**40), tensor_map, numpy.int32(-7)
@@ -226,7 +227,7 @@ class FailingProvider:
 
 
 def test_an_island_that_the_cuda_provider_opens_but_cannot_run_moves_to_the_cpu(driver, monkeypatch, caplog):
-    monkeypatch.setattr(islands, "_has_warned", threading.Event())
+    monkeypatch.setattr(ort_fallback, "_has_warned", threading.Event())
     monkeypatch.setattr(onnx_runtime, "cuda_provider_listed", lambda: True)
     monkeypatch.setattr(onnx_runtime, "open_session", opened := mock.Mock(side_effect=FailingProvider))
     model = parse("g (float[4] x, int64[1] k) => (float[?] y) { e = Exp(x) y, i = TopK(e, k) }")
@@ -263,7 +264,7 @@ def test_doctor_launches_a_kernel(driver, monkeypatch):
 def test_an_island_rounds_to_tf32_only_if_asked_to_and_never_an_angle(
     driver, monkeypatch, precision, use, use_tf32
 ):
-    monkeypatch.setattr(islands, "open_cuda_session", opened := mock.Mock(side_effect=UnavailableError))
+    monkeypatch.setattr(ort_fallback, "open_cuda_session", opened := mock.Mock(side_effect=UnavailableError))
     model = parse(f"g (float[2, 2] x) => (float y) {{ d = Det(x) y = {use}(d) }}")
     InferenceSession(model, "cuda", precision).run(None, {"x": random(2, 2)})
     assert opened.call_args.args[1]["use_tf32"] == use_tf32

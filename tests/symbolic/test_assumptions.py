@@ -5,8 +5,8 @@ import operator
 
 import pytest
 
-from onnxfuse._symbolic.assumptions import Assumptions
 from onnxfuse._symbolic.expression import evaluate, lone_atom
+from onnxfuse._symbolic.shape_env import Assumptions
 
 DECISIONS = {"at_least": operator.ge, "equal": operator.eq, "minimum": min, "maximum": max}
 

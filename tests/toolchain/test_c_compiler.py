@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from onnxfuse import InferenceSession
-from onnxfuse._errors import UnavailableError
+from onnxfuse._support.errors import UnavailableError
 from onnxfuse._toolchain import CompileError, build_shared_library, c_compiler, load_shared_library
 from tests.support import parse
 

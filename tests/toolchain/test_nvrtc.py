@@ -105,7 +105,7 @@ def test_importing_the_toolchain_does_not_import_the_bindings():
 def test_missing_nvrtc_names_the_extras():
     message = python(
         "import sys; sys.modules['cuda.bindings'] = None\n"
-        "from onnxfuse._errors import UnavailableError\n"
+        "from onnxfuse._support.errors import UnavailableError\n"
         "from onnxfuse._toolchain import compile_cuda\n"
         "try: compile_cuda('', 'sm_80')\n"
         "except UnavailableError as error: print(error)"

@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxfuse._errors import InputError
-from onnxfuse._graph.load import load_model
-from onnxfuse._verify.generated_data import GeneratedData
+from onnxfuse._graph.io.load import load_model
+from onnxfuse._support.errors import InputError
+from onnxfuse._verify.data.generated_data import GeneratedData
 from onnxfuse._verify.reference import Reference
 from tests.support import parse, random
 

@@ -3,8 +3,8 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from onnxfuse._errors import InputError
-from onnxfuse._verify import golden_data
+from onnxfuse._support.errors import InputError
+from onnxfuse._verify.data import golden_data
 from onnxfuse._verify.tolerance import Tolerance
 
 SIGNATURE = {"a": "tensor(int64)", "b": "tensor(int64)"}

@@ -1,0 +1,1 @@
+"""The timing behind `onnxfuse bench`."""

@@ -1,0 +1,122 @@
+"""onnxfuse bench"""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from onnxfuse._cli import outputs, terminal
+from onnxfuse._cli.parameters import PATH, SECONDS, TUNING, timing_options
+from onnxfuse._cli.rank_files import load_unsplit
+from onnxfuse._cli.status import Status
+from onnxfuse._report.render.wording import aligned, counted, shape_text, shapes_text
+from onnxfuse._support.json_files import json_bytes
+
+if TYPE_CHECKING:
+    from onnxfuse._bench.bench import Benchmark, Spread
+
+
+@click.command(short_help="Time a model beside ONNX Runtime.")
+@click.argument("model", type=PATH)
+@click.option("--against", type=PATH, metavar="ORIGINAL", help="The model for ONNX Runtime. [default: MODEL]")
+@click.option(
+    "--device",
+    type=click.Choice(["cuda", "cpu", "auto"]),
+    default="auto",
+    help="[default: cuda with a GPU, else cpu]",
+)
+@timing_options
+@TUNING
+@click.option(
+    "--threads", type=click.IntRange(1, 4096), metavar="N", help="The most CPU threads for either side."
+)
+@click.option("--seconds", type=SECONDS, default=5, show_default=True, help="How long to time for.")
+@click.option("--json", "json_path", type=PATH, metavar="FILE", help="Write all the figures here too.")
+def bench(
+    model: Path,
+    against: Path | None,
+    device: str,
+    shapes: dict[str, tuple[int, ...]],
+    data: Path | None,
+    precision: str | None,
+    arch: str | None,
+    tuning: Path | None,
+    threads: int | None,
+    seconds: float,
+    json_path: Path | None,
+) -> Status:
+    """Time MODEL, fused or plain, in turns with ORIGINAL in ONNX Runtime, and each of its kernels.
+
+    On a GPU the other side is ONNX Runtime's CUDA provider, with bound buffers and a CUDA graph, and
+    its TensorRT provider if that is installed. The exit status is 1 if their outputs differ from ours.
+
+    \b
+    Example:
+      onnxfuse bench model.fused.onnx --against model.onnx --shape input_ids=8x128
+    """
+    from onnxfuse import InferenceSession
+    from onnxfuse._bench.bench import FORMAT_VERSION, benchmark
+    from onnxfuse._bench.inputs import feeds_to_time
+    from onnxfuse._fusion.format.file_format import is_fused
+
+    original = against or model
+    is_original_fused = is_fused(load_unsplit(original, "bench"))
+    if against:
+        load_unsplit(model, "bench")
+    if json_path is not None:
+        outputs.check_output(json_path, outputs.protected([model, against], [data, tuning]))
+    if is_original_fused:
+        terminal.complain(
+            "warning", f"ONNX Runtime gets {original}, which is fused; --against names the original"
+        )
+    with terminal.progress(f"Timing {model}"):
+        session = InferenceSession(model, device, precision, threads, arch=arch, tuning=tuning)
+        results = [
+            benchmark(session, original, x, seconds, threads)
+            for x in feeds_to_time(model, session, shapes, data)
+        ]
+    for number, result in enumerate(results):
+        terminal.show(*[""] * bool(number), *_lines(model, result))
+    if json_path is not None:
+        content = {"format_version": FORMAT_VERSION, "model": model.name, "against": original.name}
+        outputs.write_output(
+            json_path, json_bytes(content | {"runs": list(map(dataclasses.asdict, results))})
+        )
+        terminal.note(f"Wrote {json_path}")
+    return (
+        Status.MISMATCH
+        if any(x.disagreement for result in results for x in result.latencies)
+        else Status.FINE
+    )
+
+
+def _lines(model: Path, result: "Benchmark") -> Iterator[str]:
+    def cells(spread: "Spread", style: str) -> list[str]:
+        return [format(spread.median, style), f"{spread.low:{style}} to {spread.high:{style}}"]
+
+    yield f"{model} on {result.device} ({result.hardware}), {result.precision}: {shapes_text(result.shapes)}"
+    yield f"{counted(result.launches, 'launch')}, {counted(result.fallback_nodes, 'node')} in ONNX Runtime"
+    rows = [
+        [x.name, *cells(x.microseconds, ",.1f"), *cells(x.over_ours, ".2f"), ""] for x in result.latencies
+    ]
+    yield from ["", *aligned([["", "median us", "10% to 90%", "over ours", "10% to 90%", ""], *rows])]
+    yield from (
+        f"Our outputs differ from those of {x.name}: {x.disagreement}"
+        for x in result.latencies
+        if x.disagreement
+    )
+    if total := sum(x.launches * x.microseconds for x in result.kernels):
+        rows = [
+            [
+                x.name,
+                shape_text(x.extents),
+                str(x.launches),
+                f"{x.microseconds:,.1f}",
+                f"{x.launches * x.microseconds / total:.1%}",
+                x.schedule,
+            ]
+            for x in result.kernels
+        ]
+        yield from ["", *aligned([["kernel", "loops", "launches", "us each", "share", "schedule"], *rows])]

@@ -1,0 +1,179 @@
+"""onnxfuse optimize"""
+
+from pathlib import Path
+
+import click
+
+from onnxfuse._cli import outputs, terminal
+from onnxfuse._cli.commands.verify import REPRODUCERS, verify_each
+from onnxfuse._cli.parameters import DEVICE, PATH, PRECISION, QUIET, parse_requirements, parse_shapes
+from onnxfuse._cli.rank_files import files_of, require_rank_field
+from onnxfuse._cli.status import Status
+from onnxfuse._report.render.lines import indented
+from onnxfuse._report.render.text import summary_lines
+from onnxfuse._report.requirements import unmet_requirements
+from onnxfuse._report.storage import report_path
+from onnxfuse._support.errors import InputError
+from onnxfuse._support.files import for_rank, is_rank_pattern
+from onnxfuse._support.gc import collector_paused
+from onnxfuse._support.kinds import KINDS, WINDOWS
+
+_WHY_THIS_DEVICE = {
+    "cuda": "These are a GPU's figures. --device cpu gives this processor's.",
+    "emulator": "No GPU can be used, so a GPU's kernels are emulated. --device cpu is for this processor.",
+    "cpu": "The CUDA extra is not installed, so the device is cpu.",
+}
+
+
+@click.command(short_help="Write a fused model and its report.")
+@click.argument("model", type=PATH)
+@click.option(
+    "-o", "--output", type=PATH, metavar="OUT", help="The fused model. [default: MODEL's name, .fused.onnx]"
+)
+@click.option(
+    "--device",
+    type=DEVICE,
+    help="What the report counts for and --verify runs on. The fused model is the same for all. "
+    "[default: a GPU if the CUDA extra is installed, else cpu]",
+)
+@click.option(
+    "--precision",
+    type=PRECISION,
+    help="How sessions compute a float32 model, unless they are told otherwise. [default: fp32]",
+)
+@click.option(
+    "--shape",
+    "shapes",
+    multiple=True,
+    metavar="NAME=1x128",
+    callback=parse_shapes,
+    help="An input's shape to plan and count for. It stays dynamic. Repeat for more inputs.",
+)
+@click.option(
+    "--only",
+    multiple=True,
+    type=click.Choice(KINDS),
+    metavar="KIND",
+    help=f"Fuse only this kind: {', '.join(KINDS)}. Repeat for more.",
+)
+@click.option("--skip", multiple=True, metavar="KIND|ID", help="Leave these fusions as single-op kernels.")
+@click.option(
+    "--fallback",
+    multiple=True,
+    metavar="KIND|ID",
+    help="Leave these fusions to ONNX Runtime. A fused MODEL keeps its own, unless one of these is none.",
+)
+@click.option(
+    "--require",
+    "requirements",
+    multiple=True,
+    metavar="KIND=COUNT",
+    callback=parse_requirements,
+    help="Write nothing and exit with 1 unless at least COUNT fusions of KIND get kernels.",
+)
+@click.option("--inline", is_flag=True, help="Write no local functions, for runtimes that reject them.")
+@click.option(
+    "--windows",
+    type=click.Choice(WINDOWS),
+    help="When a collective overlaps its products. [default: auto, which is where that pays]",
+)
+@click.option(
+    "--ranks",
+    type=click.IntRange(1, 1024),
+    metavar="N",
+    help="How many ranks run a tensor-parallel model. [default: what its files say]",
+)
+@click.option("--verify", is_flag=True, help="Then run the fused model and compare it with MODEL.")
+@QUIET
+def optimize(
+    model: Path,
+    output: Path | None,
+    device: str | None,
+    precision: str | None,
+    shapes: dict[str, tuple[int, ...]],
+    only: tuple[str, ...],
+    skip: tuple[str, ...],
+    fallback: tuple[str, ...],
+    requirements: dict[str, int],
+    inline: bool,
+    windows: str | None,
+    ranks: int | None,
+    verify: bool,
+) -> Status:
+    """Fuse MODEL, and write the fused model with a JSON report beside it.
+
+    Needs no GPU and no compiler, except for --verify. With {rank} in its name, MODEL stands for all the
+    files of a tensor-parallel model.
+
+    \b
+    Example:
+      onnxfuse optimize model.onnx --shape input_ids=1x128 --verify
+    """
+    import onnxfuse
+    from onnxfuse._optimize.hardware import device_to_verify_on
+
+    if model.is_dir():
+        raise InputError(f"{model} is a folder: name an .onnx file")
+    output = output or outputs.beside(model, ".fused.onnx")
+    files = _rank_files(model, output, ranks, verify) if is_rank_pattern(model) else {model: output}
+    chosen = device or (device_to_verify_on() if verify else None)
+    with terminal.progress(f"Optimizing {model}"), collector_paused(is_last_work=not verify):
+        # A missing model is the better thing to complain of, and loading it will.
+        if all(map(Path.exists, files)):
+            _check_destinations(files)
+        results = {
+            destination: onnxfuse.optimize(
+                source,
+                device=chosen,
+                precision=precision,
+                shapes=shapes or None,
+                only=only,
+                skip=skip,
+                fallback=fallback,
+                inline=inline,
+                windows=windows,
+                ranks=(ranks or len(files)) if is_rank_pattern(model) else ranks,
+            )
+            for source, destination in files.items()
+        }
+        reports = [x.report for x in results.values()]
+        report = next((x for x in reports if unmet_requirements(x, requirements)), reports[0])
+        unmet = unmet_requirements(report, requirements)
+        if not unmet:
+            for destination, result in results.items():
+                with outputs.writing(destination):
+                    result.save(destination)
+    if unmet:
+        terminal.show(*summary_lines(report), *unmet, "Nothing was written.")
+        return Status.MISMATCH
+    counted_on = report["assumptions"]["device"]
+    terminal.tell(*summary_lines(report))
+    if device is None and chosen != "cuda":
+        terminal.tell(indented(0, _WHY_THIS_DEVICE[counted_on]))
+    terminal.tell(*(indented(0, f"Wrote {x} and {report_path(x)}") for x in results))
+    if not verify:
+        return Status.FINE
+
+    terminal.tell("")
+    options = {"against": model, "shapes": shapes, "device": counted_on, "reproducers": REPRODUCERS}
+    (verdict,) = verify_each([output], options)
+    return verdict.status
+
+
+def _rank_files(model: Path, output: Path, count: int | None, verify: bool) -> dict[Path, Path]:
+    if verify:
+        raise InputError("--verify runs in one process: afterwards, start onnxfuse verify with mpiexec")
+    require_rank_field(output, "--output")
+    return {path: for_rank(output, rank) for rank, path in enumerate(files_of(model, count))}
+
+
+def _check_destinations(files: dict[Path, Path]) -> None:
+    for output in files.values():
+        outputs.check_output(output, files)
+    # Only a file that is already there can be one of the model's, and listing those means loading it.
+    existing = [path for x in files.values() for path in (x, report_path(x)) if path.exists()]
+    inputs = list(outputs.protected(files)) if existing else []
+    for path in existing:
+        outputs.check_output(path, inputs)
+        if outputs.is_stream(path):
+            raise InputError(f"cannot write {path}: it is not a regular file")

@@ -1,0 +1,1 @@
+"""From PTX text to the instructions that the core runs."""

@@ -1,0 +1,1 @@
+"""The fused file: writing its functions and reading them back."""

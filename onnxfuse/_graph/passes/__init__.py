@@ -1,0 +1,1 @@
+"""The simplifications that run before fusion."""

@@ -1,0 +1,1 @@
+"""From ONNX nodes to the tensor IR, with symbolic shapes."""

@@ -1,0 +1,250 @@
+"""Trace a whole model before any input is seen, at stated or made-up sizes."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+import onnx_ir as ir
+
+from onnxfuse._graph.passes.constants import Constants, constant_values
+from onnxfuse._graph.schemas import is_op
+from onnxfuse._graph.tracing.example_bodies import AssumedTrace, Given, Path, assume_flow
+from onnxfuse._graph.tracing.fit_sizes import Misfit, OnMisfit, WatchedAssumptions, with_fitting_sizes
+from onnxfuse._graph.tracing.infer import Guess, declared, guess_outputs
+from onnxfuse._graph.tracing.shape_rules import gathered_extents, outputs_by_rule
+from onnxfuse._graph.tracing.trace import Context, Trace, context_of
+from onnxfuse._ir.tensor import Known, Source, Tensor
+from onnxfuse._ops.registry import Kind, UnsupportedError, find_op
+from onnxfuse._support.errors import InputError
+from onnxfuse._symbolic.expression import Dim, leaves_of, lone_atom
+
+# What a symbolic dimension is taken to be: a batch on the first axis, a length on any other.
+_MADE_UP_BATCH, _MADE_UP_LENGTH = 1, 128
+_MOST_AXES = 16
+
+Shapes = Mapping[str, Sequence[int]]
+# The last resort for the outputs of a node without a kernel.
+Probe = Callable[[Trace, ir.Node], Mapping[ir.Value, Guess]]
+
+
+def default_context(
+    model: ir.Model, constants: Constants | None = None, fed: Collection[ir.Value] = ()
+) -> Context:
+    """The model with each overridable initializer that is not `fed` as a constant like any other."""
+    defaults = {x: x.const_value for x in model.graph.inputs if x.const_value is not None and x not in fed}
+    return context_of(model, {**(constant_values(model) if constants is None else constants), **defaults})
+
+
+def assumed_trace(
+    model: ir.Model, context: Context, shapes: Shapes, probe: Probe = lambda *_: {}
+) -> AssumedTrace:
+    """Sizes that `shapes` leaves open are made up, so that the model can run them where that is possible."""
+    inputs = _inputs(context)
+    stated = _stated_sizes(inputs, shapes)
+
+    def build(assume: WatchedAssumptions, on_misfit: OnMisfit) -> AssumedTrace:
+        tracer = _Tracer(model, context, assume, probe, on_misfit)
+        given = {value: tracer.input(value, shapes.get(value.name or ""), stated) for value in inputs}
+        assumed = tracer.run(given)
+        assumed.exact &= None not in given.values()
+        return assumed
+
+    return with_fitting_sizes(build)
+
+
+def input_shapes(trace: Trace) -> dict[str, list[int]]:
+    return {
+        value.name or "": list(map(trace.assume.sample, tensor.shape))
+        for value in _inputs(trace.context)
+        if (tensor := trace.find(value))
+    }
+
+
+def _inputs(context: Context) -> list[ir.Value]:
+    return [value for value in context.graph.inputs if value not in context.constants]
+
+
+def _stated_sizes(inputs: Sequence[ir.Value], shapes: Shapes) -> dict[str, int]:
+    """The sizes that `shapes` gives to named dimensions, which other inputs then share."""
+    by_name = {value.name: value for value in inputs}
+    sizes: dict[str, int] = {}
+    for name, shape in shapes.items():
+        if name not in by_name:
+            raise InputError(
+                f"a shape is given for {name!r}, but the inputs are {', '.join(map(repr, by_name))}"
+            )
+        if not all(isinstance(size, int) and 0 <= size < 2**40 for size in shape):
+            raise InputError(
+                f"the shape given for {name!r} must be whole numbers from 0 to 2^40, not {shape}"
+            )
+        if guess := declared(by_name[name]):
+            fits = len(shape) == len(guess.shape) and all(
+                dim == size for dim, size in zip(guess.shape, shape, strict=True) if isinstance(dim, int)
+            )
+            if not fits:
+                raise InputError(f"the shape {list(shape)} given for {name!r} does not fit its {guess.shape}")
+            sizes.update(
+                (dim, size) for dim, size in zip(guess.shape, shape, strict=True) if isinstance(dim, str)
+            )
+    return sizes
+
+
+class _Tracer:
+    def __init__(
+        self, model: ir.Model, context: Context, assume: WatchedAssumptions, probe: Probe, on_misfit: OnMisfit
+    ) -> None:
+        self._model, self._assume, self._probe, self._on_misfit = model, assume, probe, on_misfit
+        self._trace = Trace(context, assume, outside=lambda _: None)
+        self._named: dict[str, Dim] = {}
+        self._misfits: list[Misfit] = []
+        self._exact = True
+
+    def run(self, given: Given) -> AssumedTrace:
+        trace = self._trace
+        bodies: dict[ir.Graph, AssumedTrace] = {}
+        paths: dict[ir.Node, Path] = {}
+        for value, tensor in given.items():
+            self._define(value, tensor)
+        for place, node in enumerate(trace.context.nodes):
+            self._assume.forget_demands()
+            if trace.add(node):
+                self._note(place, self._out_of_range(node))
+                continue
+            if node in trace.context.control_flow:
+                flow = assume_flow(trace.context.control_flow[node], trace, self._trace_body)
+                self._note(place, flow.misfits)
+                bodies |= flow.bodies
+                paths[node] = flow.path
+                self._exact &= flow.exact
+                outputs = [
+                    x or self._declared(value) for value, x in zip(node.outputs, flow.outputs, strict=True)
+                ]
+            else:
+                outputs = self._without_a_kernel(place, node)
+            for value, tensor in zip(node.outputs, outputs, strict=True):
+                self._define(value, tensor)
+                self._exact &= tensor is not None or not _is_used(value)
+        return AssumedTrace(trace, self._exact, bodies, paths, self._misfits)
+
+    def _note(self, place: int, misfits: Iterable[Misfit | None]) -> None:
+        for misfit in filter(None, misfits):
+            self._misfits.append(misfit._replace(place=(place, *misfit.place)))
+            self._on_misfit(self._misfits[-1])
+            self._exact &= not misfit.is_fatal
+
+    def _out_of_range(self, node: ir.Node) -> Iterable[Misfit | None]:
+        assume = self._assume
+        for extent, reach in gathered_extents(self._trace, node):
+            # An axis with a size of its own, read up to some other size, is meant to be read whole.
+            if (own := lone_atom(extent)) and (others := leaves_of(reach)) and own not in others:
+                assume.match(extent, reach)
+            else:
+                assume.at_least(extent, reach)
+            yield assume.misfit(node.op_type, is_fatal=assume.sample(reach - extent) > 0)
+
+    def _trace_body(
+        self, body: ir.Graph, assume: WatchedAssumptions, given: Callable[[], Given]
+    ) -> AssumedTrace:
+        context = self._trace.context.inside(body)
+        return assume.settle(
+            lambda: _Tracer(self._model, context, assume, self._probe, lambda _: None).run(given())
+        )
+
+    def _without_a_kernel(self, place: int, node: ir.Node) -> list[Tensor | None]:
+        with contextlib.suppress(UnsupportedError):
+            ruled = outputs_by_rule(self._trace, node)
+            return [ruled[slot] if slot < len(ruled) else None for slot in range(len(node.outputs))]
+        self._note(place, [self._assume.misfit(node.op_type)])
+        symbolic = guess_outputs(self._model, self._trace, node, self._name)
+        sampled = guess_outputs(self._model, self._trace, node, self._assume.sample)
+        # What is only declared says nothing of whether the node can run these sizes.
+        self._exact &= all(x in sampled for x in node.outputs if _is_used(x))
+        guesses = {x: symbolic.get(x) or declared(x) or self._reshaped(node) for x in node.outputs}
+        if any(guess is None and value.uses() for value, guess in guesses.items()):
+            sampled |= self._probe(self._trace, node)
+        return [self._guessed(value, x, sampled.get(value)) for value, x in guesses.items()]
+
+    def _reshaped(self, node: ir.Node) -> Guess | None:
+        """A shape that is data still has a length."""
+        if not is_op(node, "Reshape") or len(node.inputs) != 2:
+            return None
+        x, shape = (self._trace.find(value) if value else None for value in node.inputs)
+        if x is None or shape is None or (rank := self._assume.sample(shape.size)) > _MOST_AXES:
+            return None
+        return Guess(x.dtype, [None] * rank)
+
+    def _declared(self, value: ir.Value) -> Tensor | None:
+        self._exact &= not _is_used(value)
+        return self._guessed(value, declared(value), None)
+
+    def _define(self, value: ir.Value, tensor: Tensor | None) -> None:
+        self._trace.define(value, tensor)
+        # A session reads such a value before it plans, and may then need no island.
+        self._exact &= value not in self._trace.context.shape_deciders or isinstance(tensor, Known)
+
+    def _name(self, size: Dim) -> int | str:
+        if isinstance(size, int):
+            return size
+        self._named[repr(size)] = size
+        return repr(size)
+
+    def input(self, value: ir.Value, given: Sequence[int] | None, sizes: Mapping[str, int]) -> Tensor | None:
+        """`given` is the shape stated for this input, and `sizes` are those stated for named dimensions."""
+        guess = declared(value)
+        if guess is None and given is not None and isinstance(value.type, ir.TensorType):
+            guess = Guess(value.type.dtype, [None] * len(given))
+        if guess is None:
+            return None
+        shape: list[Dim] = []
+        for axis, dim in enumerate(guess.shape):
+            if isinstance(dim, int):
+                shape.append(dim)
+                continue
+            stated = sizes.get(dim or "") if given is None else given[axis]
+            sample = (
+                (_MADE_UP_LENGTH if axis or len(guess.shape) == 1 else _MADE_UP_BATCH)
+                if stated is None
+                else stated
+            )
+            shape.append(self._assume.symbol((dim or (value, axis), stated), sample, made_up=stated is None))
+            if dim:
+                self._named[dim] = shape[-1]
+        return Source(guess.dtype, tuple(shape))
+
+    def _guessed(self, value: ir.Value, guess: Guess | None, sampled: Guess | None) -> Tensor | None:
+        if guess is None and sampled is not None:
+            guess = Guess(sampled.dtype, [None] * len(sampled.shape))
+        if guess is None:
+            return None
+        samples = sampled.shape if sampled and len(sampled.shape) == len(guess.shape) else guess.shape
+        shape: list[Dim] = []
+        for axis, (dim, sample) in enumerate(zip(guess.shape, samples, strict=True)):
+            if isinstance(dim, int):
+                shape.append(dim)
+            elif dim in self._named:
+                shape.append(self._named[dim])
+            elif isinstance(sample, int):
+                shape.append(self._assume.symbol((value, axis, sample), sample))
+            else:
+                size = self._likely_size(value, axis, len(samples))
+                shape.append(self._assume.symbol((value, axis), size, made_up=True))
+                self._exact &= not _is_used(value)
+        return Source(guess.dtype, tuple(shape))
+
+    def _likely_size(self, value: ir.Value, axis: int, rank: int) -> int:
+        """Of an axis that depends on data. A slice, a pad or a resize leaves most axes as they were."""
+        node = value.producer()
+        is_view = node and (op := find_op(node)) and op.kind == Kind.VIEW
+        if node and is_view and (source := node.inputs[0]) and (x := self._trace.find(source)):
+            if x.rank == rank:
+                return self._assume.sample(x.shape[axis])
+            if is_op(node, "Reshape"):
+                return self._assume.sample(x.size) if axis == rank - 1 else 1
+        return _MADE_UP_LENGTH
+
+
+def _is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def require_fitting_shapes(model: ir.Model, shapes: Shapes) -> None:
+    _stated_sizes([value for value in model.graph.inputs if not value.is_initializer()], shapes)

@@ -1,0 +1,153 @@
+"""Shape arithmetic: small tensors that the host works out from sizes, by the op table's own formulas."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from onnx_ir import DataType
+
+from onnxfuse._ir import scalar
+from onnxfuse._ir.dtypes import FLOATS, INTEGERS, limits
+from onnxfuse._ir.problems import Problem
+from onnxfuse._ir.real_sizes import EXACT, applied, decided, truncated
+from onnxfuse._ir.scalar import Apply, Constant, Inside, Position, Scalar
+from onnxfuse._ir.tensor import Known, Map, Reader, Reduction, Source, Tensor, known_scalar
+from onnxfuse._symbolic.expression import Dim, Expr
+from onnxfuse._symbolic.indexing import Index
+from onnxfuse._symbolic.shape_env import Assumptions
+
+MOST_ELEMENTS = 64
+
+_POLYNOMIAL: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+}
+
+
+class _NotKnownError(Exception):
+    pass
+
+
+def host_value(tensor: Tensor, assume: Assumptions, decides_a_shape: bool) -> Known | None:
+    """`tensor`'s elements, if its operands are all constant or known and it is small."""
+    if tensor.size == 0:
+        return Known(tensor.dtype, tensor.shape, ())
+    if not isinstance(tensor.size, int) or tensor.size > MOST_ELEMENTS:
+        return None
+    reader = _HostReader(assume, decides_a_shape)
+    indices = np.ndindex(*map(assume.fixed, tensor.shape))
+    try:
+        values = tuple(reader.number(reader(tensor, index)) for index in indices)
+    except _NotKnownError:
+        return None
+    if tensor.dtype in INTEGERS:
+        values = tuple(map(_as_size, values))
+    return Known(tensor.dtype, tensor.shape, values)
+
+
+def _as_size(number: Any) -> Dim:
+    return number if isinstance(number, Expr) else int(number)
+
+
+class _HostReader(Reader):
+    def __init__(self, assume: Assumptions, decides_a_shape: bool) -> None:
+        super().__init__(boundary=lambda _: False)
+        self._assume, self._decides_a_shape = assume, decides_a_shape
+
+    def element(self, tensor: Tensor, index: Index) -> Scalar:
+        index = tuple(map(self._fixed, index))
+        if isinstance(tensor, Source) and tensor.data is not None:
+            return scalar.constant(tensor.data.numpy()[tuple(map(self._fixed, index))], tensor.dtype)
+        if isinstance(tensor, Known | Map):
+            return known_scalar(self.number(super().element(tensor, index)), tensor.dtype)
+        if isinstance(tensor, Reduction) and tensor.dtype not in FLOATS:
+            (x,) = tensor.operands
+            if isinstance(x.size, int) and x.size <= MOST_ELEMENTS:
+                spans = [
+                    range(self._fixed(x.shape[axis])) if axis in tensor.axes else [place]
+                    for axis, place in enumerate(index)
+                ]
+                terms = [self(x, place) for place in itertools.product(*spans)]
+                return functools.reduce(functools.partial(scalar.apply, tensor.combine), terms)
+        raise _NotKnownError
+
+    def when(self, conditions: Any, then: Callable[[], Scalar], otherwise: Scalar) -> Scalar:
+        return then() if all(self._fixed(x) >= 0 for x in conditions) else otherwise
+
+    def lookup(self, value: Scalar, extent: Dim, problem: Problem = Problem.INDEX) -> Dim:
+        place, size = self._fixed(_as_size(self.number(value))), self._fixed(extent)
+        if not -size <= place < size:
+            raise _NotKnownError
+        return place % size
+
+    def number(self, x: Scalar) -> Any:
+        """A NumPy scalar, an integer expression in sizes, or the scalar of a float that depends on them."""
+        if isinstance(x, Constant | Position):
+            return x.value
+        if isinstance(x, Inside):
+            return np.bool_(all(self._assume.at_least(condition, 0) for condition in x.conditions))
+        assert isinstance(x, Apply)
+        if x.function == "select":
+            return self.number(x.operands[1 if self.number(x.operands[0]) else 2])
+        numbers = [self.number(operand) for operand in x.operands]
+        if x.function not in EXACT:
+            raise _NotKnownError
+        if any(isinstance(number, Scalar) for number in numbers):
+            result = self._from_reals(x, numbers)
+        elif any(isinstance(number, Expr) for number in numbers):
+            result = self._symbolic(x, *map(_as_size, numbers))
+        else:
+            return applied(x, *numbers)
+        if isinstance(result, Scalar):
+            return result
+        if not isinstance(result, Expr):
+            return scalar.constant(result, x.dtype).value
+        lowest, highest = map(int, limits(x.dtype))
+        if not (self._assume.at_least(result, lowest) and self._assume.at_least(highest, result)):
+            raise _NotKnownError  # it wraps around, which a polynomial does not
+        return result
+
+    def _symbolic(self, x: Apply, a: Dim, b: Dim = 0) -> Any:
+        assume = self._assume
+        match x.function:
+            case "add" | "sub" | "mul" | "neg":
+                return _POLYNOMIAL[x.function](*(a, b)[: len(x.operands)])
+            case "div" | "fmod" if assume.at_least(a, 0) and assume.at_least(b, 1):
+                return a // b if x.function == "div" else a % b
+            case "abs":
+                return assume.maximum(a, -a)
+            case "min":
+                return assume.minimum(a, b)
+            case "max":
+                return assume.maximum(a, b)
+            case "less":
+                return not assume.at_least(a, b)
+            case "less_equal":
+                return assume.at_least(b, a)
+            case "equal":
+                return assume.equal(a, b)
+            case "cast" if x.dtype == DataType.BOOL:
+                return not assume.equal(a, 0)
+            case "cast" if x.dtype in INTEGERS:
+                return a
+            case "cast" if self._decides_a_shape:
+                return scalar.cast(scalar.position(a), x.dtype)
+        raise _NotKnownError
+
+    def _from_reals(self, x: Apply, numbers: Sequence[Any]) -> Any:
+        operands = [known_scalar(number, y.dtype) for number, y in zip(numbers, x.operands, strict=True)]
+        if x.dtype in INTEGERS:
+            return truncated(self._assume, operands[0])
+        result = scalar.with_operands(x, operands)
+        return result if x.dtype in FLOATS else decided(self._assume, result)
+
+    def _fixed(self, x: Dim) -> int:
+        """Fixing a size means a new plan for each of its values, which only a shape is worth."""
+        if isinstance(x, Expr) and not self._decides_a_shape:
+            raise _NotKnownError
+        return self._assume.fixed(x)

@@ -1,0 +1,1 @@
+"""The tensor IR: scalar expressions and the primitive tensors built from them."""

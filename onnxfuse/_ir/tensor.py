@@ -1,0 +1,204 @@
+"""The few primitives that every op is written in. Each says how one element is computed."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+import onnx_ir as ir
+
+from onnxfuse._ir import scalar
+from onnxfuse._ir.dtypes import limits
+from onnxfuse._ir.problems import Problem
+from onnxfuse._ir.scalar import Conditions, Constant, Position, Scalar
+from onnxfuse._symbolic.expression import Dim, Expr, Lookup, is_nonnegative, is_within
+from onnxfuse._symbolic.indexing import Index, Shape, dense_strides, element_count, offset_of
+
+Combine: TypeAlias = Literal["add", "mul", "max", "min"]
+Element: TypeAlias = Callable[["Reader", Index], Scalar]
+Term: TypeAlias = Callable[["Reader", Index, Index], Scalar]
+
+
+@dataclass(eq=False, repr=False)
+class Tensor:
+    """Each dimension is the constant 0 or at least 1."""
+
+    dtype: ir.DataType
+    shape: Shape
+    operands: tuple[Tensor, ...] = field(default=(), kw_only=True)
+
+    @property
+    def size(self) -> Dim:
+        return element_count(self.shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+
+@dataclass(eq=False, repr=False)
+class Source(Tensor):
+    """Already in memory: an input, or a constant with its `data`."""
+
+    data: ir.TensorProtocol | None = None
+
+
+@dataclass(eq=False, repr=False)
+class Known(Tensor):
+    """A small tensor whose elements the host knows, in row-major order.
+
+    They are sizes, NumPy scalars, or the scalars of floats that are worked out from sizes.
+    """
+
+    values: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Link:
+    """A one-to-one match between the elements of a tensor and those of an operand."""
+
+    operand: Tensor
+    down: Callable[[Index], Index]
+    up: Callable[[Index], Index]
+
+
+class View(enum.IntEnum):
+    NONE = 0
+    STRIDED = 1  # each element is one element of the operand, found by index arithmetic alone
+    RESHAPE = 2  # and their order is kept
+
+
+@dataclass(eq=False, repr=False)
+class Map(Tensor):
+    element: Element
+    links: tuple[Link, ...] = ()
+    view: View = View.NONE
+    is_seam: bool = False  # a node that is not one kernel is best cut here
+    pieces: tuple[Link, ...] = ()  # operands that tile it; each `down` holds only within its piece
+    read_whole: tuple[Tensor, ...] = ()  # operands that it needs all of, as it does those linked
+
+
+@dataclass(eq=False, repr=False)
+class Reduction(Tensor):
+    """Combines its one operand over `axes`, which stay as axes of size 1."""
+
+    combine: Combine
+    axes: tuple[int, ...]
+
+
+@dataclass(eq=False, repr=False)
+class Scan(Tensor):
+    """Each element combines its one operand along `axis`, up to and including its own place."""
+
+    combine: Combine
+    axis: int
+
+
+@dataclass(eq=False, repr=False)
+class Inversion(Tensor):
+    """Element (row, n) is the last column at which that row of its one operand holds n, or else -1."""
+
+
+@dataclass(eq=False, repr=False)
+class Window(Tensor):
+    """Each element combines `term` over a few taps."""
+
+    combine: Combine
+    taps: Shape
+    term: Term
+    name: Literal["pool", "conv"]
+
+
+@dataclass(eq=False, repr=False)
+class Contraction(Tensor):
+    """Each element sums left * right over `depth`. Rows and columns follow from who reads which axis."""
+
+    depth: Shape
+    left: Term
+    right: Term
+    name: Literal["gemm", "conv"]
+
+
+@dataclass(eq=False, repr=False)
+class Collected(Tensor):
+    """What a collective makes of every rank's one operand, with both as flat buffers."""
+
+    pattern: Literal["all_reduce", "reduce_scatter", "all_gather", "all_to_all"]
+
+
+def identity_of(combine: Combine, dtype: ir.DataType) -> Constant:
+    lowest, highest = limits(dtype)
+    return scalar.constant({"add": 0, "mul": 1, "max": lowest, "min": highest}[combine], dtype)
+
+
+def known_scalar(value: Any, dtype: ir.DataType) -> Scalar:
+    if isinstance(value, Scalar):
+        return value
+    if isinstance(value, Expr):
+        return scalar.cast(scalar.position(value), dtype)
+    return scalar.constant(value, dtype)
+
+
+class Reader:
+    """Gives the expression for an element, inlining every Map up to the tensors in `boundary`."""
+
+    def __init__(self, boundary: Callable[[Tensor], bool]) -> None:
+        self.boundary = boundary
+        self.guard: Conditions = ()
+        self.elements: dict[tuple[Tensor, Index, Conditions], Scalar] = {}
+        self._lookups: dict[tuple[Scalar, Dim, Conditions, Problem], Lookup] = {}
+
+    def __call__(self, tensor: Tensor, index: Index) -> Scalar:
+        key = (tensor, index, self.guard)
+        if key not in self.elements:
+            self.elements[key] = self.element(tensor, index)
+        return self.elements[key]
+
+    def element(self, tensor: Tensor, index: Index) -> Scalar:
+        if isinstance(tensor, Known):
+            return _known_element(tensor, index)
+        if isinstance(tensor, Source) and tensor.data is not None and tensor.size == 1:
+            return scalar.constant(tensor.data.numpy().reshape(()), tensor.dtype)
+        if isinstance(tensor, Source) or self.boundary(tensor):
+            return scalar.read(tensor, index, self.guard)
+        if isinstance(tensor, Map):
+            return tensor.element(self, index)
+        return scalar.read(tensor, index)
+
+    def when(self, conditions: Iterable[Dim], then: Callable[[], Scalar], otherwise: Scalar) -> Scalar:
+        """`then()` where every condition is >= 0; elsewhere it touches no memory."""
+        open_conditions = tuple(x for x in conditions if not is_nonnegative(x))
+        if any(is_nonnegative(-x - 1) for x in open_conditions):
+            return otherwise
+        outer = self.guard
+        self.guard = tuple(dict.fromkeys(outer + open_conditions))
+        try:
+            return scalar.select(scalar.inside(open_conditions), then(), otherwise)
+        finally:
+            self.guard = outer
+
+    def lookup(self, value: Scalar, extent: Dim, problem: Problem = Problem.INDEX) -> Dim:
+        """`value` as an index into an axis of size `extent`, counted from the end if negative."""
+        if isinstance(value, Constant | Position):
+            direct = int(value.value) if isinstance(value, Constant) else value.value
+            for index in (direct, direct + extent):
+                if is_within(index, extent):
+                    return index
+        key = (value, extent, self.guard, problem)
+        if key not in self._lookups:
+            self._lookups[key] = Lookup(len(self._lookups), *key)
+        return self._lookups[key].expr
+
+
+def _known_element(tensor: Known, index: Index) -> Scalar:
+    place = offset_of(index, dense_strides(tensor.shape))
+    choices = [known_scalar(value, tensor.dtype) for value in tensor.values]
+    if isinstance(place, int):
+        return choices[min(max(place, 0), len(choices) - 1)]
+    result = choices[-1]
+    for number in reversed(range(len(choices) - 1)):
+        if choices[number] is not choices[number + 1]:
+            result = scalar.select(scalar.inside((number - place,)), choices[number], result)
+    return result

@@ -1,0 +1,1 @@
+"""Lowering collectives, alone or overlapped with GEMMs."""

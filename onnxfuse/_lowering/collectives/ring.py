@@ -1,0 +1,104 @@
+"""What the two kinds of ring share: their windows, their streams, and the choice to have them at all."""
+
+import enum
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+from onnxfuse._ir.tensor import Reader, Tensor
+from onnxfuse._lowering.collectives.collective import Collective
+from onnxfuse._lowering.collectives.cuts import Cut, Stripe
+from onnxfuse._lowering.collectives.ring_cost import Estimate
+from onnxfuse._lowering.kernel_ir.kernels import Kernel, MapKernel, Store
+from onnxfuse._lowering.region import NotOneKernelError, axes_of
+from onnxfuse._symbolic.expression import Dim
+from onnxfuse._symbolic.indexing import Index, element_count, loop_index
+
+MOST_RANKS = 32  # a ring is unrolled, and each window has code of its own
+
+_Found = TypeVar("_Found")
+
+
+class Stream(enum.IntEnum):
+    MAIN = 0
+    SECOND = 1  # for every other window, which can then start while the one before ends
+    TRANSFERS = 2
+
+
+class Queued(NamedTuple):
+    kernel: Kernel
+    stream: Stream = Stream.MAIN
+
+
+class Ring(NamedTuple):
+    """A collective and its products as overlapping steps, in the order that they are queued."""
+
+    steps: list[Queued]
+    words: str  # for the report
+
+
+class Window(NamedTuple):
+    start: Dim
+    length: Dim
+
+
+def windows_of(collective: Collective, cut: Cut, count: int, length: Dim) -> list[Window]:
+    """The last takes whatever is left."""
+    rest, assume = cut.along.extent - (count - 1) * length, collective.trace.assume
+    if not (assume.at_least(length, 1) and assume.at_least(rest, 1)):
+        raise NotOneKernelError(
+            f"an axis of {assume.sample(cut.along.extent)} would leave one of {count} windows empty"
+        )
+    return [Window(number * length, length if number < count - 1 else rest) for number in range(count)]
+
+
+def stream_of(turn: int) -> Stream:
+    return Stream.SECOND if turn % 2 else Stream.MAIN
+
+
+def flat_stripes(collective: Collective, tensor: Tensor) -> Iterator[Stripe]:
+    """Those whose windows are neighbouring elements. Whole rows are tried first, and a lone row last."""
+    assume, size, rank = collective.trace.assume, collective.trace.context.ranks.size, tensor.rank
+    has_chunks = collective.node.op_type == "AllToAll"
+    for stripe in (Stripe(tensor, 0, last) for last in range(max(rank - 1, 1), 0, -1) if rank):
+        if not has_chunks or assume.equal(stripe.length % size, 0):
+            yield stripe
+    if rank > 1 and not has_chunks and assume.at_least(1, element_count(tensor.shape[:-1])):
+        yield Stripe(tensor, rank - 1, rank)
+
+
+def first_that_fits(stripes: Iterator[Stripe], attempt: Callable[[Stripe], _Found]) -> _Found:
+    problems = []
+    for stripe in stripes:
+        try:
+            return attempt(stripe)
+        except NotOneKernelError as problem:
+            problems.append(problem)
+    raise problems[0] if problems else NotOneKernelError("its chunks do not hold whole rows")
+
+
+def require_a_ring(collective: Collective) -> None:
+    if not 2 <= collective.trace.context.ranks.size <= MOST_RANKS:
+        raise NotOneKernelError(f"a ring has from 2 to {MOST_RANKS} ranks")
+    if len(collective.node.outputs) > 1:
+        raise NotOneKernelError("a ring carries one of a collective's tensors, and this has several")
+
+
+def verdict(collective: Collective, estimate: Estimate, must_pay: bool) -> str:
+    """Why there are windows. Raises NotOneKernelError with why there are none."""
+    assume = collective.trace.assume
+    if must_pay and not assume.at_least(estimate.saving, 1):
+        ranks = collective.trace.context.ranks.size
+        raise NotOneKernelError(
+            f"it would not pay at these shapes on {ranks} ranks: {estimate.words(assume)}; "
+            "a larger --shape may"
+        )
+    return ("" if must_pay else "as asked for; ") + estimate.words(assume)
+
+
+def stored(
+    value: Tensor, into: Tensor, memory: Sequence[Tensor] = (), place: Callable[[Index], Index] = tuple
+) -> Kernel:
+    """Pointwise work on a ring's own buffers and on `memory`."""
+    index = loop_index("i", value.shape)
+    store = Store(into, place(index), Reader(memory.__contains__)(value, index))
+    return MapKernel("pointwise", (store,), axes_of(index))

@@ -1,0 +1,1 @@
+"""Lowering matrix products and convolutions to GEMM kernels."""

@@ -1,0 +1,1 @@
+"""Kernel descriptions: what a kernel computes, on any target."""

@@ -1,0 +1,289 @@
+"""What a kernel computes, with no word of threads, tiles or storage.
+
+Each description is a set of loops and the scalar expressions that fill a template's hooks.
+An anchor's or a reduction's result appears in them as a Read that the template supplies.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import TypeAlias
+
+from onnx_ir import DataType
+
+from onnxfuse._ir.scalar import Apply, Inside, Read, Scalar, walk
+from onnxfuse._ir.tensor import Combine, Tensor
+from onnxfuse._symbolic.expression import Atom, Dim, Variable, variables_of
+from onnxfuse._symbolic.indexing import Index, dense_strides, element_count, offset_of, unflatten
+
+Axes: TypeAlias = tuple[Variable, ...]  # nested loops, outermost first
+
+_USUAL_TILE = 96
+# The part of a store that takes a group's or a whole tensor's reduced value, and not an element's or a row's.
+REDUCED = -1
+
+
+def extent_of(*groups: Iterable[Variable]) -> Dim:
+    return element_count(tuple(variable.extent for axes in groups for variable in axes))
+
+
+def spread(position: Dim, axes: Axes) -> dict[Atom, Dim]:
+    """Each of `axes` in terms of one position that runs over them all."""
+    return dict(zip(axes, unflatten(position, [axis.extent for axis in axes]), strict=True))
+
+
+def position_in(axes: Axes) -> Dim:
+    """The one position that `spread` takes apart."""
+    return offset_of([axis.expr for axis in axes], dense_strides([axis.extent for axis in axes]))
+
+
+@lru_cache(maxsize=1024)
+def tiles_over(axes: Axes) -> Dim:
+    """About how many tiles a template cuts `axes` into. Each loads the other operand again."""
+    return (extent_of(axes) + _USUAL_TILE - 1) // _USUAL_TILE
+
+
+def loaded(operand: Scalar) -> Read | None:
+    """The read that is all of `operand`, but for padding with one value where its guard fails.
+
+    One whose index is looked up does not count: that index must be read first, and only inside the operand.
+    """
+    match operand:
+        case Apply(function="select", operands=(Inside(conditions=conditions), Read() as read, fill)):
+            is_padded = set(conditions) == set(read.guard) and not fill.variables
+            return loaded(read) if is_padded else None
+    return operand if isinstance(operand, Read) and not operand.lookups else None
+
+
+@dataclass(frozen=True)
+class Store:
+    tensor: Tensor
+    index: Index
+    value: Scalar
+    part: int = 0  # whose loops it is in, where a kernel has several sets of them
+
+
+@dataclass(frozen=True)
+class Fold:
+    result: Read
+    combine: Combine
+    value: Scalar
+    # Set when `value` is (x - mean(x))^2, to x, so that one pass over x can find the result.
+    variance_of: Scalar | None = None
+
+
+def values_of(holders: Iterable[Store | Fold]) -> tuple[Scalar, ...]:
+    return tuple(x.value for x in holders)
+
+
+@dataclass(frozen=True)
+class Work:
+    """Expressions, and the loops they are evaluated in."""
+
+    axes: Axes
+    scalars: tuple[Scalar, ...]
+    repeats: Dim = 1
+
+
+@dataclass(frozen=True)
+class Kernel:
+    kind: str
+    stores: tuple[Store, ...]
+
+    @property
+    def loops(self) -> list[Axes]:
+        """The groups of axes that a template counts through as one."""
+        raise NotImplementedError
+
+    @property
+    def work(self) -> list[Work]:
+        raise NotImplementedError
+
+    @property
+    def supplied(self) -> tuple[Scalar, ...]:
+        """The values that the template computes itself."""
+        return ()
+
+    @property
+    def operand_work(self) -> list[Work]:
+        """What fills the tiles that are multiplied."""
+        return []
+
+    @property
+    def operands(self) -> tuple[Scalar, ...]:
+        return tuple(scalar for work in self.operand_work for scalar in work.scalars)
+
+    def stores_of(self, part: int) -> list[Store]:
+        return [store for store in self.stores if store.part == part]
+
+    @property
+    def product_flops(self) -> Dim:
+        return 0
+
+    @cached_property
+    def scalars(self) -> list[Scalar]:
+        supplied = set(self.supplied)
+        roots = [root for work in self.work for root in work.scalars]
+        return [scalar for scalar in walk(roots, supplied.__contains__) if scalar not in supplied]
+
+    @cached_property
+    def reads(self) -> list[Read]:
+        return [scalar for scalar in self.scalars if isinstance(scalar, Read)]
+
+    @cached_property
+    def inputs(self) -> list[Tensor]:
+        return list(dict.fromkeys(read.tensor for read in self.reads))
+
+    @cached_property
+    def outputs(self) -> list[Tensor]:
+        return list(dict.fromkeys(store.tensor for store in self.stores))
+
+    @property
+    def stored_values(self) -> tuple[Scalar, ...]:
+        return values_of(self.stores)
+
+
+@dataclass(frozen=True)
+class MapKernel(Kernel):
+    """Independent points. With a fold, each first combines a window of taps."""
+
+    axes: Axes
+    taps: Axes = ()
+    fold: Fold | None = None
+
+    @property
+    def loops(self) -> list[Axes]:
+        return [self.axes, self.taps]
+
+    @property
+    def work(self) -> list[Work]:
+        window = [Work(self.axes + self.taps, (self.fold.value,))] if self.fold else []
+        return [*window, Work(self.axes, self.stored_values)]
+
+    @property
+    def supplied(self) -> tuple[Scalar, ...]:
+        return (self.fold.result,) if self.fold else ()
+
+    @property
+    def product_flops(self) -> Dim:
+        return 2 * extent_of(self.axes, self.taps) if self.kind == "conv" else 0
+
+
+@dataclass(frozen=True)
+class BundleKernel(Kernel):
+    """Pointwise kernels over different shapes that share a launch and nothing else."""
+
+    domains: tuple[Axes, ...]
+
+    @property
+    def members(self) -> list[MapKernel]:
+        return [
+            MapKernel(self.kind, tuple(replace(store, part=0) for store in self.stores_of(part)), axes)
+            for part, axes in enumerate(self.domains)
+        ]
+
+    @property
+    def loops(self) -> list[Axes]:
+        return list(self.domains)
+
+    @property
+    def work(self) -> list[Work]:
+        return [work for member in self.members for work in member.work]
+
+
+@dataclass(frozen=True)
+class ReduceKernel(Kernel):
+    """Each row folds its columns, perhaps several times over. The `totals` fold every element."""
+
+    rows: Axes
+    columns: Axes
+    folds: tuple[Fold, ...]
+    totals: tuple[Fold, ...] = ()
+
+    @property
+    def loops(self) -> list[Axes]:
+        return [self.rows, self.columns]
+
+    @property
+    def row_stores(self) -> list[Store]:
+        return [x for x in self.stores_of(0) if variables_of(*x.index).isdisjoint(self.columns)]
+
+    @property
+    def element_stores(self) -> list[Store]:
+        return [x for x in self.stores_of(0) if not variables_of(*x.index).isdisjoint(self.columns)]
+
+    @property
+    def work(self) -> list[Work]:
+        return [
+            Work(self.rows + self.columns, values_of([*self.folds, *self.totals, *self.element_stores])),
+            Work(self.rows, values_of(self.row_stores)),
+            Work((), values_of(self.stores_of(REDUCED))),
+        ]
+
+    @property
+    def supplied(self) -> tuple[Scalar, ...]:
+        return tuple(fold.result for fold in (*self.folds, *self.totals))
+
+
+@dataclass(frozen=True)
+class Reach:
+    """A causal mask hides all but a query's first `keys`. Later queries see no fewer."""
+
+    keys: Dim
+    score: Scalar  # of those first keys
+    drowned: float  # hidden keys still count in a row whose largest score is no more than this
+
+
+@dataclass(frozen=True)
+class AttentionKernel(Kernel):
+    """product = scale * query . key; probability = softmax(score) over the keys; result = weight . value."""
+
+    dtype: DataType
+    batch: Axes
+    queries: Axes
+    keys: Axes
+    depth: Axes
+    width: Axes
+    query: Scalar
+    key: Scalar
+    value: Scalar
+    product: Read
+    scale: float
+    score: Scalar
+    probability: Scalar
+    is_shifted: bool  # the model subtracts the largest score; if not, a row can overflow or vanish into NaN
+    weight: Scalar  # proportional to the probability, unless that is NaN
+    result: Read
+    reach: Reach | None = None
+
+    @property
+    def loops(self) -> list[Axes]:
+        return [self.batch, self.queries, self.keys, self.depth, self.width]
+
+    @property
+    def operand_work(self) -> list[Work]:
+        return [
+            Work(self.batch + self.queries + self.depth, (self.query,)),
+            Work(self.batch + self.keys + self.depth, (self.key,), tiles_over(self.queries)),
+            Work(self.batch + self.keys + self.width, (self.value,), tiles_over(self.queries)),
+        ]
+
+    @property
+    def work(self) -> list[Work]:
+        return [
+            *self.operand_work,
+            Work(self.batch + self.queries + self.keys, (self.score, self.weight)),
+            Work(self.batch + self.queries + self.width, self.stored_values),
+        ]
+
+    @property
+    def supplied(self) -> tuple[Scalar, ...]:
+        return self.product, self.probability, self.result
+
+    @property
+    def product_flops(self) -> Dim:
+        return (
+            2
+            * extent_of(self.batch, self.queries, self.keys)
+            * (extent_of(self.depth) + extent_of(self.width))
+        )

@@ -1,0 +1,1 @@
+"""The entries of the com.microsoft domain."""

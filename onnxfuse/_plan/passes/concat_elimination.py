@@ -1,0 +1,51 @@
+"""Let producers store their results straight into a concatenation, which then needs no launch."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from onnxfuse._ir.tensor import Tensor
+from onnxfuse._lowering.collectives.transfers import TransferKernel
+from onnxfuse._lowering.cost import MOST_TENSORS
+from onnxfuse._lowering.kernel_ir.kernels import Kernel
+from onnxfuse._lowering.moves import moved_pieces
+
+
+def store_in_place(kernels: Sequence[Kernel], kept: Collection[Tensor]) -> dict[int, Kernel]:
+    """The kernels that remain, by their place in `kernels`. `kept` tensors are needed afterwards."""
+    remaining = dict(enumerate(kernels))
+    writers: dict[Tensor, set[int]] = defaultdict(set)
+    moved: set[Tensor] = set()
+    received = {x for kernel in kernels if isinstance(kernel, TransferKernel) for x in kernel.outputs}
+    for number, kernel in enumerate(kernels):
+        if changed := _producers_storing_for(kernel, remaining, writers):
+            del remaining[number]
+            moved.update(kernel.inputs)
+        for place, one in (changed or {number: kernel}).items():
+            remaining[place] = one
+            for tensor in set(one.outputs) - received:
+                writers[tensor].add(place)
+    unread = moved - {x for kernel in remaining.values() for x in kernel.inputs} - set(kept)
+    for number, kernel in remaining.items():
+        if not unread.isdisjoint(kernel.outputs):
+            remaining[number] = replace(
+                kernel, stores=tuple(x for x in kernel.stores if x.tensor not in unread)
+            )
+    return remaining
+
+
+def _producers_storing_for(
+    kernel: Kernel, kernels: dict[int, Kernel], writers: dict[Tensor, set[int]]
+) -> dict[int, Kernel]:
+    """Earlier kernels, changed to do all of `kernel`'s work, if that is only to move their results."""
+    changed: dict[int, Kernel] = {}
+    for move in moved_pieces(kernel, writers.__contains__):
+        for number in sorted(writers[move.piece]):
+            producer = changed.get(number, kernels[number])
+            added = (
+                replace(x, tensor=move.whole, index=move.place(x.index))
+                for x in producer.stores
+                if x.tensor is move.piece
+            )
+            changed[number] = replace(producer, stores=(*producer.stores, *added))
+    return changed if all(len(x.inputs) + len(x.stores) <= MOST_TENSORS for x in changed.values()) else {}

@@ -1,0 +1,198 @@
+"""Choose how each tensor is stored, and the order of each kernel's loops to match.
+
+A result is stored in the order its kernel makes it, and a kernel loops in the order its largest
+input is stored. A convolution makes its channels last, so that layout spreads by itself.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+from onnx_ir import DataType
+
+from onnxfuse._codegen.launch import Sizes, Storage
+from onnxfuse._codegen.prepack import Packer, data_of, static
+from onnxfuse._codegen.weights import Rows, Weight
+from onnxfuse._ir.tensor import Tensor
+from onnxfuse._lowering.collectives.transfers import TransferKernel
+from onnxfuse._lowering.kernel_ir.gemm import ProductKernel
+from onnxfuse._lowering.kernel_ir.kernels import (
+    AttentionKernel,
+    Axes,
+    BundleKernel,
+    Kernel,
+    MapKernel,
+    ReduceKernel,
+    loaded,
+)
+from onnxfuse._plan.passes.mixed_precision import (
+    HALF_TYPES,
+    half_width_tensors,
+    rounded_operands,
+    with_half_operands,
+)
+from onnxfuse._symbolic.expression import (
+    Atom,
+    Dim,
+    Division,
+    Quotient,
+    Variable,
+    atoms_of,
+    evaluate,
+    variables_of,
+)
+from onnxfuse._symbolic.indexing import Index, dense_strides, offset_of
+from onnxfuse._targets.cpu.prepack import PanelPacker
+from onnxfuse._targets.generate import PanelForm
+
+_LONG_RUN = 16  # elements
+
+
+class Layout:
+    """`dense` are the tensors that someone else reads or writes in row-major order.
+
+    `own_precisions` has each kernel's, if not all have `precision`. `wide` tensors are never stored narrow.
+    """
+
+    def __init__(
+        self,
+        kernels: Sequence[Kernel],
+        dense: Collection[Tensor],
+        samples: Sizes,
+        precision: str,
+        panel_forms: Callable[[ProductKernel], PanelForm] | None = None,
+        own_precisions: Sequence[str] = (),
+        wide: Collection[Tensor] = (),
+    ) -> None:
+        self.storage: dict[Tensor, Storage] = {}
+        self.weights: dict[Tensor, Weight] = {}
+        self._samples = samples
+        self._panel_forms = panel_forms
+        precisions = own_precisions or [precision] * len(kernels)
+        self._types: dict[Tensor, DataType] = {}
+        self._half = half = HALF_TYPES.get(precision)
+        if half:
+            kernels = [
+                with_half_operands(kernel, half) if own == precision else kernel
+                for kernel, own in zip(kernels, precisions, strict=True)
+            ]
+            self._types = dict.fromkeys(half_width_tensors(kernels, [*dense, *wide], half), half)
+        for tensor in dense:
+            self._assign(tensor, range(tensor.rank))
+        # A product's left operand is best stored in the order that the product reads it.
+        self._wishes = {
+            left.tensor: (self._order(left.index, kernel.batch + kernel.rows + kernel.depth), kernel.kind)
+            for kernel in reversed(kernels)
+            if isinstance(kernel, ProductKernel) and (left := loaded(kernel.left))
+        }
+        self.kernels = list(map(self._place, kernels, precisions))
+
+    def narrowed_inputs(self, kernel: Kernel) -> list[Tensor]:
+        """The float32 tensors that `kernel` finds in half width, or rounds to it."""
+        rounded = rounded_operands(kernel, self._half) if self._half else set()
+        return [x for x in kernel.inputs if x in self._types or x in rounded]
+
+    def _packer(self, precision: str) -> Packer:
+        if self._panel_forms:
+            return PanelPacker(self.storage, self.weights, self._panel_forms)
+        return Packer(self.storage, self.weights, precision)
+
+    def _place(self, kernel: Kernel, precision: str) -> Kernel:
+        if isinstance(kernel, TransferKernel):
+            return kernel
+        if isinstance(kernel, BundleKernel):
+            members = (self._place(member, precision) for member in kernel.members)
+            return replace(kernel, domains=tuple(member.loops[0] for member in members))
+        if isinstance(kernel, ProductKernel):
+            kernel = self._packer(precision).packed(kernel)
+        for one in kernel.reads:
+            if one.tensor not in self.storage:
+                if isinstance(kernel, MapKernel) and data_of(one.tensor) and set(kernel.taps) & one.variables:
+                    # A depthwise weight goes channels-last, like the image it meets.
+                    self._assign(one.tensor, [*range(1, one.tensor.rank), 0])
+                else:
+                    self._assign(one.tensor, range(one.tensor.rank))
+        for tensor in kernel.outputs:
+            order, consumer = self._wishes.get(tensor, ((), ""))
+            if consumer == "conv" and tensor not in self.storage:
+                self._assign(tensor, order)
+
+        kernel, loops = self._with_ordered_loops(kernel)
+        for store in kernel.stores:
+            if store.tensor not in self.storage:
+                order = self._order(store.index, loops)
+                wish, _ = self._wishes.get(store.tensor, (order, ""))
+                self._assign(store.tensor, wish if wish[-1:] == order[-1:] else order)
+        return kernel
+
+    def _with_ordered_loops(self, kernel: Kernel) -> tuple[Kernel, Axes]:
+        if isinstance(kernel, ProductKernel):
+            return kernel, kernel.batch + kernel.rows + tuple(
+                x for part in kernel.parts for x in part.columns
+            )
+        if isinstance(kernel, AttentionKernel):
+            return kernel, kernel.batch + kernel.queries + kernel.width
+        accesses = [(x.tensor, x.index) for x in kernel.reads if not x.lookups and not data_of(x.tensor)]
+        if isinstance(kernel, MapKernel) and not kernel.fold:
+            # Scattered stores cost more than scattered loads, which the cache softens.
+            accesses = [(x.tensor, x.index) for x in kernel.stores if x.tensor in self.storage] + accesses
+        guide: Dim = 0
+        if accesses:
+            tensor, index = max(accesses, key=lambda access: len(variables_of(*access[1])))
+            guide = offset_of(index, self.storage[tensor].strides)
+        if isinstance(kernel, MapKernel):
+            axes = self._by_stride(kernel.axes, guide)
+            return replace(kernel, axes=axes), axes
+        assert isinstance(kernel, ReduceKernel)
+        loops = self._by_stride(tuple(sorted(kernel.rows + kernel.columns, key=_logical_place)), guide)
+        rows, columns = (
+            tuple(axis for axis in loops if axis in group) for group in (kernel.rows, kernel.columns)
+        )
+        return replace(kernel, rows=rows, columns=columns), loops
+
+    def _by_stride(self, axes: Axes, offset: Dim) -> Axes:
+        """`axes` from the longest stride in `offset` to the shortest. Those it ignores keep their places."""
+        origin: dict[Atom, int] = {**self._samples, **dict.fromkeys(variables_of(offset), 0)}
+        strides: dict[Variable, float] = {}
+        for axis in axes:
+            most = max(evaluate(axis.extent, origin) - 1, 1)
+            # An axis of joined heads jumps now and then, which matters little if it first runs on for long.
+            for steps in (most, min(most, _LONG_RUN - 1)):
+                if distance := abs(evaluate(offset, {**origin, axis: steps}) - evaluate(offset, origin)):
+                    strides[axis] = min(distance / steps, strides.get(axis, math.inf))
+        moved = iter(sorted(strides, key=lambda axis: -strides[axis]))
+        return tuple(next(moved) if axis in strides else axis for axis in axes)
+
+    def _order(self, index: Index, loops: Axes) -> list[int]:
+        """The tensor's axes, from the one that changes most slowly as `loops` run to the fastest."""
+        extents = [evaluate(axis.extent, self._samples) for axis in loops]
+        periods: dict[Atom, float] = {
+            axis: math.prod(extents[place + 1 :]) for place, axis in enumerate(loops)
+        }
+
+        def period(x: Dim) -> float:
+            return min(map(atom_period, atoms_of(x)), default=math.inf)
+
+        @functools.cache
+        def atom_period(atom: Atom) -> float:
+            if isinstance(atom, Division):
+                return period(atom.numerator) * (
+                    evaluate(atom.divisor, self._samples) if isinstance(atom, Quotient) else 1
+                )
+            return periods.get(atom, math.inf)
+
+        return sorted(range(len(index)), key=lambda axis: -period(index[axis]))
+
+    def _assign(self, tensor: Tensor, order: Sequence[int]) -> None:
+        dtype = self._types.get(tensor, tensor.dtype)
+        self.storage[tensor] = Storage(dtype, dense_strides(tensor.shape, order))
+        if data := data_of(tensor):
+            shape, strides = (
+                static([x[axis] for axis in order]) for x in (tensor.shape, dense_strides(tensor.shape))
+            )
+            self.weights[tensor] = Rows(data, id(data), dtype, shape, strides)
+
+
+def _logical_place(axis: Variable) -> tuple[int, str]:
+    return len(axis.name), axis.name

@@ -1,0 +1,130 @@
+"""At half precision: which float32 products run in half width, and which tensors are stored in it."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+import ml_dtypes
+from onnx_ir import DataType
+
+from onnxfuse._codegen.prepack import data_of
+from onnxfuse._ir.dtypes import CODES, finite_limits
+from onnxfuse._ir.scalar import Apply, Constant, Read, Scalar, walk
+from onnxfuse._ir.tensor import Tensor
+from onnxfuse._lowering.kernel_ir.gemm import ProductKernel
+from onnxfuse._lowering.kernel_ir.kernels import (
+    REDUCED,
+    AttentionKernel,
+    Fold,
+    Kernel,
+    MapKernel,
+    ReduceKernel,
+    values_of,
+)
+from onnxfuse._lowering.reductions import need_results
+
+HALF_TYPES = {"fp16": DataType.FLOAT16, "bf16": DataType.BFLOAT16}
+# Their results are about as large as their operands, and about as exact. A logarithm's are not.
+_PROPORTIONATE = {"add", "sub", "mul", "neg", "abs", "min", "max", "select"}
+
+
+def with_half_operands(kernel: Kernel, half: DataType) -> Kernel:
+    """A product keeps tf32 if its weights are outside the half type's range."""
+    if not isinstance(kernel, ProductKernel | AttentionKernel) or kernel.dtype != DataType.FLOAT:
+        return kernel
+    limits = ml_dtypes.finfo(half.numpy())
+    sizes = filter(None, map(_largest, kernel.operands))
+    fits = all(float(limits.smallest_normal) <= size <= float(limits.max) for size in sizes)
+    return replace(kernel, dtype=half) if fits else kernel
+
+
+def _largest(x: Scalar) -> float | None:
+    """A bound on the magnitude of a weight or of a dequantized code. None if only the data can tell."""
+    if isinstance(x, Constant):
+        return abs(float(x.value))
+    if isinstance(x, Read):
+        if x.tensor.dtype in CODES:
+            return max(map(abs, finite_limits(x.tensor.dtype)))
+        data = data_of(x.tensor)
+        return None if data is None else max(float(data.numpy().max()), -float(data.numpy().min()))
+    match x:
+        case Apply(function="bit_field", operands=(_, _, Constant(value=bits))):
+            return 2 ** int(bits)
+        case Apply(function="cast", operands=(inner,)):
+            return _largest(inner)
+        case Apply(function="mul" | "sub", operands=(a, b)) if (first := _largest(a)) and (
+            second := _largest(b)
+        ):
+            return first * second if x.function == "mul" else first + second
+    return None
+
+
+def rounded_operands(kernel: Kernel, half: DataType) -> set[Tensor]:
+    """The float32 tensors that `kernel` rounds to `half` before it does anything else with them."""
+    if not isinstance(kernel, ProductKernel | AttentionKernel) or kernel.dtype != half:
+        return set()
+    return {x.tensor for x in kernel.operands if isinstance(x, Read) and x.tensor.dtype == DataType.FLOAT}
+
+
+def half_width_tensors(kernels: Sequence[Kernel], exposed: Collection[Tensor], half: DataType) -> set[Tensor]:
+    """Those that a product would round anyway, and results of products that are only mixed into such tensors.
+
+    All else stays float32. That spares masks, norm statistics and unnormalized residual sums, without having
+    to know them by sight. Only a norm's result may also be an epilogue's residual and still be narrow.
+    """
+    from_anchors = {x for kernel in kernels if kernel.product_flops != 0 for x in kernel.outputs}
+    beside_folds = [(x, folds) for kernel in kernels if (folds := _row_folds(kernel)) for x in kernel.stores]
+    normalized = {
+        x.tensor for x, folds in beside_folds if x.part != REDUCED and need_results([x.value], folds)
+    }
+    statistics_and_their_inputs = {x.tensor for x, _ in beside_folds} - normalized
+    wanted: set[Tensor] = set()
+    wide = set(exposed)
+    chosen: set[Tensor] = set()
+    for kernel in reversed(kernels):
+        chosen.update(
+            x for x in kernel.outputs if x in wanted and x not in wide and x.dtype == DataType.FLOAT
+        )
+        if isinstance(kernel, ReduceKernel):
+            wide.update(kernel.inputs)
+            continue
+        rounded = rounded_operands(kernel, half)
+        wanted |= rounded
+        exact = [x for x in kernel.operands if not (isinstance(x, Read) and x.tensor in rounded)]
+        if isinstance(kernel, AttentionKernel):
+            exact += [kernel.score, kernel.weight]
+        wide.update(x.tensor for x in walk(exact) if isinstance(x, Read))
+        for tensor, may_be_narrow in _epilogue_inputs(kernel, chosen):
+            if tensor in statistics_and_their_inputs:
+                wide.add(tensor)
+            elif may_be_narrow and tensor in from_anchors:
+                wanted.add(tensor)
+            elif not may_be_narrow and not (kernel.operands and tensor in normalized):
+                wide.add(tensor)
+    return chosen
+
+
+def _row_folds(kernel: Kernel) -> Sequence[Fold]:
+    return kernel.folds if isinstance(kernel, ReduceKernel | ProductKernel) else ()
+
+
+def _epilogue_inputs(kernel: Kernel, narrow: Collection[Tensor]) -> Iterator[tuple[Tensor, bool]]:
+    """Each tensor behind a store or a fold, and whether it is there only mixed into a `narrow` one."""
+    window = kernel.fold if isinstance(kernel, MapKernel) else None
+    pending = [(x.value, x.tensor in narrow) for x in kernel.stores]
+    pending += [(x, False) for x in values_of(_row_folds(kernel))]
+    seen = set()
+    while pending:
+        x, is_mixed = step = pending.pop()
+        if step in seen:
+            continue
+        seen.add(step)
+        if window and x is window.result:
+            # A depthwise convolution may round its input as any other product does.
+            pending.append((window.value, is_mixed or kernel.kind == "conv"))
+        elif isinstance(x, Read):
+            yield x.tensor, is_mixed
+        elif isinstance(x, Apply):
+            is_kept = x.function in _PROPORTIONATE
+            for place, operand in enumerate(x.operands):
+                pending.append((operand, is_mixed and (is_kept or (x.function == "div" and place == 0))))
+        pending += [(lookup.source, False) for lookup in x.lookups]

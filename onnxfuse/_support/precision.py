@@ -1,0 +1,17 @@
+"""How float32 models are computed."""
+
+from onnxfuse._support.errors import InputError
+
+DEFAULT_PRECISION = "fp32"
+PLAIN_FP32 = "ieee"  # fp32 with no tensor core, so that products of whole numbers are exact
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", PLAIN_FP32)
+
+
+def keeps_float32(precision: str) -> bool:
+    return precision in ("fp32", PLAIN_FP32)
+
+
+def checked_precision(precision: str) -> str:
+    if precision not in PRECISIONS:
+        raise InputError(f"unknown precision {precision!r}: choose one of {', '.join(PRECISIONS)}")
+    return precision

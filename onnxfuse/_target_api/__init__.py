@@ -1,0 +1,1 @@
+"""What a target and its devices must provide. There is no implementation here."""

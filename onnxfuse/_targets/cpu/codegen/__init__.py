@@ -1,0 +1,1 @@
+"""C source from kernel descriptions."""

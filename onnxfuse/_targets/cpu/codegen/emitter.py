@@ -1,0 +1,264 @@
+"""Scalar expressions as operations on vectors, each in the outermost loop that has all it needs."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from onnx_ir import DataType
+
+from onnxfuse._codegen.expressions import Coordinates, Expressions
+from onnxfuse._codegen.text import braced
+from onnxfuse._ir.scalar import Apply, Constant, Inside, Position, Read, Scalar, unrounded, walk
+from onnxfuse._lowering.kernel_ir.kernels import Axes, Store, spread
+from onnxfuse._symbolic.expression import Atom, Dim, Lookup, Variable, leaves_of, substitute
+from onnxfuse._targets.cpu.codegen import printer
+from onnxfuse._targets.cpu.codegen.builder import Source
+from onnxfuse._targets.cpu.codegen.printer import lane_type, memory_type
+
+_LONGEST_STEP = 2**24  # that 32-bit lanes can take from the first lane's value
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Where the expressions are evaluated. `kept` are values that an earlier launch left in memory."""
+
+    coordinates: Coordinates = field(default_factory=dict)
+    kept: Mapping[Scalar, Read] = field(default_factory=dict)
+
+    def at(self, position: Dim, axes: Axes) -> "Frame":
+        places = spread(position, axes)
+        moved = {axis: substitute(x, places) for axis, x in self.coordinates.items()}
+        return replace(self, coordinates=moved | places)
+
+
+class Loop(NamedTuple):
+    variable: Variable
+    opening: str
+    first_lines: Sequence[str] = ()
+
+
+class Vector(NamedTuple):
+    """Lanes that take `live` neighbouring values of a variable."""
+
+    along: Variable
+    live: str
+    is_aligned: bool
+
+
+def nested(loops: Sequence[Loop], lines: Sequence[str]) -> list[str]:
+    for loop in reversed(loops):
+        lines = braced(loop.opening, [*loop.first_lines, *lines])
+    return list(lines)
+
+
+class Block(Expressions):
+    """Every value is a vector, even one that is the same in all lanes."""
+
+    _source: Source
+
+    def __init__(
+        self, source: Source, frame: Frame, vector: Vector | None = None, loops: Sequence[Loop] = ()
+    ) -> None:
+        along, self.count, is_aligned = vector or (None, "1", True)
+        super().__init__(source, frame.coordinates, along, source.processor.lanes if along else 1, is_aligned)
+        self._loops, self._kept = loops, frame.kept
+        self._sections: list[list[str]] = [[] for _ in range(len(loops) + 1)]
+        self._levels: dict[Scalar | Atom, int] = {x.variable: level for level, x in enumerate(loops, 1)}
+        self._lane_lines: list[str] = []
+
+    def lines(self) -> list[str]:
+        lines: list[str] = []
+        for loop, section in zip(reversed(self._loops), reversed(self._sections), strict=False):
+            lines = nested([loop], section + lines)
+        return self._sections[0] + lines
+
+    def add(self, statement: str) -> None:
+        """To the innermost loop."""
+        self._sections[-1].append(statement)
+
+    def compute(self, scalar: Scalar, text: str) -> None:
+        """Has `scalar` be `text`, in the innermost loop."""
+        self._levels[scalar] = len(self._loops)
+        self.bind(scalar, self._define(scalar, text))
+
+    def value(self, root: Scalar) -> str:
+        self._load_kept(root)
+        return super().value(root)
+
+    def varies(self, root: Scalar) -> bool:
+        self._load_kept(root)
+        return super().varies(root)
+
+    def store(self, store: Store) -> None:
+        pointer, dtype = self._source.output(store.tensor), self._source.storage[store.tensor].dtype
+        bits = printer.encoded(self.value(unrounded(store.value, dtype)), dtype)
+        offset = self.offset(store.tensor, store.index)
+        if self.lanes.step(offset) == 1:
+            self.add(f"store_{memory_type(dtype)}({pointer} + ({self.index(offset)}), {bits}, {self.count});")
+        else:
+            self.for_each_lane(lambda: f"{pointer}[{self.index(offset, True)}] = {bits}[lane];")
+
+    def for_each_lane(self, statement: Callable[[], str]) -> None:
+        self._sections[-1] += self._lane_loop(statement)
+
+    def _load_kept(self, root: Scalar) -> None:
+        for scalar in walk([root], self._texts.__contains__) if self._kept else ():
+            # A product that is stored as it is already has the form of a read.
+            if (read := self._kept.get(scalar, scalar)) is not scalar and scalar not in self._texts:
+                self.bind(scalar, self.value(read), self.varies(read))
+                self._levels[scalar] = self._level(read)
+
+    def _level(self, scalar: Scalar) -> int:
+        if scalar not in self._levels:
+            self._levels[scalar] = max(
+                [self._index_level(*map(self.placed, scalar.indices)), *map(self._level, scalar.arguments)]
+            )
+        return self._levels[scalar]
+
+    def _index_level(self, *placed: Dim) -> int:
+        levels = [0]
+        for atom in leaves_of(*placed):
+            if isinstance(atom, Lookup):
+                self.value(atom.source)
+                levels += [self._level(atom.source), self._index_level(*map(self.placed, atom.guard))]
+            levels.append(self._levels.get(atom, 0))
+        return max(levels)
+
+    def bind(self, scalar: Scalar, text: str, varying: bool = True) -> None:
+        """`text` is from outside the loops, unless it is another value of this block."""
+        super().bind(scalar, text, varying)
+        same = (
+            level for x, level in self._levels.items() if isinstance(x, Scalar) and self._texts.get(x) == text
+        )
+        self._levels[scalar] = max(same, default=0)
+
+    def _emit(self, scalar: Scalar) -> str:
+        if isinstance(scalar, Constant):
+            return printer.literal(scalar)
+        varies = self.varies(scalar)
+        match scalar:
+            case Read():
+                return self._read(scalar)
+            case Position(value=value):
+                placed = self.placed(value)
+                if (step := self.lanes.step(placed)) is None:
+                    return self._by_lanes(scalar, "i64", lambda: self.index(placed, True))
+                steps = f" + CONVERTED(i64, LANE_NUMBERS) * {step}" if step else ""
+                return self._define(scalar, f"splat_i64({self.index(placed)}){steps}")
+            case Inside(conditions=conditions):
+                return self._holds(scalar, conditions)
+            case Apply(function="less" | "less_equal", operands=(Position(value=a), Position(value=b))):
+                return self._holds(scalar, [b - a - (scalar.function == "less")])
+        assert isinstance(scalar, Apply)
+        function, dtype = scalar.function, scalar.operands[-1].dtype
+        operands = [self._texts[x] for x in scalar.operands]
+        match scalar:
+            # Nothing can wrap around in these.
+            case Apply(DataType.INT8, "cast") if _largest(scalar) < 128:
+                return self._define(scalar, operands[0])
+            case Apply(DataType.INT8, "xor" | "sub") if _largest(scalar) < 128:
+                return self._define(scalar, (" ^ " if function == "xor" else " - ").join(operands))
+            case Apply(function="cast"):
+                return self._define(scalar, printer.converted(operands[0], dtype, scalar.dtype))
+            case Apply(function="bit_field", operands=(_, first, Constant(value=count))):
+                shift = f"CONVERTED(i32, {operands[1]})" if self.varies(first) else f"(i32){operands[1]}[0]"
+                return self._define(scalar, f"{operands[0]} >> {shift} & {2 ** int(count) - 1}")
+            case Apply(DataType.FLOAT, "min" | "max", (_, Constant(value=bound))) if bound == bound:
+                extreme = "larger" if function == "max" else "smaller"
+                return self._define(scalar, f"{extreme}({operands[1]}, {operands[0]})")
+        if text := printer.on_vectors(function, dtype, operands):
+            return self._define(scalar, text)
+        text = printer.on_elements(function, dtype, [f"{x}[{'lane' if varies else 0}]" for x in operands])
+        if varies:
+            return self._by_lanes(scalar, lane_type(dtype), lambda: text)
+        return self._define(scalar, f"splat_{lane_type(dtype)}({text})")
+
+    def _holds(self, scalar: Scalar, conditions: Sequence[Dim]) -> str:
+        placed = list(map(self.placed, conditions))
+        if not self.varies(scalar):
+            return self._define(scalar, f"splat_i32(-({self.condition(placed)}))")
+        steps = list(map(self.lanes.step, placed))
+        if any(step is None or abs(step) >= _LONGEST_STEP for step in steps):
+            return self._by_lanes(scalar, "i32", lambda: f"-({self.condition(placed, True)})")
+        masks = (f"not_negative({self.index(x)}, {step})" for x, step in zip(placed, steps, strict=True))
+        return self._define(scalar, " & ".join(masks))
+
+    def _read(self, read: Read) -> str:
+        pointer, dtype = self._source.input(read.tensor), self._source.storage[read.tensor].dtype
+        lanes = "i32" if printer.is_encoded(dtype) else lane_type(dtype)
+        offset, guard = self.offset(read.tensor, read.index), list(map(self.placed, read.guard))
+        step = self.lanes.step(offset)
+
+        def guarded(text: str, zero: str, per_lane: bool = False) -> str:
+            test = self.condition(guard, per_lane)
+            return text if test == "true" else f"({test} ? {text} : {zero})"
+
+        is_vector = step == 1 or (step == 2 and dtype == DataType.FLOAT)
+
+        def whole() -> str:
+            name = memory_type(dtype) if step == 1 else "every_other"
+            return f"load_{name}({pointer} + ({self.index(offset)}), {self.count})"
+
+        def element() -> str:
+            return guarded(f"{pointer}[{self.index(offset, True)}]", "0", True)
+
+        if not self.varies(read):
+            bits = f"splat_{lanes}({guarded(f'{pointer}[{self.index(offset)}]', '0')})"
+        elif is_vector and all(map(self.lanes.agree_on_sign, guard)):
+            bits = guarded(whole(), f"(v{lanes}){{0}}")
+        elif is_vector and None not in (steps := list(map(self.lanes.step, guard))):
+            # What holds in the first lane and in the last holds between them.
+            last = [x + (self.width - 1) * (own or 0) for x, own in zip(guard, steps, strict=True)]
+            bits = self._by_lanes(read, lanes, element, (self.tests(guard + last), whole()))
+        else:
+            bits = self._by_lanes(read, lanes, element)
+        return self._define(read, printer.decoded(bits, dtype))
+
+    def _by_lanes(
+        self, scalar: Scalar, lanes: str, element: Callable[[], str], shortcut: tuple[str, str] | None = None
+    ) -> str:
+        """`shortcut` is a test, and the whole vector where that holds."""
+        name = f"v{next(self._source.numbers)}"
+        lines = self._lane_loop(lambda: f"{name}[lane] = {element()};")
+        if shortcut:
+            lines = [f"if ({shortcut[0]}) {name} = {shortcut[1]};", f"else {lines[0]}", *lines[1:]]
+        self._sections[self._level(scalar)] += [f"v{lanes} {name} = {{0}};", *lines]
+        return name
+
+    def _lane_loop(self, statement: Callable[[], str]) -> list[str]:
+        outer = self._lane_lines, {key: x for key, x in self._atoms.items() if key[1]}
+        self._lane_lines, self._atoms = [], {key: x for key, x in self._atoms.items() if not key[1]}
+        last = statement()
+        lines = braced(f"EACH_LANE({self.count})", [*self._lane_lines, last])
+        self._lane_lines = outer[0]
+        self._atoms = {key: x for key, x in self._atoms.items() if not key[1]} | outer[1]
+        return lines
+
+    def _element(self, scalar: Scalar, per_lane: bool) -> str:
+        return f"{self.value(scalar)}[{'lane' if per_lane else 0}]"
+
+    def _define_index(self, atom: Atom, text: str, per_lane: bool) -> str:
+        name = f"at{next(self._source.numbers)}"
+        level = self._index_level(atom.expr)
+        (self._lane_lines if per_lane else self._sections[level]).append(f"const Index {name} = {text};")
+        return name
+
+    def _define(self, scalar: Scalar, text: str) -> str:
+        name, level = f"v{next(self._source.numbers)}", self._level(scalar)
+        self._sections[level].append(f"const v{lane_type(scalar.dtype)} {name} = {text};")
+        return name
+
+
+def _largest(x: Scalar) -> float:
+    """A bound on the magnitude of a short code, or of what gives it its sign."""
+    match x:
+        case Constant(value=value):
+            return abs(int(value))
+        case Apply(function="bit_field", operands=(_, _, Constant(value=count))):
+            return 2 ** int(count)
+        case Apply(function="cast", operands=(Apply(function="bit_field") as code,)):
+            return _largest(code)
+        case Apply(function="xor" | "sub", operands=(a, Constant() as b)):
+            return 2 * max(_largest(a), _largest(b))
+    return math.inf

@@ -1,0 +1,1 @@
+"""GEMM, and convolution as implicit GEMM or by Winograd's method."""

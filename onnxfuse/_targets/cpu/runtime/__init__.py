@@ -1,0 +1,1 @@
+"""The cpu device and its thread pool."""

@@ -1,0 +1,93 @@
+"""The GPUs that schedules are chosen for."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from onnxfuse._support.errors import InputError
+
+
+@dataclass(frozen=True)
+class Target:
+    """Rates are the dense peaks of NVIDIA's data sheets."""
+
+    name: str
+    arch: str
+    multiprocessors: int
+    shared_bytes: int  # the most that one block may have
+    most_warps: int  # on one multiprocessor
+    gigahertz: float
+    half_teraflops: float  # of tensor cores, with float32 sums
+    mma_share: float  # how much of that a good mma.sync loop reaches
+    float_teraflops: float
+    gigabytes_per_second: float
+
+    @cached_property
+    def capability(self) -> int:
+        return int(self.arch.removeprefix("sm_").removesuffix("a"))
+
+    @property
+    def is_turing(self) -> bool:
+        """It has no asynchronous copies, and its tensor cores take neither tf32 nor bfloat16."""
+        return self.capability < 80
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.arch == "sm_90a"
+
+    def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
+        """How many such blocks one multiprocessor holds."""
+        reserved = 0 if self.is_turing else 1024
+        warps, warp_registers = -(-threads // 32), -(-registers // 8) * 256
+        return min(
+            (self.shared_bytes + reserved) // max(shared_bytes + reserved, 1),
+            4 * (16384 // warp_registers) // warps,
+            self.most_warps // warps,
+            32 if self.most_warps == 64 else 16,
+        )
+
+
+_KIB = 1024
+# The first of each architecture stands for it.
+GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        Target("T4", "sm_75", 40, 64 * _KIB, 32, 1.59, 65, 0.6, 8.1, 320),
+        Target("A100", "sm_80", 108, 163 * _KIB, 64, 1.41, 312, 0.9, 19.5, 2039),
+        Target("A10", "sm_86", 72, 99 * _KIB, 48, 1.70, 125, 0.9, 31.2, 600),
+        Target("L4", "sm_89", 58, 99 * _KIB, 48, 2.04, 121, 0.9, 30.3, 300),
+        Target("H100", "sm_90", 132, 227 * _KIB, 64, 1.98, 989, 0.69, 67, 3350),
+        Target("H200", "sm_90", 132, 227 * _KIB, 64, 1.98, 989, 0.69, 67, 4800),
+        Target("B200", "sm_100", 148, 227 * _KIB, 64, 1.97, 2250, 0.33, 75, 8000),
+        Target("RTX 5090", "sm_120", 170, 99 * _KIB, 48, 2.41, 210, 0.9, 105, 1792),
+    )
+}
+ARCHITECTURES = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_90a", "sm_100", "sm_120")
+DEFAULT_ARCH = "sm_80"
+
+
+def target_for(arch: str) -> Target:
+    if arch not in ARCHITECTURES:
+        raise InputError(f"unknown architecture {arch!r}: choose one of {', '.join(ARCHITECTURES)}")
+    return replace(next(gpu for gpu in GPUS.values() if gpu.arch == arch.removesuffix("a")), arch=arch)
+
+
+def target_of_device(name: str, arch: str, multiprocessors: int, shared_bytes: int) -> Target:
+    """Each multiprocessor has the rates of the GPU's entry, or else of the nearest architecture's."""
+    capability = int(arch.removeprefix("sm_").removesuffix("a"))
+    nearest = max(gpu.capability for gpu in GPUS.values() if gpu.capability <= capability)
+    alike = [gpu for gpu in GPUS.values() if gpu.capability == nearest]
+    like = next((gpu for gpu in alike if gpu.name in name), alike[0])
+    share = multiprocessors / like.multiprocessors
+    return replace(
+        like,
+        name=name,
+        arch=arch,
+        multiprocessors=multiprocessors,
+        shared_bytes=shared_bytes,
+        half_teraflops=like.half_teraflops * share,
+        float_teraflops=like.float_teraflops * share,
+    )

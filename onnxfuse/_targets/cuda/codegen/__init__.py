@@ -1,0 +1,1 @@
+"""CUDA source from kernel descriptions."""

@@ -1,0 +1,1 @@
+"""Kernels whose points are independent."""

@@ -1,0 +1,142 @@
+"""The pointwise and window templates: a thread computes one vector of neighbouring results."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from onnxfuse._codegen.expressions import Coordinates
+from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
+from onnxfuse._codegen.text import braced
+from onnxfuse._ir.dtypes import byte_size
+from onnxfuse._ir.scalar import Apply
+from onnxfuse._ir.tensor import identity_of
+from onnxfuse._lowering.kernel_ir.kernels import BundleKernel, Fold, MapKernel, extent_of, spread
+from onnxfuse._symbolic.expression import Variable, evaluate
+from onnxfuse._symbolic.indexing import unflatten
+from onnxfuse._targets.cuda.codegen.builder import Function, SizeClass, Source
+from onnxfuse._targets.cuda.codegen.emitter import Block, declare_sizes
+from onnxfuse._targets.cuda.codegen.printer import TYPES, application, literal
+from onnxfuse._targets.cuda.codegen.template import Template, ceil_div
+
+_THREADS = 128
+_MOST_UNROLLED_TAPS = 27
+
+
+class MapTemplate(Template[MapKernel]):
+    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
+        return [_call(self, [self], sizes)]
+
+    def width(self, size_class: SizeClass) -> int:
+        kernel = self.kernel
+        points = extent_of(kernel.axes)
+        width = self.widest([*kernel.outputs, *(x for x in kernel.inputs if x.size == points)])
+        if kernel.fold and kernel.axes:
+            # Lanes that straddle two windows could share no load.
+            return self.dividing_width(size_class, kernel.axes[-1].extent, min(width, 8))
+        return width if kernel.axes else 1
+
+    def body(self, source: Source, size_class: SizeClass, width: int, block: str) -> list[str]:
+        points = extent_of(self.kernel.axes)
+        body = [
+            *declare_sizes(source, {"points": points}),
+            f"Index point = ({block} * {_THREADS} + threadIdx.x) * {width};",
+        ]
+        body += braced(f"if (point + {width} <= points)", self._vector(source, size_class, width))
+        if self.dividing_width(size_class, points, width) < width:
+            tail = [
+                "#pragma unroll 1",
+                *braced("for (; point < points; ++point)", self._vector(source, size_class, 1)),
+            ]
+            body[-1:] = braced("} else", tail)
+        return body
+
+    def _vector(self, source: Source, size_class: SizeClass, width: int) -> list[str]:
+        kernel = self.kernel
+        point = Variable("point", extent_of(kernel.axes))
+        if kernel.fold:
+            coordinates = spread(point.expr, kernel.axes)
+            window = self._window(source, kernel.fold, coordinates, point, width)
+            return window + self.epilogue(
+                Block(source, coordinates, point, width), kernel.fold.result, "window"
+            )
+        block = Block(source, self._coordinates(size_class, point, width), point, width)
+        for store in kernel.stores:
+            block.store(store)
+        return block.lines()
+
+    def _coordinates(self, size_class: SizeClass, point: Variable, width: int) -> Coordinates:
+        """Row by row or, if a full-size input runs along another axis, in patches that suit both."""
+        axes = self.kernel.axes
+        full = [x for x in self.kernel.reads if x.variables.issuperset(axes)]
+        for other, read in (
+            (axis, x) for axis in axes[:-1] for x in full if self.runs_along(size_class, x, axis)
+        ):
+            # A warp takes whole sectors of 32 bytes on both sides.
+            lines = 16 if byte_size(self.storage[read.tensor].dtype) < 4 else 8
+            tall = self.dividing_width(size_class, other.extent, lines)
+            wide = self.dividing_width(size_class, axes[-1].extent, 32 // lines * width)
+            if tall >= 4 and wide > width and isinstance(extent_of([other, axes[-1]]), int):
+                rest = [axis for axis in axes[:-1] if axis != other]
+                shape = [*(x.extent for x in rest), axes[-1].extent // wide, other.extent // tall, tall, wide]
+                *outer, across, down, line, place = unflatten(point.expr, shape)
+                patch = [*outer, down * tall + line, across * wide + place]
+                return dict(zip([*rest, other, axes[-1]], patch, strict=True))
+        return spread(point.expr, axes)
+
+    def _window(
+        self, source: Source, fold: Fold, coordinates: Coordinates, point: Variable, width: int
+    ) -> list[str]:
+        taps = extent_of(self.kernel.taps)
+        assert isinstance(taps, int)
+        block = Block(
+            source, coordinates | spread(Variable("tap", taps).expr, self.kernel.taps), point, width
+        )
+        total, value = f"window[{block.lane}]", fold.value
+        if fold.combine == "add" and isinstance(value, Apply) and value.function == "mul":
+            combined = f"multiply_add({', '.join(map(block.value, value.operands))}, {total})"
+        else:
+            combined = application(fold.combine, value.dtype, [total, block.value(value)])
+        block.for_each_lane(f"{total} = {combined};")
+        start = ", ".join([literal(identity_of(fold.combine, value.dtype))] * width)
+        return [
+            f"{TYPES[value.dtype]} window[] = {{{start}}};",
+            f"#pragma unroll {taps if taps <= _MOST_UNROLLED_TAPS else 4}",
+            *braced(f"for (Index tap = 0; tap < {taps}; ++tap)", block.lines()),
+        ]
+
+
+class BundleTemplate(Template[BundleKernel]):
+    """Each member takes a range of the blocks."""
+
+    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
+        return [_call(self, self._members, sizes)]
+
+    @cached_property
+    def _members(self) -> list[MapTemplate]:
+        return [MapTemplate(x, self.storage, self.target, self.precision) for x in self.kernel.members]
+
+
+def _call(template: Template[Any], members: Sequence[MapTemplate], sizes: Sizes) -> KernelCall:
+    kind, size_class = template.kernel.kind, template.size_class(sizes)
+    widths = template.cached(size_class, lambda: tuple(x.width(size_class) for x in members))
+    counts = [extent_of(member.kernel.axes) for member in members]
+
+    def write(source: Source) -> Function:
+        if len(members) == 1:
+            body = members[0].body(source, size_class, widths[0], "Index(blockIdx.x)")
+            return source.finish(kind, [], str(_THREADS), body)
+        body = ["Index block = blockIdx.x;"]
+        for member, width, points in zip(members, widths, counts, strict=True):
+            blocks = declare_sizes(source, {"blocks": (points + _THREADS * width - 1) // (_THREADS * width)})
+            work = braced(
+                "if (block < blocks)", [*member.body(source, size_class, width, "block"), "return;"]
+            )
+            body += braced("", [*blocks, *work, "block -= blocks;"])
+        return source.finish(kind, [], str(_THREADS), body)
+
+    function = template.function(size_class, widths, write)
+    blocks = sum(
+        ceil_div(evaluate(x, sizes), _THREADS * width) for x, width in zip(counts, widths, strict=True)
+    )
+    schedule = f"{', '.join(map(str, widths))} per thread"
+    return function.call(sizes, schedule, (blocks, 1, 1), _THREADS)

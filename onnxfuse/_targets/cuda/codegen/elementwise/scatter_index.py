@@ -1,0 +1,45 @@
+"""The inversion template: one launch clears the result, and one takes the integer maximum at each place."""
+
+from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
+from onnxfuse._codegen.text import braced
+from onnxfuse._lowering.kernel_ir.kernels import extent_of, spread
+from onnxfuse._lowering.scatter_index import InversionKernel
+from onnxfuse._symbolic.expression import Dim, Variable, evaluate
+from onnxfuse._targets.cuda.codegen.builder import Function, Source
+from onnxfuse._targets.cuda.codegen.emitter import Block, declare_sizes
+from onnxfuse._targets.cuda.codegen.template import Template, ceil_div
+
+_THREADS = 256
+
+
+class InversionTemplate(Template[InversionKernel]):
+    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
+        kernel, calls = self.kernel, []
+        for words, write, points in (
+            ("clearing the places", self._clear, kernel.outputs[0].size),
+            ("the last writer of each place", self._claim, extent_of(kernel.axes)),
+        ):
+            function = self.function(self.size_class(sizes), words, write)
+            calls.append(
+                function.call(sizes, words, (ceil_div(evaluate(points, sizes), _THREADS), 1, 1), _THREADS)
+            )
+        return calls
+
+    def _clear(self, source: Source) -> Function:
+        (result,) = self.kernel.outputs
+        return self._for_each(source, result.size, [f"{source.output(result)}[point] = -1;"])
+
+    def _claim(self, source: Source) -> Function:
+        (store,), points = self.kernel.stores, extent_of(self.kernel.axes)
+        block = Block(source, spread(Variable("point", points).expr, self.kernel.axes))
+        offset, value = block.index(block.offset(store.tensor, store.index)), block.value(store.value)
+        block.for_each_lane(f"atomicMax({source.output(store.tensor)} + ({offset}), {value});")
+        return self._for_each(source, points, block.lines())
+
+    def _for_each(self, source: Source, points: Dim, lines: list[str]) -> Function:
+        body = [
+            *declare_sizes(source, {"points": points}),
+            f"const Index point = Index(blockIdx.x) * {_THREADS} + threadIdx.x;",
+            *braced("if (point < points)", lines),
+        ]
+        return source.finish(self.kernel.kind, [], str(_THREADS), body)

@@ -1,0 +1,1 @@
+"""What a GEMM does with its accumulators."""

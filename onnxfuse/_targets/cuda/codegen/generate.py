@@ -1,0 +1,41 @@
+"""Match each kind of kernel description with its CUDA template."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from onnxfuse._codegen.launch import Generator, Storage
+from onnxfuse._ir.tensor import Tensor
+from onnxfuse._lowering.kernel_ir.gemm import ProductKernel
+from onnxfuse._lowering.kernel_ir.kernels import (
+    AttentionKernel,
+    BundleKernel,
+    Kernel,
+    MapKernel,
+    ReduceKernel,
+)
+from onnxfuse._lowering.scan import ScanKernel
+from onnxfuse._lowering.scatter_index import InversionKernel
+from onnxfuse._targets.cuda.arch import Target
+from onnxfuse._targets.cuda.codegen.attention.template import AttentionTemplate
+from onnxfuse._targets.cuda.codegen.elementwise.pointwise import BundleTemplate, MapTemplate
+from onnxfuse._targets.cuda.codegen.elementwise.scatter_index import InversionTemplate
+from onnxfuse._targets.cuda.codegen.gemm.template import MatmulTemplate
+from onnxfuse._targets.cuda.codegen.reduce.scan import ScanTemplate
+from onnxfuse._targets.cuda.codegen.reduce.template import ReduceTemplate
+from onnxfuse._targets.cuda.codegen.template import Template
+
+_TEMPLATES: dict[type[Kernel], type[Template[Any]]] = {
+    MapKernel: MapTemplate,
+    BundleKernel: BundleTemplate,
+    ReduceKernel: ReduceTemplate,
+    ScanKernel: ScanTemplate,
+    InversionKernel: InversionTemplate,
+    ProductKernel: MatmulTemplate,
+    AttentionKernel: AttentionTemplate,
+}
+
+
+def cuda_generator(
+    kernel: Kernel, storage: Mapping[Tensor, Storage], target: Target, precision: str
+) -> Generator:
+    return _TEMPLATES[type(kernel)](kernel, storage, target, precision)

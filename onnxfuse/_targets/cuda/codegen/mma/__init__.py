@@ -1,0 +1,1 @@
+"""Tensor-core building blocks that GEMM and attention share."""

@@ -1,0 +1,124 @@
+"""What the templates share: size classes, vector widths and a cache of generated code."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Generic, TypeVar
+
+from onnxfuse._codegen.expressions import Coordinates
+from onnxfuse._codegen.launch import Choice, KernelCall, Sizes, Storage
+from onnxfuse._ir.dtypes import byte_size
+from onnxfuse._ir.scalar import Read, Scalar, walk
+from onnxfuse._ir.tensor import Tensor
+from onnxfuse._lowering import cost
+from onnxfuse._lowering.kernel_ir.kernels import Kernel, Store, extent_of
+from onnxfuse._symbolic.expression import Dim, Division, Symbol, Variable, evaluate, leaves_of, nested_atoms
+from onnxfuse._targets.cuda import cost_model
+from onnxfuse._targets.cuda.arch import Target
+from onnxfuse._targets.cuda.codegen.builder import Function, SizeClass, Source
+from onnxfuse._targets.cuda.codegen.emitter import Block
+
+VECTOR_BYTES = 16
+# Half the range of an int, which leaves room for indices in the padding and past a ragged edge.
+_NARROW_LIMIT = 2**30
+
+_Kernel = TypeVar("_Kernel", bound=Kernel)
+_Cached = TypeVar("_Cached")
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two_above(x: int) -> int:
+    return 1 << max(x - 1, 0).bit_length()
+
+
+class Template(Generic[_Kernel]):
+    def __init__(
+        self, kernel: _Kernel, storage: Mapping[Tensor, Storage], target: Target, precision: str
+    ) -> None:
+        self.kernel, self.storage, self.target, self.precision = kernel, storage, target, precision
+        counts = [x.size for x in (*kernel.inputs, *kernel.outputs)] + list(map(extent_of, kernel.loops))
+        atoms = nested_atoms(*counts, *(index for scalar in kernel.scalars for index in scalar.indices))
+        self.symbols = sorted(atom for atom in atoms if isinstance(atom, Symbol))
+        # Everything that an Index must hold, the steps of arithmetic on sizes included.
+        self._counts = {*counts, *(symbol.expr for symbol in self.symbols)}
+        for x in atoms:
+            if isinstance(x, Division) and all(isinstance(leaf, Symbol) for leaf in leaves_of(x.expr)):
+                self._counts |= {x.numerator, -x.numerator, x.divisor}
+        self._cache: dict[Hashable, object] = {}
+
+    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
+        raise NotImplementedError
+
+    def candidates(self, sizes: Sizes) -> list[Choice]:
+        return []
+
+    @property
+    def math(self) -> str:
+        """The fastest arithmetic that the kernel's types and precision allow."""
+        return "Exact"
+
+    def math_at(self, sizes: Sizes) -> str:
+        return self.math
+
+    def estimated_seconds(self, sizes: Sizes) -> float:
+        moving = cost_model.traffic_nanoseconds(self.target, self._traffic(sizes))
+        launching = len(self.calls(sizes)) * cost_model.LAUNCH_NANOSECONDS
+        return 1e-9 * (launching + cost_model.overlapped(moving, self.working_nanoseconds(sizes)))
+
+    def working_nanoseconds(self, sizes: Sizes) -> float:
+        """If memory kept up."""
+        instructions = cost.scalar_instructions(self.kernel, lambda x: evaluate(x, sizes))
+        return cost_model.issuing_nanoseconds(self.target, instructions)
+
+    def floor_seconds(self, sizes: Sizes) -> float:
+        flops = evaluate(self.kernel.product_flops, sizes)
+        multiplying = flops / cost_model.peak_flops_per_nanosecond(self.target, self.math)
+        return 1e-9 * max(multiplying, self._traffic(sizes) / self.target.gigabytes_per_second)
+
+    def _traffic(self, sizes: Sizes) -> int:
+        return cost.traffic(self.kernel, lambda x: evaluate(x, sizes), lambda x: self.storage[x].dtype)
+
+    def size_class(self, sizes: Sizes) -> SizeClass:
+        multiples = tuple((x, next(n for n in (8, 4, 1) if sizes[x] % n == 0)) for x in self.symbols)
+        return SizeClass(multiples, any(evaluate(count, sizes) >= _NARROW_LIMIT for count in self._counts))
+
+    def cached(self, key: Hashable, make: Callable[[], _Cached]) -> _Cached:
+        if key not in self._cache:
+            self._cache[key] = make()
+        return self._cache[key]  # type: ignore[return-value]
+
+    def function(
+        self, size_class: SizeClass, schedule: Hashable, write: Callable[[Source], Function]
+    ) -> Function:
+        return self.cached((size_class, schedule), lambda: write(Source(self.storage, size_class)))
+
+    def probe(self, size_class: SizeClass, coordinates: Coordinates, along: Variable, width: int) -> Block:
+        """A block for asking how accesses would line up; nothing is written from it."""
+        return Block(Source(self.storage, size_class), coordinates, along, width)
+
+    def runs_along(self, size_class: SizeClass, access: Read | Store, axis: Variable) -> bool:
+        """Whether a step along `axis` is a step to the next element in memory."""
+        probe = self.probe(size_class, {}, axis, 2)
+        return probe.lanes.step(probe.offset(access.tensor, access.index)) == 1
+
+    def epilogue(self, block: Block, result: Read, sums: str) -> list[str]:
+        """The kernel's stores, with the anchor's `result` in the array called `sums`."""
+        block.bind(result, f"{sums}[{block.lane}]")
+        for store in self.kernel.stores:
+            block.store(store)
+        return block.lines()
+
+    def reads_in(self, scalars: Iterable[Scalar]) -> list[Read]:
+        supplied = set(self.kernel.supplied)
+        return [x for x in walk(scalars, supplied.__contains__) if isinstance(x, Read) and x not in supplied]
+
+    def widest(self, tensors: Iterable[Tensor]) -> int:
+        """Lanes that make 16 bytes of the narrowest type, without holding too many of the widest."""
+        widths = [byte_size(self.storage[tensor].dtype) for tensor in tensors] or [4]
+        return max(min(VECTOR_BYTES // min(widths), 2 * VECTOR_BYTES // max(widths)), 1)
+
+    def dividing_width(self, size_class: SizeClass, extent: Dim, width: int) -> int:
+        while not self.probe(size_class, {}, Variable("lane", width), width).lanes.is_multiple(extent):
+            width //= 2
+        return width

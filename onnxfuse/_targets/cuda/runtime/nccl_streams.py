@@ -1,0 +1,123 @@
+"""A GPU's streams, with transfers through NCCL."""
+
+import warnings
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+from onnx_ir import DataType
+
+from onnxfuse._codegen.launch import Transfer
+from onnxfuse._distributed.mpi_streams import Deferred
+from onnxfuse._distributed.world import World
+from onnxfuse._ir.dtypes import byte_size
+from onnxfuse._lowering.collectives.ring import Stream
+from onnxfuse._plan.launch_plan import LaunchPlan
+from onnxfuse._support.errors import OnnxfuseError, UnavailableError
+from onnxfuse._target_api.device import Batch, Command
+from onnxfuse._targets.cuda.runtime.device import CudaBatch, CudaDevice
+
+_SUMMED_TYPES = {
+    DataType.FLOAT: "NCCL_FLOAT32",
+    DataType.DOUBLE: "NCCL_FLOAT64",
+    DataType.INT32: "NCCL_INT32",
+    DataType.INT64: "NCCL_INT64",
+}
+
+
+class NcclStreams:
+    """Stretches of kernels become CUDA graphs. Transfers do not, as all ranks would have to capture alike."""
+
+    def __init__(self, device: CudaDevice, world: World) -> None:
+        self.world, self._cuda, self._context = world, device.cupy.cuda, device.active()
+        with warnings.catch_warnings(action="ignore"):
+            from cupy.cuda import nccl
+        if not nccl.available:
+            raise UnavailableError("collectives on a GPU need NCCL: pip install nvidia-nccl-cu13 (or -cu12)")
+        self._nccl = nccl
+        world.agree(["NCCL"])
+        with device.active(), world.exchanging():
+            self._communicator = _communicator(nccl, world, device.id)
+            # NCCL's kernels must get their few multiprocessors before a waiting product takes them all.
+            urgent = self._cuda.Stream(non_blocking=True, priority=-1)
+            self._streams = device.stream, self._cuda.Stream(non_blocking=True), urgent
+
+    def kernels(self, commands: Sequence[Command], plan: LaunchPlan, stream: Stream) -> Batch:
+        return CudaBatch(self._context, self._streams[stream], commands, plan)
+
+    def transfer(self, command: Command, plan: LaunchPlan, stream: Stream) -> Batch:
+        transfer = plan.calls[command.call].transfer
+        assert transfer
+        sent, received = (
+            [(command.buffers[x.buffer].address + x.start, x.nbytes, x.peer) for x in messages]
+            for messages in (transfer.sent, transfer.received)
+        )
+        if transfer.pattern == "all_to_all":
+            size, chunk = self.world.ranks.size, sent[0][1] // self.world.ranks.size
+            sent, received = (
+                [(x[0][0] + rank * chunk, chunk, rank) for rank in range(size)] for x in (sent, received)
+            )
+        return Deferred(
+            partial(self._checked, self._queue, transfer, sent, received, self._streams[stream].ptr)
+        )
+
+    def mark(self, stream: Stream) -> Any:
+        event = self._cuda.Event(disable_timing=True)
+        event.record(self._streams[stream])
+        return event
+
+    def wait(self, stream: Stream, mark: Any) -> None:
+        self._streams[stream].wait_event(mark)
+
+    def finish(self) -> None:
+        def is_done() -> bool:
+            self._communicator.check_async_error()
+            return self._streams[Stream.MAIN].done
+
+        self._checked(self.world.wait, is_done, "finish a transfer")
+
+    def _queue(
+        self,
+        transfer: Transfer,
+        sent: Sequence[tuple[int, ...]],
+        received: Sequence[tuple[int, ...]],
+        stream: int,
+    ) -> None:
+        nccl, communicator = self._nccl, self._communicator
+        (source, source_bytes, _), (target, target_bytes, _) = sent[0], received[0]
+        if transfer.pattern == "all_gather":
+            communicator.allGather(source, target, source_bytes, nccl.NCCL_UINT8, stream)
+        elif transfer.pattern in ("all_reduce", "reduce_scatter"):
+            start = communicator.allReduce if transfer.pattern == "all_reduce" else communicator.reduceScatter
+            count, dtype = (
+                target_bytes // byte_size(transfer.dtype),
+                getattr(nccl, _SUMMED_TYPES[transfer.dtype]),
+            )
+            start(source, target, count, dtype, nccl.NCCL_SUM, stream)
+        else:
+            nccl.groupStart()
+            for start, messages in ((communicator.send, sent), (communicator.recv, received)):
+                for address, nbytes, peer in messages:
+                    start(address, nbytes, nccl.NCCL_UINT8, peer, stream)
+            nccl.groupEnd()
+
+    def _checked(self, call: Any, *arguments: Any) -> None:
+        try:
+            call(*arguments)
+        except BaseException as error:
+            self._communicator.abort()  # or its kernels would wait on the GPU for ever
+            if isinstance(error, self._nccl.NcclError):
+                raise OnnxfuseError(f"NCCL failed: {error}") from error
+            raise
+
+
+@cache
+def _communicator(nccl: Any, world: World, gpu: int) -> Any:
+    """One for all of a process's sessions."""
+    own, size = world.ranks
+    try:
+        return nccl.NcclCommunicator(
+            size, world.communicator.bcast(None if own else nccl.get_unique_id()), own
+        )
+    except nccl.NcclError as error:
+        raise UnavailableError(f"NCCL cannot start, which needs a GPU for each rank: {error}") from error

@@ -1,1 +1,0 @@
-"""The work behind `onnxfuse optimize`, `tune`, `bench` and `doctor`."""
