@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from onnxfuse._codegen.launch import Shared
+from onnxfuse._codegen.launch import GlobalScratch
 from onnxfuse._codegen.parameters import Parameters
-from onnxfuse._ir.scalar import Inside, Position, Read, Scalar, walk
+from onnxfuse._ir.scalar import IndexValue, Predicate, Read, Scalar, walk
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._symbolic.expression import (
     Atom,
@@ -32,14 +32,14 @@ class Expressions:
 
     def __init__(
         self,
-        source: Parameters,
+        builder: Parameters,
         coordinates: Coordinates,
         along: Variable | None,
         width: int,
         is_aligned: bool = True,
     ) -> None:
-        self._source, self._coordinates, self.width = source, coordinates, width
-        self.lanes = Lanes(along, width, source.multiples, self._is_shared, is_aligned)
+        self._builder, self._coordinates, self.width = builder, coordinates, width
+        self.lanes = Lanes(along, width, builder.multiples, self._is_shared, is_aligned)
         self._texts: dict[Scalar, str] = {}
         self._varying: dict[Scalar, bool] = {}
         self._atoms: dict[tuple[Atom, bool], str] = {}
@@ -56,12 +56,12 @@ class Expressions:
         return self._texts[root]
 
     def offset(self, tensor: Tensor, index: Index) -> Dim:
-        storage = self._source.storage[tensor]
-        return self.placed(offset_of(index, storage.strides) + storage.offset)
+        layout = self._builder.layouts[tensor]
+        return self.placed(offset_of(index, layout.strides) + layout.offset)
 
     def address(self, read: Read) -> str:
         """Of the first lane's element."""
-        return f"{self._source.input(read.tensor)} + ({self.index(self.offset(read.tensor, read.index))})"
+        return f"{self._builder.input(read.tensor)} + ({self.index(self.offset(read.tensor, read.index))})"
 
     def placed(self, x: Dim) -> Dim:
         if x not in self._placed:
@@ -111,7 +111,7 @@ class Expressions:
 
     def _atom(self, atom: Atom, per_lane: bool) -> str:
         if isinstance(atom, Symbol):
-            return self._source.size(atom)
+            return self._builder.size(atom)
         per_lane = per_lane and not self.lanes.is_uniform(atom.expr)
         if isinstance(atom, Variable):
             return f"({atom.name} + lane)" if per_lane else atom.name
@@ -123,7 +123,7 @@ class Expressions:
             else:
                 assert isinstance(atom, Lookup)
                 is_used = self.condition(map(self.placed, atom.guard), per_lane)
-                status = self._source.shared(Shared.STATUS)
+                status = self._builder.shared(GlobalScratch.STATUS)
                 value, extent = self._element(atom.source, per_lane), self.index(atom.extent)
                 text = f"checked_index({value}, {extent}, {is_used}, {status}, {atom.problem:d})"
             self._atoms[atom, per_lane] = self._define_index(atom, text, per_lane)
@@ -144,9 +144,9 @@ class Expressions:
         if isinstance(scalar, Read):
             offset = self.offset(scalar.tensor, scalar.index)
             return lanes.is_uniform(offset) and all(lanes.agree_on_sign(self.placed(x)) for x in scalar.guard)
-        if isinstance(scalar, Inside):
+        if isinstance(scalar, Predicate):
             return all(lanes.agree_on_sign(self.placed(x)) for x in scalar.conditions)
-        if isinstance(scalar, Position):
+        if isinstance(scalar, IndexValue):
             return lanes.is_uniform(self.placed(scalar.value))
         return not any(self._varying[argument] for argument in scalar.arguments)
 

@@ -20,14 +20,14 @@ PACKED_ROW_BYTES = 128
 
 
 @dataclass(frozen=True)
-class Storage:
+class TensorLayout:
     """How a tensor lies in its buffer, in elements."""
 
     dtype: DataType
     strides: tuple[Dim, ...]
     offset: Dim = 0
     packed: bool = False  # as a product's main loop reads it: padded, and on a GPU already rounded
-    has_seven_bits: bool = False  # its bytes are all from -64 to 64
+    reduce_range: bool = False  # its bytes are all from -64 to 64
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Code:
     source: str
 
 
-class Shared(enum.Enum):
+class GlobalScratch(enum.Enum):
     """Small buffers that all kernels share."""
 
     COUNTERS = enum.auto()
@@ -45,7 +45,7 @@ class Shared(enum.Enum):
 
 
 # A string names a workspace, which lives as long as the launches of one kernel description that use it.
-Buffer = Tensor | Shared | str
+Buffer = Tensor | GlobalScratch | str
 
 
 class Boxes(NamedTuple):

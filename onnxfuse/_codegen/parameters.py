@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping
 
-from onnxfuse._codegen.launch import Shared, Storage
+from onnxfuse._codegen.launch import GlobalScratch, TensorLayout
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._symbolic.expression import Atom, Symbol
 
@@ -11,8 +11,8 @@ from onnxfuse._symbolic.expression import Atom, Symbol
 class Parameters:
     """They are named in the order of first use, so that equal kernels get equal text."""
 
-    def __init__(self, storage: Mapping[Tensor, Storage], multiples: Mapping[Atom, int]) -> None:
-        self.storage, self.multiples = storage, multiples
+    def __init__(self, layouts: Mapping[Tensor, TensorLayout], multiples: Mapping[Atom, int]) -> None:
+        self.layouts, self.multiples = layouts, multiples
         self.numbers = itertools.count()  # for the names of temporaries
         self._inputs: dict[Tensor, str] = {}
         self._outputs: dict[Tensor, str] = {}
@@ -27,5 +27,5 @@ class Parameters:
     def size(self, symbol: Symbol) -> str:
         return self._sizes.setdefault(symbol, f"size{len(self._sizes)}")
 
-    def shared(self, buffer: Shared) -> str:
+    def shared(self, buffer: GlobalScratch) -> str:
         raise NotImplementedError

@@ -4,14 +4,14 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from onnxfuse._ir.scalar import Scalar, walk
-from onnxfuse._lowering.kernel_ir.kernels import Fold, Store
+from onnxfuse._lowering.kernel_ir.kernels import ReduceOp, Store
 
 
 @dataclass(frozen=True)
 class Accumulation:
     """A fold as a pass carries it out."""
 
-    fold: Fold
+    fold: ReduceOp
     number: int  # of the fold in its kernel
     term: Scalar
 
@@ -31,7 +31,7 @@ class Pass:
         return [*(x.term for x in self.accumulations + self.totals), *(store.value for store in self.stores)]
 
 
-def plan_passes(folds: Sequence[Fold], stores: Sequence[Store], one_pass_variance: bool) -> list[Pass]:
+def plan_passes(folds: Sequence[ReduceOp], stores: Sequence[Store], one_pass_variance: bool) -> list[Pass]:
     """Each fold and each store per element, in the first pass that has the results it needs."""
     passes: list[Pass] = []
     usable_from: dict[Scalar, int] = {}

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse._ir.dtypes import byte_size
-from onnxfuse._lowering.kernel_ir.gemm import RUN
+from onnxfuse._lowering.kernel_ir.gemm import INTERLEAVED_COLUMNS
 
 
 class Weight:
@@ -59,7 +59,7 @@ class Rows(Weight):
 
 
 @dataclass(frozen=True)
-class Sibling:
+class InterleavedRows:
     """Rows that go from `start` on in runs, each followed by room for `turns` - 1 runs of others."""
 
     rows: Rows
@@ -68,10 +68,10 @@ class Sibling:
 
 
 @dataclass(frozen=True)
-class Joined(Weight):
+class Concatenated(Weight):
     """The rows of several weights as `batch` matrices of `count` rows. Those that none fills are zero."""
 
-    siblings: tuple[Sibling, ...]
+    siblings: tuple[InterleavedRows, ...]
     batch: int
     count: int
 
@@ -85,13 +85,13 @@ class Joined(Weight):
         joined = np.zeros((self.batch, self.count, first.pitch), f"u{byte_size(first.dtype)}")
         for sibling in self.siblings:
             rows = sibling.rows.array().reshape(self.batch, -1, first.pitch)
-            run, place = np.divmod(np.arange(rows.shape[1]), RUN)
-            joined[:, sibling.start + run * RUN * sibling.turns + place] = rows
+            run, place = np.divmod(np.arange(rows.shape[1]), INTERLEAVED_COLUMNS)
+            joined[:, sibling.start + run * INTERLEAVED_COLUMNS * sibling.turns + place] = rows
         return joined
 
 
 @dataclass(frozen=True)
-class Nibbles(Weight):
+class PackedInt4(Weight):
     """Rows of 4-bit codes, two to a byte with the first in the low bits."""
 
     rows: Weight
@@ -106,7 +106,7 @@ class Nibbles(Weight):
 
 
 @dataclass(frozen=True)
-class Turned(Weight):
+class Transposed(Weight):
     """Rows of `length` elements, as columns."""
 
     rows: Weight

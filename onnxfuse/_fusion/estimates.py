@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnxfuse._fusion.dataflow import Dataflow
 from onnxfuse._graph.passes.merge_duplicates import attribute_key
 from onnxfuse._ir.scalar import Read, walk
-from onnxfuse._ir.tensor import Known, Source, Tensor
+from onnxfuse._ir.tensor import Placeholder, ShapeTensor, Tensor
 from onnxfuse._lowering import cost
 from onnxfuse._lowering.kernel_ir.kernels import Kernel
 from onnxfuse._lowering.lower import lower_in_steps
@@ -88,7 +88,7 @@ class Estimator:
         estimate = Estimate(
             next(by_kind[kind] for kind in (*_KINDS_BY_WEIGHT, *by_kind) if kind in by_kind),
             len(kernels),
-            sum(cost.seconds(kernel, trace.assume.sample) for kernel in kernels),
+            sum(cost.seconds(kernel, trace.shape_env.hint) for kernel in kernels),
             any(map(_would_spill, kernels)),
             len(kernels) == 1 and bool(moved_pieces(kernels[0], lambda _: True)),
         )
@@ -131,9 +131,9 @@ class Estimator:
 
 def _operand_key(tensor: Tensor, is_read_by_host: bool) -> Hashable:
     content: Hashable = None
-    if isinstance(tensor, Known):
+    if isinstance(tensor, ShapeTensor):
         content = tensor.values
-    elif isinstance(tensor, Source) and tensor.data is not None:
+    elif isinstance(tensor, Placeholder) and tensor.data is not None:
         is_float = tensor.dtype.is_floating_point()
         if is_read_by_host or (not is_float and tensor.data.size <= _LONGEST_LIST):
             content = tensor.data.tobytes()

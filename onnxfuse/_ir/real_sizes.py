@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from onnx_ir import DataType
 
-from onnxfuse._ir.scalar import Apply, Constant, Position, Scalar, cast, constant, position, walk
+from onnxfuse._ir.scalar import Apply, Constant, IndexValue, Scalar, cast, constant, position, walk
 from onnxfuse._symbolic.expression import Atom, Dim, evaluate, is_nonnegative
-from onnxfuse._symbolic.shape_env import Assumptions
+from onnxfuse._symbolic.shape_env import ShapeEnv
 
 # Only exactly rounded functions, so that the host and the device cannot disagree.
 EXACT: dict[str, Callable[..., Any]] = {
@@ -58,34 +58,34 @@ def value_at(root: Scalar, sizes: Mapping[Atom, int]) -> Any:
         if isinstance(x, Apply):
             values[x] = applied(x, *map(values.__getitem__, x.operands))
         else:
-            assert isinstance(x, Constant | Position)
+            assert isinstance(x, Constant | IndexValue)
             values[x] = x.value if isinstance(x, Constant) else np.int64(evaluate(x.value, sizes))
     return values[root]
 
 
-def decided(assume: Assumptions, x: Scalar) -> Any:
+def decided(shape_env: ShapeEnv, x: Scalar) -> Any:
     """The value of `x`, for all the sizes that give it that value."""
     # As bytes, since NaN equals nothing.
-    return np.frombuffer(assume.decided(lambda sizes: value_at(x, sizes).tobytes()), x.dtype.numpy())[0]
+    return np.frombuffer(shape_env.decided(lambda sizes: value_at(x, sizes).tobytes()), x.dtype.numpy())[0]
 
 
-def truncated(assume: Assumptions, x: Scalar) -> Dim:
+def truncated(shape_env: ShapeEnv, x: Scalar) -> Dim:
     """`x` rounded toward zero."""
-    numerator, denominator = _fraction(x, assume)
-    fits = all(assume.at_least(_LARGEST_INDEX, y) for y in (numerator, -numerator, denominator))
+    numerator, denominator = _fraction(x, shape_env)
+    fits = all(shape_env.at_least(_LARGEST_INDEX, y) for y in (numerator, -numerator, denominator))
     near, whole = numerator // denominator if fits else 0, cast(x, DataType.INT64)
-    return near + assume.decided(lambda sizes: int(value_at(whole, sizes)) - evaluate(near, sizes))
+    return near + shape_env.decided(lambda sizes: int(value_at(whole, sizes)) - evaluate(near, sizes))
 
 
-def _fraction(x: Scalar, assume: Assumptions) -> tuple[Dim, Dim]:
+def _fraction(x: Scalar, shape_env: ShapeEnv) -> tuple[Dim, Dim]:
     """About `x`, with a positive denominator. A poor guess only serves fewer sizes."""
-    if isinstance(x, Position):
+    if isinstance(x, IndexValue):
         return x.value, 1
     if isinstance(x, Constant) and math.isfinite(x.value):
         return Fraction(float(x.value)).limit_denominator(_LARGEST_DENOMINATOR).as_integer_ratio()
     if not isinstance(x, Apply):
         return 0, 1
-    fractions = [_fraction(operand, assume) for operand in x.operands]
+    fractions = [_fraction(operand, shape_env) for operand in x.operands]
     (a, b), (c, d) = fractions[0], fractions[-1]
     match x.function:
         case "add" | "sub":
@@ -99,5 +99,5 @@ def _fraction(x: Scalar, assume: Assumptions) -> tuple[Dim, Dim]:
         case "floor" | "ceil":
             return (a + (b - 1) * (x.function == "ceil")) // b, 1
         case "min" | "max":
-            return (c, d) if (assume.sample(a * d - c * b) < 0) == (x.function == "max") else (a, b)
+            return (c, d) if (shape_env.hint(a * d - c * b) < 0) == (x.function == "max") else (a, b)
     return (a, b) if x.function in ("cast", "abs") else (0, 1)

@@ -110,7 +110,7 @@ class Constant(Scalar):
 
 
 @dataclass(eq=False, repr=False)
-class Position(Scalar):
+class IndexValue(Scalar):
     """An index or a size, as a number."""
 
     value: Dim
@@ -121,7 +121,7 @@ class Position(Scalar):
 
 
 @dataclass(eq=False, repr=False)
-class Inside(Scalar):
+class Predicate(Scalar):
     conditions: Conditions
 
     @property
@@ -179,11 +179,11 @@ def constant(value: Any, dtype: DataType) -> Constant:
 def position(value: Dim) -> Scalar:
     if isinstance(value, int):
         return constant(value, DataType.INT64)
-    return _intern(Position, DataType.INT64, value)
+    return _intern(IndexValue, DataType.INT64, value)
 
 
 def inside(conditions: Conditions) -> Scalar:
-    return _intern(Inside, DataType.BOOL, conditions) if conditions else constant(True, DataType.BOOL)
+    return _intern(Predicate, DataType.BOOL, conditions) if conditions else constant(True, DataType.BOOL)
 
 
 def read(tensor: Tensor, index: Index, guard: Conditions = ()) -> Read:
@@ -226,7 +226,7 @@ def select(condition: Scalar, if_true: Operand, if_false: Operand) -> Scalar:
     if isinstance(condition, Constant):
         return first if condition.value else second
     reads_zero_outside = (
-        isinstance(condition, Inside)
+        isinstance(condition, Predicate)
         and isinstance(first, Read)
         and set(condition.conditions) <= set(first.guard)
     )
@@ -296,10 +296,10 @@ def with_indices(root: Scalar, change: Callable[[Dim], Dim]) -> Scalar:
                 changed[x] = with_operands(x, map(changed.__getitem__, x.operands))
             case Read():
                 changed[x] = read(x.tensor, tuple(map(change, x.index)), tuple(map(change, x.guard)))
-            case Inside():
+            case Predicate():
                 changed[x] = inside(tuple(map(change, x.conditions)))
             case _:
-                changed[x] = position(change(x.value)) if isinstance(x, Position) else x
+                changed[x] = position(change(x.value)) if isinstance(x, IndexValue) else x
     return changed[root]
 
 

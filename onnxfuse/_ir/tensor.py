@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnxfuse._ir import scalar
 from onnxfuse._ir.dtypes import limits
 from onnxfuse._ir.problems import Problem
-from onnxfuse._ir.scalar import Conditions, Constant, Position, Scalar
+from onnxfuse._ir.scalar import Conditions, Constant, IndexValue, Scalar
 from onnxfuse._symbolic.expression import Dim, Expr, Lookup, is_nonnegative, is_within
 from onnxfuse._symbolic.indexing import Index, Shape, dense_strides, element_count, offset_of
 
@@ -39,14 +39,14 @@ class Tensor:
 
 
 @dataclass(eq=False, repr=False)
-class Source(Tensor):
+class Placeholder(Tensor):
     """Already in memory: an input, or a constant with its `data`."""
 
     data: ir.TensorProtocol | None = None
 
 
 @dataclass(eq=False, repr=False)
-class Known(Tensor):
+class ShapeTensor(Tensor):
     """A small tensor whose elements the host knows, in row-major order.
 
     They are sizes, NumPy scalars, or the scalars of floats that are worked out from sizes.
@@ -75,7 +75,7 @@ class Map(Tensor):
     element: Element
     links: tuple[Link, ...] = ()
     view: View = View.NONE
-    is_seam: bool = False  # a node that is not one kernel is best cut here
+    is_fusion_barrier: bool = False  # a node that is not one kernel is best cut here
     pieces: tuple[Link, ...] = ()  # operands that tile it; each `down` holds only within its piece
     read_whole: tuple[Tensor, ...] = ()  # operands that it needs all of, as it does those linked
 
@@ -97,7 +97,7 @@ class Scan(Tensor):
 
 
 @dataclass(eq=False, repr=False)
-class Inversion(Tensor):
+class ScatterIndex(Tensor):
     """Element (row, n) is the last column at which that row of its one operand holds n, or else -1."""
 
 
@@ -113,16 +113,16 @@ class Window(Tensor):
 
 @dataclass(eq=False, repr=False)
 class Contraction(Tensor):
-    """Each element sums left * right over `depth`. Rows and columns follow from who reads which axis."""
+    """Each element sums left * right over `k`. Rows and columns follow from who reads which axis."""
 
-    depth: Shape
-    left: Term
-    right: Term
+    k: Shape
+    a: Term
+    b: Term
     name: Literal["gemm", "conv"]
 
 
 @dataclass(eq=False, repr=False)
-class Collected(Tensor):
+class CollectiveResult(Tensor):
     """What a collective makes of every rank's one operand, with both as flat buffers."""
 
     pattern: Literal["all_reduce", "reduce_scatter", "all_gather", "all_to_all"]
@@ -157,11 +157,11 @@ class Reader:
         return self.elements[key]
 
     def element(self, tensor: Tensor, index: Index) -> Scalar:
-        if isinstance(tensor, Known):
+        if isinstance(tensor, ShapeTensor):
             return _known_element(tensor, index)
-        if isinstance(tensor, Source) and tensor.data is not None and tensor.size == 1:
+        if isinstance(tensor, Placeholder) and tensor.data is not None and tensor.size == 1:
             return scalar.constant(tensor.data.numpy().reshape(()), tensor.dtype)
-        if isinstance(tensor, Source) or self.boundary(tensor):
+        if isinstance(tensor, Placeholder) or self.boundary(tensor):
             return scalar.read(tensor, index, self.guard)
         if isinstance(tensor, Map):
             return tensor.element(self, index)
@@ -181,7 +181,7 @@ class Reader:
 
     def lookup(self, value: Scalar, extent: Dim, problem: Problem = Problem.INDEX) -> Dim:
         """`value` as an index into an axis of size `extent`, counted from the end if negative."""
-        if isinstance(value, Constant | Position):
+        if isinstance(value, Constant | IndexValue):
             direct = int(value.value) if isinstance(value, Constant) else value.value
             for index in (direct, direct + extent):
                 if is_within(index, extent):
@@ -192,7 +192,7 @@ class Reader:
         return self._lookups[key].expr
 
 
-def _known_element(tensor: Known, index: Index) -> Scalar:
+def _known_element(tensor: ShapeTensor, index: Index) -> Scalar:
     place = offset_of(index, dense_strides(tensor.shape))
     choices = [known_scalar(value, tensor.dtype) for value in tensor.values]
     if isinstance(place, int):

@@ -8,7 +8,7 @@ from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.scalar import Apply, Read, Scalar, walk
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.collectives.transfers import TransferKernel
-from onnxfuse._lowering.kernel_ir.gemm import ProductKernel
+from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import Kernel, ReduceKernel, Work, extent_of, loaded, values_of
 from onnxfuse._lowering.reductions import need_results
 from onnxfuse._symbolic.expression import Dim, variables_of
@@ -71,13 +71,13 @@ def seconds(kernel: Kernel, sample: Sample) -> float:
         _LAUNCH_SECONDS
         + traffic(kernel, sample) / _BYTES_PER_SECOND
         + scalar_instructions(kernel, sample) / _INSTRUCTIONS_PER_SECOND
-        + sample(kernel.product_flops) / _FLOPS_PER_SECOND
+        + sample(kernel.gemm_flops) / _FLOPS_PER_SECOND
     )
-    if isinstance(kernel, ProductKernel) and not all(map(loaded, kernel.operands)):
-        total += min(sample(extent_of(kernel.depth)) * _STALL_SECONDS_PER_TERM, _LONGEST_STALL)
+    if isinstance(kernel, GemmKernel) and not all(map(loaded, kernel.operands)):
+        total += min(sample(extent_of(kernel.k)) * _STALL_SECONDS_PER_TERM, _LONGEST_STALL)
     if isinstance(kernel, ReduceKernel):
-        total += len(kernel.folds) * _FOLD_SECONDS
-        needs_results = need_results(values_of(kernel.element_stores), kernel.folds)
+        total += len(kernel.reductions) * _FOLD_SECONDS
+        needs_results = need_results(values_of(kernel.element_stores), kernel.reductions)
         if needs_results and sample(extent_of(kernel.columns)) > _LONGEST_HELD_ROW:
             total += traffic(kernel, sample) / 2 / _BYTES_PER_SECOND  # it is read again
     return total

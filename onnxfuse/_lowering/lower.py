@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from onnxfuse._ir.tensor import Inversion, Map, Reduction, Scan, Tensor, View, Window
+from onnxfuse._ir.tensor import Map, Reduction, Scan, ScatterIndex, Tensor, View, Window
 from onnxfuse._lowering.attention.lower import lower_attention
 from onnxfuse._lowering.gemm.lower import lower_products
 from onnxfuse._lowering.kernel_ir.kernels import Kernel
@@ -25,7 +25,7 @@ def lower(outputs: Sequence[Tensor], boundary: Boundary) -> Kernel:
             return lower_window(region, window)
         case [Scan() as scan]:
             return lower_scan(region, scan)
-        case [Inversion() as inversion]:
+        case [ScatterIndex() as inversion]:
             return lower_inversion(region, inversion)
     products, reductions = region.products, [x for x in region.anchors if isinstance(x, Reduction)]
     if len(products) + len(reductions) < len(region.anchors):
@@ -54,7 +54,7 @@ def lower_in_steps(outputs: Sequence[Tensor], boundary: Boundary) -> list[Kernel
 
 def _up_to_first_seams(region: Region) -> list[Tensor]:
     """The seams that no other seam leads to, and the outputs that none does or that are only views of one."""
-    marked = [x for x in region.tensors if isinstance(x, Map) and x.is_seam]
+    marked = [x for x in region.tensors if isinstance(x, Map) and x.is_fusion_barrier]
     later = region.following(marked)
     seams: list[Tensor] = [x for x in marked if later.isdisjoint(x.operands)]
     early = [x for x in region.outputs if x not in seams and (x not in later or _is_view_of(x, seams))]
@@ -77,7 +77,7 @@ def lower_apart(outputs: Sequence[Tensor], boundary: Boundary) -> list[Kernel]:
         return tensor in stored or boundary(tensor)
 
     for piece in Region(outputs, boundary).tensors:
-        if piece in outputs or (isinstance(piece, Map) and piece.is_seam):
+        if piece in outputs or (isinstance(piece, Map) and piece.is_fusion_barrier):
             try:
                 kernels.append(lower([piece], is_stored))
             except NotOneKernelError:

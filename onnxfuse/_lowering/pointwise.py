@@ -2,7 +2,7 @@
 
 from onnxfuse._ir.scalar import read
 from onnxfuse._ir.tensor import Window
-from onnxfuse._lowering.kernel_ir.kernels import Axes, BundleKernel, Fold, Kernel, MapKernel, Store
+from onnxfuse._lowering.kernel_ir.kernels import Axes, BundleKernel, Kernel, MapKernel, ReduceOp, Store
 from onnxfuse._lowering.region import Region, axes_of, place_of
 from onnxfuse._symbolic.indexing import loop_index
 
@@ -27,5 +27,5 @@ def lower_pointwise(region: Region) -> Kernel:
 
 def lower_window(region: Region, window: Window) -> Kernel:
     index, taps = loop_index("i", window.shape), loop_index("t", window.taps)
-    fold = Fold(read(window, index), window.combine, window.term(region.at, index, taps))
+    fold = ReduceOp(read(window, index), window.combine, window.term(region.at, index, taps))
     return MapKernel(window.name, region.epilogue(fold.result), axes_of(index), axes_of(taps), fold)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from onnxfuse._ir.tensor import Reduction
-from onnxfuse._lowering.kernel_ir.kernels import REDUCED, Fold, Kernel, ReduceKernel
+from onnxfuse._lowering.kernel_ir.kernels import REDUCED, Kernel, ReduceKernel, ReduceOp
 from onnxfuse._lowering.reductions import cut_behind, fold_of, need_results, parted
 from onnxfuse._lowering.region import NotOneKernelError, Region, axes_of, place_of
 from onnxfuse._symbolic.expression import variables_of
@@ -18,8 +18,8 @@ def lower_reductions(region: Region, reductions: Sequence[Reduction]) -> Kernel:
     rows, columns = map(axes_of, parted(first, index))
     elements = region.matching({domain: index})
 
-    folds: list[Fold] = []
-    totals: list[Fold] = []
+    folds: list[ReduceOp] = []
+    totals: list[ReduceOp] = []
     for reduction in reductions:
         place = place_of(reduction.operands[0], elements)
         if place is None:

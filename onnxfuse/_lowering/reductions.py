@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from onnxfuse._ir.dtypes import FLOATS
 from onnxfuse._ir.scalar import Apply, Scalar, cast, position, read, walk
 from onnxfuse._ir.tensor import Reduction, Tensor
-from onnxfuse._lowering.kernel_ir.kernels import Fold
+from onnxfuse._lowering.kernel_ir.kernels import ReduceOp
 from onnxfuse._lowering.region import Region
 from onnxfuse._symbolic.expression import Dim, product
 from onnxfuse._symbolic.indexing import Index, loop_index
@@ -17,15 +17,15 @@ def parted(reduction: Reduction, index: Index) -> tuple[Index, Index]:
     return kept, tuple(index[axis] for axis in reduction.axes)
 
 
-def fold_of(region: Region, reduction: Reduction, place: Index, earlier: Sequence[Fold]) -> Fold:
+def fold_of(region: Region, reduction: Reduction, place: Index, earlier: Sequence[ReduceOp]) -> ReduceOp:
     """`place` runs over the operand. The `earlier` folds combine the same elements."""
     (operand,) = reduction.operands
     value, count = region.at(operand, place), product(operand.shape[axis] for axis in reduction.axes)
     variance_of = _deviating(value, earlier, count) if reduction.combine == "add" else None
-    return Fold(read(reduction, parted(reduction, place)[0]), reduction.combine, value, variance_of)
+    return ReduceOp(read(reduction, parted(reduction, place)[0]), reduction.combine, value, variance_of)
 
 
-def _deviating(value: Scalar, earlier: Sequence[Fold], count: Dim) -> Scalar | None:
+def _deviating(value: Scalar, earlier: Sequence[ReduceOp], count: Dim) -> Scalar | None:
     """x, if `value` is (x - mean(x))^2."""
     if isinstance(value, Apply) and value.dtype in FLOATS:
         for fold in earlier:
@@ -36,11 +36,11 @@ def _deviating(value: Scalar, earlier: Sequence[Fold], count: Dim) -> Scalar | N
     return None
 
 
-def need_results(scalars: Iterable[Scalar], folds: Sequence[Fold]) -> bool:
+def need_results(scalars: Iterable[Scalar], folds: Sequence[ReduceOp]) -> bool:
     return not {fold.result for fold in folds}.isdisjoint(walk(scalars))
 
 
-def cut_behind(region: Region, folds: Sequence[Fold]) -> list[Tensor]:
+def cut_behind(region: Region, folds: Sequence[ReduceOp]) -> list[Tensor]:
     """The folds' results and what follows from them alone, and what the work after them needs from before."""
     reductions = [fold.result.tensor for fold in folds]
     small = region.matching({x: loop_index("i", x.shape) for x in reductions})

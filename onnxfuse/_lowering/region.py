@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from onnxfuse._ir.scalar import Read, Scalar, walk
-from onnxfuse._ir.tensor import Contraction, Known, Map, Reader, Source, Tensor, View
+from onnxfuse._ir.tensor import Contraction, Map, Placeholder, Reader, ShapeTensor, Tensor, View
 from onnxfuse._lowering.kernel_ir.kernels import Axes, Store
 from onnxfuse._symbolic.expression import Variable, lone_atom
 from onnxfuse._symbolic.indexing import Index
@@ -50,7 +50,11 @@ class Region:
             tensor, expanded = pending.pop()
             if expanded:
                 done[tensor] = None
-            elif tensor not in done and not isinstance(tensor, Source | Known) and not boundary(tensor):
+            elif (
+                tensor not in done
+                and not isinstance(tensor, Placeholder | ShapeTensor)
+                and not boundary(tensor)
+            ):
                 pending += [(tensor, True), *((operand, False) for operand in reversed(tensor.operands))]
         return done
 

@@ -42,7 +42,7 @@ def split_heads(call: Call, x: Tensor, heads: int | None) -> Tensor:
     fits = x.rank == 3 and heads is not None and heads > 0 and x.shape[2] != 0
     call.require(fits, "its heads are malformed")
     assert heads is not None
-    batch, tokens, hidden = *x.shape[:2], call.assume.fixed(x.shape[2])
+    batch, tokens, hidden = *x.shape[:2], call.shape_env.fixed(x.shape[2])
     call.require(hidden % heads == 0, "its heads do not divide its channels")
     return transpose(reshape(x, [batch, tokens, heads, hidden // heads]), [0, 2, 1, 3])
 
@@ -61,7 +61,7 @@ def _by_group(call: Call, many: Tensor, few: Tensor) -> Tensor:
     """A product in which neighbouring heads of `many` share one head of `few`."""
     call.require(many.rank == few.rank == 4 and many.dtype in FLOATS, "its inputs are malformed")
     call.require_equal(many.shape[:1], few.shape[:1])
-    heads, groups = (call.assume.fixed(x.shape[1]) for x in (many, few))
+    heads, groups = (call.shape_env.fixed(x.shape[1]) for x in (many, few))
     call.require(groups > 0 and heads % groups == 0, "its key heads do not divide its query heads")
     left = reshape(many, replaced(many.shape, 1, groups, heads // groups))
     result = call.standard("MatMul", left, reshape(few, replaced(few.shape, 1, groups, 1)))
@@ -70,7 +70,7 @@ def _by_group(call: Call, many: Tensor, few: Tensor) -> Tensor:
 
 def scaled_scores(call: Call, query: Tensor, key: Tensor, scale: float | None) -> Tensor:
     call.require(query.rank == key.rank == 4 and query.shape[3] != 0, "its inputs are malformed")
-    factor = 1 / math.sqrt(call.assume.fixed(query.shape[3])) if scale is None else scale
+    factor = 1 / math.sqrt(call.shape_env.fixed(query.shape[3])) if scale is None else scale
     product = _by_group(call, query, transpose(key, [0, 1, 3, 2]))
     return elementwise(call, lambda x: x * factor, product, dtype=compute_type(query.dtype))
 
@@ -138,8 +138,10 @@ def guarded_softmax(call: Call, scores: Tensor, visible: Tensor | None) -> Tenso
 
 def _padded_mask(call: Call, mask: Tensor, keys: Dim) -> Tensor:
     """A short mask hides the keys past its end."""
-    call.require(0 < mask.rank <= 4 and call.assume.at_least(keys, mask.shape[-1]), "its mask is malformed")
-    if call.assume.match(mask.shape[-1], keys):
+    call.require(
+        0 < mask.rank <= 4 and call.shape_env.at_least(keys, mask.shape[-1]), "its mask is malformed"
+    )
+    if call.shape_env.match(mask.shape[-1], keys):
         return mask
     fill = scalar.constant(False if mask.dtype == DataType.BOOL else -math.inf, mask.dtype)
     rest = filled(fill, mask.dtype, (*mask.shape[:-1], keys - mask.shape[-1]))

@@ -6,7 +6,7 @@ from onnx_ir import DataType
 
 from onnxfuse._ir.problems import Problem
 from onnxfuse._ir.scalar import Scalar, cast, equal, position, select
-from onnxfuse._ir.tensor import Known, Map, Reader, Source, Tensor
+from onnxfuse._ir.tensor import Map, Placeholder, Reader, ShapeTensor, Tensor
 from onnxfuse._ops.compose import elementwise, reshape
 from onnxfuse._ops.registry import Call
 from onnxfuse._symbolic.expression import Dim
@@ -15,7 +15,7 @@ from onnxfuse._symbolic.indexing import Index
 
 def checked(call: Call, places: Tensor, extent: Dim, problem: Problem = Problem.INDEX) -> Tensor:
     """`places`, which must be below `extent`. Only an index may be negative, to count from the end."""
-    least, at_least = -extent if problem == Problem.INDEX else 0, call.assume.at_least
+    least, at_least = -extent if problem == Problem.INDEX else 0, call.shape_env.at_least
     known = _extremes(places)
     if known is not None and all(at_least(x, least) and at_least(extent - 1, x) for x in known):
         return places
@@ -25,9 +25,9 @@ def checked(call: Call, places: Tensor, extent: Dim, problem: Problem = Problem.
 
 def check_divisor(call: Call, divisor: Tensor) -> None:
     """Apart from the quotient, which a kernel may also work out for the padding of a tile."""
-    if isinstance(divisor, Known) and not any(call.assume.equal(x, 0) for x in divisor.values):
+    if isinstance(divisor, ShapeTensor) and not any(call.shape_env.equal(x, 0) for x in divisor.values):
         return
-    if isinstance(divisor, Source) and divisor.data is not None and divisor.data.numpy().all():
+    if isinstance(divisor, Placeholder) and divisor.data is not None and divisor.data.numpy().all():
         return
     is_zero = elementwise(call, lambda x: equal(x, 0), divisor, dtype=DataType.BOOL)
     call.checks.append(_reporting(is_zero, 1, Problem.DIVISOR))
@@ -49,6 +49,6 @@ def _extremes(x: Tensor) -> Sequence[Dim] | None:
     """Elements that include the least and the largest, if the host knows them."""
     if x.size == 0:
         return ()
-    if isinstance(x, Source) and x.data is not None:
+    if isinstance(x, Placeholder) and x.data is not None:
         return int(x.data.numpy().min()), int(x.data.numpy().max())
-    return x.values if isinstance(x, Known) else None
+    return x.values if isinstance(x, ShapeTensor) else None

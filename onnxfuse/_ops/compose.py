@@ -35,8 +35,8 @@ def broadcast_shape(call: Call, shapes: Sequence[Shape]) -> Shape:
                 continue
             if result[axis] == 1:
                 result[axis] = size
-            elif not call.assume.match(result[axis], size) and not call.assume.equal(size, 1):
-                call.require(call.assume.equal(result[axis], 1), "its input shapes do not broadcast")
+            elif not call.shape_env.match(result[axis], size) and not call.shape_env.equal(size, 1):
+                call.require(call.shape_env.equal(result[axis], 1), "its input shapes do not broadcast")
                 result[axis] = size
     return tuple(result)
 
@@ -44,7 +44,9 @@ def broadcast_shape(call: Call, shapes: Sequence[Shape]) -> Shape:
 def stretched_axes(call: Call, shape: Shape, target: Shape) -> list[bool]:
     """For each axis of `shape`, whether broadcasting to `target` repeats it."""
     aligned = target[len(target) - len(shape) :]
-    return [size == 1 or not call.assume.equal(size, full) for size, full in zip(shape, aligned, strict=True)]
+    return [
+        size == 1 or not call.shape_env.equal(size, full) for size, full in zip(shape, aligned, strict=True)
+    ]
 
 
 def broadcast_index(stretched: Sequence[bool], index: Index) -> Index:
@@ -172,7 +174,7 @@ def concatenate(call: Call, tensors: Sequence[Tensor], axis: int) -> Map:
 
 def seam(x: Tensor) -> Map:
     """`x`, marked as the place to cut a node that needs several kernels."""
-    return replace(reshape(x, x.shape), is_seam=True)
+    return replace(reshape(x, x.shape), is_fusion_barrier=True)
 
 
 def along_axis(call: Call, vector: Tensor, axis: int, x: Tensor) -> Map:

@@ -29,9 +29,9 @@ def rows_of(
     axis = call.axis(axis, x.rank)
     shape, end = replaced(x.shape, axis, *indices.shape), axis + indices.rank
     if problem == Problem.INDEX and indices.size == 1 and (known := known_integers(indices)):
-        place = known[0] if call.assume.at_least(known[0], 0) else known[0] + x.shape[axis]
+        place = known[0] if call.shape_env.at_least(known[0], 0) else known[0] + x.shape[axis]
         # ONNX Runtime's error names the node, which is how a model asserts something of its sizes.
-        inside = call.assume.at_least(place, 0) and call.assume.at_least(x.shape[axis] - 1, place)
+        inside = call.shape_env.at_least(place, 0) and call.shape_env.at_least(x.shape[axis] - 1, place)
         call.require(inside, "its index is out of range")
         return strided(x, shape, lambda index: (*index[:axis], place, *index[end:]))
     indices = checked(call, indices, x.shape[axis], problem)
@@ -47,7 +47,7 @@ def gather_elements(call: Call) -> Tensor:
     x, indices = _operands(call)
     axis = call.axis(call.attribute("axis", 0), x.rank)
     fits = x.rank == indices.rank and all(
-        map(call.assume.at_least, replaced(x.shape, axis), replaced(indices.shape, axis))
+        map(call.shape_env.at_least, replaced(x.shape, axis), replaced(indices.shape, axis))
     )
     call.require(fits, "its input shapes do not fit together")
     indices = checked(call, indices, x.shape[axis])
@@ -63,7 +63,7 @@ def gather_nd(call: Call) -> Tensor:
     x, indices = _operands(call)
     batch, outer = call.attribute("batch_dims", 0), indices.rank - 1
     call.require(0 <= batch <= outer, "its batch_dims is out of range")
-    depth = call.assume.fixed(indices.shape[-1])
+    depth = call.shape_env.fixed(indices.shape[-1])
     call.require(0 < depth <= x.rank - batch, "its indices do not fit its input's rank")
     call.require_equal(x.shape[:batch], indices.shape[:batch])
     extents = x.shape[batch : batch + depth]
@@ -80,7 +80,7 @@ def gather_nd(call: Call) -> Tensor:
 @op("OneHot", Kind.POINTWISE, host_inputs=(1,))
 def one_hot(call: Call) -> Tensor:
     indices, values, depths = call[0], call[2], call.sizes(1) or []
-    fits = len(depths) == 1 and call.assume.at_least(depths[0], 1) and values.shape == (2,)
+    fits = len(depths) == 1 and call.shape_env.at_least(depths[0], 1) and values.shape == (2,)
     call.require(fits and indices.dtype.is_integer(), "its inputs are malformed")
     axis = call.axis(call.attribute("axis", -1), indices.rank + 1)
 

@@ -21,7 +21,7 @@ from onnxfuse._ir.scalar import (
     minimum,
     select,
 )
-from onnxfuse._ir.tensor import Known, Tensor
+from onnxfuse._ir.tensor import ShapeTensor, Tensor
 from onnxfuse._ops.checks import check_divisor
 from onnxfuse._ops.compose import along_axis, elementwise
 from onnxfuse._ops.registry import Call, Kind, op
@@ -202,7 +202,7 @@ def clip(call: Call) -> Tensor:
     dtype = call[0].dtype
     # A missing bound is the largest finite number, so it still clips an infinity.
     bounds = (
-        call.optional(slot) or Known(dtype, (), (default,))
+        call.optional(slot) or ShapeTensor(dtype, (), (default,))
         for slot, default in enumerate(finite_limits(dtype), 1)
     )
     return elementwise(call, clamp, call[0], *bounds, shape=call[0].shape)

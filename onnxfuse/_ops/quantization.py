@@ -8,7 +8,7 @@ from onnx_ir import DataType
 from onnxfuse._ir import scalar
 from onnxfuse._ir.dtypes import BYTES, CODES, FLOAT8S, HALVES, limits
 from onnxfuse._ir.scalar import Scalar, apply, cast, equal, maximum, minimum, select
-from onnxfuse._ir.tensor import Known, Map, Reader, Source, Tensor
+from onnxfuse._ir.tensor import Map, Placeholder, Reader, ShapeTensor, Tensor
 from onnxfuse._ops.compose import (
     along_axis,
     elementwise,
@@ -56,10 +56,10 @@ def present(*tensors: Tensor | None) -> list[Tensor]:
 
 def single(x: Tensor | None) -> Tensor | None:
     """`x` as a scalar if all its elements are known to be equal, as most zero points are."""
-    if isinstance(x, Source) and x.data is not None and x.size != 1:
+    if isinstance(x, Placeholder) and x.data is not None and x.size != 1:
         elements = x.data.numpy()
         if (elements == elements.flat[0]).all():
-            return Known(x.dtype, (), (elements.flat[0],))
+            return ShapeTensor(x.dtype, (), (elements.flat[0],))
     return reshape(x, ()) if x is not None and x.size == 1 else x
 
 
@@ -226,7 +226,7 @@ def gather_block_quantized(call: Call) -> Tensor:
 def packed_zeros(call: Call, zeros: Tensor | None, bits: int, shape: Sequence[Dim]) -> Tensor:
     """Zero points of `shape`, from rows that are packed into whole bytes. By default, the middle code."""
     if zeros is None:
-        return Known(DataType.UINT8, (), (1 << bits - 1,))
+        return ShapeTensor(DataType.UINT8, (), (1 << bits - 1,))
     rows = (*shape[:-1], (shape[-1] * bits + 7) // 8)
     call.require_equal([zeros.size], [product(rows)])
     return strided(bit_fields(reshape(zeros, rows), bits), tuple(shape), lambda index: index)

@@ -165,7 +165,7 @@ def group_normalization(call: Call) -> Tensor:
     x, groups = call[0], call.attribute("num_groups")
     _require_float_statistics(call)
     call.require(call.opset >= 21, "ONNX withdrew its first definition")
-    fits = x.rank > 1 and groups > 0 and x.size != 0 and call.assume.equal(x.shape[1] % groups, 0)
+    fits = x.rank > 1 and groups > 0 and x.size != 0 and call.shape_env.equal(x.shape[1] % groups, 0)
     call.require(fits, "its groups do not divide its channels")
     grouped = reshape(x, [x.shape[0], groups, x.shape[1] // groups, product(x.shape[2:])])
     return _per_channel_affine(call, reshape(_standardize(call, grouped, (2, 3))[0], x.shape))

@@ -10,9 +10,9 @@ import onnx_ir as ir
 
 from onnxfuse._ir.real_sizes import decided
 from onnxfuse._ir.scalar import Scalar
-from onnxfuse._ir.tensor import Known, Source, Tensor
+from onnxfuse._ir.tensor import Placeholder, ShapeTensor, Tensor
 from onnxfuse._symbolic.expression import Dim
-from onnxfuse._symbolic.shape_env import Assumptions
+from onnxfuse._symbolic.shape_env import ShapeEnv
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29  # that the entries were written against
 _FLAGS = {
@@ -53,10 +53,10 @@ class Call:
         node: ir.Node,
         inputs: Sequence[Tensor | None],
         opset: int,
-        assume: Assumptions,
+        shape_env: ShapeEnv,
         ranks: Ranks = _ALONE,
     ) -> None:
-        self.node, self.opset, self.assume, self.ranks = node, opset, assume, ranks
+        self.node, self.opset, self.shape_env, self.ranks = node, opset, shape_env, ranks
         self._inputs = inputs
         self.unread_attributes = set(node.attributes)
         self.checks: list[Tensor] = []  # computed whole, even where the results are not
@@ -79,7 +79,7 @@ class Call:
 
     def standard(self, op_type: str, *inputs: Tensor | None, **attributes: Any) -> Tensor:
         """The first output of a standard op, as its newest opset defines it."""
-        inner = Call(ir.node(op_type, [], attributes), inputs, NEWEST_OPSET, self.assume)
+        inner = Call(ir.node(op_type, [], attributes), inputs, NEWEST_OPSET, self.shape_env)
         described = OPS[op_type].describe(inner)
         self.checks += inner.checks
         return described if isinstance(described, Tensor) else described[0]
@@ -113,14 +113,14 @@ class Call:
 
     def integers(self, slot: int, attribute: str = "") -> list[int] | None:
         sizes = self.sizes(slot, attribute)
-        return None if sizes is None else [self.assume.fixed(size) for size in sizes]
+        return None if sizes is None else [self.shape_env.fixed(size) for size in sizes]
 
     def require(self, condition: bool, problem: str) -> None:
         if not condition:
             raise UnsupportedError(problem)
 
     def require_equal(self, a: Sequence[Dim], b: Sequence[Dim]) -> None:
-        fits = len(a) == len(b) and all(map(self.assume.match, a, b))
+        fits = len(a) == len(b) and all(map(self.shape_env.match, a, b))
         self.require(fits, "its input shapes do not fit together")
 
     def axis(self, axis: int, rank: int) -> int:
@@ -133,10 +133,10 @@ class Call:
         return found
 
 
-def known_reals(tensor: Tensor, assume: Assumptions) -> list[float] | None:
-    if isinstance(tensor, Known) and tensor.dtype.is_floating_point():
-        return [float(decided(assume, x) if isinstance(x, Scalar) else x) for x in tensor.values]
-    if isinstance(tensor, Source) and tensor.data is not None:
+def known_reals(tensor: Tensor, shape_env: ShapeEnv) -> list[float] | None:
+    if isinstance(tensor, ShapeTensor) and tensor.dtype.is_floating_point():
+        return [float(decided(shape_env, x) if isinstance(x, Scalar) else x) for x in tensor.values]
+    if isinstance(tensor, Placeholder) and tensor.data is not None:
         return list(map(float, tensor.data.numpy().ravel()))
     return None
 
@@ -146,9 +146,9 @@ def known_integers(tensor: Tensor) -> list[Dim] | None:
         return None
     if tensor.size == 0:
         return []
-    if isinstance(tensor, Known):
+    if isinstance(tensor, ShapeTensor):
         return list(tensor.values)
-    if isinstance(tensor, Source) and tensor.data is not None:
+    if isinstance(tensor, Placeholder) and tensor.data is not None:
         return tensor.data.numpy().ravel().tolist()
     return None
 

@@ -113,7 +113,7 @@ def _repeated_axis(x: Tensor, stretch: _Stretch, repeats: int) -> Tensor:
 def _stated(call: Call, axis: int, scale: Scalar, rounding: float = 0) -> _Stretch:
     size = call[0].shape[axis]
     length = cast(scale * real(size), DataType.DOUBLE) + rounding
-    return _Stretch(axis, size, truncated(call.assume, length), scale)
+    return _Stretch(axis, size, truncated(call.shape_env, length), scale)
 
 
 def _stretches(call: Call) -> list[_Stretch]:
@@ -122,7 +122,7 @@ def _stretches(call: Call) -> list[_Stretch]:
     policy, scales = call.attribute("keep_aspect_ratio_policy", "stretch"), call.attribute("scales")
     sizes = [x.shape[axis] for axis in axes]
     if scales is None and given is not None and given.size != 0:
-        scales = known_reals(given, call.assume)
+        scales = known_reals(given, call.shape_env)
         call.require(scales is not None, "its output shape depends on data")
     if scales is not None:
         call.require(len(scales) == len(axes), "its scales do not fit its input")
@@ -160,14 +160,14 @@ def resize(call: Call) -> Tensor:
     call.require(x.size != 0, "its input is empty")
     result: Tensor = reshape(x, x.shape)
     for stretch in _stretches(call):
-        call.require(call.assume.at_least(stretch.length, 1), "its output is empty")
+        call.require(call.shape_env.at_least(stretch.length, 1), "its output is empty")
         if stretch.repeats == 1:
             continue
         if stretch.stated and (
-            coordinates == "align_corners" or call.assume.equal(stretch.length, stretch.size)
+            coordinates == "align_corners" or call.shape_env.equal(stretch.length, stretch.size)
         ):
             length = stretch.stated * real(stretch.size)
-            is_whole = decided(call.assume, equal(length, floor(length)))
+            is_whole = decided(call.shape_env, equal(length, floor(length)))
             call.require(is_whole, "runtimes disagree on a length that its scale does not make whole")
         if mode == "nearest" and stretch.repeats and (coordinates, rounding) in _REPEATING:
             result = _repeated_axis(result, stretch, stretch.repeats)

@@ -21,7 +21,7 @@ def rotated(call: Call, x: Tensor, cosines: Tensor, sines: Tensor, is_interleave
     fits = x.rank == 4 and cosines.rank == 3 and x.dtype == cosines.dtype == sines.dtype in FLOATS
     call.require(fits, "its inputs are malformed")
     call.require_equal(cosines.shape, sines.shape)
-    channels, pairs = call.assume.fixed(x.shape[3]), call.assume.fixed(cosines.shape[2])
+    channels, pairs = call.shape_env.fixed(x.shape[3]), call.shape_env.fixed(cosines.shape[2])
     call.require(0 < 2 * pairs <= channels, "it turns more channels than a head has")
     side = 4 if is_interleaved else 3  # the axis that tells the two members of a pair apart
 
@@ -68,6 +68,6 @@ def rotary_embedding_from_tables(call: Call) -> Tensor:
     if places.rank < 2:  # the position of the first token
         call.require(places.size == 1, "its positions are malformed")
         places = elementwise(call, operator.add, positions((1, x.shape[-2]), 1), places)
-    pairs = call.assume.fixed(call[2].shape[1])
-    heads = call.attribute("num_heads", 0) or call.assume.fixed(x.shape[-1]) // max(2 * pairs, 1)
+    pairs = call.shape_env.fixed(call[2].shape[1])
+    heads = call.attribute("num_heads", 0) or call.shape_env.fixed(x.shape[-1]) // max(2 * pairs, 1)
     return _rotary_embedding(call, heads, *(_at_positions(call, call[slot], places) for slot in (2, 3)))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from onnx_ir import DataType
 
 from onnxfuse._ir.scalar import Scalar, cast, maximum, position, select
-from onnxfuse._ir.tensor import Inversion, Map, Reader, Tensor
+from onnxfuse._ir.tensor import Map, Reader, ScatterIndex, Tensor
 from onnxfuse._ops.compose import replaced, reshape
 from onnxfuse._ops.registry import Call, Kind, op
 from onnxfuse._symbolic.expression import product
@@ -21,14 +21,14 @@ def _scattered(call: Call, writers: Shape, depth: int, target: Callable[[Reader,
     if updates.size == 0:
         return reshape(x, x.shape)
     call.require(x.size != 0, "it scatters into an empty tensor")
-    call.require(call.assume.at_least(2**31 - 1, count), "it has too many updates")
+    call.require(call.shape_env.at_least(2**31 - 1, count), "it has too many updates")
     strides = dense_strides(x.shape[:depth])
 
     def place(at: Reader, index: Index) -> Scalar:
         return position(offset_of(target(at, unflatten(index[1], writers)), strides))
 
     places = Map(DataType.INT64, (1, count), place, operands=(call[1],))
-    last = Inversion(DataType.INT32, (1, product(x.shape[:depth])), operands=(places,))
+    last = ScatterIndex(DataType.INT32, (1, product(x.shape[:depth])), operands=(places,))
     call.checks.append(last)
     rows = reshape(updates, (count, *x.shape[depth:]))
 
@@ -43,7 +43,7 @@ def _scattered(call: Call, writers: Shape, depth: int, target: Callable[[Reader,
 @op("ScatterND", Kind.VIEW)
 def scatter_nd(call: Call) -> Tensor:
     x, indices = call[0], call[1]
-    depth = call.assume.fixed(indices.shape[-1]) if indices.rank else 0
+    depth = call.shape_env.fixed(indices.shape[-1]) if indices.rank else 0
     call.require(0 < depth <= x.rank, "its indices do not fit its input's rank")
 
     def target(at: Reader, writer: Index) -> Index:
@@ -57,7 +57,7 @@ def scatter_elements(call: Call) -> Tensor:
     x, indices = call[0], call[1]
     axis = call.axis(call.attribute("axis", 0), x.rank)
     fits = x.rank == indices.rank and all(
-        map(call.assume.at_least, replaced(x.shape, axis), replaced(indices.shape, axis))
+        map(call.shape_env.at_least, replaced(x.shape, axis), replaced(indices.shape, axis))
     )
     call.require(fits, "its input shapes do not fit together")
 

@@ -28,14 +28,14 @@ def identity(call: Call) -> Tensor:
 
 @op("Reshape", Kind.VIEW, host_inputs=(1,))
 def reshape_op(call: Call) -> Tensor:
-    x, assume = call[0], call.assume
+    x, shape_env = call[0], call.shape_env
     allow_zero = call.attribute("allowzero", 0)
     shape: list[Dim] = []
     for axis, wanted in enumerate(call.sizes(1) or []):
-        size = wanted if assume.at_least(wanted, 1) else assume.fixed(wanted)
+        size = wanted if shape_env.at_least(wanted, 1) else shape_env.fixed(wanted)
         if size == 0 and not allow_zero:
             size = x.shape[call.axis(axis, x.rank)]
-        call.require(assume.at_least(size, -1), "its target shape is negative")
+        call.require(shape_env.at_least(size, -1), "its target shape is negative")
         shape.append(size)
     if -1 in shape:
         others = product(size for size in shape if size != -1)
@@ -65,7 +65,7 @@ def flatten(call: Call) -> Tensor:
 def squeeze(call: Call) -> Tensor:
     x, listed = call[0], call.integers(1, "axes")
     call.require(listed != [], "runtimes disagree on an empty list of axes")
-    ones = (axis for axis, size in enumerate(x.shape) if call.assume.equal(size, 1))
+    ones = (axis for axis, size in enumerate(x.shape) if call.shape_env.equal(size, 1))
     axes = list(ones) if listed is None else call.axes(listed, x.rank)
     call.require_equal([x.shape[axis] for axis in axes], [1] * len(axes))
     return reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
@@ -115,16 +115,18 @@ def space_to_depth(call: Call) -> Tensor:
 @op("Expand", Kind.VIEW, host_inputs=(1,))
 def expand(call: Call) -> Tensor:
     wanted = call.sizes(1) or []
-    call.require(all(call.assume.at_least(size, 0) for size in wanted), "its target shape is negative")
-    shape = broadcast_shape(call, [call[0].shape, tuple(map(call.assume.size, wanted))])
+    call.require(all(call.shape_env.at_least(size, 0) for size in wanted), "its target shape is negative")
+    shape = broadcast_shape(call, [call[0].shape, tuple(map(call.shape_env.size, wanted))])
     return elementwise(call, lambda x: x, call[0], shape=shape, view=View.STRIDED)
 
 
 @op("Tile", Kind.VIEW, host_inputs=(1,))
 def tile(call: Call) -> Tensor:
     x, repeats = call[0], call.sizes(1) or []
-    call.require(len(repeats) == x.rank and all(call.assume.at_least(n, 0) for n in repeats), "bad repeats")
-    shape = tuple(size * call.assume.size(count) for size, count in zip(x.shape, repeats, strict=True))
+    call.require(
+        len(repeats) == x.rank and all(call.shape_env.at_least(n, 0) for n in repeats), "bad repeats"
+    )
+    shape = tuple(size * call.shape_env.size(count) for size, count in zip(x.shape, repeats, strict=True))
     return strided(
         x, shape, lambda index: tuple(place % size for place, size in zip(index, x.shape, strict=True))
     )
@@ -132,14 +134,16 @@ def tile(call: Call) -> Tensor:
 
 @op("Slice", Kind.VIEW, host_inputs=(1, 2, 3, 4))
 def slice_op(call: Call) -> Tensor:
-    x, assume = call[0], call.assume
+    x, shape_env = call[0], call.shape_env
     starts, ends = call.sizes(1, "starts") or [], call.sizes(2, "ends") or []
     axes = call.axes(call.integers(3, "axes") or range(len(starts)), x.rank)
     steps = call.integers(4) or [1] * len(starts)
     call.require(len(starts) == len(ends) == len(axes) == len(steps) and 0 not in steps, "bad bounds")
 
     def clamped(bound: Dim, size: Dim, low: int, high: Dim) -> Dim:
-        return assume.minimum(assume.maximum(bound if assume.at_least(bound, 0) else bound + size, low), high)
+        return shape_env.minimum(
+            shape_env.maximum(bound if shape_env.at_least(bound, 0) else bound + size, low), high
+        )
 
     cuts: dict[int, tuple[Dim, Dim, int]] = {}
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
@@ -149,11 +153,11 @@ def slice_op(call: Call) -> Tensor:
             first = clamped(start, size, 0, size)
             span = clamped(end, size, 0, size) - first
         else:
-            is_largest = any(assume.equal(end, largest) for largest in (2**31 - 1, 2**63 - 1))
+            is_largest = any(shape_env.equal(end, largest) for largest in (2**31 - 1, 2**63 - 1))
             call.require(not is_largest, "runtimes disagree on its end")
             first = clamped(start, size, 0, size - 1)
             span = first - clamped(end, size, -1, size - 1)
-        length = assume.size((span + abs(step) - 1) // abs(step))
+        length = shape_env.size((span + abs(step) - 1) // abs(step))
         cuts[axis] = (first, length, step if length != 1 else 1)
     return sliced(x, cuts)
 
@@ -167,10 +171,10 @@ def split(call: Call) -> list[Tensor]:
     if not lengths:
         most = (x.shape[axis] + (count - 1) * uneven) // count
         lengths = [most] * (count - 1) + [x.shape[axis] - most * (count - 1) if uneven else most]
-    call.require(len(lengths) == count and all(call.assume.at_least(n, 0) for n in lengths), "bad lengths")
+    call.require(len(lengths) == count and all(call.shape_env.at_least(n, 0) for n in lengths), "bad lengths")
     call.require_equal([sum(lengths)], [x.shape[axis]])
     starts = itertools.accumulate(lengths, initial=0)
-    return [part(x, axis, start, call.assume.size(n)) for start, n in zip(starts, lengths, strict=False)]
+    return [part(x, axis, start, call.shape_env.size(n)) for start, n in zip(starts, lengths, strict=False)]
 
 
 @op("Concat", Kind.VIEW)
@@ -187,13 +191,13 @@ def pad(call: Call) -> Tensor:
     before: list[Dim] = [0] * x.rank
     shape = list(x.shape)
     for axis, low, high in zip(axes, pads, pads[len(axes) :], strict=False):
-        call.require(call.assume.at_least(x.shape[axis] + low + high, 0), "it crops more than there is")
-        before[axis], shape[axis] = low, call.assume.size(x.shape[axis] + low + high)
+        call.require(call.shape_env.at_least(x.shape[axis] + low + high, 0), "it crops more than there is")
+        before[axis], shape[axis] = low, call.shape_env.size(x.shape[axis] + low + high)
         if mode != "constant":
             most = x.shape[axis] - 1 if mode != "edge" or x.size == 0 else None
             for amount in (low, high):
-                fits = call.assume.at_least(amount, 0) and (
-                    most is None or call.assume.at_least(most, amount)
+                fits = call.shape_env.at_least(amount, 0) and (
+                    most is None or call.shape_env.at_least(most, amount)
                 )
                 call.require(fits, f"it pads in {mode} mode by a negative amount or a whole axis")
     value = scalar.constant(call.attribute("value", 0), x.dtype)
@@ -223,7 +227,9 @@ def pad(call: Call) -> Tensor:
 def triangle(call: Call) -> Tensor:
     x, (diagonal, *_) = call[0], call.sizes(1) or [0]
     call.require(x.rank >= 2, "its input is not a matrix")
-    call.require(call.assume.at_least(2**30, diagonal) and call.assume.at_least(diagonal, -(2**30)), "bad k")
+    call.require(
+        call.shape_env.at_least(2**30, diagonal) and call.shape_env.at_least(diagonal, -(2**30)), "bad k"
+    )
     sign = 1 if call.attribute("upper", 1) else -1
 
     def element(at: Reader, index: Index) -> Scalar:

@@ -56,16 +56,16 @@ def _slide(call: Call, taps: Sequence[int], round_up: bool = False) -> tuple[lis
             length = (axis.size + axis.stride - 1) // axis.stride
             total = (length - 1) * axis.stride + axis.reach - axis.size
             call.require(
-                axis.reach >= axis.stride or call.assume.at_least(total, -1), "its padding is negative"
+                axis.reach >= axis.stride or call.shape_env.at_least(total, -1), "its padding is negative"
             )
-            total = call.assume.maximum(total, 0)
+            total = call.shape_env.maximum(total, 0)
             axis.before = (total + (mode == "SAME_LOWER")) // 2
             axis.after = total - axis.before
         else:
             room = axis.size + axis.before + axis.after - axis.reach
-            call.require(call.assume.at_least(room, 0), "its window is larger than its input")
+            call.require(call.shape_env.at_least(room, 0), "its window is larger than its input")
             length = (room + axis.stride - 1 if round_up else room) // axis.stride + 1
-            if round_up and call.assume.at_least(axis.place(length - 1, 0), axis.size):
+            if round_up and call.shape_env.at_least(axis.place(length - 1, 0), axis.size):
                 length -= 1
         shape.append(length)
     return axes, tuple(shape)
@@ -82,13 +82,13 @@ def _padded(
 def _weight_taps(call: Call) -> list[int]:
     x, weight = call[0], call[1]
     call.require(x.dtype == weight.dtype and weight.rank > 2 and weight.size != 0, "its weight is malformed")
-    taps = [call.assume.fixed(size) for size in weight.shape[2:]]
+    taps = [call.shape_env.fixed(size) for size in weight.shape[2:]]
     call.require(list(call.attribute("kernel_shape", taps)) == taps, "its kernel_shape is not its weight's")
     return taps
 
 
 def _channels_per_group(call: Call, channels: Dim) -> tuple[int, int]:
-    groups, count = call.attribute("group", 1), call.assume.fixed(channels)
+    groups, count = call.attribute("group", 1), call.shape_env.fixed(channels)
     call.require(groups > 0 and count % groups == 0, "its groups do not divide its channels")
     return groups, count // groups
 
@@ -152,12 +152,12 @@ def transposed_convolution(call: Call) -> Tensor:
             total = full - (stated[number] if stated else axis.size * axis.stride)
             # An output that is longer by less than a stride only gains places that no input reaches.
             call.require(
-                call.assume.at_least(total, 1 - axis.stride if stated else 0), "its padding is negative"
+                call.shape_env.at_least(total, 1 - axis.stride if stated else 0), "its padding is negative"
             )
-            axis.before = (call.assume.maximum(total, 0) + (mode != "SAME_UPPER")) // 2
+            axis.before = (call.shape_env.maximum(total, 0) + (mode != "SAME_UPPER")) // 2
             axis.after = total - axis.before
         spatial.append(full - axis.before - axis.after)
-    call.require(all(call.assume.at_least(size, 1) for size in spatial), "its output is empty")
+    call.require(all(call.shape_env.at_least(size, 1) for size in spatial), "its output is empty")
 
     def image(at: Reader, index: Index, k: Index) -> Scalar:
         conditions, places = [], []
@@ -185,8 +185,8 @@ def pool(call: Call) -> Tensor:
     for axis in axes:
         is_unpadded = axis.before == axis.after == 0
         reaches_input = is_unpadded or (
-            all(call.assume.at_least(axis.reach - 1, pad) for pad in (axis.before, axis.after))
-            and call.assume.at_least(axis.size, axis.dilation)
+            all(call.shape_env.at_least(axis.reach - 1, pad) for pad in (axis.before, axis.after))
+            and call.shape_env.at_least(axis.size, axis.dilation)
         )
         call.require(reaches_input, "runtimes disagree on a window that holds only padding")
     fill = identity_of("max" if call.node.op_type == "MaxPool" else "add", x.dtype)
@@ -205,7 +205,7 @@ def pool(call: Call) -> Tensor:
     for axis, length in zip(axes, spatial, strict=True):
         # On codes, ONNX Runtime counts what lies past the padding too.
         if count_padding and (axis.dilation > 1 or call.node.op_type == "QLinearAveragePool"):
-            fits = call.assume.at_least(axis.size + axis.after - 1, axis.place(length - 1, axis.taps - 1))
+            fits = call.shape_env.at_least(axis.size + axis.after - 1, axis.place(length - 1, axis.taps - 1))
             call.require(fits, "runtimes disagree on counting a window that overhangs the padding")
 
     def cells(axis: _Axis, output: Dim) -> Scalar:

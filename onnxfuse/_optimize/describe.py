@@ -24,7 +24,7 @@ from onnxfuse._optimize.pipeline import fuse
 from onnxfuse._optimize.platform import Platform, gpu_platform, platform_of
 from onnxfuse._optimize.tally import Tally, empty_row
 from onnxfuse._optimize.unfused_work import UnfusedWork, unfused_work
-from onnxfuse._plan.partition import Setting
+from onnxfuse._plan.partition import CompileOptions
 from onnxfuse._plan.program import Program
 from onnxfuse._report import schema
 from onnxfuse._report.baseline import Regression, compare_reports
@@ -94,7 +94,7 @@ def describe_fused(
         before = UnfusedWork(*(max(x + y - z, 0) for x, y, z in zip(before, known, blind, strict=True)))
     is_cpu = platform.device == "cpu"
     windows = "always" if always_windows(model) else "never" if is_cpu else "auto"
-    setting = Setting(platform.hardware, "fp32" if is_cpu else precision, windows=windows)
+    setting = CompileOptions(platform.hardware, "fp32" if is_cpu else precision, windows=windows)
     tally = Tally(setting, {fused_op: empty_row(fused_op) for fused_op in fused_ops})
     tally.add_graph(Program(model, fused_ops, context, setting), assumed, runs=1)
     for fused_op, row in tally.rows.items():

@@ -3,7 +3,7 @@
 from onnxfuse._optimize.platform import Platform, gpu_platform
 from onnxfuse._support.errors import UnavailableError
 from onnxfuse._targets import cuda_available, open_device, resolve_device
-from onnxfuse._targets.cpu.arch import processor_with
+from onnxfuse._targets.cpu.arch import arch_with
 from onnxfuse._targets.cpu.runtime import cores
 from onnxfuse._targets.cuda.arch import DEFAULT_ARCH
 from onnxfuse._toolchain import nvrtc_version, predefined_macros
@@ -15,7 +15,7 @@ def platform_for(device: str | None) -> Platform:
         return gpu_platform(DEFAULT_ARCH) if _has_cuda_extra() else platform_for("cpu")
     device = resolve_device(device)
     if device == "cpu":
-        return Platform(device, processor_with(_macros(), cores.cache_bytes(), cores.thread_count(None)))
+        return Platform(device, arch_with(_macros(), cores.cache_bytes(), cores.thread_count(None)))
     if device == "cuda" and cuda_available():
         return Platform(device, open_device(device).target)
     return gpu_platform(DEFAULT_ARCH, device)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from onnxfuse._report import schema
 from onnxfuse._support.errors import InputError
-from onnxfuse._targets.cpu.arch import Processor, processor_with
-from onnxfuse._targets.cuda.arch import target_for, target_of_device
+from onnxfuse._targets.cpu.arch import CpuArch, arch_with
+from onnxfuse._targets.cuda.arch import arch_named, arch_of_device
 from onnxfuse._targets.generate import Hardware
 
 _AVX512 = ["__AVX512F__", "__AVX512BW__", "__AVX512DQ__", "__AVX512VL__"]
@@ -26,11 +26,9 @@ class Platform(NamedTuple):
     hardware: Hardware
 
     def assumptions(self, shapes: dict[str, list[int]], precision: str, exact: bool) -> schema.Assumptions:
-        if isinstance(x := self.hardware, Processor):
+        if isinstance(x := self.hardware, CpuArch):
             kinds = (
-                k
-                for k, macros in _PROCESSORS.items()
-                if processor_with(macros, x.cache_bytes, x.threads) == x
+                k for k, macros in _PROCESSORS.items() if arch_with(macros, x.cache_bytes, x.threads) == x
             )
             arch, hardware = x.name, schema.Hardware(name=next(kinds), cores=x.threads, memory=x.cache_bytes)
         else:
@@ -45,7 +43,7 @@ class Platform(NamedTuple):
 
 def gpu_platform(arch: str, device: str = "cuda") -> Platform:
     """The GPU that stands for an architecture."""
-    return Platform(device, target_for(arch))
+    return Platform(device, arch_named(arch))
 
 
 def platform_of(assumed: schema.Assumptions) -> Platform:
@@ -56,7 +54,7 @@ def platform_of(assumed: schema.Assumptions) -> Platform:
     name, cores, memory = hardware["name"], hardware["cores"], hardware["memory"]
     if cores in _CORES and memory in _MEMORY_BYTES:
         if device == "cpu" and name in _PROCESSORS:
-            return Platform(device, processor_with(_PROCESSORS[name], memory, cores))
+            return Platform(device, arch_with(_PROCESSORS[name], memory, cores))
         if device != "cpu" and re.fullmatch(r"sm_(7[5-9]|[89][0-9]|[1-9][0-9]{2})a?", arch):
-            return Platform(device, target_of_device(name, arch, cores, memory))
+            return Platform(device, arch_of_device(name, arch, cores, memory))
     raise InputError(f"the report's hardware, {name} with {arch}, is not one that kernels are made for")

@@ -18,7 +18,7 @@ from onnxfuse._lowering.kernel_ir.kernels import Kernel
 from onnxfuse._ops.contrib.collectives import is_collective
 from onnxfuse._plan.passes.layout import Layout
 from onnxfuse._support.kinds import WINDOWED
-from onnxfuse._targets.cuda.arch import DEFAULT_ARCH, target_for
+from onnxfuse._targets.cuda.arch import DEFAULT_ARCH, arch_named
 from onnxfuse._targets.cuda.codegen.generate import cuda_generator
 
 
@@ -124,6 +124,6 @@ def _kind(kernel: Kernel, trace: Trace) -> str:
     """Whether a reduction is split, only its schedule tells."""
     if kernel.kind != "reduce":
         return kernel.kind
-    layout = Layout([kernel], (), trace.assume.samples, "fp32")
-    generator = cuda_generator(layout.kernels[0], layout.storage, target_for(DEFAULT_ARCH), "fp32")
-    return generator.calls(trace.assume.samples)[0].kind
+    layout = Layout([kernel], (), trace.shape_env.hints, "fp32")
+    generator = cuda_generator(layout.kernels[0], layout.layouts, arch_named(DEFAULT_ARCH), "fp32")
+    return generator.calls(trace.shape_env.hints)[0].kind

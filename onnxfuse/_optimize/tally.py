@@ -10,22 +10,22 @@ from onnxfuse._codegen.launch import GpuGenerator, Sizes
 from onnxfuse._fusion.format.file_format import FusedOp
 from onnxfuse._graph.tracing.example_bodies import AssumedTrace
 from onnxfuse._graph.tracing.trace import Trace
-from onnxfuse._ir.tensor import Known
+from onnxfuse._ir.tensor import ShapeTensor
 from onnxfuse._optimize.unfused_work import is_free, node_traffic
 from onnxfuse._optimize.unplanned import unplanned_nodes
-from onnxfuse._plan.partition import Setting, Stage
+from onnxfuse._plan.partition import CompileOptions, Partition
 from onnxfuse._plan.program import Program
-from onnxfuse._plan.signature import Fact
+from onnxfuse._plan.signature import TensorSpec
 from onnxfuse._report import schema
 from onnxfuse._symbolic.expression import evaluate
-from onnxfuse._targets.cuda.arch import Target
+from onnxfuse._targets.cuda.arch import GpuArch
 
 
 @dataclass
 class Tally:
     """A row has the figures of one run of its fused op; the totals count each as often as it runs."""
 
-    setting: Setting
+    setting: CompileOptions
     rows: dict[FusedOp, schema.FusedOp]
     kernels: dict[str, str] = field(default_factory=dict)
     fallbacks: dict[ir.Node, schema.Fallback] = field(default_factory=dict)
@@ -73,7 +73,7 @@ class Tally:
         self.launches_left += runs * (not is_free(trace, node))
         self.moved += runs * moved
 
-    def _add_stage(self, stage: Stage, sizes: Sizes, runs: int) -> None:
+    def _add_stage(self, stage: Partition, sizes: Sizes, runs: int) -> None:
         self.peak = max(self.peak, stage.plan(sizes).arrangement.arena_bytes)
         for fused_op in stage.stored_in_place:
             self.rows[fused_op]["schedule"] = "no launch: its producers store in place"
@@ -81,7 +81,7 @@ class Tally:
             self.rows[fused_op]["schedule"] = words
         for step in stage.steps:
             calls = step.twins.calls(sizes)
-            moved, flops = stage.traffic(step, sizes), evaluate(step.kernel.product_flops, sizes)
+            moved, flops = stage.traffic(step, sizes), evaluate(step.kernel.gemm_flops, sizes)
             self.launches += runs * len(calls)
             self.moved += runs * moved
             self.flops += runs * flops
@@ -89,7 +89,7 @@ class Tally:
             if not step.fused_op:
                 self.launched.update(dict.fromkeys(step.nodes, runs))
                 continue
-            row, is_gpu = self.rows[step.fused_op], isinstance(self.setting.target, Target)
+            row, is_gpu = self.rows[step.fused_op], isinstance(self.setting.target, GpuArch)
             row["kernels"] += [call.code.name for call in calls]
             if step.fused_op not in stage.rings:
                 schedule = ", ".join(filter(None, [calls[0].schedule, step.precision.reason * is_gpu]))
@@ -123,11 +123,11 @@ def _add_nodes(row: schema.FusedOp, fused_op: FusedOp, trace: Trace) -> None:
             row["bytes_before"] += node_traffic(trace, node)
 
 
-def _fact(trace: Trace, value: ir.Value) -> Fact | None:
-    tensor, sample = trace.find(value), trace.assume.sample
+def _fact(trace: Trace, value: ir.Value) -> TensorSpec | None:
+    tensor, sample = trace.find(value), trace.shape_env.hint
     if tensor is None:
         return None
     shape = tuple(map(sample, tensor.shape))
-    if isinstance(tensor, Known) and tensor.dtype.is_integer():
-        return Fact(tensor.dtype, shape, lambda: list(map(sample, tensor.values)))
-    return Fact(tensor.dtype, shape)
+    if isinstance(tensor, ShapeTensor) and tensor.dtype.is_integer():
+        return TensorSpec(tensor.dtype, shape, lambda: list(map(sample, tensor.values)))
+    return TensorSpec(tensor.dtype, shape)

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from onnxfuse._graph.schemas import is_op
 from onnxfuse._graph.tracing.trace import Trace, is_size_list, op_for
-from onnxfuse._ir.tensor import Known
+from onnxfuse._ir.tensor import ShapeTensor
 from onnxfuse._ops.registry import Kind, UnsupportedError, op_of
 
 _RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
@@ -21,7 +21,7 @@ def unplanned_nodes(trace: Trace) -> dict[ir.Node, int]:
     worked_out: set[ir.Value] = set()  # by the host
 
     def is_known(value: ir.Value) -> bool:
-        return value in trace.context.constants or isinstance(trace.find(value), Known)
+        return value in trace.context.constants or isinstance(trace.find(value), ShapeTensor)
 
     def is_on_host(value: ir.Value) -> bool:
         tensor = trace.find(value)

@@ -10,13 +10,13 @@ from typing import TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse._codegen.launch import Buffer, Choice, KernelCall, Shared, Sizes
+from onnxfuse._codegen.launch import Buffer, Choice, GlobalScratch, KernelCall, Sizes
 from onnxfuse._codegen.weights import Weight
 from onnxfuse._fusion.format.file_format import FusedOp
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.real_sizes import value_at
 from onnxfuse._ir.scalar import Scalar
-from onnxfuse._ir.tensor import Known, Tensor
+from onnxfuse._ir.tensor import ShapeTensor, Tensor
 from onnxfuse._lowering.collectives.ring import Stream
 from onnxfuse._lowering.kernel_ir.kernels import Kernel
 from onnxfuse._plan.dedup import Twins
@@ -61,13 +61,13 @@ class Arranger:
     ) -> None:
         self._steps, self._inputs, self._layout, self._owner = steps, inputs, layout, owner
         self.twins = list(dict.fromkeys(step.twins for step in steps))
-        self._known = {value: x for value, x in results.items() if isinstance(x, Known)}
+        self._known = {value: x for value, x in results.items() if isinstance(x, ShapeTensor)}
         self._results = {value: x for value, x in results.items() if value not in self._known}
         self._shapes = _numbered(x.shape for x in self._results.values())
         tensors = [x for step in steps for x in (*step.kernel.inputs, *step.kernel.outputs)]
         owners = (x for x in map(owner, [*tensors, *self._results.values()]) if x not in layout.weights)
         self._byte_counts: dict[Tensor, Dim] = {
-            x: x.size * byte_size(layout.storage[x].dtype) for x in owners
+            x: x.size * byte_size(layout.layouts[x].dtype) for x in owners
         }
         self._measures = _numbered(self._byte_counts.values())
         self.arrangements: OrderedDict[Hashable, Arrangement] = OrderedDict()
@@ -131,12 +131,12 @@ class Arranger:
         all_waits = waits_of(map(self._use, steps)) if any(x.ring for x in steps) else itertools.repeat(())
         for (place, number), own, used, waits in zip(launched, buffers, uses, all_waits, strict=False):
             step = self._steps[place]
-            places = tuple(x if isinstance(x, Shared) else place_of(x) for x in own)
+            places = tuple(x if isinstance(x, GlobalScratch) else place_of(x) for x in own)
             writes = frozenset(
                 slots[x] for x in used if not isinstance(x, Tensor) or x in step.kernel.outputs
             )
             narrowed = tuple(
-                Narrowed(name, slots[owner], self._layout.storage[x].dtype)
+                Narrowed(name, slots[owner], self._layout.layouts[x].dtype)
                 for x, name in step.narrowed.items()
                 if (owner := self._owner(x)) in used
             )
@@ -154,8 +154,8 @@ class Arranger:
     def _resolved(self, place: int, buffer: Buffer) -> Hashable:
         if isinstance(buffer, Tensor):
             return self._owner(self._steps[place].tensors[buffer])
-        if buffer is Shared.COUNTERS and self._steps[place].stream == Stream.SECOND:
-            return Shared.SECOND_COUNTERS
+        if buffer is GlobalScratch.COUNTERS and self._steps[place].stream == Stream.SECOND:
+            return GlobalScratch.SECOND_COUNTERS
         return (place, buffer) if isinstance(buffer, str) else buffer
 
     def _use(self, step: Step) -> Use:
@@ -178,7 +178,7 @@ def _with_room_to_grow(nbytes: int, room: int) -> int:
     return room if nbytes <= room else nbytes + max(nbytes // 4, min(7 * nbytes, _SMALL_BYTES))
 
 
-def _evaluated(tensor: Known, sizes: Sizes) -> np.ndarray:
+def _evaluated(tensor: ShapeTensor, sizes: Sizes) -> np.ndarray:
     elements = [
         evaluate(x, sizes) if isinstance(x, Expr) else value_at(x, sizes) if isinstance(x, Scalar) else x
         for x in tensor.values

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from onnxfuse._codegen.launch import Choice, Generator, KernelCall, Sizes, Storage
+from onnxfuse._codegen.launch import Choice, Generator, KernelCall, Sizes, TensorLayout
 from onnxfuse._ir.scalar import Constant, Scalar, walk
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.kernel_ir.kernels import Kernel, extent_of
@@ -11,7 +11,7 @@ from onnxfuse._plan.tuning import Place, Tuning
 from onnxfuse._symbolic.expression import evaluate
 
 
-def likeness(kernel: Kernel, storage: Mapping[Tensor, Storage]) -> tuple[Hashable, list[Tensor]]:
+def likeness(kernel: Kernel, layouts: Mapping[Tensor, TensorLayout]) -> tuple[Hashable, list[Tensor]]:
     """All that a generator can learn about `kernel`, with its tensors as their places in the list."""
     scalars: dict[Scalar, int] = {}
     tensors: dict[Tensor, int] = {}
@@ -36,7 +36,7 @@ def likeness(kernel: Kernel, storage: Mapping[Tensor, Storage]) -> tuple[Hashabl
         return parts_of(x) if hasattr(x, "__dataclass_fields__") else x
 
     whole = describe((kernel, *kernel.inputs))  # an input may be read only in a store's index
-    return (whole, *described, *((x.dtype, x.shape, storage.get(x)) for x in tensors)), list(tensors)
+    return (whole, *described, *((x.dtype, x.shape, layouts.get(x)) for x in tensors)), list(tensors)
 
 
 class Twins:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse._codegen.launch import KernelCall, Shared
+from onnxfuse._codegen.launch import GlobalScratch, KernelCall
 from onnxfuse._codegen.weights import Weight
 from onnxfuse._lowering.collectives.ring import Stream
 
@@ -33,7 +33,7 @@ class Narrowed(NamedTuple):
 class Launch(NamedTuple):
     step: int  # of the stage
     call: int  # of a plan's calls
-    places: tuple[Slot | Weight | Shared, ...]  # of the call's buffers
+    places: tuple[Slot | Weight | GlobalScratch, ...]  # of the call's buffers
     writes: frozenset[Slot]
     claims: tuple[Slot, ...]  # slots that change owner here, so that what they held is no longer valid
     narrowed: tuple[Narrowed, ...]

@@ -11,8 +11,8 @@ from onnxfuse._fusion.dataflow import Dataflow
 from onnxfuse._fusion.format.file_format import FusedOp
 from onnxfuse._fusion.planner import plan_regions
 from onnxfuse._graph.tracing.trace import Trace
-from onnxfuse._ir.tensor import Known, Source, Tensor
-from onnxfuse._lowering.attention.causal import with_reach
+from onnxfuse._ir.tensor import Placeholder, ShapeTensor, Tensor
+from onnxfuse._lowering.attention.causal import with_causal_bound
 from onnxfuse._lowering.checks import with_checks
 from onnxfuse._lowering.collectives.ring import Queued, Stream
 from onnxfuse._lowering.collectives.transfers import TransferKernel
@@ -36,7 +36,7 @@ from onnxfuse._targets.generate import Hardware, generator_for, panel_forms
 
 
 @dataclass(frozen=True)
-class Setting:
+class CompileOptions:
     """What kernels are made for."""
 
     target: Hardware
@@ -46,14 +46,14 @@ class Setting:
 
 
 @dataclass(eq=False)
-class Island:
+class Fallback:
     """Nodes for ONNX Runtime."""
 
     reasons: dict[ir.Node, str]
     outputs: list[ir.Value]
 
 
-class Stage:
+class Partition:
     def __init__(
         self,
         trace: Trace,
@@ -61,9 +61,9 @@ class Stage:
         nodes: Sequence[ir.Node],
         results: Sequence[ir.Value],
         fused_op_of: Mapping[ir.Node, FusedOp],
-        island: Island | None,
+        island: Fallback | None,
         end: int,
-        setting: Setting,
+        setting: CompileOptions,
         positions: Positions,
     ) -> None:
         self.signature, self.island, self.end = signature, island, end
@@ -76,7 +76,7 @@ class Stage:
         dense = [
             x
             for x in (*self.results.values(), *self._aliases, *self._aliases.values(), *exchanged)
-            if not isinstance(x, Known)
+            if not isinstance(x, ShapeTensor)
         ]
         kernels = store_in_place([kernel for (kernel, _), _ in lowered], dense)
         self._fused_op_of = fused_op_of
@@ -85,13 +85,13 @@ class Stage:
             x for _, unit in lowered if (x := fused_op_of.get(unit[0])) and x not in launched
         ]
         precisions = [
-            kernel_precision(kernel, lowered[number][1], positions, setting.precision, trace.assume)
+            kernel_precision(kernel, lowered[number][1], positions, setting.precision, trace.shape_env)
             for number, kernel in kernels.items()
         ]
         self.layout = layout = Layout(
             list(kernels.values()),
             dense,
-            trace.assume.samples,
+            trace.shape_env.hints,
             setting.precision,
             panel_forms(setting.target),
             [x.name for x in precisions],
@@ -111,15 +111,15 @@ class Stage:
         stream: Stream,
         unit: list[ir.Node],
         twins: dict[Hashable, Twins],
-        setting: Setting,
+        setting: CompileOptions,
         precision: KernelPrecision,
     ) -> Step:
         fused_op = self._fused_op_of.get(unit[0])
         layout, function = self.layout, fused_op.function if fused_op else None
-        kernel = with_reach(kernel) if isinstance(kernel, AttentionKernel) else kernel
-        description, tensors = likeness(kernel, layout.storage)
+        kernel = with_causal_bound(kernel) if isinstance(kernel, AttentionKernel) else kernel
+        description, tensors = likeness(kernel, layout.layouts)
         if (found := twins.get(key := (description, function, precision.name))) is None:
-            generator = generator_for(kernel, layout.storage, setting.target, precision.name)
+            generator = generator_for(kernel, layout.layouts, setting.target, precision.name)
             found = twins[key] = Twins(kernel, tensors, generator, function, setting.tuning)
         narrowed = {x: self._name(x) for x in layout.narrowed_inputs(kernel)}
         own, ring = (
@@ -180,7 +180,7 @@ class Stage:
         return kernels
 
     def traffic(self, step: Step, sizes: Sizes) -> int:
-        return traffic(step.kernel, lambda x: evaluate(x, sizes), lambda x: self.layout.storage[x].dtype)
+        return traffic(step.kernel, lambda x: evaluate(x, sizes), lambda x: self.layout.layouts[x].dtype)
 
     def plan(self, sizes: Sizes, forced: Mapping[Twins, Choice] | None = None) -> LaunchPlan:
         return self._arranger.plan(sizes, forced or {})
@@ -202,4 +202,4 @@ def _exchanged(kernel: Kernel) -> list[Tensor]:
     """What other ranks see, and a ring's own buffers. They keep their order and their width."""
     if isinstance(kernel, TransferKernel):
         return [*kernel.inputs, *kernel.outputs]
-    return [x for x in kernel.outputs if isinstance(x, Source)]
+    return [x for x in kernel.outputs if isinstance(x, Placeholder)]

@@ -13,14 +13,14 @@ from onnxfuse._graph.tracing.example_bodies import AssumedTrace
 from onnxfuse._graph.tracing.example_shapes import assumed_trace
 from onnxfuse._graph.tracing.infer import declared
 from onnxfuse._graph.tracing.trace import Context, Trace, is_size_list, op_for
-from onnxfuse._ir.tensor import Known, Tensor
+from onnxfuse._ir.tensor import ShapeTensor, Tensor
 from onnxfuse._ops.contrib.collectives import is_collective
 from onnxfuse._ops.registry import UnsupportedError
-from onnxfuse._plan.partition import Island, Setting, Stage
+from onnxfuse._plan.partition import CompileOptions, Fallback, Partition
 from onnxfuse._plan.passes.positions import Positions, find_positions
-from onnxfuse._plan.signature import Facts, Signature
+from onnxfuse._plan.signature import Signature, TensorSpecs
 from onnxfuse._support.errors import InputError
-from onnxfuse._symbolic.shape_env import Assumptions
+from onnxfuse._symbolic.shape_env import ShapeEnv
 
 
 class Program:
@@ -35,7 +35,7 @@ class Program:
         model: ir.Model,
         fused_ops: Collection[FusedOp],
         context: Context,
-        setting: Setting,
+        setting: CompileOptions,
         assume: Callable[[], AssumedTrace] | None = None,
         uncompilable: Mapping[ir.Node, str] = MappingProxyType({}),
         positions: Positions | None = None,
@@ -79,12 +79,12 @@ class Program:
     def control_flow_at(self, position: int) -> ControlFlow | None:
         return self.context.control_flow.get(self.context.nodes[position])
 
-    def stage(self, start: int, facts: Facts) -> Stage:
+    def stage(self, start: int, facts: TensorSpecs) -> Partition:
         """The nodes from `start` up to the next If, Loop or island, and that island.
 
         The stage suits values like those in `facts`.
         """
-        nodes, assume = self.context.nodes, Assumptions()
+        nodes, assume = self.context.nodes, ShapeEnv()
         signature = Signature(assume)
 
         def outside(value: ir.Value) -> Tensor | None:
@@ -117,9 +117,9 @@ class Program:
                 )
             reasons[node] = reason
         end = stop + len(reasons)
-        island = Island(reasons, self._results(nodes[stop:end], end)) if reasons else None
+        island = Fallback(reasons, self._results(nodes[stop:end], end)) if reasons else None
         traced = nodes[start:stop]
-        return Stage(
+        return Partition(
             trace,
             signature,
             traced,
@@ -152,4 +152,4 @@ class Program:
 
     def _expected_elements(self, value: ir.Value) -> Sequence[Hashable]:
         tensor = None if self.is_input(value) else self.assumed.trace.find(value)
-        return tensor.values if isinstance(tensor, Known) else ()
+        return tensor.values if isinstance(tensor, ShapeTensor) else ()

@@ -19,20 +19,20 @@ from onnxfuse._graph.control_flow import ControlFlow
 from onnxfuse._graph.edges import reads
 from onnxfuse._graph.passes.constants import constant_values
 from onnxfuse._graph.tracing.example_shapes import default_context
-from onnxfuse._ir.tensor import Source
+from onnxfuse._ir.tensor import Placeholder
 from onnxfuse._ops.contrib.collectives import is_collective
-from onnxfuse._plan.partition import Setting, Stage
+from onnxfuse._plan.partition import CompileOptions, Partition
 from onnxfuse._plan.program import Program
-from onnxfuse._plan.signature import Fact
+from onnxfuse._plan.signature import TensorSpec
 from onnxfuse._plan.tuning import Tuning
 from onnxfuse._plan.tuning_file import TuningFile, tuning_for
 from onnxfuse._report.render.wording import counted
 from onnxfuse._runtime.control_flow import drive
 from onnxfuse._runtime.executor import Executor, Prepared, UncompilableError
-from onnxfuse._runtime.ort_fallback import IslandRunner
+from onnxfuse._runtime.ort_fallback import FallbackRunner
 from onnxfuse._runtime.values import fact_about
 from onnxfuse._target_api.device import Device
-from onnxfuse._targets.cuda.arch import Target
+from onnxfuse._targets.cuda.arch import GpuArch
 
 _MOST_VARIANTS = 32  # of one stage; past that the oldest is planned again when it is next needed
 _MOST_REPEATS = 1024
@@ -43,7 +43,7 @@ _LEFT_BY_TUNING = "ONNX Runtime ran it faster when the model was tuned"
 class Visit(NamedTuple):
     """A stage that ran, and the values that it could read."""
 
-    stage: Stage
+    stage: Partition
     sizes: Sizes
     prepared: Prepared
     values: Mapping[ir.Value, Any]
@@ -61,7 +61,7 @@ class Outcome:
 class Watcher(Protocol):
     """Told what a run does, in bodies too."""
 
-    def stage_ran(self, stage: Stage, sizes: Sizes) -> None: ...
+    def stage_ran(self, stage: Partition, sizes: Sizes) -> None: ...
 
     def graph_ran(self, program: Program, values: Mapping[ir.Value, Any]) -> None:
         """`values` has all that went into or came out of its stages, islands, Ifs and Loops."""
@@ -80,14 +80,14 @@ class Engine:
         self.fused_ops = expand_fused_ops(model)
         functions = [x.function for x in self.fused_ops]
         tuning = Tuning()
-        if file and isinstance(device.target, Target):
+        if file and isinstance(device.target, GpuArch):
             tuning = tuning_for(file, device.target.arch, precision, functions)
         # A processor copies its own messages, so there windows have nothing to hide a transfer behind.
         windows = (
-            "always" if always_windows(model) else "auto" if isinstance(device.target, Target) else "never"
+            "always" if always_windows(model) else "auto" if isinstance(device.target, GpuArch) else "never"
         )
         self._model, self._threads = model, threads
-        self._setting = Setting(device.target, precision, tuning, windows)
+        self._setting = CompileOptions(device.target, precision, tuning, windows)
         self.tuning = tuning
         for fused_op in self.fused_ops:
             if fused_op.function in tuning.left_to_onnx_runtime:
@@ -98,13 +98,13 @@ class Engine:
         self.watcher: Watcher | None = None
         self.uncompilable: dict[ir.Node, str] = {}  # with the reasons
         self._programs: dict[frozenset[ir.Value], Program] = {}
-        self._stages: dict[tuple[Program, int], deque[Stage]] = defaultdict(
+        self._stages: dict[tuple[Program, int], deque[Partition]] = defaultdict(
             lambda: deque(maxlen=_MOST_VARIANTS)
         )
-        self._islands: dict[tuple[Program, int, int, int], IslandRunner] = {}
+        self._islands: dict[tuple[Program, int, int, int], FallbackRunner] = {}
         self._spent: dict[tuple[Program, int, int], list[ir.Value]] = {}
         self._reads = cache(reads)
-        self._repeats: dict[Hashable, tuple[Stage, Sizes]] = {}
+        self._repeats: dict[Hashable, tuple[Partition, Sizes]] = {}
 
     def run(self, feeds: Mapping[ir.Value, Any], to_host: bool) -> Outcome:
         shapes = (*feeds, *[getattr(x, "shape", None) for x in feeds.values()])
@@ -125,18 +125,18 @@ class Engine:
             owned.add(id(x))
         return outcome
 
-    def first_stage(self, feeds: Mapping[ir.Value, Any]) -> tuple[Stage, Sizes]:
+    def first_stage(self, feeds: Mapping[ir.Value, Any]) -> tuple[Partition, Sizes]:
         """As a run would plan it, without compiling or running anything."""
         return self._stage(self.program(frozenset(feeds)), 0, feeds, {})
 
-    def _is_all_there_is(self, program: Program, stage: Stage) -> bool:
+    def _is_all_there_is(self, program: Program, stage: Partition) -> bool:
         """Whether the feeds' shapes alone lead to this stage, and its results are just the outputs."""
         outputs = self._model.graph.outputs
         return (
             stage.island is None
             and stage.end == len(program.context.nodes)
             and all(isinstance(x.type, ir.TensorType) for x in self._model.graph.inputs)
-            and all(isinstance(x, Source) for x in stage.signature.tensors.values())
+            and all(isinstance(x, Placeholder) for x in stage.signature.tensors.values())
             and not program.context.control_flow
             and set(outputs) == stage.results.keys()
         )
@@ -202,7 +202,7 @@ class Engine:
             # A forked child opens its own, since it has none of the threads of ONNX Runtime's sessions.
             key = (program, stage.end, len(stage.island.reasons), os.getpid())
             if key not in self._islands:
-                self._islands[key] = IslandRunner(
+                self._islands[key] = FallbackRunner(
                     program, stage.island, self.executor.device, self._setting.precision, self._threads
                 )
             values |= self._islands[key].run(values, outcome.sequence_types)
@@ -210,7 +210,7 @@ class Engine:
         return stage.end
 
     def _launch(
-        self, stage: Stage, prepared: Prepared, values: Mapping[ir.Value, Any], to_host: bool
+        self, stage: Partition, prepared: Prepared, values: Mapping[ir.Value, Any], to_host: bool
     ) -> dict[ir.Value, Any]:
         try:
             return self.executor.run(prepared, values, to_host)
@@ -239,8 +239,8 @@ class Engine:
         position: int,
         values: Mapping[ir.Value, Any],
         sequence_types: Mapping[ir.Value, Any],
-    ) -> tuple[Stage, Sizes]:
-        def facts(value: ir.Value) -> Fact | None:
+    ) -> tuple[Partition, Sizes]:
+        def facts(value: ir.Value) -> TensorSpec | None:
             # An optional that holds a tensor looks just like that tensor.
             is_tensor = (
                 isinstance(value.type, ir.TensorType)
@@ -259,7 +259,7 @@ class Engine:
         return stage, sizes
 
 
-def _nodes_to_leave(stage: Stage, sizes: Sizes, error: UncompilableError) -> dict[ir.Node, str]:
+def _nodes_to_leave(stage: Partition, sizes: Sizes, error: UncompilableError) -> dict[ir.Node, str]:
     """The fused ops, or else the nodes, whose kernels did not compile."""
     reasons: dict[ir.Node, str] = {}
     for step in stage.steps:

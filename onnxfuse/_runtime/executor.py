@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse._codegen.launch import COUNTERS, KernelCall, Shared, Sizes
+from onnxfuse._codegen.launch import COUNTERS, GlobalScratch, KernelCall, Sizes
 from onnxfuse._codegen.weights import Weight
 from onnxfuse._distributed.streamed_batch import StreamedBatch, Streams
 from onnxfuse._graph.io.external_data import release_mapped_pages
 from onnxfuse._ir.problems import explain_status
 from onnxfuse._plan.launch_plan import Arrangement, Launch, LaunchPlan, Slot
-from onnxfuse._plan.partition import Stage
+from onnxfuse._plan.partition import Partition
 from onnxfuse._runtime.debug.headroom import Headroom
 from onnxfuse._runtime.values import dense
 from onnxfuse._support.errors import InputError
@@ -27,7 +27,11 @@ from onnxfuse._toolchain import CompileError
 
 _MOST_PLANS, _MOST_KERNELS = 256, 4096
 _WORD = np.dtype(np.uint32)
-_SHARED_WORDS = {Shared.COUNTERS: COUNTERS, Shared.SECOND_COUNTERS: COUNTERS, Shared.STATUS: 1}
+_SHARED_WORDS = {
+    GlobalScratch.COUNTERS: COUNTERS,
+    GlobalScratch.SECOND_COUNTERS: COUNTERS,
+    GlobalScratch.STATUS: 1,
+}
 
 
 class UncompilableError(CompileError):
@@ -73,7 +77,7 @@ class Executor:
         self._status = np.zeros(1, _WORD)
         self._is_clean = False
 
-    def prepare(self, stage: Stage, sizes: Sizes) -> Prepared:
+    def prepare(self, stage: Partition, sizes: Sizes) -> Prepared:
         key = (stage, *sizes.values())
         if key in self._prepared:
             self._prepared.move_to_end(key)
@@ -99,7 +103,7 @@ class Executor:
                 [self._command(launch, plan) for launch in arrangement.launches],
                 [(self.span(slot), value) for value, slot in arrangement.inputs.items()],
                 [(self.span(x.place), x.dtype.numpy(), x.shape) for x in arrangement.outputs.values()],
-                any(Shared.STATUS in call.buffers for call in plan.calls),
+                any(GlobalScratch.STATUS in call.buffers for call in plan.calls),
             )
         outputs = [(span.address, dtype, plan.shapes[shape]) for span, dtype, shape in placed.outputs]
         if self.streams and any(call.transfer for call in plan.calls):
@@ -152,7 +156,7 @@ class Executor:
 
     def _read_status(self, prepared: Prepared) -> None:
         if prepared.placed.checks_data:
-            self.device.read_into(self._shared[Shared.STATUS].address, self._status)
+            self.device.read_into(self._shared[GlobalScratch.STATUS].address, self._status)
 
     def start(self, prepared: Prepared, values: Mapping[ir.Value, Any]) -> None:
         """All that must come before the first launch."""
@@ -191,10 +195,10 @@ class Executor:
         if failures:
             raise UncompilableError(failures)
 
-    def span(self, place: Slot | Weight | Shared, writable: bool = False) -> Span:
+    def span(self, place: Slot | Weight | GlobalScratch, writable: bool = False) -> Span:
         if isinstance(place, Slot):
             return Span(self._arena.address + place.offset, writable=writable, measure=place.measure)
-        if isinstance(place, Shared):
+        if isinstance(place, GlobalScratch):
             return Span(self._shared[place].address, _SHARED_WORDS[place] * _WORD.itemsize, True)
         if (memory := self._weights.get(place)) is None:
             memory, array = self.device.allocate(place.nbytes), place.array()

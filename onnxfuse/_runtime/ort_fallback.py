@@ -13,7 +13,7 @@ from onnxfuse._graph.edges import reads
 from onnxfuse._graph.fatal_nodes import require_runnable
 from onnxfuse._graph.io.foreign_types import disguise
 from onnxfuse._graph.onnx_runtime import cannot, extract, open_cuda_session, open_session, run_session
-from onnxfuse._plan.partition import Island
+from onnxfuse._plan.partition import Fallback
 from onnxfuse._plan.program import Program
 from onnxfuse._runtime.values import dtype_of, is_on_gpu, on_host
 from onnxfuse._support.errors import InputError, UnavailableError
@@ -31,7 +31,7 @@ _BINDABLE = {
 _has_warned = threading.Event()
 
 
-class IslandRunner:
+class FallbackRunner:
     """On a GPU, with ONNX Runtime's CPU provider behind it.
 
     The CUDA provider may open and then fail to run: it may lack cuDNN, or code for this GPU, and some of
@@ -39,7 +39,7 @@ class IslandRunner:
     """
 
     def __init__(
-        self, program: Program, island: Island, device: Device, precision: str, threads: int | None
+        self, program: Program, island: Fallback, device: Device, precision: str, threads: int | None
     ) -> None:
         self._program, self._island = program, island
         self._on_cpu = _Provider(program, island, None, precision, threads)
@@ -67,7 +67,7 @@ class _Provider:
     """An island on the CUDA provider of `gpu`, or else on the CPU provider."""
 
     def __init__(
-        self, program: Program, island: Island, gpu: CudaDevice | None, precision: str, threads: int | None
+        self, program: Program, island: Fallback, gpu: CudaDevice | None, precision: str, threads: int | None
     ) -> None:
         self._program, self._island, self._threads = program, island, threads
         self._precision = precision

@@ -29,7 +29,7 @@ from onnxfuse._support.errors import ExhaustedError, InputError, UnavailableErro
 from onnxfuse._support.precision import checked_precision
 from onnxfuse._target_api.device import Device
 from onnxfuse._targets import open_device, resolve_device
-from onnxfuse._targets.cuda.arch import target_for
+from onnxfuse._targets.cuda.arch import arch_named
 from onnxfuse._targets.cuda.runtime.device import CudaDevice
 from onnxfuse._toolchain import CompileError
 
@@ -70,7 +70,7 @@ class InferenceSession:
         if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
             raise InputError(f"threads must be a whole number from 1 up, not {threads!r}")
         if arch is not None:
-            target_for(arch)
+            arch_named(arch)
         tuning_file = None if tuning is None else read_tuning_file(tuning)
         if not isinstance(rank_timeout, int | float) or not rank_timeout > 0:
             raise InputError(f"rank_timeout must be a number of seconds above 0, not {rank_timeout!r}")

@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxfuse._graph.io.foreign_types import real_type
-from onnxfuse._plan.signature import Fact
+from onnxfuse._plan.signature import TensorSpec
 
 _DLPACK_CPU_DEVICES = (1, 3)  # plain and pinned host memory
 
@@ -78,9 +78,9 @@ def _onnx_type(dtype: np.dtype[Any]) -> ir.DataType | None:
         return None
 
 
-def fact_about(array: Any) -> Fact | None:
+def fact_about(array: Any) -> TensorSpec | None:
     """None for a sequence, a map or an absent optional."""
     dtype = dtype_of(array) if hasattr(array, "shape") else None
     if dtype is None:
         return None
-    return Fact(dtype, tuple(array.shape), lambda: on_host(array).ravel().tolist())
+    return TensorSpec(dtype, tuple(array.shape), lambda: on_host(array).ravel().tolist())

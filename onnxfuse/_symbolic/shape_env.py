@@ -24,9 +24,9 @@ class _SampleChangedError(Exception):
     """A made-up sample size did not fit the model."""
 
 
-class Assumptions:
+class ShapeEnv:
     def __init__(self) -> None:
-        self.samples: dict[Atom, int] = {}
+        self.hints: dict[Atom, int] = {}
         self._symbols: dict[Hashable, Symbol] = {}
         self._made_up: set[Atom] = set()
         self._equalities: dict[Atom, Dim] = {}
@@ -41,7 +41,7 @@ class Assumptions:
             return sample
         if label not in self._symbols:
             symbol = self._symbols[label] = Symbol(len(self._symbols))
-            self.samples[symbol] = sample
+            self.hints[symbol] = sample
             if made_up:
                 self._made_up.add(symbol)
         return self._equalities.get(self._symbols[label], self._symbols[label].expr)
@@ -69,12 +69,12 @@ class Assumptions:
         except ZeroDivisionError:
             return False
 
-    def sample(self, x: Dim) -> int:
+    def hint(self, x: Dim) -> int:
         """The value at the sample sizes. It records no guard, so it may steer speed but not results."""
-        return evaluate(x, self.samples)
+        return evaluate(x, self.hints)
 
     def at_least(self, a: Dim, b: Dim) -> bool:
-        holds = self.sample(a - b) >= 0
+        holds = self.hint(a - b) >= 0
         fact = a - b if holds else b - a - 1
         if not is_nonnegative(fact):
             self._nonnegative.add(fact)
@@ -84,9 +84,9 @@ class Assumptions:
         difference = 0 if a is b else a - b
         if isinstance(difference, int):
             return difference == 0
-        if self.sample(difference) == 0:
+        if self.hint(difference) == 0:
             self._zero.add(difference)
-            self._solve(difference, self.samples)
+            self._solve(difference, self.hints)
             return True
         if not is_nonnegative(difference - 1) and not is_nonnegative(-difference - 1):
             self._nonzero.add(difference)
@@ -94,18 +94,18 @@ class Assumptions:
 
     def match(self, a: Dim, b: Dim) -> bool:
         """`equal`, for sizes that the model expects to agree: a made-up sample gives way."""
-        if self.sample(a - b) != 0 and self._solve(a - b, self._made_up):
+        if self.hint(a - b) != 0 and self._solve(a - b, self._made_up):
             raise _SampleChangedError
         return self.equal(a, b)
 
     def fixed(self, x: Dim) -> int:
-        value = self.sample(x)
+        value = self.hint(x)
         self.equal(x, value)
         return value
 
     def decided(self, question: Callable[[Mapping[Atom, int]], _Built]) -> _Built:
         """The answer at the sample sizes, where no polynomial can tell it."""
-        answer = question(self.samples)
+        answer = question(self.hints)
         self._decisions.append((question, answer))
         return answer
 

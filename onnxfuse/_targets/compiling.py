@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from onnxfuse._targets.cpu.arch import Processor
+from onnxfuse._targets.cpu.arch import CpuArch
 from onnxfuse._targets.cpu.runtime.cores import thread_count
 from onnxfuse._targets.generate import Hardware
 from onnxfuse._toolchain import CompiledKernel, CompileError, compile_cuda, load_shared_library
@@ -13,7 +13,7 @@ _MOST_COMPILERS = 16
 
 
 def compile_for(hardware: Hardware, source: str) -> CompiledKernel | ctypes.CDLL:
-    if isinstance(hardware, Processor):
+    if isinstance(hardware, CpuArch):
         return load_shared_library({"kernel.c": source}, hardware.flags)
     return compile_cuda(source, hardware.arch)
 

@@ -18,7 +18,7 @@ from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._support.errors import InputError
 from onnxfuse._support.json_files import json_bytes
 from onnxfuse._support.scratch import temporary_folder
-from onnxfuse._targets.cuda.arch import Target
+from onnxfuse._targets.cuda.arch import GpuArch
 from onnxfuse._tuning.schedule_search import StageSearch, compiled_in_turn
 
 _ANCHORS = ("attention", "conv", "gemm")
@@ -58,7 +58,7 @@ class Tuner:
     def file(self, tuning: Tuning | None = None) -> TuningFile:
         assert self.session._device
         target = self.session._device.target
-        assert isinstance(target, Target)
+        assert isinstance(target, GpuArch)
         return as_file(tuning or self.tuning, target.name, target.arch, self.session.precision)
 
     def _has_time(self, seconds: float) -> bool:

@@ -10,7 +10,7 @@ from kernel_bench.cases import is_memory_bound
 from kernel_bench.ours import our_side
 from kernel_bench.peer import peer_side
 from kernel_bench.side import Figures, Side, count
-from onnxfuse._targets.cuda.arch import target_for
+from onnxfuse._targets.cuda.arch import arch_named
 
 _SAMPLED_TILES = 2
 _MOST_DISAGREEMENT = 1e-2  # of the largest result; Triton truncates to tf32
@@ -36,7 +36,7 @@ class Comparison:
 
 def compare(case: Case, arch: str) -> Comparison:
     graph, feeds = case.build()
-    model, target = graph.model(), target_for(arch)
+    model, target = graph.model(), arch_named(arch)
     ours, call = our_side(model, feeds, case.precision, arch)
     y = np.zeros([x.dim_value for x in model.graph.output[0].type.tensor_type.shape.dim], graph.float_type)
     peer = peer_side(case.workload, graph.weights | feeds, y, call, target)

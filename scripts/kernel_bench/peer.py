@@ -16,7 +16,7 @@ from kernel_bench import peer_products, peer_rows
 from kernel_bench.side import Side
 from onnxfuse._codegen.launch import KernelCall
 from onnxfuse._emulator import Machine, Pointer, TensorMap
-from onnxfuse._targets.cuda.arch import Target
+from onnxfuse._targets.cuda.arch import GpuArch
 from onnxfuse._targets.cuda.codegen.gemm.config import SLAB_BYTES
 
 _TYPES = {"float16": "fp16", "float32": "fp32", "int8": "i8", "int32": "i32"}
@@ -36,7 +36,7 @@ class _Launch:
     stages: int = 1
 
 
-def peer_side(workload: Any, tensors: Feeds, y: np.ndarray, call: KernelCall, target: Target) -> Side:
+def peer_side(workload: Any, tensors: Feeds, y: np.ndarray, call: KernelCall, target: GpuArch) -> Side:
     """`tensors` are the feeds and the weights, and `y` is like the output."""
     launch = _launch(workload, tensors, y, call)
     compiled, machine = _compiled(launch, call.threads // 32, target), Machine(target.arch, checks=False)
@@ -61,7 +61,7 @@ def peer_side(workload: Any, tensors: Feeds, y: np.ndarray, call: KernelCall, ta
     return Side(machine, ptx, cubin, call.grid, call.threads, compiled.metadata.shared, arguments, output)
 
 
-def _compiled(launch: _Launch, warps: int, target: Target) -> Any:
+def _compiled(launch: _Launch, warps: int, target: GpuArch) -> Any:
     types = [
         f"tensordesc<{_TYPES[x.array.dtype.name]}[{x.box[0]},{x.box[1]}]>"
         if isinstance(x, _Boxed)
@@ -131,19 +131,19 @@ def _launch(workload: Any, tensors: Feeds, y: np.ndarray, call: KernelCall) -> _
 def _product(workload: Any, tensors: Feeds, y: np.ndarray, call: KernelCall) -> _Launch:
     x, (tiling, splits), columns = tensors["x"], call.choice, y.shape[-1]
     partials = np.zeros(
-        math.prod(call.grid) * tiling.rows * tiling.columns if splits > 1 else 4,
+        math.prod(call.grid) * tiling.tile_m * tiling.tile_n if splits > 1 else 4,
         np.int32 if x.dtype == np.int8 else np.float32,
     )
     rest = [y, partials, np.zeros(call.grid[0], np.int32)]
     if isinstance(workload, merged_workloads.Int4Product):
         codes = (tensors["codes"].astype(np.int8).T + 8).astype(np.uint8, order="C")
         words = (codes[:, 0::2] | codes[:, 1::2] << 4).view(np.int32)
-        step = 2 * _THIN_LOAD_BYTES * call.threads // tiling.columns
+        step = 2 * _THIN_LOAD_BYTES * call.threads // tiling.tile_n
         constants = {
             "N": columns,
             "K": x.size,
             "GROUP": workload.GROUP,
-            "BN": tiling.columns,
+            "BN": tiling.tile_n,
             "BK": math.gcd(step, x.size),
             "SPLITS": splits,
         }
@@ -160,18 +160,18 @@ def _product(workload: Any, tensors: Feeds, y: np.ndarray, call: KernelCall) -> 
         [np.zeros(1, np.float32) if bias is None else bias, *rest],
     )
     if tiling.loop == "thin":
-        step = math.gcd(_THIN_LOAD_BYTES * call.threads // tiling.columns // x.itemsize, depth)
+        step = math.gcd(_THIN_LOAD_BYTES * call.threads // tiling.tile_n // x.itemsize, depth)
         constants = {
             "N": columns,
             "K": depth,
-            "BN": tiling.columns,
+            "BN": tiling.tile_n,
             "BK": step,
             "SPLITS": splits,
             "EPILOGUE": epilogue,
         }
         return _Launch(peer_products.one_token, [x, weight, *rest], constants)
     step = SLAB_BYTES // x.itemsize
-    tile = {"BM": tiling.rows, "BN": tiling.columns, "BK": step, "SPLITS": splits, "EPILOGUE": epilogue}
+    tile = {"BM": tiling.tile_m, "BN": tiling.tile_n, "BK": step, "SPLITS": splits, "EPILOGUE": epilogue}
     launch = _Launch(
         peer_products.matmul, [x, weight, *rest], {"M": rows, "N": columns, "K": depth, **tile}, tiling.stages
     )
@@ -186,6 +186,6 @@ def _product(workload: Any, tensors: Feeds, y: np.ndarray, call: KernelCall) -> 
             launch, function=peer_products.convolution, constants={"M": rows, "N": columns, **window, **tile}
         )
     if tiling.loop == "wgmma":
-        boxed = [_Boxed(x.reshape(rows, depth), (tiling.rows, step)), _Boxed(weight, (tiling.columns, step))]
+        boxed = [_Boxed(x.reshape(rows, depth), (tiling.tile_m, step)), _Boxed(weight, (tiling.tile_n, step))]
         return replace(launch, function=peer_products.matmul_by_tma, arguments=[*boxed, *rest])
     return launch

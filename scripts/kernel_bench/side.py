@@ -9,7 +9,7 @@ import numpy as np
 
 from kernel_bench import sass
 from onnxfuse._emulator import Machine, Pointer, TensorMap
-from onnxfuse._targets.cuda.arch import Target
+from onnxfuse._targets.cuda.arch import GpuArch
 
 UNWRITTEN = 0xFF  # every byte of it makes a NaN
 
@@ -43,7 +43,7 @@ class Figures:
     waves: float
 
 
-def count(side: Side, target: Target, tiles: Sequence[int] | None) -> Figures:
+def count(side: Side, target: GpuArch, tiles: Sequence[int] | None) -> Figures:
     """Runs the blocks of `tiles`, with all their splits. With None it runs all, as a memory-bound kernel."""
     machine, (across, splits, _) = side.machine, side.grid
     blocks = tiles and [tile + split * across for tile in tiles for split in range(splits)]

@@ -10,7 +10,7 @@ from onnxfuse import InferenceSession, InputError
 from onnxfuse._bench import timing
 from onnxfuse._codegen.launch import Code
 from onnxfuse._targets.cuda.codegen.gemm import config as matmul_schedule
-from onnxfuse._targets.cuda.codegen.gemm.template import MatmulTemplate
+from onnxfuse._targets.cuda.codegen.gemm.template import GemmTemplate
 from onnxfuse._tuning import tune
 from tests.kernels.inspection import last_calls
 from tests.support import assert_close, parse, random, reference_outputs
@@ -19,7 +19,7 @@ MODEL = parse("g (float[M, 64] x) => (float[M, 64] y) { p = MatMul(x, w) y = Rel
 FEEDS = {"x": random(64, 64)}
 TUNE = ("tune", "model.onnx", "--shape", "x=64x64")
 # The estimate prefers the first, and a clock that counts instructions the second.
-SMALL, LARGE = matmul_schedule.Tiling(32, 32, 2, 2, 8), matmul_schedule.Tiling(64, 64, 2, 2, 3)
+SMALL, LARGE = matmul_schedule.GemmConfig(32, 32, 2, 2, 8), matmul_schedule.GemmConfig(64, 64, 2, 2, 3)
 
 
 @pytest.fixture(autouse=True)
@@ -47,8 +47,8 @@ def test_the_faster_schedule_is_written_and_a_session_uses_it(cli, driver):
     outcome = cli(*TUNE)
     assert (outcome.status, outcome.stderr) == (0, "")
     assert "Wrote model.tuning.json" in outcome.stdout and "CUDA provider is not active" in outcome.stdout
-    assert schedule_with(None).rows == SMALL.rows
-    assert schedule_with("model.tuning.json").rows > SMALL.rows
+    assert schedule_with(None).tile_m == SMALL.tile_m
+    assert schedule_with("model.tuning.json").tile_m > SMALL.tile_m
     verified = cli("verify", "model.onnx", "--tuning", "model.tuning.json")
     assert verified.status == 0 and "1 of 1 tuned schedule ran" in verified.stdout
     assert (
@@ -59,7 +59,7 @@ def test_the_faster_schedule_is_written_and_a_session_uses_it(cli, driver):
 
 @pytest.mark.parametrize("fault", ["return;", "if (threadIdx.x > 0) return; out0[0] = 1; return;"])
 def test_a_faster_schedule_that_is_wrong_is_dropped(cli, driver, monkeypatch, fault):
-    calls = MatmulTemplate.calls
+    calls = GemmTemplate.calls
 
     def broken(self, sizes, choice=None):
         (call,) = calls(self, sizes, choice)
@@ -70,7 +70,7 @@ def test_a_faster_schedule_that_is_wrong_is_dropped(cli, driver, monkeypatch, fa
             else call
         ]
 
-    monkeypatch.setattr(MatmulTemplate, "calls", broken)
+    monkeypatch.setattr(GemmTemplate, "calls", broken)
     outcome = cli(*TUNE)
     assert outcome.status == 0 and "dropped for its wrong results" in outcome.stderr
     assert stored()["schedules"] == []

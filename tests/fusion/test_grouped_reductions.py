@@ -90,7 +90,7 @@ def test_the_reduced_value_feeds_the_main_output(device, rest, size):
 def test_tiles_of_every_shape_normalize_their_groups(ptx_device, tiling, split):
     with forced_tiling(tiling, split):
         model = grouped([0, -1, 16], [2], RMS_NORM, columns=144)
-        assert_matches_reference(model, ptx_device, launches=1, M=tiling.rows + 3)
+        assert_matches_reference(model, ptx_device, launches=1, M=tiling.tile_m + 3)
 
 
 def test_a_gated_product_is_quantized_in_blocks_with_their_scales(device):
@@ -225,7 +225,7 @@ def test_a_loss_and_a_maximum_share_the_pass_over_every_tile(ptx_device, tiling,
         w=random(100, 150),
     )
     with forced_tiling(tiling, split):
-        assert_matches_reference(model, ptx_device, launches=1, M=[2, tiling.rows + 3])
+        assert_matches_reference(model, ptx_device, launches=1, M=[2, tiling.tile_m + 3])
 
 
 def test_a_bare_product_may_be_reduced():

@@ -5,7 +5,7 @@ import pytest
 
 import onnxfuse
 from onnxfuse._optimize import describe
-from onnxfuse._targets.cuda.codegen.gemm.config import TILINGS, WGMMA_TILINGS, Tiling
+from onnxfuse._targets.cuda.codegen.gemm.config import TILINGS, WGMMA_TILINGS, GemmConfig
 from onnxfuse._toolchain import compile_cuda
 from tests.kernels.inspection import assert_scheduled, forced_tiling, last_calls, last_schedules
 from tests.ops.codes import E4M3, E5M2, INT4, UINT4, any_codes, codes, scales
@@ -46,7 +46,7 @@ def test_bytes_of_either_sign_are_multiplied_exactly_on_tensor_cores(device, lef
 def test_each_split_of_the_depth_takes_off_its_share_of_the_zero_points(ptx_device, tiling, constant):
     model, checks = integer_product(constant=constant)
     with forced_tiling(tiling, split=True):
-        assert_matches_reference(model, ptx_device, M=tiling.rows + 3, **checks)
+        assert_matches_reference(model, ptx_device, M=tiling.tile_m + 3, **checks)
 
 
 def quantized_convolution(channels=16, zero=-77, fed_zero=False):
@@ -177,7 +177,7 @@ def test_fp8_sums_are_promoted_before_their_short_fractions_add_up(arch, rows):
         21,
         w=w,
     )
-    thin, tiled = Tiling(8, 32, 4, 1, 0, "thin"), WGMMA_TILINGS[-2] if arch == "sm_90a" else TILINGS[4]
+    thin, tiled = GemmConfig(8, 32, 4, 1, 0, "thin"), WGMMA_TILINGS[-2] if arch == "sm_90a" else TILINGS[4]
     with forced_tiling(thin if rows == 1 else tiled):
         session = onnxfuse.InferenceSession(model, "emulator", "tf32", arch=arch)
         (y,) = session.run(None, {"a": a})

@@ -58,7 +58,7 @@ def test_gate_and_up_meet_in_the_epilogue(device, weights):
 @pytest.mark.parametrize("model", [gated(**WEIGHTS), projections(**WEIGHTS)], ids=["gated", "projections"])
 def test_tiles_of_every_shape_straddle_the_siblings(ptx_device, model, tiling):
     with forced_tiling(tiling, split=True):
-        assert_matches_reference(model, ptx_device, "tf32", launches=1, M=tiling.rows + 3)
+        assert_matches_reference(model, ptx_device, "tf32", launches=1, M=tiling.tile_m + 3)
 
 
 def test_the_halves_of_one_product_meet_in_the_epilogue(device):

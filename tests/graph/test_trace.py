@@ -5,7 +5,7 @@ import onnxfuse
 from onnxfuse._graph.io.load import load_model
 from onnxfuse._graph.passes.simplify import normalize
 from onnxfuse._graph.tracing.example_shapes import assumed_trace, default_context
-from onnxfuse._ir.tensor import Known
+from onnxfuse._ir.tensor import ShapeTensor
 from tests.ops.tables import Table
 from tests.support import assert_matches_reference, parse
 
@@ -20,7 +20,7 @@ def traced(case, rows=6, columns=4):
     assert not trace.unsupported
 
     def serves(*shape):
-        return trace.assume.hold_for(dict(zip(trace.assume.samples, shape, strict=True)))
+        return trace.shape_env.hold_for(dict(zip(trace.shape_env.hints, shape, strict=True)))
 
     return trace[model.graph.outputs[0]], trace[model.graph.inputs[0]].shape, serves
 
@@ -38,7 +38,7 @@ def traced(case, rows=6, columns=4):
 )
 def test_shape_arithmetic_stays_symbolic_and_serves_every_size(case, expected):
     tensor, shape, serves = traced(case)
-    assert isinstance(tensor, Known)
+    assert isinstance(tensor, ShapeTensor)
     assert list(tensor.values) == expected(*shape)
     assert serves(1, 1) and serves(1000, 7)
 

@@ -35,7 +35,7 @@ def test_every_wgmma_tiling_is_fed_by_tma_past_ragged_edges(hopper, tiling, arit
     depth = SLAB_BYTES // np.dtype(dtype).itemsize * (2 * tiling.stages + 1) + 8
     checks = {"launches": 1, "reference": reference, "arch": "sm_90a"}
     with forced_tiling(tiling):
-        sizes = {"M": [tiling.rows + 3, 9], "N": [tiling.columns + 8, 8], "K": [depth, 16]}
+        sizes = {"M": [tiling.tile_m + 3, 9], "N": [tiling.tile_n + 8, 8], "K": [depth, 16]}
         session = assert_matches_reference(model, hopper, precision, **checks, **sizes)
     assert "wgmma fed by TMA" in last_schedules(session)
     with forced_tiling(tiling, split=True):

@@ -9,7 +9,7 @@ import pytest
 import onnxfuse
 from onnxfuse._lowering.attention.lower import LARGEST_HEAD
 from onnxfuse._optimize import describe
-from onnxfuse._targets.cuda.arch import ARCHITECTURES, target_for
+from onnxfuse._targets.cuda.arch import ARCHITECTURES, arch_named
 from onnxfuse._targets.cuda.codegen.attention.config import SCHEDULES, Problem, choose
 from onnxfuse._toolchain import compile_cuda
 from tests.kernels.inspection import ARITHMETICS, counters_of, forced_attention
@@ -69,7 +69,7 @@ def test_heads_are_padded_to_whole_steps(device, depth, width, arithmetic):
     assert_attends(attention(element, depth, width), device, precision, S=19, T=70)
 
 
-@pytest.mark.parametrize("target", list(map(target_for, ARCHITECTURES)), ids=ARCHITECTURES)
+@pytest.mark.parametrize("target", list(map(arch_named, ARCHITECTURES)), ids=ARCHITECTURES)
 def test_the_largest_head_has_a_schedule_on_every_architecture(target):
     for queries, (math, element_bytes) in itertools.product(
         [1, 4096], [("Tf32", 4), ("Split", 4), ("Exact", 4), ("Half", 2)]

@@ -41,13 +41,13 @@ def test_every_tiling_handles_ragged_edges_with_whole_and_split_depth(ptx_device
     model, reference = product(element, transposed_b=True)
     # Two tiles each way and a depth that laps the pipeline, then less than one of each.
     sizes = {
-        "M": [tiling.rows + 3, 1],
-        "N": [tiling.columns + 8, 8],
+        "M": [tiling.tile_m + 3, 1],
+        "N": [tiling.tile_n + 8, 8],
         "K": [slab * (tiling.stages + 1) + 8, 16],
     }
     with forced_tiling(tiling):
         assert_matches_reference(model, ptx_device, precision, launches=1, reference=reference, **sizes)
-    sizes = {"M": tiling.rows + 3, "N": tiling.columns - 8, "K": slab * 4 + 8}
+    sizes = {"M": tiling.tile_m + 3, "N": tiling.tile_n - 8, "K": slab * 4 + 8}
     with forced_tiling(tiling, split=True):
         session = assert_matches_reference(
             model, ptx_device, precision, launches=1, reference=reference, **sizes
@@ -60,7 +60,7 @@ def test_every_tiling_handles_ragged_edges_with_whole_and_split_depth(ptx_device
 def test_every_tiling_reads_operands_whose_depth_is_the_outer_axis(ptx_device, tiling, arithmetic):
     element, _, precision = ARITHMETICS[arithmetic]
     model, reference = product(element, transposed_a=True)
-    sizes = {"M": tiling.rows + 8, "N": tiling.columns + 8, "K": 71}
+    sizes = {"M": tiling.tile_m + 8, "N": tiling.tile_n + 8, "K": 71}
     with forced_tiling(tiling):
         assert_matches_reference(model, ptx_device, precision, launches=1, reference=reference, **sizes)
 

@@ -35,7 +35,7 @@ def multiplied(device, a, b, split_depth=False):
 @pytest.mark.parametrize("tiling", SPLIT_TILINGS, ids=shown)
 def test_every_tiling_handles_ragged_edges(ptx_device, tiling):
     model, reference = product("float", transposed_b=True)
-    sizes = {"M": [tiling.rows + 3, 1], "N": [tiling.columns + 8, 8], "K": [32 * (tiling.stages + 1) + 8, 8]}
+    sizes = {"M": [tiling.tile_m + 3, 1], "N": [tiling.tile_n + 8, 8], "K": [32 * (tiling.stages + 1) + 8, 8]}
     with forced_tiling(tiling):
         session = assert_matches_reference(model, ptx_device, launches=1, reference=reference, **sizes)
     assert WORDS in last_schedules(session)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxfuse
-from onnxfuse._targets.cuda.codegen.gemm.config import THIN_COLUMNS, THIN_ROWS, Tiling
+from onnxfuse._targets.cuda.codegen.gemm.config import THIN_COLUMNS, THIN_ROWS, GemmConfig
 from tests.kernels.inspection import (
     ARITHMETICS,
     assert_scheduled,
@@ -33,7 +33,7 @@ def test_ragged_columns_and_depth(device, arithmetic, is_weight):
 @pytest.mark.parametrize("warps", [4, 8])
 def test_warps_and_blocks_share_the_depth(ptx_device, warps, split):
     model, reference = product("float16", transposed_b=True, b=random(40, 2056, dtype=np.float16))
-    with forced_tiling(Tiling(THIN_ROWS, THIN_COLUMNS, warps, 1, 0, "thin"), split):
+    with forced_tiling(GemmConfig(THIN_ROWS, THIN_COLUMNS, warps, 1, 0, "thin"), split):
         assert_matches_reference(model, ptx_device, launches=1, reference=reference, M=[1, 8], N=40, K=2056)
 
 

@@ -12,7 +12,7 @@ def only_stage(session):
 
 def output_strides(session):
     stage = only_stage(session)
-    return [stage.layout.storage[x].strides for step in stage.steps for x in step.kernel.outputs]
+    return [stage.layout.layouts[x].strides for step in stage.steps for x in step.kernel.outputs]
 
 
 def test_channels_last_spreads_from_one_convolution_to_the_next_without_a_copy():

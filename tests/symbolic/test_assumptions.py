@@ -6,7 +6,7 @@ import operator
 import pytest
 
 from onnxfuse._symbolic.expression import evaluate, lone_atom
-from onnxfuse._symbolic.shape_env import Assumptions
+from onnxfuse._symbolic.shape_env import ShapeEnv
 
 DECISIONS = {"at_least": operator.ge, "equal": operator.eq, "minimum": min, "maximum": max}
 
@@ -14,11 +14,11 @@ DECISIONS = {"at_least": operator.ge, "equal": operator.eq, "minimum": min, "max
 @pytest.mark.parametrize("decision", DECISIONS)
 @pytest.mark.parametrize("samples", [(2, 5), (3, 5), (6, 1)], ids=["less", "equal", "greater"])
 def test_a_decision_holds_wherever_its_guards_do_and_serves_other_sizes(decision, samples):
-    assume = Assumptions()
-    a, b = assume.symbol("a", samples[0]), assume.symbol("b", samples[1])
-    decided, allowed = getattr(assume, decision)(2 * a, b + 1), []
+    shape_env = ShapeEnv()
+    a, b = shape_env.symbol("a", samples[0]), shape_env.symbol("b", samples[1])
+    decided, allowed = getattr(shape_env, decision)(2 * a, b + 1), []
     for x, y in itertools.product(range(1, 9), repeat=2):
-        if assume.hold_for(sizes := {lone_atom(a): x, lone_atom(b): y}):
+        if shape_env.hold_for(sizes := {lone_atom(a): x, lone_atom(b): y}):
             assert evaluate(decided, sizes) == DECISIONS[decision](2 * x, y + 1)
             allowed.append((x, y))
     assert samples in allowed
@@ -26,24 +26,24 @@ def test_a_decision_holds_wherever_its_guards_do_and_serves_other_sizes(decision
 
 
 def test_sizes_found_equal_end_up_spelled_alike():
-    assume = Assumptions()
+    shape_env = ShapeEnv()
 
     def build():
-        a, b = assume.symbol("a", 4), assume.symbol("b", 4)
-        assume.equal(a, b)
+        a, b = shape_env.symbol("a", 4), shape_env.symbol("b", 4)
+        shape_env.equal(a, b)
         return a, b
 
-    a, b = assume.settle(build)
+    a, b = shape_env.settle(build)
     assert a == b
 
 
 def test_a_made_up_size_gives_way_to_what_the_model_needs():
-    assume = Assumptions()
-    assert assume.settle(lambda: assume.match(assume.symbol("a", 128, made_up=True), 7))
-    assert assume.symbol("a", 128) == 7
+    shape_env = ShapeEnv()
+    assert shape_env.settle(lambda: shape_env.match(shape_env.symbol("a", 128, made_up=True), 7))
+    assert shape_env.symbol("a", 128) == 7
 
 
 def test_an_empty_dimension_is_a_constant():
-    assume = Assumptions()
-    assert assume.symbol("a", 0) == 0
-    assert assume.size(assume.symbol("b", 2) - 3) == 0
+    shape_env = ShapeEnv()
+    assert shape_env.symbol("a", 0) == 0
+    assert shape_env.size(shape_env.symbol("b", 2) - 3) == 0

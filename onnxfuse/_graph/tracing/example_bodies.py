@@ -13,7 +13,7 @@ from onnxfuse._graph.edges import reads
 from onnxfuse._graph.schemas import is_op
 from onnxfuse._graph.tracing.fit_sizes import Misfit, WatchedAssumptions
 from onnxfuse._graph.tracing.trace import Trace, is_size_list
-from onnxfuse._ir.tensor import Known, Source, Tensor
+from onnxfuse._ir.tensor import Placeholder, ShapeTensor, Tensor
 from onnxfuse._ops.registry import known_integers
 from onnxfuse._symbolic.expression import Atom, Dim, leaves_of, lone_atom, substitute
 
@@ -63,7 +63,7 @@ class _Scope:
     """A body has symbols of its own, since what one branch needs of the sizes, the other may not allow."""
 
     def __init__(self, node: ir.Node, outer: Trace) -> None:
-        self.assume, self._node, self._outer = WatchedAssumptions(), node, outer
+        self.shape_env, self._node, self._outer = WatchedAssumptions(), node, outer
         self._origins: dict[Atom, Dim] = {}
 
     def captures(self) -> dict[ir.Value, Tensor | None]:
@@ -75,11 +75,11 @@ class _Scope:
 
     def outward(self, value: ir.Value, tensor: Tensor | None, varying: Collection[int] = ()) -> Tensor | None:
         def outer(place: int, size: Dim) -> Dim:
-            sample, spelled = self.assume.sample(size), self._outer_spelling(size)
+            sample, spelled = self.shape_env.hint(size), self._outer_spelling(size)
             is_outer = place not in varying and self._origins.keys() >= set(leaves_of(size))
-            if is_outer and self._outer.assume.sample(spelled) == sample:
+            if is_outer and self._outer.shape_env.hint(spelled) == sample:
                 return spelled
-            return self._outer.assume.symbol((value, place, sample), sample)
+            return self._outer.shape_env.symbol((value, place, sample), sample)
 
         return self._passed(value, tensor, outer)
 
@@ -88,18 +88,18 @@ class _Scope:
         changed = [
             Misfit((-1, number), self._node.op_type, size - self._outer_spelling(self._inner(size)), True)
             for number, size in enumerate(list(self._origins.values()))
-            if self.assume.sample(self._inner(size)) != self._outer.assume.sample(size)
+            if self.shape_env.hint(self._inner(size)) != self._outer.shape_env.hint(size)
         ]
         return changed + [x._replace(excess=self._outer_spelling(x.excess)) for x in body.misfits]
 
     def _outer_spelling(self, size: Dim) -> Dim:
         """Sizes that only the body has become their samples."""
-        return substitute(size, {x: self._origins.get(x, self.assume.samples[x]) for x in leaves_of(size)})
+        return substitute(size, {x: self._origins.get(x, self.shape_env.hints[x]) for x in leaves_of(size)})
 
     def _inner(self, size: Dim) -> Dim:
         symbols = {}
         for atom in leaves_of(size):
-            symbols[atom] = self.assume.symbol(atom, self._outer.assume.samples[atom], made_up=True)
+            symbols[atom] = self.shape_env.symbol(atom, self._outer.shape_env.hints[atom], made_up=True)
             if atom.expr not in self._origins.values() and (symbol := lone_atom(symbols[atom])):
                 self._origins[symbol] = atom.expr
         return substitute(size, symbols)
@@ -112,8 +112,8 @@ class _Scope:
             return None
         is_read = value in self._outer.context.shape_deciders and is_size_list(tensor.dtype, tensor.shape)
         if is_read and (elements := known_integers(tensor)):
-            return _respelled(Known(tensor.dtype, tensor.shape, tuple(elements)), respell)
-        return _respelled(Source(tensor.dtype, tensor.shape), respell)
+            return _respelled(ShapeTensor(tensor.dtype, tensor.shape, tuple(elements)), respell)
+        return _respelled(Placeholder(tensor.dtype, tensor.shape), respell)
 
 
 def _sizes(tensor: Tensor | None) -> list[Dim]:
@@ -122,7 +122,7 @@ def _sizes(tensor: Tensor | None) -> list[Dim]:
         return []
     return [
         *tensor.shape,
-        *(tensor.values if isinstance(tensor, Known) and tensor.dtype.is_integer() else ()),
+        *(tensor.values if isinstance(tensor, ShapeTensor) and tensor.dtype.is_integer() else ()),
     ]
 
 
@@ -130,9 +130,9 @@ def _respelled(tensor: Tensor, respell: Callable[[int, Dim], Dim]) -> Tensor:
     sizes = tuple(respell(place, size) for place, size in enumerate(_sizes(tensor)))
     shape, elements = sizes[: tensor.rank], sizes[tensor.rank :]
     return (
-        Known(tensor.dtype, shape, elements)
+        ShapeTensor(tensor.dtype, shape, elements)
         if elements and shape == tensor.shape
-        else Source(tensor.dtype, shape)
+        else Placeholder(tensor.dtype, shape)
     )
 
 
@@ -141,14 +141,14 @@ def _host_scalar(trace: Trace, value: ir.Value) -> Any:
     tensor = trace.find(value)
     if tensor is None or tensor.size != 1:
         return None
-    if isinstance(tensor, Source) and tensor.data is not None:
+    if isinstance(tensor, Placeholder) and tensor.data is not None:
         return tensor.data.numpy().item()
-    return tensor.values[0] if isinstance(tensor, Known) else None
+    return tensor.values[0] if isinstance(tensor, ShapeTensor) else None
 
 
 def _assume_if(flow: If, outer: Trace, trace_body: TraceBody) -> AssumedFlow:
     scopes = {branch: _Scope(flow.node, outer) for branch in flow.bodies}
-    bodies = {branch: trace_body(branch, scope.assume, scope.captures) for branch, scope in scopes.items()}
+    bodies = {branch: trace_body(branch, scope.shape_env, scope.captures) for branch, scope in scopes.items()}
     condition = _host_scalar(outer, flow.condition)
     misfits = {branch: scope.misfits(bodies[branch]) for branch, scope in scopes.items()}
     # Sizes are made up to suit the first branch. The other is taken only if it alone can run them.
@@ -176,20 +176,20 @@ def _assume_loop(loop: Loop, outer: Trace, trace_body: TraceBody) -> AssumedFlow
             for place, size in enumerate(before):
                 if after[place : place + 1] != [size]:
                     later = after[place] if place < len(after) else size
-                    varying[taken].setdefault(place, max(scope.assume.sample(later), 1))
+                    varying[taken].setdefault(place, max(scope.shape_env.hint(later), 1))
         if count == sum(map(len, varying.values())):
             break
 
     trips = _trip_count(loop, outer, body.trace)
-    path = Path(loop.body, 1 if trips is None else outer.assume.sample(trips), is_known=trips is not None)
+    path = Path(loop.body, 1 if trips is None else outer.shape_env.hint(trips), is_known=trips is not None)
     outputs = [
         scope.outward(value, body.trace.find(given), varying[taken])
         for value, (taken, given) in zip(loop.node.outputs, loop.carried, strict=False)
     ]
     for value, scanned in zip(loop.node.outputs[len(outputs) :], loop.scanned, strict=True):
         row = scope.outward(value, body.trace.find(scanned))
-        rows = outer.assume.symbol((loop.node, "trips"), 1, made_up=True) if trips is None else trips
-        outputs.append(row and Source(row.dtype, (rows, *row.shape)))
+        rows = outer.shape_env.symbol((loop.node, "trips"), 1, made_up=True) if trips is None else trips
+        outputs.append(row and Placeholder(row.dtype, (rows, *row.shape)))
     is_uniform = not count and loop.body.inputs[0] not in outer.context.shape_deciders
     exact = path.is_known and is_uniform and body.exact
     return AssumedFlow({loop.body: body}, path, outputs, exact, scope.misfits(body))
@@ -205,13 +205,13 @@ def _trace_iteration(
     """At the sizes of the second iteration, since the first often starts from nothing."""
     number, condition = loop.body.inputs[:2]
     most = None if loop.most_trips is None else _host_scalar(outer, loop.most_trips)
-    has_second = most is None or outer.assume.sample(most) > 1
+    has_second = most is None or outer.shape_env.hint(most) > 1
 
     def loosened(value: ir.Value, tensor: Tensor | None, samples: Mapping[int, int]) -> Tensor | None:
         def respell(place: int, size: Dim) -> Dim:
             if place not in samples:
                 return size
-            return scope.assume.symbol((value, place), samples[place], made_up=True)
+            return scope.shape_env.symbol((value, place), samples[place], made_up=True)
 
         tensor = scope.inward(value, tensor)
         return tensor and _respelled(tensor, respell)
@@ -221,26 +221,26 @@ def _trace_iteration(
         return {
             **scope.captures(),
             number: loosened(
-                number, Known(ir.DataType.INT64, shape, (0,)), {len(shape): 1} if has_second else {}
+                number, ShapeTensor(ir.DataType.INT64, shape, (0,)), {len(shape): 1} if has_second else {}
             ),
-            condition: Source(ir.DataType.BOOL, scalar_shape(condition)),
+            condition: Placeholder(ir.DataType.BOOL, scalar_shape(condition)),
             **{
                 taken: loosened(taken, outer.find(initial), varying[taken])
                 for (taken, _), initial in zip(loop.carried, loop.initial, strict=True)
             },
         }
 
-    return trace_body(loop.body, scope.assume, given)
+    return trace_body(loop.body, scope.shape_env, given)
 
 
 def _trip_count(loop: Loop, outer: Trace, body: Trace) -> Dim | None:
     starts = True if loop.condition is None else _host_scalar(outer, loop.condition)
     most = None if loop.most_trips is None else _host_scalar(outer, loop.most_trips)
-    if (starts is not None and not starts) or (most is not None and outer.assume.sample(most) < 1):
+    if (starts is not None and not starts) or (most is not None and outer.shape_env.hint(most) < 1):
         return 0
     verdict: ir.Value | None = loop.body.outputs[0]
     while verdict and (producer := verdict.producer()) and is_op(producer, "Identity"):
         verdict = producer.inputs[0]
     goes_on = verdict is loop.body.inputs[1] or _host_scalar(body, loop.body.outputs[0])
-    is_counted = starts and goes_on and most is not None and outer.assume.sample(most) <= _MOST_COUNTED_TRIPS
+    is_counted = starts and goes_on and most is not None and outer.shape_env.hint(most) <= _MOST_COUNTED_TRIPS
     return most if is_counted else None

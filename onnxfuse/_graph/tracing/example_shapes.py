@@ -12,7 +12,7 @@ from onnxfuse._graph.tracing.fit_sizes import Misfit, OnMisfit, WatchedAssumptio
 from onnxfuse._graph.tracing.infer import Guess, declared, guess_outputs
 from onnxfuse._graph.tracing.shape_rules import gathered_extents, outputs_by_rule
 from onnxfuse._graph.tracing.trace import Context, Trace, context_of
-from onnxfuse._ir.tensor import Known, Source, Tensor
+from onnxfuse._ir.tensor import Placeholder, ShapeTensor, Tensor
 from onnxfuse._ops.registry import Kind, UnsupportedError, find_op
 from onnxfuse._support.errors import InputError
 from onnxfuse._symbolic.expression import Dim, leaves_of, lone_atom
@@ -41,8 +41,8 @@ def assumed_trace(
     inputs = _inputs(context)
     stated = _stated_sizes(inputs, shapes)
 
-    def build(assume: WatchedAssumptions, on_misfit: OnMisfit) -> AssumedTrace:
-        tracer = _Tracer(model, context, assume, probe, on_misfit)
+    def build(shape_env: WatchedAssumptions, on_misfit: OnMisfit) -> AssumedTrace:
+        tracer = _Tracer(model, context, shape_env, probe, on_misfit)
         given = {value: tracer.input(value, shapes.get(value.name or ""), stated) for value in inputs}
         assumed = tracer.run(given)
         assumed.exact &= None not in given.values()
@@ -53,7 +53,7 @@ def assumed_trace(
 
 def input_shapes(trace: Trace) -> dict[str, list[int]]:
     return {
-        value.name or "": list(map(trace.assume.sample, tensor.shape))
+        value.name or "": list(map(trace.shape_env.hint, tensor.shape))
         for value in _inputs(trace.context)
         if (tensor := trace.find(value))
     }
@@ -90,10 +90,15 @@ def _stated_sizes(inputs: Sequence[ir.Value], shapes: Shapes) -> dict[str, int]:
 
 class _Tracer:
     def __init__(
-        self, model: ir.Model, context: Context, assume: WatchedAssumptions, probe: Probe, on_misfit: OnMisfit
+        self,
+        model: ir.Model,
+        context: Context,
+        shape_env: WatchedAssumptions,
+        probe: Probe,
+        on_misfit: OnMisfit,
     ) -> None:
-        self._model, self._assume, self._probe, self._on_misfit = model, assume, probe, on_misfit
-        self._trace = Trace(context, assume, outside=lambda _: None)
+        self._model, self._shape_env, self._probe, self._on_misfit = model, shape_env, probe, on_misfit
+        self._trace = Trace(context, shape_env, outside=lambda _: None)
         self._named: dict[str, Dim] = {}
         self._misfits: list[Misfit] = []
         self._exact = True
@@ -105,7 +110,7 @@ class _Tracer:
         for value, tensor in given.items():
             self._define(value, tensor)
         for place, node in enumerate(trace.context.nodes):
-            self._assume.forget_demands()
+            self._shape_env.forget_demands()
             if trace.add(node):
                 self._note(place, self._out_of_range(node))
                 continue
@@ -132,30 +137,30 @@ class _Tracer:
             self._exact &= not misfit.is_fatal
 
     def _out_of_range(self, node: ir.Node) -> Iterable[Misfit | None]:
-        assume = self._assume
+        shape_env = self._shape_env
         for extent, reach in gathered_extents(self._trace, node):
             # An axis with a size of its own, read up to some other size, is meant to be read whole.
             if (own := lone_atom(extent)) and (others := leaves_of(reach)) and own not in others:
-                assume.match(extent, reach)
+                shape_env.match(extent, reach)
             else:
-                assume.at_least(extent, reach)
-            yield assume.misfit(node.op_type, is_fatal=assume.sample(reach - extent) > 0)
+                shape_env.at_least(extent, reach)
+            yield shape_env.misfit(node.op_type, is_fatal=shape_env.hint(reach - extent) > 0)
 
     def _trace_body(
-        self, body: ir.Graph, assume: WatchedAssumptions, given: Callable[[], Given]
+        self, body: ir.Graph, shape_env: WatchedAssumptions, given: Callable[[], Given]
     ) -> AssumedTrace:
         context = self._trace.context.inside(body)
-        return assume.settle(
-            lambda: _Tracer(self._model, context, assume, self._probe, lambda _: None).run(given())
+        return shape_env.settle(
+            lambda: _Tracer(self._model, context, shape_env, self._probe, lambda _: None).run(given())
         )
 
     def _without_a_kernel(self, place: int, node: ir.Node) -> list[Tensor | None]:
         with contextlib.suppress(UnsupportedError):
             ruled = outputs_by_rule(self._trace, node)
             return [ruled[slot] if slot < len(ruled) else None for slot in range(len(node.outputs))]
-        self._note(place, [self._assume.misfit(node.op_type)])
+        self._note(place, [self._shape_env.misfit(node.op_type)])
         symbolic = guess_outputs(self._model, self._trace, node, self._name)
-        sampled = guess_outputs(self._model, self._trace, node, self._assume.sample)
+        sampled = guess_outputs(self._model, self._trace, node, self._shape_env.hint)
         # What is only declared says nothing of whether the node can run these sizes.
         self._exact &= all(x in sampled for x in node.outputs if _is_used(x))
         guesses = {x: symbolic.get(x) or declared(x) or self._reshaped(node) for x in node.outputs}
@@ -168,7 +173,7 @@ class _Tracer:
         if not is_op(node, "Reshape") or len(node.inputs) != 2:
             return None
         x, shape = (self._trace.find(value) if value else None for value in node.inputs)
-        if x is None or shape is None or (rank := self._assume.sample(shape.size)) > _MOST_AXES:
+        if x is None or shape is None or (rank := self._shape_env.hint(shape.size)) > _MOST_AXES:
             return None
         return Guess(x.dtype, [None] * rank)
 
@@ -179,7 +184,7 @@ class _Tracer:
     def _define(self, value: ir.Value, tensor: Tensor | None) -> None:
         self._trace.define(value, tensor)
         # A session reads such a value before it plans, and may then need no island.
-        self._exact &= value not in self._trace.context.shape_deciders or isinstance(tensor, Known)
+        self._exact &= value not in self._trace.context.shape_deciders or isinstance(tensor, ShapeTensor)
 
     def _name(self, size: Dim) -> int | str:
         if isinstance(size, int):
@@ -205,10 +210,12 @@ class _Tracer:
                 if stated is None
                 else stated
             )
-            shape.append(self._assume.symbol((dim or (value, axis), stated), sample, made_up=stated is None))
+            shape.append(
+                self._shape_env.symbol((dim or (value, axis), stated), sample, made_up=stated is None)
+            )
             if dim:
                 self._named[dim] = shape[-1]
-        return Source(guess.dtype, tuple(shape))
+        return Placeholder(guess.dtype, tuple(shape))
 
     def _guessed(self, value: ir.Value, guess: Guess | None, sampled: Guess | None) -> Tensor | None:
         if guess is None and sampled is not None:
@@ -223,12 +230,12 @@ class _Tracer:
             elif dim in self._named:
                 shape.append(self._named[dim])
             elif isinstance(sample, int):
-                shape.append(self._assume.symbol((value, axis, sample), sample))
+                shape.append(self._shape_env.symbol((value, axis, sample), sample))
             else:
                 size = self._likely_size(value, axis, len(samples))
-                shape.append(self._assume.symbol((value, axis), size, made_up=True))
+                shape.append(self._shape_env.symbol((value, axis), size, made_up=True))
                 self._exact &= not _is_used(value)
-        return Source(guess.dtype, tuple(shape))
+        return Placeholder(guess.dtype, tuple(shape))
 
     def _likely_size(self, value: ir.Value, axis: int, rank: int) -> int:
         """Of an axis that depends on data. A slice, a pad or a resize leaves most axes as they were."""
@@ -236,9 +243,9 @@ class _Tracer:
         is_view = node and (op := find_op(node)) and op.kind == Kind.VIEW
         if node and is_view and (source := node.inputs[0]) and (x := self._trace.find(source)):
             if x.rank == rank:
-                return self._assume.sample(x.shape[axis])
+                return self._shape_env.hint(x.shape[axis])
             if is_op(node, "Reshape"):
-                return self._assume.sample(x.size) if axis == rank - 1 else 1
+                return self._shape_env.hint(x.size) if axis == rank - 1 else 1
         return _MADE_UP_LENGTH
 
 

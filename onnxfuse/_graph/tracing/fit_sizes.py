@@ -1,6 +1,6 @@
 """Search for made-up sizes that a model can run.
 
-`Assumptions.match` solves what is linear as the trace goes. This is for the rest: a window that is larger
+`ShapeEnv.match` solves what is linear as the trace goes. This is for the rest: a window that is larger
 than its input, a length that must divide, or what a branch needs of the sizes outside it.
 """
 
@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
 from onnxfuse._symbolic.expression import Atom, Dim, evaluate, leaves_of, lone_atom
-from onnxfuse._symbolic.shape_env import Assumptions
+from onnxfuse._symbolic.shape_env import ShapeEnv
 
 _USUAL_SIZES = (256, 224, 512, 384, 64, 32, 16, 8, 4, 2, 1, *(2**power for power in range(10, 18)))
 _LARGEST_SCANNED = 1024
@@ -30,7 +30,7 @@ class Misfit(NamedTuple):
     is_fatal: bool = True  # else the model runs, but as nobody would run it
 
 
-class WatchedAssumptions(Assumptions):
+class WatchedAssumptions(ShapeEnv):
     """They take `sizes` in place of made-up ones, and remember the last demand if it was not met."""
 
     def __init__(self, sizes: _Sizes | None = None) -> None:
@@ -41,9 +41,9 @@ class WatchedAssumptions(Assumptions):
         self._unmet: tuple[Dim, bool] | None = None
 
     def symbol(self, label: Hashable, sample: int, made_up: bool = False) -> Dim:
-        count = len(self.samples)
+        count = len(self.hints)
         size = super().symbol(label, self._sizes.get(label, sample), made_up)
-        if made_up and len(self.samples) > count and (atom := lone_atom(size)):
+        if made_up and len(self.hints) > count and (atom := lone_atom(size)):
             self._labels[atom] = label
         return size
 
@@ -68,14 +68,14 @@ class WatchedAssumptions(Assumptions):
     def remedies(self, misfit: Misfit) -> Iterator[_Sizes]:
         """New values of made-up sizes that meet the demand. Lengths change together, or else one alone."""
         atoms = [x for x in reversed(self._labels) if x in leaves_of(misfit.excess)]
-        lengths = [x for x in atoms if self.samples[x] > 1]
+        lengths = [x for x in atoms if self.hints[x] > 1]
         groups = [lengths] * (len(lengths) > 1) + [[x] for x in atoms]
-        gap = abs(self.sample(misfit.excess))
-        linear = (self.samples[x] + sign * gap for sign in (1, -1) for x in atoms)
+        gap = abs(self.hint(misfit.excess))
+        linear = (self.hints[x] + sign * gap for sign in (1, -1) for x in atoms)
         sizes = dict.fromkeys([*_USUAL_SIZES, *linear, *range(1, _LARGEST_SCANNED + 1)])
         for size, group in itertools.product((x for x in sizes if 0 < x < 2**31), groups):
             with contextlib.suppress(ZeroDivisionError):
-                excess = evaluate(misfit.excess, self.samples | dict.fromkeys(group, size))
+                excess = evaluate(misfit.excess, self.hints | dict.fromkeys(group, size))
                 if excess == 0 or (excess > 0 and not misfit.is_equality):
                     yield {self._labels[x]: size for x in group}
 
@@ -92,14 +92,14 @@ def with_fitting_sizes(build: Callable[[WatchedAssumptions, OnMisfit], _Built]) 
     search = _Search()
     while True:
         with contextlib.suppress(_TraceAgainError):
-            return search.assume.settle(lambda: build(search.assume, search.on_misfit))
+            return search.shape_env.settle(lambda: build(search.shape_env, search.on_misfit))
 
 
 class _Search:
     """A remedy stands if the trace then gets past the misfit that it was for."""
 
     def __init__(self) -> None:
-        self.assume = WatchedAssumptions()
+        self.shape_env = WatchedAssumptions()
         self._sizes: _Sizes = {}
         self._before: _Sizes = {}
         self._mending: Misfit | None = None
@@ -111,7 +111,7 @@ class _Search:
         if misfit.op_type in self._hopeless:
             return
         if self._mending is None or misfit.place > self._mending.place:
-            remedies = list(itertools.islice(self.assume.remedies(misfit), _MOST_TRIES_AT_A_NODE))
+            remedies = list(itertools.islice(self.shape_env.remedies(misfit), _MOST_TRIES_AT_A_NODE))
             if not remedies or self._traces >= _MOST_TRACES:
                 self._hopeless.add(misfit.op_type)
                 return
@@ -122,5 +122,5 @@ class _Search:
             self._hopeless.add(self._mending.op_type)
             self._sizes, self._mending = self._before, None
         self._traces += 1
-        self.assume = WatchedAssumptions(self._sizes)
+        self.shape_env = WatchedAssumptions(self._sizes)
         raise _TraceAgainError

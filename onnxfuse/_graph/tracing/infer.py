@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnxfuse._graph.edges import reads
 from onnxfuse._graph.tracing.shape_values import MOST_ELEMENTS
 from onnxfuse._graph.tracing.trace import Trace
-from onnxfuse._ir.tensor import Known, Source
+from onnxfuse._ir.tensor import Placeholder, ShapeTensor
 from onnxfuse._symbolic.expression import Dim
 
 _CANNOT_INFER = (
@@ -47,13 +47,13 @@ def guess_outputs(
         if tensor is None:
             return {}
         types[name] = onnx.helper.make_tensor_type_proto(tensor.dtype, list(map(spell, tensor.shape)))
-        if isinstance(tensor, Source) and tensor.data is not None and tensor.data.size <= MOST_ELEMENTS:
+        if isinstance(tensor, Placeholder) and tensor.data is not None and tensor.data.size <= MOST_ELEMENTS:
             data[name] = onnx.numpy_helper.from_array(tensor.data.numpy(), name)
-        elif isinstance(tensor, Known) and tensor.dtype.is_integer() and tensor.values:
+        elif isinstance(tensor, ShapeTensor) and tensor.dtype.is_integer() and tensor.values:
             numbers = [number for number in map(spell, tensor.values) if isinstance(number, int)]
             if len(numbers) == len(tensor.values):
                 data[name] = onnx.helper.make_tensor(
-                    name, tensor.dtype, list(map(trace.assume.sample, tensor.shape)), numbers
+                    name, tensor.dtype, list(map(trace.shape_env.hint, tensor.shape)), numbers
                 )
     opsets = [onnx.helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]
     try:

@@ -14,7 +14,7 @@ from onnxfuse._graph.onnx_runtime import extract, open_session, run_session
 from onnxfuse._graph.schemas import is_op
 from onnxfuse._graph.tracing.infer import Guess
 from onnxfuse._graph.tracing.trace import Trace
-from onnxfuse._ir.tensor import Known
+from onnxfuse._ir.tensor import ShapeTensor
 from onnxfuse._support.errors import InputError
 
 _MOST_NODES = 64  # in one run, since a sequence has to be made by the nodes before
@@ -39,7 +39,7 @@ class Prober:
         made, constants = {x for one in nodes for x in one.outputs}, trace.context.constants
         inputs = {x: None for one in nodes for x in reads(one) if x not in made}
         fed = [x for x in inputs if x not in constants]
-        key = (node, *(tuple(map(trace.assume.sample, trace[x].shape)) for x in fed))
+        key = (node, *(tuple(map(trace.shape_env.hint, trace[x].shape)) for x in fed))
         if key not in self._found and sum(map(trace.nbytes, inputs)) <= _MOST_INPUT_BYTES:
             self._failed.add(node)
             with contextlib.suppress(InputError):
@@ -79,9 +79,9 @@ def _may_not_end(node: ir.Node) -> bool:
 
 def _made_up(trace: Trace, value: ir.Value) -> np.ndarray:
     """Ones, which serve as a count, a size, a scale and a divisor."""
-    tensor, sample = trace[value], trace.assume.sample
+    tensor, sample = trace[value], trace.shape_env.hint
     shape, dtype = tuple(map(sample, tensor.shape)), tensor.dtype
-    if isinstance(tensor, Known):
+    if isinstance(tensor, ShapeTensor):
         numbers = list(map(sample, tensor.values)) if dtype.is_integer() else tensor.values
         return np.array(numbers, dtype.numpy()).reshape(shape)
     return np.full(shape, "1" if dtype == ir.DataType.STRING else 1, dtype.numpy())

@@ -12,8 +12,8 @@ import onnx_ir as ir
 
 from onnxfuse._graph.schemas import is_op
 from onnxfuse._graph.tracing.trace import Trace
-from onnxfuse._ir.scalar import Apply, Constant, Position, Scalar
-from onnxfuse._ir.tensor import Map, Reader, Source, Tensor
+from onnxfuse._ir.scalar import Apply, Constant, IndexValue, Scalar
+from onnxfuse._ir.tensor import Map, Placeholder, Reader, Tensor
 from onnxfuse._ops.registry import Call, UnsupportedError, known_integers
 from onnxfuse._symbolic.expression import Dim, Symbol, leaves_of
 
@@ -32,7 +32,7 @@ def outputs_by_rule(trace: Trace, node: ir.Node) -> Sequence[Tensor]:
     inputs = [trace.find(value) if value else None for value in node.inputs]
     if rule is None or any(value and not x for value, x in zip(node.inputs, inputs, strict=True)):
         raise UnsupportedError
-    return rule(Call(node, inputs, trace.context.opset, trace.assume))
+    return rule(Call(node, inputs, trace.context.opset, trace.shape_env))
 
 
 def _recurrent(call: Call) -> list[Tensor]:
@@ -44,7 +44,7 @@ def _recurrent(call: Call) -> list[Tensor]:
     for slot, shape in {4: (batch,), 5: state, 6: state}.items():
         if given := call.optional(slot):
             call.require_equal(given.shape, shape)
-    return [Source(x.dtype, shape) for shape in ((steps, *state), state, state)]
+    return [Placeholder(x.dtype, shape) for shape in ((steps, *state), state, state)]
 
 
 def _short_time_fourier_transform(call: Call) -> list[Tensor]:
@@ -53,17 +53,19 @@ def _short_time_fourier_transform(call: Call) -> list[Tensor]:
     steps, lengths = call.sizes(1) or [], call.sizes(3) or (window.shape if window else ())
     call.require(signal.rank in (2, 3) and len(steps) == len(lengths) == 1, "")
     room = signal.shape[1] - lengths[0]
-    call.require(all(call.assume.at_least(*x) for x in ((steps[0], 1), (lengths[0], 1), (room, 0))), "")
+    call.require(all(call.shape_env.at_least(*x) for x in ((steps[0], 1), (lengths[0], 1), (room, 0))), "")
     bins = lengths[0] // 2 + 1 if call.attribute("onesided", 1) else lengths[0]
-    return [Source(signal.dtype, (signal.shape[0], room // steps[0] + 1, bins, 2))]
+    return [Placeholder(signal.dtype, (signal.shape[0], room // steps[0] + 1, bins, 2))]
 
 
 def _top_k(call: Call) -> list[Tensor]:
     x, counts = call[0], call.sizes(1) or [call.attribute("k", -1)]
     axis = call.axis(call.attribute("axis", -1), x.rank)
-    call.require(call.assume.at_least(counts[0], 0) and call.assume.at_least(x.shape[axis], counts[0]), "")
+    call.require(
+        call.shape_env.at_least(counts[0], 0) and call.shape_env.at_least(x.shape[axis], counts[0]), ""
+    )
     shape = (*x.shape[:axis], counts[0], *x.shape[axis + 1 :])
-    return [Source(x.dtype, shape), Source(ir.DataType.INT64, shape)]
+    return [Placeholder(x.dtype, shape), Placeholder(ir.DataType.INT64, shape)]
 
 
 def _group_query_attention(call: Call) -> list[Tensor]:
@@ -79,7 +81,7 @@ def _group_query_attention(call: Call) -> list[Tensor]:
     total = tokens + (pasts[0].shape[2] if pasts else 0)
     call.require_equal(call.sizes(6) or [], [total])
     cache = (batch, groups, total, head)
-    return [Source(query.dtype, shape) for shape in ((batch, tokens, heads * head), cache, cache)]
+    return [Placeholder(query.dtype, shape) for shape in ((batch, tokens, heads * head), cache, cache)]
 
 
 _RULES: dict[tuple[str, str], Callable[[Call], Sequence[Tensor]]] = {
@@ -101,8 +103,8 @@ def gathered_extents(trace: Trace, node: ir.Node) -> list[tuple[Dim, Dim]]:
         return []
     table, indices = (trace[value] for value in node.inputs if value)
     if node.op_type == "Gather" and indices.size == 1 and (known := known_integers(indices)):
-        reach = known[0] + 1 if trace.assume.sample(known[0]) >= 0 else -known[0]
-        return [(table.shape[node.attributes.get_int("axis", 0)], trace.assume.sample(reach))]
+        reach = known[0] + 1 if trace.shape_env.hint(known[0]) >= 0 else -known[0]
+        return [(table.shape[node.attributes.get_int("axis", 0)], trace.shape_env.hint(reach))]
     if not isinstance(indices, Map):
         return []
     last = tuple(size - 1 for size in indices.shape)
@@ -110,7 +112,7 @@ def gathered_extents(trace: Trace, node: ir.Node) -> list[tuple[Dim, Dim]]:
         places = {node.attributes.get_int("axis", 0): last}
     else:
         first = node.attributes.get_int("batch_dims", 0)
-        places = {first + x: (*last[:-1], x) for x in range(trace.assume.sample(indices.shape[-1]))}
+        places = {first + x: (*last[:-1], x) for x in range(trace.shape_env.hint(indices.shape[-1]))}
     reader: Reader = Reader(lambda _: len(reader.elements) > _MOST_INLINED)
     found = {axis: _as_size(reader(indices, place)) for axis, place in places.items()}
     return [(table.shape[axis], index + 1) for axis, index in found.items() if index is not None]
@@ -121,7 +123,7 @@ def _as_size(x: Scalar) -> Dim | None:
         return None
     if isinstance(x, Constant):
         return int(x.value)
-    if isinstance(x, Position) and all(isinstance(atom, Symbol) for atom in leaves_of(x.value)):
+    if isinstance(x, IndexValue) and all(isinstance(atom, Symbol) for atom in leaves_of(x.value)):
         return x.value
     if isinstance(x, Apply) and x.function in _ARITHMETIC:
         operands = list(map(_as_size, x.operands))

@@ -13,11 +13,11 @@ from onnxfuse._ir import scalar
 from onnxfuse._ir.dtypes import FLOATS, INTEGERS, limits
 from onnxfuse._ir.problems import Problem
 from onnxfuse._ir.real_sizes import EXACT, applied, decided, truncated
-from onnxfuse._ir.scalar import Apply, Constant, Inside, Position, Scalar
-from onnxfuse._ir.tensor import Known, Map, Reader, Reduction, Source, Tensor, known_scalar
+from onnxfuse._ir.scalar import Apply, Constant, IndexValue, Predicate, Scalar
+from onnxfuse._ir.tensor import Map, Placeholder, Reader, Reduction, ShapeTensor, Tensor, known_scalar
 from onnxfuse._symbolic.expression import Dim, Expr
 from onnxfuse._symbolic.indexing import Index
-from onnxfuse._symbolic.shape_env import Assumptions
+from onnxfuse._symbolic.shape_env import ShapeEnv
 
 MOST_ELEMENTS = 64
 
@@ -33,21 +33,21 @@ class _NotKnownError(Exception):
     pass
 
 
-def host_value(tensor: Tensor, assume: Assumptions, decides_a_shape: bool) -> Known | None:
+def host_value(tensor: Tensor, shape_env: ShapeEnv, decides_a_shape: bool) -> ShapeTensor | None:
     """`tensor`'s elements, if its operands are all constant or known and it is small."""
     if tensor.size == 0:
-        return Known(tensor.dtype, tensor.shape, ())
+        return ShapeTensor(tensor.dtype, tensor.shape, ())
     if not isinstance(tensor.size, int) or tensor.size > MOST_ELEMENTS:
         return None
-    reader = _HostReader(assume, decides_a_shape)
-    indices = np.ndindex(*map(assume.fixed, tensor.shape))
+    reader = _HostReader(shape_env, decides_a_shape)
+    indices = np.ndindex(*map(shape_env.fixed, tensor.shape))
     try:
         values = tuple(reader.number(reader(tensor, index)) for index in indices)
     except _NotKnownError:
         return None
     if tensor.dtype in INTEGERS:
         values = tuple(map(_as_size, values))
-    return Known(tensor.dtype, tensor.shape, values)
+    return ShapeTensor(tensor.dtype, tensor.shape, values)
 
 
 def _as_size(number: Any) -> Dim:
@@ -55,15 +55,15 @@ def _as_size(number: Any) -> Dim:
 
 
 class _HostReader(Reader):
-    def __init__(self, assume: Assumptions, decides_a_shape: bool) -> None:
+    def __init__(self, shape_env: ShapeEnv, decides_a_shape: bool) -> None:
         super().__init__(boundary=lambda _: False)
-        self._assume, self._decides_a_shape = assume, decides_a_shape
+        self._shape_env, self._decides_a_shape = shape_env, decides_a_shape
 
     def element(self, tensor: Tensor, index: Index) -> Scalar:
         index = tuple(map(self._fixed, index))
-        if isinstance(tensor, Source) and tensor.data is not None:
+        if isinstance(tensor, Placeholder) and tensor.data is not None:
             return scalar.constant(tensor.data.numpy()[tuple(map(self._fixed, index))], tensor.dtype)
-        if isinstance(tensor, Known | Map):
+        if isinstance(tensor, ShapeTensor | Map):
             return known_scalar(self.number(super().element(tensor, index)), tensor.dtype)
         if isinstance(tensor, Reduction) and tensor.dtype not in FLOATS:
             (x,) = tensor.operands
@@ -87,10 +87,10 @@ class _HostReader(Reader):
 
     def number(self, x: Scalar) -> Any:
         """A NumPy scalar, an integer expression in sizes, or the scalar of a float that depends on them."""
-        if isinstance(x, Constant | Position):
+        if isinstance(x, Constant | IndexValue):
             return x.value
-        if isinstance(x, Inside):
-            return np.bool_(all(self._assume.at_least(condition, 0) for condition in x.conditions))
+        if isinstance(x, Predicate):
+            return np.bool_(all(self._shape_env.at_least(condition, 0) for condition in x.conditions))
         assert isinstance(x, Apply)
         if x.function == "select":
             return self.number(x.operands[1 if self.number(x.operands[0]) else 2])
@@ -108,31 +108,31 @@ class _HostReader(Reader):
         if not isinstance(result, Expr):
             return scalar.constant(result, x.dtype).value
         lowest, highest = map(int, limits(x.dtype))
-        if not (self._assume.at_least(result, lowest) and self._assume.at_least(highest, result)):
+        if not (self._shape_env.at_least(result, lowest) and self._shape_env.at_least(highest, result)):
             raise _NotKnownError  # it wraps around, which a polynomial does not
         return result
 
     def _symbolic(self, x: Apply, a: Dim, b: Dim = 0) -> Any:
-        assume = self._assume
+        shape_env = self._shape_env
         match x.function:
             case "add" | "sub" | "mul" | "neg":
                 return _POLYNOMIAL[x.function](*(a, b)[: len(x.operands)])
-            case "div" | "fmod" if assume.at_least(a, 0) and assume.at_least(b, 1):
+            case "div" | "fmod" if shape_env.at_least(a, 0) and shape_env.at_least(b, 1):
                 return a // b if x.function == "div" else a % b
             case "abs":
-                return assume.maximum(a, -a)
+                return shape_env.maximum(a, -a)
             case "min":
-                return assume.minimum(a, b)
+                return shape_env.minimum(a, b)
             case "max":
-                return assume.maximum(a, b)
+                return shape_env.maximum(a, b)
             case "less":
-                return not assume.at_least(a, b)
+                return not shape_env.at_least(a, b)
             case "less_equal":
-                return assume.at_least(b, a)
+                return shape_env.at_least(b, a)
             case "equal":
-                return assume.equal(a, b)
+                return shape_env.equal(a, b)
             case "cast" if x.dtype == DataType.BOOL:
-                return not assume.equal(a, 0)
+                return not shape_env.equal(a, 0)
             case "cast" if x.dtype in INTEGERS:
                 return a
             case "cast" if self._decides_a_shape:
@@ -142,12 +142,12 @@ class _HostReader(Reader):
     def _from_reals(self, x: Apply, numbers: Sequence[Any]) -> Any:
         operands = [known_scalar(number, y.dtype) for number, y in zip(numbers, x.operands, strict=True)]
         if x.dtype in INTEGERS:
-            return truncated(self._assume, operands[0])
+            return truncated(self._shape_env, operands[0])
         result = scalar.with_operands(x, operands)
-        return result if x.dtype in FLOATS else decided(self._assume, result)
+        return result if x.dtype in FLOATS else decided(self._shape_env, result)
 
     def _fixed(self, x: Dim) -> int:
         """Fixing a size means a new plan for each of its values, which only a shape is worth."""
         if isinstance(x, Expr) and not self._decides_a_shape:
             raise _NotKnownError
-        return self._assume.fixed(x)
+        return self._shape_env.fixed(x)

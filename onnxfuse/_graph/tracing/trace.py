@@ -13,11 +13,11 @@ from onnxfuse._graph.ranks import ranks_of
 from onnxfuse._graph.schemas import fits_types, is_op
 from onnxfuse._graph.tracing.shape_values import host_value
 from onnxfuse._ir.dtypes import SUPPORTED
-from onnxfuse._ir.tensor import Known, Source, Tensor
+from onnxfuse._ir.tensor import Placeholder, ShapeTensor, Tensor
 from onnxfuse._ops.compose import reshape
 from onnxfuse._ops.registry import NEWEST_OPSET, OLDEST_OPSET, OPS, Call, Op, Ranks, UnsupportedError, find_op
 from onnxfuse._symbolic.expression import Dim
-from onnxfuse._symbolic.shape_env import Assumptions
+from onnxfuse._symbolic.shape_env import ShapeEnv
 
 # Each input is a kernel parameter, and those may total 4 KiB.
 MOST_INPUTS = 256
@@ -113,9 +113,9 @@ class Trace:
     """`outside` describes the values that no traced node makes; None means not a usable tensor."""
 
     def __init__(
-        self, context: Context, assume: Assumptions, outside: Callable[[ir.Value], Tensor | None]
+        self, context: Context, shape_env: ShapeEnv, outside: Callable[[ir.Value], Tensor | None]
     ) -> None:
-        self.context, self.assume = context, assume
+        self.context, self.shape_env = context, shape_env
         self.unsupported: dict[ir.Node, str] = {}
         self.checks: dict[ir.Node, list[Tensor]] = {}
         self.values: dict[Tensor, ir.Value] = {}
@@ -133,7 +133,9 @@ class Trace:
         if value not in self._tensors:
             data = self.context.constants.get(value)
             found = (
-                self._outside(value) if data is None else Source(data.dtype, tuple(data.shape.numpy()), data)
+                self._outside(value)
+                if data is None
+                else Placeholder(data.dtype, tuple(data.shape.numpy()), data)
             )
             self.define(value, found)
         return self._tensors[value]
@@ -141,7 +143,7 @@ class Trace:
     def define(self, value: ir.Value, tensor: Tensor | None) -> None:
         if tensor is not None:
             if tensor.size == 0:
-                tensor = Known(tensor.dtype, tensor.shape, ())
+                tensor = ShapeTensor(tensor.dtype, tensor.shape, ())
             self.values[tensor] = value
         self._tensors[value] = tensor
 
@@ -165,7 +167,7 @@ class Trace:
         """At the sample sizes, or 0 if that is unknown."""
         tensor = self.find(value)
         is_counted = tensor is not None and tensor.dtype != ir.DataType.STRING
-        return self.assume.sample(tensor.size) * tensor.dtype.bitwidth // 8 if tensor and is_counted else 0
+        return self.shape_env.hint(tensor.size) * tensor.dtype.bitwidth // 8 if tensor and is_counted else 0
 
     def data_inputs(self, node: ir.Node) -> tuple[ir.Value, ...]:
         """The values whose elements `node` needs from memory."""
@@ -177,14 +179,14 @@ class Trace:
                 ignored = op_for(node, self.context.opset).shape_inputs
                 values = (value for slot, value in enumerate(node.inputs) if slot not in ignored)
             self._data_inputs[node] = tuple(
-                {x: None for x in values if x and not isinstance(self.find(x), Known)}
+                {x: None for x in values if x and not isinstance(self.find(x), ShapeTensor)}
             )
         return self._data_inputs[node]
 
     def data_outputs(self, node: ir.Node) -> tuple[ir.Value, ...]:
         """The outputs of a traced node that the host does not know. None, for shape arithmetic."""
         if (found := self._data_outputs.get(node)) is None:
-            found = tuple(x for x in node.outputs if not isinstance(self._tensors.get(x), Known | None))
+            found = tuple(x for x in node.outputs if not isinstance(self._tensors.get(x), ShapeTensor | None))
             self._data_outputs[node] = found
         return found
 
@@ -197,7 +199,7 @@ class Trace:
             node.op_type, self.context.opset, tuple([x and x.dtype for x in inputs])
         ):
             raise UnsupportedError("the standard does not give it inputs of these types")
-        call = Call(node, inputs, self.context.opset, self.assume, self.context.ranks)
+        call = Call(node, inputs, self.context.opset, self.shape_env, self.context.ranks)
         described = op.describe(call)
         tensors = [described] if isinstance(described, Tensor) else list(described)
         if call.unread_attributes:
@@ -206,10 +208,14 @@ class Trace:
             raise UnsupportedError("no kernel writes its optional outputs")
 
         operands = [x for slot, x in enumerate(inputs) if x is not None and slot not in op.shape_inputs]
-        if all(isinstance(x, Known) or (isinstance(x, Source) and x.data is not None) for x in operands):
+        if all(
+            isinstance(x, ShapeTensor) or (isinstance(x, Placeholder) and x.data is not None)
+            for x in operands
+        ):
             decides = not self.context.shape_deciders.isdisjoint(node.outputs)
             tensors = [
-                x if isinstance(x, Known) else host_value(x, self.assume, decides) or x for x in tensors
+                x if isinstance(x, ShapeTensor) else host_value(x, self.shape_env, decides) or x
+                for x in tensors
             ]
         self.checks[node] = call.checks
         # Each value needs a tensor of its own.

@@ -20,8 +20,8 @@ from onnxfuse._ir.dtypes import FLOATS
 from onnxfuse._ir.scalar import (
     Apply,
     Constant,
-    Inside,
-    Position,
+    IndexValue,
+    Predicate,
     Read,
     Scalar,
     cast,
@@ -31,8 +31,8 @@ from onnxfuse._ir.scalar import (
     walk,
     with_operands,
 )
-from onnxfuse._ir.tensor import Map, Reader, Source, Tensor
-from onnxfuse._lowering.kernel_ir.kernels import AttentionKernel, Axes, Reach
+from onnxfuse._ir.tensor import Map, Placeholder, Reader, Tensor
+from onnxfuse._lowering.kernel_ir.kernels import AttentionKernel, Axes, CausalBound
 from onnxfuse._symbolic.expression import (
     Dim,
     Lookup,
@@ -62,7 +62,7 @@ _FOLDED: dict[str, Callable[..., Any]] = {
 }
 
 
-def with_reach(kernel: AttentionKernel) -> AttentionKernel:
+def with_causal_bound(kernel: AttentionKernel) -> AttentionKernel:
     (key,) = kernel.keys
     factors = (
         x for x in walk([kernel.weight], lambda x: x is kernel.probability) if x is not kernel.probability
@@ -82,7 +82,9 @@ def with_reach(kernel: AttentionKernel) -> AttentionKernel:
             # A mask that is causal and nothing more need not be read at all.
             both = select(inside((keys - 1 - key.expr,)), visible, hidden)
             score = both if _reads_of(both, kernel) < _reads_of(kernel.score, kernel) else kernel.score
-            return replace(kernel, queries=queries, score=score, reach=Reach(keys, visible, highest / 2))
+            return replace(
+                kernel, queries=queries, score=score, causal_bound=CausalBound(keys, visible, highest / 2)
+            )
     return kernel
 
 
@@ -118,7 +120,7 @@ _triangles: weakref.WeakKeyDictionary[Tensor, _Triangle | None] = weakref.WeakKe
 
 def _as_triangle(read: Read, key: Variable) -> Scalar:
     tensor = read.tensor
-    if not isinstance(tensor, Source) or tensor.data is None or tensor.rank < 2 or read.guard:
+    if not isinstance(tensor, Placeholder) or tensor.data is None or tensor.rank < 2 or read.guard:
         return read
     if key not in variables_of(read.index[-1]):
         return read
@@ -147,8 +149,8 @@ def _find_triangle(values: np.ndarray) -> _Triangle | None:
 def _position(x: Scalar) -> Dim | None:
     if x.dtype not in _POSITION_TYPES:
         return None
-    if isinstance(x, Position | Constant):
-        return x.value if isinstance(x, Position) else int(x.value)
+    if isinstance(x, IndexValue | Constant):
+        return x.value if isinstance(x, IndexValue) else int(x.value)
     if not isinstance(x, Apply) or x.function not in ("cast", *_ARITHMETIC):
         return None
     operands = list(map(_position, x.operands))
@@ -159,7 +161,7 @@ def _position(x: Scalar) -> Dim | None:
 
 def _conditions(x: Scalar) -> Iterator[Dim]:
     """If `x` is about positions alone: what must each be >= 0 for it to hold."""
-    if isinstance(x, Inside):
+    if isinstance(x, Predicate):
         yield from x.conditions
     elif isinstance(x, Apply) and x.function in ("less", "less_equal"):
         low, high = map(_position, x.operands)

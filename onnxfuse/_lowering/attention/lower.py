@@ -52,7 +52,7 @@ def _sharing_more(
             substitute(x, {axis: parts[0].expr * size + parts[1].expr}) for x in kernel.result.index
         )
         # Last among the queries, where finding a row's head takes a division by a constant.
-        axes = (*(x for x in kernel.batch + kernel.queries + kernel.width if x != axis), *parts)
+        axes = (*(x for x in kernel.batch + kernel.queries + kernel.v_head_dim if x != axis), *parts)
         try:
             cut = lower_over(index, axes)
         except NotOneKernelError:
@@ -75,8 +75,8 @@ def _lower_over(
     region: Region, first: Contraction, second: Contraction, index: Index, axes: Axes
 ) -> AttentionKernel:
     """`index` runs over the second product as `axes` run."""
-    key_index = loop_index("key", second.depth)
-    weight, value = second.left(region.at, index, key_index), second.right(region.at, index, key_index)
+    key_index = loop_index("key", second.k)
+    weight, value = second.a(region.at, index, key_index), second.b(region.at, index, key_index)
     _require(len(axes_of(key_index)) == 1, "the keys are not one axis longer than 1")
     (key_axis,) = axes_of(key_index)
     probability, score, is_shifted = _find_softmax(region, weight, key_axis)
@@ -97,9 +97,9 @@ def _lower_over(
     (product,) = products
     in_place = not product.lookups and all(map(is_within, product.index, first.shape))
     _require(in_place, "the scores are padded or gathered")
-    depth = loop_index("d", first.depth)
+    depth = loop_index("d", first.k)
     (query, query_scale), (key, key_scale) = (
-        _unscaled(term(region.at, product.index, depth)) for term in (first.left, first.right)
+        _unscaled(term(region.at, product.index, depth)) for term in (first.a, first.b)
     )
     region.require_only([], [query, key, value], "an operand needs whole rows, but is loaded in tiles")
     for operand in (query, key, value):
@@ -133,8 +133,8 @@ def _lower_over(
         batch=tuple(axis for axis in axes if axis not in width + queries),
         queries=queries,
         keys=(key_axis,),
-        depth=axes_of(depth),
-        width=width,
+        head_dim=axes_of(depth),
+        v_head_dim=width,
         query=query,
         key=key,
         value=value,

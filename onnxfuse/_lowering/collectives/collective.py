@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnxfuse._graph.tracing.trace import Trace
 from onnxfuse._ir.dtypes import BYTES, FLOAT8S, FLOATS
-from onnxfuse._ir.tensor import Known, Tensor
+from onnxfuse._ir.tensor import ShapeTensor, Tensor
 from onnxfuse._lowering.collectives.transfers import Terms, terms_about
 from onnxfuse._ops.registry import Call, Kind, op_of
 
@@ -37,7 +37,7 @@ class Collective:
     @property
     def call(self) -> Call:
         context = self.trace.context
-        return Call(self.node, [], context.opset, self.trace.assume, context.ranks)
+        return Call(self.node, [], context.opset, self.trace.shape_env, context.ranks)
 
     @property
     def terms(self) -> Terms:
@@ -68,7 +68,7 @@ class Collective:
 
     def operand_from(self, carried: Sequence[Tensor]) -> Tensor:
         """Another rank's operand."""
-        trace = Trace(self.trace.context, self.trace.assume, lambda _: None)
+        trace = Trace(self.trace.context, self.trace.shape_env, lambda _: None)
         for value, tensor in zip(self._carried(self.front), carried, strict=True):
             trace.define(value, tensor)
         is_described = all(map(trace.add, self.front))
@@ -107,7 +107,7 @@ def dequantization(trace: Trace, collective: ir.Node, among: Callable[[ir.Node],
             break
         front.insert(0, node)
         if trace[value := large[0]].dtype in BYTES | FLOAT8S:
-            return [] if isinstance(trace[value], Known) else front
+            return [] if isinstance(trace[value], ShapeTensor) else front
     return []
 
 
@@ -116,4 +116,4 @@ def _is_only_for(value: ir.Value, readers: Collection[ir.Node]) -> bool:
 
 
 def _is_few(scales: Tensor, codes: Tensor, trace: Trace) -> bool:
-    return scales.size == 1 or trace.assume.at_least(codes.size, _CODES_FOR_A_SCALE * scales.size)
+    return scales.size == 1 or trace.shape_env.at_least(codes.size, _CODES_FOR_A_SCALE * scales.size)

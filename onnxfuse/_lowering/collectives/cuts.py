@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from onnxfuse._ir.scalar import Read, Scalar, read, with_indices, with_reads
-from onnxfuse._ir.tensor import Source, Tensor
-from onnxfuse._lowering.kernel_ir.gemm import ProductKernel
+from onnxfuse._ir.tensor import Placeholder, Tensor
+from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import Axes, Kernel, Store, extent_of, position_in, spread
 from onnxfuse._lowering.region import NotOneKernelError, axes_of
 from onnxfuse._symbolic.expression import (
@@ -51,11 +51,11 @@ class Stripe:
 class Cut:
     """A kernel whose loop `along` counts the places of a stripe."""
 
-    kernel: ProductKernel
+    kernel: GemmKernel
     along: Variable
     loops: str  # that hold it: batch, rows, columns or depth
 
-    def window(self, start: Dim, length: Dim) -> tuple[ProductKernel, Dim]:
+    def window(self, start: Dim, length: Dim) -> tuple[GemmKernel, Dim]:
         """The kernel for those places alone, and the place within them."""
         (place,) = loop_index("window", [length])
         return _with_loops(self.kernel, (self.along,), axes_of((place,)), {self.along: start + place}), place
@@ -63,7 +63,7 @@ class Cut:
 
 def cut_along(kernel: Kernel, stripe: Stripe) -> Cut:
     """Raises NotOneKernelError unless each step of one loop meets just one place of the stripe."""
-    if not isinstance(kernel, ProductKernel) or kernel.kind != "gemm":
+    if not isinstance(kernel, GemmKernel) or kernel.kind != "gemm":
         raise NotOneKernelError("only a matrix product is cut into windows")
     if kernel.groups:
         raise NotOneKernelError("a product with a reduction in its epilogue is not cut into windows")
@@ -72,8 +72,8 @@ def cut_along(kernel: Kernel, stripe: Stripe) -> Cut:
     accesses: list[Read | Store] = [*kernel.reads, *kernel.stores]
     place, *others = {stripe.place(x.index) for x in accesses if x.tensor is stripe.tensor}
     used = variables_of(place)
-    groups = {"batch": kernel.batch, "rows": kernel.rows, "depth": kernel.depth}
-    groups |= {"columns": kernel.columns} if kernel.is_single else {}
+    groups = {"batch": kernel.batch, "rows": kernel.m, "depth": kernel.k}
+    groups |= {"columns": kernel.n} if kernel.is_single else {}
     loops = next((name for name, axes in groups.items() if used and used <= set(axes)), None)
     if others or loops is None:
         raise NotOneKernelError(_NO_LOOP)
@@ -97,7 +97,7 @@ def _digits(place: Dim, extent: Dim) -> Shape:
     return outer, span, step
 
 
-def _with_loops(kernel: ProductKernel, old: Axes, new: Axes, places: Mapping[Atom, Dim]) -> ProductKernel:
+def _with_loops(kernel: GemmKernel, old: Axes, new: Axes, places: Mapping[Atom, Dim]) -> GemmKernel:
     def loops(axes: Axes) -> Axes:
         return tuple(x for axis in axes for x in (new if axis == old[0] else () if axis in old else [axis]))
 
@@ -108,14 +108,14 @@ def _with_loops(kernel: ProductKernel, old: Axes, new: Axes, places: Mapping[Ato
     return replace(
         kernel,
         batch=loops(kernel.batch),
-        rows=loops(kernel.rows),
-        depth=loops(kernel.depth),
-        parts=tuple(replace(x, columns=loops(x.columns)) for x in kernel.parts),
+        m=loops(kernel.m),
+        k=loops(kernel.k),
+        parts=tuple(replace(x, n=loops(x.n)) for x in kernel.parts),
         stores=tuple(replace(x, index=tuple(map(moved, x.index))) for x in kernel.stores),
     )
 
 
-def with_scalars(kernel: ProductKernel, change: Callable[[Scalar], Scalar]) -> ProductKernel:
+def with_scalars(kernel: GemmKernel, change: Callable[[Scalar], Scalar]) -> GemmKernel:
     """Of a kernel that is not packed yet, and has no groups."""
 
     def each(scalars: Sequence[Scalar | None]) -> tuple:
@@ -123,11 +123,15 @@ def with_scalars(kernel: ProductKernel, change: Callable[[Scalar], Scalar]) -> P
 
     return replace(
         kernel,
-        left=change(kernel.left),
-        left_zero=kernel.left_zero and change(kernel.left_zero),
+        a=change(kernel.a),
+        a_zero=kernel.a_zero and change(kernel.a_zero),
         parts=tuple(
             replace(
-                x, rights=each(x.rights), results=each(x.results), zeros=each(x.zeros), scales=each(x.scales)
+                x,
+                b_operands=each(x.b_operands),
+                results=each(x.results),
+                zeros=each(x.zeros),
+                scales=each(x.scales),
             )
             for x in kernel.parts
         ),
@@ -135,16 +139,16 @@ def with_scalars(kernel: ProductKernel, change: Callable[[Scalar], Scalar]) -> P
     )
 
 
-def chained(windows: Sequence[ProductKernel]) -> list[ProductKernel]:
+def chained(windows: Sequence[GemmKernel]) -> list[GemmKernel]:
     """Windows of the depth. Each adds to the unrounded sums of the one before. The last has the epilogue."""
     kernels = []
     totals: dict[Read, Scalar] = {}  # the windows have the same results, since those ignore the depth
     for kernel in windows[:-1]:
         stores = []
         for number, part in enumerate(kernel.parts):
-            axes = kernel.batch + kernel.rows + part.columns
+            axes = kernel.batch + kernel.m + part.n
             for result in part.results:
-                sums = Source(result.dtype, tuple(axis.extent for axis in axes))
+                sums = Placeholder(result.dtype, tuple(axis.extent for axis in axes))
                 stores.append(
                     Store(sums, tuple(axis.expr for axis in axes), totals.get(result, result), number)
                 )

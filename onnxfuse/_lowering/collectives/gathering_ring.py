@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from onnxfuse._ir.scalar import Read, Scalar, with_reads
-from onnxfuse._ir.tensor import Reader, Source, Tensor
+from onnxfuse._ir.tensor import Placeholder, Reader, Tensor
 from onnxfuse._lowering.collectives.collective import Collective
 from onnxfuse._lowering.collectives.cuts import Cut, Stripe, chained, cut_along, with_scalars
 from onnxfuse._lowering.collectives.ring import (
@@ -23,7 +23,7 @@ from onnxfuse._lowering.collectives.ring import (
 from onnxfuse._lowering.collectives.ring_cost import Estimate, bytes_of, estimate
 from onnxfuse._lowering.collectives.transfers import Piece, TransferKernel, in_memory, terms_about
 from onnxfuse._lowering.gemm.quantized import on_codes
-from onnxfuse._lowering.kernel_ir.gemm import ProductKernel
+from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import Kernel
 from onnxfuse._lowering.region import NotOneKernelError
 from onnxfuse._ops.compose import concatenate, part, reshape, strided
@@ -75,7 +75,7 @@ class _Gathering:
         collective, chunks = self._collective, 1 if self._is_gather else self.count
         codes, *scales = collective.carried
         return estimate(
-            collective.trace.assume,
+            collective.trace.shape_env,
             [cut for cut, _ in self.cuts],
             self.count,
             blocking=(self.count - 1) * (bytes_of(collective.operand) // chunks),
@@ -89,7 +89,7 @@ class _Gathering:
         first: list[Kernel] = []
         own = [in_memory(x, carried.__contains__, first) for x in carried]
         shapes = [stripe.shape(self._length), *(x.shape for x in own[1:])]
-        held = [own] + [list(map(Source, (x.dtype for x in own), shapes)) for _ in range(self.count - 1)]
+        held = [own] + [list(map(Placeholder, (x.dtype for x in own), shapes)) for _ in range(self.count - 1)]
         origins = [(self._own - turn) % self.count for turn in range(self.count)]
         shards = {origin: self._shard(x, origin) for origin, x in zip(origins, held, strict=True)}
         products = []
@@ -138,7 +138,7 @@ class _Gathering:
             codes = reshape(codes, stripe.tensor.shape)
         return part(reshape(self._collective.operand_from([codes, *held[1:]]), flat), 0, start, self._length)
 
-    def _product(self, cut: Cut, window: Window, shard: Tensor, memory: Sequence[Tensor]) -> ProductKernel:
+    def _product(self, cut: Cut, window: Window, shard: Tensor, memory: Sequence[Tensor]) -> GemmKernel:
         kernel, place = cut.window(*window)
         at = Reader(memory.__contains__)
 

@@ -43,10 +43,10 @@ class Window(NamedTuple):
 
 def windows_of(collective: Collective, cut: Cut, count: int, length: Dim) -> list[Window]:
     """The last takes whatever is left."""
-    rest, assume = cut.along.extent - (count - 1) * length, collective.trace.assume
-    if not (assume.at_least(length, 1) and assume.at_least(rest, 1)):
+    rest, shape_env = cut.along.extent - (count - 1) * length, collective.trace.shape_env
+    if not (shape_env.at_least(length, 1) and shape_env.at_least(rest, 1)):
         raise NotOneKernelError(
-            f"an axis of {assume.sample(cut.along.extent)} would leave one of {count} windows empty"
+            f"an axis of {shape_env.hint(cut.along.extent)} would leave one of {count} windows empty"
         )
     return [Window(number * length, length if number < count - 1 else rest) for number in range(count)]
 
@@ -57,12 +57,12 @@ def stream_of(turn: int) -> Stream:
 
 def flat_stripes(collective: Collective, tensor: Tensor) -> Iterator[Stripe]:
     """Those whose windows are neighbouring elements. Whole rows are tried first, and a lone row last."""
-    assume, size, rank = collective.trace.assume, collective.trace.context.ranks.size, tensor.rank
+    shape_env, size, rank = collective.trace.shape_env, collective.trace.context.ranks.size, tensor.rank
     has_chunks = collective.node.op_type == "AllToAll"
     for stripe in (Stripe(tensor, 0, last) for last in range(max(rank - 1, 1), 0, -1) if rank):
-        if not has_chunks or assume.equal(stripe.length % size, 0):
+        if not has_chunks or shape_env.equal(stripe.length % size, 0):
             yield stripe
-    if rank > 1 and not has_chunks and assume.at_least(1, element_count(tensor.shape[:-1])):
+    if rank > 1 and not has_chunks and shape_env.at_least(1, element_count(tensor.shape[:-1])):
         yield Stripe(tensor, rank - 1, rank)
 
 
@@ -85,14 +85,14 @@ def require_a_ring(collective: Collective) -> None:
 
 def verdict(collective: Collective, estimate: Estimate, must_pay: bool) -> str:
     """Why there are windows. Raises NotOneKernelError with why there are none."""
-    assume = collective.trace.assume
-    if must_pay and not assume.at_least(estimate.saving, 1):
+    shape_env = collective.trace.shape_env
+    if must_pay and not shape_env.at_least(estimate.saving, 1):
         ranks = collective.trace.context.ranks.size
         raise NotOneKernelError(
-            f"it would not pay at these shapes on {ranks} ranks: {estimate.words(assume)}; "
+            f"it would not pay at these shapes on {ranks} ranks: {estimate.words(shape_env)}; "
             "a larger --shape may"
         )
-    return ("" if must_pay else "as asked for; ") + estimate.words(assume)
+    return ("" if must_pay else "as asked for; ") + estimate.words(shape_env)
 
 
 def stored(

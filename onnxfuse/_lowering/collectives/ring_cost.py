@@ -13,7 +13,7 @@ from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.collectives.cuts import Cut
 from onnxfuse._lowering.kernel_ir.kernels import extent_of
 from onnxfuse._symbolic.expression import Dim
-from onnxfuse._symbolic.shape_env import Assumptions
+from onnxfuse._symbolic.shape_env import ShapeEnv
 
 # A100s on NVLink, in round figures. The flops are of 32-bit operands, and narrower ones go faster.
 _LINK_BYTES, _MEMORY_BYTES, _FLOPS = 240, 1500, 150_000  # in a nanosecond
@@ -31,9 +31,9 @@ class Estimate:
     def saving(self) -> Dim:
         return self.hidden - self.added
 
-    def words(self, assume: Assumptions) -> str:
+    def words(self, shape_env: ShapeEnv) -> str:
         transfer, products, hidden, added = (
-            f"{assume.sample(x) / 1000:,.1f} us"
+            f"{shape_env.hint(x) / 1000:,.1f} us"
             for x in (self.transfer, self.products, self.hidden, self.added)
         )
         return (
@@ -47,16 +47,16 @@ def bytes_of(*tensors: Tensor) -> Dim:
 
 
 def estimate(
-    assume: Assumptions, cuts: Sequence[Cut], count: int, blocking: Dim, sent: Dim, exposed: Dim, copied: Dim
+    shape_env: ShapeEnv, cuts: Sequence[Cut], count: int, blocking: Dim, sent: Dim, exposed: Dim, copied: Dim
 ) -> Estimate:
     """A rank sends `blocking` bytes without windows and `sent` with `count` of them.
 
     No product runs beside the last `exposed` of those. `copied` is the traffic of the ring's own kernels.
     """
-    products = sum(x.kernel.product_flops * byte_size(x.kernel.dtype) // (4 * _FLOPS) for x in cuts)
-    beside = assume.minimum((sent - exposed) // _LINK_BYTES, products * (count - 1) // count)
+    products = sum(x.kernel.gemm_flops * byte_size(x.kernel.dtype) // (4 * _FLOPS) for x in cuts)
+    beside = shape_env.minimum((sent - exposed) // _LINK_BYTES, products * (count - 1) // count)
     # A product that is bound by arithmetic has bandwidth to spare. Half of its time is taken to be that.
-    again = assume.maximum((count - 1) * sum(map(_moved_again, cuts)) // _MEMORY_BYTES - products // 2, 0)
+    again = shape_env.maximum((count - 1) * sum(map(_moved_again, cuts)) // _MEMORY_BYTES - products // 2, 0)
     return Estimate(
         transfer=blocking // _LINK_BYTES,
         products=products,
@@ -69,7 +69,7 @@ def _moved_again(cut: Cut) -> Dim:
     """By each window: an operand that they all share, or the sums that they hand on."""
     kernel = cut.kernel
     if cut.loops == "depth":
-        results = sum(extent_of(x.columns) * len(x.results) for x in kernel.parts)
-        return 2 * extent_of(kernel.batch, kernel.rows) * results * byte_size(kernel.sum_dtype)
+        results = sum(extent_of(x.n) * len(x.results) for x in kernel.parts)
+        return 2 * extent_of(kernel.batch, kernel.m) * results * byte_size(kernel.acc_dtype)
     shared = (x for x in walk(kernel.operands) if isinstance(x, Read) and cut.along not in x.variables)
     return bytes_of(*dict.fromkeys(x.tensor for x in shared if x.tensor.size != 1))

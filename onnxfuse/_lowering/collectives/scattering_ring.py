@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from onnxfuse._ir.tensor import Source, Tensor
+from onnxfuse._ir.tensor import Placeholder, Tensor
 from onnxfuse._lowering.collectives.collective import Collective
 from onnxfuse._lowering.collectives.cuts import Stripe, cut_along
 from onnxfuse._lowering.collectives.ring import (
@@ -73,11 +73,11 @@ class _Scattering:
 
     def take_more_laps(self, must_pay: bool) -> None:
         """Two, if windows are asked for, so that both halves of an AllReduce are overlapped."""
-        assume, length = self._collective.trace.assume, self._stripe.length
+        shape_env, length = self._collective.trace.shape_env, self._stripe.length
         for laps in _MORE_LAPS:
             count = laps * self._count
-            is_better = assume.at_least(self.estimate(laps).saving, self.estimate(self.laps).saving + 1)
-            if assume.at_least(length, count) and (is_better or (laps == 2 and not must_pay)):
+            is_better = shape_env.at_least(self.estimate(laps).saving, self.estimate(self.laps).saving + 1)
+            if shape_env.at_least(length, count) and (is_better or (laps == 2 and not must_pay)):
                 self.laps, self.windows = laps, windows_of(self._collective, self.cut, count, length // count)
 
     def estimate(self, laps: int) -> Estimate:
@@ -85,7 +85,7 @@ class _Scattering:
         scattered = whole * (count - 1) // count
         gathered = scattered if self._op_type == "AllReduce" else 0
         return estimate(
-            self._collective.trace.assume,
+            self._collective.trace.shape_env,
             [self.cut],
             laps * count,
             blocking=scattered + gathered,
@@ -121,8 +121,8 @@ class _Scattering:
                 [self._in_result(windows, x) for x in others],
             )
 
-    def _buffer(self, window: Window) -> Source:
-        return Source(self._stripe.tensor.dtype, self._stripe.shape(window.length))
+    def _buffer(self, window: Window) -> Placeholder:
+        return Placeholder(self._stripe.tensor.dtype, self._stripe.shape(window.length))
 
     def _product(self, window: Window, into: Tensor, is_kept: bool) -> Kernel:
         kernel, place = self.cut.window(*window)

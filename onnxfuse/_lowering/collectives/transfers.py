@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from onnxfuse._ir.tensor import Collected, Known, Tensor
+from onnxfuse._ir.tensor import CollectiveResult, ShapeTensor, Tensor
 from onnxfuse._lowering.kernel_ir.kernels import Axes, Kernel, Work
 from onnxfuse._lowering.lower import Boundary, lower, reshaped_from
 from onnxfuse._lowering.region import Region
@@ -62,7 +62,7 @@ def terms_about(tensor: Tensor) -> Terms:
 def in_memory(tensor: Tensor, boundary: Boundary, kernels: list[Kernel]) -> Tensor:
     """A stored tensor with these elements in this order. If there is none, `kernels` gains what makes it."""
     found = reshaped_from(tensor, boundary)
-    if found is None or isinstance(found, Known):
+    if found is None or isinstance(found, ShapeTensor):
         found = reshape(tensor, tensor.shape)
         kernels.append(lower([found], boundary))
     return found
@@ -76,7 +76,7 @@ def lower_blocking(outputs: Sequence[Tensor], boundary: Boundary, terms: Terms) 
     def is_stored(tensor: Tensor) -> bool:
         return tensor in stored or boundary(tensor)
 
-    for collected in (x for x in Region(outputs, boundary).tensors if isinstance(x, Collected)):
+    for collected in (x for x in Region(outputs, boundary).tensors if isinstance(x, CollectiveResult)):
         source = in_memory(collected.operands[0], is_stored, kernels)
         target = next((x for x in outputs if reshaped_from(x, [collected].__contains__)), collected)
         kernels.append(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from onnxfuse._ir.tensor import Reduction, Tensor
 from onnxfuse._lowering.kernel_ir.gemm import Groups
-from onnxfuse._lowering.kernel_ir.kernels import REDUCED, Axes, Fold, Store, extent_of, spread
+from onnxfuse._lowering.kernel_ir.kernels import REDUCED, Axes, ReduceOp, Store, extent_of, spread
 from onnxfuse._lowering.reductions import cut_behind, fold_of, need_results, parted
 from onnxfuse._lowering.region import NotOneKernelError, Region, place_of
 from onnxfuse._symbolic.expression import (
@@ -75,7 +75,7 @@ def lower_groups(
     region: Region, reductions: Sequence[Reduction], loops: Loops, places: Mapping[Tensor, Index]
 ) -> tuple[Groups, tuple[Store, ...]]:
     """`places` pair off with the product's result, and hold the operand of each reduction."""
-    folds: list[Fold] = []
+    folds: list[ReduceOp] = []
     shapes = set()
     for reduction in reductions:
         place = place_of(reduction.operands[0], places)
@@ -110,13 +110,13 @@ def held_or_spanning(region: Region, groups: Groups, stores: Sequence[Store], tu
             all(x <= _LONGEST_SIDE and x.bit_count() == 1 for x in sides)
             and sides[0] * sides[1] <= _LARGEST_AREA
         ):
-            return replace(groups, is_held=True)
+            return replace(groups, fits_a_tile=True)
     size = " x ".join(str(x) if isinstance(x, int) else "a varying count" for x in (height, width))
     reason = (
         f"no tile holds a group of {size}: its sides must be powers of two up to {_LONGEST_SIDE}, "
         f"with at most {_LARGEST_AREA} elements"
     )
-    folds = groups.folds
+    folds = groups.reductions
     if need_results((fold.variance_of or fold.value for fold in folds), folds):
         raise NotOneKernelError(reason)
     if need_results((x.value for x in stores if x.part != REDUCED), folds):

@@ -8,7 +8,7 @@ from onnxfuse._ir.scalar import Read, Scalar
 from onnxfuse._ir.tensor import Contraction, Map, Reduction, Tensor, View
 from onnxfuse._lowering.gemm.grouped import Loops, held_or_spanning, lower_groups
 from onnxfuse._lowering.gemm.quantized import on_codes
-from onnxfuse._lowering.kernel_ir.gemm import MOST_COMBINED, Groups, Part, ProductKernel
+from onnxfuse._lowering.kernel_ir.gemm import MOST_COMBINED, GemmKernel, GemmPart, Groups
 from onnxfuse._lowering.kernel_ir.kernels import Axes, Store, extent_of, position_in, spread, values_of
 from onnxfuse._lowering.region import NotOneKernelError, Region, axes_of, place_of
 from onnxfuse._symbolic.expression import Atom, Dim, is_within, substitute, variables_of
@@ -41,7 +41,7 @@ class _Terms:
 
 def lower_products(
     region: Region, products: Sequence[Contraction], reductions: Sequence[Reduction]
-) -> ProductKernel:
+) -> GemmKernel:
     for product in products:
         if (product.name, product.dtype) != (products[0].name, products[0].dtype):
             raise NotOneKernelError("the products differ in kind or type")
@@ -87,11 +87,11 @@ class _Products:
             self._indices[product], self._depths[product] = index, depth
         return True
 
-    def plain(self) -> ProductKernel:
+    def plain(self) -> GemmKernel:
         pending = dict.fromkeys(
             self._region.outputs, "an epilogue stores one value per element of its anchor"
         )
-        parts: list[Part] = []
+        parts: list[GemmPart] = []
         stores: list[Store] = []
         for seed, places in self._seeds():
             if found := self._part(seed, places, pending):
@@ -103,7 +103,7 @@ class _Products:
             raise NotOneKernelError(reason, None if reason == _OWN_ELEMENT else output)
         return self._kernel(parts, stores)
 
-    def grouped(self, reductions: Sequence[Reduction]) -> ProductKernel:
+    def grouped(self, reductions: Sequence[Reduction]) -> GemmKernel:
         region, frame = self._region, self._frame
         found = next(
             ((x, places) for x, places in self._seeds() if reductions[0].operands[0] in places), None
@@ -113,39 +113,41 @@ class _Products:
         seed, places = found
         columns = self._columns(places[seed])
         groups, stores = lower_groups(region, reductions, Loops(frame.batch, frame.rows, columns), places)
-        reads = region.anchor_reads([region.at(seed, places[seed]), *values_of([*groups.folds, *stores])])
-        results = [x for x in reads if x not in {fold.result for fold in groups.folds}]
+        reads = region.anchor_reads(
+            [region.at(seed, places[seed]), *values_of([*groups.reductions, *stores])]
+        )
+        results = [x for x in reads if x not in {fold.result for fold in groups.reductions}]
         if not all(x.tensor in self._own and self._right_of(x) for x in results):
             raise NotOneKernelError("an epilogue sees only its own group of a product's result")
         part = self._combining(columns, results)
-        return self._kernel([part], stores, held_or_spanning(region, groups, stores, part.turns))
+        return self._kernel([part], stores, held_or_spanning(region, groups, stores, part.interleave))
 
     def _kernel(
-        self, parts: Sequence[Part], stores: Sequence[Store], groups: Groups | None = None
-    ) -> ProductKernel:
+        self, parts: Sequence[GemmPart], stores: Sequence[Store], groups: Groups | None = None
+    ) -> GemmKernel:
         frame = self._frame
-        kernel = ProductKernel(
+        kernel = GemmKernel(
             kind=self._first.name,
             stores=tuple(stores),
             dtype=self._first.dtype,
             batch=frame.batch,
-            rows=frame.rows,
-            depth=axes_of(frame.depth),
-            left=frame.left,
+            m=frame.rows,
+            k=axes_of(frame.depth),
+            a=frame.left,
             parts=tuple(parts),
             groups=groups,
         )
-        if not kernel.is_single and not all(isinstance(extent_of(part.columns), int) for part in parts):
+        if not kernel.is_single and not all(isinstance(extent_of(part.n), int) for part in parts):
             raise NotOneKernelError("products share a kernel only if their widths are constants")
         return kernel
 
     def _in_own_loops(self, product: Contraction, number: int) -> _Terms:
         index = loop_index(f"j{number}_" if number else "i", product.shape)
-        depth = loop_index("k", product.depth)
+        depth = loop_index("k", product.k)
         return _Terms(index, depth, *self._operands(product, index, depth))
 
     def _operands(self, product: Contraction, index: Index, depth: Index) -> tuple[Scalar, Scalar]:
-        left, right = (term(self._region.at, index, depth) for term in (product.left, product.right))
+        left, right = (term(self._region.at, index, depth) for term in (product.a, product.b))
         return (right, left) if self._is_swapped else (left, right)
 
     def _seeds(self) -> Iterator[tuple[Tensor, dict[Tensor, Index]]]:
@@ -183,7 +185,7 @@ class _Products:
 
     def _part(
         self, seed: Tensor, places: dict[Tensor, Index], pending: dict[Tensor, str]
-    ) -> tuple[Part, list[Store]] | None:
+    ) -> tuple[GemmPart, list[Store]] | None:
         """Takes from `pending` the outputs that go with `seed`, and notes why others cannot."""
         region = self._region
         fitting: dict[Store, list[Read]] = {}
@@ -209,11 +211,11 @@ class _Products:
     def _columns(self, index: Index) -> Axes:
         return tuple(axis for axis in axes_of(index) if axis not in self._shared)
 
-    def _combining(self, columns: Axes, results: Sequence[Read]) -> Part:
+    def _combining(self, columns: Axes, results: Sequence[Read]) -> GemmPart:
         if len(results) > MOST_COMBINED:
             raise NotOneKernelError(f"an epilogue combines at most {MOST_COMBINED} results")
         rights = tuple(right for x in results if (right := self._right_of(x)) is not None)
-        return Part(columns, rights, tuple(results))
+        return GemmPart(columns, rights, tuple(results))
 
     def _right_of(self, result: Read) -> Scalar | None:
         """What the shared operand is multiplied with to give `result`, if that is how it comes about."""

@@ -13,7 +13,7 @@ from onnxfuse._ir.dtypes import BYTES, FLOAT8S, HALVES, limits
 from onnxfuse._ir.scalar import (
     Apply,
     Constant,
-    Inside,
+    Predicate,
     Read,
     Scalar,
     constant,
@@ -21,7 +21,7 @@ from onnxfuse._ir.scalar import (
     select,
     with_reads,
 )
-from onnxfuse._lowering.kernel_ir.gemm import ProductKernel
+from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import Axes, extent_of
 from onnxfuse._lowering.region import NotOneKernelError
 from onnxfuse._symbolic.expression import is_within
@@ -39,18 +39,18 @@ class _Coded:
     scale: Scalar | None = None
 
 
-def on_codes(kernel: ProductKernel) -> ProductKernel:
+def on_codes(kernel: GemmKernel) -> GemmKernel:
     """`kernel` itself, if its operands are not such codes."""
     if kernel.dtype not in (*HALVES, DataType.FLOAT, DataType.INT32):
         return kernel
-    left = _coded(kernel.left, kernel.depth)
+    left = _coded(kernel.a, kernel.k)
     if left is None:
         return kernel
-    found = {x: _coded(x, kernel.depth) for part in kernel.parts for x in part.rights}
+    found = {x: _coded(x, kernel.k) for part in kernel.parts for x in part.b_operands}
     rights = {
         x: coded for x, coded in found.items() if coded and (coded.dtype in BYTES) == (left.dtype in BYTES)
     }
-    terms = extent_of(kernel.depth)
+    terms = extent_of(kernel.k)
     may_wrap = not isinstance(terms, int) or terms > _DEEPEST_EXACT_SUM
     if not rights or (left.dtype in BYTES and may_wrap and kernel.dtype != DataType.INT32):
         return kernel
@@ -60,25 +60,25 @@ def on_codes(kernel: ProductKernel) -> ProductKernel:
     parts = (
         replace(
             part,
-            rights=tuple(rights[x].code for x in part.rights),
-            zeros=tuple(rights[x].zero for x in part.rights),
-            scales=tuple(_times(left.scale, rights[x].scale) for x in part.rights),
+            b_operands=tuple(rights[x].code for x in part.b_operands),
+            zeros=tuple(rights[x].zero for x in part.b_operands),
+            scales=tuple(_times(left.scale, rights[x].scale) for x in part.b_operands),
         )
         for part in kernel.parts
     )
     return replace(
         kernel,
         dtype=left.dtype,
-        right_codes=right_types.pop(),
-        left=left.code,
-        left_zero=left.zero,
+        b_quantized_dtype=right_types.pop(),
+        a=left.code,
+        a_zero=left.zero,
         parts=tuple(parts),
     )
 
 
 def _coded(x: Scalar, depth: Axes) -> _Coded | None:
     match x:
-        case Apply(function="select", operands=(Inside() as inside, inner, Constant(value=0))):
+        case Apply(function="select", operands=(Predicate() as inside, inner, Constant(value=0))):
             # A convolution pads with the real number 0, whose code is the zero point.
             coded = _coded(inner, depth)
             return coded and replace(coded, code=select(inside, coded.code, coded.zero or 0))

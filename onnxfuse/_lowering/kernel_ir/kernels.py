@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from onnx_ir import DataType
 
-from onnxfuse._ir.scalar import Apply, Inside, Read, Scalar, walk
+from onnxfuse._ir.scalar import Apply, Predicate, Read, Scalar, walk
 from onnxfuse._ir.tensor import Combine, Tensor
 from onnxfuse._symbolic.expression import Atom, Dim, Variable, variables_of
 from onnxfuse._symbolic.indexing import Index, dense_strides, element_count, offset_of, unflatten
@@ -49,7 +49,7 @@ def loaded(operand: Scalar) -> Read | None:
     One whose index is looked up does not count: that index must be read first, and only inside the operand.
     """
     match operand:
-        case Apply(function="select", operands=(Inside(conditions=conditions), Read() as read, fill)):
+        case Apply(function="select", operands=(Predicate(conditions=conditions), Read() as read, fill)):
             is_padded = set(conditions) == set(read.guard) and not fill.variables
             return loaded(read) if is_padded else None
     return operand if isinstance(operand, Read) and not operand.lookups else None
@@ -64,7 +64,7 @@ class Store:
 
 
 @dataclass(frozen=True)
-class Fold:
+class ReduceOp:
     result: Read
     combine: Combine
     value: Scalar
@@ -72,7 +72,7 @@ class Fold:
     variance_of: Scalar | None = None
 
 
-def values_of(holders: Iterable[Store | Fold]) -> tuple[Scalar, ...]:
+def values_of(holders: Iterable[Store | ReduceOp]) -> tuple[Scalar, ...]:
     return tuple(x.value for x in holders)
 
 
@@ -117,7 +117,7 @@ class Kernel:
         return [store for store in self.stores if store.part == part]
 
     @property
-    def product_flops(self) -> Dim:
+    def gemm_flops(self) -> Dim:
         return 0
 
     @cached_property
@@ -149,7 +149,7 @@ class MapKernel(Kernel):
 
     axes: Axes
     taps: Axes = ()
-    fold: Fold | None = None
+    reduction: ReduceOp | None = None
 
     @property
     def loops(self) -> list[Axes]:
@@ -157,15 +157,15 @@ class MapKernel(Kernel):
 
     @property
     def work(self) -> list[Work]:
-        window = [Work(self.axes + self.taps, (self.fold.value,))] if self.fold else []
+        window = [Work(self.axes + self.taps, (self.reduction.value,))] if self.reduction else []
         return [*window, Work(self.axes, self.stored_values)]
 
     @property
     def supplied(self) -> tuple[Scalar, ...]:
-        return (self.fold.result,) if self.fold else ()
+        return (self.reduction.result,) if self.reduction else ()
 
     @property
-    def product_flops(self) -> Dim:
+    def gemm_flops(self) -> Dim:
         return 2 * extent_of(self.axes, self.taps) if self.kind == "conv" else 0
 
 
@@ -197,8 +197,8 @@ class ReduceKernel(Kernel):
 
     rows: Axes
     columns: Axes
-    folds: tuple[Fold, ...]
-    totals: tuple[Fold, ...] = ()
+    reductions: tuple[ReduceOp, ...]
+    totals: tuple[ReduceOp, ...] = ()
 
     @property
     def loops(self) -> list[Axes]:
@@ -215,23 +215,23 @@ class ReduceKernel(Kernel):
     @property
     def work(self) -> list[Work]:
         return [
-            Work(self.rows + self.columns, values_of([*self.folds, *self.totals, *self.element_stores])),
+            Work(self.rows + self.columns, values_of([*self.reductions, *self.totals, *self.element_stores])),
             Work(self.rows, values_of(self.row_stores)),
             Work((), values_of(self.stores_of(REDUCED))),
         ]
 
     @property
     def supplied(self) -> tuple[Scalar, ...]:
-        return tuple(fold.result for fold in (*self.folds, *self.totals))
+        return tuple(fold.result for fold in (*self.reductions, *self.totals))
 
 
 @dataclass(frozen=True)
-class Reach:
+class CausalBound:
     """A causal mask hides all but a query's first `keys`. Later queries see no fewer."""
 
     keys: Dim
     score: Scalar  # of those first keys
-    drowned: float  # hidden keys still count in a row whose largest score is no more than this
+    mask_threshold: float  # hidden keys still count in a row whose largest score is no more than this
 
 
 @dataclass(frozen=True)
@@ -242,8 +242,8 @@ class AttentionKernel(Kernel):
     batch: Axes
     queries: Axes
     keys: Axes
-    depth: Axes
-    width: Axes
+    head_dim: Axes
+    v_head_dim: Axes
     query: Scalar
     key: Scalar
     value: Scalar
@@ -254,18 +254,18 @@ class AttentionKernel(Kernel):
     is_shifted: bool  # the model subtracts the largest score; if not, a row can overflow or vanish into NaN
     weight: Scalar  # proportional to the probability, unless that is NaN
     result: Read
-    reach: Reach | None = None
+    causal_bound: CausalBound | None = None
 
     @property
     def loops(self) -> list[Axes]:
-        return [self.batch, self.queries, self.keys, self.depth, self.width]
+        return [self.batch, self.queries, self.keys, self.head_dim, self.v_head_dim]
 
     @property
     def operand_work(self) -> list[Work]:
         return [
-            Work(self.batch + self.queries + self.depth, (self.query,)),
-            Work(self.batch + self.keys + self.depth, (self.key,), tiles_over(self.queries)),
-            Work(self.batch + self.keys + self.width, (self.value,), tiles_over(self.queries)),
+            Work(self.batch + self.queries + self.head_dim, (self.query,)),
+            Work(self.batch + self.keys + self.head_dim, (self.key,), tiles_over(self.queries)),
+            Work(self.batch + self.keys + self.v_head_dim, (self.value,), tiles_over(self.queries)),
         ]
 
     @property
@@ -273,7 +273,7 @@ class AttentionKernel(Kernel):
         return [
             *self.operand_work,
             Work(self.batch + self.queries + self.keys, (self.score, self.weight)),
-            Work(self.batch + self.queries + self.width, self.stored_values),
+            Work(self.batch + self.queries + self.v_head_dim, self.stored_values),
         ]
 
     @property
@@ -281,9 +281,9 @@ class AttentionKernel(Kernel):
         return self.product, self.probability, self.result
 
     @property
-    def product_flops(self) -> Dim:
+    def gemm_flops(self) -> Dim:
         return (
             2
             * extent_of(self.batch, self.queries, self.keys)
-            * (extent_of(self.depth) + extent_of(self.width))
+            * (extent_of(self.head_dim) + extent_of(self.v_head_dim))
         )

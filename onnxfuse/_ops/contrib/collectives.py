@@ -10,7 +10,7 @@ from onnx_ir import DataType
 from onnxfuse._ir import scalar
 from onnxfuse._ir.dtypes import FLOATS, INTEGERS
 from onnxfuse._ir.scalar import Scalar
-from onnxfuse._ir.tensor import Collected, Map, Reader, Tensor
+from onnxfuse._ir.tensor import CollectiveResult, Map, Reader, Tensor
 from onnxfuse._ops.compose import part, replaced, reshape, transpose
 from onnxfuse._ops.registry import Call, Kind, find_op, op
 from onnxfuse._symbolic.expression import Dim
@@ -30,7 +30,7 @@ def is_collective(node: ir.Node) -> bool:
 def all_reduce(call: Call) -> list[Tensor]:
     def of(x: Tensor) -> Tensor:
         if x.dtype in _SUMMED_BY_ENGINES:
-            return Collected(x.dtype, x.shape, "all_reduce", operands=(x,))
+            return CollectiveResult(x.dtype, x.shape, "all_reduce", operands=(x,))
         whole = _gathered(call, _scattered_sum(call, reshape(x, [x.size]), 0), 0)
         return reshape(whole if whole.size == x.size else part(whole, 0, 0, x.size), x.shape)
 
@@ -53,10 +53,10 @@ def all_to_all(call: Call) -> list[Tensor]:
     count, operands = call.ranks.size, _operands(call)
     for x in operands:
         call.require(
-            call.assume.equal(x.size % count, 0),
-            f"its {call.assume.sample(x.size)} elements do not make {count} equal chunks",
+            call.shape_env.equal(x.size % count, 0),
+            f"its {call.shape_env.hint(x.size)} elements do not make {count} equal chunks",
         )
-    return [Collected(x.dtype, x.shape, "all_to_all", operands=(x,)) for x in operands]
+    return [CollectiveResult(x.dtype, x.shape, "all_to_all", operands=(x,)) for x in operands]
 
 
 def padded(x: Tensor, axis: int, length: Dim) -> Tensor:
@@ -98,7 +98,7 @@ def _axis(call: Call, x: Tensor) -> int:
 
 def _gathered(call: Call, x: Tensor, axis: int) -> Tensor:
     count = call.ranks.size
-    stacked = Collected(x.dtype, (count, *x.shape), "all_gather", operands=(x,))
+    stacked = CollectiveResult(x.dtype, (count, *x.shape), "all_gather", operands=(x,))
     order = [*range(1, axis + 1), 0, *range(axis + 1, stacked.rank)]
     return reshape(transpose(stacked, order), replaced(x.shape, axis, count * x.shape[axis]))
 
@@ -107,11 +107,11 @@ def _scattered_sum(call: Call, x: Tensor, axis: int) -> Tensor:
     count = call.ranks.size
     length = (x.shape[axis] + count - 1) // count
     shape = replaced(x.shape, axis, length)
-    if not call.assume.equal(count * length - x.shape[axis], 0):
+    if not call.shape_env.equal(count * length - x.shape[axis], 0):
         x = padded(x, axis, count * length)
     order = [axis, *range(axis), *range(axis + 1, x.rank + 1)]
     stacked = transpose(reshape(x, replaced(shape, axis, count, length)), order)
     if x.dtype in _SUMMED_BY_ENGINES:
-        return Collected(x.dtype, shape, "reduce_scatter", operands=(stacked,))
-    terms = Collected(x.dtype, stacked.shape, "all_to_all", operands=(stacked,))
+        return CollectiveResult(x.dtype, shape, "reduce_scatter", operands=(stacked,))
+    terms = CollectiveResult(x.dtype, stacked.shape, "all_to_all", operands=(stacked,))
     return summed([reshape(part(terms, 0, rank, 1), shape) for rank in range(count)])

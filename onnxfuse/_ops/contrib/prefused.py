@@ -6,7 +6,7 @@ from onnx_ir import DataType
 
 from onnxfuse._ir import scalar
 from onnxfuse._ir.problems import Problem
-from onnxfuse._ir.tensor import Known, Tensor
+from onnxfuse._ir.tensor import ShapeTensor, Tensor
 from onnxfuse._ops.compose import added, elementwise, filled, positions, reduce, reshape, seam, transpose
 from onnxfuse._ops.gathers import rows_of
 from onnxfuse._ops.products import gemm
@@ -35,7 +35,7 @@ def fused_convolution(call: Call) -> Tensor:
     call.require(len(values) == len(keys), "its activation_params do not fit its activation")
     result = added(call, convolution(call), call.optional(3))
     if name == "Clip":
-        return call.standard(name, result, *(Known(result.dtype, (), (x,)) for x in values))
+        return call.standard(name, result, *(ShapeTensor(result.dtype, (), (x,)) for x in values))
     return call.standard(name, result, **dict(zip(keys, values, strict=True)))
 
 
@@ -87,7 +87,7 @@ def skip_normalization(call: Call) -> list[Tensor]:
     else:
         total = added(call, call[0], call[1], call.optional(3))
         result = call.standard("RMSNormalization", total, call[2], epsilon=epsilon)
-    unused = (Known(DataType.FLOAT, (0,), ()) for _ in range(2))
+    unused = (ShapeTensor(DataType.FLOAT, (0,), ()) for _ in range(2))
     return [result, *unused, total]
 
 

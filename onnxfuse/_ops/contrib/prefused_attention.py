@@ -8,7 +8,7 @@ from onnxfuse._ir import scalar
 from onnxfuse._ir.dtypes import finite_limits
 from onnxfuse._ir.problems import Problem
 from onnxfuse._ir.scalar import cast, minimum, position, select
-from onnxfuse._ir.tensor import Known, Tensor
+from onnxfuse._ir.tensor import ShapeTensor, Tensor
 from onnxfuse._ops.attention import (
     all_of,
     appended,
@@ -35,10 +35,10 @@ def _unpadded(call: Call, mask: Tensor, scores: Shape) -> Tensor:
     if mask.rank == 1 and call.node.op_type == "Attention":  # MultiHeadAttention takes a negative one for 0
         capped = elementwise(call, lambda x: minimum(x, cast(position(keys), x.dtype)), mask)
         mask = checked(call, capped, keys + 1, Problem.KEY_COUNT)
-    if mask.rank == 1 and call.assume.match(mask.shape[0], batch):
+    if mask.rank == 1 and call.shape_env.match(mask.shape[0], batch):
         return keys_before(call, per_batch(call, mask, scores), scores)
     if mask.rank == 1:
-        call.require(call.assume.equal(mask.shape[0], 2 * batch), "no kernel takes its form of mask")
+        call.require(call.shape_env.equal(mask.shape[0], 2 * batch), "no kernel takes its form of mask")
         end, start = (
             keys_before(call, per_batch(call, part(mask, 0, x, batch), scores), scores) for x in (0, batch)
         )
@@ -64,7 +64,7 @@ def _attended(
     if call.attribute("unidirectional", 0):
         call.require_equal([shape[3]], [past + shape[2]])
         (is_earlier,) = keys_near(call, past, -1, 0, shape)
-        penalty = penalty or Known(scores.dtype, (), (0,))
+        penalty = penalty or ShapeTensor(scores.dtype, (), (0,))
         penalty = elementwise(call, lambda x, is_seen: select(is_seen, x, lowest), penalty, is_earlier)
     if bias is not None:
         penalty = bias if penalty is None else elementwise(call, operator.add, penalty, bias)
@@ -83,9 +83,9 @@ def multi_head_attention(call: Call) -> list[Tensor]:
     operands, start = [], 0
     for x in (call[0], call[1], call[2]):
         if x.rank == 3 and bias is not None:
-            width = call.assume.fixed(x.shape[2])
+            width = call.shape_env.fixed(x.shape[2])
             call.require(
-                bias.rank == 1 and call.assume.at_least(bias.size, start + width), "its bias is too short"
+                bias.rank == 1 and call.shape_env.at_least(bias.size, start + width), "its bias is too short"
             )
             x, start = seam(added(call, x, part(bias, 0, start, width))), start + width
         operands.append(split_heads(call, x, heads) if x.rank == 3 else x)
@@ -101,7 +101,7 @@ def projected_attention(call: Call) -> list[Tensor]:
     call.require(not call.attribute("do_rotary", 0), "no kernel takes its rotary embedding")
     call.attribute("rotary_embedding_dim")
     call.require(x.rank == 3 and weight.rank == 2, "its inputs are malformed")
-    columns = call.assume.fixed(weight.shape[1])
+    columns = call.shape_env.fixed(weight.shape[1])
     widths = call.attribute("qkv_hidden_sizes") or [columns // 3] * 3
     call.require(
         len(widths) == 3 and min(widths) > 0 and sum(widths) == columns, "its widths do not fit its weight"

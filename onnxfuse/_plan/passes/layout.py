@@ -11,12 +11,12 @@ from dataclasses import replace
 
 from onnx_ir import DataType
 
-from onnxfuse._codegen.launch import Sizes, Storage
+from onnxfuse._codegen.launch import Sizes, TensorLayout
 from onnxfuse._codegen.prepack import Packer, data_of, static
 from onnxfuse._codegen.weights import Rows, Weight
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.collectives.transfers import TransferKernel
-from onnxfuse._lowering.kernel_ir.gemm import ProductKernel
+from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import (
     AttentionKernel,
     Axes,
@@ -61,11 +61,11 @@ class Layout:
         dense: Collection[Tensor],
         samples: Sizes,
         precision: str,
-        panel_forms: Callable[[ProductKernel], PanelForm] | None = None,
+        panel_forms: Callable[[GemmKernel], PanelForm] | None = None,
         own_precisions: Sequence[str] = (),
         wide: Collection[Tensor] = (),
     ) -> None:
-        self.storage: dict[Tensor, Storage] = {}
+        self.layouts: dict[Tensor, TensorLayout] = {}
         self.weights: dict[Tensor, Weight] = {}
         self._samples = samples
         self._panel_forms = panel_forms
@@ -82,9 +82,9 @@ class Layout:
             self._assign(tensor, range(tensor.rank))
         # A product's left operand is best stored in the order that the product reads it.
         self._wishes = {
-            left.tensor: (self._order(left.index, kernel.batch + kernel.rows + kernel.depth), kernel.kind)
+            left.tensor: (self._order(left.index, kernel.batch + kernel.m + kernel.k), kernel.kind)
             for kernel in reversed(kernels)
-            if isinstance(kernel, ProductKernel) and (left := loaded(kernel.left))
+            if isinstance(kernel, GemmKernel) and (left := loaded(kernel.a))
         }
         self.kernels = list(map(self._place, kernels, precisions))
 
@@ -95,8 +95,8 @@ class Layout:
 
     def _packer(self, precision: str) -> Packer:
         if self._panel_forms:
-            return PanelPacker(self.storage, self.weights, self._panel_forms)
-        return Packer(self.storage, self.weights, precision)
+            return PanelPacker(self.layouts, self.weights, self._panel_forms)
+        return Packer(self.layouts, self.weights, precision)
 
     def _place(self, kernel: Kernel, precision: str) -> Kernel:
         if isinstance(kernel, TransferKernel):
@@ -104,10 +104,10 @@ class Layout:
         if isinstance(kernel, BundleKernel):
             members = (self._place(member, precision) for member in kernel.members)
             return replace(kernel, domains=tuple(member.loops[0] for member in members))
-        if isinstance(kernel, ProductKernel):
+        if isinstance(kernel, GemmKernel):
             kernel = self._packer(precision).packed(kernel)
         for one in kernel.reads:
-            if one.tensor not in self.storage:
+            if one.tensor not in self.layouts:
                 if isinstance(kernel, MapKernel) and data_of(one.tensor) and set(kernel.taps) & one.variables:
                     # A depthwise weight goes channels-last, like the image it meets.
                     self._assign(one.tensor, [*range(1, one.tensor.rank), 0])
@@ -115,32 +115,30 @@ class Layout:
                     self._assign(one.tensor, range(one.tensor.rank))
         for tensor in kernel.outputs:
             order, consumer = self._wishes.get(tensor, ((), ""))
-            if consumer == "conv" and tensor not in self.storage:
+            if consumer == "conv" and tensor not in self.layouts:
                 self._assign(tensor, order)
 
         kernel, loops = self._with_ordered_loops(kernel)
         for store in kernel.stores:
-            if store.tensor not in self.storage:
+            if store.tensor not in self.layouts:
                 order = self._order(store.index, loops)
                 wish, _ = self._wishes.get(store.tensor, (order, ""))
                 self._assign(store.tensor, wish if wish[-1:] == order[-1:] else order)
         return kernel
 
     def _with_ordered_loops(self, kernel: Kernel) -> tuple[Kernel, Axes]:
-        if isinstance(kernel, ProductKernel):
-            return kernel, kernel.batch + kernel.rows + tuple(
-                x for part in kernel.parts for x in part.columns
-            )
+        if isinstance(kernel, GemmKernel):
+            return kernel, kernel.batch + kernel.m + tuple(x for part in kernel.parts for x in part.n)
         if isinstance(kernel, AttentionKernel):
-            return kernel, kernel.batch + kernel.queries + kernel.width
+            return kernel, kernel.batch + kernel.queries + kernel.v_head_dim
         accesses = [(x.tensor, x.index) for x in kernel.reads if not x.lookups and not data_of(x.tensor)]
-        if isinstance(kernel, MapKernel) and not kernel.fold:
+        if isinstance(kernel, MapKernel) and not kernel.reduction:
             # Scattered stores cost more than scattered loads, which the cache softens.
-            accesses = [(x.tensor, x.index) for x in kernel.stores if x.tensor in self.storage] + accesses
+            accesses = [(x.tensor, x.index) for x in kernel.stores if x.tensor in self.layouts] + accesses
         guide: Dim = 0
         if accesses:
             tensor, index = max(accesses, key=lambda access: len(variables_of(*access[1])))
-            guide = offset_of(index, self.storage[tensor].strides)
+            guide = offset_of(index, self.layouts[tensor].strides)
         if isinstance(kernel, MapKernel):
             axes = self._by_stride(kernel.axes, guide)
             return replace(kernel, axes=axes), axes
@@ -186,7 +184,7 @@ class Layout:
 
     def _assign(self, tensor: Tensor, order: Sequence[int]) -> None:
         dtype = self._types.get(tensor, tensor.dtype)
-        self.storage[tensor] = Storage(dtype, dense_strides(tensor.shape, order))
+        self.layouts[tensor] = TensorLayout(dtype, dense_strides(tensor.shape, order))
         if data := data_of(tensor):
             shape, strides = (
                 static([x[axis] for axis in order]) for x in (tensor.shape, dense_strides(tensor.shape))

@@ -10,14 +10,14 @@ from onnxfuse._codegen.prepack import data_of
 from onnxfuse._ir.dtypes import CODES, finite_limits
 from onnxfuse._ir.scalar import Apply, Constant, Read, Scalar, walk
 from onnxfuse._ir.tensor import Tensor
-from onnxfuse._lowering.kernel_ir.gemm import ProductKernel
+from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import (
     REDUCED,
     AttentionKernel,
-    Fold,
     Kernel,
     MapKernel,
     ReduceKernel,
+    ReduceOp,
     values_of,
 )
 from onnxfuse._lowering.reductions import need_results
@@ -29,7 +29,7 @@ _PROPORTIONATE = {"add", "sub", "mul", "neg", "abs", "min", "max", "select"}
 
 def with_half_operands(kernel: Kernel, half: DataType) -> Kernel:
     """A product keeps tf32 if its weights are outside the half type's range."""
-    if not isinstance(kernel, ProductKernel | AttentionKernel) or kernel.dtype != DataType.FLOAT:
+    if not isinstance(kernel, GemmKernel | AttentionKernel) or kernel.dtype != DataType.FLOAT:
         return kernel
     limits = ml_dtypes.finfo(half.numpy())
     sizes = filter(None, map(_largest, kernel.operands))
@@ -60,7 +60,7 @@ def _largest(x: Scalar) -> float | None:
 
 def rounded_operands(kernel: Kernel, half: DataType) -> set[Tensor]:
     """The float32 tensors that `kernel` rounds to `half` before it does anything else with them."""
-    if not isinstance(kernel, ProductKernel | AttentionKernel) or kernel.dtype != half:
+    if not isinstance(kernel, GemmKernel | AttentionKernel) or kernel.dtype != half:
         return set()
     return {x.tensor for x in kernel.operands if isinstance(x, Read) and x.tensor.dtype == DataType.FLOAT}
 
@@ -71,7 +71,7 @@ def half_width_tensors(kernels: Sequence[Kernel], exposed: Collection[Tensor], h
     All else stays float32. That spares masks, norm statistics and unnormalized residual sums, without having
     to know them by sight. Only a norm's result may also be an epilogue's residual and still be narrow.
     """
-    from_anchors = {x for kernel in kernels if kernel.product_flops != 0 for x in kernel.outputs}
+    from_anchors = {x for kernel in kernels if kernel.gemm_flops != 0 for x in kernel.outputs}
     beside_folds = [(x, folds) for kernel in kernels if (folds := _row_folds(kernel)) for x in kernel.stores]
     normalized = {
         x.tensor for x, folds in beside_folds if x.part != REDUCED and need_results([x.value], folds)
@@ -103,13 +103,13 @@ def half_width_tensors(kernels: Sequence[Kernel], exposed: Collection[Tensor], h
     return chosen
 
 
-def _row_folds(kernel: Kernel) -> Sequence[Fold]:
-    return kernel.folds if isinstance(kernel, ReduceKernel | ProductKernel) else ()
+def _row_folds(kernel: Kernel) -> Sequence[ReduceOp]:
+    return kernel.reductions if isinstance(kernel, ReduceKernel | GemmKernel) else ()
 
 
 def _epilogue_inputs(kernel: Kernel, narrow: Collection[Tensor]) -> Iterator[tuple[Tensor, bool]]:
     """Each tensor behind a store or a fold, and whether it is there only mixed into a `narrow` one."""
-    window = kernel.fold if isinstance(kernel, MapKernel) else None
+    window = kernel.reduction if isinstance(kernel, MapKernel) else None
     pending = [(x.value, x.tensor in narrow) for x in kernel.stores]
     pending += [(x, False) for x in values_of(_row_folds(kernel))]
     seen = set()

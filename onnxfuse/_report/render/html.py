@@ -15,7 +15,7 @@ from onnxfuse._report.render.wording import printable
 from onnxfuse._report.schema import ARITHMETIC, Report
 from onnxfuse._support.errors import InputError
 from onnxfuse._targets.cuda import cost_model
-from onnxfuse._targets.cuda.arch import GPUS, Target
+from onnxfuse._targets.cuda.arch import GPUS, GpuArch
 
 _SCRIPTS = ("elements", "graph", "charts", "details", "page")
 
@@ -70,7 +70,7 @@ def _gpu_named(name: str | None, arch: str) -> str:
     raise InputError(f"--gpu {name} is not one of {', '.join(GPUS)}")
 
 
-def _rates(gpu: Target) -> dict[str, object]:
+def _rates(gpu: GpuArch) -> dict[str, object]:
     """For each nanosecond."""
     peaks = {name: cost_model.peak_flops_per_nanosecond(gpu, math) for math, name in ARITHMETIC.items()}
     return {

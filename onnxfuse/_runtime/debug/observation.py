@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse._codegen.launch import Sizes, Storage
+from onnxfuse._codegen.launch import Sizes, TensorLayout
 from onnxfuse._fusion.format.file_format import FusedOp
 from onnxfuse._graph.passes.constants import Constants
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._plan.launch_plan import LaunchPlan, Slot
-from onnxfuse._plan.partition import Stage
+from onnxfuse._plan.partition import Partition
 from onnxfuse._plan.program import Program
 from onnxfuse._runtime.engine import Engine
 from onnxfuse._runtime.executor import Executor
@@ -36,7 +36,7 @@ class Observation:
     shapes: dict[ir.Value, tuple[Dim, ...]] = field(default_factory=dict)  # as the kernels know them
     schedules: dict[ir.Value, str] = field(default_factory=dict)  # of the kernel that wrote each
 
-    def add(self, executor: Executor, stage: Stage, sizes: Sizes) -> None:
+    def add(self, executor: Executor, stage: Partition, sizes: Sizes) -> None:
         """Runs the stage again a launch at a time, since the arena reuses a slot after its last reader."""
         self.shapes.update((value, x.shape) for value, x in stage.signature.tensors.items() if x)
         self.traced.update(stage.results)
@@ -50,10 +50,10 @@ class Observation:
             executor.device.batch([command], plan).run()
             for tensor, slot in _written(stage, plan, number):
                 if finished_at[tensor] == number and (value := stage.trace.values.get(tensor)):
-                    storage = stage.layout.storage[tensor]
-                    stored = executor.read_slot(slot, plan, storage.dtype.numpy())
+                    layouts = stage.layout.layouts[tensor]
+                    stored = executor.read_slot(slot, plan, layouts.dtype.numpy())
                     # What the run itself gave stays, so that a fault of the whole batch still shows.
-                    self.values.setdefault(value, _in_order(stored, tensor, storage, sizes))
+                    self.values.setdefault(value, _in_order(stored, tensor, layouts, sizes))
                     self.traced.add(value)
                     self.shapes[value] = tensor.shape
                     self.schedules[value] = plan.calls[command.call].schedule
@@ -61,7 +61,7 @@ class Observation:
 
 class _Trip(NamedTuple):
     program: Program
-    stages: list[tuple[Stage, Sizes]]
+    stages: list[tuple[Partition, Sizes]]
     values: Mapping[ir.Value, Any]
 
 
@@ -72,10 +72,10 @@ class Recording:
         self._engine, engine.watcher = engine, self
         self.trips = Counter[ir.Graph]()
         self.launched: set[FusedOp] = set()
-        self._stages: dict[ir.Graph, list[tuple[Stage, Sizes]]] = defaultdict(list)
+        self._stages: dict[ir.Graph, list[tuple[Partition, Sizes]]] = defaultdict(list)
         self._kept: dict[ir.Graph, list[_Trip]] = defaultdict(list)
 
-    def stage_ran(self, stage: Stage, sizes: Sizes) -> None:
+    def stage_ran(self, stage: Partition, sizes: Sizes) -> None:
         self._stages[stage.trace.context.graph].append((stage, sizes))
         self.launched.update(x for step in stage.steps for x in (step.fused_op, step.ring) if x)
         self.launched.update(stage.stored_in_place)
@@ -101,7 +101,7 @@ class Recording:
             yield seen
 
 
-def _written(stage: Stage, plan: LaunchPlan, number: int) -> Iterator[tuple[Tensor, Slot]]:
+def _written(stage: Partition, plan: LaunchPlan, number: int) -> Iterator[tuple[Tensor, Slot]]:
     launch = plan.arrangement.launches[number]
     step = stage.steps[launch.step]
     for buffer, place in zip(plan.calls[launch.call].buffers, launch.places, strict=True):
@@ -109,8 +109,8 @@ def _written(stage: Stage, plan: LaunchPlan, number: int) -> Iterator[tuple[Tens
             yield step.tensors[buffer], place
 
 
-def _in_order(stored: np.ndarray, tensor: Tensor, storage: Storage, sizes: Sizes) -> np.ndarray:
+def _in_order(stored: np.ndarray, tensor: Tensor, layouts: TensorLayout, sizes: Sizes) -> np.ndarray:
     shape = [evaluate(x, sizes) for x in tensor.shape]
-    offset, *strides = (evaluate(x, sizes) * stored.itemsize for x in (storage.offset, *storage.strides))
+    offset, *strides = (evaluate(x, sizes) * stored.itemsize for x in (layouts.offset, *layouts.strides))
     view = np.ndarray(shape, f"u{stored.itemsize}", stored.view(np.uint8), offset, strides)
     return view.copy().view(stored.dtype).astype(tensor.dtype.numpy(), copy=False)

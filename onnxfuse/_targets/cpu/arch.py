@@ -22,7 +22,7 @@ class Tile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Processor:
+class CpuArch:
     name: str  # of its instruction set
     lanes: int  # of 32 bits, in a vector register
     tiles: tuple[Tile, ...]  # the first is for an unknown count of columns
@@ -52,15 +52,15 @@ class Processor:
         return [f"#define {name} {value}" for name, value in constants.items()]
 
 
-def processor_with(macros: Collection[str], cache_bytes: int, threads: int) -> Processor:
+def arch_with(macros: Collection[str], cache_bytes: int, threads: int) -> CpuArch:
     """`macros` are those that the compiler predefines for it."""
     if _AVX512.issubset(macros):
         # Only AMD has SSE4a. The slownesses are a Zen 4's, or else a Xeon's.
         wide, middle, tall = (1, 1.05, 1.2) if "__SSE4A__" in macros else (1.04, 1, 1.1)
         tiles = Tile(6, 64, wide), Tile(8, 48, middle), Tile(12, 32, tall)
-        return Processor("AVX-512", 16, tiles, cache_bytes, threads)
+        return CpuArch("AVX-512", 16, tiles, cache_bytes, threads)
     if "__AVX2__" in macros and "__FMA__" in macros:
-        return Processor("AVX2", 8, (Tile(6, 16),), cache_bytes, threads)
+        return CpuArch("AVX2", 8, (Tile(6, 16),), cache_bytes, threads)
     if "__aarch64__" in macros:
-        return Processor("NEON", 4, (Tile(6, 16),), cache_bytes, threads)
-    return Processor("128-bit vectors", 4, (Tile(4, 8),), cache_bytes, threads)
+        return CpuArch("NEON", 4, (Tile(6, 16),), cache_bytes, threads)
+    return CpuArch("128-bit vectors", 4, (Tile(4, 8),), cache_bytes, threads)

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from onnx_ir import DataType
 
-from onnxfuse._codegen.launch import Storage
+from onnxfuse._codegen.launch import TensorLayout
 from onnxfuse._codegen.prepack import Packer
 from onnxfuse._codegen.weights import Rows, Weight
 from onnxfuse._ir.dtypes import BYTES, NIBBLES, byte_size
 from onnxfuse._ir.scalar import Read, Scalar, bit_field, cast, constant, read, with_reads
-from onnxfuse._ir.tensor import Source, Tensor
-from onnxfuse._lowering.kernel_ir.gemm import Part, ProductKernel
+from onnxfuse._ir.tensor import Placeholder, Tensor
+from onnxfuse._lowering.kernel_ir.gemm import GemmKernel, GemmPart
 from onnxfuse._lowering.kernel_ir.kernels import Axes, extent_of, position_in
 from onnxfuse._symbolic.expression import evaluate
 from onnxfuse._symbolic.indexing import dense_strides
@@ -90,56 +90,54 @@ class PanelPacker(Packer):
 
     def __init__(
         self,
-        storage: dict[Tensor, Storage],
+        layouts: dict[Tensor, TensorLayout],
         weights: dict[Tensor, Weight],
-        form_for: Callable[[ProductKernel], PanelForm],
+        form_for: Callable[[GemmKernel], PanelForm],
     ) -> None:
-        super().__init__(storage, weights, "fp32")
+        super().__init__(layouts, weights, "fp32")
         self._form_for = form_for
 
-    def packed(self, kernel: ProductKernel) -> ProductKernel:
+    def packed(self, kernel: GemmKernel) -> GemmKernel:
         kernel = replace(kernel, parts=tuple(self._packed_part(kernel, part) for part in kernel.parts))
         if kernel.dtype not in BYTES:
             return self._with_winograd(kernel) if self._form_for(kernel).also_winograd else kernel
         if kernel.dtype == DataType.INT8:
-            left, zero = (_flipped(x, DataType.INT8) for x in (kernel.left, kernel.left_zero))
-            kernel = replace(kernel, left=left, left_zero=zero)
-        return replace(kernel, dtype=DataType.UINT8, right_codes=DataType.INT8)
+            left, zero = (_flipped(x, DataType.INT8) for x in (kernel.a, kernel.a_zero))
+            kernel = replace(kernel, a=left, a_zero=zero)
+        return replace(kernel, dtype=DataType.UINT8, b_quantized_dtype=DataType.INT8)
 
-    def _with_winograd(self, kernel: ProductKernel) -> ProductKernel:
-        right = kernel.right
+    def _with_winograd(self, kernel: GemmKernel) -> GemmKernel:
+        right = kernel.b
         plain = self._weights.get(right.tensor) if isinstance(right, Read) else None
         if (
             not isinstance(plain, Panels)
             or plain.rows.dtype != DataType.FLOAT
-            or plain.shape[2] != extent_of(kernel.depth)
+            or plain.shape[2] != extent_of(kernel.k)
         ):
             return kernel
         if (weight := WinogradPanels(plain)).would_leak:
             return kernel
-        tensor = Source(DataType.FLOAT, (weight.nbytes // 4,))
-        self._weights[tensor], self._storage[tensor] = weight, Storage(tensor.dtype, (1,))
-        return replace(kernel, transformed=read(tensor, (0,)))
+        tensor = Placeholder(DataType.FLOAT, (weight.nbytes // 4,))
+        self._weights[tensor], self._layouts[tensor] = weight, TensorLayout(tensor.dtype, (1,))
+        return replace(kernel, winograd_b=read(tensor, (0,)))
 
-    def _packed_part(self, kernel: ProductKernel, part: Part) -> Part:
-        is_unsigned = kernel.right_dtype == DataType.UINT8
+    def _packed_part(self, kernel: GemmKernel, part: GemmPart) -> GemmPart:
+        is_unsigned = kernel.b_dtype == DataType.UINT8
         rights, zeros = [], part.zeros
-        for right in part.rights:
+        for right in part.b_operands:
             if kernel.dtype not in BYTES:
-                rights.append(with_reads(right, lambda x: self._panels(kernel, x, part.columns, 1) or x))
-            elif isinstance(right, Read) and (
-                words := self._panels(kernel, right, part.columns, _WORD_BYTES)
-            ):
+                rights.append(with_reads(right, lambda x: self._panels(kernel, x, part.n, 1) or x))
+            elif isinstance(right, Read) and (words := self._panels(kernel, right, part.n, _WORD_BYTES)):
                 rights.append(words)
             else:
                 rights.append(_flipped(right, DataType.UINT8) if is_unsigned else right)
         if is_unsigned:
             zeros = tuple(_flipped(x, DataType.UINT8) for x in zeros or [None] * len(rights))
-        return replace(part, rights=tuple(rights), zeros=zeros)
+        return replace(part, b_operands=tuple(rights), zeros=zeros)
 
-    def _panels(self, kernel: ProductKernel, one: Read, columns: Axes, together: int) -> Scalar | None:
+    def _panels(self, kernel: GemmKernel, one: Read, columns: Axes, together: int) -> Scalar | None:
         batch = tuple(axis for axis in kernel.batch if axis in one.variables)
-        is_matrix = not any(one.variables.isdisjoint(axes) for axes in (columns, kernel.depth))
+        is_matrix = not any(one.variables.isdisjoint(axes) for axes in (columns, kernel.k))
         form = self._form(kernel, one, batch + columns, None) if is_matrix else None
         dtype, width = one.tensor.dtype, self._form_for(kernel).columns
         if form is None or not form.step or (together > 1 and (form.step > 1 or dtype not in BYTES)):
@@ -148,16 +146,18 @@ class PanelPacker(Packer):
         weight = Panels(
             form.rows, evaluate(extent_of(columns), {}), width, 2 if is_halved else together, flips_sign
         )
-        tensor = Source(DataType.UINT8 if is_halved else DataType.INT8 if flips_sign else dtype, weight.shape)
+        tensor = Placeholder(
+            DataType.UINT8 if is_halved else DataType.INT8 if flips_sign else dtype, weight.shape
+        )
         codes = form.rows.view().view(np.int8) if together > 1 and not flips_sign else None
-        has_seven_bits = codes is not None and codes.min() >= -64 and codes.max() <= 64
+        reduce_range = codes is not None and codes.min() >= -64 and codes.max() <= 64
         self._weights[tensor] = weight
         # Only these have the terms of one element in each line, as a tile's product needs them.
         is_ready = form.step == 1 and not is_halved
-        self._storage[tensor] = Storage(
-            tensor.dtype, dense_strides(tensor.shape), 0, is_ready, bool(has_seven_bits)
+        self._layouts[tensor] = TensorLayout(
+            tensor.dtype, dense_strides(tensor.shape), 0, is_ready, bool(reduce_range)
         )
-        column, term = position_in(columns), position_in(kernel.depth) // form.step
+        column, term = position_in(columns), position_in(kernel.k) // form.step
         line, place = term // weight.together, term % weight.together
         index = position_in(batch), column // width, line, column % width
         if not is_halved:

@@ -7,7 +7,7 @@ from onnxfuse._support.errors import InputError
 
 
 @dataclass(frozen=True)
-class Target:
+class GpuArch:
     """Rates are the dense peaks of NVIDIA's data sheets."""
 
     name: str
@@ -55,27 +55,27 @@ _KIB = 1024
 GPUS = {
     gpu.name: gpu
     for gpu in (
-        Target("T4", "sm_75", 40, 64 * _KIB, 32, 1.59, 65, 0.6, 8.1, 320),
-        Target("A100", "sm_80", 108, 163 * _KIB, 64, 1.41, 312, 0.9, 19.5, 2039),
-        Target("A10", "sm_86", 72, 99 * _KIB, 48, 1.70, 125, 0.9, 31.2, 600),
-        Target("L4", "sm_89", 58, 99 * _KIB, 48, 2.04, 121, 0.9, 30.3, 300),
-        Target("H100", "sm_90", 132, 227 * _KIB, 64, 1.98, 989, 0.69, 67, 3350),
-        Target("H200", "sm_90", 132, 227 * _KIB, 64, 1.98, 989, 0.69, 67, 4800),
-        Target("B200", "sm_100", 148, 227 * _KIB, 64, 1.97, 2250, 0.33, 75, 8000),
-        Target("RTX 5090", "sm_120", 170, 99 * _KIB, 48, 2.41, 210, 0.9, 105, 1792),
+        GpuArch("T4", "sm_75", 40, 64 * _KIB, 32, 1.59, 65, 0.6, 8.1, 320),
+        GpuArch("A100", "sm_80", 108, 163 * _KIB, 64, 1.41, 312, 0.9, 19.5, 2039),
+        GpuArch("A10", "sm_86", 72, 99 * _KIB, 48, 1.70, 125, 0.9, 31.2, 600),
+        GpuArch("L4", "sm_89", 58, 99 * _KIB, 48, 2.04, 121, 0.9, 30.3, 300),
+        GpuArch("H100", "sm_90", 132, 227 * _KIB, 64, 1.98, 989, 0.69, 67, 3350),
+        GpuArch("H200", "sm_90", 132, 227 * _KIB, 64, 1.98, 989, 0.69, 67, 4800),
+        GpuArch("B200", "sm_100", 148, 227 * _KIB, 64, 1.97, 2250, 0.33, 75, 8000),
+        GpuArch("RTX 5090", "sm_120", 170, 99 * _KIB, 48, 2.41, 210, 0.9, 105, 1792),
     )
 }
 ARCHITECTURES = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_90a", "sm_100", "sm_120")
 DEFAULT_ARCH = "sm_80"
 
 
-def target_for(arch: str) -> Target:
+def arch_named(arch: str) -> GpuArch:
     if arch not in ARCHITECTURES:
         raise InputError(f"unknown architecture {arch!r}: choose one of {', '.join(ARCHITECTURES)}")
     return replace(next(gpu for gpu in GPUS.values() if gpu.arch == arch.removesuffix("a")), arch=arch)
 
 
-def target_of_device(name: str, arch: str, multiprocessors: int, shared_bytes: int) -> Target:
+def arch_of_device(name: str, arch: str, multiprocessors: int, shared_bytes: int) -> GpuArch:
     """Each multiprocessor has the rates of the GPU's entry, or else of the nearest architecture's."""
     capability = int(arch.removeprefix("sm_").removesuffix("a"))
     nearest = max(gpu.capability for gpu in GPUS.values() if gpu.capability <= capability)

@@ -2,7 +2,7 @@
 
 import math
 
-from onnxfuse._targets.cuda.arch import Target
+from onnxfuse._targets.cuda.arch import GpuArch
 
 # From one kernel's last store to the next one's first loaded value, within a CUDA graph.
 LAUNCH_NANOSECONDS = 2500
@@ -14,19 +14,19 @@ SPLITTING_INSTRUCTIONS = 4  # for each element of a fragment
 _USUAL_ERROR = 1.2  # of a kernel's estimate, as a factor
 
 
-def peak_flops_per_nanosecond(target: Target, math: str) -> float:
+def peak_flops_per_nanosecond(arch: GpuArch, math: str) -> float:
     return 1000 * (
-        target.float_teraflops if math == "Exact" else target.half_teraflops * _TENSOR_CORE_SHARES[math]
+        arch.float_teraflops if math == "Exact" else arch.half_teraflops * _TENSOR_CORE_SHARES[math]
     )
 
 
-def traffic_nanoseconds(target: Target, nbytes: float) -> float:
-    return nbytes / (_REACHED_BANDWIDTH * target.gigabytes_per_second)
+def traffic_nanoseconds(arch: GpuArch, nbytes: float) -> float:
+    return nbytes / (_REACHED_BANDWIDTH * arch.gigabytes_per_second)
 
 
-def issuing_nanoseconds(target: Target, thread_instructions: float) -> float:
+def issuing_nanoseconds(arch: GpuArch, thread_instructions: float) -> float:
     """Each multiprocessor issues four warp instructions a cycle."""
-    return thread_instructions / (128 * target.multiprocessors * target.gigahertz)
+    return thread_instructions / (128 * arch.multiprocessors * arch.gigahertz)
 
 
 def ranking_nanoseconds(nanoseconds: float, math: str) -> float:

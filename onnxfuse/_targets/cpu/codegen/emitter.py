@@ -9,11 +9,11 @@ from onnx_ir import DataType
 
 from onnxfuse._codegen.expressions import Coordinates, Expressions
 from onnxfuse._codegen.text import braced
-from onnxfuse._ir.scalar import Apply, Constant, Inside, Position, Read, Scalar, unrounded, walk
+from onnxfuse._ir.scalar import Apply, Constant, IndexValue, Predicate, Read, Scalar, unrounded, walk
 from onnxfuse._lowering.kernel_ir.kernels import Axes, Store, spread
 from onnxfuse._symbolic.expression import Atom, Dim, Lookup, Variable, leaves_of, substitute
 from onnxfuse._targets.cpu.codegen import printer
-from onnxfuse._targets.cpu.codegen.builder import Source
+from onnxfuse._targets.cpu.codegen.builder import KernelBuilder
 from onnxfuse._targets.cpu.codegen.printer import lane_type, memory_type
 
 _LONGEST_STEP = 2**24  # that 32-bit lanes can take from the first lane's value
@@ -52,16 +52,16 @@ def nested(loops: Sequence[Loop], lines: Sequence[str]) -> list[str]:
     return list(lines)
 
 
-class Block(Expressions):
+class ExprEmitter(Expressions):
     """Every value is a vector, even one that is the same in all lanes."""
 
-    _source: Source
+    _builder: KernelBuilder
 
     def __init__(
-        self, source: Source, frame: Frame, vector: Vector | None = None, loops: Sequence[Loop] = ()
+        self, builder: KernelBuilder, frame: Frame, vector: Vector | None = None, loops: Sequence[Loop] = ()
     ) -> None:
         along, self.count, is_aligned = vector or (None, "1", True)
-        super().__init__(source, frame.coordinates, along, source.processor.lanes if along else 1, is_aligned)
+        super().__init__(builder, frame.coordinates, along, builder.arch.lanes if along else 1, is_aligned)
         self._loops, self._kept = loops, frame.kept
         self._sections: list[list[str]] = [[] for _ in range(len(loops) + 1)]
         self._levels: dict[Scalar | Atom, int] = {x.variable: level for level, x in enumerate(loops, 1)}
@@ -91,7 +91,7 @@ class Block(Expressions):
         return super().varies(root)
 
     def store(self, store: Store) -> None:
-        pointer, dtype = self._source.output(store.tensor), self._source.storage[store.tensor].dtype
+        pointer, dtype = self._builder.output(store.tensor), self._builder.layouts[store.tensor].dtype
         bits = printer.encoded(self.value(unrounded(store.value, dtype)), dtype)
         offset = self.offset(store.tensor, store.index)
         if self.lanes.step(offset) == 1:
@@ -140,15 +140,15 @@ class Block(Expressions):
         match scalar:
             case Read():
                 return self._read(scalar)
-            case Position(value=value):
+            case IndexValue(value=value):
                 placed = self.placed(value)
                 if (step := self.lanes.step(placed)) is None:
                     return self._by_lanes(scalar, "i64", lambda: self.index(placed, True))
                 steps = f" + CONVERTED(i64, LANE_NUMBERS) * {step}" if step else ""
                 return self._define(scalar, f"splat_i64({self.index(placed)}){steps}")
-            case Inside(conditions=conditions):
+            case Predicate(conditions=conditions):
                 return self._holds(scalar, conditions)
-            case Apply(function="less" | "less_equal", operands=(Position(value=a), Position(value=b))):
+            case Apply(function="less" | "less_equal", operands=(IndexValue(value=a), IndexValue(value=b))):
                 return self._holds(scalar, [b - a - (scalar.function == "less")])
         assert isinstance(scalar, Apply)
         function, dtype = scalar.function, scalar.operands[-1].dtype
@@ -185,7 +185,7 @@ class Block(Expressions):
         return self._define(scalar, " & ".join(masks))
 
     def _read(self, read: Read) -> str:
-        pointer, dtype = self._source.input(read.tensor), self._source.storage[read.tensor].dtype
+        pointer, dtype = self._builder.input(read.tensor), self._builder.layouts[read.tensor].dtype
         lanes = "i32" if printer.is_encoded(dtype) else lane_type(dtype)
         offset, guard = self.offset(read.tensor, read.index), list(map(self.placed, read.guard))
         step = self.lanes.step(offset)
@@ -219,7 +219,7 @@ class Block(Expressions):
         self, scalar: Scalar, lanes: str, element: Callable[[], str], shortcut: tuple[str, str] | None = None
     ) -> str:
         """`shortcut` is a test, and the whole vector where that holds."""
-        name = f"v{next(self._source.numbers)}"
+        name = f"v{next(self._builder.numbers)}"
         lines = self._lane_loop(lambda: f"{name}[lane] = {element()};")
         if shortcut:
             lines = [f"if ({shortcut[0]}) {name} = {shortcut[1]};", f"else {lines[0]}", *lines[1:]]
@@ -239,13 +239,13 @@ class Block(Expressions):
         return f"{self.value(scalar)}[{'lane' if per_lane else 0}]"
 
     def _define_index(self, atom: Atom, text: str, per_lane: bool) -> str:
-        name = f"at{next(self._source.numbers)}"
+        name = f"at{next(self._builder.numbers)}"
         level = self._index_level(atom.expr)
         (self._lane_lines if per_lane else self._sections[level]).append(f"const Index {name} = {text};")
         return name
 
     def _define(self, scalar: Scalar, text: str) -> str:
-        name, level = f"v{next(self._source.numbers)}", self._level(scalar)
+        name, level = f"v{next(self._builder.numbers)}", self._level(scalar)
         self._sections[level].append(f"const v{lane_type(scalar.dtype)} {name} = {text};")
         return name
 

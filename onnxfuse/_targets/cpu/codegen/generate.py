@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from onnxfuse._codegen.launch import Generator, Storage
+from onnxfuse._codegen.launch import Generator, TensorLayout
 from onnxfuse._ir.tensor import Tensor
-from onnxfuse._lowering.kernel_ir.gemm import ProductKernel
+from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import (
     AttentionKernel,
     BundleKernel,
@@ -14,12 +14,12 @@ from onnxfuse._lowering.kernel_ir.kernels import (
     ReduceKernel,
 )
 from onnxfuse._lowering.scan import ScanKernel
-from onnxfuse._lowering.scatter_index import InversionKernel
-from onnxfuse._targets.cpu.arch import Processor
+from onnxfuse._lowering.scatter_index import ScatterIndexKernel
+from onnxfuse._targets.cpu.arch import CpuArch
 from onnxfuse._targets.cpu.codegen.attention.template import AttentionTemplate
 from onnxfuse._targets.cpu.codegen.gemm.grouped import GroupedProductTemplate
 from onnxfuse._targets.cpu.codegen.gemm.winograd import product_template
-from onnxfuse._targets.cpu.codegen.pointwise import InversionTemplate, MapTemplate
+from onnxfuse._targets.cpu.codegen.pointwise import MapTemplate, ScatterIndexTemplate
 from onnxfuse._targets.cpu.codegen.reduce import ReduceTemplate
 from onnxfuse._targets.cpu.codegen.scan import ScanTemplate
 from onnxfuse._targets.cpu.codegen.template import Template
@@ -29,12 +29,12 @@ _TEMPLATES: dict[type[Kernel], type[Template[Any]]] = {
     BundleKernel: MapTemplate,
     ReduceKernel: ReduceTemplate,
     ScanKernel: ScanTemplate,
-    InversionKernel: InversionTemplate,
+    ScatterIndexKernel: ScatterIndexTemplate,
     AttentionKernel: AttentionTemplate,
 }
 
 
-def cpu_generator(kernel: Kernel, storage: Mapping[Tensor, Storage], processor: Processor) -> Generator:
-    if isinstance(kernel, ProductKernel):
-        return (GroupedProductTemplate if kernel.groups else product_template)(kernel, storage, processor)
-    return _TEMPLATES[type(kernel)](kernel, storage, processor)
+def cpu_generator(kernel: Kernel, layouts: Mapping[Tensor, TensorLayout], arch: CpuArch) -> Generator:
+    if isinstance(kernel, GemmKernel):
+        return (GroupedProductTemplate if kernel.groups else product_template)(kernel, layouts, arch)
+    return _TEMPLATES[type(kernel)](kernel, layouts, arch)

@@ -54,12 +54,12 @@ def wrapped(value: str, dtype: DataType) -> str:
     return _WRAPPED.get(dtype, "{}").format(value)
 
 
-def converted(value: str, source: DataType, target: DataType) -> str:
-    if source == target:
+def converted(value: str, builder: DataType, target: DataType) -> str:
+    if builder == target:
         return value
     if target == DataType.BOOL:
         return f"CONVERTED(i32, {value} != 0)"
-    value = f"({value} & 1)" if source == DataType.BOOL else value
+    value = f"({value} & 1)" if builder == DataType.BOOL else value
     return wrapped(f"CONVERTED({lane_type(target)}, {value})", target)
 
 

@@ -15,11 +15,11 @@ from onnxfuse._codegen.reduce_passes import Pass, held_values, plan_passes
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.scalar import Apply, Read, Scalar, walk
 from onnxfuse._ir.tensor import identity_of
-from onnxfuse._lowering.kernel_ir.kernels import REDUCED, Fold, ReduceKernel, Store, extent_of
+from onnxfuse._lowering.kernel_ir.kernels import REDUCED, ReduceKernel, ReduceOp, Store, extent_of
 from onnxfuse._symbolic.expression import Variable, evaluate
 from onnxfuse._targets.cpu.codegen import printer
-from onnxfuse._targets.cpu.codegen.builder import Function, Source
-from onnxfuse._targets.cpu.codegen.emitter import Block, Frame, Loop, nested
+from onnxfuse._targets.cpu.codegen.builder import Function, KernelBuilder
+from onnxfuse._targets.cpu.codegen.emitter import ExprEmitter, Frame, Loop, nested
 from onnxfuse._targets.cpu.codegen.printer import lane_type
 from onnxfuse._targets.cpu.codegen.sweep import Sweep, step_along
 from onnxfuse._targets.cpu.codegen.template import Template, ceil_div, share_of, task_range
@@ -43,7 +43,7 @@ class _Phase(NamedTuple):
 
 class ReduceTemplate(Template[ReduceKernel]):
     def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
-        kernel, lanes, passes = self.kernel, self.processor.lanes, len(self._passes)
+        kernel, lanes, passes = self.kernel, self.arch.lanes, len(self._passes)
         rows, columns = (evaluate(extent_of(axes), sizes) for axes in kernel.loops)
         together = lanes if self._is_across else 1
         stretches = min(columns * together // _SHORTEST_STRETCH, _MOST_STRETCHES)
@@ -80,9 +80,9 @@ class ReduceTemplate(Template[ReduceKernel]):
         return self.kernel.element_stores
 
     @cached_property
-    def _folds(self) -> tuple[Fold, ...]:
+    def _folds(self) -> tuple[ReduceOp, ...]:
         """A total is first found for each row."""
-        return self.kernel.folds + self.kernel.totals
+        return self.kernel.reductions + self.kernel.totals
 
     @cached_property
     def _passes(self) -> list[Pass]:
@@ -90,14 +90,14 @@ class ReduceTemplate(Template[ReduceKernel]):
 
     @cached_property
     def _is_across(self) -> bool:
-        kernel, source = self.kernel, self.source()
+        kernel, builder = self.kernel, self.builder()
         reads = [x for x in self.accesses(x.value for x in self._folds) if isinstance(x, Read)]
         if not kernel.rows or not kernel.columns or not reads:
             return bool(kernel.rows) and not kernel.columns
         largest = max(reads, key=lambda x: len(x.variables))
         length = extent_of(kernel.columns)
         is_short = isinstance(length, int) and length < 4
-        return is_short or step_along(source, self.frame, largest, kernel.rows) == 1
+        return is_short or step_along(builder, self.frame, largest, kernel.rows) == 1
 
     @cached_property
     def _held(self) -> dict[Scalar, int]:
@@ -115,23 +115,23 @@ class ReduceTemplate(Template[ReduceKernel]):
         held = held_values(self._passes, supplied, varies)
         return {x: number for x, number in held.items() if x.dtype == DataType.FLOAT and is_costly(x)}
 
-    def _write(self, phase: _Phase, source: Source) -> Function:
-        kernel, rows = self.kernel, source.extent(extent_of(self.kernel.rows))
-        columns = source.extent(extent_of(kernel.columns))
+    def _write(self, phase: _Phase, builder: KernelBuilder) -> Function:
+        kernel, rows = self.kernel, builder.extent(extent_of(self.kernel.rows))
+        columns = builder.extent(extent_of(kernel.columns))
         if phase.is_last:
             ranges = [
-                task_range(source, "top", "bottom", "share", rows),
+                task_range(builder, "top", "bottom", "share", rows),
                 f"const Index first = 0, end = {columns};",
             ]
         else:
             ranges = [
                 f"const Index top = 0, bottom = {rows};",
-                task_range(source, "first", "end", "stretch", columns),
+                task_range(builder, "first", "end", "stretch", columns),
             ]
         across = None
         if self._is_across:
             accesses = self.accesses((x.value for x in self._folds), kernel.stores_of(0))
-            across = Sweep(source, self.frame, kernel.rows, accesses, "row", "top", "bottom")
+            across = Sweep(builder, self.frame, kernel.rows, accesses, "row", "top", "bottom")
         row = Variable("row", extent_of(kernel.rows))
         frame = across.frame if across else self.frame.at(row.expr, kernel.rows)
 
@@ -139,21 +139,21 @@ class ReduceTemplate(Template[ReduceKernel]):
         for number, one in enumerate(self._passes[: phase.end]):
             lines += [_start(f"fold{x.number}", x.fold) for x in one.accumulations]
             if number >= phase.first:
-                lines += self._one_pass(source, frame, across, number, known, phase.holds)
+                lines += self._one_pass(builder, frame, across, number, known, phase.holds)
             for x in one.accumulations:
                 if number < phase.first or not phase.is_last:
-                    lines.append(self._exchange(source, across, x.number, is_leaving=number >= phase.first))
+                    lines.append(self._exchange(builder, across, x.number, is_leaving=number >= phase.first))
                 known.append(x.number)
         before, after = [], []
         if phase.is_last:
-            block = self._knowing(Block(source, frame, across.vector if across else None), known)
+            emitter = self._knowing(ExprEmitter(builder, frame, across.vector if across else None), known)
             for store in self._row_stores:
-                block.store(store)
-            lines += block.lines()
+                emitter.store(store)
+            lines += emitter.lines()
             for number, total in enumerate(kernel.totals):
                 name, own, lanes = (
                     f"total{number}",
-                    f"fold{len(kernel.folds) + number}",
+                    f"fold{len(kernel.reductions) + number}",
                     lane_type(total.value.dtype),
                 )
                 lines.append(
@@ -161,14 +161,14 @@ class ReduceTemplate(Template[ReduceKernel]):
                 )
                 before.append(_start(name, total))
                 after += self._joined_lanes(name, total) if across else []
-                after.append(f"{_totals(source, number, total)}[task] = {name}[0];")
+                after.append(f"{_totals(builder, number, total)}[task] = {name}[0];")
         loops = across.loops if across else [Loop(row, "for (Index row = top; row < bottom; ++row)")]
         kind = kernel.kind if phase.is_last and not phase.first else "split_reduce"
-        return source.finish(kind, [*ranges, *before, *nested(loops, lines), *after])
+        return builder.finish(kind, [*ranges, *before, *nested(loops, lines), *after])
 
     def _one_pass(
         self,
-        source: Source,
+        builder: KernelBuilder,
         frame: Frame,
         across: Sweep | None,
         number: int,
@@ -179,25 +179,25 @@ class ReduceTemplate(Template[ReduceKernel]):
         if across:
             column = Variable("column", extent_of(axes))
             loop = Loop(column, "for (Index column = chunk; column < chunk_end; ++column)")
-            block = Block(source, frame.at(column.expr, axes), across.vector, [loop])
+            emitter = ExprEmitter(builder, frame.at(column.expr, axes), across.vector, [loop])
         else:
             accesses = self.accesses(one.roots, one.stores)
-            along = Sweep(source, frame, axes, accesses, "column", "chunk", "chunk_end")
-            block = along.block()
-        self._knowing(block, known)
+            along = Sweep(builder, frame, axes, accesses, "column", "chunk", "chunk_end")
+            emitter = along.emitter()
+        self._knowing(emitter, known)
         if along and holds:
-            self._hold(block, along, number)
+            self._hold(emitter, along, number)
         for x in one.accumulations:
-            term = block.value(x.term)
+            term = emitter.value(x.term)
             term = along.only_live(term, lane_type(x.term.dtype), _identity(x.fold)) if along else term
-            block.add(_include(f"part{x.number}", x.fold, term))
+            emitter.add(_include(f"part{x.number}", x.fold, term))
         for store in one.stores:
-            block.store(store)
+            emitter.store(store)
         step = f"{_CHUNK}{' * LANES' * (not across)}"
         chunk = [
             f"const Index chunk_end = at_most(chunk + {step}, end);",
             *(_start(f"part{x.number}", x.fold) for x in one.accumulations),
-            *block.lines(),
+            *emitter.lines(),
         ]
         length, before, after = extent_of(axes), [], []
         is_short = isinstance(length, int) and length <= _LONGEST_FLOAT_SUM
@@ -214,66 +214,66 @@ class ReduceTemplate(Template[ReduceKernel]):
             lines += self._joined_lanes(f"fold{x.number}", x.fold)
         return lines
 
-    def _hold(self, block: Block, along: Sweep, number: int) -> None:
+    def _hold(self, emitter: ExprEmitter, along: Sweep, number: int) -> None:
         for place, (value, computed_in) in enumerate(sorted(self._held.items(), key=lambda x: x[1])):
             slot = f"(f32*)call->scratch + {place} * end + {along.position}"
             if computed_in < number:
-                block.compute(value, f"load_f32({slot}, {along.count})")
+                emitter.compute(value, f"load_f32({slot}, {along.count})")
             elif computed_in == number:
-                block.add(f"store_f32({slot}, {block.value(value)}, {along.count});")
+                emitter.add(f"store_f32({slot}, {emitter.value(value)}, {along.count});")
 
-    def _exchange(self, source: Source, across: Sweep | None, number: int, is_leaving: bool) -> str:
+    def _exchange(self, builder: KernelBuilder, across: Sweep | None, number: int, is_leaving: bool) -> str:
         """Leaves this stretch's result for later launches, or gathers those of all the stretches."""
-        fold, name, stretches = self._folds[number], f"fold{number}", source.setting("stretches")
-        lanes, rows = lane_type(fold.value.dtype), source.extent(extent_of(self.kernel.rows))
+        fold, name, stretches = self._folds[number], f"fold{number}", builder.setting("stretches")
+        lanes, rows = lane_type(fold.value.dtype), builder.extent(extent_of(self.kernel.rows))
         row, count = (across.position, across.count) if across else ("row", "1")
-        slots = f"{source.workspace('partials', 'i64')} + {number} * {stretches} * {rows}"
+        slots = f"{builder.workspace('partials', 'i64')} + {number} * {stretches} * {rows}"
         slot = f"({lanes}*)({slots}) + {'task' if is_leaving else 'other'} * {rows} + {row}"
         if is_leaving:
             return f"store_{lanes}({slot}, {name}, {count});"
         found = f"load_{lanes}({slot}, {count})" if across else f"splat_{lanes}(*({slot}))"
         return f"for (Index other = 0; other < {stretches}; ++other) {_include(name, fold, found)}"
 
-    def _write_totals(self, source: Source) -> Function:
-        block, lines = Block(source, self.frame), []
+    def _write_totals(self, builder: KernelBuilder) -> Function:
+        emitter, lines = ExprEmitter(builder, self.frame), []
         for number, total in enumerate(self.kernel.totals):
             name, found = (
                 f"total{number}",
-                f"splat_{lane_type(total.value.dtype)}({_totals(source, number, total)}[i])",
+                f"splat_{lane_type(total.value.dtype)}({_totals(builder, number, total)}[i])",
             )
             lines += [
                 _start(name, total),
-                f"for (Index i = 0; i < {source.setting('row_tasks')}; ++i) {_include(name, total, found)}",
+                f"for (Index i = 0; i < {builder.setting('row_tasks')}; ++i) {_include(name, total, found)}",
             ]
-            block.bind(total.result, name, varying=False)
+            emitter.bind(total.result, name, varying=False)
         for store in self.kernel.stores_of(REDUCED):
-            block.store(store)
-        return source.finish("split_reduce", lines + block.lines())
+            emitter.store(store)
+        return builder.finish("split_reduce", lines + emitter.lines())
 
-    def _knowing(self, block: Block, numbers: Sequence[int]) -> Block:
+    def _knowing(self, emitter: ExprEmitter, numbers: Sequence[int]) -> ExprEmitter:
         for number in numbers:
-            block.bind(self._folds[number].result, f"fold{number}", self._is_across)
-        return block
+            emitter.bind(self._folds[number].result, f"fold{number}", self._is_across)
+        return emitter
 
-    def _joined_lanes(self, name: str, fold: Fold) -> list[str]:
+    def _joined_lanes(self, name: str, fold: ReduceOp) -> list[str]:
         """Leaves the result in every lane."""
-        distances = (1 << bit for bit in range(self.processor.lanes.bit_length() - 1))
+        distances = (1 << bit for bit in range(self.arch.lanes.bit_length() - 1))
         return [_include(name, fold, f"SWAPPED({name}, {distance})") for distance in distances]
 
 
-def _identity(fold: Fold) -> str:
+def _identity(fold: ReduceOp) -> str:
     return printer.literal(identity_of(fold.combine, fold.value.dtype))
 
 
-def _start(name: str, fold: Fold) -> str:
+def _start(name: str, fold: ReduceOp) -> str:
     return f"v{lane_type(fold.value.dtype)} {name} = {_identity(fold)};"
 
 
-def _include(name: str, fold: Fold, term: str) -> str:
+def _include(name: str, fold: ReduceOp, term: str) -> str:
     return f"{name} = {printer.on_vectors(fold.combine, fold.value.dtype, [name, term])};"
 
 
-def _totals(source: Source, number: int, total: Fold) -> str:
+def _totals(builder: KernelBuilder, number: int, total: ReduceOp) -> str:
     """The array of what each task found."""
-    start = f"{source.workspace('totals', 'i64')} + {number} * {source.setting('row_tasks')}"
+    start = f"{builder.workspace('totals', 'i64')} + {number} * {builder.setting('row_tasks')}"
     return f"(({lane_type(total.value.dtype)}*)({start}))"

@@ -7,7 +7,7 @@ from onnxfuse._lowering.kernel_ir.kernels import extent_of
 from onnxfuse._lowering.scan import ScanKernel
 from onnxfuse._symbolic.expression import Variable, evaluate
 from onnxfuse._targets.cpu.codegen import printer
-from onnxfuse._targets.cpu.codegen.builder import Function, Source
+from onnxfuse._targets.cpu.codegen.builder import Function, KernelBuilder
 from onnxfuse._targets.cpu.codegen.sweep import Sweep
 from onnxfuse._targets.cpu.codegen.template import Template, ceil_div, share_of, task_range
 
@@ -22,25 +22,25 @@ class ScanTemplate(Template[ScanKernel]):
             )
         ]
 
-    def _write(self, source: Source) -> Function:
-        kernel, (fold,) = self.kernel, self.kernel.folds
+    def _write(self, builder: KernelBuilder) -> Function:
+        kernel, (fold,) = self.kernel, self.kernel.reductions
         row, dtype = Variable("row", extent_of(kernel.rows)), fold.value.dtype
         columns, accesses = (
-            source.extent(extent_of(kernel.columns)),
+            builder.extent(extent_of(kernel.columns)),
             self.accesses([fold.value], kernel.stores),
         )
         sweep = Sweep(
-            source, self.frame.at(row.expr, kernel.rows), kernel.columns, accesses, "column", "0", columns
+            builder, self.frame.at(row.expr, kernel.rows), kernel.columns, accesses, "column", "0", columns
         )
-        block, lanes = sweep.block(), printer.lane_type(dtype)
+        emitter, lanes = sweep.emitter(), printer.lane_type(dtype)
         combined = printer.wrapped(f"total {'+' if fold.combine == 'add' else '*'} totals[lane]", dtype)
-        block.add(f"v{lanes} totals = {block.value(fold.value)};")
-        block.for_each_lane(lambda: f"totals[lane] = total = {combined};")
-        block.compute(fold.result, "totals")
+        emitter.add(f"v{lanes} totals = {emitter.value(fold.value)};")
+        emitter.for_each_lane(lambda: f"totals[lane] = total = {combined};")
+        emitter.compute(fold.result, "totals")
         for store in kernel.stores:
-            block.store(store)
-        lines = [f"{lanes} total = {printer.number(identity_of(fold.combine, dtype))};", *block.lines()]
-        rows = task_range(source, "top", "bottom", "share", source.extent(row.extent))
-        return source.finish(
+            emitter.store(store)
+        lines = [f"{lanes} total = {printer.number(identity_of(fold.combine, dtype))};", *emitter.lines()]
+        rows = task_range(builder, "top", "bottom", "share", builder.extent(row.extent))
+        return builder.finish(
             kernel.kind, [rows, *braced("for (Index row = top; row < bottom; ++row)", lines)]
         )

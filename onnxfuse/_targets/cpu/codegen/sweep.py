@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from onnxfuse._ir.scalar import Read, Scalar
 from onnxfuse._lowering.kernel_ir.kernels import Axes, Store, extent_of
 from onnxfuse._symbolic.expression import Dim, Division, Variable, nested_atoms
-from onnxfuse._targets.cpu.codegen.builder import Source
-from onnxfuse._targets.cpu.codegen.emitter import Block, Frame, Loop, Vector
+from onnxfuse._targets.cpu.codegen.builder import KernelBuilder
+from onnxfuse._targets.cpu.codegen.emitter import ExprEmitter, Frame, Loop, Vector
 
 Access = Scalar | Store
 
@@ -20,7 +20,7 @@ class Sweep:
 
     def __init__(
         self,
-        source: Source,
+        builder: KernelBuilder,
         frame: Frame,
         axes: Axes,
         accesses: Sequence[Access],
@@ -29,8 +29,8 @@ class Sweep:
         end: str,
         is_aligned: bool = True,
     ) -> None:
-        self._source, lanes = source, source.processor.lanes
-        cut = _line_start(source, frame, axes, accesses)
+        self._builder, lanes = builder, builder.arch.lanes
+        cut = _line_start(builder, frame, axes, accesses)
         outer, inner = axes[:cut], axes[cut:]
         line, along = Variable(f"{name}_line", extent_of(outer)), Variable(name, extent_of(inner))
         self.frame = frame.at(line.expr, outer).at(along.expr, inner)
@@ -40,7 +40,7 @@ class Sweep:
         )
         self.loops, self.position = [], name
         if outer:
-            length = source.extent(along.extent)
+            length = builder.extent(along.extent)
             passed = f"{line.name} * {length}"
             self.position = f"{passed} + {name}"
             self.loops = [
@@ -58,8 +58,8 @@ class Sweep:
     def count(self) -> str:
         return self.vector.live
 
-    def block(self, outside: Sequence[Loop] = ()) -> Block:
-        return Block(self._source, self.frame, self.vector, [*outside, *self.loops])
+    def emitter(self, outside: Sequence[Loop] = ()) -> ExprEmitter:
+        return ExprEmitter(self._builder, self.frame, self.vector, [*outside, *self.loops])
 
     def only_live(self, value: str, lanes: str, filler: str) -> str:
         """`value`, with `filler` in the lanes past the count."""
@@ -69,24 +69,24 @@ class Sweep:
 
 
 def step_along(
-    source: Source, frame: Frame, access: Read | Store, axes: Axes, is_aligned: bool = True
+    builder: KernelBuilder, frame: Frame, access: Read | Store, axes: Axes, is_aligned: bool = True
 ) -> int | None:
     """How many elements on in memory a step along the last of `axes` leads, if that is a constant."""
     if not axes:
         return None
-    probe = _probe(source, frame, axes[-1], is_aligned)
+    probe = _probe(builder, frame, axes[-1], is_aligned)
     return probe.lanes.step(probe.offset(access.tensor, access.index))
 
 
-def _probe(source: Source, frame: Frame, along: Variable, is_aligned: bool = True) -> Block:
+def _probe(builder: KernelBuilder, frame: Frame, along: Variable, is_aligned: bool = True) -> ExprEmitter:
     """Nothing is written from it."""
-    return Block(source, Frame(frame.coordinates), Vector(along, "", is_aligned))
+    return ExprEmitter(builder, Frame(frame.coordinates), Vector(along, "", is_aligned))
 
 
-def _line_start(source: Source, frame: Frame, axes: Axes, accesses: Sequence[Access]) -> int:
+def _line_start(builder: KernelBuilder, frame: Frame, axes: Axes, accesses: Sequence[Access]) -> int:
     def awkwardness(cut: int) -> tuple[int, int]:
         along = Variable("probe", extent_of(axes[cut:]))
-        probe = _probe(source, frame.at(along.expr, axes[cut:]), along)
+        probe = _probe(builder, frame.at(along.expr, axes[cut:]), along)
         indices = list(_indices(probe, accesses))
         divisions = [x for x in nested_atoms(*indices) if isinstance(x, Division) and along in x.variables]
         return sum(probe.lanes.step(x) is None for x in indices), len(divisions)
@@ -95,7 +95,7 @@ def _line_start(source: Source, frame: Frame, axes: Axes, accesses: Sequence[Acc
     return min(range(len(axes)), key=awkwardness) if len(axes) > 1 else 0
 
 
-def _indices(probe: Block, accesses: Iterable[Access]) -> Iterable[Dim]:
+def _indices(probe: ExprEmitter, accesses: Iterable[Access]) -> Iterable[Dim]:
     for x in accesses:
         if isinstance(x, Read | Store):
             yield probe.offset(x.tensor, x.index)

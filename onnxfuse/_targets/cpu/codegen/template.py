@@ -3,14 +3,14 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Generic, TypeVar
 
-from onnxfuse._codegen.launch import Choice, KernelCall, Sizes, Storage
+from onnxfuse._codegen.launch import Choice, KernelCall, Sizes, TensorLayout
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.scalar import Scalar, walk
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.kernel_ir.kernels import Kernel, Store, extent_of
 from onnxfuse._symbolic.expression import Symbol, evaluate, nested_atoms
-from onnxfuse._targets.cpu.arch import Processor, Tile
-from onnxfuse._targets.cpu.codegen.builder import Function, Source
+from onnxfuse._targets.cpu.arch import CpuArch, Tile
+from onnxfuse._targets.cpu.codegen.builder import Function, KernelBuilder
 from onnxfuse._targets.cpu.codegen.emitter import Frame
 from onnxfuse._targets.cpu.codegen.sweep import Access
 
@@ -30,16 +30,16 @@ def share_of(units: int, points_each: int = 1, multiple: int = 1) -> int:
     return ceil_div(share, multiple) * multiple
 
 
-def task_range(source: Source, first: str, end: str, share: str, count: str) -> str:
+def task_range(builder: KernelBuilder, first: str, end: str, share: str, count: str) -> str:
     """Declares a task's part of `count` places. `share` names the setting that says how long it is."""
     return (
-        f"const Index {first} = task * {source.setting(share)}, {end} = at_most({first} + {share}, {count});"
+        f"const Index {first} = task * {builder.setting(share)}, {end} = at_most({first} + {share}, {count});"
     )
 
 
 class Template(Generic[_Kernel]):
-    def __init__(self, kernel: _Kernel, storage: Mapping[Tensor, Storage], processor: Processor) -> None:
-        self.kernel, self.storage, self.processor = kernel, storage, processor
+    def __init__(self, kernel: _Kernel, layouts: Mapping[Tensor, TensorLayout], arch: CpuArch) -> None:
+        self.kernel, self.layouts, self.arch = kernel, layouts, arch
         self.frame = Frame()
         self.temporaries: dict[Tensor, str] = {}
         counts = [x.size for x in (*kernel.inputs, *kernel.outputs)] + list(map(extent_of, kernel.loops))
@@ -55,17 +55,17 @@ class Template(Generic[_Kernel]):
 
     @property
     def tile(self) -> Tile:
-        return self.processor.tiles[0]
+        return self.arch.tiles[0]
 
     def workspaces(self, sizes: Sizes) -> dict[str, int]:
         return {name: evaluate(x.size, sizes) * byte_size(x.dtype) for x, name in self.temporaries.items()}
 
-    def source(self) -> Source:
-        return Source(self.storage, self.processor, self.tile, self.temporaries)
+    def builder(self) -> KernelBuilder:
+        return KernelBuilder(self.layouts, self.arch, self.tile, self.temporaries)
 
-    def function(self, variant: Hashable, write: Callable[[Source], Function]) -> Function:
+    def function(self, variant: Hashable, write: Callable[[KernelBuilder], Function]) -> Function:
         if variant not in self._functions:
-            self._functions[variant] = write(self.source())
+            self._functions[variant] = write(self.builder())
         return self._functions[variant]
 
     def accesses(self, scalars: Iterable[Scalar], stores: Iterable[Store] = ()) -> list[Access]:

@@ -14,7 +14,7 @@ from onnxfuse._plan.launch_plan import LaunchPlan
 from onnxfuse._support.errors import InputError, UnavailableError
 from onnxfuse._target_api.device import Command, Located, Span
 from onnxfuse._target_api.host_memory import Allocator, HostMemory, address_of, array_at
-from onnxfuse._targets.cpu.arch import processor_with
+from onnxfuse._targets.cpu.arch import arch_with
 from onnxfuse._targets.cpu.codegen.builder import runtime_sources
 from onnxfuse._targets.cpu.runtime import cores
 from onnxfuse._toolchain import INTERRUPTS_HEADER, interruptible, load_shared_library, predefined_macros
@@ -70,7 +70,7 @@ class CpuDevice:
     def __init__(self, threads: int | None = None) -> None:
         if ctypes.sizeof(ctypes.c_void_p) != 8:
             raise UnavailableError("native kernels need a 64-bit Python")
-        self.target = processor_with(predefined_macros(), cores.cache_bytes(), cores.thread_count(threads))
+        self.target = arch_with(predefined_macros(), cores.cache_bytes(), cores.thread_count(threads))
         library = load_shared_library(
             runtime_sources(self.target) | INTERRUPTS_HEADER, [*self.target.flags, "-pthread"]
         )

@@ -9,7 +9,16 @@ from importlib import resources
 import numpy as np
 from onnx_ir import DataType
 
-from onnxfuse._codegen.launch import Boxes, Buffer, Choice, Code, KernelCall, Shared, Sizes, Storage
+from onnxfuse._codegen.launch import (
+    Boxes,
+    Buffer,
+    Choice,
+    Code,
+    GlobalScratch,
+    KernelCall,
+    Sizes,
+    TensorLayout,
+)
 from onnxfuse._codegen.parameters import Parameters
 from onnxfuse._codegen.text import braced, indented
 from onnxfuse._ir.dtypes import byte_size
@@ -82,14 +91,14 @@ class Function:
         )
 
 
-class Source(Parameters):
-    def __init__(self, storage: Mapping[Tensor, Storage], size_class: SizeClass) -> None:
-        super().__init__(storage, dict(size_class.multiples))
+class KernelBuilder(Parameters):
+    def __init__(self, layouts: Mapping[Tensor, TensorLayout], size_class: SizeClass) -> None:
+        super().__init__(layouts, dict(size_class.multiples))
         self._wide = size_class.wide
         self._boxed: dict[BoxedTensor, str] = {}
-        self._others: dict[Shared | str, str] = {}
+        self._others: dict[GlobalScratch | str, str] = {}
 
-    def shared(self, buffer: Shared) -> str:
+    def shared(self, buffer: GlobalScratch) -> str:
         self._others[buffer] = f"u32* {buffer.name.lower()}"
         return buffer.name.lower()
 
@@ -108,7 +117,7 @@ class Source(Parameters):
         buffers: dict[Buffer, str] = {}
         for qualifier, tensors in (("const ", self._inputs), ("", self._outputs)):
             for tensor, pointer in tensors.items():
-                element = TYPES[self.storage[tensor].dtype]
+                element = TYPES[self.layouts[tensor].dtype]
                 buffers[tensor] = f"{qualifier}{element}* __restrict__ {pointer}"
         buffers.update(self._others.items())
         parameters = [

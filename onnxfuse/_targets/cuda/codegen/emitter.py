@@ -10,7 +10,7 @@ from onnx_ir import DataType
 from onnxfuse._codegen.expressions import Coordinates, Expressions
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.dtypes import compute_type
-from onnxfuse._ir.scalar import Apply, Constant, Inside, Position, Read, Scalar, unrounded
+from onnxfuse._ir.scalar import Apply, Constant, IndexValue, Predicate, Read, Scalar, unrounded
 from onnxfuse._lowering.kernel_ir.kernels import Store
 from onnxfuse._symbolic.expression import (
     Atom,
@@ -18,17 +18,17 @@ from onnxfuse._symbolic.expression import (
     Variable,
     terms_of,
 )
-from onnxfuse._targets.cuda.codegen.builder import Source
+from onnxfuse._targets.cuda.codegen.builder import KernelBuilder
 from onnxfuse._targets.cuda.codegen.printer import TYPES, application, function_of, literal
 
 
-class Block(Expressions):
-    _source: Source
+class ExprEmitter(Expressions):
+    _builder: KernelBuilder
 
     def __init__(
-        self, source: Source, coordinates: Coordinates, along: Variable | None = None, width: int = 1
+        self, builder: KernelBuilder, coordinates: Coordinates, along: Variable | None = None, width: int = 1
     ) -> None:
-        super().__init__(source, coordinates, along, width)
+        super().__init__(builder, coordinates, along, width)
         self._before: list[str] = []
         self._per_lane: list[str] = []
         self._after: list[str] = []
@@ -55,13 +55,13 @@ class Block(Expressions):
         self._section(self.width > 1).append(statement)
 
     def store(self, store: Store) -> None:
-        pointer, dtype = self._source.output(store.tensor), self._source.storage[store.tensor].dtype
+        pointer, dtype = self._builder.output(store.tensor), self._builder.layouts[store.tensor].dtype
         scalar = unrounded(store.value, dtype)
         value, offset = self.value(scalar), self.offset(store.tensor, store.index)
         if compute_type(dtype) != dtype:
             value = self._as_stored.get((scalar, dtype), f"narrow<{TYPES[dtype]}>({value})")
         if self.width > 1 and self.lanes.is_contiguous(offset):
-            name = f"result{next(self._source.numbers)}"
+            name = f"result{next(self._builder.numbers)}"
             self._before.append(f"Pack<{TYPES[dtype]}, {self.width}> {name};")
             self._per_lane.append(f"{name}[lane] = {value};")
             self._after.append(f"store({pointer} + ({self.index(offset)}), {name});")
@@ -90,9 +90,9 @@ class Block(Expressions):
         varies = self.varies(scalar)
         if isinstance(scalar, Read):
             return self._read(scalar, varies)
-        if isinstance(scalar, Position):
+        if isinstance(scalar, IndexValue):
             text = self._sum(terms_of(self.placed(scalar.value)), varies, cast="i64")
-        elif isinstance(scalar, Inside):
+        elif isinstance(scalar, Predicate):
             text = self.condition(map(self.placed, scalar.conditions), varies)
         else:
             assert isinstance(scalar, Apply)
@@ -100,7 +100,7 @@ class Block(Expressions):
         return self._define(TYPES[scalar.dtype], "v", text, varies)
 
     def _read(self, read: Read, varies: bool) -> str:
-        pointer, dtype = self._source.input(read.tensor), self._source.storage[read.tensor].dtype
+        pointer, dtype = self._builder.input(read.tensor), self._builder.layouts[read.tensor].dtype
         together = self.lanes_per_element(read) if varies else None
         placed = self.offset(read.tensor, read.index)
         # Lanes that are a fixed step apart share one address.
@@ -122,12 +122,12 @@ class Block(Expressions):
         )
 
     def _widened(self, read: Read, text: str) -> str:
-        dtype = self._source.storage[read.tensor].dtype
+        dtype = self._builder.layouts[read.tensor].dtype
         self._as_stored[read, dtype] = text
         return f"widen({text})" if compute_type(dtype) != dtype else text
 
     def _define(self, type_name: str, prefix: str, text: str, per_lane: bool) -> str:
-        name = f"{prefix}{next(self._source.numbers)}"
+        name = f"{prefix}{next(self._builder.numbers)}"
         self._section(per_lane).append(f"const {type_name} {name} = {text};")
         return name
 
@@ -135,12 +135,12 @@ class Block(Expressions):
         return self._per_lane if per_lane else self._before
 
 
-def returning(block: Block, scalar: Scalar) -> list[str]:
-    value = block.value(scalar)
-    return [*block.lines(), f"return {value};"]
+def returning(emitter: ExprEmitter, scalar: Scalar) -> list[str]:
+    value = emitter.value(scalar)
+    return [*emitter.lines(), f"return {value};"]
 
 
-def declare_sizes(source: Source, sizes: Mapping[str, Dim]) -> list[str]:
-    block = Block(source, {})
-    declarations = [f"const Index {name} = {block.index(size)};" for name, size in sizes.items()]
-    return block.lines() + declarations
+def declare_sizes(builder: KernelBuilder, sizes: Mapping[str, Dim]) -> list[str]:
+    emitter = ExprEmitter(builder, {})
+    declarations = [f"const Index {name} = {emitter.index(size)};" for name, size in sizes.items()]
+    return emitter.lines() + declarations

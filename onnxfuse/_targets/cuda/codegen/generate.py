@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from onnxfuse._codegen.launch import Generator, Storage
+from onnxfuse._codegen.launch import Generator, TensorLayout
 from onnxfuse._ir.tensor import Tensor
-from onnxfuse._lowering.kernel_ir.gemm import ProductKernel
+from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import (
     AttentionKernel,
     BundleKernel,
@@ -14,12 +14,12 @@ from onnxfuse._lowering.kernel_ir.kernels import (
     ReduceKernel,
 )
 from onnxfuse._lowering.scan import ScanKernel
-from onnxfuse._lowering.scatter_index import InversionKernel
-from onnxfuse._targets.cuda.arch import Target
+from onnxfuse._lowering.scatter_index import ScatterIndexKernel
+from onnxfuse._targets.cuda.arch import GpuArch
 from onnxfuse._targets.cuda.codegen.attention.template import AttentionTemplate
 from onnxfuse._targets.cuda.codegen.elementwise.pointwise import BundleTemplate, MapTemplate
-from onnxfuse._targets.cuda.codegen.elementwise.scatter_index import InversionTemplate
-from onnxfuse._targets.cuda.codegen.gemm.template import MatmulTemplate
+from onnxfuse._targets.cuda.codegen.elementwise.scatter_index import ScatterIndexTemplate
+from onnxfuse._targets.cuda.codegen.gemm.template import GemmTemplate
 from onnxfuse._targets.cuda.codegen.reduce.scan import ScanTemplate
 from onnxfuse._targets.cuda.codegen.reduce.template import ReduceTemplate
 from onnxfuse._targets.cuda.codegen.template import Template
@@ -29,13 +29,13 @@ _TEMPLATES: dict[type[Kernel], type[Template[Any]]] = {
     BundleKernel: BundleTemplate,
     ReduceKernel: ReduceTemplate,
     ScanKernel: ScanTemplate,
-    InversionKernel: InversionTemplate,
-    ProductKernel: MatmulTemplate,
+    ScatterIndexKernel: ScatterIndexTemplate,
+    GemmKernel: GemmTemplate,
     AttentionKernel: AttentionTemplate,
 }
 
 
 def cuda_generator(
-    kernel: Kernel, storage: Mapping[Tensor, Storage], target: Target, precision: str
+    kernel: Kernel, layouts: Mapping[Tensor, TensorLayout], arch: GpuArch, precision: str
 ) -> Generator:
-    return _TEMPLATES[type(kernel)](kernel, storage, target, precision)
+    return _TEMPLATES[type(kernel)](kernel, layouts, arch, precision)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Generic, TypeVar
 
 from onnxfuse._codegen.expressions import Coordinates
-from onnxfuse._codegen.launch import Choice, KernelCall, Sizes, Storage
+from onnxfuse._codegen.launch import Choice, KernelCall, Sizes, TensorLayout
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.scalar import Read, Scalar, walk
 from onnxfuse._ir.tensor import Tensor
@@ -12,9 +12,9 @@ from onnxfuse._lowering import cost
 from onnxfuse._lowering.kernel_ir.kernels import Kernel, Store, extent_of
 from onnxfuse._symbolic.expression import Dim, Division, Symbol, Variable, evaluate, leaves_of, nested_atoms
 from onnxfuse._targets.cuda import cost_model
-from onnxfuse._targets.cuda.arch import Target
-from onnxfuse._targets.cuda.codegen.builder import Function, SizeClass, Source
-from onnxfuse._targets.cuda.codegen.emitter import Block
+from onnxfuse._targets.cuda.arch import GpuArch
+from onnxfuse._targets.cuda.codegen.builder import Function, KernelBuilder, SizeClass
+from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter
 
 VECTOR_BYTES = 16
 # Half the range of an int, which leaves room for indices in the padding and past a ragged edge.
@@ -34,9 +34,9 @@ def power_of_two_above(x: int) -> int:
 
 class Template(Generic[_Kernel]):
     def __init__(
-        self, kernel: _Kernel, storage: Mapping[Tensor, Storage], target: Target, precision: str
+        self, kernel: _Kernel, layouts: Mapping[Tensor, TensorLayout], arch: GpuArch, precision: str
     ) -> None:
-        self.kernel, self.storage, self.target, self.precision = kernel, storage, target, precision
+        self.kernel, self.layouts, self.arch, self.precision = kernel, layouts, arch, precision
         counts = [x.size for x in (*kernel.inputs, *kernel.outputs)] + list(map(extent_of, kernel.loops))
         atoms = nested_atoms(*counts, *(index for scalar in kernel.scalars for index in scalar.indices))
         self.symbols = sorted(atom for atom in atoms if isinstance(atom, Symbol))
@@ -62,22 +62,22 @@ class Template(Generic[_Kernel]):
         return self.math
 
     def estimated_seconds(self, sizes: Sizes) -> float:
-        moving = cost_model.traffic_nanoseconds(self.target, self._traffic(sizes))
+        moving = cost_model.traffic_nanoseconds(self.arch, self._traffic(sizes))
         launching = len(self.calls(sizes)) * cost_model.LAUNCH_NANOSECONDS
         return 1e-9 * (launching + cost_model.overlapped(moving, self.working_nanoseconds(sizes)))
 
     def working_nanoseconds(self, sizes: Sizes) -> float:
         """If memory kept up."""
         instructions = cost.scalar_instructions(self.kernel, lambda x: evaluate(x, sizes))
-        return cost_model.issuing_nanoseconds(self.target, instructions)
+        return cost_model.issuing_nanoseconds(self.arch, instructions)
 
     def floor_seconds(self, sizes: Sizes) -> float:
-        flops = evaluate(self.kernel.product_flops, sizes)
-        multiplying = flops / cost_model.peak_flops_per_nanosecond(self.target, self.math)
-        return 1e-9 * max(multiplying, self._traffic(sizes) / self.target.gigabytes_per_second)
+        flops = evaluate(self.kernel.gemm_flops, sizes)
+        multiplying = flops / cost_model.peak_flops_per_nanosecond(self.arch, self.math)
+        return 1e-9 * max(multiplying, self._traffic(sizes) / self.arch.gigabytes_per_second)
 
     def _traffic(self, sizes: Sizes) -> int:
-        return cost.traffic(self.kernel, lambda x: evaluate(x, sizes), lambda x: self.storage[x].dtype)
+        return cost.traffic(self.kernel, lambda x: evaluate(x, sizes), lambda x: self.layouts[x].dtype)
 
     def size_class(self, sizes: Sizes) -> SizeClass:
         multiples = tuple((x, next(n for n in (8, 4, 1) if sizes[x] % n == 0)) for x in self.symbols)
@@ -89,25 +89,27 @@ class Template(Generic[_Kernel]):
         return self._cache[key]  # type: ignore[return-value]
 
     def function(
-        self, size_class: SizeClass, schedule: Hashable, write: Callable[[Source], Function]
+        self, size_class: SizeClass, schedule: Hashable, write: Callable[[KernelBuilder], Function]
     ) -> Function:
-        return self.cached((size_class, schedule), lambda: write(Source(self.storage, size_class)))
+        return self.cached((size_class, schedule), lambda: write(KernelBuilder(self.layouts, size_class)))
 
-    def probe(self, size_class: SizeClass, coordinates: Coordinates, along: Variable, width: int) -> Block:
+    def probe(
+        self, size_class: SizeClass, coordinates: Coordinates, along: Variable, width: int
+    ) -> ExprEmitter:
         """A block for asking how accesses would line up; nothing is written from it."""
-        return Block(Source(self.storage, size_class), coordinates, along, width)
+        return ExprEmitter(KernelBuilder(self.layouts, size_class), coordinates, along, width)
 
     def runs_along(self, size_class: SizeClass, access: Read | Store, axis: Variable) -> bool:
         """Whether a step along `axis` is a step to the next element in memory."""
         probe = self.probe(size_class, {}, axis, 2)
         return probe.lanes.step(probe.offset(access.tensor, access.index)) == 1
 
-    def epilogue(self, block: Block, result: Read, sums: str) -> list[str]:
+    def epilogue(self, emitter: ExprEmitter, result: Read, sums: str) -> list[str]:
         """The kernel's stores, with the anchor's `result` in the array called `sums`."""
-        block.bind(result, f"{sums}[{block.lane}]")
+        emitter.bind(result, f"{sums}[{emitter.lane}]")
         for store in self.kernel.stores:
-            block.store(store)
-        return block.lines()
+            emitter.store(store)
+        return emitter.lines()
 
     def reads_in(self, scalars: Iterable[Scalar]) -> list[Read]:
         supplied = set(self.kernel.supplied)
@@ -115,7 +117,7 @@ class Template(Generic[_Kernel]):
 
     def widest(self, tensors: Iterable[Tensor]) -> int:
         """Lanes that make 16 bytes of the narrowest type, without holding too many of the widest."""
-        widths = [byte_size(self.storage[tensor].dtype) for tensor in tensors] or [4]
+        widths = [byte_size(self.layouts[tensor].dtype) for tensor in tensors] or [4]
         return max(min(VECTOR_BYTES // min(widths), 2 * VECTOR_BYTES // max(widths)), 1)
 
     def dividing_width(self, size_class: SizeClass, extent: Dim, width: int) -> int:

@@ -12,7 +12,7 @@ from onnxfuse._support.errors import InputError, UnavailableError
 from onnxfuse._support.extras import cuda_advice, install_command
 from onnxfuse._target_api.device import Command, Located
 from onnxfuse._target_api.host_memory import address_of
-from onnxfuse._targets.cuda.arch import target_of_device
+from onnxfuse._targets.cuda.arch import arch_of_device
 from onnxfuse._targets.cuda.runtime.driver import Context, Graph, KernelLaunch, Owned
 from onnxfuse._targets.cuda.runtime.tensor_maps import encoded
 from onnxfuse._toolchain import CompiledKernel, nvrtc_version
@@ -74,7 +74,7 @@ class CudaDevice:
         self.id, own = device.id, f"sm_{device.compute_capability}"
         if arch is not None and arch.removesuffix("a") != own:
             raise UnavailableError(f"{arch} was asked for, but this GPU is {own}")
-        self.target = target_of_device(
+        self.target = arch_of_device(
             self._runtime.getDeviceProperties(self.id)["name"].decode(errors="replace"),
             arch or own,
             device.attributes["MultiProcessorCount"],

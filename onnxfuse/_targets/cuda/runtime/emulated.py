@@ -14,7 +14,7 @@ from onnxfuse._emulator import Counters, Machine, Pointer, TensorMap
 from onnxfuse._plan.launch_plan import LaunchPlan
 from onnxfuse._support.errors import InputError
 from onnxfuse._target_api.device import Command, Located, Span
-from onnxfuse._targets.cuda.arch import DEFAULT_ARCH, target_for
+from onnxfuse._targets.cuda.arch import DEFAULT_ARCH, arch_named
 from onnxfuse._toolchain import CompiledKernel, nvrtc_version
 
 
@@ -26,7 +26,7 @@ class _Memory:
 class EmulatedDevice:
     def __init__(self, arch: str = DEFAULT_ARCH) -> None:
         nvrtc_version()  # names the missing extra now, not at the first run
-        self.target = target_for(arch)
+        self.target = arch_named(arch)
         self.machine = Machine(arch)
         self.counters = Counters()  # of all launches so far
         self._unused: list[int] = []

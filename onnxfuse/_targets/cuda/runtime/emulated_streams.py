@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxfuse._codegen.launch import Shared
+from onnxfuse._codegen.launch import GlobalScratch
 from onnxfuse._distributed.mpi_streams import BYTE, Deferred, MpiStreams
 from onnxfuse._distributed.world import World
 from onnxfuse._emulator.streams import Access, StreamOrder
@@ -66,7 +66,7 @@ class EmulatedStreams(MpiStreams):
                 machine.snapshot(x.address, x.nbytes) != before[x] if x in before else None,
             )
             for kind, x in pointers
-            if x.writable and kind is not Shared.STATUS
+            if x.writable and kind is not GlobalScratch.STATUS
         ]
         self._order.add(name, stream, reads, writes)
 

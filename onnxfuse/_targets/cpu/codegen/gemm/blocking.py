@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from onnxfuse._targets.cpu.arch import MOST_TERMS, Processor, Tile
+from onnxfuse._targets.cpu.arch import MOST_TERMS, CpuArch, Tile
 from onnxfuse._targets.cpu.codegen.template import ceil_div
 
 _MOST_ROWS = 384
@@ -35,31 +35,31 @@ class Blocks(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(problem: Problem, processor: Processor, tile: Tile) -> Blocks:
+def choose(problem: Problem, arch: CpuArch, tile: Tile) -> Blocks:
     batch, rows, panels, turns, elements, element_bytes, is_packed, is_in_place = problem
     share, usual_rows = _BESIDE_WIDE_PANELS if tile.panel > 16 else _BESIDE_NARROW_PANELS
-    room = int(processor.cache_bytes * share) // element_bytes
+    room = int(arch.cache_bytes * share) // element_bytes
     # The threads have no say in this, so that they cannot change the order of a sum.
     deepest = min(max(room // min(rows, usual_rows), 256), MOST_TERMS)
     depth = max(_even_share(elements, deepest, _DEPTH_UNIT), _DEPTH_UNIT)
     tallest = min(max(room // depth, tile.rows), _MOST_ROWS)
-    vectors = tile.panel * turns / processor.lanes
+    vectors = tile.panel * turns / arch.lanes
     is_left_kept = is_in_place and depth >= elements  # from one task to the next
 
     def cost(blocks: Blocks) -> float:
         per_line = max(blocks.rows + (_FETCHING if is_packed else _COPYING), _STREAMING)
-        fetching_left = blocks.rows * _COPYING / processor.lanes
+        fetching_left = blocks.rows * _COPYING / arch.lanes
         if is_left_kept:
-            fetching_left *= max(blocks.panels / panels, processor.threads / blocks.tasks)
+            fetching_left *= max(blocks.panels / panels, arch.threads / blocks.tasks)
         task = (blocks.panels * vectors * per_line + fetching_left) * elements + _STARTING_A_TASK
         # Threads seldom keep in step, so part of a task's time is lost at the end.
-        return task * (ceil_div(blocks.tasks, processor.threads) + (processor.threads > 1) * _LOST)
+        return task * (ceil_div(blocks.tasks, arch.threads) + (arch.threads > 1) * _LOST)
 
     candidates = []
-    for height in _shares(rows, tallest, tile.rows, processor.threads):
+    for height in _shares(rows, tallest, tile.rows, arch.threads):
         # Unfinished sums must stay in the cache too.
         widest = panels if depth >= elements else max(room // 2 // (height * tile.panel * turns), 1)
-        for width in _shares(panels, widest, 1, processor.threads):
+        for width in _shares(panels, widest, 1, arch.threads):
             tasks = batch * ceil_div(rows, height) * ceil_div(panels, width)
             candidates.append(Blocks(height, width, depth, tasks))
     return min(candidates, key=cost)

@@ -10,13 +10,13 @@ from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.dtypes import BYTES, byte_size
 from onnxfuse._ir.scalar import Read, Scalar
-from onnxfuse._lowering.kernel_ir.gemm import Part, ProductKernel
+from onnxfuse._lowering.kernel_ir.gemm import GemmKernel, GemmPart
 from onnxfuse._lowering.kernel_ir.kernels import extent_of
 from onnxfuse._symbolic.expression import Dim, Variable, divide_exactly, evaluate, substitute, variables_of
-from onnxfuse._targets.cpu.arch import PITCH, Processor, Tile
+from onnxfuse._targets.cpu.arch import PITCH, CpuArch, Tile
 from onnxfuse._targets.cpu.codegen import printer
-from onnxfuse._targets.cpu.codegen.builder import Function, Source, hook
-from onnxfuse._targets.cpu.codegen.emitter import Block, Frame, Loop
+from onnxfuse._targets.cpu.codegen.builder import Function, KernelBuilder, hook
+from onnxfuse._targets.cpu.codegen.emitter import ExprEmitter, Frame, Loop
 from onnxfuse._targets.cpu.codegen.gemm import blocking
 from onnxfuse._targets.cpu.codegen.gemm.blocking import Blocks, Problem
 from onnxfuse._targets.cpu.codegen.gemm.gemv import multiply_in_registers, thin_rows
@@ -29,37 +29,35 @@ _SOME_TERMS = "Index batch, Index panel, int turn, Index first, Index end"
 _TOTALS = "typedef struct { Index turn; const Element *of_rows, *of_columns; } Totals;"
 
 
-def tile_of(kernel: ProductKernel, processor: Processor) -> Tile:
-    return processor.tile_for([extent_of(part.columns) for part in kernel.parts])
+def tile_of(kernel: GemmKernel, arch: CpuArch) -> Tile:
+    return arch.tile_for([extent_of(part.n) for part in kernel.parts])
 
 
-class ProductTemplate(Template[ProductKernel]):
+class GemmTemplate(Template[GemmKernel]):
     """If the operands are bytes, the left ones are unsigned and the right ones signed."""
 
     def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
-        is_computed = not any(self._is_packed(x) for part in self.kernel.parts for x in part.rights)
-        thin = thin_rows(self.kernel, evaluate(extent_of(self.kernel.rows), sizes)) if is_computed else 0
-        function = self.function(thin, lambda source: self.write(source, thin=thin))
+        is_computed = not any(self._is_packed(x) for part in self.kernel.parts for x in part.b_operands)
+        thin = thin_rows(self.kernel, evaluate(extent_of(self.kernel.m), sizes)) if is_computed else 0
+        function = self.function(thin, lambda builder: self.write(builder, thin=thin))
         return [self.call_of(function, sizes, self.workspaces(sizes))]
 
     def call_of(
         self, function: Function, sizes: Sizes, workspaces: Mapping[str, int], **settings: int
     ) -> KernelCall:
         kernel, panel = self.kernel, self.tile.panel
-        batch, rows, depth = (
-            evaluate(extent_of(x), sizes) for x in (kernel.batch, kernel.rows, kernel.depth)
-        )
+        batch, rows, depth = (evaluate(extent_of(x), sizes) for x in (kernel.batch, kernel.m, kernel.k))
         problem = Problem(
             batch,
             rows,
             evaluate(self._starts[-1], sizes),
             self._most_turns,
             ceil_div(depth, self._terms_per_element),
-            byte_size(self._sum_dtype),
-            all(self._is_packed(x) for part in kernel.parts for x in part.rights),
+            byte_size(self._acc_dtype),
+            all(self._is_packed(x) for part in kernel.parts for x in part.b_operands),
             self._left_pitch != 0,
         )
-        blocks = blocking.choose(problem, self.processor, self.tile)
+        blocks = blocking.choose(problem, self.arch, self.tile)
         terms = blocks.elements * self._terms_per_element
         return function.call(
             sizes,
@@ -75,7 +73,7 @@ class ProductTemplate(Template[ProductKernel]):
 
     @cached_property
     def tile(self) -> Tile:
-        return tile_of(self.kernel, self.processor)
+        return tile_of(self.kernel, self.arch)
 
     def _scratch_elements(self, problem: Problem, blocks: Blocks) -> int:
         """As product.h lays it out."""
@@ -83,7 +81,7 @@ class ProductTemplate(Template[ProductKernel]):
         is_whole = problem.elements <= blocks.elements
         lines = self.tile.rows + 1 if is_whole else (blocks.rows + 1) * blocks.panels
         return (
-            (blocks.rows + self.processor.lanes + (1 + turns) * panel) * PITCH
+            (blocks.rows + self.arch.lanes + (1 + turns) * panel) * PITCH
             + blocks.rows
             + (1 + turns * lines) * panel
         )
@@ -92,72 +90,72 @@ class ProductTemplate(Template[ProductKernel]):
     def _starts(self) -> list[Dim]:
         """The first panel of each part, and the end of the last."""
         panel = self.tile.panel
-        counts = ((extent_of(part.columns) + panel - 1) // panel for part in self.kernel.parts)
+        counts = ((extent_of(part.n) + panel - 1) // panel for part in self.kernel.parts)
         return list(itertools.accumulate(counts, initial=0))
 
     @property
     def _most_turns(self) -> int:
-        return max(max(len(part.rights) for part in self.kernel.parts), 1)
+        return max(max(len(part.b_operands) for part in self.kernel.parts), 1)
 
     @property
     def _terms_per_element(self) -> int:
         return 4 if self.kernel.dtype in BYTES else 1
 
     @property
-    def _sum_dtype(self) -> DataType:
-        return self.kernel.sum_dtype if byte_size(self.kernel.sum_dtype) >= 4 else DataType.INT32
+    def _acc_dtype(self) -> DataType:
+        return self.kernel.acc_dtype if byte_size(self.kernel.acc_dtype) >= 4 else DataType.INT32
 
     def _multiplied_as(self, dtype: DataType) -> DataType:
-        return dtype if dtype in BYTES else self._sum_dtype
+        return dtype if dtype in BYTES else self._acc_dtype
 
     def _is_packed(self, right: Scalar) -> bool:
         if not isinstance(right, Read) or right.guard:
             return False
-        storage = self.storage[right.tensor]
-        return storage.packed and storage.dtype == self._multiplied_as(self.kernel.right_dtype)
+        layout = self.layouts[right.tensor]
+        return layout.packed and layout.dtype == self._multiplied_as(self.kernel.b_dtype)
 
     @cached_property
     def _left_pitch(self) -> Dim:
         """In elements, between rows of a left operand that is a matrix in memory. Otherwise 0."""
-        kernel, left, per_element = self.kernel, self.kernel.left, self._terms_per_element
+        kernel, left, per_element = self.kernel, self.kernel.a, self._terms_per_element
         if not isinstance(left, Read) or left.guard or left.lookups:
             return 0
-        row, term = Variable("row", extent_of(kernel.rows)), Variable("term", extent_of(kernel.depth))
-        probe = Block(self.source(), self.frame.at(row.expr, kernel.rows).at(term.expr, kernel.depth))
+        row, term = Variable("row", extent_of(kernel.m)), Variable("term", extent_of(kernel.k))
+        probe = ExprEmitter(self.builder(), self.frame.at(row.expr, kernel.m).at(term.expr, kernel.k))
         offset = probe.offset(left.tensor, left.index)
         start = substitute(offset, {row: 0, term: 0})
-        pitch = divide_exactly(offset - start - term.expr, row.expr) if kernel.rows else term.extent
+        pitch = divide_exactly(offset - start - term.expr, row.expr) if kernel.m else term.extent
         is_matrix = (
-            pitch is not None and not variables_of(pitch) and (kernel.rows or offset == start + term.expr)
+            pitch is not None and not variables_of(pitch) and (kernel.m or offset == start + term.expr)
         )
-        is_as_multiplied = self.storage[left.tensor].dtype == self._multiplied_as(kernel.dtype)
+        is_as_multiplied = self.layouts[left.tensor].dtype == self._multiplied_as(kernel.dtype)
         if not (is_matrix and is_as_multiplied) or any(
             x % per_element for x in (start, pitch or 0, term.extent)
         ):
             return 0
         return (pitch or 0) // per_element
 
-    def _find_left(self, source: Source, frame: Frame) -> list[str]:
-        kernel, left = self.kernel, self.kernel.left
+    def _find_left(self, builder: KernelBuilder, frame: Frame) -> list[str]:
+        kernel, left = self.kernel, self.kernel.a
         if not isinstance(left, Read) or self._left_pitch == 0:
             return ["return 0;"]
-        block = Block(
-            source, frame.at(Variable("row", extent_of(kernel.rows)).expr, kernel.rows).at(0, kernel.depth)
+        emitter = ExprEmitter(
+            builder, frame.at(Variable("row", extent_of(kernel.m)).expr, kernel.m).at(0, kernel.k)
         )
-        start = block.address(left)
+        start = emitter.address(left)
         return [
-            *block.lines(),
-            f"*pitch = {source.extent(self._left_pitch)};",
+            *emitter.lines(),
+            f"*pitch = {builder.extent(self._left_pitch)};",
             f"return (const Element*)({start});",
         ]
 
-    def write(self, source: Source, first_lines: Sequence[str] = (), thin: int = 0) -> Function:
-        kernel, element = self.kernel, printer.lane_type(self._sum_dtype)
+    def write(self, builder: KernelBuilder, first_lines: Sequence[str] = (), thin: int = 0) -> Function:
+        kernel, element = self.kernel, printer.lane_type(self._acc_dtype)
         frame = self.frame.at(Variable("batch", extent_of(kernel.batch)).expr, kernel.batch)
         arithmetic = _ARITHMETICS.get(element, "WORDS")
         if kernel.dtype in BYTES:
-            rights = [x for part in kernel.parts for x in part.rights]
-            is_small = all(isinstance(x, Read) and self.storage[x.tensor].has_seven_bits for x in rights)
+            rights = [x for part in kernel.parts for x in part.b_operands]
+            is_small = all(isinstance(x, Read) and self.layouts[x.tensor].reduce_range for x in rights)
             arithmetic = "SEVEN_BITS" if is_small else "BYTES"
         constants = {
             "ARITHMETIC": arithmetic,
@@ -165,19 +163,19 @@ class ProductTemplate(Template[ProductKernel]):
             "IS_IN_PLACE": int(self._left_pitch != 0),
             "THIN": thin,
             "MOST_TURNS": self._most_turns,
-            "LEFT_ZERO": int(kernel.left_zero is not None),
-            "RIGHT_ZERO": int(kernel.has_right_zeros),
+            "LEFT_ZERO": int(kernel.a_zero is not None),
+            "RIGHT_ZERO": int(kernel.has_b_zeros),
         }
-        row = Variable("row", extent_of(kernel.rows))
-        terms, left_dtype = (kernel.depth, "first", "end"), self._multiplied_as(kernel.dtype)
+        row = Variable("row", extent_of(kernel.m))
+        terms, left_dtype = (kernel.k, "first", "end"), self._multiplied_as(kernel.dtype)
         hooks = [
             *(f"#define {name} {value}" for name, value in constants.items()),
-            *self.epilogue_hook(source, frame),
+            *self.epilogue_hook(builder, frame),
             *hook(
                 "void",
                 "fill_left",
                 "Index batch, Index top, Index bottom, Index first, Index end, Element* room, Element* spare",
-                fill_rows(source, frame, kernel.left, left_dtype, (kernel.rows, "top", "bottom"), terms)
+                fill_rows(builder, frame, kernel.a, left_dtype, (kernel.m, "top", "bottom"), terms)
                 if self._left_pitch == 0
                 else [],
             ),
@@ -185,97 +183,97 @@ class ProductTemplate(Template[ProductKernel]):
                 "const Element*",
                 "find_left",
                 "Index batch, Index row, Index* pitch",
-                self._find_left(source, frame),
+                self._find_left(builder, frame),
             ),
             *braced(
                 "static inline int turns_of(Index panel)",
-                self._by_part(source, lambda _, part: [f"return {len(part.rights)};"], locates=False),
+                self._by_part(builder, lambda _, part: [f"return {len(part.b_operands)};"], locates=False),
             ),
             "",
-            *(self._thin_hook if thin else self._panel_hook)(source, frame),
+            *(self._thin_hook if thin else self._panel_hook)(builder, frame),
         ]
-        sizes = map(source.extent, (row.extent, self._starts[-1], extent_of(kernel.depth)))
-        blocks = map(source.setting, ("block_rows", "block_panels", "block_terms"))
+        sizes = map(builder.extent, (row.extent, self._starts[-1], extent_of(kernel.k)))
+        blocks = map(builder.setting, ("block_rows", "block_panels", "block_terms"))
         body = [*first_lines, f"run_product(call, task, {', '.join([*sizes, *blocks])});"]
-        return source.finish(kernel.kind, body, hooks, "gemm/gemm")
+        return builder.finish(kernel.kind, body, hooks, "gemm/gemm")
 
-    def _panel_hook(self, source: Source, frame: Frame) -> list[str]:
-        lines = self._by_right(source, lambda part, right: self._right_panel(source, frame, part, right))
+    def _panel_hook(self, builder: KernelBuilder, frame: Frame) -> list[str]:
+        lines = self._by_right(builder, lambda part, right: self._right_panel(builder, frame, part, right))
         return hook("const Element*", "right_panel", f"{_SOME_TERMS}, Element* room, Element* spare", lines)
 
-    def _thin_hook(self, source: Source, frame: Frame) -> list[str]:
-        depth = self.kernel.depth
+    def _thin_hook(self, builder: KernelBuilder, frame: Frame) -> list[str]:
+        depth = self.kernel.k
         lines = self._by_right(
-            source, lambda part, right: multiply_in_registers(source, frame, depth, part.columns, right)
+            builder, lambda part, right: multiply_in_registers(builder, frame, depth, part.n, right)
         )
         return hook("void", "multiply_thin", f"{_SOME_TERMS}, const Tile* tile, Index height", lines)
 
-    def _by_right(self, source: Source, lines_for: Callable[[Part, Scalar], list[str]]) -> list[str]:
-        def by_turn(_: int, part: Part) -> list[str]:
+    def _by_right(
+        self, builder: KernelBuilder, lines_for: Callable[[GemmPart, Scalar], list[str]]
+    ) -> list[str]:
+        def by_turn(_: int, part: GemmPart) -> list[str]:
             lines = []
-            for turn, right in enumerate(part.rights):
+            for turn, right in enumerate(part.b_operands):
                 body = lines_for(part, right)
-                lines += body if turn + 1 == len(part.rights) else braced(f"if (turn == {turn})", body)
+                lines += body if turn + 1 == len(part.b_operands) else braced(f"if (turn == {turn})", body)
             return lines or ["__builtin_unreachable();"]
 
-        return self._by_part(source, by_turn)
+        return self._by_part(builder, by_turn)
 
-    def epilogue_hook(self, source: Source, frame: Frame) -> list[str]:
+    def epilogue_hook(self, builder: KernelBuilder, frame: Frame) -> list[str]:
         """With the types that it takes."""
         parameters = "Index batch, Index panel, Index top, Index height, const Element* sums, Totals totals"
-        lines = self._by_part(source, lambda number, _: self._epilogue(source, frame, number))
-        element = printer.lane_type(self._sum_dtype)
+        lines = self._by_part(builder, lambda number, _: self._epilogue(builder, frame, number))
+        element = printer.lane_type(self._acc_dtype)
         return [f"typedef {element} Element;", _TOTALS, "", *hook("void", "epilogue", parameters, lines)]
 
     def _by_part(
-        self, source: Source, lines_for: Callable[[int, Part], list[str]], locates: bool = True
+        self, builder: KernelBuilder, lines_for: Callable[[int, GemmPart], list[str]], locates: bool = True
     ) -> list[str]:
         """Branches on the panel to a part's lines, which must return. Its columns are `left` to `right`."""
         lines = []
         for number, part in enumerate(self.kernel.parts):
             body = lines_for(number, part)
             if locates:
-                start, columns = self._starts[number], source.extent(extent_of(part.columns))
+                start, columns = self._starts[number], builder.extent(extent_of(part.n))
                 end = f"at_most(left + PANEL, {columns})"
                 body.insert(0, f"const Index left = (panel - {start}) * PANEL, right = {end};")
             is_last = part is self.kernel.parts[-1]
             lines += body if is_last else braced(f"if (panel < {self._starts[number + 1]})", body)
         return lines
 
-    def _right_panel(self, source: Source, frame: Frame, part: Part, right: Scalar) -> list[str]:
+    def _right_panel(self, builder: KernelBuilder, frame: Frame, part: GemmPart, right: Scalar) -> list[str]:
         kernel, panel = self.kernel, self.tile.panel
         if not isinstance(right, Read) or not self._is_packed(right):
-            ranges = (kernel.depth, "first", "end"), (part.columns, "left", "right")
-            filling = fill_panel(source, frame, right, self._multiplied_as(kernel.right_dtype), *ranges)
+            ranges = (kernel.k, "first", "end"), (part.n, "left", "right")
+            filling = fill_panel(builder, frame, right, self._multiplied_as(kernel.b_dtype), *ranges)
             return ["if (!room) return 0;", *filling, "return room;"]
-        own = Variable("own", (extent_of(part.columns) + panel - 1) // panel)
-        block = Block(source, frame.at(own.expr * panel, part.columns).at(0, kernel.depth))
-        found = f"return (const Element*)({block.address(right)}) + first / TERMS_PER_ELEMENT * PANEL;"
-        return ["const Index own = left / PANEL;", *block.lines(), found]
+        own = Variable("own", (extent_of(part.n) + panel - 1) // panel)
+        emitter = ExprEmitter(builder, frame.at(own.expr * panel, part.n).at(0, kernel.k))
+        found = f"return (const Element*)({emitter.address(right)}) + first / TERMS_PER_ELEMENT * PANEL;"
+        return ["const Index own = left / PANEL;", *emitter.lines(), found]
 
-    def _epilogue(self, source: Source, frame: Frame, number: int) -> list[str]:
+    def _epilogue(self, builder: KernelBuilder, frame: Frame, number: int) -> list[str]:
         kernel, part, stores = self.kernel, self.kernel.parts[number], self.kernel.stores_of(number)
-        row = Variable("row", extent_of(kernel.rows))
+        row = Variable("row", extent_of(kernel.m))
         accesses = self.accesses(filter(None, (*part.scales, *part.zeros)), kernel.stores_of(number))
-        sweep = Sweep(
-            source, frame.at(row.expr, kernel.rows), part.columns, accesses, "column", "left", "right"
-        )
-        block = sweep.block([Loop(row, "for (Index row = top; row < top + height; ++row)")])
-        element = printer.lane_type(self._sum_dtype)
+        sweep = Sweep(builder, frame.at(row.expr, kernel.m), part.n, accesses, "column", "left", "right")
+        emitter = sweep.emitter([Loop(row, "for (Index row = top; row < top + height; ++row)")])
+        element = printer.lane_type(self._acc_dtype)
         for turn, (result, zero, scale) in enumerate(
             itertools.zip_longest(part.results, part.zeros, part.scales)
         ):
             place = f"{turn} * totals.turn + ({sweep.position} - left)"
             total = f"load_{element}(sums + (row - top) * PANEL + {place}, {sweep.count})"
             centered = "totals.of_rows[row - top]"
-            if kernel.left_zero is not None:
-                left_zero = block.value(kernel.left_zero)
+            if kernel.a_zero is not None:
+                left_zero = emitter.value(kernel.a_zero)
                 total += f" - {left_zero} * load_i32(totals.of_columns + {place}, {sweep.count})"
-                centered = f"({centered} - (i32){source.extent(extent_of(kernel.depth))} * {left_zero})"
+                centered = f"({centered} - (i32){builder.extent(extent_of(kernel.k))} * {left_zero})"
             if zero is not None:
-                total += f" - {block.value(zero)} * {centered}"
-            total = printer.converted(f"({total})", self._sum_dtype, result.dtype)
-            block.compute(result, total if scale is None else f"{total} * {block.value(scale)}")
+                total += f" - {emitter.value(zero)} * {centered}"
+            total = printer.converted(f"({total})", self._acc_dtype, result.dtype)
+            emitter.compute(result, total if scale is None else f"{total} * {emitter.value(scale)}")
         for store in stores:
-            block.store(store)
-        return [*block.lines(), "return;"]
+            emitter.store(store)
+        return [*emitter.lines(), "return;"]

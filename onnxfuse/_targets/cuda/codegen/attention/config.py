@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from onnxfuse._codegen.launch import Choice
 from onnxfuse._targets.cuda import cost_model
-from onnxfuse._targets.cuda.arch import Target
+from onnxfuse._targets.cuda.arch import GpuArch
 from onnxfuse._targets.cuda.codegen.mma.operands import SPLIT_LOOP, math_in_loop, tile_bytes
 from onnxfuse._targets.cuda.codegen.template import ceil_div
 
@@ -101,13 +101,13 @@ class Problem(NamedTuple):
         per_thread = schedule.warp_queries * (self.warp_columns(schedule) + 16) // 8
         return schedule.threads // schedule.key_warps * per_thread
 
-    def shared_bytes(self, schedule: Schedule, target: Target) -> int:
+    def shared_bytes(self, schedule: Schedule, arch: GpuArch) -> int:
         def tile(lines: int, length: int) -> int:
             return tile_bytes(lines, length * self.element_bytes)
 
         stage = tile(schedule.keys, self.depth) + tile(schedule.keys, self.columns(schedule))
         joining = (schedule.key_warps - 1) * self.partial_bytes(schedule)
-        return max(tile(schedule.queries, self.depth) + stages(target) * stage, joining)
+        return max(tile(schedule.queries, self.depth) + stages(arch) * stage, joining)
 
     def registers(self, schedule: Schedule) -> float:
         """Of the results, the scores and what the hooks load."""
@@ -125,26 +125,26 @@ class Problem(NamedTuple):
         return fits and self.math not in ("Exact", "Split")
 
 
-def stages(target: Target) -> int:
-    return 1 if target.is_turing else 2
+def stages(arch: GpuArch) -> int:
+    return 1 if arch.is_turing else 2
 
 
-def _fitting(problem: Problem, target: Target) -> Iterator[Schedule]:
-    wgmma = WGMMA_SCHEDULES * (target.has_wgmma and problem.math == "Half")
+def _fitting(problem: Problem, arch: GpuArch) -> Iterator[Schedule]:
+    wgmma = WGMMA_SCHEDULES * (arch.has_wgmma and problem.math == "Half")
     for schedule in wgmma + SPLIT_SCHEDULES * (problem.math == "Split") + SCHEDULES:
         if (
             problem.registers(schedule) <= _MOST_REGISTERS
             and problem.warp_columns(schedule) <= _MOST_WARP_COLUMNS
-            and problem.shared_bytes(schedule, target) <= target.shared_bytes
+            and problem.shared_bytes(schedule, arch) <= arch.shared_bytes
         ):
             yield schedule
 
 
-def most_splits(problem: Problem, schedule: Schedule, target: Target) -> int:
+def most_splits(problem: Problem, schedule: Schedule, arch: GpuArch) -> int:
     """Among how many blocks a tile's keys may be shared, however many they are, for all to run at once."""
     if schedule.is_for_a_full_gpu:
         return 1
-    return max(min(2 * target.multiprocessors // problem.tiles(schedule), _MOST_SPLITS), 1)
+    return max(min(2 * arch.multiprocessors // problem.tiles(schedule), _MOST_SPLITS), 1)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -153,41 +153,41 @@ def _split_counts(steps: int, most: int) -> list[int]:
     return sorted({ceil_div(steps, ceil_div(steps, count)) for count in range(1, most + 1)})
 
 
-def candidates(problem: Problem, target: Target, keys: int) -> Iterator[Choice]:
+def candidates(problem: Problem, arch: GpuArch, keys: int) -> Iterator[Choice]:
     """Each legal schedule, with each useful number of blocks to share a tile's keys."""
-    for schedule in _fitting(problem, target):
-        counts = _split_counts(ceil_div(keys, schedule.keys), most_splits(problem, schedule, target))
+    for schedule in _fitting(problem, arch):
+        counts = _split_counts(ceil_div(keys, schedule.keys), most_splits(problem, schedule, arch))
         yield from (Choice(schedule, count) for count in counts)
 
 
 @functools.lru_cache(maxsize=4096)
-def _first_worthwhile(problem: Problem, target: Target) -> Schedule:
+def _first_worthwhile(problem: Problem, arch: GpuArch) -> Schedule:
     """The first that fits and that the queries fill. It splits its operands only if that pays."""
 
     def is_worthwhile(schedule: Schedule) -> bool:
         if schedule.is_for_a_full_gpu:
-            fills_the_gpu = problem.tiles(schedule) >= 2 * target.multiprocessors
+            fills_the_gpu = problem.tiles(schedule) >= 2 * arch.multiprocessors
             return fills_the_gpu and problem.queries > schedule.queries * 3 // 4
         return schedule.query_warps == 1 or problem.queries > schedule.warp_queries
 
-    worthwhile = list(filter(is_worthwhile, _fitting(problem, target)))
+    worthwhile = list(filter(is_worthwhile, _fitting(problem, arch)))
     if problem.math != "Split":
         return worthwhile[0]
 
     def ranking(schedule: Schedule) -> float:
         # Not the real keys, so that a cache that grows keeps its kernel.
         keys = max(problem.queries, _LEAST_KEYS_PER_SPLIT)
-        nanoseconds = estimated_nanoseconds(problem, target, keys, schedule, 1)
+        nanoseconds = estimated_nanoseconds(problem, arch, keys, schedule, 1)
         return cost_model.ranking_nanoseconds(nanoseconds, math_in_loop(problem.math, schedule.loop))
 
     return min(worthwhile[0], next(x for x in worthwhile if x.loop != SPLIT_LOOP), key=ranking)
 
 
-def choose(problem: Problem, target: Target, keys: int) -> Choice:
-    schedule = _first_worthwhile(problem, target)
+def choose(problem: Problem, arch: GpuArch, keys: int) -> Choice:
+    schedule = _first_worthwhile(problem, arch)
     # Each block should read far more than it hands on.
     least_keys = max(_LEAST_KEYS_PER_SPLIT, 4 * min(problem.queries, schedule.queries))
-    counts = _split_counts(ceil_div(keys, schedule.keys), most_splits(problem, schedule, target))
+    counts = _split_counts(ceil_div(keys, schedule.keys), most_splits(problem, schedule, arch))
     return Choice(schedule, max(count for count in counts if count == 1 or count * least_keys <= keys))
 
 
@@ -195,26 +195,26 @@ _SOFTMAX_INSTRUCTIONS, _BLOCK_NANOSECONDS, _STEP_NANOSECONDS = 7, 1500, 400  # p
 
 
 def estimated_nanoseconds(
-    problem: Problem, target: Target, keys: int, schedule: Schedule, splits: int
+    problem: Problem, arch: GpuArch, keys: int, schedule: Schedule, splits: int
 ) -> float:
     """A warp's products and its softmax take turns, and only other blocks hide its waiting."""
     scores, warps = schedule.queries * schedule.keys, schedule.threads // 32
     flops = 2 * scores * (problem.depth * schedule.column_warps + problem.columns(schedule))
     math = math_in_loop(problem.math, schedule.loop)
-    share = 1 if schedule.loop == "wgmma" else 0.63 if math == "Exact" else target.mma_share
-    busy = flops / (share * cost_model.peak_flops_per_nanosecond(target, math))
+    share = 1 if schedule.loop == "wgmma" else 0.63 if math == "Exact" else arch.mma_share
+    busy = flops / (share * cost_model.peak_flops_per_nanosecond(arch, math))
     if math == "Split":
         elements = flops / 2 * (1 / schedule.warp_queries + 1 / schedule.warp_keys)
-        splitting = cost_model.issuing_nanoseconds(target, cost_model.SPLITTING_INSTRUCTIONS * elements)
+        splitting = cost_model.issuing_nanoseconds(arch, cost_model.SPLITTING_INSTRUCTIONS * elements)
         busy = cost_model.overlapped(busy, splitting)
     busy += cost_model.issuing_nanoseconds(
-        target, scores * (_SOFTMAX_INSTRUCTIONS + 2 * problem.loads_per_score)
+        arch, scores * (_SOFTMAX_INSTRUCTIONS + 2 * problem.loads_per_score)
     )
-    busy *= target.multiprocessors * max(4 / warps, 1)
-    blocks = ceil_div(problem.tiles(schedule) * splits, target.multiprocessors)
+    busy *= arch.multiprocessors * max(4 / warps, 1)
+    blocks = ceil_div(problem.tiles(schedule) * splits, arch.multiprocessors)
     registers = min(96 + int(problem.registers(schedule)), 255)
     waves = ceil_div(
-        blocks, target.resident_blocks(schedule.threads, registers, problem.shared_bytes(schedule, target))
+        blocks, arch.resident_blocks(schedule.threads, registers, problem.shared_bytes(schedule, arch))
     )
     steps = ceil_div(ceil_div(keys, schedule.keys), splits)
     working = steps * cost_model.overlapped(blocks * busy, waves * _STEP_NANOSECONDS)

@@ -10,11 +10,11 @@ from onnxfuse._codegen.text import braced
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.scalar import Apply
 from onnxfuse._ir.tensor import identity_of
-from onnxfuse._lowering.kernel_ir.kernels import BundleKernel, Fold, MapKernel, extent_of, spread
+from onnxfuse._lowering.kernel_ir.kernels import BundleKernel, MapKernel, ReduceOp, extent_of, spread
 from onnxfuse._symbolic.expression import Variable, evaluate
 from onnxfuse._symbolic.indexing import unflatten
-from onnxfuse._targets.cuda.codegen.builder import Function, SizeClass, Source
-from onnxfuse._targets.cuda.codegen.emitter import Block, declare_sizes
+from onnxfuse._targets.cuda.codegen.builder import Function, KernelBuilder, SizeClass
+from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter, declare_sizes
 from onnxfuse._targets.cuda.codegen.printer import TYPES, application, literal
 from onnxfuse._targets.cuda.codegen.template import Template, ceil_div
 
@@ -30,39 +30,39 @@ class MapTemplate(Template[MapKernel]):
         kernel = self.kernel
         points = extent_of(kernel.axes)
         width = self.widest([*kernel.outputs, *(x for x in kernel.inputs if x.size == points)])
-        if kernel.fold and kernel.axes:
+        if kernel.reduction and kernel.axes:
             # Lanes that straddle two windows could share no load.
             return self.dividing_width(size_class, kernel.axes[-1].extent, min(width, 8))
         return width if kernel.axes else 1
 
-    def body(self, source: Source, size_class: SizeClass, width: int, block: str) -> list[str]:
+    def body(self, builder: KernelBuilder, size_class: SizeClass, width: int, block_index: str) -> list[str]:
         points = extent_of(self.kernel.axes)
         body = [
-            *declare_sizes(source, {"points": points}),
-            f"Index point = ({block} * {_THREADS} + threadIdx.x) * {width};",
+            *declare_sizes(builder, {"points": points}),
+            f"Index point = ({block_index} * {_THREADS} + threadIdx.x) * {width};",
         ]
-        body += braced(f"if (point + {width} <= points)", self._vector(source, size_class, width))
+        body += braced(f"if (point + {width} <= points)", self._vector(builder, size_class, width))
         if self.dividing_width(size_class, points, width) < width:
             tail = [
                 "#pragma unroll 1",
-                *braced("for (; point < points; ++point)", self._vector(source, size_class, 1)),
+                *braced("for (; point < points; ++point)", self._vector(builder, size_class, 1)),
             ]
             body[-1:] = braced("} else", tail)
         return body
 
-    def _vector(self, source: Source, size_class: SizeClass, width: int) -> list[str]:
+    def _vector(self, builder: KernelBuilder, size_class: SizeClass, width: int) -> list[str]:
         kernel = self.kernel
         point = Variable("point", extent_of(kernel.axes))
-        if kernel.fold:
+        if kernel.reduction:
             coordinates = spread(point.expr, kernel.axes)
-            window = self._window(source, kernel.fold, coordinates, point, width)
+            window = self._window(builder, kernel.reduction, coordinates, point, width)
             return window + self.epilogue(
-                Block(source, coordinates, point, width), kernel.fold.result, "window"
+                ExprEmitter(builder, coordinates, point, width), kernel.reduction.result, "window"
             )
-        block = Block(source, self._coordinates(size_class, point, width), point, width)
+        emitter = ExprEmitter(builder, self._coordinates(size_class, point, width), point, width)
         for store in kernel.stores:
-            block.store(store)
-        return block.lines()
+            emitter.store(store)
+        return emitter.lines()
 
     def _coordinates(self, size_class: SizeClass, point: Variable, width: int) -> Coordinates:
         """Row by row or, if a full-size input runs along another axis, in patches that suit both."""
@@ -72,7 +72,7 @@ class MapTemplate(Template[MapKernel]):
             (axis, x) for axis in axes[:-1] for x in full if self.runs_along(size_class, x, axis)
         ):
             # A warp takes whole sectors of 32 bytes on both sides.
-            lines = 16 if byte_size(self.storage[read.tensor].dtype) < 4 else 8
+            lines = 16 if byte_size(self.layouts[read.tensor].dtype) < 4 else 8
             tall = self.dividing_width(size_class, other.extent, lines)
             wide = self.dividing_width(size_class, axes[-1].extent, 32 // lines * width)
             if tall >= 4 and wide > width and isinstance(extent_of([other, axes[-1]]), int):
@@ -84,24 +84,24 @@ class MapTemplate(Template[MapKernel]):
         return spread(point.expr, axes)
 
     def _window(
-        self, source: Source, fold: Fold, coordinates: Coordinates, point: Variable, width: int
+        self, builder: KernelBuilder, fold: ReduceOp, coordinates: Coordinates, point: Variable, width: int
     ) -> list[str]:
         taps = extent_of(self.kernel.taps)
         assert isinstance(taps, int)
-        block = Block(
-            source, coordinates | spread(Variable("tap", taps).expr, self.kernel.taps), point, width
+        emitter = ExprEmitter(
+            builder, coordinates | spread(Variable("tap", taps).expr, self.kernel.taps), point, width
         )
-        total, value = f"window[{block.lane}]", fold.value
+        total, value = f"window[{emitter.lane}]", fold.value
         if fold.combine == "add" and isinstance(value, Apply) and value.function == "mul":
-            combined = f"multiply_add({', '.join(map(block.value, value.operands))}, {total})"
+            combined = f"multiply_add({', '.join(map(emitter.value, value.operands))}, {total})"
         else:
-            combined = application(fold.combine, value.dtype, [total, block.value(value)])
-        block.for_each_lane(f"{total} = {combined};")
+            combined = application(fold.combine, value.dtype, [total, emitter.value(value)])
+        emitter.for_each_lane(f"{total} = {combined};")
         start = ", ".join([literal(identity_of(fold.combine, value.dtype))] * width)
         return [
             f"{TYPES[value.dtype]} window[] = {{{start}}};",
             f"#pragma unroll {taps if taps <= _MOST_UNROLLED_TAPS else 4}",
-            *braced(f"for (Index tap = 0; tap < {taps}; ++tap)", block.lines()),
+            *braced(f"for (Index tap = 0; tap < {taps}; ++tap)", emitter.lines()),
         ]
 
 
@@ -113,7 +113,7 @@ class BundleTemplate(Template[BundleKernel]):
 
     @cached_property
     def _members(self) -> list[MapTemplate]:
-        return [MapTemplate(x, self.storage, self.target, self.precision) for x in self.kernel.members]
+        return [MapTemplate(x, self.layouts, self.arch, self.precision) for x in self.kernel.members]
 
 
 def _call(template: Template[Any], members: Sequence[MapTemplate], sizes: Sizes) -> KernelCall:
@@ -121,18 +121,18 @@ def _call(template: Template[Any], members: Sequence[MapTemplate], sizes: Sizes)
     widths = template.cached(size_class, lambda: tuple(x.width(size_class) for x in members))
     counts = [extent_of(member.kernel.axes) for member in members]
 
-    def write(source: Source) -> Function:
+    def write(builder: KernelBuilder) -> Function:
         if len(members) == 1:
-            body = members[0].body(source, size_class, widths[0], "Index(blockIdx.x)")
-            return source.finish(kind, [], str(_THREADS), body)
+            body = members[0].body(builder, size_class, widths[0], "Index(blockIdx.x)")
+            return builder.finish(kind, [], str(_THREADS), body)
         body = ["Index block = blockIdx.x;"]
         for member, width, points in zip(members, widths, counts, strict=True):
-            blocks = declare_sizes(source, {"blocks": (points + _THREADS * width - 1) // (_THREADS * width)})
+            blocks = declare_sizes(builder, {"blocks": (points + _THREADS * width - 1) // (_THREADS * width)})
             work = braced(
-                "if (block < blocks)", [*member.body(source, size_class, width, "block"), "return;"]
+                "if (block < blocks)", [*member.body(builder, size_class, width, "block"), "return;"]
             )
             body += braced("", [*blocks, *work, "block -= blocks;"])
-        return source.finish(kind, [], str(_THREADS), body)
+        return builder.finish(kind, [], str(_THREADS), body)
 
     function = template.function(size_class, widths, write)
     blocks = sum(

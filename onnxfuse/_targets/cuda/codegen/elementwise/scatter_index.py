@@ -3,16 +3,16 @@
 from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
 from onnxfuse._codegen.text import braced
 from onnxfuse._lowering.kernel_ir.kernels import extent_of, spread
-from onnxfuse._lowering.scatter_index import InversionKernel
+from onnxfuse._lowering.scatter_index import ScatterIndexKernel
 from onnxfuse._symbolic.expression import Dim, Variable, evaluate
-from onnxfuse._targets.cuda.codegen.builder import Function, Source
-from onnxfuse._targets.cuda.codegen.emitter import Block, declare_sizes
+from onnxfuse._targets.cuda.codegen.builder import Function, KernelBuilder
+from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter, declare_sizes
 from onnxfuse._targets.cuda.codegen.template import Template, ceil_div
 
 _THREADS = 256
 
 
-class InversionTemplate(Template[InversionKernel]):
+class ScatterIndexTemplate(Template[ScatterIndexKernel]):
     def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
         kernel, calls = self.kernel, []
         for words, write, points in (
@@ -25,21 +25,21 @@ class InversionTemplate(Template[InversionKernel]):
             )
         return calls
 
-    def _clear(self, source: Source) -> Function:
+    def _clear(self, builder: KernelBuilder) -> Function:
         (result,) = self.kernel.outputs
-        return self._for_each(source, result.size, [f"{source.output(result)}[point] = -1;"])
+        return self._for_each(builder, result.size, [f"{builder.output(result)}[point] = -1;"])
 
-    def _claim(self, source: Source) -> Function:
+    def _claim(self, builder: KernelBuilder) -> Function:
         (store,), points = self.kernel.stores, extent_of(self.kernel.axes)
-        block = Block(source, spread(Variable("point", points).expr, self.kernel.axes))
-        offset, value = block.index(block.offset(store.tensor, store.index)), block.value(store.value)
-        block.for_each_lane(f"atomicMax({source.output(store.tensor)} + ({offset}), {value});")
-        return self._for_each(source, points, block.lines())
+        emitter = ExprEmitter(builder, spread(Variable("point", points).expr, self.kernel.axes))
+        offset, value = emitter.index(emitter.offset(store.tensor, store.index)), emitter.value(store.value)
+        emitter.for_each_lane(f"atomicMax({builder.output(store.tensor)} + ({offset}), {value});")
+        return self._for_each(builder, points, emitter.lines())
 
-    def _for_each(self, source: Source, points: Dim, lines: list[str]) -> Function:
+    def _for_each(self, builder: KernelBuilder, points: Dim, lines: list[str]) -> Function:
         body = [
-            *declare_sizes(source, {"points": points}),
+            *declare_sizes(builder, {"points": points}),
             f"const Index point = Index(blockIdx.x) * {_THREADS} + threadIdx.x;",
             *braced("if (point < points)", lines),
         ]
-        return source.finish(self.kernel.kind, [], str(_THREADS), body)
+        return builder.finish(self.kernel.kind, [], str(_THREADS), body)

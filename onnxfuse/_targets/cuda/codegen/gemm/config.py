@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from onnxfuse._codegen.launch import LAST_COUNTER, PACKED_ROW_BYTES, Choice
 from onnxfuse._targets.cuda import cost_model
-from onnxfuse._targets.cuda.arch import GPUS, Target
+from onnxfuse._targets.cuda.arch import GPUS, GpuArch
 from onnxfuse._targets.cuda.codegen.mma.operands import SPLIT_LOOP, math_in_loop
 from onnxfuse._targets.cuda.codegen.template import ceil_div
 
@@ -16,79 +16,79 @@ _MBARRIER_BYTES = 8
 
 
 @dataclass(frozen=True)
-class Tiling:
+class GemmConfig:
     """A thin product's warps share out the depth, and it has no stages."""
 
-    rows: int
-    columns: int
-    warps_down: int
-    warps_across: int
+    tile_m: int
+    tile_n: int
+    warps_m: int
+    warps_n: int
     stages: int
     loop: Literal["mma", "split_mma", "wgmma", "thin"] = "mma"
 
     def settings(self) -> dict[str, int | str]:
         """These keys and values are part of the tuning file's format."""
         return {
-            "rows": self.rows,
-            "columns": self.columns,
-            "warps_down": self.warps_down,
-            "warps_across": self.warps_across,
+            "rows": self.tile_m,
+            "columns": self.tile_n,
+            "warps_down": self.warps_m,
+            "warps_across": self.warps_n,
             "stages": self.stages,
             "loop": self.loop,
         }
 
     @property
     def threads(self) -> int:
-        return 32 * self.warps_down * self.warps_across
+        return 32 * self.warps_m * self.warps_n
 
     @property
     def sums_per_thread(self) -> int:
-        return self.rows * self.columns // self.threads
+        return self.tile_m * self.tile_n // self.threads
 
-    def for_slabs(self, slabs: int) -> "Tiling":
+    def for_slabs(self, slabs: int) -> "GemmConfig":
         """Stages that would never be filled only keep other blocks off the multiprocessor."""
         stages = max(slabs, 3 if self.loop == "wgmma" else 2)
         return replace(self, stages=stages) if stages < self.stages else self
 
     def tile_bytes(self, sum_bytes: int) -> int:
         """Of the stages or of the results, which take their place."""
-        results = (self.rows + 8) * (self.columns + 8) * sum_bytes
+        results = (self.tile_m + 8) * (self.tile_n + 8) * sum_bytes
         if self.loop == "thin":
-            return results + self.warps_down * self.rows * (self.columns + 4) * sum_bytes
-        return max(self.stages * (self.rows + self.columns) * SLAB_BYTES, results)
+            return results + self.warps_m * self.tile_m * (self.tile_n + 4) * sum_bytes
+        return max(self.stages * (self.tile_m + self.tile_n) * SLAB_BYTES, results)
 
     def shared_bytes(self, sum_bytes: int) -> int:
         return self.tile_bytes(sum_bytes) + (self.loop == "wgmma") * self.stages * _MBARRIER_BYTES
 
 
 TILINGS = (
-    Tiling(128, 128, 2, 2, 3),
-    Tiling(128, 128, 2, 4, 3),
-    Tiling(128, 64, 2, 2, 3),
-    Tiling(64, 128, 2, 2, 3),
-    Tiling(64, 64, 2, 2, 3),
-    Tiling(64, 64, 2, 2, 6),
-    Tiling(32, 64, 2, 2, 6),
-    Tiling(32, 32, 2, 2, 8),
-    Tiling(16, 64, 1, 4, 6),
-    Tiling(16, 32, 1, 2, 8),
+    GemmConfig(128, 128, 2, 2, 3),
+    GemmConfig(128, 128, 2, 4, 3),
+    GemmConfig(128, 64, 2, 2, 3),
+    GemmConfig(64, 128, 2, 2, 3),
+    GemmConfig(64, 64, 2, 2, 3),
+    GemmConfig(64, 64, 2, 2, 6),
+    GemmConfig(32, 64, 2, 2, 6),
+    GemmConfig(32, 32, 2, 2, 8),
+    GemmConfig(16, 64, 1, 4, 6),
+    GemmConfig(16, 32, 1, 2, 8),
 )
 # Only for the longest groups, which would otherwise leave no small tile to choose.
-_LONG_TILINGS = (Tiling(32, 128, 1, 4, 4), Tiling(128, 32, 4, 1, 4))
+_LONG_TILINGS = (GemmConfig(32, 128, 1, 4, 4), GemmConfig(128, 32, 4, 1, 4))
 # For a multiprocessor that has room for it, but for only one block of the first tiling, as an A100's has.
-_LONE_TILING = Tiling(128, 256, 2, 4, 3)
+_LONE_TILING = GemmConfig(128, 256, 2, 4, 3)
 WGMMA_TILINGS = (
-    Tiling(128, 256, 8, 1, 4, "wgmma"),
-    Tiling(128, 192, 8, 1, 4, "wgmma"),
-    Tiling(128, 128, 8, 1, 3, "wgmma"),
-    Tiling(128, 128, 8, 1, 6, "wgmma"),
-    Tiling(128, 64, 8, 1, 4, "wgmma"),
-    Tiling(128, 64, 8, 1, 3, "wgmma"),
-    Tiling(64, 128, 4, 1, 4, "wgmma"),
-    Tiling(64, 128, 4, 1, 3, "wgmma"),
-    Tiling(64, 64, 4, 1, 3, "wgmma"),
-    Tiling(64, 64, 4, 1, 6, "wgmma"),
-    Tiling(64, 32, 4, 1, 8, "wgmma"),
+    GemmConfig(128, 256, 8, 1, 4, "wgmma"),
+    GemmConfig(128, 192, 8, 1, 4, "wgmma"),
+    GemmConfig(128, 128, 8, 1, 3, "wgmma"),
+    GemmConfig(128, 128, 8, 1, 6, "wgmma"),
+    GemmConfig(128, 64, 8, 1, 4, "wgmma"),
+    GemmConfig(128, 64, 8, 1, 3, "wgmma"),
+    GemmConfig(64, 128, 4, 1, 4, "wgmma"),
+    GemmConfig(64, 128, 4, 1, 3, "wgmma"),
+    GemmConfig(64, 64, 4, 1, 3, "wgmma"),
+    GemmConfig(64, 64, 4, 1, 6, "wgmma"),
+    GemmConfig(64, 32, 4, 1, 8, "wgmma"),
 )
 # Tensor cores take 8 rows at no cost. Without them each row is more work, so there is a kernel for one.
 THIN_ROWS, THIN_EXACT_ROWS = 8, (1, 4)
@@ -119,41 +119,43 @@ class Problem(NamedTuple):
     is_fp8: bool = False
     slab_share: float = 1  # that the depth fills, if it is less than one slab
 
-    def tiles(self, tiling: Tiling) -> int:
-        return self.batch * ceil_div(self.rows, tiling.rows) * ceil_div(self.columns, tiling.columns)
+    def tiles(self, tiling: GemmConfig) -> int:
+        return self.batch * ceil_div(self.rows, tiling.tile_m) * ceil_div(self.columns, tiling.tile_n)
 
-    def rounds(self, tiling: Tiling) -> int:
+    def rounds(self, tiling: GemmConfig) -> int:
         """Of the main loop, if the depth is not split."""
         if tiling.loop != "thin":
             return self.slabs
         assert self.thin
-        return ceil_div(self.thin.slabs, tiling.warps_down * max(8 * _THIN_LOADS // tiling.columns, 1))
+        return ceil_div(self.thin.slabs, tiling.warps_m * max(8 * _THIN_LOADS // tiling.tile_n, 1))
 
 
-def _tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
+def _tilings(problem: Problem, arch: GpuArch) -> Iterator[GemmConfig]:
     height, width = problem.group
     if problem.thin:
         heights = THIN_EXACT_ROWS if problem.thin.is_exact else (THIN_ROWS,)
         if rows := next((x for x in heights if x >= problem.rows), 0):
             columns = max(THIN_COLUMNS, width)
-            yield from (Tiling(rows, columns, warps, 1, 0, "thin") for warps in _THIN_WARPS if columns <= 64)
+            yield from (
+                GemmConfig(rows, columns, warps, 1, 0, "thin") for warps in _THIN_WARPS if columns <= 64
+            )
     if problem.takes_wgmma:
-        yield from (x for x in WGMMA_TILINGS if x.columns % width == 0)
-    if target.shared_bytes < 2 * TILINGS[0].shared_bytes(problem.sum_bytes) and not target.is_turing:
+        yield from (x for x in WGMMA_TILINGS if x.tile_n % width == 0)
+    if arch.shared_bytes < 2 * TILINGS[0].shared_bytes(problem.sum_bytes) and not arch.is_turing:
         yield _LONE_TILING
     for tiling in TILINGS + (_LONG_TILINGS if max(height, width) > 64 else ()):
         # Its copies are not asynchronous, so more stages would hide nothing.
-        yield replace(tiling, stages=2) if target.is_turing else tiling
+        yield replace(tiling, stages=2) if arch.is_turing else tiling
         if problem.math == "Split":
             yield replace(tiling, loop=SPLIT_LOOP)
 
 
-def _sum_registers(problem: Problem, tiling: Tiling) -> int:
+def _sum_registers(problem: Problem, tiling: GemmConfig) -> int:
     """Promotion takes a second set."""
     return tiling.sums_per_thread * (2 if problem.is_fp8 or tiling.loop == SPLIT_LOOP else 1)
 
 
-def _fits_registers(problem: Problem, tiling: Tiling) -> bool:
+def _fits_registers(problem: Problem, tiling: GemmConfig) -> bool:
     # wgmma needs no registers for fragments, and TMA none for addresses.
     is_lean = problem.plain or (tiling.loop == "wgmma" and problem.is_copied)
     is_lean &= math_in_loop(problem.math, tiling.loop) != "Exact"
@@ -162,16 +164,16 @@ def _fits_registers(problem: Problem, tiling: Tiling) -> bool:
     return _sum_registers(problem, tiling) <= 128
 
 
-def candidates(problem: Problem, target: Target) -> Iterator[Choice]:
+def candidates(problem: Problem, arch: GpuArch) -> Iterator[Choice]:
     """Each legal tiling, with each useful number of blocks to share a tile's depth."""
-    most_blocks = min(4 * target.multiprocessors, LAST_COUNTER)
+    most_blocks = min(4 * arch.multiprocessors, LAST_COUNTER)
     height, width = problem.group
-    for tiling in dict.fromkeys(_tilings(problem, target)):
+    for tiling in dict.fromkeys(_tilings(problem, arch)):
         if (
-            tiling.rows >= height
-            and tiling.columns >= width
+            tiling.tile_m >= height
+            and tiling.tile_n >= width
             and _fits_registers(problem, tiling)
-            and tiling.shared_bytes(problem.sum_bytes) <= target.shared_bytes
+            and tiling.shared_bytes(problem.sum_bytes) <= arch.shared_bytes
         ):
             # No split may be left without work.
             tiles, rounds = problem.tiles(tiling), problem.rounds(tiling)
@@ -192,11 +194,11 @@ _EXACT_SHARE = 0.63  # of the peak of fused multiply-adds
 _WGMMA_SHARE, _WGMMA_SERIAL = 0.85, 0.15
 
 
-def estimated_nanoseconds(problem: Problem, target: Target, tiling: Tiling, splits: int) -> float:
+def estimated_nanoseconds(problem: Problem, arch: GpuArch, tiling: GemmConfig, splits: int) -> float:
     """The time of the busiest multiprocessor, which takes its blocks in waves."""
-    tiling, area = tiling.for_slabs(problem.slabs), tiling.rows * tiling.columns
-    slowness, rounds = _FITTED.gigahertz / target.gigahertz, ceil_div(problem.rounds(tiling), splits)
-    busy, wait = (_thin_round if tiling.loop == "thin" else _slab)(problem, target, tiling)
+    tiling, area = tiling.for_slabs(problem.slabs), tiling.tile_m * tiling.tile_n
+    slowness, rounds = _FITTED.gigahertz / arch.gigahertz, ceil_div(problem.rounds(tiling), splits)
+    busy, wait = (_thin_round if tiling.loop == "thin" else _slab)(problem, arch, tiling)
     tail = slowness * area * ((_RESULT + _INSTRUCTION * problem.epilogue) / splits + _PARTIAL * (splits > 1))
 
     def wave(blocks: int) -> float:
@@ -206,53 +208,53 @@ def estimated_nanoseconds(problem: Problem, target: Target, tiling: Tiling, spli
 
     sums = _sum_registers(problem, tiling)
     registers = 56 + sums if tiling.loop == "wgmma" else min(72 + sums * 3 // 2, 255)
-    resident = target.resident_blocks(tiling.threads, registers, tiling.shared_bytes(problem.sum_bytes))
-    full, rest = divmod(ceil_div(problem.tiles(tiling) * splits, target.multiprocessors), resident)
+    resident = arch.resident_blocks(tiling.threads, registers, tiling.shared_bytes(problem.sum_bytes))
+    full, rest = divmod(ceil_div(problem.tiles(tiling) * splits, arch.multiprocessors), resident)
     joining = slowness * (_JOIN + splits * tiling.sums_per_thread * _JOIN_SUM) if splits > 1 else 0
     return full * wave(resident) + wave(rest) + joining
 
 
-def _slab(problem: Problem, target: Target, tiling: Tiling) -> tuple[float, float]:
+def _slab(problem: Problem, arch: GpuArch, tiling: GemmConfig) -> tuple[float, float]:
     """How long one slab keeps a multiprocessor busy, and how long it takes a block that has one to itself."""
-    is_wgmma, slowness = tiling.loop == "wgmma", _FITTED.gigahertz / target.gigahertz
+    is_wgmma, slowness = tiling.loop == "wgmma", _FITTED.gigahertz / arch.gigahertz
     math, terms = math_in_loop(problem.math, tiling.loop), SLAB_BYTES / 4
-    share = _EXACT_SHARE if math == "Exact" else _WGMMA_SHARE if is_wgmma else target.mma_share
+    share = _EXACT_SHARE if math == "Exact" else _WGMMA_SHARE if is_wgmma else arch.mma_share
     if math == "Exact":
         terms *= problem.slab_share
     elif math != "Split":
         # A slab has as many terms as its type is fast, so float16's figures serve for these tensor cores.
         math, terms = "Half", SLAB_BYTES / 2
-    rate = share * cost_model.peak_flops_per_nanosecond(target, math) / target.multiprocessors
+    rate = share * cost_model.peak_flops_per_nanosecond(arch, math) / arch.multiprocessors
     splitting = 0.0
     if math == "Split":
-        elements = terms * (tiling.rows * tiling.warps_across + tiling.columns * tiling.warps_down)
-        instructions = cost_model.SPLITTING_INSTRUCTIONS * elements + tiling.rows * tiling.columns
-        splitting = cost_model.issuing_nanoseconds(target, instructions) * target.multiprocessors
+        elements = terms * (tiling.tile_m * tiling.warps_n + tiling.tile_n * tiling.warps_m)
+        instructions = cost_model.SPLITTING_INSTRUCTIONS * elements + tiling.tile_m * tiling.tile_n
+        splitting = cost_model.issuing_nanoseconds(arch, instructions) * arch.multiprocessors
     left, right = (1 + _NARROW_COPY * (copies - 1) for copies in problem.copies)
     busy = cost_model.overlapped(
-        tiling.rows * tiling.columns * 2 * terms / rate,
+        tiling.tile_m * tiling.tile_n * 2 * terms / rate,
         splitting,
-        slowness * (tiling.rows * _LEFT_LINE * left + tiling.columns * _RIGHT_LINE * right),
+        slowness * (tiling.tile_m * _LEFT_LINE * left + tiling.tile_n * _RIGHT_LINE * right),
     )
     return busy, _LATENCY / (tiling.stages - 1) + (_WGMMA_SERIAL if is_wgmma else _SERIAL) * busy
 
 
-def _thin_round(problem: Problem, target: Target, tiling: Tiling) -> tuple[float, float]:
+def _thin_round(problem: Problem, arch: GpuArch, tiling: GemmConfig) -> tuple[float, float]:
     """Likewise, for one round of every lane's loads."""
     lines = tiling.threads * _THIN_LOADS * 16 / SLAB_BYTES
-    return lines * _RIGHT_LINE * _FITTED.gigahertz / target.gigahertz, cost_model.MEMORY_NANOSECONDS
+    return lines * _RIGHT_LINE * _FITTED.gigahertz / arch.gigahertz, cost_model.MEMORY_NANOSECONDS
 
 
-def ranked(problem: Problem, target: Target) -> list[Choice]:
+def ranked(problem: Problem, arch: GpuArch) -> list[Choice]:
     """A product that can be thin is, since no tile reads its right operand with less work."""
 
     def order(choice: Choice) -> tuple[bool, float]:
-        loop, nanoseconds = choice.schedule.loop, estimated_nanoseconds(problem, target, *choice)
+        loop, nanoseconds = choice.schedule.loop, estimated_nanoseconds(problem, arch, *choice)
         return loop != "thin", cost_model.ranking_nanoseconds(nanoseconds, math_in_loop(problem.math, loop))
 
-    return sorted(candidates(problem, target), key=order)
+    return sorted(candidates(problem, arch), key=order)
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(problem: Problem, target: Target) -> Choice:
-    return ranked(problem, target)[0]
+def choose(problem: Problem, arch: GpuArch) -> Choice:
+    return ranked(problem, arch)[0]

@@ -5,9 +5,9 @@ from typing import NamedTuple
 from onnx_ir import DataType
 
 from onnxfuse._ir.dtypes import BYTES, FLOATS
-from onnxfuse._ir.scalar import Apply, Constant, Position, Read, Scalar
+from onnxfuse._ir.scalar import Apply, Constant, IndexValue, Read, Scalar
 from onnxfuse._symbolic.expression import Remainder, divide_exactly, lone_atom
-from onnxfuse._targets.cuda.codegen.emitter import Block
+from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter
 
 _PER_WORD = 8
 _EXACT = ("round_float16", "round_bfloat16", "cast")  # on integers as small as these
@@ -19,48 +19,49 @@ class _Codes(NamedTuple):
     zeros: tuple[Scalar, ...] = ()
 
 
-def dequantized_nibbles(block: Block, operand: Scalar, dtype: DataType) -> str | None:
+def dequantized_nibbles(emitter: ExprEmitter, operand: Scalar, dtype: DataType) -> str | None:
     """The block's lane of `operand`, if that is (code - zero) * scale for whole words of codes."""
-    if not (isinstance(operand, Apply) and operand.function == "mul") or block.width % _PER_WORD:
+    if not (isinstance(operand, Apply) and operand.function == "mul") or emitter.width % _PER_WORD:
         return None
     steps, scale = operand.operands
-    codes = _codes(block, steps)
-    if codes is None or operand.dtype != DataType.FLOAT or any(map(block.varies, (scale, *codes.zeros))):
+    codes = _codes(emitter, steps)
+    if codes is None or operand.dtype != DataType.FLOAT or any(map(emitter.varies, (scale, *codes.zeros))):
         return None
-    zero = " + ".join(f"float({block.value(x)})" for x in codes.zeros) or "0"
-    factor = block.value(scale)
+    zero = " + ".join(f"float({emitter.value(x)})" for x in codes.zeros) or "0"
+    factor = emitter.value(scale)
     is_half = isinstance(scale, Read) and scale.tensor.dtype == dtype == DataType.FLOAT16
-    words = f"load<{block.width // _PER_WORD}>(reinterpret_cast<const u32*>({block.address(codes.byte)}))"
+    words = f"load<{emitter.width // _PER_WORD}>(reinterpret_cast<const u32*>({emitter.address(codes.byte)}))"
     flip = "0x88888888" if codes.is_signed else "0"
-    values = block.before_lanes(
+    values = emitter.before_lanes(
         f"dequantized<{flip}>({words}, {zero}, {f'narrow<f16>({factor})' if is_half else factor})"
     )
     return f"{values}[lane]"
 
 
-def _codes(block: Block, x: Scalar) -> _Codes | None:
+def _codes(emitter: ExprEmitter, x: Scalar) -> _Codes | None:
     match x:
         case Apply(
-            function="bit_field", operands=(Read(guard=()) as byte, Position(value=first), Constant(value=4))
+            function="bit_field",
+            operands=(Read(guard=()) as byte, IndexValue(value=first), Constant(value=4)),
         ):
-            half = lone_atom(divide_exactly(block.placed(first), 4) or 0)
+            half = lone_atom(divide_exactly(emitter.placed(first), 4) or 0)
             in_order = (
                 isinstance(half, Remainder)
                 and half.divisor == 2
-                and block.lanes.is_contiguous(half.numerator)
+                and emitter.lanes.is_contiguous(half.numerator)
             )
-            return _Codes(byte) if in_order and block.lanes_per_element(byte) == 2 else None
+            return _Codes(byte) if in_order and emitter.lanes_per_element(byte) == 2 else None
         case Apply(function="xor", operands=(inner, Constant(value=8))):
-            codes = _codes(block, inner)
+            codes = _codes(emitter, inner)
             return codes._replace(is_signed=True) if codes and codes == _Codes(codes.byte) else None
         case Apply(function="sub", operands=(inner, zero)) if _is_small_integer(zero):
-            codes = _codes(block, inner)
+            codes = _codes(emitter, inner)
             # A difference of bytes could wrap.
             may_wrap = x.dtype in BYTES and not (x.dtype == DataType.INT8 and _is_eight(zero))
             if codes and not (may_wrap or len(codes.zeros) > all(map(_is_eight, codes.zeros))):
                 return codes._replace(zeros=(*codes.zeros, zero))
         case Apply(function=function, operands=(inner,)) if function in _EXACT:
-            codes = _codes(block, inner)
+            codes = _codes(emitter, inner)
             is_wide = x.dtype in (*FLOATS, DataType.INT32)
             return codes if codes and (is_wide or (x.dtype in BYTES and not codes.zeros)) else None
     return None

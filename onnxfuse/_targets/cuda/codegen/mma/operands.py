@@ -6,7 +6,7 @@ from typing import Final
 
 from onnx_ir import DataType
 
-from onnxfuse._codegen.launch import Storage
+from onnxfuse._codegen.launch import TensorLayout
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.dtypes import CODES, FLOAT8S, HALVES
 from onnxfuse._ir.scalar import Read, Scalar, unrounded, walk
@@ -14,29 +14,29 @@ from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.kernel_ir.kernels import loaded
 from onnxfuse._support.precision import PLAIN_FP32, keeps_float32
 from onnxfuse._symbolic.expression import Dim, Variable, from_terms, is_nonnegative, terms_of, variables_of
-from onnxfuse._targets.cuda.arch import Target
-from onnxfuse._targets.cuda.codegen.builder import Source
-from onnxfuse._targets.cuda.codegen.emitter import Block
+from onnxfuse._targets.cuda.arch import GpuArch
+from onnxfuse._targets.cuda.codegen.builder import KernelBuilder
+from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter
 from onnxfuse._targets.cuda.codegen.mma.int4 import dequantized_nibbles
 from onnxfuse._targets.cuda.codegen.printer import TYPES
 
 SPLIT_LOOP: Final = "split_mma"
 
 
-def multiplied_as(dtype: DataType, precision: str, target: Target) -> DataType:
+def multiplied_as(dtype: DataType, precision: str, arch: GpuArch) -> DataType:
     """A type that holds every value of `dtype`, where the target's tensor cores do not take that."""
     # float16's also keep more bits of their sums than fp8's do.
-    if dtype in FLOAT8S and (keeps_float32(precision) or not target.has_fp8):
+    if dtype in FLOAT8S and (keeps_float32(precision) or not arch.has_fp8):
         return DataType.FLOAT16
-    return DataType.FLOAT if dtype == DataType.BFLOAT16 and target.is_turing else dtype
+    return DataType.FLOAT if dtype == DataType.BFLOAT16 and arch.is_turing else dtype
 
 
-def math_for(dtype: DataType, precision: str, target: Target) -> str:
+def math_for(dtype: DataType, precision: str, arch: GpuArch) -> str:
     if dtype in HALVES:
         return "Half"
     if dtype in CODES:
         return "Codes"
-    if dtype != DataType.FLOAT or precision == PLAIN_FP32 or target.is_turing:
+    if dtype != DataType.FLOAT or precision == PLAIN_FP32 or arch.is_turing:
         return "Exact"
     return "Split" if precision == "fp32" else "Tf32"
 
@@ -84,10 +84,10 @@ class Hoisted:
         return element * sign, x - fixed
 
 
-def is_copied(operand: Scalar, storage: Mapping[Tensor, Storage], dtype: DataType) -> bool:
+def is_copied(operand: Scalar, layouts: Mapping[Tensor, TensorLayout], dtype: DataType) -> bool:
     """Whether it goes from memory to its tile as it is, which needs no registers and no waiting."""
     read = loaded(operand)
-    return read is not None and storage[read.tensor].dtype == dtype
+    return read is not None and layouts[read.tensor].dtype == dtype
 
 
 def leading_read(operand: Scalar) -> Read | None:
@@ -101,26 +101,33 @@ def _weight_of(tensor: Tensor) -> float:
 
 
 def computed_piece(
-    block: Block, operand: Scalar, dtype: DataType, limits: Iterable[Dim], to_tf32: bool, unless: str = ""
+    emitter: ExprEmitter,
+    operand: Scalar,
+    dtype: DataType,
+    limits: Iterable[Dim],
+    to_tf32: bool,
+    unless: str = "",
 ) -> list[str]:
     """Defines `piece`: the block's lanes of `operand`, or zeros where one of `limits` is negative.
 
     Where `unless` holds, none is.
     """
     # First, so that what the test needs is defined outside the branch.
-    inside, outside = block.condition(limits), block.lines()
+    inside, outside = emitter.condition(limits), emitter.lines()
     operand = unrounded(operand, dtype)
-    value = f"narrow<{TYPES[dtype]}>({dequantized_nibbles(block, operand, dtype) or block.value(operand)})"
-    block.for_each_lane(f"piece[{block.lane}] = {f'to_tf32({value})' if to_tf32 else value};")
-    computing = block.lines()[len(outside) :]
+    value = (
+        f"narrow<{TYPES[dtype]}>({dequantized_nibbles(emitter, operand, dtype) or emitter.value(operand)})"
+    )
+    emitter.for_each_lane(f"piece[{emitter.lane}] = {f'to_tf32({value})' if to_tf32 else value};")
+    computing = emitter.lines()[len(outside) :]
     if inside != "true":
         computing = braced(f"if ({unless and unless + ' || '}{inside})", computing)
-    return [*outside, f"Pack<{TYPES[dtype]}, {block.width}> piece = {{}};", *computing]
+    return [*outside, f"Pack<{TYPES[dtype]}, {emitter.width}> piece = {{}};", *computing]
 
 
 def copy_piece(
-    source: Source,
-    block: Block,
+    builder: KernelBuilder,
+    emitter: ExprEmitter,
     operand: Scalar,
     dtype: DataType,
     limits: Iterable[Dim],
@@ -131,23 +138,23 @@ def copy_piece(
 
     `to_tf32` is for an operand that is computed.
     """
-    if not is_copied(operand, source.storage, dtype):
-        storing = f"shared_at<Pack<{TYPES[dtype]}, {block.width}>>(to) = piece;"
-        return [*computed_piece(block, operand, dtype, limits, to_tf32), storing]
+    if not is_copied(operand, builder.layouts, dtype):
+        storing = f"shared_at<Pack<{TYPES[dtype]}, {emitter.width}>>(to) = piece;"
+        return [*computed_piece(emitter, operand, dtype, limits, to_tf32), storing]
     read = loaded(operand)
     assert read is not None
-    offset, guard = block.offset(read.tensor, read.index), list(map(block.placed, read.guard))
+    offset, guard = emitter.offset(read.tensor, read.index), list(map(emitter.placed, read.guard))
     fixed, moving = hoisted.split(offset) if hoisted else (0, offset)
-    address = f"{source.input(read.tensor)} + ({block.index(moving)})"
-    address = address if fixed == 0 else f"advanced({address}, {block.index(fixed)})"
+    address = f"{builder.input(read.tensor)} + ({emitter.index(moving)})"
+    address = address if fixed == 0 else f"advanced({address}, {emitter.index(fixed)})"
 
     def tests(conditions: Iterable[Dim]) -> str:
         open_ones = (x for x in conditions if not is_nonnegative(x))
-        return block.tests(sum(hoisted.split(x)) if hoisted else x for x in open_ones)
+        return emitter.tests(sum(hoisted.split(x)) if hoisted else x for x in open_ones)
 
     if read is operand:
-        copy = f"copy_async<{block.width}>(to, {address}, {tests([*guard, *limits])});"
+        copy = f"copy_async<{emitter.width}>(to, {address}, {tests([*guard, *limits])});"
     else:
-        fill = f"narrow<{TYPES[dtype]}>({block.value(operand.arguments[2])})"
-        copy = f"copy_or_fill<{block.width}>(to, {address}, {tests(limits)}, {tests(guard)}, {fill});"
-    return [*block.lines(), copy]
+        fill = f"narrow<{TYPES[dtype]}>({emitter.value(operand.arguments[2])})"
+        copy = f"copy_or_fill<{emitter.width}>(to, {address}, {tests(limits)}, {tests(guard)}, {fill});"
+    return [*emitter.lines(), copy]

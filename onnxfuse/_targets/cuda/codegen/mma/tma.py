@@ -5,13 +5,13 @@ from itertools import pairwise
 from onnxfuse._ir.scalar import Read
 from onnxfuse._lowering.kernel_ir.kernels import Axes, extent_of
 from onnxfuse._symbolic.expression import Atom, Dim, is_nonnegative, substitute, variables_of
-from onnxfuse._targets.cuda.codegen.emitter import Block
+from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter
 
 _MOST_BATCH_AXES = 3
 
 
 def box_layout(
-    probe: Block, read: Read, depth: Axes, lines: Axes, batch: Axes
+    probe: ExprEmitter, read: Read, depth: Axes, lines: Axes, batch: Axes
 ) -> tuple[Dim, list[Axes], list[Dim]] | None:
     """The first element, the groups of axes from the innermost out, and the stride of each but the first.
 

@@ -7,7 +7,7 @@ each pass is a launch in which blocks share a row and the last to finish combine
 
 from dataclasses import dataclass
 
-from onnxfuse._targets.cuda.arch import Target
+from onnxfuse._targets.cuda.arch import GpuArch
 from onnxfuse._targets.cuda.codegen.template import ceil_div, power_of_two_above
 
 _MOST_HELD_ELEMENTS, _MOST_HELD_REGISTERS = 32, 64  # per thread
@@ -45,7 +45,7 @@ class Problem:
     held_registers: int  # per element
 
 
-def choose(problem: Problem, target: Target) -> tuple[Schedule, int]:
+def choose(problem: Problem, arch: GpuArch) -> tuple[Schedule, int]:
     """The schedule, and the number of blocks that share a row."""
     across, width = problem.across, problem.width
     vectors = problem.columns // width
@@ -66,6 +66,6 @@ def choose(problem: Problem, target: Target) -> tuple[Schedule, int]:
 
     if not across:
         team, rows = _LARGEST_TEAM, 1
-    wanted = _BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors // ceil_div(problem.rows, rows)
+    wanted = _BLOCKS_PER_MULTIPROCESSOR * arch.multiprocessors // ceil_div(problem.rows, rows)
     splits = max(min(wanted, problem.columns // (team * width * 4)), 1)
     return Schedule(team, rows, across, width, split=splits > 1), splits

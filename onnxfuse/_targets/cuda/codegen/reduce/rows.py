@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from onnxfuse._codegen.reduce_passes import Pass
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.scalar import Scalar
-from onnxfuse._lowering.kernel_ir.kernels import Fold, Store
+from onnxfuse._lowering.kernel_ir.kernels import ReduceOp, Store
 from onnxfuse._symbolic.expression import Dim
-from onnxfuse._targets.cuda.codegen.emitter import Block
+from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter
 from onnxfuse._targets.cuda.codegen.printer import TYPES
 from onnxfuse._targets.cuda.codegen.reduce.config import Schedule
 from onnxfuse._targets.cuda.codegen.reduce.state import include, state_of
@@ -20,7 +20,7 @@ from onnxfuse._targets.cuda.codegen.reduce.state import include, state_of
 @dataclass
 class RowWriter:
     schedule: Schedule
-    folds: Sequence[Fold]
+    folds: Sequence[ReduceOp]
     passes: Sequence[Pass]
     held: dict[Scalar, int]
     length: Dim
@@ -30,21 +30,21 @@ class RowWriter:
         shape = f"[{self.schedule.items}][{self.schedule.width}]"
         return [f"{TYPES[scalar.dtype]} held{number}{shape};" for number, scalar in enumerate(self.held)]
 
-    def elements(self, block: Block, number: int) -> None:
+    def elements(self, emitter: ExprEmitter, number: int) -> None:
         """Puts into `block` what a pass does with each element."""
         one = self.passes[number]
-        self._bind_folds(block)
-        registers = {scalar: f"held{place}[item][{block.lane}]" for place, scalar in enumerate(self.held)}
+        self._bind_folds(emitter)
+        registers = {scalar: f"held{place}[item][{emitter.lane}]" for place, scalar in enumerate(self.held)}
         for scalar, computed_in in self.held.items():
             if computed_in < number:
-                block.bind(scalar, registers[scalar])
+                emitter.bind(scalar, registers[scalar])
         for accumulation in one.accumulations:
-            include(block, accumulation)
+            include(emitter, accumulation)
         for scalar, computed_in in self.held.items():
             if computed_in == number:
-                block.for_each_lane(f"{registers[scalar]} = {block.value(scalar)};")
+                emitter.for_each_lane(f"{registers[scalar]} = {emitter.value(scalar)};")
         for store in one.stores:
-            block.store(store)
+            emitter.store(store)
 
     def one_pass(self, number: int, elements: list[str], joining: Sequence[str] = ()) -> list[str]:
         """`joining` runs once the team agrees on its states, and may still change them."""
@@ -58,15 +58,17 @@ class RowWriter:
             *(f"const auto fold{x.number} = {state_of(x).result};" for x in accumulations),
         ]
 
-    def row_stores(self, block: Block, stores: Sequence[Store], before: Sequence[str] = ()) -> list[str]:
-        self._bind_folds(block)
+    def row_stores(
+        self, emitter: ExprEmitter, stores: Sequence[Store], before: Sequence[str] = ()
+    ) -> list[str]:
+        self._bind_folds(emitter)
         for store in stores:
-            block.store(store)
-        return braced("if (is_leader)", [*before, *block.lines()]) if stores else []
+            emitter.store(store)
+        return braced("if (is_leader)", [*before, *emitter.lines()]) if stores else []
 
-    def _bind_folds(self, block: Block) -> None:
+    def _bind_folds(self, emitter: ExprEmitter) -> None:
         for number, fold in enumerate(self.folds):
-            block.bind(fold.result, f"fold{number}", varying=False)
+            emitter.bind(fold.result, f"fold{number}", varying=False)
 
     def _loop(self, elements: list[str]) -> list[str]:
         team, width, items = self.schedule.team, self.schedule.width, self.schedule.items

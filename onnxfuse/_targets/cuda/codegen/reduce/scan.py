@@ -14,8 +14,8 @@ from onnxfuse._ir.tensor import identity_of
 from onnxfuse._lowering.kernel_ir.kernels import extent_of, spread
 from onnxfuse._lowering.scan import ScanKernel
 from onnxfuse._symbolic.expression import Variable, evaluate
-from onnxfuse._targets.cuda.codegen.builder import Function, SizeClass, Source
-from onnxfuse._targets.cuda.codegen.emitter import Block, declare_sizes
+from onnxfuse._targets.cuda.codegen.builder import Function, KernelBuilder, SizeClass
+from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter, declare_sizes
 from onnxfuse._targets.cuda.codegen.printer import TYPES, literal
 from onnxfuse._targets.cuda.codegen.reduce.state import COMBINERS
 from onnxfuse._targets.cuda.codegen.template import Template, ceil_div
@@ -37,8 +37,8 @@ class ScanTemplate(Template[ScanKernel]):
         team = self._team(size_class, rows, columns)
         stretches = 1
         if team == _THREADS:
-            stretches = max(min(columns // _SHORTEST_STRETCH, 2 * self.target.multiprocessors // rows), 1)
-        own = {"totals": rows * stretches * byte_size(kernel.folds[0].value.dtype)}
+            stretches = max(min(columns // _SHORTEST_STRETCH, 2 * self.arch.multiprocessors // rows), 1)
+        own = {"totals": rows * stretches * byte_size(kernel.reductions[0].value.dtype)}
         grid, calls = (ceil_div(rows, _THREADS // team), stretches, 1), []
         for phase in [_Phase.WHOLE] if stretches == 1 else [_Phase.TOTALS, _Phase.STRETCHES]:
             function = self.function(size_class, (team, phase), partial(self._write, size_class, team, phase))
@@ -49,15 +49,15 @@ class ScanTemplate(Template[ScanKernel]):
 
     def _team(self, size_class: SizeClass, rows: int, columns: int) -> int:
         kernel = self.kernel
-        many_rows = rows >= _WARP * self.target.multiprocessors
+        many_rows = rows >= _WARP * self.arch.multiprocessors
         if columns <= _SHORT_ROW:
             return 1
         if many_rows and self.runs_along(size_class, kernel.stores[0], kernel.rows[-1]):
             return 1  # neighbouring threads then take rows that lie side by side
         return _WARP if many_rows or columns <= _WARP_ROW else _THREADS
 
-    def _write(self, size_class: SizeClass, team: int, phase: _Phase, source: Source) -> Function:
-        kernel, (fold,) = self.kernel, self.kernel.folds
+    def _write(self, size_class: SizeClass, team: int, phase: _Phase, builder: KernelBuilder) -> Function:
+        kernel, (fold,) = self.kernel, self.kernel.reductions
         rows, columns = extent_of(kernel.rows), extent_of(kernel.columns)
         width = self.dividing_width(size_class, columns, min(self.widest(kernel.outputs), 4))
         row, column = Variable("row", rows), Variable("column", columns)
@@ -65,7 +65,7 @@ class ScanTemplate(Template[ScanKernel]):
         element, identity = TYPES[fold.value.dtype], literal(identity_of(fold.combine, fold.value.dtype))
         combiner, step = f"{COMBINERS[fold.combine]}()", team * width
 
-        loading = Block(source, coordinates, column, width)
+        loading = ExprEmitter(builder, coordinates, column, width)
         loading.for_each_lane(f"terms[{loading.lane}] = {loading.value(fold.value)};")
         loop = [
             f"const Index column = first + threadIdx.x % {team} * {width};",
@@ -75,24 +75,24 @@ class ScanTemplate(Template[ScanKernel]):
             f"scan_step<{team}>(terms, carry, {identity}, {combiner});",
         ]
         if phase != _Phase.TOTALS:
-            storing = self.epilogue(Block(source, coordinates, column, width), fold.result, "terms")
+            storing = self.epilogue(ExprEmitter(builder, coordinates, column, width), fold.result, "terms")
             loop += braced("if (is_live)", storing)
 
         body = [
-            *declare_sizes(source, {"rows": rows, "columns": columns}),
+            *declare_sizes(builder, {"rows": rows, "columns": columns}),
             f"const Index row = Index(blockIdx.x) * {_THREADS // team} + threadIdx.x / {team};",
             f"const Index length = ceil_quotient(columns, gridDim.y * {step}) * {step};",
             "const Index start = blockIdx.y * length, end = at_most(start + length, columns);",
             f"{element} carry = {identity};",
         ]
         if phase == _Phase.STRETCHES:
-            earlier = f"{source.workspace('totals', element)}[row * gridDim.y + i]"
+            earlier = f"{builder.workspace('totals', element)}[row * gridDim.y + i]"
             body.append(f"for (u32 i = 0; i < blockIdx.y; ++i) carry = {combiner}(carry, {earlier});")
         body += [
             f"#pragma unroll {4 if team == 1 else 1}",
             *braced(f"for (Index first = start; first < end; first += {step})", loop),
         ]
         if phase == _Phase.TOTALS:
-            total = f"{source.workspace('totals', element)}[row * gridDim.y + blockIdx.y]"
+            total = f"{builder.workspace('totals', element)}[row * gridDim.y + blockIdx.y]"
             body.append(f"if (threadIdx.x == 0) {total} = carry;")
-        return source.finish(kernel.kind, ["reduce/reduce", "reduce/scan"], f"{_THREADS}, 1", body)
+        return builder.finish(kernel.kind, ["reduce/reduce", "reduce/scan"], f"{_THREADS}, 1", body)

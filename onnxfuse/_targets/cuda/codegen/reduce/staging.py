@@ -12,7 +12,7 @@ from onnxfuse._ir.scalar import Read
 from onnxfuse._lowering.kernel_ir.kernels import ReduceKernel, extent_of, spread
 from onnxfuse._symbolic.expression import Variable
 from onnxfuse._targets.cuda.codegen.builder import SizeClass
-from onnxfuse._targets.cuda.codegen.emitter import Block
+from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter
 from onnxfuse._targets.cuda.codegen.printer import TYPES
 from onnxfuse._targets.cuda.codegen.reduce.config import Schedule
 from onnxfuse._targets.cuda.codegen.template import VECTOR_BYTES, Template
@@ -28,7 +28,7 @@ class StagedReads:
         schedule: Schedule,
         passes: Sequence[Pass],
     ) -> None:
-        self._schedule, self._storage, self.nbytes = schedule, template.storage, 0
+        self._schedule, self._layouts, self.nbytes = schedule, template.layouts, 0
         self._starts: dict[Read, int] = {}
         columns = template.kernel.columns
         column = Variable("column", extent_of(columns))
@@ -51,17 +51,17 @@ class StagedReads:
     def headers(self) -> list[str]:
         return ["mma/tiles"] if self._starts else []
 
-    def copies(self, block: Block) -> list[str]:
+    def copies(self, emitter: ExprEmitter) -> list[str]:
         """`block` is for the vector at `column`."""
         if not self._starts:
             return []
         width, threads = self._schedule.width, self._schedule.threads
-        copies = [f"copy_async<{width}>({self._place(x)}, {block.address(x)}, true);" for x in self._starts]
+        copies = [f"copy_async<{width}>({self._place(x)}, {emitter.address(x)}, true);" for x in self._starts]
         turns = -(-self._schedule.items * self._schedule.team // threads)
         body = [
             f"const Index column = (turn * {threads} + threadIdx.x) * {width};",
             "if (column >= columns) continue;",
-            *block.lines(),
+            *emitter.lines(),
             *copies,
         ]
         return [
@@ -77,13 +77,13 @@ class StagedReads:
         )
         return ["await_copies<0>();"] if number == next(users, None) else []
 
-    def bind(self, block: Block, number: int) -> None:
+    def bind(self, emitter: ExprEmitter, number: int) -> None:
         for read in (x for x in self._needed[number] if x in self._starts):
-            first = f"&shared_at<{TYPES[self._storage[read.tensor].dtype]}>({self._place(read)})"
-            block.bind(read, f"widen({block.before_lanes(f'load<{block.width}>({first})')}[lane])")
+            first = f"&shared_at<{TYPES[self._layouts[read.tensor].dtype]}>({self._place(read)})"
+            emitter.bind(read, f"widen({emitter.before_lanes(f'load<{emitter.width}>({first})')}[lane])")
 
     def _piece_bytes(self, read: Read) -> int:
-        return self._schedule.width * byte_size(self._storage[read.tensor].dtype)
+        return self._schedule.width * byte_size(self._layouts[read.tensor].dtype)
 
     def _place(self, read: Read) -> str:
         return f"{self._starts[read]} + column * {VECTOR_BYTES // self._schedule.width}"

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from onnxfuse._codegen.reduce_passes import Accumulation
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.tensor import identity_of
-from onnxfuse._targets.cuda.codegen.builder import Source, hook
-from onnxfuse._targets.cuda.codegen.emitter import Block
+from onnxfuse._targets.cuda.codegen.builder import KernelBuilder, hook
+from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter
 from onnxfuse._targets.cuda.codegen.printer import TYPES, literal
 
 COMBINERS = {"add": "Sum", "mul": "Product", "max": "Largest", "min": "Smallest"}
@@ -30,13 +30,13 @@ def state_of(accumulation: Accumulation) -> State:
     return State(name, element, start, f"{COMBINERS[fold.combine]}()", name)
 
 
-def include(block: Block, accumulation: Accumulation, owner: str = "") -> None:
-    state, term = state_of(accumulation), block.value(accumulation.term)
+def include(emitter: ExprEmitter, accumulation: Accumulation, owner: str = "") -> None:
+    state, term = state_of(accumulation), emitter.value(accumulation.term)
     name = owner + state.name
     if accumulation.is_welford:
-        block.for_each_lane(f"{name}.include({term});")
+        emitter.for_each_lane(f"{name}.include({term});")
     else:
-        block.for_each_lane(f"{name} = {state.combiner}({name}, {term});")
+        emitter.for_each_lane(f"{name} = {state.combiner}({name}, {term});")
 
 
 class JointState:
@@ -51,7 +51,7 @@ class JointState:
         self._filler = -used % self._alignment
         self.nbytes = used + self._filler
 
-    def declarations(self, source: Source) -> list[str]:
+    def declarations(self, builder: KernelBuilder) -> list[str]:
         """Of `State`, `start`, `combined`, and the workspace `states`."""
         states = list(map(state_of, self.accumulations))
         both = ", ".join(f"{x.combiner}(a.{x.name}, b.{x.name})" for x in states)
@@ -62,13 +62,13 @@ class JointState:
             f"struct alignas({self._alignment}) State {{ {' '.join(members)} }};",
             f"const State start = {{{', '.join(x.start for x in states)}}};",
             *hook("combined", "State a, State b", [f"return {{{both}}};"], "State"),
-            f"State* const states = reinterpret_cast<State*>({source.workspace('state_bytes', 'u8')});",
+            f"State* const states = reinterpret_cast<State*>({builder.workspace('state_bytes', 'u8')});",
         ]
 
-    def include(self, block: Block) -> None:
+    def include(self, emitter: ExprEmitter) -> None:
         for accumulation in self.accumulations:
-            include(block, accumulation, "state.")
+            include(emitter, accumulation, "state.")
 
-    def bind_results(self, block: Block) -> None:
+    def bind_results(self, emitter: ExprEmitter) -> None:
         for accumulation in self.accumulations:
-            block.bind(accumulation.fold.result, f"state.{state_of(accumulation).result}", varying=False)
+            emitter.bind(accumulation.fold.result, f"state.{state_of(accumulation).result}", varying=False)
