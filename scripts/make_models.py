@@ -12,9 +12,10 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from building import convolutional, language
-from building.graph import Graph, run_unoptimized
 from onnx import numpy_helper
+
+from benchmarks.workloads import convolutional, language
+from benchmarks.workloads.graph import Graph, run_unoptimized
 
 Feeds = dict[str, np.ndarray]
 

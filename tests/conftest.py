@@ -1,6 +1,6 @@
 import pytest
-from stand_in_cupy import standing_in
 
+from benchmarks.host.fake_cupy import standing_in
 from onnxfuse._runtime import engine
 from onnxfuse._targets import cuda_available
 from onnxfuse._targets.cpu.runtime.device import CpuDevice

@@ -14,6 +14,7 @@ from onnxfuse._cli.commands.doctor import doctor
 from onnxfuse._cli.commands.optimize import optimize
 from onnxfuse._cli.commands.report import report
 from onnxfuse._cli.commands.run import run
+from onnxfuse._cli.commands.shard import shard
 from onnxfuse._cli.commands.tune import tune
 from onnxfuse._cli.commands.verify import verify
 from onnxfuse._cli.parameters import QUIET
@@ -22,7 +23,7 @@ from onnxfuse._cli.status import Status, report_failure
 
 
 @click.group(
-    commands=[optimize, report, verify, run, bench, tune, doctor, completion],
+    commands=[optimize, report, verify, run, bench, tune, shard, doctor, completion],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="onnxfuse", message="%(prog)s %(version)s")

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from stand_in_cupy import standing_in
 
 import onnxfuse
+from benchmarks.host.fake_cupy import standing_in
 from onnxfuse._targets.cuda.runtime import nccl_streams
 from tests.distributed.support import expected_outputs, rank_feeds, rank_models
 from tests.support import assert_close

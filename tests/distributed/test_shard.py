@@ -1,4 +1,4 @@
-"""scripts/shard.py. NumPy plays the collectives for the spellings, and MPI for the whole models."""
+"""onnxfuse shard. NumPy plays the collectives for the spellings, and MPI for the whole models."""
 
 import math
 import re
@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-import shard
 from onnx import numpy_helper
 
 import onnxfuse
+from onnxfuse._cli import main
 from onnxfuse._graph.io.load import load_model
 from onnxfuse._graph.io.save import to_proto
+from onnxfuse._sharding.sharding import Sharding
 from tests.distributed.ranks import ROOT
 from tests.distributed.support import expected_outputs, run_rank
 from tests.support import assert_close, parse, random, random_feeds, reference_outputs
@@ -21,7 +22,7 @@ MODELS = ROOT / "models"
 
 
 def split(model, size, sequence=False):
-    sharding = shard.Sharding(load_model(model), size, sequence)
+    sharding = Sharding(load_model(model), size, sequence)
     return [to_proto(sharding.model_of(rank)) for rank in range(size)]
 
 
@@ -189,7 +190,7 @@ def test_weights_that_are_also_inputs_are_split_all_the_same():
 )
 def test_a_refusal_gives_the_reason_and_writes_nothing(tmp_path, capfd, body, size, words):
     onnx.save(layer(body), path := tmp_path / "model.onnx")
-    assert shard.main([str(path), "--ranks", str(size)]) == 2
+    assert main(["shard", str(path), "--ranks", str(size)]) == 2
     assert words in capfd.readouterr().err and list(tmp_path.iterdir()) == [path]
 
 
@@ -201,6 +202,6 @@ def test_the_files_of_one_model_share_a_name_that_no_other_has(tmp_path, monkeyp
         model.graph.initializer[0].raw_data = random(24, 24, seed=seed).tobytes()
         Path("weights").unlink(missing_ok=True)
         onnx.save(model, "model.onnx", save_as_external_data=True, location="weights")
-        assert shard.main(["model.onnx", "--ranks", "2"]) == 0
+        assert main(["shard", "model.onnx", "--ranks", "2"]) == 0
         names += [load_model(f"model.rank{x}.onnx").metadata_props["onnxfuse.shard_set"] for x in range(2)]
     assert names[0] == names[1] != names[2] == names[3]

@@ -15,8 +15,8 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 import pytest
-from stand_in_cupy import DriverError
 
+from benchmarks.host.fake_cupy import DriverError
 from onnxfuse import InferenceSession, InputError, OnnxfuseError, UnavailableError
 from onnxfuse._bench.inputs import on_device
 from onnxfuse._cli.environment import findings

@@ -1,0 +1,1 @@
+"""Benchmarks of onnxfuse. Run one from the checkout with `python -m benchmarks NAME`."""

@@ -1,0 +1,72 @@
+"""Whole models, kernel by kernel: the estimated time over the roofline's floor. Nothing is run."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from benchmarks.gpu.cases import BERT_BASE
+from benchmarks.workloads.graph import Graph
+from benchmarks.workloads.models import Bert, ResNet
+from onnxfuse import InferenceSession, optimize
+from onnxfuse._report.render.wording import aligned
+
+_MODELS = {"BERT-base": Bert(BERT_BASE, 32, 128), "ResNet-50": ResNet((3, 4, 6, 3), 64, 32, 224)}
+_GPUS = {"sm_80": "A100", "sm_90": "H100", "sm_90a": "H100 with sm_90a"}
+
+
+@dataclass
+class Estimate:
+    """For `count` alike launches, each."""
+
+    kernel: str
+    count: int
+    microseconds: float
+    floor: float
+    schedule: str
+
+
+def estimates(precision: str) -> Iterator[tuple[str, list[Estimate]]]:
+    for name, workload in _MODELS.items():
+        graph = Graph(name)
+        feeds = workload.build(graph)
+        fused = optimize(graph.model(), precision).model
+        for arch, gpu in _GPUS.items():
+            session = InferenceSession(fused, "emulator", arch=arch)
+            for batch in (1, 32):
+                stage, sizes = session._engine.first_stage(
+                    session._inputs.checked({key: x[:batch] for key, x in feeds.items()})
+                )
+                found = [
+                    Estimate(
+                        f"{x.kernel.kind} {'x'.join(map(str, x.place(sizes).extents))}",
+                        count,
+                        1e6 * x.generator.estimated_seconds(sizes),
+                        1e6 * x.generator.floor_seconds(sizes),
+                        x.calls(sizes)[0].schedule,
+                    )
+                    for x, count in Counter(step.twins for step in stage.steps).items()
+                ]
+                yield f"{name}, batch {batch}, {precision}, {gpu}", found
+
+
+def table(found: list[Estimate]) -> str:
+    """Those that lose the most time come first."""
+    rows = [("kernel", "launches", "estimate us", "floor us", "ratio", "lost us", "schedule")]
+    whole = Estimate(
+        "all", 1, sum(x.count * x.microseconds for x in found), sum(x.count * x.floor for x in found), ""
+    )
+    for x in [*sorted(found, key=lambda x: x.count * (x.floor - x.microseconds)), whole]:
+        launches = sum(one.count for one in found) if x is whole else x.count
+        lost = x.count * (x.microseconds - x.floor)
+        rows.append(
+            (
+                x.kernel,
+                str(launches),
+                f"{x.microseconds:.1f}",
+                f"{x.floor:.1f}",
+                f"{x.microseconds / x.floor:.1f}",
+                f"{lost:.0f}",
+                x.schedule,
+            )
+        )
+    return "\n".join(aligned(rows))

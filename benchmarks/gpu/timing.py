@@ -1,0 +1,36 @@
+"""Time one case beside PyTorch, with nothing else on the GPU."""
+
+import traceback
+
+from benchmarks.gpu import eager
+from benchmarks.gpu.cases import Case
+from benchmarks.gpu.results import Result, relative_error
+from onnxfuse import InferenceSession
+from onnxfuse._bench.timing import kernel_times, replay_microseconds
+
+# Loose: it only has to show that both sides were timed on the same computation.
+_MOST_DISAGREEMENT = 3e-2
+
+
+def add_timings(case: Case, results: list[Result], arch: str | None) -> None:
+    try:
+        graph, all_feeds = case.build()
+        session = InferenceSession(graph.model(), device="cuda", precision=case.precision, arch=arch)
+        for result, (_, feeds) in zip(results, case.runs(all_feeds), strict=True):
+            ours = session.run(None, feeds)
+            with session._after_a_run(feeds) as (executor, ((_, _, prepared, _),)):
+                result.microseconds = replay_microseconds(
+                    executor.device, prepared.placed.commands, prepared.plan
+                )
+            theirs, result.torch_microseconds = eager.run_and_time(case, graph.weights, feeds)
+            result.profile = kernel_times(session, feeds)
+            if case.is_whole_model:
+                compiled, result.compiled_microseconds = eager.run_and_time(
+                    case, graph.weights, feeds, compiled=True
+                )
+                theirs, ours = theirs + compiled, ours * 2
+            if (error := relative_error(theirs, ours)) > _MOST_DISAGREEMENT:
+                result.problems.append(f"PyTorch's outputs differ from ours by {error:.1e} of the largest")
+    except Exception as error:
+        traceback.print_exc(limit=-4)
+        results[-1].problems.append(f"while timing, {type(error).__name__}: {error}")

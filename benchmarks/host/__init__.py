@@ -1,0 +1,1 @@
+"""The host's own work: overhead, scale and decoding."""
