@@ -30,14 +30,14 @@ class Refusal:
 
 
 @dataclass
-class Partition:
+class Grouping:
     groups: list[Group]  # in an order they can run in
     refusals: list[Refusal]
     alone: dict[ir.Node, Group]  # what each node would be by itself
     graph: GroupGraph
 
 
-def plan_regions(flow: Dataflow, forced: Iterable[tuple[str, Collection[ir.Node]]] = ()) -> Partition:
+def plan_regions(flow: Dataflow, forced: Iterable[tuple[str, Collection[ir.Node]]] = ()) -> Grouping:
     """`forced` names sets of nodes to merge first, whether or not that pays."""
     planner = _Planner(flow)
     alone = dict(planner.graph.group_of)
@@ -51,7 +51,7 @@ def plan_regions(flow: Dataflow, forced: Iterable[tuple[str, Collection[ir.Node]
     planner.merge_siblings(("pointwise", "reduce"))
     planner.take_in_prologues()
     planner.bundle_neighbours()
-    return Partition(planner.graph.groups, planner.refusals(), alone, planner.graph)
+    return Grouping(planner.graph.groups, planner.refusals(), alone, planner.graph)
 
 
 def is_only_a_reshape(flow: Dataflow, members: Collection[ir.Node]) -> bool:

@@ -8,18 +8,15 @@ from onnxfuse._fusion.collective_overlap import find_windowed
 from onnxfuse._fusion.dataflow import Dataflow
 from onnxfuse._fusion.format.write_functions import Region, Regions, outline_regions
 from onnxfuse._fusion.groups import Group
-from onnxfuse._fusion.planner import Partition, Refusal, is_only_a_reshape, plan_regions, traffic_saved
+from onnxfuse._fusion.planner import Grouping, Refusal, is_only_a_reshape, plan_regions, traffic_saved
+from onnxfuse._fusion.region_kind import region_kind
 from onnxfuse._fusion.selection import Selection
 from onnxfuse._fusion.user_patterns import Match
 from onnxfuse._graph.tracing.example_bodies import AssumedTrace
 from onnxfuse._graph.tracing.trace import Trace
 from onnxfuse._lowering.collectives.collective import dequantization
-from onnxfuse._lowering.kernel_ir.kernels import Kernel
 from onnxfuse._ops.contrib.collectives import is_collective
-from onnxfuse._plan.passes.layout import Layout
 from onnxfuse._support.kinds import WINDOWED
-from onnxfuse._targets.cuda.arch import DEFAULT_ARCH, arch_named
-from onnxfuse._targets.cuda.codegen.generate import cuda_generator
 
 
 def choose_regions(
@@ -27,9 +24,9 @@ def choose_regions(
 ) -> tuple[Regions, list[Refusal]]:
     """The regions come outlined."""
     plans = [_plan(trace, matches, windows) for trace in _traces(assumed)]
-    partitions = {flow: partition for flow, partition, _ in plans}
+    groupings = {flow: grouping for flow, grouping, _ in plans}
     regions = {flow: within for flow, _, within in plans}
-    refusals = [refusal for partition in partitions.values() for refusal in partition.refusals]
+    refusals = [refusal for grouping in groupings.values() for refusal in grouping.refusals]
     outline_regions(model, regions)
     ids = {region.id for within in regions.values() for region in within}
     if selection != Selection() and any(region.parts for within in regions.values() for region in within):
@@ -39,7 +36,7 @@ def choose_regions(
         ids |= {region.id for within in regions.values() for region in within}
     if selection.only or selection.skip:
         for flow, within in regions.items():
-            regions[flow] = list(_without_skipped(flow, partitions[flow], within, selection, refusals))
+            regions[flow] = list(_without_skipped(flow, groupings[flow], within, selection, refusals))
         outline_regions(model, regions)
     for within in regions.values():
         for region in within:
@@ -49,26 +46,26 @@ def choose_regions(
     return regions, refusals
 
 
-def _plan(trace: Trace, matches: Sequence[Match], windows: str) -> tuple[Dataflow, Partition, list[Region]]:
+def _plan(trace: Trace, matches: Sequence[Match], windows: str) -> tuple[Dataflow, Grouping, list[Region]]:
     nodes = trace.context.nodes
     collectives = [x for x in nodes if is_collective(x) and x not in trace.unsupported and windows != "never"]
     graph, is_traced = trace.context.graph, set(nodes).__contains__
     in_front = {x: y for x in collectives if (y := dequantization(trace, x, is_traced))}
     while True:
         flow = Dataflow(trace, nodes, graph.outputs, in_front)
-        partition = plan_regions(flow, matches)
-        rings, refusals = find_windowed(flow, partition.graph, windows) if collectives else ([], [])
+        grouping = plan_regions(flow, matches)
+        rings, refusals = find_windowed(flow, grouping.graph, windows) if collectives else ([], [])
         # A dequantization that no ring takes in is better off in its producer's kernel.
         taken = {x: y for x, y in in_front.items() if any(y[0] in ring.members for ring in rings)}
         if taken == in_front:
             break
         in_front = taken
-    partition.refusals += refusals
+    grouping.refusals += refusals
     inside = {group for ring in rings for group in ring.products}
-    regions = _regions(flow, [x for x in partition.groups if x not in inside])
+    regions = _regions(flow, [x for x in grouping.groups if x not in inside])
     return (
         flow,
-        partition,
+        grouping,
         regions + [Region(WINDOWED, x.members, parts=_regions(flow, x.products)) for x in rings],
     )
 
@@ -92,7 +89,7 @@ def _traces(assumed: AssumedTrace) -> Iterator[Trace]:
 
 def _without_skipped(
     flow: Dataflow,
-    partition: Partition,
+    grouping: Grouping,
     regions: Sequence[Region],
     selection: Selection,
     refusals: list[Refusal],
@@ -111,19 +108,12 @@ def _without_skipped(
             members = sorted(region.members, key=flow.position.__getitem__)
             saved = traffic_saved(flow, *([node] for node in members))
             refusals.append(Refusal(region.kind, members[0].name or "", reason, saved))
-            yield from _regions(flow, [partition.alone[node] for node in members])
+            yield from _regions(flow, [grouping.alone[node] for node in members])
 
 
 def _regions(flow: Dataflow, groups: Sequence[Group]) -> list[Region]:
     kept = [x for x in groups if not (x.estimate and is_only_a_reshape(flow, x.members))]
-    kinds = {x: _kind(x.like, flow.trace) for x in {group.estimate for group in kept} if x}
+    kinds = {
+        x: region_kind(x.like, flow.trace.shape_env.hint) for x in {group.estimate for group in kept} if x
+    }
     return [Region(kinds[group.estimate], group.members) for group in kept if group.estimate]
-
-
-def _kind(kernel: Kernel, trace: Trace) -> str:
-    """Whether a reduction is split, only its schedule tells."""
-    if kernel.kind != "reduce":
-        return kernel.kind
-    layout = Layout([kernel], (), trace.shape_env.hints, "fp32")
-    generator = cuda_generator(layout.kernels[0], layout.layouts, arch_named(DEFAULT_ARCH), "fp32")
-    return generator.calls(trace.shape_env.hints)[0].kind

@@ -159,6 +159,23 @@ def test_an_id_does_not_change_when_a_reduction_is_split():
     assert short["id"] == long["id"]
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis", "kind"),
+    [
+        ((216, 16385), 1, "split_reduce"),
+        ((217, 16385), 1, "reduce"),
+        ((2, 16384), 1, "reduce"),
+        ((257, 64), 0, "split_reduce"),
+        ((256, 64), 0, "reduce"),
+        ((2048, 3), 0, "reduce"),
+        ((1000, 7000), 0, "reduce"),
+    ],
+)
+def test_a_reduction_of_a_few_long_rows_is_named_split(shape, axis, kind):
+    model = parse(f"g (float{list(shape)} x) => (float{list(shape)} y) {{ y = Softmax<axis = {axis}>(x) }}")
+    assert onnxfuse.optimize(model).report["summary"]["fusions"] == {kind: 1}
+
+
 def test_a_newer_version_of_the_fused_domain_is_refused():
     fused = onnxfuse.optimize(layers()).model
     next(opset for opset in fused.opset_import if opset.domain == "ai.onnxfuse").version = 2

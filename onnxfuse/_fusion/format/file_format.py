@@ -34,7 +34,7 @@ class Record:
     bytes_before: int
     simplifications: dict[str, int]
     refusals: list[list[str]]  # kind, node, reason
-    # Earlier releases neither wrote nor read these.
+    # An older file may lack these.
     refusal_bytes: list[int] = field(default_factory=list)
     peak_bytes_before: int = 0
     removed: dict[str, list[str]] = field(default_factory=dict)  # nodes, by the step that removed them
