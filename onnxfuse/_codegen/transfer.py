@@ -2,7 +2,7 @@
 
 from onnxfuse._codegen.launch import Choice, Code, KernelCall, Message, Sizes, Transfer
 from onnxfuse._ir.dtypes import byte_size
-from onnxfuse._lowering.collectives.transfers import Piece, TransferKernel
+from onnxfuse._lowering.kernel_ir.transfer import Piece, TransferKernel
 from onnxfuse._symbolic.expression import Symbol, evaluate, leaves_of
 
 

@@ -50,8 +50,8 @@ class _Refused(NamedTuple):
 
 
 class Estimator:
-    def __init__(self, flow: Dataflow) -> None:
-        self._flow = flow
+    def __init__(self, flow: Dataflow, cost_model: cost.CostModel = cost.REFERENCE) -> None:
+        self._flow, self._cost_model = flow, cost_model
         self._numbers: dict[Hashable, int] = {}
         self._nodes: dict[ir.Node, tuple[int, list[ir.Value], frozenset[ir.Node]]] = {}
         # With the tensors that each names, as places among its values.
@@ -88,7 +88,7 @@ class Estimator:
         estimate = Estimate(
             next(by_kind[kind] for kind in (*_KINDS_BY_WEIGHT, *by_kind) if kind in by_kind),
             len(kernels),
-            sum(cost.seconds(kernel, trace.shape_env.hint) for kernel in kernels),
+            sum(cost.seconds(kernel, trace.shape_env.hint, self._cost_model) for kernel in kernels),
             any(map(_would_spill, kernels)),
             len(kernels) == 1 and bool(moved_pieces(kernels[0], lambda _: True)),
         )

@@ -1,34 +1,60 @@
-"""How much a kernel moves and computes at given sizes, and about how long that takes."""
+"""A kernel's memory traffic and instruction count at given sizes, and a rough model of its run time."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from onnx_ir import DataType
 
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.scalar import Apply, Read, Scalar, walk
 from onnxfuse._ir.tensor import Tensor
-from onnxfuse._lowering.collectives.transfers import TransferKernel
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import Kernel, ReduceKernel, Work, extent_of, loaded, values_of
+from onnxfuse._lowering.kernel_ir.transfer import TransferKernel
 from onnxfuse._lowering.reductions import need_results
 from onnxfuse._symbolic.expression import Dim, variables_of
 
 Sample = Callable[[Dim], int]
 
-# What a kernel can hold without spilling registers.
+# The largest kernel that is expected not to spill registers.
 MOST_SCALARS, MOST_TENSORS = 512, 24
-
-# An A100, in round figures. Only their ratios matter.
-_LAUNCH_SECONDS, _BYTES_PER_SECOND, _INSTRUCTIONS_PER_SECOND, _FLOPS_PER_SECOND = 2e-6, 1.5e12, 1e13, 1.5e14
-# A computed operand comes through registers, so a block waits for memory at each step of its main loop.
-_STALL_SECONDS_PER_TERM, _LONGEST_STALL = 5e-9, 8e-6
-# A row's threads wait for each other after each fold.
-_FOLD_SECONDS, _LONGEST_HELD_ROW = 2e-7, 16384
 
 _ARITHMETIC = {"add", "sub", "mul", "neg", "abs", "min", "max", "floor", "ceil", "rint", "cast", "bit_field"}
 _LOGIC = {"less", "less_equal", "equal", "and", "or", "xor", "not", "select"}
 _ONE_INSTRUCTION = _ARITHMETIC | _LOGIC
 _LIBRARY_CALL, _CACHED_LOAD = 12, 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class CostModel:
+    """A device's latencies and sustained rates. They are integers, so that a symbolic estimate can be a guard."""
+
+    launch_ns: int  # from one kernel's last store to the next one's first load
+    memory_bytes_per_ns: int
+    gemm_flops_per_ns: int  # on 32-bit operands
+    instructions_per_ns: int  # scalar ones, over all threads
+    # A computed GEMM operand passes through registers, so the mainloop stalls on memory at each step of K.
+    operand_stall_ns_per_k: int
+    longest_operand_stall_ns: int
+    reduction_ns: int  # for a row's threads to combine their partial results
+    longest_persistent_row: int  # a longer one does not stay in registers between passes
+    link_bytes_per_ns: int  # between two ranks
+    link_latency_ns: int  # to start a send and to wait for it
+
+
+# A100s on NVLink, in round figures. A fused file does not depend on the device, so `optimize` plans with this.
+REFERENCE = CostModel(
+    launch_ns=2500,
+    memory_bytes_per_ns=1500,
+    gemm_flops_per_ns=150_000,
+    instructions_per_ns=10_000,
+    operand_stall_ns_per_k=5,
+    longest_operand_stall_ns=8000,
+    reduction_ns=200,
+    longest_persistent_row=16384,
+    link_bytes_per_ns=240,
+    link_latency_ns=2500,
+)
 
 
 def traffic(
@@ -58,26 +84,28 @@ def instructions_per_point(kernel: Kernel, work: Work) -> int:
 
 
 def scalar_instructions(kernel: Kernel, sample: Sample) -> int:
-    """A rough count of the work in the hooks, in which recomputing a value shows."""
+    """A rough count of the scalar work in prologues and epilogues, recomputation included."""
     return sum(
         sample(extent_of(work.axes) * work.repeats) * instructions_per_point(kernel, work)
         for work in kernel.work
     )
 
 
-def seconds(kernel: Kernel, sample: Sample) -> float:
-    """An estimate that is good enough to compare a merged kernel with its pieces."""
-    total = (
-        _LAUNCH_SECONDS
-        + traffic(kernel, sample) / _BYTES_PER_SECOND
-        + scalar_instructions(kernel, sample) / _INSTRUCTIONS_PER_SECOND
-        + sample(kernel.gemm_flops) / _FLOPS_PER_SECOND
+def seconds(kernel: Kernel, sample: Sample, model: CostModel) -> float:
+    """A run-time estimate that is good enough to compare a fused kernel with its pieces."""
+    memory_ns = traffic(kernel, sample) / model.memory_bytes_per_ns
+    total_ns = (
+        model.launch_ns
+        + memory_ns
+        + scalar_instructions(kernel, sample) / model.instructions_per_ns
+        + sample(kernel.gemm_flops) / model.gemm_flops_per_ns
     )
     if isinstance(kernel, GemmKernel) and not all(map(loaded, kernel.operands)):
-        total += min(sample(extent_of(kernel.k)) * _STALL_SECONDS_PER_TERM, _LONGEST_STALL)
+        stall_ns = sample(extent_of(kernel.k)) * model.operand_stall_ns_per_k
+        total_ns += min(stall_ns, model.longest_operand_stall_ns)
     if isinstance(kernel, ReduceKernel):
-        total += len(kernel.reductions) * _FOLD_SECONDS
-        needs_results = need_results(values_of(kernel.element_stores), kernel.reductions)
-        if needs_results and sample(extent_of(kernel.columns)) > _LONGEST_HELD_ROW:
-            total += traffic(kernel, sample) / 2 / _BYTES_PER_SECOND  # it is read again
-    return total
+        total_ns += len(kernel.reductions) * model.reduction_ns
+        has_second_pass = need_results(values_of(kernel.element_stores), kernel.reductions)
+        if has_second_pass and sample(extent_of(kernel.columns)) > model.longest_persistent_row:
+            total_ns += memory_ns / 2  # the input is read again
+    return total_ns * 1e-9

@@ -1,18 +1,11 @@
 """A running sum or product along rows, with the pointwise work on both sides."""
 
-from dataclasses import dataclass
-
 from onnxfuse._ir.scalar import read
 from onnxfuse._ir.tensor import Scan
-from onnxfuse._lowering.kernel_ir.kernels import Kernel, ReduceKernel, ReduceOp
+from onnxfuse._lowering.kernel_ir.kernels import Kernel, ReduceOp, ScanKernel
 from onnxfuse._lowering.region import Region, axes_of
 from onnxfuse._ops.compose import replaced
 from onnxfuse._symbolic.indexing import loop_index
-
-
-@dataclass(frozen=True)
-class ScanKernel(ReduceKernel):
-    """It has one fold, whose result at each column is that of the row so far."""
 
 
 def lower_scan(region: Region, scan: Scan) -> Kernel:

@@ -15,9 +15,9 @@ from onnxfuse._ir.tensor import Placeholder, ShapeTensor, Tensor
 from onnxfuse._lowering.attention.causal import with_causal_bound
 from onnxfuse._lowering.checks import with_checks
 from onnxfuse._lowering.collectives.ring import Queued, Stream
-from onnxfuse._lowering.collectives.transfers import TransferKernel
 from onnxfuse._lowering.cost import traffic
 from onnxfuse._lowering.kernel_ir.kernels import AttentionKernel, Kernel
+from onnxfuse._lowering.kernel_ir.transfer import TransferKernel
 from onnxfuse._lowering.lower import lower_apart, lower_in_steps, reshaped_from
 from onnxfuse._lowering.region import NotOneKernelError
 from onnxfuse._ops.contrib.collectives import is_collective

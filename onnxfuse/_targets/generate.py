@@ -6,9 +6,9 @@ from typing import NamedTuple
 from onnxfuse._codegen.launch import Generator, TensorLayout
 from onnxfuse._codegen.transfer import TransferGenerator
 from onnxfuse._ir.tensor import Tensor
-from onnxfuse._lowering.collectives.transfers import TransferKernel
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import Kernel
+from onnxfuse._lowering.kernel_ir.transfer import TransferKernel
 from onnxfuse._targets.cpu.arch import CpuArch
 from onnxfuse._targets.cpu.codegen.gemm.template import tile_of
 from onnxfuse._targets.cpu.codegen.gemm.winograd import suits_winograd

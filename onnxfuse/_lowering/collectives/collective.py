@@ -8,7 +8,8 @@ import onnx_ir as ir
 from onnxfuse._graph.tracing.trace import Trace
 from onnxfuse._ir.dtypes import BYTES, FLOAT8S, FLOATS
 from onnxfuse._ir.tensor import ShapeTensor, Tensor
-from onnxfuse._lowering.collectives.transfers import Terms, terms_about
+from onnxfuse._lowering.collectives.transfers import terms_about
+from onnxfuse._lowering.kernel_ir.transfer import Terms
 from onnxfuse._ops.registry import Call, Kind, op_of
 
 _LONGEST_DEQUANTIZATION = 4  # nodes, as in Cast, Sub, Mul, Cast

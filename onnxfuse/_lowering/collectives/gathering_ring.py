@@ -21,10 +21,11 @@ from onnxfuse._lowering.collectives.ring import (
     windows_of,
 )
 from onnxfuse._lowering.collectives.ring_cost import Estimate, bytes_of, estimate
-from onnxfuse._lowering.collectives.transfers import Piece, TransferKernel, in_memory, terms_about
+from onnxfuse._lowering.collectives.transfers import in_memory, terms_about
 from onnxfuse._lowering.gemm.quantized import on_codes
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import Kernel
+from onnxfuse._lowering.kernel_ir.transfer import Piece, TransferKernel
 from onnxfuse._lowering.region import NotOneKernelError
 from onnxfuse._ops.compose import concatenate, part, reshape, strided
 from onnxfuse._symbolic.indexing import reshape_index

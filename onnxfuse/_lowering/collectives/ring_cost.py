@@ -1,7 +1,7 @@
 """Whether windows pay, in whole nanoseconds.
 
-The figures are polynomials in the sizes and the verdict is a guard. So it depends on a run's sizes alone, and
-all ranks reach the same one whatever they have run before.
+The figures are polynomials in the sizes and the verdict is a guard, and the cost model is always the
+reference. So all ranks reach the same verdict, whatever their devices are and whatever they have run before.
 """
 
 from collections.abc import Sequence
@@ -11,13 +11,10 @@ from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.scalar import Read, walk
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.collectives.cuts import Cut
+from onnxfuse._lowering.cost import REFERENCE
 from onnxfuse._lowering.kernel_ir.kernels import extent_of
 from onnxfuse._symbolic.expression import Dim
 from onnxfuse._symbolic.shape_env import ShapeEnv
-
-# A100s on NVLink, in round figures. The flops are of 32-bit operands, and narrower ones go faster.
-_LINK_BYTES, _MEMORY_BYTES, _FLOPS = 240, 1500, 150_000  # in a nanosecond
-_WINDOW_NANOSECONDS = 5000  # a launch, the start of a send, and a wait
 
 
 @dataclass(frozen=True)
@@ -53,15 +50,22 @@ def estimate(
 
     No product runs beside the last `exposed` of those. `copied` is the traffic of the ring's own kernels.
     """
-    products = sum(x.kernel.gemm_flops * byte_size(x.kernel.dtype) // (4 * _FLOPS) for x in cuts)
-    beside = shape_env.minimum((sent - exposed) // _LINK_BYTES, products * (count - 1) // count)
+    link, memory, flops = (
+        REFERENCE.link_bytes_per_ns,
+        REFERENCE.memory_bytes_per_ns,
+        REFERENCE.gemm_flops_per_ns,
+    )
+    products = sum(x.kernel.gemm_flops * byte_size(x.kernel.dtype) // (4 * flops) for x in cuts)
+    beside = shape_env.minimum((sent - exposed) // link, products * (count - 1) // count)
     # A product that is bound by arithmetic has bandwidth to spare. Half of its time is taken to be that.
-    again = shape_env.maximum((count - 1) * sum(map(_moved_again, cuts)) // _MEMORY_BYTES - products // 2, 0)
+    again = shape_env.maximum((count - 1) * sum(map(_moved_again, cuts)) // memory - products // 2, 0)
     return Estimate(
-        transfer=blocking // _LINK_BYTES,
+        transfer=blocking // link,
         products=products,
-        hidden=beside + (blocking - sent) // _LINK_BYTES,
-        added=count * len(cuts) * _WINDOW_NANOSECONDS + copied // _MEMORY_BYTES + again,
+        hidden=beside + (blocking - sent) // link,
+        added=count * len(cuts) * (REFERENCE.launch_ns + REFERENCE.link_latency_ns)
+        + copied // memory
+        + again,
     )
 
 

@@ -25,8 +25,8 @@ from onnxfuse._lowering.collectives.ring import (
     windows_of,
 )
 from onnxfuse._lowering.collectives.ring_cost import Estimate, bytes_of, estimate
-from onnxfuse._lowering.collectives.transfers import Piece, TransferKernel
 from onnxfuse._lowering.kernel_ir.kernels import Kernel
+from onnxfuse._lowering.kernel_ir.transfer import Piece, TransferKernel
 from onnxfuse._lowering.region import NotOneKernelError
 from onnxfuse._ops.contrib.collectives import padded, summed
 from onnxfuse._symbolic.expression import Dim

@@ -1,58 +1,13 @@
 """Collectives as steps of a plan: a transfer between ranks, with kernels that arrange what it moves."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
 
 from onnxfuse._ir.tensor import CollectiveResult, ShapeTensor, Tensor
-from onnxfuse._lowering.kernel_ir.kernels import Axes, Kernel, Work
+from onnxfuse._lowering.kernel_ir.kernels import Kernel
+from onnxfuse._lowering.kernel_ir.transfer import Piece, Terms, TransferKernel
 from onnxfuse._lowering.lower import Boundary, lower, reshaped_from
 from onnxfuse._lowering.region import Region
 from onnxfuse._ops.compose import reshape
-from onnxfuse._symbolic.expression import Dim
-from onnxfuse._symbolic.indexing import Shape
-
-# Words and shapes that describe a transfer. Ranks whose terms are equal have sends that meet.
-Terms = tuple[str | Shape, ...]
-
-
-class Piece(NamedTuple):
-    """Neighbouring elements of a row-major tensor, and the rank that they go to or come from."""
-
-    tensor: Tensor
-    start: Dim
-    length: Dim
-    peer: int = 0
-
-    @classmethod
-    def whole(cls, tensor: Tensor, peer: int = 0) -> "Piece":
-        return cls(tensor, 0, tensor.size, peer)
-
-
-@dataclass(frozen=True)
-class TransferKernel(Kernel):
-    """Its kind is a collective of one piece, or an "exchange", in which sends and receives go together."""
-
-    sent: tuple[Piece, ...]
-    received: tuple[Piece, ...]
-    terms: Terms
-
-    @property
-    def loops(self) -> list[Axes]:
-        return []
-
-    @property
-    def work(self) -> list[Work]:
-        return []
-
-    @cached_property
-    def inputs(self) -> list[Tensor]:
-        return list(dict.fromkeys(x.tensor for x in self.sent))
-
-    @cached_property
-    def outputs(self) -> list[Tensor]:
-        return list(dict.fromkeys(x.tensor for x in self.received))
 
 
 def terms_about(tensor: Tensor) -> Terms:

@@ -5,13 +5,13 @@ An anchor's or a reduction's result appears in them as a Read that the template 
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import TypeAlias
 
 from onnx_ir import DataType
 
-from onnxfuse._ir.scalar import Apply, Predicate, Read, Scalar, walk
+from onnxfuse._ir.scalar import Apply, Predicate, Read, Scalar, position, walk
 from onnxfuse._ir.tensor import Combine, Tensor
 from onnxfuse._symbolic.expression import Atom, Dim, Variable, variables_of
 from onnxfuse._symbolic.indexing import Index, dense_strides, element_count, offset_of, unflatten
@@ -27,9 +27,9 @@ def extent_of(*groups: Iterable[Variable]) -> Dim:
     return element_count(tuple(variable.extent for axes in groups for variable in axes))
 
 
-def spread(position: Dim, axes: Axes) -> dict[Atom, Dim]:
+def spread(flat: Dim, axes: Axes) -> dict[Atom, Dim]:
     """Each of `axes` in terms of one position that runs over them all."""
-    return dict(zip(axes, unflatten(position, [axis.extent for axis in axes]), strict=True))
+    return dict(zip(axes, unflatten(flat, [axis.extent for axis in axes]), strict=True))
 
 
 def position_in(axes: Axes) -> Dim:
@@ -89,6 +89,7 @@ class Work:
 class Kernel:
     kind: str
     stores: tuple[Store, ...]
+    precision: str = field(default="fp32", kw_only=True)  # how float32 operands are multiplied
 
     @property
     def loops(self) -> list[Axes]:
@@ -170,6 +171,16 @@ class MapKernel(Kernel):
 
 
 @dataclass(frozen=True)
+class ScatterIndexKernel(MapKernel):
+    """An atomic-max scatter: its one store has an indirect index, and unwritten elements hold -1."""
+
+    @property
+    def work(self) -> list[Work]:
+        (store,) = self.stores
+        return [Work(self.axes, (store.value, *map(position, store.index)))]
+
+
+@dataclass(frozen=True)
 class BundleKernel(Kernel):
     """Pointwise kernels over different shapes that share a launch and nothing else."""
 
@@ -178,7 +189,12 @@ class BundleKernel(Kernel):
     @property
     def members(self) -> list[MapKernel]:
         return [
-            MapKernel(self.kind, tuple(replace(store, part=0) for store in self.stores_of(part)), axes)
+            MapKernel(
+                kind=self.kind,
+                stores=tuple(replace(store, part=0) for store in self.stores_of(part)),
+                axes=axes,
+                precision=self.precision,
+            )
             for part, axes in enumerate(self.domains)
         ]
 
@@ -223,6 +239,11 @@ class ReduceKernel(Kernel):
     @property
     def supplied(self) -> tuple[Scalar, ...]:
         return tuple(fold.result for fold in (*self.reductions, *self.totals))
+
+
+@dataclass(frozen=True)
+class ScanKernel(ReduceKernel):
+    """An inclusive scan: its one reduction gives, at each column, the result for the row up to there."""
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from onnxfuse._ir.tensor import Tensor
-from onnxfuse._lowering.collectives.transfers import TransferKernel
 from onnxfuse._lowering.cost import MOST_TENSORS
 from onnxfuse._lowering.kernel_ir.kernels import Kernel
+from onnxfuse._lowering.kernel_ir.transfer import TransferKernel
 from onnxfuse._lowering.moves import moved_pieces
 
 

@@ -15,7 +15,6 @@ from onnxfuse._codegen.launch import Sizes, TensorLayout
 from onnxfuse._codegen.prepack import Packer, data_of, static
 from onnxfuse._codegen.weights import Rows, Weight
 from onnxfuse._ir.tensor import Tensor
-from onnxfuse._lowering.collectives.transfers import TransferKernel
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import (
     AttentionKernel,
@@ -26,6 +25,7 @@ from onnxfuse._lowering.kernel_ir.kernels import (
     ReduceKernel,
     loaded,
 )
+from onnxfuse._lowering.kernel_ir.transfer import TransferKernel
 from onnxfuse._plan.passes.mixed_precision import (
     HALF_TYPES,
     half_width_tensors,

@@ -12,9 +12,9 @@ from onnxfuse._lowering.kernel_ir.kernels import (
     Kernel,
     MapKernel,
     ReduceKernel,
+    ScanKernel,
+    ScatterIndexKernel,
 )
-from onnxfuse._lowering.scan import ScanKernel
-from onnxfuse._lowering.scatter_index import ScatterIndexKernel
 from onnxfuse._targets.cpu.arch import CpuArch
 from onnxfuse._targets.cpu.codegen.attention.template import AttentionTemplate
 from onnxfuse._targets.cpu.codegen.gemm.grouped import GroupedProductTemplate

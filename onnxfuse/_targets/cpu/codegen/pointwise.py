@@ -8,8 +8,13 @@ from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.scalar import Apply
 from onnxfuse._ir.tensor import identity_of
-from onnxfuse._lowering.kernel_ir.kernels import BundleKernel, MapKernel, ReduceOp, extent_of
-from onnxfuse._lowering.scatter_index import ScatterIndexKernel
+from onnxfuse._lowering.kernel_ir.kernels import (
+    BundleKernel,
+    MapKernel,
+    ReduceOp,
+    ScatterIndexKernel,
+    extent_of,
+)
 from onnxfuse._symbolic.expression import Variable, evaluate
 from onnxfuse._targets.cpu.codegen import printer
 from onnxfuse._targets.cpu.codegen.builder import Function, KernelBuilder

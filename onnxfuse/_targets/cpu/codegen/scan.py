@@ -3,8 +3,7 @@
 from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.tensor import identity_of
-from onnxfuse._lowering.kernel_ir.kernels import extent_of
-from onnxfuse._lowering.scan import ScanKernel
+from onnxfuse._lowering.kernel_ir.kernels import ScanKernel, extent_of
 from onnxfuse._symbolic.expression import Variable, evaluate
 from onnxfuse._targets.cpu.codegen import printer
 from onnxfuse._targets.cpu.codegen.builder import Function, KernelBuilder

@@ -2,8 +2,7 @@
 
 from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
 from onnxfuse._codegen.text import braced
-from onnxfuse._lowering.kernel_ir.kernels import extent_of, spread
-from onnxfuse._lowering.scatter_index import ScatterIndexKernel
+from onnxfuse._lowering.kernel_ir.kernels import ScatterIndexKernel, extent_of, spread
 from onnxfuse._symbolic.expression import Dim, Variable, evaluate
 from onnxfuse._targets.cuda.codegen.builder import Function, KernelBuilder
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter, declare_sizes

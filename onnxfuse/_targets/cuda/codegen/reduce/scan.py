@@ -11,8 +11,7 @@ from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.tensor import identity_of
-from onnxfuse._lowering.kernel_ir.kernels import extent_of, spread
-from onnxfuse._lowering.scan import ScanKernel
+from onnxfuse._lowering.kernel_ir.kernels import ScanKernel, extent_of, spread
 from onnxfuse._symbolic.expression import Variable, evaluate
 from onnxfuse._targets.cuda.codegen.builder import Function, KernelBuilder, SizeClass
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter, declare_sizes
