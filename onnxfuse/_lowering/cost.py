@@ -27,7 +27,7 @@ _LIBRARY_CALL, _CACHED_LOAD = 12, 4
 
 @dataclass(frozen=True, kw_only=True)
 class CostModel:
-    """A device's latencies and sustained rates. They are integers, so that a symbolic estimate can be a guard."""
+    """A device's latencies and sustained rates, as integers so that a symbolic estimate can be a guard."""
 
     launch_ns: int  # from one kernel's last store to the next one's first load
     memory_bytes_per_ns: int
@@ -42,7 +42,7 @@ class CostModel:
     link_latency_ns: int  # to start a send and to wait for it
 
 
-# A100s on NVLink, in round figures. A fused file does not depend on the device, so `optimize` plans with this.
+# A100s on NVLink, in round figures. A fused file does not depend on the device, so `optimize` uses this.
 REFERENCE = CostModel(
     launch_ns=2500,
     memory_bytes_per_ns=1500,
