@@ -104,6 +104,7 @@ def assert_matches_reference(
     feeds=None,
     reference=None,
     arch=None,
+    cpu_launches=None,
     **sizes,
 ):
     """Check the fused file and one session of it against the original, and return that session.
@@ -111,15 +112,18 @@ def assert_matches_reference(
     `sizes` gives each symbolic dimension a size, or a list with one for each run. `feeds` is as
     `given` in `random_feeds`. `reference`, a function from the feeds as keywords to the list of
     outputs, stands in where ONNX Runtime has no kernel or is not accurate enough to judge.
-    `launches` counts the CUDA kernels, and so says nothing of the cpu device.
+    `launches` is checked on every device, but `cpu_launches` replaces it where the cpu target differs.
+    Either may be a list with a count for each run.
     """
+    if device == "cpu" and cpu_launches is not None:
+        launches = cpu_launches
     fused = onnxfuse.optimize(model, precision).model
     onnx.checker.check_model(fused, full_check=True)
     session = onnxfuse.InferenceSession(fused, device=device, threads=1, arch=arch)
     if reference is None:
         original, stock = (open_session(x, optimize=False, threads=1) for x in (model, fused))
-    for run in zip(*np.broadcast_arrays([0], *sizes.values()), strict=True):
-        bound = dict(zip(sizes, map(int, run[1:]), strict=True))
+    for count, *run in zip(*np.broadcast_arrays(np.ravel(launches), *sizes.values()), strict=True):
+        bound = dict(zip(sizes, map(int, run), strict=True))
         fed = random_feeds(model, feeds, **bound)
         if reference is None:
             expected = run_session(original, None, fed)
@@ -131,7 +135,7 @@ def assert_matches_reference(
             assert_close(ours, theirs, session._arithmetic, f"{output.name} at {bound}")
         stats = session.stats
         assert stats.fallback_nodes == fallback_nodes, f"{stats} at {bound}"
-        assert launches is None or device == "cpu" or stats.launches == launches, f"{stats} at {bound}"
+        assert count is None or stats.launches == count, f"{stats} at {bound}"
         # The same plan on the same arena: counters must have reset, and sums must keep their order.
         assert _bits(session.run(None, fed)) == _bits(first), f"a second run at {bound} differs"
     return session

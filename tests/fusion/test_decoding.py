@@ -35,6 +35,7 @@ def grouped(repeat=REPEATS["Expand"], rest=PLAIN, value_repeat=None):
 
 
 def grid(session):
+    """The tiles of queries, and the splits of their keys. The cpu never splits the keys."""
     (call,) = last_calls(session)
     return call.grid[:2]
 
@@ -42,7 +43,7 @@ def grid(session):
 @pytest.mark.parametrize("repeat", REPEATS.values(), ids=list(REPEATS))
 def test_heads_that_share_their_keys_share_a_block(device, repeat):
     session = assert_matches_reference(grouped(repeat), device, launches=1, B=2, S=[37, 1], T=37)
-    assert device == "cpu" or grid(session) == (2 * 2, 1)
+    assert grid(session) == (2 * 2, 1)
 
 
 def test_heads_share_a_block_when_they_are_merged_with_the_batch():
@@ -76,7 +77,7 @@ def test_one_token_reads_each_key_and_value_once():
 
 def test_a_growing_cache_is_split_more_ways_by_the_same_kernel(device):
     session = assert_matches_reference(grouped(), device, launches=1, B=1, S=1, T=[1, 8, 255, 256, 700, 1028])
-    assert device == "cpu" or grid(session) == (2, 6)
+    assert grid(session) == (2, 1 if device == "cpu" else 6)
     assert session.stats.kernels == 1
 
 
@@ -105,7 +106,7 @@ def extreme_bias(shape):
 def test_splits_that_are_hidden_or_not_numbers_give_what_the_unfused_ops_give(device, rest):
     feeds = {"bias": extreme_bias}
     session = assert_matches_reference(grouped(rest=rest), device, launches=1, feeds=feeds, B=1, S=1, T=700)
-    assert device == "cpu" or grid(session) == (2, 4)
+    assert grid(session) == (2, 1 if device == "cpu" else 4)
 
 
 def test_a_value_that_is_not_finite_spoils_its_column_from_a_hidden_split(device):

@@ -7,7 +7,7 @@ import onnxfuse
 from onnxfuse._optimize import describe
 from onnxfuse._targets.cuda.codegen.gemm.config import TILINGS
 from onnxfuse._toolchain import compile_cuda
-from tests.kernels.inspection import assert_scheduled, forced_tiling, last_calls
+from tests.kernels.inspection import forced_tiling, last_calls, last_schedules
 from tests.ops.codes import any_codes, codes
 from tests.support import assert_matches_reference, parse, random, reference_outputs, refusals, regions
 
@@ -42,28 +42,37 @@ def grouped(shape, axes, rest, outputs="float[?, ?] y", columns=256, rows="M"):
     )
 
 
-def schedule(session):
-    return last_calls(session)[0].schedule
+# The cpu target stores a GEMM's results, and reduces them in a second launch.
+IN_THE_EPILOGUE = {"launches": 1, "cpu_launches": 2}
+
+
+def kinds(session):
+    return [call.kind for call in last_calls(session)]
+
+
+def assert_reduced(session, where):
+    if session.device == "cpu":
+        assert kinds(session)[1] in ("reduce", "split_reduce")
+    else:
+        assert f"groups reduced {where}" in last_schedules(session)
 
 
 @pytest.mark.parametrize("rest", REDUCTIONS.values(), ids=list(REDUCTIONS))
 def test_groups_of_columns_are_reduced_in_the_tile(device, rest):
     model = grouped([0, -1, 32], [2], rest)
     assert [kind for kind, _ in regions(model)] == ["gemm"]
-    assert_scheduled(
-        assert_matches_reference(model, device, launches=1, M=[1, 37]), "groups reduced in the tile"
-    )
+    assert_reduced(assert_matches_reference(model, device, M=[1, 37], **IN_THE_EPILOGUE), "in the tile")
 
 
 @pytest.mark.parametrize("size", [2, 16, 128])
 def test_groups_of_rows_are_reduced_in_the_tile(device, size):
     model = grouped([-1, size, 24], [1], REDUCTIONS["absolute max"], columns=24, rows=3 * size)
-    assert_scheduled(assert_matches_reference(model, device, launches=1), "groups reduced in the tile")
+    assert_reduced(assert_matches_reference(model, device, **IN_THE_EPILOGUE), "in the tile")
 
 
 def test_a_group_may_be_a_block_of_rows_and_columns(device):
     model = grouped([3, 8, 16, 16], [1, 3], REDUCTIONS["sum"], rows=24)
-    assert_scheduled(assert_matches_reference(model, device, launches=1), "groups reduced in the tile")
+    assert_reduced(assert_matches_reference(model, device, **IN_THE_EPILOGUE), "in the tile")
 
 
 def test_groups_may_be_rows_of_a_flattened_result():
@@ -72,7 +81,7 @@ def test_groups_may_be_rows_of_a_flattened_result():
 
 def test_the_reduced_value_is_a_second_smaller_output(device):
     model = grouped([0, -1, 32], [2], REDUCTIONS["absolute max"], "float[M, 256] biased, float[M, 8] y")
-    assert_matches_reference(model, device, launches=1, M=[1, 37])
+    assert_matches_reference(model, device, M=[1, 37], **IN_THE_EPILOGUE)
 
 
 @pytest.mark.parametrize("size", [4, 64, 128])
@@ -82,7 +91,7 @@ def test_the_reduced_value_is_a_second_smaller_output(device):
 def test_the_reduced_value_feeds_the_main_output(device, rest, size):
     model = grouped([0, -1, size], [2], rest)
     assert [kind for kind, _ in regions(model)] == ["gemm"]
-    assert_matches_reference(model, device, launches=1, M=[1, 37])
+    assert_matches_reference(model, device, M=[1, 37], **IN_THE_EPILOGUE)
 
 
 @pytest.mark.parametrize("tiling", TILINGS[1::2], ids=str)
@@ -115,7 +124,7 @@ def test_a_gated_product_is_quantized_in_blocks_with_their_scales(device):
             for seed, name in enumerate("uv")
         },
     )
-    assert_matches_reference(model, device, launches=1, feeds={"x": any_codes(np.int8)}, M=[1, 37])
+    assert_matches_reference(model, device, feeds={"x": any_codes(np.int8)}, M=[1, 37], **IN_THE_EPILOGUE)
 
 
 def test_groups_of_different_shapes_are_refused():
@@ -169,9 +178,7 @@ IMAGES = {"N": [1, 3, 2], "H": [1, 7, 13], "W": [2, 5, 11]}
 def test_global_average_pooling_starts_in_the_epilogue(device):
     model = after_a_convolution("y = GlobalAveragePool(active)", "float[N, 40, 1, 1] y")
     assert regions(model) == [("conv", ["Conv", "Relu", "GlobalAveragePool"])]
-    assert_scheduled(
-        assert_matches_reference(model, device, launches=1, **IMAGES), "groups reduced across tiles"
-    )
+    assert_reduced(assert_matches_reference(model, device, **IN_THE_EPILOGUE, **IMAGES), "across tiles")
 
 
 def test_many_groups_are_finished_by_a_launch_of_their_own(device):
@@ -179,7 +186,7 @@ def test_many_groups_are_finished_by_a_launch_of_their_own(device):
         "y = GlobalAveragePool(active)", "float[N, 40, 1, 1] y, float[N, 40, H, W] active"
     )
     session = assert_matches_reference(model, device, launches=2, N=40, H=3, W=3)
-    assert device == "cpu" or [call.kind for call in last_calls(session)] == ["conv", "split_reduce"]
+    assert kinds(session) == ["conv", "reduce" if device == "cpu" else "split_reduce"]
 
 
 @pytest.mark.parametrize(
@@ -206,8 +213,10 @@ def test_the_statistics_of_a_norm_over_pixels_start_in_the_epilogue(device, norm
     model = after_a_convolution(f"{norm} y = Neg(normed)", "float[N, 40, H, W] y")
     assert [kind for kind, _ in regions(model)] == ["conv"]
     sizes = {"N": [1, 2], "H": [7, 13], "W": [5, 11]}
-    session = assert_matches_reference(model, device, launches=2, reference=reference, **sizes)
-    assert device == "cpu" or [call.kind for call in last_calls(session)] == ["conv", "pointwise"]
+    session = assert_matches_reference(
+        model, device, launches=2, cpu_launches=3, reference=reference, **sizes
+    )
+    assert kinds(session) == (["conv", "reduce", "pointwise"] if device == "cpu" else ["conv", "pointwise"])
 
 
 @pytest.mark.parametrize("tiling", TILINGS[1::2], ids=str)
@@ -235,7 +244,7 @@ def test_a_bare_product_may_be_reduced():
 
 def test_long_rows_are_summed_across_tiles(device):
     assert_matches_reference(
-        grouped([0, 2, 300], [2], REDUCTIONS["sum"], columns=600), device, launches=1, M=[1, 3]
+        grouped([0, 2, 300], [2], REDUCTIONS["sum"], columns=600), device, M=[1, 3], **IN_THE_EPILOGUE
     )
 
 
@@ -249,14 +258,18 @@ def test_the_range_of_an_integer_product_is_found_in_its_epilogue(device):
         }""",
         w=codes(np.int8, 32, 50) // 2,
     )
+    # At 700 rows the cpu splits its reduction, whose partial results a further launch combines.
     session = assert_matches_reference(
-        model, device, launches=2, feeds={"x": any_codes(np.uint8)}, M=[3, 700]
+        model, device, launches=2, cpu_launches=[3, 4], feeds={"x": any_codes(np.uint8)}, M=[3, 700]
     )
-    assert_scheduled(session, "groups reduced across tiles")
+    assert_reduced(session, "across tiles")
 
 
-@pytest.mark.parametrize(("rows", "columns", "launches"), [(3, 50, 2), (701, 50, 2), (2, 40_000, 3)])
-def test_the_range_of_a_norms_result_is_found_by_the_norm(device, rows, columns, launches):
+@pytest.mark.parametrize(
+    ("rows", "columns", "launches", "cpu_launches"), [(3, 50, 2, 3), (701, 50, 2, 3), (2, 40_000, 3, 5)]
+)
+def test_the_range_of_a_norms_result_is_found_by_the_norm(device, rows, columns, launches, cpu_launches):
+    """Where a GPU's last block to finish combines partial results, the cpu takes another launch."""
     model = parse(
         """
         g (float[M, N] x) => (float[M, N] y, float top) {
@@ -268,7 +281,7 @@ def test_the_range_of_a_norms_result_is_found_by_the_norm(device, rows, columns,
         17,
     )
     assert len(regions(model)) == 1
-    assert_matches_reference(model, device, launches=launches, M=rows, N=columns)
+    assert_matches_reference(model, device, launches=launches, cpu_launches=cpu_launches, M=rows, N=columns)
 
 
 def test_a_sum_after_a_window_is_refused():
@@ -306,4 +319,4 @@ def test_a_product_that_is_reduced_and_is_itself_an_output(device, axis):
         axes=[axis],
     )
     assert regions(model) == [("gemm", ["MatMul", "ReduceSum"])]
-    assert_matches_reference(model, device, launches=1)
+    assert_matches_reference(model, device, **IN_THE_EPILOGUE)

@@ -13,6 +13,8 @@ from tests.support import assert_matches_reference, parse, random, refusals, reg
 
 BYTES = {"int8": np.int8, "uint8": np.uint8}
 
+INT8_MICROKERNEL = "TERMS_PER_ELEMENT 4"
+
 
 def integer_product(left="uint8", right="int8", constant=True):
     """With a zero point for each row and each column. ONNX Runtime has no kernel for that."""
@@ -38,7 +40,9 @@ def integer_product(left="uint8", right="int8", constant=True):
 @pytest.mark.parametrize("left", BYTES)
 def test_bytes_of_either_sign_are_multiplied_exactly_on_tensor_cores(device, left, right, constant):
     model, checks = integer_product(left, right, constant)
-    assert_scheduled(assert_matches_reference(model, device, M=[1, 37], **checks), "8 tensor cores")
+    assert_scheduled(
+        assert_matches_reference(model, device, M=[1, 37], **checks), "8 tensor cores", INT8_MICROKERNEL
+    )
 
 
 @pytest.mark.parametrize("tiling", TILINGS[1:5], ids=str)
@@ -71,11 +75,11 @@ def test_a_dequantized_convolution_pads_its_codes_with_the_zero_point(device, op
     model = quantized_convolution(**options)
     assert regions(model) == [("conv", ["DequantizeLinear", "DequantizeLinear", "Conv", "Relu"])]
     session = assert_matches_reference(model, device, launches=1, feeds={"x": any_codes(np.int8)}, N=[1, 3])
-    assert_scheduled(session, "i8 tensor cores")
+    assert_scheduled(session, "i8 tensor cores", INT8_MICROKERNEL)
 
 
-def test_codes_pass_from_one_convolution_to_the_next_by_asynchronous_copies(device):
-    model = parse(
+def two_convolutions():
+    return parse(
         """
         g (uint8[2, 16, 6, 6] x) => (float[2, 16, 6, 6] y)
           <float scale = {0.0625}, float coarse = {16}, uint8 zero = {120}> {
@@ -88,8 +92,15 @@ def test_codes_pass_from_one_convolution_to_the_next_by_asynchronous_copies(devi
         }""",
         w=codes(np.int8, 16, 16, 3, 3),
     )
-    session = assert_matches_reference(model, device, launches=2, feeds={"x": any_codes(np.uint8)})
-    assert device == "cpu" or "copy_or_fill<16>(to" in last_calls(session)[1].code.source
+
+
+def test_codes_pass_from_one_convolution_to_the_next(device):
+    assert_matches_reference(two_convolutions(), device, launches=2, feeds={"x": any_codes(np.uint8)})
+
+
+def test_the_next_convolution_reads_them_by_asynchronous_copies(ptx_device):
+    session = assert_matches_reference(two_convolutions(), ptx_device, feeds={"x": any_codes(np.uint8)})
+    assert "copy_or_fill<16>(to" in last_calls(session)[1].code.source
 
 
 def siblings(second=np.uint8, constant=True):
@@ -119,7 +130,7 @@ def test_siblings_keep_their_own_scales_and_zero_points(device, constant):
     session = assert_matches_reference(
         siblings(constant=constant), device, launches=1, feeds=feeds, M=[1, 19]
     )
-    assert_scheduled(session, "u8 tensor cores")
+    assert_scheduled(session, "u8 tensor cores", INT8_MICROKERNEL)
 
 
 def test_siblings_that_are_not_quantized_alike_stay_apart():
@@ -210,17 +221,22 @@ def n_bits():
     )
 
 
+FOUR_BIT_MODELS = {"int4": blocked(INT4), "uint4": blocked(UINT4, zeros=True), "MatMulNBits": n_bits()}
+
+
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
-@pytest.mark.parametrize(
-    "model", [blocked(INT4), blocked(UINT4, zeros=True), n_bits()], ids=["int4", "uint4", "MatMulNBits"]
-)
+@pytest.mark.parametrize("model", FOUR_BIT_MODELS.values(), ids=list(FOUR_BIT_MODELS))
 def test_four_bit_weights_stay_two_to_a_byte(device, model, precision):
     session = assert_matches_reference(model, device, precision, launches=1, M=[1, 20])
     assert max(weight.nbytes for weight in session._engine.executor._weights) == 512 * 64 // 2
-    body = last_calls(session)[0].code.source.partition("__global__")[2]
-    assert device == "cpu" or "[lane / 2]" in body or "dequantized<" in body, (
-        "neighbouring codes share a load"
-    )
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
+@pytest.mark.parametrize("model", FOUR_BIT_MODELS.values(), ids=list(FOUR_BIT_MODELS))
+def test_neighbouring_four_bit_weights_share_a_load(ptx_device, model, precision):
+    (call,) = last_calls(assert_matches_reference(model, ptx_device, precision, M=20))
+    body = call.code.source.partition("__global__")[2]
+    assert "[lane / 2]" in body or "dequantized<" in body
 
 
 def test_a_quantized_weight_is_not_widened_in_the_file():

@@ -5,7 +5,6 @@ from unittest import mock
 
 import ml_dtypes
 import numpy as np
-import pytest
 
 from onnxfuse import InferenceSession
 from onnxfuse._codegen.launch import Choice
@@ -32,17 +31,21 @@ def last_calls(session):
     return [prepared.plan.calls[launch.call] for launch in prepared.plan.arrangement.launches]
 
 
+class IllegalSchedule(AssertionError):
+    """The forced schedule is not among the candidates for the test's problem."""
+
+
 @contextlib.contextmanager
 def _forcing(module, schedule, pick):
-    """A schedule that is never legal for the test's problem is never chosen for it either."""
     default, picked = module.choose, []
 
     def choose(problem, target, *rest):
         if schedule.loop == "wgmma" and not target.has_wgmma:  # a report is for the default architecture
             return default(problem, target, *rest)
         picked.append(pick(list(module.candidates(problem, target, *rest))))
-        assert picked[-1] or schedule.loop == "mma", "not legal for these operands"
-        return picked[-1] or pytest.skip("not legal for these operands")
+        if not picked[-1]:
+            raise IllegalSchedule(f"{schedule} is not legal for {problem}")
+        return picked[-1]
 
     with mock.patch.object(module, "choose", side_effect=choose):
         yield
@@ -72,9 +75,12 @@ def last_schedules(session):
     return " ".join(call.schedule for call in last_calls(session))
 
 
-def assert_scheduled(session, words):
-    """The words are those of a CUDA schedule. The cpu device has its own."""
-    assert session.device == "cpu" or words in last_schedules(session)
+def assert_scheduled(session, words, cpu_define):
+    """A CUDA schedule has the `words`. A cpu schedule has only block sizes, so its C has the `cpu_define`."""
+    if session.device == "cpu":
+        assert any(f"#define {cpu_define}\n" in call.code.source for call in last_calls(session))
+    else:
+        assert words in last_schedules(session)
 
 
 def counters_of(session):

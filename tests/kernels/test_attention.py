@@ -12,7 +12,7 @@ from onnxfuse._optimize import describe
 from onnxfuse._targets.cuda.arch import ARCHITECTURES, arch_named
 from onnxfuse._targets.cuda.codegen.attention.config import SCHEDULES, Problem, choose
 from onnxfuse._toolchain import compile_cuda
-from tests.kernels.inspection import ARITHMETICS, counters_of, forced_attention
+from tests.kernels.inspection import ARITHMETICS, IllegalSchedule, counters_of, forced_attention
 from tests.support import assert_matches_reference, parse, random, random_feeds
 
 
@@ -49,7 +49,7 @@ def assert_attends(model, device, precision, **sizes):
     assert_matches_reference(model, device, precision, launches=1, feeds=feeds, reference=reference, **sizes)
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES, ids=lambda x: str(dataclasses.astuple(x)))
+@pytest.mark.parametrize("schedule", SCHEDULES[1:], ids=lambda x: str(dataclasses.astuple(x)))
 @pytest.mark.parametrize("arithmetic", ["tf32", "fp16", "fp32"])
 def test_every_schedule_handles_ragged_queries_and_keys(ptx_device, schedule, arithmetic):
     element, _, precision = ARITHMETICS[arithmetic]
@@ -58,6 +58,13 @@ def test_every_schedule_handles_ragged_queries_and_keys(ptx_device, schedule, ar
         sizes = {"S": [*sizes["S"], 3], "T": [*sizes["T"], 33 * schedule.keys + 1]}
     with forced_attention(schedule):
         assert_attends(attention(element), ptx_device, precision, **sizes)
+
+
+@pytest.mark.parametrize("arithmetic", ["tf32", "fp16", "fp32"])
+def test_the_largest_schedule_has_no_registers_for_a_bias_on_every_score(arithmetic):
+    """It runs in test_causal_attention, whose mask is computed and not loaded."""
+    with pytest.raises(IllegalSchedule):
+        test_every_schedule_handles_ragged_queries_and_keys("emulator", SCHEDULES[0], arithmetic)
 
 
 @pytest.mark.parametrize(

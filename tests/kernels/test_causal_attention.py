@@ -77,15 +77,16 @@ def test_wgmma_skips(hopper, schedule):
         assert_skips(causal(SPELLINGS["with padding"]), hopper, "fp16", arch="sm_90a", S=260, T=260)
 
 
-@pytest.mark.parametrize("is_causal", [True, False])
-def test_a_constant_mask_is_causal_only_if_it_is_a_triangle(device, is_causal):
+@pytest.mark.parametrize(("also_seen", "is_causal"), [((0, 0), True), ((3, 190), True), ((0, 199), False)])
+def test_a_constant_mask_is_causal_only_if_it_hides_an_upper_triangle(device, also_seen, is_causal):
+    """A key that is seen above the diagonal shrinks the triangle, and one in the corner leaves none."""
     seen = np.tri(200, dtype=bool)
-    seen[3, 190] = not is_causal
+    seen[also_seen] = True
     model = causal("scores = Where(seen, scaled, fill)", seen=seen)
     for tensor in model.graph.input:
         tensor.type.tensor_type.shape.dim[1].dim_value = 200
     session = assert_matches_reference(model, device, "tf32")
-    assert "hidden keys skipped" in last_schedules(session) or not is_causal
+    assert ("hidden keys skipped" in last_schedules(session)) == is_causal
 
 
 def test_a_mild_fill_hides_nothing(device):

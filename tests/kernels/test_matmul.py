@@ -1,17 +1,23 @@
 """The matmul template, at every tiling, arithmetic and way of reading an operand."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
 
 import onnxfuse
 from onnxfuse._targets.cuda.codegen.gemm.config import SLAB_BYTES, TILINGS
-from tests.kernels.inspection import ARITHMETICS, counters_of, forced_tiling, last_calls
+from tests.kernels.inspection import ARITHMETICS, IllegalSchedule, counters_of, forced_tiling, last_calls
 from tests.support import assert_matches_reference, parse, random, random_feeds
 
-every_tiling = pytest.mark.parametrize("tiling", TILINGS, ids=lambda x: str(dataclasses.astuple(x)))
 SMALLEST = min(TILINGS, key=lambda tiling: tiling.sums_per_thread)
+# Its 128 accumulators for each thread leave too few registers to round, transpose or gather an operand.
+LARGEST, *SMALLER = TILINGS
+
+
+def shown(value):
+    return value if isinstance(value, str) else str(dataclasses.astuple(value))
 
 
 def product(element, transposed_a=False, transposed_b=False, **weights):
@@ -33,8 +39,11 @@ def product(element, transposed_a=False, transposed_b=False, **weights):
     return model, reference
 
 
-@every_tiling
-@pytest.mark.parametrize("arithmetic", ["tf32", "fp16", "fp32"])
+@pytest.mark.parametrize(
+    ("tiling", "arithmetic"),
+    [(LARGEST, "fp16"), *itertools.product(SMALLER, ["tf32", "fp16", "fp32"])],
+    ids=shown,
+)
 def test_every_tiling_handles_ragged_edges_with_whole_and_split_depth(ptx_device, tiling, arithmetic):
     element, dtype, precision = ARITHMETICS[arithmetic]
     slab = SLAB_BYTES // np.dtype(dtype).itemsize
@@ -55,7 +64,7 @@ def test_every_tiling_handles_ragged_edges_with_whole_and_split_depth(ptx_device
     assert "depth split" in last_calls(session)[0].schedule
 
 
-@every_tiling
+@pytest.mark.parametrize("tiling", SMALLER, ids=shown)
 @pytest.mark.parametrize("arithmetic", ["tf32", "fp16"])
 def test_every_tiling_reads_operands_whose_depth_is_the_outer_axis(ptx_device, tiling, arithmetic):
     element, _, precision = ARITHMETICS[arithmetic]
@@ -65,7 +74,7 @@ def test_every_tiling_reads_operands_whose_depth_is_the_outer_axis(ptx_device, t
         assert_matches_reference(model, ptx_device, precision, launches=1, reference=reference, **sizes)
 
 
-@every_tiling
+@pytest.mark.parametrize("tiling", SMALLER, ids=shown)
 def test_every_tiling_convolves_with_packed_weights_and_stores_channels_first(ptx_device, tiling):
     model = parse(
         """
@@ -78,6 +87,21 @@ def test_every_tiling_convolves_with_packed_weights_and_stores_channels_first(pt
     )
     with forced_tiling(tiling):
         assert_matches_reference(model, ptx_device, "tf32", launches=1)
+
+
+@pytest.mark.parametrize(
+    ("check", "arguments"),
+    [
+        (test_every_tiling_handles_ragged_edges_with_whole_and_split_depth, ["tf32"]),
+        (test_every_tiling_handles_ragged_edges_with_whole_and_split_depth, ["fp32"]),
+        (test_every_tiling_reads_operands_whose_depth_is_the_outer_axis, ["tf32"]),
+        (test_every_tiling_reads_operands_whose_depth_is_the_outer_axis, ["fp16"]),
+        (test_every_tiling_convolves_with_packed_weights_and_stores_channels_first, []),
+    ],
+)
+def test_the_largest_tiling_is_illegal_in_the_cases_that_leave_it_out(check, arguments):
+    with pytest.raises(IllegalSchedule):
+        check("emulator", LARGEST, *arguments)
 
 
 @pytest.mark.parametrize("arithmetic", ARITHMETICS)

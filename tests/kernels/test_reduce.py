@@ -6,7 +6,7 @@ import pytest
 from tests.kernels.inspection import ARITHMETICS, last_calls
 from tests.support import assert_matches_reference, parse, random
 
-# The shape, the reduced axis, and how the schedule describes itself.
+# The shape, the reduced axis, and how the CUDA schedule describes itself. The cpu splits the same rows.
 LAYOUTS = {
     "held by part of a warp": ((67, 5), 1, "held"),
     "held by a warp": ((9, 100), 1, "held"),
@@ -14,7 +14,7 @@ LAYOUTS = {
     "split": ((3, 40_003), 1, "split"),
     "split in vectors": ((2, 40_000), 1, "split"),
     "held across": ((13, 45), 0, "held"),
-    "split across": ((3001, 45), 0, "split"),
+    "split across": ((8201, 35), 0, "split"),
     "streamed": ((3, 20_001), 1, "streamed"),
     "streamed across": ((701, 45), 0, "streamed"),
 }
@@ -30,9 +30,11 @@ def layout(request, monkeypatch):
 
 
 def assert_mode(session, mode):
-    """Of a CUDA schedule."""
-    if session.device != "cpu":
-        assert {call.schedule.partition(", ")[2].split()[0] for call in last_calls(session)} == {mode}
+    calls = last_calls(session)
+    if session.device == "cpu":
+        assert {call.kind == "split_reduce" for call in calls} == {mode == "split"}
+    else:
+        assert {call.schedule.partition(", ")[2].split()[0] for call in calls} == {mode}
 
 
 def test_sums_and_extremes_see_every_element_once(device, layout):
@@ -47,7 +49,9 @@ def test_sums_and_extremes_see_every_element_once(device, layout):
     # Rows of one sign, in which a start value of zero would show.
     signs = np.expand_dims(np.resize([1, -1], shape[1 - axis]), axis)
     x = signs * np.random.default_rng(0).integers(1, 50_000, shape)
-    session = assert_matches_reference(model, device, launches=1, feeds={"x": x.astype(np.int32)})
+    # The cpu gives split rows a launch for each pass, and one more to store the rows' results.
+    checks = {"launches": 1, "cpu_launches": 2 if mode == "split" else 1}
+    session = assert_matches_reference(model, device, feeds={"x": x.astype(np.int32)}, **checks)
     assert_mode(session, mode)
 
 
@@ -80,10 +84,12 @@ def test_variance_is_accurate_beside_a_large_mean(device, layout):
 
     # The mean of the squares less the square of the mean would be wrong by a thousandth here.
     feeds = {"x": random(*shape) + 100}
-    session = assert_matches_reference(model, device, launches=1, feeds=feeds, reference=moments)
+    # CUDA reads rows that are not in registers only once. The cpu always makes two passes.
+    checks = {"launches": 1, "cpu_launches": 3 if mode == "split" else 1}
+    session = assert_matches_reference(model, device, feeds=feeds, reference=moments, **checks)
     assert_mode(session, mode)
     kernel = last_calls(session)[0].code.source.partition('extern "C"')[2]
-    assert device == "cpu" or ("Moments<" in kernel) == (mode != "held")
+    assert ("Moments<" in kernel) == (device != "cpu" and mode != "held")
 
 
 @pytest.mark.parametrize("arithmetic", ["fp16", "bf16"])

@@ -26,7 +26,8 @@ def test_ragged_columns_and_depth(device, arithmetic, is_weight):
     session = assert_matches_reference(
         model, device, precision, 1, reference=reference, M=[1, 3, 4], N=43, K=1112
     )
-    assert_scheduled(session, "streamed")
+    # The cpu's microkernels take any number of rows, so its GEMV is only for an operand that is computed.
+    assert_scheduled(session, "streamed", cpu_define="THIN 0")
 
 
 @pytest.mark.parametrize("split", [False, True])
@@ -78,11 +79,19 @@ SPELLINGS = ["DequantizeLinear", "DequantizeLinear, zeros", "MatMulNBits", "MatM
     ("element", "precision"), [("float", "tf32"), ("float", "fp16"), ("float16", "tf32")]
 )
 @pytest.mark.parametrize("spelling", SPELLINGS)
-def test_four_bit_siblings_become_one_weight(device, spelling, element, precision):
+def test_four_bit_siblings_share_a_gemv(device, spelling, element, precision):
     session = assert_matches_reference(four_bit_siblings(spelling, element), device, precision, 1, M=[20, 1])
-    (call,) = last_calls(session)
-    assert_scheduled(session, "streamed")
-    assert device == "cpu" or call.code.source.partition("__global__")[2].count("dequantized<") == 1
+    assert_scheduled(session, "streamed", cpu_define="THIN 1")
+
+
+@pytest.mark.parametrize(
+    ("element", "precision"), [("float", "tf32"), ("float", "fp16"), ("float16", "tf32")]
+)
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_four_bit_siblings_become_one_weight(ptx_device, spelling, element, precision):
+    model = four_bit_siblings(spelling, element)
+    (call,) = last_calls(assert_matches_reference(model, ptx_device, precision, 1, M=1))
+    assert call.code.source.partition("__global__")[2].count("dequantized<") == 1
 
 
 @pytest.mark.parametrize("block", [16, 128])

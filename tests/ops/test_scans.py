@@ -42,7 +42,8 @@ def test_positions_counted_from_a_mask_are_one_kernel(device):
     assert_matches_reference(model, device, launches=1, B=[2, 4000], S=[100, 12])
 
 
-def test_a_long_row_is_cut_into_stretches(device):
+def test_a_long_row_is_cut_into_chunks_on_a_gpu_and_scanned_whole_on_the_cpu(device):
     model = parse("g (int32[2, N] x) => (int32[2, N] y) <int64 one = {1}> { y = CumSum(x, one) }")
-    session = assert_matches_reference(model, device, launches=2, N=50_001)
-    assert device == "cpu" or last_calls(session)[1].grid[1] > 1
+    session = assert_matches_reference(model, device, launches=2, cpu_launches=1, N=50_001)
+    grid = last_calls(session)[-1].grid
+    assert grid[0] == 2 if device == "cpu" else grid[1] > 1

@@ -116,7 +116,7 @@ def test_a_classifier_from_a_dictionary_to_dictionaries(tmp_path, device):
     (((expected,),), ((ours,),)) = reference_outputs(model, feeds), session.run(None, feeds)
     assert ours == pytest.approx(expected) and reference_outputs(path, feeds)[0] == [pytest.approx(expected)]
     assert session.get_outputs()[0].type == "seq(map(int64,tensor(float)))"
-    assert device == "cpu" or session.stats.fallback_nodes == 2
+    assert session.stats.fallback_nodes == 2
 
 
 def test_an_unknown_domain_is_kept_and_named_when_it_must_run():
