@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import glob
 import os
 import secrets
@@ -25,7 +26,7 @@ from onnxfuse._support.errors import InputError, OnnxfuseError
 from onnxfuse._support.files import copy_access
 from onnxfuse._support.scratch import scratch_folder
 
-__all__ = ["save_model", "to_proto"]
+__all__ = ["save_model", "save_models", "to_proto"]
 
 # Another destination mends these. Any other failure, such as a full disk, is the machine's.
 _BAD_DESTINATION = frozenset(
@@ -47,29 +48,61 @@ def save_model(
     Weights go to `<path>.data` if the model came with external data or is too large for one file.
     """
     path = Path(path)
-    sources = external_files(model)
     files: list[tuple[Path, list[Piece]]] = [(Path(other), [content]) for other, content in beside.items()]
-    data_file = path.parent / f"{path.name}.data"
-    if sources or not fits_in_one_file(model):
-        pieces, data = encode_external(model, data_file.name)
-        files += [(data_file, data), (path, pieces)] if data else [(path, pieces)]
-    else:
-        files.append((path, encode_inline(model)))
-
+    files += _encoded(model, path)
+    data_file, sources = _data_file(path), external_files(model)
     _check_destinations([destination for destination, _ in files], [*map(Path, protected), *sources])
     with contextlib.ExitStack() as cleanup:
         scratches = {}
         for destination, pieces in files:
             with _reporting(destination):
                 scratches[destination] = cleanup.enter_context(scratch_folder(destination.parent)) / "new"
-                # Weights that move out of a private model stay private.
-                is_moving_out = destination == data_file and not data_file.exists()
-                _write(scratches[destination], pieces, like=path if is_moving_out else destination)
+                _write(scratches[destination], pieces, like=_access_source(destination, path))
         if data_file in scratches and path.exists():
             _hand_over(model, path, scratches, data_file)
         else:
             _move_into_place(scratches)
             _remove_interim_data(model, data_file)
+
+
+def save_models(models: Iterable[tuple[ir.Model, Path]], *, protected: Iterable[Path] = ()) -> None:
+    """Write each model to its path, as `save_model` does: all of them, or none.
+
+    A model is written out before the next is taken, so a generator need not hold them all in memory.
+    """
+    protected = list(protected)
+    scratches: dict[Path, Path] = {}
+    with contextlib.ExitStack() as cleanup:
+        # One for each folder, since each holds a file descriptor.
+        scratch_in = functools.cache(lambda folder: cleanup.enter_context(scratch_folder(folder)))
+        for model, path in models:
+            files = _encoded(model, path)
+            _check_destinations(
+                [destination for destination, _ in files], [*protected, *external_files(model)]
+            )
+            for destination, pieces in files:
+                with _reporting(destination):
+                    scratches[destination] = scratch_in(destination.parent) / f"{len(scratches)}.new"
+                    _write(scratches[destination], pieces, like=_access_source(destination, path))
+        _check_destinations(list(scratches), [])
+        _replace_all(scratches)
+
+
+def _data_file(path: Path) -> Path:
+    return path.parent / f"{path.name}.data"
+
+
+def _encoded(model: ir.Model, path: Path) -> list[tuple[Path, list[Piece]]]:
+    """The data file, if there is one, and then the model's."""
+    if not external_files(model) and fits_in_one_file(model):
+        return [(path, encode_inline(model))]
+    pieces, data = encode_external(model, _data_file(path).name)
+    return [(_data_file(path), data), (path, pieces)] if data else [(path, pieces)]
+
+
+def _access_source(destination: Path, path: Path) -> Path:
+    """Weights that move out of a private model stay private."""
+    return path if destination == _data_file(path) and not destination.exists() else destination
 
 
 def _check_destinations(destinations: list[Path], protected: list[Path]) -> None:
@@ -162,6 +195,22 @@ def _move_into_place(scratches: dict[Path, Path]) -> None:
                 undo.callback(destination.unlink)
         with _reporting(model_file):
             scratches[model_file].replace(model_file)
+        undo.pop_all()
+
+
+def _replace_all(scratches: dict[Path, Path]) -> None:
+    """Move every earlier file away, then the new ones in. If one rename fails, those before it are undone.
+
+    Killed at any point, this leaves no model beside another's data, and no mix of earlier and new models.
+    """
+    with contextlib.ExitStack() as undo:
+        for destination in filter(os.path.lexists, reversed(scratches)):
+            with _reporting(destination):
+                earlier = destination.replace(scratches[destination].with_suffix(".earlier"))
+                undo.callback(earlier.replace, destination)
+        for destination, scratch in scratches.items():
+            with _reporting(destination):
+                undo.callback(scratch.replace(destination).unlink)
         undo.pop_all()
 
 
