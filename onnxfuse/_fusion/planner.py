@@ -11,6 +11,7 @@ from onnxfuse._fusion.estimates import Estimate, Estimated, Estimator
 from onnxfuse._fusion.find_attention import attention_candidates
 from onnxfuse._fusion.groups import Group, GroupGraph, in_order
 from onnxfuse._ir.tensor import Tensor
+from onnxfuse._lowering.cost import REFERENCE, CostModel
 from onnxfuse._lowering.lower import lower_in_steps, reshaped_from
 from onnxfuse._lowering.moves import moved_pieces
 from onnxfuse._lowering.region import NotOneKernelError
@@ -37,9 +38,11 @@ class Grouping:
     graph: GroupGraph
 
 
-def plan_regions(flow: Dataflow, forced: Iterable[tuple[str, Collection[ir.Node]]] = ()) -> Grouping:
+def plan_regions(
+    flow: Dataflow, forced: Iterable[tuple[str, Collection[ir.Node]]] = (), cost_model: CostModel = REFERENCE
+) -> Grouping:
     """`forced` names sets of nodes to merge first, whether or not that pays."""
-    planner = _Planner(flow)
+    planner = _Planner(flow, cost_model)
     alone = dict(planner.graph.group_of)
     for name, nodes in forced:
         planner.force(name, nodes)
@@ -70,8 +73,8 @@ def traffic_saved(flow: Dataflow, *groups: Collection[ir.Node]) -> int:
 
 
 class _Planner:
-    def __init__(self, flow: Dataflow) -> None:
-        self._flow, self._estimator = flow, Estimator(flow)
+    def __init__(self, flow: Dataflow, cost_model: CostModel) -> None:
+        self._flow, self._estimator = flow, Estimator(flow, cost_model)
         self.graph = GroupGraph(flow)
         self._refused: dict[frozenset[Group], str] = {}
         self._refused_attention: dict[ir.Node, str] = {}
