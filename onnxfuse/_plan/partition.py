@@ -1,5 +1,6 @@
 """One stretch of a model between islands: its kernels, valid for every size that its guards allow."""
 
+import functools
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,7 +33,7 @@ from onnxfuse._plan.passes.precision import KernelPrecision, kernel_precision
 from onnxfuse._plan.signature import Signature
 from onnxfuse._plan.tuning import Tuning
 from onnxfuse._symbolic.expression import evaluate
-from onnxfuse._targets.generate import Hardware, generator_for, panel_forms
+from onnxfuse._targets.generate import Hardware, generator_for, packer_for
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class Partition:
             dense,
             trace.shape_env.hints,
             setting.precision,
-            panel_forms(setting.target),
+            functools.partial(packer_for, setting.target),
             [x.name for x in precisions],
             [tensor for tensor, value in trace.values.items() if value in positions.values],
         )

@@ -43,8 +43,6 @@ from onnxfuse._symbolic.expression import (
     variables_of,
 )
 from onnxfuse._symbolic.indexing import Index, dense_strides, offset_of
-from onnxfuse._targets.cpu.prepack import PanelPacker
-from onnxfuse._targets.generate import PanelForm
 
 _LONG_RUN = 16  # elements
 
@@ -61,14 +59,14 @@ class Layout:
         dense: Collection[Tensor],
         samples: Sizes,
         precision: str,
-        panel_forms: Callable[[GemmKernel], PanelForm] | None = None,
+        packer_for: Callable[[dict[Tensor, TensorLayout], dict[Tensor, Weight], str], Packer],
         own_precisions: Sequence[str] = (),
         wide: Collection[Tensor] = (),
     ) -> None:
         self.layouts: dict[Tensor, TensorLayout] = {}
         self.weights: dict[Tensor, Weight] = {}
         self._samples = samples
-        self._panel_forms = panel_forms
+        self._packer_for = packer_for
         precisions = own_precisions or [precision] * len(kernels)
         self._types: dict[Tensor, DataType] = {}
         self._half = half = HALF_TYPES.get(precision)
@@ -93,11 +91,6 @@ class Layout:
         rounded = rounded_operands(kernel, self._half) if self._half else set()
         return [x for x in kernel.inputs if x in self._types or x in rounded]
 
-    def _packer(self, precision: str) -> Packer:
-        if self._panel_forms:
-            return PanelPacker(self.layouts, self.weights, self._panel_forms)
-        return Packer(self.layouts, self.weights, precision)
-
     def _place(self, kernel: Kernel, precision: str) -> Kernel:
         if isinstance(kernel, TransferKernel):
             return kernel
@@ -105,7 +98,7 @@ class Layout:
             members = (self._place(member, precision) for member in kernel.members)
             return replace(kernel, domains=tuple(member.loops[0] for member in members))
         if isinstance(kernel, GemmKernel):
-            kernel = self._packer(precision).packed(kernel)
+            kernel = self._packer_for(self.layouts, self.weights, precision).pack(kernel)
         for one in kernel.reads:
             if one.tensor not in self.layouts:
                 if isinstance(kernel, MapKernel) and data_of(one.tensor) and set(kernel.taps) & one.variables:
