@@ -1,1 +1,1 @@
-"""Schedules and source for the kernels."""
+"""The parts of code generation that the C and CUDA targets share."""

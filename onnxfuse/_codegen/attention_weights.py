@@ -1,4 +1,4 @@
-"""An attention's weights, where the softmax's sum divides last."""
+"""The attention weights under an online softmax, which divides by the row sum last."""
 
 from onnxfuse._codegen.expressions import Expressions
 from onnxfuse._ir.scalar import Apply, walk
@@ -6,21 +6,21 @@ from onnxfuse._lowering.kernel_ir.kernels import AttentionKernel
 
 
 def weight_steps(kernel: AttentionKernel) -> list[Apply]:
-    """The steps from the probability to the weight."""
+    """The ops between the softmax probability and the weight that multiplies V."""
     probability = kernel.probability
     steps = walk([kernel.weight], lambda x: x is probability)
     return [x for x in steps if isinstance(x, Apply) and x is not probability and probability in walk([x])]
 
 
-def bind_unnormalized(block: Expressions, kernel: AttentionKernel, power: str, false: str) -> None:
-    """Makes the kernel's weight that of `power`, an exponential that the sum has not yet divided."""
-    block.bind(kernel.probability, power)
+def bind_unnormalized(emitter: Expressions, kernel: AttentionKernel, exponential: str, false: str) -> None:
+    """Binds the kernel's probability to `exponential`, which the row sum has not yet divided."""
+    emitter.bind(kernel.probability, exponential)
     steps = weight_steps(kernel)
     for x in steps:
-        # A row with a NaN is settled apart, so a guard against NaN has no work here.
+        # A row with a NaN is handled separately, so a select on NaN is always false here.
         if x.function == "select" and x.operands[0] in steps:
-            block.bind(x.operands[0], false)
+            emitter.bind(x.operands[0], false)
     for x in steps:
-        # Before the sum divides it, a weight may be too large to round. It is rounded as it is used.
+        # An unnormalized weight may overflow the narrow type, so it is only rounded as a GEMM operand.
         if x.function.startswith("round_"):
-            block.bind(x, block.value(x.operands[0]))
+            emitter.bind(x, emitter.value(x.operands[0]))

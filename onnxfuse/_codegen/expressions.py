@@ -1,4 +1,4 @@
-"""What all code generators do with scalar expressions: place them, spell indices, and see what varies."""
+"""The base of both expression emitters: index arithmetic, guards and the analysis of uniformity."""
 
 from collections.abc import Iterable, Sequence
 
@@ -25,9 +25,9 @@ Coordinates = dict[Atom, Dim]
 
 
 class Expressions:
-    """`coordinates` give the loop variables of the expressions in terms of variables of the C code.
+    """`coordinates` give the kernel's axes in terms of the generated code's variables.
 
-    The `width` lanes take neighbouring values of `along`.
+    The `width` lanes take consecutive values of `along`. An index is *placed* once those are substituted.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Expressions:
         self._placed: dict[Dim, Dim] = {}
 
     def bind(self, scalar: Scalar, text: str, varying: bool = True) -> None:
-        """Use `text` for a value that the surrounding code already has."""
+        """Uses `text` for a value that the surrounding code has already computed."""
         self._texts[scalar], self._varying[scalar] = text, varying and self.width > 1
 
     def value(self, root: Scalar) -> str:
@@ -60,7 +60,7 @@ class Expressions:
         return self.placed(offset_of(index, layout.strides) + layout.offset)
 
     def address(self, read: Read) -> str:
-        """Of the first lane's element."""
+        """The address of the first lane's element."""
         return f"{self._builder.input(read.tensor)} + ({self.index(self.offset(read.tensor, read.index))})"
 
     def placed(self, x: Dim) -> Dim:
@@ -69,11 +69,11 @@ class Expressions:
         return self._placed[x]
 
     def condition(self, conditions: Iterable[Dim], per_lane: bool = False) -> str:
-        """That each of the placed `conditions` is >= 0."""
+        """A C condition that each of the placed `conditions` is >= 0."""
         return self.tests((x for x in conditions if not is_nonnegative(x)), per_lane)
 
     def tests(self, conditions: Iterable[Dim], per_lane: bool = False) -> str:
-        """The same, without leaving out those that the variables' ranges settle."""
+        """Like `condition`, but keeps the tests that the variables' ranges already prove."""
         tests, pending = [], list(dict.fromkeys(conditions))
         while pending:
             x = pending.pop(0)
@@ -89,12 +89,12 @@ class Expressions:
         return " & ".join(f"({test})" for test in tests) if len(tests) > 1 else "".join(tests) or "true"
 
     def index(self, x: Dim, per_lane: bool = False) -> str:
-        """A placed index in the current lane, or else in the first."""
+        """Prints a placed index, for the current lane if `per_lane` and otherwise for the first."""
         return self._sum(terms_of(x), per_lane)
 
     def _sum(self, terms: Sequence[tuple[tuple[Atom, ...], int]], per_lane: bool, cast: str = "") -> str:
         parts = []
-        # Sizes sort by an arbitrary number; ordering the text keeps equal kernels equal.
+        # Symbols sort by an arbitrary number, so sort the text to give equal kernels equal source.
         for monomial, factor in terms:
             factors = sorted(
                 f"{cast}({text})" if cast else text for text in (self._atom(x, per_lane) for x in monomial)
@@ -151,11 +151,11 @@ class Expressions:
         return not any(self._varying[argument] for argument in scalar.arguments)
 
     def _emit(self, scalar: Scalar) -> str:
-        """Defines `scalar`, whose needs all have their texts."""
+        """Defines `scalar`, whose operands are all defined, and returns its name."""
         raise NotImplementedError
 
     def _element(self, scalar: Scalar, per_lane: bool) -> str:
-        """Its value in the current lane, or else in the first."""
+        """The value in the current lane if `per_lane`, and otherwise in the first."""
         raise NotImplementedError
 
     def _define_index(self, atom: Atom, text: str, per_lane: bool) -> str:

@@ -1,4 +1,4 @@
-"""The names that one kernel's source has for what it is given."""
+"""Names a kernel's parameters."""
 
 import itertools
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from onnxfuse._symbolic.expression import Atom, Symbol
 
 
 class Parameters:
-    """They are named in the order of first use, so that equal kernels get equal text."""
+    """Parameters are named in order of first use, so that equal kernels get equal source."""
 
     def __init__(self, layouts: Mapping[Tensor, TensorLayout], multiples: Mapping[Atom, int]) -> None:
         self.layouts, self.multiples = layouts, multiples

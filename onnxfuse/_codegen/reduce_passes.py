@@ -1,4 +1,4 @@
-"""The passes that a reduction kernel makes over a row, and what it keeps between them."""
+"""Plans the passes that a reduction kernel makes over a row, and the values that they share."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -9,10 +9,10 @@ from onnxfuse._lowering.kernel_ir.kernels import ReduceOp, Store
 
 @dataclass(frozen=True)
 class Accumulation:
-    """A fold as a pass carries it out."""
+    """One reduction within a pass."""
 
     fold: ReduceOp
-    number: int  # of the fold in its kernel
+    number: int  # the reduction's position in its kernel
     term: Scalar
 
     @property
@@ -24,15 +24,17 @@ class Accumulation:
 class Pass:
     accumulations: list[Accumulation] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
-    totals: list[Accumulation] = field(default_factory=list)  # that go on over all rows
+    totals: list[Accumulation] = field(default_factory=list)  # reductions that continue over all rows
 
     @property
     def roots(self) -> list[Scalar]:
         return [*(x.term for x in self.accumulations + self.totals), *(store.value for store in self.stores)]
 
 
-def plan_passes(folds: Sequence[ReduceOp], stores: Sequence[Store], one_pass_variance: bool) -> list[Pass]:
-    """Each fold and each store per element, in the first pass that has the results it needs."""
+def plan_passes(
+    reductions: Sequence[ReduceOp], stores: Sequence[Store], one_pass_variance: bool
+) -> list[Pass]:
+    """Puts each reduction and elementwise store in the first pass that has the results it needs."""
     passes: list[Pass] = []
     usable_from: dict[Scalar, int] = {}
 
@@ -41,11 +43,11 @@ def plan_passes(folds: Sequence[ReduceOp], stores: Sequence[Store], one_pass_var
         passes.extend(Pass() for _ in range(number + 1 - len(passes)))
         return number
 
-    for place, fold in enumerate(folds):
-        term = fold.variance_of if one_pass_variance and fold.variance_of else fold.value
+    for position, reduction in enumerate(reductions):
+        term = reduction.variance_of if one_pass_variance and reduction.variance_of else reduction.value
         number = pass_for(term)
-        passes[number].accumulations.append(Accumulation(fold, place, term))
-        usable_from[fold.result] = number + 1
+        passes[number].accumulations.append(Accumulation(fold=reduction, number=position, term=term))
+        usable_from[reduction.result] = number + 1
     for store in stores:
         number = pass_for(store.value)
         passes[number].stores.append(store)
@@ -55,13 +57,13 @@ def plan_passes(folds: Sequence[ReduceOp], stores: Sequence[Store], one_pass_var
 def held_values(
     passes: Sequence[Pass], supplied: Collection[Scalar], varies: Callable[[Scalar], bool]
 ) -> dict[Scalar, int]:
-    """The values that a later pass needs again, and the pass that first computes each."""
+    """The values that a later pass reuses, each with the pass that first computes it."""
     computed: dict[Scalar, int] = {}
-    held: dict[Scalar, int] = {}
-    for number, one in enumerate(passes):
-        for scalar in list(walk(one.roots, lambda x: x in supplied or x in computed)):
+    reused: dict[Scalar, int] = {}
+    for number, pass_ in enumerate(passes):
+        for scalar in list(walk(pass_.roots, lambda x: x in supplied or x in computed)):
             if scalar in computed:
-                held[scalar] = computed[scalar]
+                reused[scalar] = computed[scalar]
             elif varies(scalar):
                 computed[scalar] = number
-    return held
+    return reused

@@ -1,4 +1,4 @@
-"""Lines of C."""
+"""Helpers that format lines of C."""
 
 from collections.abc import Iterable
 

@@ -13,7 +13,7 @@ from tests.support import assert_matches_reference, parse, random, refusals, reg
 
 BYTES = {"int8": np.int8, "uint8": np.uint8}
 
-INT8_MICROKERNEL = "TERMS_PER_ELEMENT 4"
+INT8_MICROKERNEL = "K_PACK 4"
 
 
 def integer_product(left="uint8", right="int8", constant=True):

@@ -76,14 +76,14 @@ def test_bytes_never_saturate(instructions, weights):
         return [((a.astype(int) - 3) @ (b.astype(int) - codes(np.int8, 35))).astype(np.int32)]
 
     session = assert_matches_reference(model, "cpu", feeds=feeds, reference=reference, M=[1, 14])
-    assert ("ARITHMETIC SEVEN_BITS" in last_calls(session)[0].code.source) == (weights == "seven bits")
+    assert ("GEMM_TYPE GEMM_U8S7" in last_calls(session)[0].code.source) == (weights == "seven bits")
 
 
 @pytest.mark.parametrize("spelling", FOUR_BIT_SPELLINGS[::3])
 def test_a_few_rows_multiply_four_bit_codes_as_they_are_read(instructions, spelling):
     model = four_bit_siblings(spelling, depth=1088)
     session = assert_matches_reference(model, "cpu", M=[5, 1, 2, 3, 4])
-    assert "#define THIN 4" in last_calls(session)[0].code.source
+    assert "#define GEMV_M 4" in last_calls(session)[0].code.source
 
 
 def convolution(channels, columns, attributes="pads = [1, 1, 1, 1]", before="Identity"):

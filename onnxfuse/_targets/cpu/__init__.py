@@ -1,1 +1,1 @@
-"""C kernels for the processor: loops in the .h files, and the code that fills their hooks."""
+"""The CPU target: C templates in .h files, the generators of their functors, and a thread pool."""

@@ -1,32 +1,33 @@
-"""The processor that kernels are written for."""
+"""The CPU that kernels are generated for: its vector width, micro-tile shapes, cache and threads."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from onnxfuse._symbolic.expression import Dim
 
-MOST_TERMS = 1024  # elements of one row, in one block of a product's depth
-# Of the rows of an operand's copy. The odd cache line keeps them in different sets of the cache.
-PITCH = MOST_TERMS + 16
+MAX_KC = 1024  # in elements
+# The leading dimension of a packed operand. One cache line of padding maps its rows to different sets.
+PACK_LD = MAX_KC + 16
 
 _AVX512 = {"__AVX512F__", "__AVX512BW__", "__AVX512DQ__", "__AVX512VL__"}
 
 
-class Tile(NamedTuple):
-    """Sums that the registers hold."""
+class MicroTile(NamedTuple):
+    """The MR x NR accumulators that a microkernel keeps in registers."""
 
-    rows: int
-    panel: int  # its columns
-    slowness: float = 1  # for each sum, as measured
+    mr: int
+    nr: int  # also the width of a B panel
+    relative_cost: float = 1  # measured, for each accumulator
 
 
 @dataclass(frozen=True)
 class CpuArch:
-    name: str  # of its instruction set
-    lanes: int  # of 32 bits, in a vector register
-    tiles: tuple[Tile, ...]  # the first is for an unknown count of columns
-    cache_bytes: int  # of one core's second level
+    name: str  # of the instruction set
+    lanes: int  # 32-bit lanes in a vector register
+    tiles: tuple[MicroTile, ...]  # the first is used if N is symbolic
+    cache_bytes: int  # one core's L2
     threads: int
 
     @property
@@ -35,32 +36,37 @@ class CpuArch:
         wide = ["-mprefer-vector-width=512"] if self.name == "AVX-512" else []
         return ["-fwrapv", "-fno-strict-aliasing", "-fno-trapping-math", "-Wno-psabi", "-pipe", *wide]
 
-    def tile_for(self, columns: Sequence[Dim], multiple: int = 0) -> Tile:
-        """Each of the counts of `columns` is padded to whole panels. Those must divide `multiple`."""
-        known = [x for x in columns if isinstance(x, int)]
-        tiles = (x for x in self.tiles if multiple % x.panel == 0)
-        return min(tiles, key=lambda tile: tile.slowness * sum(x + -x % tile.panel for x in known))
+    def tile_for(self, widths: Sequence[Dim], multiple: int = 0) -> MicroTile:
+        """The cheapest micro-tile, with each of `widths` padded to whole panels. NR divides `multiple`."""
+        known = [x for x in widths if isinstance(x, int)]
+        tiles = (x for x in self.tiles if multiple % x.nr == 0)
+        return min(tiles, key=lambda tile: tile.relative_cost * sum(x + -x % tile.nr for x in known))
 
-    def definitions(self, tile: Tile) -> list[str]:
+    def definitions(self, tile: MicroTile) -> list[str]:
         constants = {
             "LANES": self.lanes,
-            "PITCH": PITCH,
-            "TILE_NUMBER": self.tiles.index(tile),
-            "TILE_ROWS": tile.rows,
-            "PANEL": tile.panel,
+            "PACK_LD": PACK_LD,
+            "MICRO_TILE_ID": self.tiles.index(tile),
+            "MR": tile.mr,
+            "NR": tile.nr,
         }
         return [f"#define {name} {value}" for name, value in constants.items()]
 
 
 def arch_with(macros: Collection[str], cache_bytes: int, threads: int) -> CpuArch:
-    """`macros` are those that the compiler predefines for it."""
+    """The architecture for which the C compiler predefines `macros`."""
+    arch = partial(CpuArch, cache_bytes=cache_bytes, threads=threads)
     if _AVX512.issubset(macros):
-        # Only AMD has SSE4a. The slownesses are a Zen 4's, or else a Xeon's.
+        # Only AMD has SSE4a. The costs were measured on a Zen 4 and on a Xeon.
         wide, middle, tall = (1, 1.05, 1.2) if "__SSE4A__" in macros else (1.04, 1, 1.1)
-        tiles = Tile(6, 64, wide), Tile(8, 48, middle), Tile(12, 32, tall)
-        return CpuArch("AVX-512", 16, tiles, cache_bytes, threads)
+        tiles = (
+            MicroTile(mr=6, nr=64, relative_cost=wide),
+            MicroTile(mr=8, nr=48, relative_cost=middle),
+            MicroTile(mr=12, nr=32, relative_cost=tall),
+        )
+        return arch(name="AVX-512", lanes=16, tiles=tiles)
     if "__AVX2__" in macros and "__FMA__" in macros:
-        return CpuArch("AVX2", 8, (Tile(6, 16),), cache_bytes, threads)
+        return arch(name="AVX2", lanes=8, tiles=(MicroTile(mr=6, nr=16),))
     if "__aarch64__" in macros:
-        return CpuArch("NEON", 4, (Tile(6, 16),), cache_bytes, threads)
-    return CpuArch("128-bit vectors", 4, (Tile(4, 8),), cache_bytes, threads)
+        return arch(name="NEON", lanes=4, tiles=(MicroTile(mr=6, nr=16),))
+    return arch(name="128-bit vectors", lanes=4, tiles=(MicroTile(mr=4, nr=8),))

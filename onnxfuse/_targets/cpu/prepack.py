@@ -133,7 +133,7 @@ class CpuPacker(Packer):
         batch = tuple(axis for axis in kernel.batch if axis in load.variables)
         is_matrix = not any(load.variables.isdisjoint(axes) for axes in (n_axes, kernel.k))
         form = self._strided_form(kernel, load, batch + n_axes) if is_matrix else None
-        dtype, nr = load.tensor.dtype, tile_of(kernel, self._arch).panel
+        dtype, nr = load.tensor.dtype, tile_of(kernel, self._arch).nr
         if form is None or not form.k_block or (k_pack > 1 and (form.k_block > 1 or dtype not in BYTES)):
             return None
         flips_sign, is_int4 = k_pack > 1 and dtype == DataType.UINT8, dtype in NIBBLES

@@ -1,1 +1,1 @@
-"""C source from kernel descriptions."""
+"""Generates C from the kernel IR."""

@@ -1,4 +1,4 @@
-"""One kernel's source: what it is called with, its hooks and its body."""
+"""Assembles one kernel's C source from its arguments, functors and body."""
 
 from __future__ import annotations
 
@@ -13,18 +13,18 @@ from onnxfuse._codegen.parameters import Parameters
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._symbolic.expression import Dim, evaluate
-from onnxfuse._targets.cpu.arch import CpuArch, Tile
+from onnxfuse._targets.cpu.arch import CpuArch, MicroTile
 from onnxfuse._targets.cpu.codegen.printer import memory_type
 
 
 @dataclass(frozen=True)
-class Function:
-    """Generated code, and what each of its buffers and numbers stands for."""
+class KernelFunction:
+    """A generated kernel, with the meaning of each of its buffer and scalar arguments."""
 
     code: Code
     kind: str
     buffers: tuple[Buffer, ...]
-    numbers: tuple[Dim | str, ...]  # a size, or the name of a setting of the schedule
+    numbers: tuple[Dim | str, ...]  # a size, or the name of a schedule setting
 
     def call(
         self,
@@ -36,21 +36,30 @@ class Function:
         **settings: int,
     ) -> KernelCall:
         numbers = tuple(settings[x] if isinstance(x, str) else evaluate(x, sizes) for x in self.numbers)
-        own = {name: nbytes for name, nbytes in (workspaces or {}).items() if name in self.buffers}
-        grid = (tasks, 1, 1)
+        used = {name: nbytes for name, nbytes in (workspaces or {}).items() if name in self.buffers}
         return KernelCall(
-            self.code, self.kind, schedule, grid, 1, scratch_bytes, self.buffers, (), numbers, own, None
+            code=self.code,
+            kind=self.kind,
+            schedule=schedule,
+            grid=(tasks, 1, 1),
+            threads=1,
+            shared_bytes=scratch_bytes,
+            buffers=self.buffers,
+            boxes=(),
+            numbers=numbers,
+            workspaces=used,
+            choice=None,
         )
 
 
 class KernelBuilder(Parameters):
-    """`temporaries` are tensors that live in the workspaces of those names."""
+    """`temporaries` maps each tensor that lives in a workspace to the name of that workspace."""
 
     def __init__(
         self,
         layouts: Mapping[Tensor, TensorLayout],
         arch: CpuArch,
-        tile: Tile,
+        tile: MicroTile,
         temporaries: Mapping[Tensor, str],
     ) -> None:
         super().__init__(layouts, {})
@@ -59,12 +68,13 @@ class KernelBuilder(Parameters):
         self._others: dict[GlobalScratch | str, tuple[str, str]] = {}
 
     def extent(self, size: Dim) -> str:
-        """The host works it out."""
+        """A literal, or a scalar argument that the host evaluates."""
         if isinstance(size, int):
             return str(size)
         return self._numbers.setdefault(size, f"extent{len(self._numbers)}")
 
     def setting(self, name: str) -> str:
+        """A scalar argument that the schedule supplies, such as a block size."""
         return self._numbers.setdefault(name, name)
 
     def shared(self, buffer: GlobalScratch) -> str:
@@ -76,9 +86,9 @@ class KernelBuilder(Parameters):
         return name
 
     def finish(
-        self, kind: str, body: Iterable[str], hooks: Sequence[str] = (), template: str | None = None
-    ) -> Function:
-        """The header `template` comes after the `hooks` that it calls."""
+        self, kind: str, body: Iterable[str], functors: Sequence[str] = (), template: str | None = None
+    ) -> KernelFunction:
+        """`template` names a header, which is included after the `functors` that it calls."""
         buffers: list[tuple[Buffer, str, str]] = []
         for qualifier, tensors in (("const ", self._inputs), ("", self._outputs)):
             for tensor, name in tensors.items():
@@ -86,29 +96,36 @@ class KernelBuilder(Parameters):
                 buffers.append((self._temporaries.get(tensor, tensor), element, name))
         buffers += [(buffer, *declared) for buffer, declared in self._others.items()]
         sizes = [(symbol.expr, name) for symbol, name in self._sizes.items()]
-        numbered: list[tuple[Dim | str, str]] = [*sizes, *self._numbers.items()]
+        scalars: list[tuple[Dim | str, str]] = [*sizes, *self._numbers.items()]
         arguments = [
-            "#define ARGUMENTS",
+            "#define KERNEL_ARGS",
             *(
-                f"  {element}* const {name} = (void*)call->addresses[call->buffers[{place}]];"
-                for place, (_, element, name) in enumerate(buffers)
+                f"  {element}* const {name} = (void*)call->addresses[call->buffers[{position}]];"
+                for position, (_, element, name) in enumerate(buffers)
             ),
-            *(f"  const Index {name} = call->numbers[{place}];" for place, (_, name) in enumerate(numbered)),
+            *(
+                f"  const Index {name} = call->scalars[{position}];"
+                for position, (_, name) in enumerate(scalars)
+            ),
         ]
-        own = [" \\\n".join(arguments), "", *hooks, *([header(f"{template}.h")] if template else [])]
-        lines = ["ARGUMENTS", *body]
-        digest = hashlib.sha256("\n".join([*own, *lines]).encode()).hexdigest()
+        generated = [" \\\n".join(arguments), "", *functors, *([header(f"{template}.h")] if template else [])]
+        lines = ["KERNEL_ARGS", *body]
+        digest = hashlib.sha256("\n".join([*generated, *lines]).encode()).hexdigest()
         name = f"{kind}_{digest[:10]}"
         text = [
             "// Generated by onnxfuse. The kernel itself is at the end.",
             *self.arch.definitions(self._tile),
             *map(header, ("interface.h", "vectors.h", "primitives.h")),
-            *own,
+            *generated,
             *braced(f"void {name}(const Call* call, Index task)", lines),
             "",
         ]
-        places = tuple(buffer for buffer, *_ in buffers)
-        return Function(Code(name, "\n".join(text)), kind, places, tuple(x for x, _ in numbered))
+        return KernelFunction(
+            code=Code(name=name, source="\n".join(text)),
+            kind=kind,
+            buffers=tuple(buffer for buffer, *_ in buffers),
+            numbers=tuple(x for x, _ in scalars),
+        )
 
 
 @functools.cache
@@ -116,22 +133,23 @@ def header(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
-def hook(result: str, name: str, parameters: str, lines: Iterable[str]) -> list[str]:
+def functor(result: str, name: str, parameters: str, lines: Iterable[str]) -> list[str]:
+    """A C function that a template header calls, with the kernel's arguments in scope."""
     opening = f"static inline {result} {name}(const Call* call, {parameters})"
-    return [*braced(opening, ["ARGUMENTS", *lines]), ""]
+    return [*braced(opening, ["KERNEL_ARGS", *lines]), ""]
 
 
 def runtime_sources(arch: CpuArch) -> dict[str, str]:
-    """Of the library that has the thread pool, and the routines that all kernels share."""
-    sources, names = {}, [f"routines{number}" for number in range(len(arch.tiles))]
+    """The sources of the runtime library: the thread pool, and the microkernels that all kernels share."""
+    sources, names = {}, [f"microkernels{number}" for number in range(len(arch.tiles))]
     for name, tile in zip(names, arch.tiles, strict=True):
-        heights = " ".join(f"F(name, {rows})" for rows in range(1, tile.rows + 1))
-        own = [f"#define ALL_HEIGHTS(F, name) {heights}", f"#define OWN_ROUTINES {name}"]
+        each_m = " ".join(f"F(name, {rows})" for rows in range(1, tile.mr + 1))
+        macros = [f"#define FOR_EACH_M(F, name) {each_m}", f"#define TABLE_NAME {name}"]
         files = map(header, ("interface.h", "vectors.h", "gemm/microkernels.c"))
-        sources[f"{name}.c"] = "\n".join([*arch.definitions(tile), *own, *files])
+        sources[f"{name}.c"] = "\n".join([*arch.definitions(tile), *macros, *files])
     table = [
-        f"extern const Routines {', '.join(names)};",
-        f"const Routines* const routines[] = {{{', '.join(f'&{name}' for name in names)}}};",
+        f"extern const Microkernels {', '.join(names)};",
+        f"const Microkernels* const microkernels[] = {{{', '.join(f'&{name}' for name in names)}}};",
     ]
     start = [*arch.definitions(arch.tiles[0]), header("interface.h")]
     return sources | {"pool.c": "\n".join([*start, header("../runtime/pool.c"), *table])}

@@ -1,4 +1,4 @@
-"""Scalar expressions as operations on vectors, each in the outermost loop that has all it needs."""
+"""Emits scalar expressions as vector operations, with loop invariants hoisted."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -16,20 +16,24 @@ from onnxfuse._targets.cpu.codegen import printer
 from onnxfuse._targets.cpu.codegen.builder import KernelBuilder
 from onnxfuse._targets.cpu.codegen.printer import lane_type, memory_type
 
-_LONGEST_STEP = 2**24  # that 32-bit lanes can take from the first lane's value
+_MAX_LANE_STEP = 2**24  # keeps lane * step within 32 bits
 
 
 @dataclass(frozen=True)
 class Frame:
-    """Where the expressions are evaluated. `kept` are values that an earlier launch left in memory."""
+    """The context of an expression: `coordinates` give the kernel's axes in terms of C loop variables.
+
+    `materialized` maps each value that an earlier launch stored to the load that fetches it.
+    """
 
     coordinates: Coordinates = field(default_factory=dict)
-    kept: Mapping[Scalar, Read] = field(default_factory=dict)
+    materialized: Mapping[Scalar, Read] = field(default_factory=dict)
 
     def at(self, position: Dim, axes: Axes) -> "Frame":
-        places = spread(position, axes)
-        moved = {axis: substitute(x, places) for axis, x in self.coordinates.items()}
-        return replace(self, coordinates=moved | places)
+        """This frame, with `axes` at the linear index `position`."""
+        indices = spread(position, axes)
+        moved = {axis: substitute(x, indices) for axis, x in self.coordinates.items()}
+        return replace(self, coordinates=moved | indices)
 
 
 class Loop(NamedTuple):
@@ -38,11 +42,11 @@ class Loop(NamedTuple):
     first_lines: Sequence[str] = ()
 
 
-class Vector(NamedTuple):
-    """Lanes that take `live` neighbouring values of a variable."""
+class VectorLanes(NamedTuple):
+    """The first `active` lanes take consecutive values of `along`."""
 
     along: Variable
-    live: str
+    active: str
     is_aligned: bool
 
 
@@ -53,16 +57,20 @@ def nested(loops: Sequence[Loop], lines: Sequence[str]) -> list[str]:
 
 
 class ExprEmitter(Expressions):
-    """Every value is a vector, even one that is the same in all lanes."""
+    """Every value is a vector, even one that is uniform across the lanes."""
 
     _builder: KernelBuilder
 
     def __init__(
-        self, builder: KernelBuilder, frame: Frame, vector: Vector | None = None, loops: Sequence[Loop] = ()
+        self,
+        builder: KernelBuilder,
+        frame: Frame,
+        vector: VectorLanes | None = None,
+        loops: Sequence[Loop] = (),
     ) -> None:
         along, self.count, is_aligned = vector or (None, "1", True)
         super().__init__(builder, frame.coordinates, along, builder.arch.lanes if along else 1, is_aligned)
-        self._loops, self._kept = loops, frame.kept
+        self._loops, self._materialized = loops, frame.materialized
         self._sections: list[list[str]] = [[] for _ in range(len(loops) + 1)]
         self._levels: dict[Scalar | Atom, int] = {x.variable: level for level, x in enumerate(loops, 1)}
         self._lane_lines: list[str] = []
@@ -74,20 +82,20 @@ class ExprEmitter(Expressions):
         return self._sections[0] + lines
 
     def add(self, statement: str) -> None:
-        """To the innermost loop."""
+        """Appends to the innermost loop."""
         self._sections[-1].append(statement)
 
     def compute(self, scalar: Scalar, text: str) -> None:
-        """Has `scalar` be `text`, in the innermost loop."""
+        """Defines `scalar` as `text`, in the innermost loop."""
         self._levels[scalar] = len(self._loops)
         self.bind(scalar, self._define(scalar, text))
 
     def value(self, root: Scalar) -> str:
-        self._load_kept(root)
+        self._load_materialized(root)
         return super().value(root)
 
     def varies(self, root: Scalar) -> bool:
-        self._load_kept(root)
+        self._load_materialized(root)
         return super().varies(root)
 
     def store(self, store: Store) -> None:
@@ -102,10 +110,10 @@ class ExprEmitter(Expressions):
     def for_each_lane(self, statement: Callable[[], str]) -> None:
         self._sections[-1] += self._lane_loop(statement)
 
-    def _load_kept(self, root: Scalar) -> None:
-        for scalar in walk([root], self._texts.__contains__) if self._kept else ():
-            # A product that is stored as it is already has the form of a read.
-            if (read := self._kept.get(scalar, scalar)) is not scalar and scalar not in self._texts:
+    def _load_materialized(self, root: Scalar) -> None:
+        for scalar in walk([root], self._texts.__contains__) if self._materialized else ():
+            # A GEMM result that is stored unchanged is its own load.
+            if (read := self._materialized.get(scalar, scalar)) is not scalar and scalar not in self._texts:
                 self.bind(scalar, self.value(read), self.varies(read))
                 self._levels[scalar] = self._level(read)
 
@@ -126,7 +134,7 @@ class ExprEmitter(Expressions):
         return max(levels)
 
     def bind(self, scalar: Scalar, text: str, varying: bool = True) -> None:
-        """`text` is from outside the loops, unless it is another value of this block."""
+        """`text` is loop-invariant, unless it names another value of this emitter."""
         super().bind(scalar, text, varying)
         same = (
             level for x, level in self._levels.items() if isinstance(x, Scalar) and self._texts.get(x) == text
@@ -143,45 +151,45 @@ class ExprEmitter(Expressions):
             case IndexValue(value=value):
                 placed = self.placed(value)
                 if (step := self.lanes.step(placed)) is None:
-                    return self._by_lanes(scalar, "i64", lambda: self.index(placed, True))
-                steps = f" + CONVERTED(i64, LANE_NUMBERS) * {step}" if step else ""
+                    return self._scalarized(scalar, "i64", lambda: self.index(placed, True))
+                steps = f" + CONVERT(i64, LANE_IDS) * {step}" if step else ""
                 return self._define(scalar, f"splat_i64({self.index(placed)}){steps}")
             case Predicate(conditions=conditions):
-                return self._holds(scalar, conditions)
+                return self._predicate(scalar, conditions)
             case Apply(function="less" | "less_equal", operands=(IndexValue(value=a), IndexValue(value=b))):
-                return self._holds(scalar, [b - a - (scalar.function == "less")])
+                return self._predicate(scalar, [b - a - (scalar.function == "less")])
         assert isinstance(scalar, Apply)
         function, dtype = scalar.function, scalar.operands[-1].dtype
         operands = [self._texts[x] for x in scalar.operands]
         match scalar:
-            # Nothing can wrap around in these.
-            case Apply(DataType.INT8, "cast") if _largest(scalar) < 128:
+            # These cannot overflow, so they need no wrap-around.
+            case Apply(DataType.INT8, "cast") if _magnitude_bound(scalar) < 128:
                 return self._define(scalar, operands[0])
-            case Apply(DataType.INT8, "xor" | "sub") if _largest(scalar) < 128:
+            case Apply(DataType.INT8, "xor" | "sub") if _magnitude_bound(scalar) < 128:
                 return self._define(scalar, (" ^ " if function == "xor" else " - ").join(operands))
             case Apply(function="cast"):
                 return self._define(scalar, printer.converted(operands[0], dtype, scalar.dtype))
             case Apply(function="bit_field", operands=(_, first, Constant(value=count))):
-                shift = f"CONVERTED(i32, {operands[1]})" if self.varies(first) else f"(i32){operands[1]}[0]"
+                shift = f"CONVERT(i32, {operands[1]})" if self.varies(first) else f"(i32){operands[1]}[0]"
                 return self._define(scalar, f"{operands[0]} >> {shift} & {2 ** int(count) - 1}")
             case Apply(DataType.FLOAT, "min" | "max", (_, Constant(value=bound))) if bound == bound:
-                extreme = "larger" if function == "max" else "smaller"
+                extreme = "max_f32" if function == "max" else "min_f32"
                 return self._define(scalar, f"{extreme}({operands[1]}, {operands[0]})")
-        if text := printer.on_vectors(function, dtype, operands):
+        if text := printer.vector_op(function, dtype, operands):
             return self._define(scalar, text)
-        text = printer.on_elements(function, dtype, [f"{x}[{'lane' if varies else 0}]" for x in operands])
+        text = printer.scalar_op(function, dtype, [f"{x}[{'lane' if varies else 0}]" for x in operands])
         if varies:
-            return self._by_lanes(scalar, lane_type(dtype), lambda: text)
+            return self._scalarized(scalar, lane_type(dtype), lambda: text)
         return self._define(scalar, f"splat_{lane_type(dtype)}({text})")
 
-    def _holds(self, scalar: Scalar, conditions: Sequence[Dim]) -> str:
+    def _predicate(self, scalar: Scalar, conditions: Sequence[Dim]) -> str:
         placed = list(map(self.placed, conditions))
         if not self.varies(scalar):
             return self._define(scalar, f"splat_i32(-({self.condition(placed)}))")
         steps = list(map(self.lanes.step, placed))
-        if any(step is None or abs(step) >= _LONGEST_STEP for step in steps):
-            return self._by_lanes(scalar, "i32", lambda: f"-({self.condition(placed, True)})")
-        masks = (f"not_negative({self.index(x)}, {step})" for x, step in zip(placed, steps, strict=True))
+        if any(step is None or abs(step) >= _MAX_LANE_STEP for step in steps):
+            return self._scalarized(scalar, "i32", lambda: f"-({self.condition(placed, True)})")
+        masks = (f"nonnegative_mask({self.index(x)}, {step})" for x, step in zip(placed, steps, strict=True))
         return self._define(scalar, " & ".join(masks))
 
     def _read(self, read: Read) -> str:
@@ -196,8 +204,8 @@ class ExprEmitter(Expressions):
 
         is_vector = step == 1 or (step == 2 and dtype == DataType.FLOAT)
 
-        def whole() -> str:
-            name = memory_type(dtype) if step == 1 else "every_other"
+        def vector_load() -> str:
+            name = memory_type(dtype) if step == 1 else "stride2"
             return f"load_{name}({pointer} + ({self.index(offset)}), {self.count})"
 
         def element() -> str:
@@ -206,23 +214,23 @@ class ExprEmitter(Expressions):
         if not self.varies(read):
             bits = f"splat_{lanes}({guarded(f'{pointer}[{self.index(offset)}]', '0')})"
         elif is_vector and all(map(self.lanes.agree_on_sign, guard)):
-            bits = guarded(whole(), f"(v{lanes}){{0}}")
+            bits = guarded(vector_load(), f"(v{lanes}){{0}}")
         elif is_vector and None not in (steps := list(map(self.lanes.step, guard))):
-            # What holds in the first lane and in the last holds between them.
-            last = [x + (self.width - 1) * (own or 0) for x, own in zip(guard, steps, strict=True)]
-            bits = self._by_lanes(read, lanes, element, (self.tests(guard + last), whole()))
+            # The guard is affine, so if it holds in the first and last lanes it holds in all.
+            last = [x + (self.width - 1) * (slope or 0) for x, slope in zip(guard, steps, strict=True)]
+            bits = self._scalarized(read, lanes, element, (self.tests(guard + last), vector_load()))
         else:
-            bits = self._by_lanes(read, lanes, element)
+            bits = self._scalarized(read, lanes, element)
         return self._define(read, printer.decoded(bits, dtype))
 
-    def _by_lanes(
-        self, scalar: Scalar, lanes: str, element: Callable[[], str], shortcut: tuple[str, str] | None = None
+    def _scalarized(
+        self, scalar: Scalar, lanes: str, element: Callable[[], str], fast_path: tuple[str, str] | None = None
     ) -> str:
-        """`shortcut` is a test, and the whole vector where that holds."""
+        """Computes `scalar` lane by lane. `fast_path` is a condition, and the whole vector if it holds."""
         name = f"v{next(self._builder.numbers)}"
         lines = self._lane_loop(lambda: f"{name}[lane] = {element()};")
-        if shortcut:
-            lines = [f"if ({shortcut[0]}) {name} = {shortcut[1]};", f"else {lines[0]}", *lines[1:]]
+        if fast_path:
+            lines = [f"if ({fast_path[0]}) {name} = {fast_path[1]};", f"else {lines[0]}", *lines[1:]]
         self._sections[self._level(scalar)] += [f"v{lanes} {name} = {{0}};", *lines]
         return name
 
@@ -250,15 +258,15 @@ class ExprEmitter(Expressions):
         return name
 
 
-def _largest(x: Scalar) -> float:
-    """A bound on the magnitude of a short code, or of what gives it its sign."""
+def _magnitude_bound(x: Scalar) -> float:
+    """A bound on the magnitude of a sub-byte value, or of a step of its sign extension."""
     match x:
         case Constant(value=value):
             return abs(int(value))
         case Apply(function="bit_field", operands=(_, _, Constant(value=count))):
             return 2 ** int(count)
-        case Apply(function="cast", operands=(Apply(function="bit_field") as code,)):
-            return _largest(code)
+        case Apply(function="cast", operands=(Apply(function="bit_field") as bits,)):
+            return _magnitude_bound(bits)
         case Apply(function="xor" | "sub", operands=(a, Constant() as b)):
-            return 2 * max(_largest(a), _largest(b))
+            return 2 * max(_magnitude_bound(a), _magnitude_bound(b))
     return math.inf

@@ -1,4 +1,4 @@
-"""Match each kind of kernel description with its C template."""
+"""Selects the C template for each class of kernel."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,8 +17,8 @@ from onnxfuse._lowering.kernel_ir.kernels import (
 )
 from onnxfuse._targets.cpu.arch import CpuArch
 from onnxfuse._targets.cpu.codegen.attention.template import AttentionTemplate
-from onnxfuse._targets.cpu.codegen.gemm.grouped import GroupedProductTemplate
-from onnxfuse._targets.cpu.codegen.gemm.winograd import product_template
+from onnxfuse._targets.cpu.codegen.gemm.grouped import GemmReduceTemplate
+from onnxfuse._targets.cpu.codegen.gemm.winograd import gemm_template
 from onnxfuse._targets.cpu.codegen.pointwise import MapTemplate, ScatterIndexTemplate
 from onnxfuse._targets.cpu.codegen.reduce import ReduceTemplate
 from onnxfuse._targets.cpu.codegen.scan import ScanTemplate
@@ -36,5 +36,5 @@ _TEMPLATES: dict[type[Kernel], type[Template[Any]]] = {
 
 def cpu_generator(kernel: Kernel, layouts: Mapping[Tensor, TensorLayout], arch: CpuArch) -> Generator:
     if isinstance(kernel, GemmKernel):
-        return (GroupedProductTemplate if kernel.groups else product_template)(kernel, layouts, arch)
+        return (GemmReduceTemplate if kernel.groups else gemm_template)(kernel, layouts, arch)
     return _TEMPLATES[type(kernel)](kernel, layouts, arch)

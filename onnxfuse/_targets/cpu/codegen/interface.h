@@ -1,4 +1,4 @@
-// What the thread pool, the tile products and the generated kernels agree on.
+// The ABI between the thread pool, the microkernels and the generated kernels.
 
 typedef signed char i8;
 typedef short i16;
@@ -12,34 +12,36 @@ typedef float f32;
 typedef double f64;
 typedef i64 Index;
 
-// Up to TILE_ROWS rows times one panel of PANEL columns. An element is a number, or a word of four bytes.
+// One microkernel call: C[m x NR] = A[m x k] * B[k x NR], for m <= MR. Sizes count elements, and an element of
+// an 8-bit operand is a 32-bit word that packs four k values.
 typedef struct {
-  const void* left;
-  const void* right;  // for each term, a line of PANEL elements
-  void* sums;
-  Index terms, left_pitch, sums_pitch;
-  int adds;           // to what `sums` holds
-  const char* ahead;  // memory to fetch meanwhile, one cache line for every two terms
-  Index ahead_step;
-} Tile;
+  const void* a;
+  const void* b;         // a packed panel: NR elements for each k
+  void* c;
+  Index k, lda, ldc;
+  int accumulate;        // C += A * B
+  const char* prefetch;  // prefetched during the call, one cache line for every two k
+  Index prefetch_step;
+} MicrokernelArgs;
 
-typedef enum { FLOATS, DOUBLES, WORDS, LONGS, BYTES, SEVEN_BITS, ARITHMETICS } Arithmetic;
+// GEMM_U8S7 is GEMM_U8S8 with B in [-64, 64], as in ONNX Runtime's reduce_range.
+typedef enum { GEMM_F32, GEMM_F64, GEMM_I32, GEMM_I64, GEMM_U8S8, GEMM_U8S7, GEMM_TYPES } GemmType;
 
-// Compiled once for all kernels, for each shape of tile.
+// Compiled once for each micro-tile shape, and shared by all kernels. `gemm` is indexed by type and m.
 typedef struct {
-  void (*multiply[ARITHMETICS][TILE_ROWS + 1])(const Tile*);
-  // Rows of 32-bit elements, PITCH apart, become columns. Both counts are rounded up to whole vectors.
-  void (*turn)(const void* from, Index rows, Index length, void* to, Index to_pitch);
-} Routines;
+  void (*gemm[GEMM_TYPES][MR + 1])(const MicrokernelArgs*);
+  // Transposes 32-bit elements whose rows are PACK_LD apart. Both extents are rounded up to whole vectors.
+  void (*transpose)(const void* from, Index rows, Index length, void* to, Index to_ld);
+} Microkernels;
 
 typedef struct {
   char* const* addresses;
-  const Index* buffers;  // the place of each in `addresses`
-  const Index* numbers;
-  char* scratch;         // this thread's own
-  const Routines* const* all_routines;
+  const Index* buffers;  // indices into `addresses`
+  const Index* scalars;
+  char* scratch;         // private to the thread
+  const Microkernels* const* microkernels;
 } Call;
-#define ROUTINES call->all_routines[TILE_NUMBER]
+#define MICROKERNELS call->microkernels[MICRO_TILE_ID]
 
 typedef void Kernel(const Call*, Index task);
 

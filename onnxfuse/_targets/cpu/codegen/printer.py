@@ -1,4 +1,4 @@
-"""How C's vector extensions spell the types, literals and primitives of scalar expressions."""
+"""Prints the types, literals and primitives of scalar expressions in C with vector extensions."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from onnxfuse._ir.dtypes import FLOATS, SIGNED, byte_size, compute_type
 from onnxfuse._ir.scalar import Constant
 from onnxfuse._support.errors import InputError
 
-_OWN_LANES = {
+_LANE_TYPES = {
     DataType.FLOAT: "f32",
     DataType.DOUBLE: "f64",
     DataType.INT64: "i64",
@@ -24,20 +24,30 @@ _WRAPPED = {
 }
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "=="}
-_FLOAT_VECTORS = {"exp", "erf", "one_plus_erf", "tanh", "sigmoid", "sqrt", "floor", "ceil", "rint"}
+_VECTORIZED_FLOAT_FUNCTIONS = {
+    "exp",
+    "erf",
+    "one_plus_erf",
+    "tanh",
+    "sigmoid",
+    "sqrt",
+    "floor",
+    "ceil",
+    "rint",
+}
 
 
 def lane_type(dtype: DataType) -> str:
-    """Of a value that is computed on."""
-    return _OWN_LANES.get(compute_type(dtype), "i32")
+    """The C type of a lane that computes on `dtype`."""
+    return _LANE_TYPES.get(compute_type(dtype), "i32")
 
 
 def memory_type(dtype: DataType) -> str:
-    return _OWN_LANES.get(dtype) or f"{'i' if dtype in SIGNED else 'u'}{8 * byte_size(dtype)}"
+    return _LANE_TYPES.get(dtype) or f"{'i' if dtype in SIGNED else 'u'}{8 * byte_size(dtype)}"
 
 
 def is_encoded(dtype: DataType) -> bool:
-    """Whether memory holds bits that are not yet the value."""
+    """Whether the stored bits need decoding to become a lane value."""
     return dtype == DataType.BOOL or compute_type(dtype) != dtype
 
 
@@ -50,28 +60,28 @@ def encoded(value: str, dtype: DataType) -> str:
 
 
 def wrapped(value: str, dtype: DataType) -> str:
-    """A narrow integer wraps around as if its lanes were no wider."""
+    """Wraps a narrow integer to its own width, since its lanes have 32 bits."""
     return _WRAPPED.get(dtype, "{}").format(value)
 
 
-def converted(value: str, builder: DataType, target: DataType) -> str:
-    if builder == target:
+def converted(value: str, source: DataType, target: DataType) -> str:
+    if source == target:
         return value
     if target == DataType.BOOL:
-        return f"CONVERTED(i32, {value} != 0)"
-    value = f"({value} & 1)" if builder == DataType.BOOL else value
-    return wrapped(f"CONVERTED({lane_type(target)}, {value})", target)
+        return f"CONVERT(i32, {value} != 0)"
+    value = f"({value} & 1)" if source == DataType.BOOL else value
+    return wrapped(f"CONVERT({lane_type(target)}, {value})", target)
 
 
-def on_vectors(function: str, dtype: DataType, operands: Sequence[str]) -> str | None:
-    """`dtype` is the last operand's. None if the function takes one lane at a time."""
+def vector_op(function: str, dtype: DataType, operands: Sequence[str]) -> str | None:
+    """`dtype` is the last operand's. Returns None if `function` has no vector form."""
     lanes, a, b = lane_type(dtype), operands[0], operands[-1]
     if dtype == DataType.BOOL and function in ("min", "max", "less", "less_equal"):
         return {"min": f"{a} & {b}", "max": f"{a} | {b}", "less": f"~{a} & {b}"}.get(function, f"~{a} | {b}")
     if function in _OPERATORS:
         return wrapped(f"{a} {_OPERATORS[function]} {b}", dtype)
     if function in _COMPARISONS:
-        return f"CONVERTED(i32, {a} {_COMPARISONS[function]} {b})"
+        return f"CONVERT(i32, {a} {_COMPARISONS[function]} {b})"
     if function.startswith("round_"):
         narrow = function.removeprefix("round_")
         return f"widen_{narrow}(narrow_{narrow}({a}))"
@@ -79,22 +89,26 @@ def on_vectors(function: str, dtype: DataType, operands: Sequence[str]) -> str |
         case "select":
             return f"select_{lanes}({', '.join(operands)})"
         case "min" | "max" if dtype == DataType.FLOAT:
-            return f"select_f32({a} != {a}, {a}, {'larger' if function == 'max' else 'smaller'}({a}, {b}))"
+            return f"select_f32({a} != {a}, {a}, {'max_f32' if function == 'max' else 'min_f32'}({a}, {b}))"
         case "min" | "max":
             first = f"({a} {'>' if function == 'max' else '<'} {b})" + f" | ({a} != {a})" * (dtype in FLOATS)
-            return f"select_{lanes}(CONVERTED(i32, {first}), {a}, {b})"
+            return f"select_{lanes}(CONVERT(i32, {first}), {a}, {b})"
         case "neg" | "not":
             return wrapped(f"{'-' if function == 'neg' else '~'}{a}", dtype)
         case "abs" if dtype in FLOATS:
             return f"abs_{lanes}({a})"
         case "abs":
-            return wrapped(f"select_{lanes}(CONVERTED(i32, {a} < 0), -{a}, {a})", dtype)
+            return wrapped(f"select_{lanes}(CONVERT(i32, {a} < 0), -{a}, {a})", dtype)
         case "div" if dtype in FLOATS:
             return f"{a} / {b}"
-    return f"{function}_f32({a})" if dtype == DataType.FLOAT and function in _FLOAT_VECTORS else None
+    return (
+        f"{function}_f32({a})"
+        if dtype == DataType.FLOAT and function in _VECTORIZED_FLOAT_FUNCTIONS
+        else None
+    )
 
 
-def on_elements(function: str, dtype: DataType, operands: Sequence[str]) -> str:
+def scalar_op(function: str, dtype: DataType, operands: Sequence[str]) -> str:
     if dtype in FLOATS:
         name = function if function == "sigmoid" else f"__builtin_{function}{'f' * (dtype == DataType.FLOAT)}"
     elif function in ("div", "fmod"):

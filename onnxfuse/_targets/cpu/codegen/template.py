@@ -1,4 +1,4 @@
-"""What the templates share. Sizes and schedules are arguments, so one kernel's code serves them all."""
+"""The base of the CPU templates. Sizes and block sizes are arguments, so one kernel serves all shapes."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Generic, TypeVar
@@ -9,13 +9,13 @@ from onnxfuse._ir.scalar import Scalar, walk
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.kernel_ir.kernels import Kernel, Store, extent_of
 from onnxfuse._symbolic.expression import Symbol, evaluate, nested_atoms
-from onnxfuse._targets.cpu.arch import CpuArch, Tile
-from onnxfuse._targets.cpu.codegen.builder import Function, KernelBuilder
+from onnxfuse._targets.cpu.arch import CpuArch, MicroTile
+from onnxfuse._targets.cpu.codegen.builder import KernelBuilder, KernelFunction
 from onnxfuse._targets.cpu.codegen.emitter import Frame
-from onnxfuse._targets.cpu.codegen.sweep import Access
+from onnxfuse._targets.cpu.codegen.vector_loop import Access
 
-# Handing less to another thread takes longer than doing it.
-_LEAST_POINTS, _MOST_TASKS = 8192, 256
+# A smaller task takes longer to hand to another thread than to run.
+_MIN_POINTS_PER_TASK, _MAX_TASKS = 8192, 256
 
 _Kernel = TypeVar("_Kernel", bound=Kernel)
 
@@ -24,16 +24,17 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def share_of(units: int, points_each: int = 1, multiple: int = 1) -> int:
-    """How many of the `units` one task takes. The threads have no say, so they cannot change a sum."""
-    share = max(ceil_div(_LEAST_POINTS, max(points_each, 1)), ceil_div(units, _MOST_TASKS))
-    return ceil_div(share, multiple) * multiple
+def grain_size(units: int, points_each: int = 1, multiple: int = 1) -> int:
+    """How many `units` one task takes. It ignores the thread count, so results do not depend on that."""
+    grain = max(ceil_div(_MIN_POINTS_PER_TASK, max(points_each, 1)), ceil_div(units, _MAX_TASKS))
+    return ceil_div(grain, multiple) * multiple
 
 
-def task_range(builder: KernelBuilder, first: str, end: str, share: str, count: str) -> str:
-    """Declares a task's part of `count` places. `share` names the setting that says how long it is."""
+def task_range(builder: KernelBuilder, first: str, end: str, grain: str, count: str) -> str:
+    """Declares a task's range within [0, count). `grain` names the setting that holds its length."""
     return (
-        f"const Index {first} = task * {builder.setting(share)}, {end} = at_most({first} + {share}, {count});"
+        f"const Index {first} = task * {builder.setting(grain)}, "
+        f"{end} = index_min({first} + {grain}, {count});"
     )
 
 
@@ -45,7 +46,7 @@ class Template(Generic[_Kernel]):
         counts = [x.size for x in (*kernel.inputs, *kernel.outputs)] + list(map(extent_of, kernel.loops))
         atoms = nested_atoms(*counts, *(index for scalar in kernel.scalars for index in scalar.indices))
         self.symbols = sorted(atom for atom in atoms if isinstance(atom, Symbol))
-        self._functions: dict[Hashable, Function] = {}
+        self._functions: dict[Hashable, KernelFunction] = {}
 
     def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
         raise NotImplementedError
@@ -54,7 +55,7 @@ class Template(Generic[_Kernel]):
         return []
 
     @property
-    def tile(self) -> Tile:
+    def tile(self) -> MicroTile:
         return self.arch.tiles[0]
 
     def workspaces(self, sizes: Sizes) -> dict[str, int]:
@@ -63,14 +64,17 @@ class Template(Generic[_Kernel]):
     def builder(self) -> KernelBuilder:
         return KernelBuilder(self.layouts, self.arch, self.tile, self.temporaries)
 
-    def function(self, variant: Hashable, write: Callable[[KernelBuilder], Function]) -> Function:
+    def function(self, variant: Hashable, write: Callable[[KernelBuilder], KernelFunction]) -> KernelFunction:
         if variant not in self._functions:
             self._functions[variant] = write(self.builder())
         return self._functions[variant]
 
     def accesses(self, scalars: Iterable[Scalar], stores: Iterable[Store] = ()) -> list[Access]:
-        """All that has an index of its own, in `scalars` and `stores`."""
-        stores, kept = list(stores), self.frame.kept
-        known = {*self.kernel.supplied, *kept}
+        """The stores, and the loads and index expressions that `scalars` and `stores` depend on."""
+        stores, materialized = list(stores), self.frame.materialized
+        known = {*self.kernel.supplied, *materialized}
         found = walk([*scalars, *(x.value for x in stores)], known.__contains__)
-        return [*(kept.get(x, x) for x in found if x in kept or (x.indices and x not in known)), *stores]
+        return [
+            *(materialized.get(x, x) for x in found if x in materialized or (x.indices and x not in known)),
+            *stores,
+        ]

@@ -1,4 +1,4 @@
-// Vectors of LANES elements. Integers of up to 32 bits, and booleans as 0 or -1, all have 32-bit lanes.
+// SIMD vectors of LANES elements. Integers of up to 32 bits, and booleans (0 or -1), all use 32-bit lanes.
 
 #define VECTOR(T) typedef T v##T __attribute__((vector_size(LANES * sizeof(T))));
 VECTOR(i8) VECTOR(i16) VECTOR(i32) VECTOR(i64) VECTOR(u8) VECTOR(u16) VECTOR(u32) VECTOR(u64) VECTOR(f32) VECTOR(f64)
@@ -11,34 +11,34 @@ VECTOR(i8) VECTOR(i16) VECTOR(i32) VECTOR(i64) VECTOR(u8) VECTOR(u16) VECTOR(u32
 #else
 #define ALL_LANES(F, x) FOUR(F, x, 0)
 #endif
-#define SAME(x, n) x
-#define FLIPPED(x, n) (x ^ n)
-#define LANE_NUMBERS ((vi32){ALL_LANES(FLIPPED, 0)})
+#define SAME_VALUE(x, n) x
+#define XOR_LANE(x, n) (x ^ n)
+#define LANE_IDS ((vi32){ALL_LANES(XOR_LANE, 0)})
 
 #if defined(__clang__) || __GNUC__ >= 12
-#define SHUFFLED(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define SHUFFLED(a, b, ...) __builtin_shuffle(a, b, (__typeof__(a < a)){__VA_ARGS__})
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (__typeof__(a < a)){__VA_ARGS__})
 #endif
-#define SWAPPED(x, distance) SHUFFLED(x, x, ALL_LANES(FLIPPED, distance))
-#define CONVERTED(T, x) __builtin_convertvector(x, v##T)
+#define SHUFFLE_XOR(x, distance) SHUFFLE(x, x, ALL_LANES(XOR_LANE, distance))
+#define CONVERT(T, x) __builtin_convertvector(x, v##T)
 #define EACH_LANE(count) for (int lane = 0; lane < (count); ++lane)
 
-#define HOLDER(T, Bits)                                                             \
-  INLINE v##T splat_##T(T x) { return (v##T){ALL_LANES(SAME, x)}; }                 \
-  INLINE v##T select_##T(vi32 condition, v##T a, v##T b) {                          \
-    const v##Bits mask = CONVERTED(Bits, condition);                                \
-    return (v##T)(((v##Bits)a & mask) | ((v##Bits)b & ~mask));                      \
+#define DEFINE_SPLAT_SELECT(T, Bits)                                      \
+  INLINE v##T splat_##T(T x) { return (v##T){ALL_LANES(SAME_VALUE, x)}; } \
+  INLINE v##T select_##T(vi32 condition, v##T a, v##T b) {                \
+    const v##Bits mask = CONVERT(Bits, condition);                        \
+    return (v##T)(((v##Bits)a & mask) | ((v##Bits)b & ~mask));            \
   }
-HOLDER(i32, i32) HOLDER(u32, i32) HOLDER(f32, i32) HOLDER(i64, i64) HOLDER(u64, i64) HOLDER(f64, i64)
+DEFINE_SPLAT_SELECT(i32, i32) DEFINE_SPLAT_SELECT(u32, i32) DEFINE_SPLAT_SELECT(f32, i32) DEFINE_SPLAT_SELECT(i64, i64) DEFINE_SPLAT_SELECT(u64, i64) DEFINE_SPLAT_SELECT(f64, i64)
 
-#define ONLY_LIVE(T, x, count, filler) (__builtin_expect(count == LANES, 1) ? x : select_##T(LANE_NUMBERS < count, x, filler))
+#define MASK_TAIL(T, x, count, fill) (__builtin_expect(count == LANES, 1) ? x : select_##T(LANE_IDS < count, x, fill))
 
 // ---- Indices
 
 #define true 1
 #define Unsigned(x) ((u64)(x))
-// Many processors take three times as long to divide 64 bits.
+// For non-negative operands. On many processors a 64-bit division takes three times as long as a 32-bit one.
 INLINE Index quotient(Index x, Index divisor) {
   if (!__builtin_constant_p(divisor) && !((x | divisor) >> 32)) return (u32)x / (u32)divisor;
   return (u64)x / (u64)divisor;
@@ -46,121 +46,121 @@ INLINE Index quotient(Index x, Index divisor) {
 INLINE Index modulo(Index x, Index divisor) { return x - quotient(x, divisor) * divisor; }
 INLINE Index floor_quotient(Index x, Index divisor) { return x / divisor - (x % divisor < 0); }
 INLINE Index floor_modulo(Index x, Index divisor) { return x - floor_quotient(x, divisor) * divisor; }
-INLINE Index ceil_quotient(Index x, Index divisor) { return quotient(x + divisor - 1, divisor); }
-INLINE Index at_most(Index x, Index limit) { return x < limit ? x : limit; }
-INLINE Index at_least(Index x, Index limit) { return x > limit ? x : limit; }
+INLINE Index ceil_div(Index x, Index divisor) { return quotient(x + divisor - 1, divisor); }
+INLINE Index index_min(Index x, Index y) { return x < y ? x : y; }
+INLINE Index index_max(Index x, Index y) { return x > y ? x : y; }
 
-// An index that came from data. A bad one is reported and replaced, so nothing outside a tensor is read.
-INLINE Index checked_index(i64 index, Index extent, int is_used, u32* status, u32 problem) {
+// Bounds-checks an index that was loaded from a tensor. A bad one sets `error_bit` in `status` and becomes 0.
+INLINE Index checked_index(i64 index, Index extent, int is_used, u32* status, u32 error_bit) {
   if (index < 0) index += extent;
   if ((u64)index < (u64)extent) return index;
-  if (is_used) __atomic_fetch_or(status, problem, __ATOMIC_RELAXED);
+  if (is_used) __atomic_fetch_or(status, error_bit, __ATOMIC_RELAXED);
   return 0;
 }
 
-// The lanes in which first + lane * step >= 0. The step is below 2^24.
-INLINE vi32 not_negative(Index first, int step) {
-  return (i32)at_most(at_least(first, -(1 << 30)), 1 << 30) + LANE_NUMBERS * step >= 0;
+// A mask of the lanes in which first + lane * step >= 0. Requires |step| < 2^24.
+INLINE vi32 nonnegative_mask(Index first, int step) {
+  return (i32)index_min(index_max(first, -(1 << 30)), 1 << 30) + LANE_IDS * step >= 0;
 }
 
-// ---- Memory. Only the first `count` lanes are touched, and the others load as zero.
+// ---- Loads and stores. Only the first `count` lanes touch memory, and the others load as zero.
 
 #if LANES == 16 && !defined(__SANITIZE_ADDRESS__)
-#define PART_MOVE(T) (sizeof(T) == 4)
-INLINE void load_words(void* to, const void* from, int count) {
+#define HAS_MASKED_MOVE(T) (sizeof(T) == 4)
+INLINE void masked_load(void* to, const void* from, int count) {
   *(vf32*)to = __builtin_ia32_loadups512_mask((const f32*)from, (vf32){0}, (1 << count) - 1);
 }
-INLINE void store_words(void* to, const void* from, int count) {
+INLINE void masked_store(void* to, const void* from, int count) {
   __builtin_ia32_storeups512_mask((f32*)to, *(const vf32*)from, (1 << count) - 1);
 }
 #else
-#define PART_MOVE(T) 0
-#define load_words(...) (void)0
-#define store_words(...) (void)0
+#define HAS_MASKED_MOVE(T) 0
+#define masked_load(...) (void)0
+#define masked_store(...) (void)0
 #endif
 
-#define ACCESSES(T, Holder)                                                         \
-  INLINE v##Holder load_##T(const T* from, int count) {                             \
-    v##T x;                                                                         \
-    if (__builtin_expect(count == LANES, 1)) __builtin_memcpy(&x, from, sizeof x);  \
-    else if (PART_MOVE(T)) load_words(&x, from, count);                             \
-    else {                                                                          \
-      v##T part = {0};                                                              \
-      __builtin_memcpy(&part, from, count * sizeof(T));                             \
-      x = part;                                                                     \
-    }                                                                               \
-    return widened_##T(x);                                                          \
-  }                                                                                 \
-  INLINE void store_##T(T* to, v##Holder values, int count) {                       \
-    const v##T x = narrowed_##T(values);                                            \
-    if (__builtin_expect(count == LANES, 1)) __builtin_memcpy(to, &x, sizeof x);    \
-    else if (PART_MOVE(T)) store_words(to, &x, count);                              \
-    else {                                                                          \
-      const v##T part = x;                                                          \
-      __builtin_memcpy(to, &part, count * sizeof(T));                               \
-    }                                                                               \
+#define DEFINE_LOAD_STORE(T, Lane)                                                 \
+  INLINE v##Lane load_##T(const T* from, int count) {                              \
+    v##T x;                                                                        \
+    if (__builtin_expect(count == LANES, 1)) __builtin_memcpy(&x, from, sizeof x); \
+    else if (HAS_MASKED_MOVE(T)) masked_load(&x, from, count);                     \
+    else {                                                                         \
+      v##T tail = {0};                                                             \
+      __builtin_memcpy(&tail, from, count * sizeof(T));                            \
+      x = tail;                                                                    \
+    }                                                                              \
+    return widened_##T(x);                                                         \
+  }                                                                                \
+  INLINE void store_##T(T* to, v##Lane values, int count) {                        \
+    const v##T x = narrowed_##T(values);                                           \
+    if (__builtin_expect(count == LANES, 1)) __builtin_memcpy(to, &x, sizeof x);   \
+    else if (HAS_MASKED_MOVE(T)) masked_store(to, &x, count);                      \
+    else {                                                                         \
+      const v##T tail = x;                                                         \
+      __builtin_memcpy(to, &tail, count * sizeof(T));                              \
+    }                                                                              \
   }
-#define WIDE(T)                                      \
-  INLINE v##T widened_##T(v##T x) { return x; }      \
-  INLINE v##T narrowed_##T(v##T x) { return x; }     \
-  ACCESSES(T, T)
-WIDE(i32) WIDE(u32) WIDE(f32) WIDE(i64) WIDE(u64) WIDE(f64)
+#define DEFINE_WIDE(T)                           \
+  INLINE v##T widened_##T(v##T x) { return x; }  \
+  INLINE v##T narrowed_##T(v##T x) { return x; } \
+  DEFINE_LOAD_STORE(T, T)
+DEFINE_WIDE(i32) DEFINE_WIDE(u32) DEFINE_WIDE(f32) DEFINE_WIDE(i64) DEFINE_WIDE(u64) DEFINE_WIDE(f64)
 
-// GCC converts between bytes and words a lane at a time, unless it is given the instruction or two steps.
+// GCC scalarizes conversions between 8 and 32 bits, unless it is given the instruction or goes through 16 bits.
 #if LANES >= 8 && !defined(__clang__)
-#define NARROW(T, extension)                                                        \
-  INLINE vi32 widened_##T(v##T x) {                                                 \
-    vi32 wide;                                                                      \
-    __asm__(extension " %1, %0" : "=v"(wide) : "vm"(x));                            \
-    return wide;                                                                    \
-  }                                                                                 \
-  INLINE v##T narrowed_##T(vi32 x) { return CONVERTED(T, CONVERTED(i16, x)); }      \
-  ACCESSES(T, i32)
+#define DEFINE_NARROW(T, extension)                                        \
+  INLINE vi32 widened_##T(v##T x) {                                        \
+    vi32 wide;                                                             \
+    __asm__(extension " %1, %0" : "=v"(wide) : "vm"(x));                   \
+    return wide;                                                           \
+  }                                                                        \
+  INLINE v##T narrowed_##T(vi32 x) { return CONVERT(T, CONVERT(i16, x)); } \
+  DEFINE_LOAD_STORE(T, i32)
 #else
-#define NARROW(T, extension)                                                        \
-  INLINE vi32 widened_##T(v##T x) { return CONVERTED(i32, x); }                     \
-  INLINE v##T narrowed_##T(vi32 x) { return CONVERTED(T, x); }                      \
-  ACCESSES(T, i32)
+#define DEFINE_NARROW(T, extension)                           \
+  INLINE vi32 widened_##T(v##T x) { return CONVERT(i32, x); } \
+  INLINE v##T narrowed_##T(vi32 x) { return CONVERT(T, x); }  \
+  DEFINE_LOAD_STORE(T, i32)
 #endif
-NARROW(i8, "vpmovsxbd") NARROW(u8, "vpmovzxbd") NARROW(i16, "vpmovsxwd") NARROW(u16, "vpmovzxwd")
+DEFINE_NARROW(i8, "vpmovsxbd") DEFINE_NARROW(u8, "vpmovzxbd") DEFINE_NARROW(i16, "vpmovsxwd") DEFINE_NARROW(u16, "vpmovzxwd")
 
-// The second load starts early, so as to end with the last element that is wanted.
-#define EVERY_OTHER(x, n) (2 * n + (2 * n >= LANES))
-INLINE vf32 load_every_other(const f32* from, int count) {
-  const vf32 low = load_f32(from, at_most(2 * count - 1, LANES));
+// Loads every other element. The second load overlaps the first, so that it reads nothing past the last one.
+#define STRIDE2_LANE(x, n) (2 * n + (2 * n >= LANES))
+INLINE vf32 load_stride2(const f32* from, int count) {
+  const vf32 low = load_f32(from, index_min(2 * count - 1, LANES));
   const vf32 high = 2 * count > LANES ? load_f32(from + LANES - 1, 2 * count - LANES) : low;
-  return SHUFFLED(low, high, ALL_LANES(EVERY_OTHER, 0));
+  return SHUFFLE(low, high, ALL_LANES(STRIDE2_LANE, 0));
 }
 
-// ---- Instructions that vector extensions cannot ask for
+// ---- Instructions that the vector extensions cannot express
 
 #if LANES >= 8
 #define X86(instruction, x) ({ vf32 y; __asm__(instruction " %1, %0" : "=v"(y) : "v"(x)); y; })
-#define ROUNDED(x, mode, arm, name) X86(ROUNDING " $" #mode ",", x)
+#define ROUND(x, mode, arm, name) X86(ROUND_INSTRUCTION " $" #mode ",", x)
 #if LANES == 16
-#define ROUNDING "vrndscaleps"
+#define ROUND_INSTRUCTION "vrndscaleps"
 #else
-#define ROUNDING "vroundps"
+#define ROUND_INSTRUCTION "vroundps"
 #endif
 #elif defined(__aarch64__)
 #define ARM(instruction, x) ({ vf32 y; __asm__(instruction " %0.4s, %1.4s" : "=w"(y) : "w"(x)); y; })
-#define ROUNDED(x, mode, arm, name) ARM(arm, x)
+#define ROUND(x, mode, arm, name) ARM(arm, x)
 #else
-#define ROUNDED(x, mode, arm, name) ({ vf32 y; EACH_LANE(LANES) y[lane] = name(x[lane]); y; })
+#define ROUND(x, mode, arm, name) ({ vf32 y; EACH_LANE(LANES) y[lane] = name(x[lane]); y; })
 #endif
-INLINE vf32 rint_f32(vf32 x) { return ROUNDED(x, 8, "frintn", __builtin_rintf); }
-INLINE vf32 floor_f32(vf32 x) { return ROUNDED(x, 9, "frintm", __builtin_floorf); }
-INLINE vf32 ceil_f32(vf32 x) { return ROUNDED(x, 10, "frintp", __builtin_ceilf); }
+INLINE vf32 rint_f32(vf32 x) { return ROUND(x, 8, "frintn", __builtin_rintf); }
+INLINE vf32 floor_f32(vf32 x) { return ROUND(x, 9, "frintm", __builtin_floorf); }
+INLINE vf32 ceil_f32(vf32 x) { return ROUND(x, 10, "frintp", __builtin_ceilf); }
 #if LANES >= 8
 INLINE vf32 sqrt_f32(vf32 x) { return X86("vsqrtps", x); }
 #else
-INLINE vf32 sqrt_f32(vf32 x) { return ROUNDED(x, 0, "fsqrt", __builtin_sqrtf); }
+INLINE vf32 sqrt_f32(vf32 x) { return ROUND(x, 0, "fsqrt", __builtin_sqrtf); }
 #endif
 
 #ifndef __has_builtin
 #define __has_builtin(name) 0
 #endif
-// Rounds once, where the processor can.
+// Fused, where the processor has FMA.
 INLINE vf32 multiply_add(vf32 a, vf32 b, vf32 sum) {
 #if (LANES >= 8 || defined(__aarch64__)) && __has_builtin(__builtin_elementwise_fma)
   return __builtin_elementwise_fma(a, b, sum);
@@ -176,17 +176,17 @@ INLINE vf32 multiply_add(vf32 a, vf32 b, vf32 sum) {
 #endif
 }
 
-// Both give `b` if either is NaN.
+// Both return `b` if either operand is NaN.
 #if LANES >= 8
-INLINE vf32 larger(vf32 a, vf32 b) { vf32 y; __asm__("vmaxps %2, %1, %0" : "=v"(y) : "v"(a), "v"(b)); return y; }
-INLINE vf32 smaller(vf32 a, vf32 b) { vf32 y; __asm__("vminps %2, %1, %0" : "=v"(y) : "v"(a), "v"(b)); return y; }
+INLINE vf32 max_f32(vf32 a, vf32 b) { vf32 y; __asm__("vmaxps %2, %1, %0" : "=v"(y) : "v"(a), "v"(b)); return y; }
+INLINE vf32 min_f32(vf32 a, vf32 b) { vf32 y; __asm__("vminps %2, %1, %0" : "=v"(y) : "v"(a), "v"(b)); return y; }
 #else
-INLINE vf32 larger(vf32 a, vf32 b) { return select_f32(a > b, a, b); }
-INLINE vf32 smaller(vf32 a, vf32 b) { return select_f32(a < b, a, b); }
+INLINE vf32 max_f32(vf32 a, vf32 b) { return select_f32(a > b, a, b); }
+INLINE vf32 min_f32(vf32 a, vf32 b) { return select_f32(a < b, a, b); }
 #endif
 
-// Leaves the combination of all lanes in each.
-#define ACROSS(x, combined) UNROLLED for (int distance = 1; distance < LANES; distance *= 2) x = combined(x, swapped(x, distance))
-INLINE vf32 swapped(vf32 x, int distance) {
-  return distance == 1 ? SWAPPED(x, 1) : distance == 2 ? SWAPPED(x, 2) : distance == 4 ? SWAPPED(x, 4 % LANES) : SWAPPED(x, 8 % LANES);
+// Butterfly reduction: every lane ends up with the result.
+#define ALL_REDUCE_LANES(x, combine) UNROLLED for (int distance = 1; distance < LANES; distance *= 2) x = combine(x, shuffle_xor(x, distance))
+INLINE vf32 shuffle_xor(vf32 x, int distance) {
+  return distance == 1 ? SHUFFLE_XOR(x, 1) : distance == 2 ? SHUFFLE_XOR(x, 2) : distance == 4 ? SHUFFLE_XOR(x, 4 % LANES) : SHUFFLE_XOR(x, 8 % LANES);
 }

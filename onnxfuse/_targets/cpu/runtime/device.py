@@ -35,7 +35,7 @@ class _Plan(ctypes.Structure):
             "numbers",
             "scratch",
             "scratch_bytes",
-            "routines",
+            "microkernels",
         )
     )
 
@@ -79,7 +79,10 @@ class CpuDevice:
         if not self._pool:
             raise MemoryError
         weakref.finalize(self, library.close_pool, self._pool).atexit = False
-        self._run_plan, self.routines = interruptible(library, "run_plan"), _symbol_address(library.routines)
+        self._run_plan, self.microkernels = (
+            interruptible(library, "run_plan"),
+            _symbol_address(library.microkernels),
+        )
         self._allocator = Allocator()
         self._scratch, self._scratch_bytes = self.allocate(0), 0
         self._latest: _Launches | None = None
@@ -133,7 +136,7 @@ class CpuBatch:
         tables = (
             x.ctypes.data for x in (launches.launches, launches.buffers, launches.addresses, self._numbers)
         )
-        self._plan = _Plan(len(launches.commands), *tables, 0, 0, device.routines)
+        self._plan = _Plan(len(launches.commands), *tables, 0, 0, device.microkernels)
 
     def run(self, stand_ins: Iterable[tuple[Span, np.ndarray]] = ()) -> None:
         """Each of the `stand_ins` is a dense array that the kernels use in the place of a span."""

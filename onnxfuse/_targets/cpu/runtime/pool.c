@@ -27,7 +27,7 @@ typedef struct {
   const Index* numbers;  // where each call's own begin, and then for each its count of tasks and its own
   char* scratch;
   Index scratch_bytes;   // of one thread
-  const Routines* const* routines;
+  const Microkernels* const* microkernels;
 } Plan;
 
 typedef struct Pool Pool;
@@ -79,12 +79,12 @@ static int must_stop(Pool* pool, Caller* caller) {
 
 // `caller` is null in the pool's own threads.
 static void work(Pool* pool, const Plan* plan, int self, Caller* caller) {
-  Call call = {plan->addresses, 0, 0, plan->scratch + self * plan->scratch_bytes, plan->routines};
+  Call call = {plan->addresses, 0, 0, plan->scratch + self * plan->scratch_bytes, plan->microkernels};
   Index due = 0;
   for (Index number = 0; number < plan->launch_count; ++number) {
     const Launch* launch = plan->launches + number;
     const Index *numbers = plan->numbers + plan->numbers[launch->call], tasks = numbers[0];
-    call.buffers = plan->buffers + launch->first_buffer, call.numbers = numbers + 1;
+    call.buffers = plan->buffers + launch->first_buffer, call.scalars = numbers + 1;
     Index done = 0;
     for (int turn = 0; turn < (tasks > 1 ? pool->started : 1); ++turn)
       for (Index task; (task = claim(pool, (self + turn) % pool->started, number, tasks)) >= 0; ++done) {

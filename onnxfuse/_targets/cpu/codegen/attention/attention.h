@@ -1,42 +1,43 @@
-// Attention with an online softmax. A task takes a block of one head's queries through the keys, BLOCK_KEYS at a time.
+// Flash attention. A task runs a block of one head's queries over the keys, BLOCK_KEYS at a time, with an online softmax.
 //
-// A tile's scores are written where they are the left operand of the second product, and never leave the cache.
+// A micro-tile's scores are computed in the buffer that is the A operand of P * V, so they never leave the cache.
+// The generated functors:
 //
-//   fill_query(call, batch, query, to) writes one row.
-//   fill_keys(call, batch, first, end, panel, spare) writes up to PANEL keys as a panel.
-//   fill_values(call, batch, first, end, column, panel, spare) writes up to PANEL columns of those keys' values.
-//   fill_per_key(call, batch, first, end, to) writes the PER_KEY values that all queries' scores share.
-//   reach(call, batch, query) counts the keys that a causal mask leaves to a query.
-//   score(call, batch, query, first, end, row, per_key) turns products into scores, and gives each lane's largest.
-//   weigh(call, batch, query, first, end, row) turns the exponentials of those into weights.
-//   result_of_nan(call, batch, query) is the result where the whole softmax row is NaN.
-//   epilogue(call, batch, query, results) takes one row.
+//   pack_query(call, batch, query, to) packs one row of Q.
+//   pack_keys(call, batch, first, end, packed, staging) packs up to NR keys as a B panel.
+//   pack_values(call, batch, first, end, column, packed, staging) packs up to NR columns of those keys' values.
+//   compute_per_key(call, batch, first, end, to) computes the PER_KEY subexpressions of the score that no query affects.
+//   causal_bound(call, batch, query) returns how many keys a causal mask leaves visible to the query.
+//   score_mod(call, batch, query, first, end, row, per_key) turns Q * K^T into scores, and returns each lane's maximum.
+//   weight_mod(call, batch, query, first, end, row) turns their exponentials into unnormalized weights.
+//   nan_row_result(call, batch, query) returns the result of a query whose whole softmax row is NaN.
+//   epilogue(call, batch, query, output) consumes one row.
 //
-// SHIFTED says that the model subtracts the largest score. Hidden keys still count in a row whose largest score
-// is no more than DROWNED.
+// SUBTRACTS_MAX says that the model's softmax subtracts the row maximum. Masked keys are skipped, except in a row whose
+// maximum is at most MASK_THRESHOLD, where they still carry weight.
 
-INLINE vf32 plus(vf32 a, vf32 b) { return a + b; }
+INLINE vf32 add_f32(vf32 a, vf32 b) { return a + b; }
 
-#define COLUMNS ((WIDTH + PANEL - 1) / PANEL * PANEL)
-#define QUERY_PITCH ((DEPTH + LANES - 1) / LANES * LANES)
-#define KEY_PANEL ((DEPTH + LANES) * PANEL)
+#define PADDED_V_DIM ((V_HEAD_DIM + NR - 1) / NR * NR)
+#define QUERY_LD ((HEAD_DIM + LANES - 1) / LANES * LANES)
+#define KEY_PANEL_SIZE ((HEAD_DIM + LANES) * NR)
 
-// `totals` and `results` are relative to exp(largest).
+// The online softmax of one query. `sum` and `output` are scaled by exp(-max).
 typedef struct {
-  vf32 totals;
-  f32 results[COLUMNS], largest;
-} Row;
+  vf32 sum;
+  f32 output[PADDED_V_DIM], max;
+} RowState;
 
 typedef struct {
-  f32 scores[TILE_ROWS * BLOCK_KEYS], spare[PANEL * PITCH], keys[BLOCK_KEYS / PANEL * KEY_PANEL], values[BLOCK_KEYS * COLUMNS];
+  f32 scores[MR * BLOCK_KEYS], staging[NR * PACK_LD], keys[BLOCK_KEYS / NR * KEY_PANEL_SIZE], values[BLOCK_KEYS * PADDED_V_DIM];
   f32 per_key[PER_KEY * BLOCK_KEYS];
-} Tiles;
+} Scratch;
 
-// Gives each lane's sum. A weight so small that its products could be subnormal, which is slow, becomes zero.
+// In place. Returns each lane's sum. A weight small enough to make subnormal products, which are slow, flushes to zero.
 INLINE vf32 exponentiate(vf32* scores, Index count, vf32 shift) {
-#define WEIGHT(score) ({ const vf32 x = (score - shift) * 1.442695f; (vf32)((vi32)power_of_two(x) & ~(x < -100.0f)); })
+#define WEIGHT(score) ({ const vf32 x = (score - shift) * 1.442695f; (vf32)((vi32)exp2_nonpositive(x) & ~(x < -100.0f)); })
   vf32 total = {0};
-  // Each is a long chain of steps, so several go side by side.
+  // Unrolled by four, to hide the latency of the polynomial.
   for (; count >= 4; count -= 4, scores += 4) {
     const vf32 a = WEIGHT(scores[0]), b = WEIGHT(scores[1]), c = WEIGHT(scores[2]), d = WEIGHT(scores[3]);
     scores[0] = a, scores[1] = b, scores[2] = c, scores[3] = d;
@@ -46,86 +47,89 @@ INLINE vf32 exponentiate(vf32* scores, Index count, vf32 shift) {
   return total;
 }
 
-// The keys from `first` to `end` of the block that begins at `start`.
-static void take_keys(const Call* call, Tiles* tiles, const f32* queries, Row* rows, Index batch, Index query, int height,
-                      Index start, Index first, Index end) {
-  void (*const multiply)(const Tile*) = ROUTINES->multiply[FLOATS][height];
-  for (Index key = first; key < end; key += PANEL) {
-    const f32* panel = tiles->keys + (key - start) / PANEL * KEY_PANEL;
-    multiply(&(Tile){queries, panel, tiles->scores + (key - first), DEPTH, QUERY_PITCH, BLOCK_KEYS, 0, (const char*)(panel + KEY_PANEL), 0});
+// Updates `height` rows with the keys [first, end) of the block that begins at `start`.
+static void attend_keys(const Call* call, Scratch* scratch, const f32* queries, RowState* rows, Index batch, Index query,
+                        int height, Index start, Index first, Index end) {
+  void (*const gemm)(const MicrokernelArgs*) = MICROKERNELS->gemm[GEMM_F32][height];
+  for (Index key = first; key < end; key += NR) {
+    const f32* panel = scratch->keys + (key - start) / NR * KEY_PANEL_SIZE;
+    gemm(&(MicrokernelArgs){queries, panel, scratch->scores + (key - first), HEAD_DIM, QUERY_LD, BLOCK_KEYS, 0,
+                            (const char*)(panel + KEY_PANEL_SIZE), 0});
   }
-  // Each step is taken for all the rows, so that they wait for their results together.
-  vf32 tops[TILE_ROWS];
+  // One loop over the rows for each step, so that their latencies overlap.
+  vf32 new_max[MR];
   for (int i = 0; i < height; ++i) {
-    vf32 top = score(call, batch, query + i, first, end, tiles->scores + i * BLOCK_KEYS, tiles->per_key + (first - start));
-    ACROSS(top, larger);
-    tops[i] = larger(top, splat_f32(rows[i].largest));
+    vf32 row_max = score_mod(call, batch, query + i, first, end, scratch->scores + i * BLOCK_KEYS, scratch->per_key + (first - start));
+    ALL_REDUCE_LANES(row_max, max_f32);
+    new_max[i] = max_f32(row_max, splat_f32(rows[i].max));
   }
   for (int i = 0; i < height; ++i) {
-    Row* const row = rows + i;
-    // While every key so far is hidden, subtracting -infinity would make NaN.
-    const vf32 shift = select_f32(tops[i] == -INFINITE, (vf32){0}, tops[i]);
+    RowState* const row = rows + i;
+    // While every key so far is masked, subtracting -infinity would give NaN.
+    const vf32 shift = select_f32(new_max[i] == -INFINITE, (vf32){0}, new_max[i]);
     if (first > 0) {
-      const vf32 shrink = decay(row->largest - shift);
-      row->totals *= shrink;
-      for (int column = 0; column < COLUMNS; column += LANES) *(vf32*)(row->results + column) *= shrink;
+      const vf32 rescale = exp_nonpositive(row->max - shift);
+      row->sum *= rescale;
+      for (int column = 0; column < PADDED_V_DIM; column += LANES) *(vf32*)(row->output + column) *= rescale;
     }
-    row->largest = tops[i][0];
-    row->totals += exponentiate((vf32*)(tiles->scores + i * BLOCK_KEYS), ceil_quotient(end - first, LANES), shift);
-    weigh(call, batch, query + i, first, end, tiles->scores + i * BLOCK_KEYS);
+    row->max = new_max[i][0];
+    row->sum += exponentiate((vf32*)(scratch->scores + i * BLOCK_KEYS), ceil_div(end - first, LANES), shift);
+    weight_mod(call, batch, query + i, first, end, scratch->scores + i * BLOCK_KEYS);
   }
-  for (int column = 0; column < COLUMNS; column += PANEL) {
-    const f32* panel = tiles->values + column * BLOCK_KEYS + (first - start) * PANEL;
-    multiply(&(Tile){tiles->scores, panel, rows->results + column, end - first, BLOCK_KEYS, sizeof(Row) / sizeof(f32), first > 0, (const char*)panel, 0});
+  for (int column = 0; column < PADDED_V_DIM; column += NR) {
+    const f32* panel = scratch->values + column * BLOCK_KEYS + (first - start) * NR;
+    gemm(&(MicrokernelArgs){scratch->scores, panel, rows->output + column, end - first, BLOCK_KEYS,
+                            sizeof(RowState) / sizeof(f32), first > 0, (const char*)panel, 0});
   }
 }
 
-INLINE void finish(const Call* call, Index batch, Index query, Row* row) {
-  ACROSS(row->totals, plus);
-  // A model that does not subtract the largest score divides 0 by 0, or anything by infinity.
-  const f32 total = row->totals[0], unshifted = SHIFTED ? 1 : __builtin_expf(row->largest);
-  const int is_number = total > 0 && unshifted > 0 && unshifted < INFINITE;
-  const f32 factor = !is_number ? result_of_nan(call, batch, query) : SHIFTED || total * unshifted < INFINITE ? 1 / total : 0;
-  for (int column = 0; column < COLUMNS; column += LANES) {
-    vf32* const results = (vf32*)(row->results + column);
-    *results = is_number ? *results * factor : splat_f32(factor);
+INLINE void finish_row(const Call* call, Index batch, Index query, RowState* row) {
+  ALL_REDUCE_LANES(row->sum, add_f32);
+  // A softmax that does not subtract the maximum may divide 0 by 0, or by infinity. Reproduce that.
+  const f32 total = row->sum[0], exp_max = SUBTRACTS_MAX ? 1 : __builtin_expf(row->max);
+  const int is_number = total > 0 && exp_max > 0 && exp_max < INFINITE;
+  const f32 scale = !is_number ? nan_row_result(call, batch, query) : SUBTRACTS_MAX || total * exp_max < INFINITE ? 1 / total : 0;
+  for (int column = 0; column < PADDED_V_DIM; column += LANES) {
+    vf32* const output = (vf32*)(row->output + column);
+    *output = is_number ? *output * scale : splat_f32(scale);
   }
-  epilogue(call, batch, query, row->results);
+  epilogue(call, batch, query, row->output);
 }
 
-INLINE void run_attention(const Call* call, Index task, Index all_queries, Index keys, Index block_queries) {
-  const Index blocks = ceil_quotient(all_queries, block_queries), batch = quotient(task, blocks);
-  const Index top = (task - batch * blocks) * block_queries, count = at_most(all_queries - top, block_queries);
-  Tiles* const tiles = (Tiles*)call->scratch;
-  f32* const queries = (f32*)(tiles + 1);
-  Row* const rows = (Row*)(queries + block_queries * QUERY_PITCH);
+INLINE void run_attention(const Call* call, Index task, Index query_count, Index keys, Index block_queries) {
+  const Index blocks = ceil_div(query_count, block_queries), batch = quotient(task, blocks);
+  const Index q0 = (task - batch * blocks) * block_queries, count = index_min(query_count - q0, block_queries);
+  Scratch* const scratch = (Scratch*)call->scratch;
+  f32* const queries = (f32*)(scratch + 1);
+  RowState* const rows = (RowState*)(queries + block_queries * QUERY_LD);
   for (Index i = 0; i < count; ++i) {
-    fill_query(call, batch, top + i, queries + i * QUERY_PITCH);
-    rows[i].totals = (vf32){0}, rows[i].largest = -INFINITE;
+    pack_query(call, batch, q0 + i, queries + i * QUERY_LD);
+    rows[i].sum = (vf32){0}, rows[i].max = -INFINITE;
   }
   for (Index start = 0; start < keys; start += BLOCK_KEYS) {
-    const Index end = at_most(start + BLOCK_KEYS, keys);
-    Index filled = start;
-    for (Index i = 0; i < count; i += TILE_ROWS) {
-      const int height = at_most(count - i, TILE_ROWS);
-      const Index seen = ceil_quotient(at_least(reach(call, batch, top + i + height - 1), 1), PANEL) * PANEL;
+    const Index end = index_min(start + BLOCK_KEYS, keys);
+    Index packed_end = start;
+    for (Index i = 0; i < count; i += MR) {
+      const int height = index_min(count - i, MR);
+      const Index visible = ceil_div(index_max(causal_bound(call, batch, q0 + i + height - 1), 1), NR) * NR;
       for (Index first = start; first < end;) {
-        int is_needed = first < seen;
-        for (int row = 0; row < height; ++row) is_needed |= rows[i + row].largest <= DROWNED;
+        int is_needed = first < visible;
+        for (int row = 0; row < height; ++row) is_needed |= rows[i + row].max <= MASK_THRESHOLD;
         if (!is_needed) break;
-        const Index stop = first < seen ? at_most(seen, end) : end;
-        for (; filled < stop; filled += PANEL) {
-          const Index last = at_most(filled + PANEL, end);
-          fill_keys(call, batch, filled, last, tiles->keys + (filled - start) / PANEL * KEY_PANEL, tiles->spare);
-          fill_per_key(call, batch, filled, last, tiles->per_key + (filled - start));
-          for (int column = 0; column < WIDTH; column += PANEL)
-            fill_values(call, batch, filled, last, column, tiles->values + column * BLOCK_KEYS + (filled - start) * PANEL, tiles->spare);
+        const Index stop = first < visible ? index_min(visible, end) : end;
+        for (; packed_end < stop; packed_end += NR) {
+          const Index last = index_min(packed_end + NR, end);
+          pack_keys(call, batch, packed_end, last, scratch->keys + (packed_end - start) / NR * KEY_PANEL_SIZE, scratch->staging);
+          compute_per_key(call, batch, packed_end, last, scratch->per_key + (packed_end - start));
+          for (int column = 0; column < V_HEAD_DIM; column += NR)
+            pack_values(call, batch, packed_end, last, column, scratch->values + column * BLOCK_KEYS + (packed_end - start) * NR,
+                        scratch->staging);
         }
-        take_keys(call, tiles, queries + i * QUERY_PITCH, rows + i, batch, top + i, height, start, first, stop);
+        attend_keys(call, scratch, queries + i * QUERY_LD, rows + i, batch, q0 + i, height, start, first, stop);
         first = stop;
       }
       if (end == keys)
-        for (int row = 0; row < height; ++row) finish(call, batch, top + i + row, rows + i + row);
+        for (int row = 0; row < height; ++row) finish_row(call, batch, q0 + i + row, rows + i + row);
     }
   }
 }

@@ -1,4 +1,4 @@
-"""Fills the hooks of the attention template."""
+"""Generates the functors of attention.h."""
 
 import math
 from functools import cached_property
@@ -10,17 +10,17 @@ from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
 from onnxfuse._ir.scalar import Apply, Constant, Scalar, constant, walk
 from onnxfuse._lowering.kernel_ir.kernels import AttentionKernel, extent_of
 from onnxfuse._symbolic.expression import Variable, evaluate
-from onnxfuse._targets.cpu.arch import PITCH, Tile
+from onnxfuse._targets.cpu.arch import PACK_LD, MicroTile
 from onnxfuse._targets.cpu.codegen import printer
-from onnxfuse._targets.cpu.codegen.builder import Function, KernelBuilder, hook
+from onnxfuse._targets.cpu.codegen.builder import KernelBuilder, KernelFunction, functor
 from onnxfuse._targets.cpu.codegen.emitter import ExprEmitter, Frame
-from onnxfuse._targets.cpu.codegen.gemm.operands import fill_panel, fill_row
-from onnxfuse._targets.cpu.codegen.sweep import Sweep
+from onnxfuse._targets.cpu.codegen.gemm.packing import pack_panel, pack_row
 from onnxfuse._targets.cpu.codegen.template import Template, ceil_div
+from onnxfuse._targets.cpu.codegen.vector_loop import VectorLoop
 
-_BLOCK_KEYS, _MOST_QUERIES = 256, 768
-# Each task copies all the keys and values, which takes about as long as this many queries.
-_COPYING = 16
+_BLOCK_KEYS, _MAX_BLOCK_QUERIES = 256, 768
+# Each task packs all the keys and values, which takes about as long as this many queries.
+_PACKING_COST = 16
 _FLOAT = DataType.FLOAT
 
 
@@ -30,51 +30,61 @@ def _number(value: float) -> str:
 
 class AttentionTemplate(Template[AttentionKernel]):
     def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
-        batch, queries, _, depth, width = (evaluate(extent_of(axes), sizes) for axes in self.kernel.loops)
-        tile, panel, lanes = self.tile.rows, self.tile.panel, self.arch.lanes
-        threads, fewest = self.arch.threads, ceil_div(queries, _MOST_QUERIES)
-
-        def time(share: int) -> int:
-            return ceil_div(batch * ceil_div(queries, share), threads) * (min(share, queries) + _COPYING)
-
-        share = min(
-            (ceil_div(queries, count * tile) * tile for count in range(fewest, fewest + threads)), key=time
+        batch, queries, _, head_dim, v_head_dim = (
+            evaluate(extent_of(axes), sizes) for axes in self.kernel.loops
         )
-        # As attention.h lays it out.
-        columns = ceil_div(width, panel) * panel
-        floats = panel * PITCH + _BLOCK_KEYS * (tile + depth + lanes + columns + len(self._per_key))
-        floats += share * (ceil_div(depth, lanes) * lanes + columns + 2 * lanes)
-        words = f"{share} queries x {_BLOCK_KEYS} keys" + ", hidden keys skipped" * bool(
+        mr, nr, lanes = self.tile.mr, self.tile.nr, self.arch.lanes
+        threads, fewest = self.arch.threads, ceil_div(queries, _MAX_BLOCK_QUERIES)
+
+        def time(block_queries: int) -> int:
+            return ceil_div(batch * ceil_div(queries, block_queries), threads) * (
+                min(block_queries, queries) + _PACKING_COST
+            )
+
+        block_queries = min(
+            (ceil_div(queries, count * mr) * mr for count in range(fewest, fewest + threads)), key=time
+        )
+        # Must match the scratch layout in attention.h.
+        columns = ceil_div(v_head_dim, nr) * nr
+        floats = nr * PACK_LD + _BLOCK_KEYS * (mr + head_dim + lanes + columns + len(self._per_key))
+        floats += block_queries * (ceil_div(head_dim, lanes) * lanes + columns + 2 * lanes)
+        description = f"{block_queries} queries x {_BLOCK_KEYS} keys" + ", hidden keys skipped" * bool(
             self.kernel.causal_bound
         )
         function = self.function(None, self._write)
         return [
-            function.call(sizes, words, batch * ceil_div(queries, share), 4 * floats, block_queries=share)
+            function.call(
+                sizes,
+                description,
+                batch * ceil_div(queries, block_queries),
+                4 * floats,
+                block_queries=block_queries,
+            )
         ]
 
     @cached_property
-    def tile(self) -> Tile:
+    def tile(self) -> MicroTile:
         return self.arch.tile_for([extent_of(self.kernel.v_head_dim)], _BLOCK_KEYS)
 
     @cached_property
     def _per_key(self) -> list[Scalar]:
-        """Parts of the score that all queries share, as a padding mask is. They are worked out once."""
+        """Subexpressions of the score that no query affects, such as a padding mask. Computed once."""
         kernel = self.kernel
 
-        def is_shared(x: Scalar) -> bool:
+        def is_per_key(x: Scalar) -> bool:
             return x.variables.isdisjoint(kernel.queries) and kernel.product not in walk([x])
 
-        found = walk([kernel.score], lambda x: x is kernel.product or is_shared(x))
+        found = walk([kernel.score], lambda x: x is kernel.product or is_per_key(x))
         return [
             x
             for x in found
-            if is_shared(x)
+            if is_per_key(x)
             and isinstance(x, Apply)
             and kernel.keys[0] in x.variables
             and x.dtype in (_FLOAT, DataType.BOOL)
         ]
 
-    def _fill_per_key(self, builder: KernelBuilder, head: Frame) -> list[str]:
+    def _compute_per_key(self, builder: KernelBuilder, head: Frame) -> list[str]:
         emitter = self._over_keys(builder, head).emitter()
         for number, x in enumerate(self._per_key):
             emitter.add(
@@ -82,95 +92,101 @@ class AttentionTemplate(Template[AttentionKernel]):
             )
         return emitter.lines() if self._per_key else []
 
-    def _write(self, builder: KernelBuilder) -> Function:
-        kernel, reach = self.kernel, self.kernel.causal_bound
+    def _write(self, builder: KernelBuilder) -> KernelFunction:
+        kernel, bound = self.kernel, self.kernel.causal_bound
         head = self.frame.at(Variable("batch", extent_of(kernel.batch)).expr, kernel.batch)
         frame = head.at(Variable("query", extent_of(kernel.queries)).expr, kernel.queries)
-        keys, some_keys = builder.extent(extent_of(kernel.keys)), (kernel.keys, "first", "end")
-        depth, columns = (
-            (kernel.head_dim, "0", "DEPTH"),
-            (kernel.v_head_dim, "column", "at_most(column + PANEL, WIDTH)"),
+        keys, key_block = builder.extent(extent_of(kernel.keys)), (kernel.keys, "first", "end")
+        head_dim, columns = (
+            (kernel.head_dim, "0", "HEAD_DIM"),
+            (kernel.v_head_dim, "column", "index_min(column + NR, V_HEAD_DIM)"),
         )
         constants = {
-            "DEPTH": extent_of(kernel.head_dim),
-            "WIDTH": extent_of(kernel.v_head_dim),
+            "HEAD_DIM": extent_of(kernel.head_dim),
+            "V_HEAD_DIM": extent_of(kernel.v_head_dim),
             "BLOCK_KEYS": _BLOCK_KEYS,
             "PER_KEY": len(self._per_key),
-            "SHIFTED": int(kernel.is_shifted),
-            "DROWNED": _number(reach.mask_threshold if reach else 0),
+            "SUBTRACTS_MAX": int(kernel.is_shifted),
+            "MASK_THRESHOLD": _number(bound.mask_threshold if bound else 0),
         }
-        seeing = ExprEmitter(builder, frame)
-        seen = seeing.index(seeing.placed(reach.keys)) if reach else keys
-        row, stretch = "Index batch, Index query", "Index first, Index end"
-        hooks = [
+        emitter = ExprEmitter(builder, frame)
+        visible = emitter.index(emitter.placed(bound.keys)) if bound else keys
+        row, key_range = "Index batch, Index query", "Index first, Index end"
+        functors = [
             *(f"#define {name} {value}" for name, value in constants.items()),
             "",
-            *hook(
-                "void", "fill_query", f"{row}, f32* to", fill_row(builder, frame, kernel.query, _FLOAT, depth)
-            ),
-            *hook(
+            *functor(
                 "void",
-                "fill_keys",
-                f"Index batch, {stretch}, f32* room, f32* spare",
-                fill_panel(builder, head, kernel.key, _FLOAT, depth, some_keys),
+                "pack_query",
+                f"{row}, f32* to",
+                pack_row(builder, frame, kernel.query, _FLOAT, head_dim),
             ),
-            *hook(
+            *functor(
                 "void",
-                "fill_values",
-                f"Index batch, {stretch}, Index column, f32* room, f32* spare",
-                fill_panel(builder, head, kernel.value, _FLOAT, some_keys, columns),
+                "pack_keys",
+                f"Index batch, {key_range}, f32* packed, f32* staging",
+                pack_panel(builder, head, kernel.key, _FLOAT, head_dim, key_block),
             ),
-            *hook(
-                "void", "fill_per_key", f"Index batch, {stretch}, f32* to", self._fill_per_key(builder, head)
+            *functor(
+                "void",
+                "pack_values",
+                f"Index batch, {key_range}, Index column, f32* packed, f32* staging",
+                pack_panel(builder, head, kernel.value, _FLOAT, key_block, columns),
             ),
-            *hook("Index", "reach", row, [*seeing.lines(), f"return {seen};"]),
-            *hook(
+            *functor(
+                "void",
+                "compute_per_key",
+                f"Index batch, {key_range}, f32* to",
+                self._compute_per_key(builder, head),
+            ),
+            *functor("Index", "causal_bound", row, [*emitter.lines(), f"return {visible};"]),
+            *functor(
                 "vf32",
-                "score",
-                f"{row}, {stretch}, f32* row, const f32* per_key",
-                self._score(builder, frame),
+                "score_mod",
+                f"{row}, {key_range}, f32* row, const f32* per_key",
+                self._score_mod(builder, frame),
             ),
-            *hook("void", "weigh", f"{row}, {stretch}, f32* row", self._weigh(builder, frame)),
-            *hook("f32", "result_of_nan", row, self._result_of_nan(builder, frame)),
-            *hook("void", "epilogue", f"{row}, const f32* results", self._epilogue(builder, frame)),
+            *functor("void", "weight_mod", f"{row}, {key_range}, f32* row", self._weight_mod(builder, frame)),
+            *functor("f32", "nan_row_result", row, self._nan_row_result(builder, frame)),
+            *functor("void", "epilogue", f"{row}, const f32* output", self._epilogue(builder, frame)),
         ]
-        queries, share = builder.extent(extent_of(kernel.queries)), builder.setting("block_queries")
-        body = [f"run_attention(call, task, {queries}, {keys}, {share});"]
-        return builder.finish(kernel.kind, body, hooks, "attention/attention")
+        queries, block_queries = builder.extent(extent_of(kernel.queries)), builder.setting("block_queries")
+        body = [f"run_attention(call, task, {queries}, {keys}, {block_queries});"]
+        return builder.finish(kernel.kind, body, functors, "attention/attention")
 
     def _over_keys(
         self, builder: KernelBuilder, frame: Frame, first: str = "first", end: str = "end"
-    ) -> Sweep:
-        return Sweep(builder, frame, self.kernel.keys, [], "key", first, end)
+    ) -> VectorLoop:
+        return VectorLoop(builder, frame, self.kernel.keys, [], "key", first, end)
 
-    def _score(self, builder: KernelBuilder, frame: Frame) -> list[str]:
-        kernel, sweep = self.kernel, self._over_keys(builder, frame)
-        emitter, scaling = sweep.emitter(), f" * {_number(kernel.scale)}" * (kernel.scale != 1)
+    def _score_mod(self, builder: KernelBuilder, frame: Frame) -> list[str]:
+        kernel, simd = self.kernel, self._over_keys(builder, frame)
+        emitter, scaling = simd.emitter(), f" * {_number(kernel.scale)}" * (kernel.scale != 1)
         emitter.compute(kernel.product, f"load_f32(row + (key - first), LANES){scaling}")
         for number, x in enumerate(self._per_key):
             loaded = f"load_f32(per_key + {number} * BLOCK_KEYS + (key - first), LANES)"
             emitter.compute(x, f"(v{printer.lane_type(x.dtype)}){loaded}")
         for x in walk([kernel.score], lambda x: x is kernel.product):
             match x:
-                # The product is already inexact, and a true division would cost more than the exponential.
+                # Q * K^T is already inexact, and a true division would cost more than the exponential.
                 case Apply(function="div", operands=(numerator, Constant(value=divisor))):
                     if numerator is kernel.product and 1e-30 < abs(divisor) < 1e30:
                         emitter.compute(x, f"{emitter.value(numerator)} * {_number(1 / float(divisor))}")
-        scores = sweep.only_live(emitter.value(kernel.score), "f32", "splat_f32(-INFINITE)")
+        scores = simd.mask_tail(emitter.value(kernel.score), "f32", "splat_f32(-INFINITE)")
         emitter.add(f"const vf32 scores = {scores};")
         emitter.add("store_f32(row + (key - first), scores, LANES);")
-        emitter.add("top = larger(scores, top);")
-        return ["vf32 top = splat_f32(-INFINITE);", *emitter.lines(), "return top;"]
+        emitter.add("row_max = max_f32(scores, row_max);")
+        return ["vf32 row_max = splat_f32(-INFINITE);", *emitter.lines(), "return row_max;"]
 
-    def _weigh(self, builder: KernelBuilder, frame: Frame) -> list[str]:
+    def _weight_mod(self, builder: KernelBuilder, frame: Frame) -> list[str]:
         emitter = self._over_keys(builder, frame).emitter()
         emitter.compute(self.kernel.probability, "load_f32(row + (key - first), LANES)")
-        power = emitter.value(self.kernel.probability)
-        bind_unnormalized(emitter, self.kernel, power, "splat_i32(0)")
+        exponential = emitter.value(self.kernel.probability)
+        bind_unnormalized(emitter, self.kernel, exponential, "splat_i32(0)")
         emitter.add(f"store_f32(row + (key - first), {emitter.value(self.kernel.weight)}, LANES);")
-        return emitter.lines() if emitter.value(self.kernel.weight) != power else []
+        return emitter.lines() if emitter.value(self.kernel.weight) != exponential else []
 
-    def _result_of_nan(self, builder: KernelBuilder, frame: Frame) -> list[str]:
+    def _nan_row_result(self, builder: KernelBuilder, frame: Frame) -> list[str]:
         emitter = self._over_keys(builder, frame, "0", builder.extent(extent_of(self.kernel.keys))).emitter()
         emitter.compute(self.kernel.probability, printer.literal(constant(math.nan, _FLOAT)))
         weight = emitter.value(self.kernel.weight)
@@ -179,11 +195,11 @@ class AttentionTemplate(Template[AttentionKernel]):
 
     def _epilogue(self, builder: KernelBuilder, frame: Frame) -> list[str]:
         kernel = self.kernel
-        sweep = Sweep(
-            builder, frame, kernel.v_head_dim, self.accesses([], kernel.stores), "column", "0", "WIDTH"
+        simd = VectorLoop(
+            builder, frame, kernel.v_head_dim, self.accesses([], kernel.stores), "column", "0", "V_HEAD_DIM"
         )
-        emitter = sweep.emitter()
-        emitter.compute(kernel.result, f"load_f32(results + {sweep.position}, {sweep.count})")
+        emitter = simd.emitter()
+        emitter.compute(kernel.result, f"load_f32(output + {simd.position}, {simd.count})")
         for store in kernel.stores:
             emitter.store(store)
         return emitter.lines()

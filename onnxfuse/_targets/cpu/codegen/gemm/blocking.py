@@ -1,78 +1,78 @@
-"""How a product is cut into tasks, and its depth into blocks."""
+"""Chooses a GEMM's cache blocks MC, NC and KC. Each MC x NC block of C is one task."""
 
 import functools
 from typing import NamedTuple
 
-from onnxfuse._targets.cpu.arch import MOST_TERMS, CpuArch, Tile
+from onnxfuse._targets.cpu.arch import MAX_KC, CpuArch, MicroTile
 from onnxfuse._targets.cpu.codegen.template import ceil_div
 
-_MOST_ROWS = 384
-# For a block of the left operand: its share of the cache, and the rows that its depth must leave room for.
-# The small tiles of narrow panels need more terms to pay for a call.
-_BESIDE_WIDE_PANELS, _BESIDE_NARROW_PANELS = (0.3, 128), (0.25, 32)
-_LOST = 0.4
-_DEPTH_UNIT = 32  # a block of terms begins a vector, and a cache line
-# In the time that one vector takes to be multiplied and added.
-_COPYING, _FETCHING, _STREAMING, _STARTING_A_TASK = 12, 4, 32, 1000
+_MAX_MC = 384
+# For the MC x KC block of A: its fraction of L2, and the MC that KC must leave room for.
+# Small micro-tiles need a longer KC to amortize a microkernel call.
+_A_BLOCK_WIDE_NR, _A_BLOCK_NARROW_NR = (0.3, 128), (0.25, 32)
+_IMBALANCE = 0.4
+_KC_UNIT = 32  # so that each KC block starts on a vector and on a cache line
+# In units of one vector FMA.
+_PACK_COST, _FETCH_COST, _STREAM_COST, _TASK_COST = 12, 4, 32, 1000
 
 
-class Problem(NamedTuple):
+class GemmProblem(NamedTuple):
     batch: int
-    rows: int
-    panels: int
-    turns: int
-    elements: int  # of the depth
+    m: int
+    n_panels: int
+    operands: int  # the most B operands that one panel has
+    k: int  # in elements, of which one packs four 8-bit values
     element_bytes: int
-    is_packed: bool
-    is_left_in_place: bool
+    is_b_packed: bool
+    is_a_in_place: bool
 
 
-class Blocks(NamedTuple):
-    rows: int
-    panels: int
-    elements: int
+class Blocking(NamedTuple):
+    mc: int
+    nc_panels: int  # NC / NR
+    kc: int  # in elements
     tasks: int
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(problem: Problem, arch: CpuArch, tile: Tile) -> Blocks:
-    batch, rows, panels, turns, elements, element_bytes, is_packed, is_in_place = problem
-    share, usual_rows = _BESIDE_WIDE_PANELS if tile.panel > 16 else _BESIDE_NARROW_PANELS
-    room = int(arch.cache_bytes * share) // element_bytes
-    # The threads have no say in this, so that they cannot change the order of a sum.
-    deepest = min(max(room // min(rows, usual_rows), 256), MOST_TERMS)
-    depth = max(_even_share(elements, deepest, _DEPTH_UNIT), _DEPTH_UNIT)
-    tallest = min(max(room // depth, tile.rows), _MOST_ROWS)
-    vectors = tile.panel * turns / arch.lanes
-    is_left_kept = is_in_place and depth >= elements  # from one task to the next
+def choose(problem: GemmProblem, arch: CpuArch, tile: MicroTile) -> Blocking:
+    batch, m, n_panels, operands, k, element_bytes, is_b_packed, is_a_in_place = problem
+    fraction, typical_mc = _A_BLOCK_WIDE_NR if tile.nr > 16 else _A_BLOCK_NARROW_NR
+    budget = int(arch.cache_bytes * fraction) // element_bytes
+    # KC ignores the thread count, so that the order of accumulation does not depend on it.
+    max_kc = min(max(budget // min(m, typical_mc), 256), MAX_KC)
+    kc = max(_even_block(k, max_kc, _KC_UNIT), _KC_UNIT)
+    max_mc = min(max(budget // kc, tile.mr), _MAX_MC)
+    vectors = tile.nr * operands / arch.lanes
+    is_a_reused = is_a_in_place and kc >= k  # by the next task
 
-    def cost(blocks: Blocks) -> float:
-        per_line = max(blocks.rows + (_FETCHING if is_packed else _COPYING), _STREAMING)
-        fetching_left = blocks.rows * _COPYING / arch.lanes
-        if is_left_kept:
-            fetching_left *= max(blocks.panels / panels, arch.threads / blocks.tasks)
-        task = (blocks.panels * vectors * per_line + fetching_left) * elements + _STARTING_A_TASK
-        # Threads seldom keep in step, so part of a task's time is lost at the end.
-        return task * (ceil_div(blocks.tasks, arch.threads) + (arch.threads > 1) * _LOST)
+    def cost(blocking: Blocking) -> float:
+        per_b_vector = max(blocking.mc + (_FETCH_COST if is_b_packed else _PACK_COST), _STREAM_COST)
+        fetching_a = blocking.mc * _PACK_COST / arch.lanes
+        if is_a_reused:
+            fetching_a *= max(blocking.nc_panels / n_panels, arch.threads / blocking.tasks)
+        task = (blocking.nc_panels * vectors * per_b_vector + fetching_a) * k + _TASK_COST
+        # Threads seldom finish together, so part of a task's time is lost at the end.
+        return task * (ceil_div(blocking.tasks, arch.threads) + (arch.threads > 1) * _IMBALANCE)
 
     candidates = []
-    for height in _shares(rows, tallest, tile.rows, arch.threads):
-        # Unfinished sums must stay in the cache too.
-        widest = panels if depth >= elements else max(room // 2 // (height * tile.panel * turns), 1)
-        for width in _shares(panels, widest, 1, arch.threads):
-            tasks = batch * ceil_div(rows, height) * ceil_div(panels, width)
-            candidates.append(Blocks(height, width, depth, tasks))
+    for mc in _block_sizes(m, max_mc, tile.mr, arch.threads):
+        # With several KC blocks, the accumulators must stay in L2 too.
+        max_panels = n_panels if kc >= k else max(budget // 2 // (mc * tile.nr * operands), 1)
+        for nc_panels in _block_sizes(n_panels, max_panels, 1, arch.threads):
+            tasks = batch * ceil_div(m, mc) * ceil_div(n_panels, nc_panels)
+            candidates.append(Blocking(mc=mc, nc_panels=nc_panels, kc=kc, tasks=tasks))
     return min(candidates, key=cost)
 
 
-def _even_share(count: int, most: int, unit: int) -> int:
-    parts = max(ceil_div(count, max(most // unit, 1) * unit), 1)
+def _even_block(count: int, limit: int, unit: int) -> int:
+    parts = max(ceil_div(count, max(limit // unit, 1) * unit), 1)
     return ceil_div(count, parts * unit) * unit
 
 
-def _shares(count: int, most: int, unit: int, threads: int) -> list[int]:
-    fewest = ceil_div(count, most)
+def _block_sizes(count: int, limit: int, unit: int, threads: int) -> list[int]:
+    fewest = ceil_div(count, limit)
     counts = {fewest, fewest + 1, *(fewest << bit for bit in range(1, threads.bit_length() + 5))}
     counts |= {ceil_div(x, threads) * threads for x in counts}
-    shares = {min(ceil_div(count, parts * size) * size, count) for parts in counts for size in (1, unit)}
-    return sorted(shares, reverse=True)
+    sizes = {min(ceil_div(count, parts * size) * size, count) for parts in counts for size in (1, unit)}
+    return sorted(sizes, reverse=True)

@@ -1,93 +1,97 @@
-// A task multiplies a block of rows with a block of panels, a block of terms at a time.
+// Blocked GEMM. A task computes an MC x NC block of C, one KC block at a time.
 //
-// Its rows of the left operand, in place or copied, stay in the second-level cache while each panel
-// passes by once. Meanwhile the next panel is fetched. A tile's epilogue follows at once on its last terms.
+// The MC x KC block of A, in place or packed, stays in L2 while each panel of B streams past it once and the next
+// panel is prefetched. A micro-tile's epilogue runs right after its last KC block.
 //
-//   fill_left(call, batch, top, bottom, first, end, room, spare) writes those terms of those rows, PITCH apart.
-//   find_left(call, batch, row, pitch) finds a row in place, and says how far apart the rows are.
-//   turns_of(panel) counts the right operands whose results one epilogue combines.
-//   right_panel(call, batch, panel, turn, first, end, room, spare) gives those terms of one of them. It finds a
-//     packed one in place, even without `room`. Any other it writes there, perhaps by way of `spare`.
-//   multiply_thin(call, batch, panel, turn, first, end, tile, rows) takes its place for up to THIN rows.
-//   epilogue(call, batch, panel, row, rows, sums, totals) takes a tile's sums, those of each turn `totals.turn` apart.
+// A panel may have several B operands, whose results one epilogue combines, as in SwiGLU. The generated functors:
 //
-// Bytes may have zero points. With LEFT_ZERO `totals` has the sums of the columns, and with RIGHT_ZERO those of the rows.
+//   pack_a(call, batch, m0, m1, k0, k1, packed, staging) packs that block of A, with rows PACK_LD apart.
+//   locate_a(call, batch, row, &lda) returns a row of A in place, and its leading dimension.
+//   operand_count(panel) returns the panel's number of B operands.
+//   b_panel(call, batch, panel, operand, k0, k1, packed, staging) returns that k range of one B panel. A prepacked
+//     panel is returned in place. Any other is packed into `packed`, or is null if `packed` is null.
+//   gemv(call, batch, panel, operand, k0, k1, args, height) replaces b_panel and the microkernel if M <= GEMV_M.
+//   epilogue(call, batch, panel, m0, height, acc, extra) consumes a micro-tile's accumulators. Those of successive
+//     operands are `extra.operand_stride` apart.
+//
+// For the zero-point correction of 8-bit operands, `extra` has B's column sums if A_ZERO_POINT, and A's row sums if
+// B_ZERO_POINT.
 
-#if THIN
-#define right_panel(...) (const void*)0
+#if GEMV_M
+#define b_panel(...) (const void*)0
 #else
-#define multiply_thin(...) (void)0
+#define gemv(...) (void)0
 #endif
 
 INLINE i32 sum_of_bytes(const Element* words, Index count) {
-  vi32 sums = {0};
+  vi32 acc = {0};
   for (Index i = 0; i < count; i += LANES) {
-    const vi32 x = load_i32((const i32*)words + i, at_most(count - i, LANES)), pairs = (x & 0xff00ff) + (x >> 8 & 0xff00ff);
-    sums += (pairs & 0xffff) + (pairs >> 16);
+    const vi32 x = load_i32((const i32*)words + i, index_min(count - i, LANES)), pairs = (x & 0xff00ff) + (x >> 8 & 0xff00ff);
+    acc += (pairs & 0xffff) + (pairs >> 16);
   }
   i32 sum = 0;
-  EACH_LANE(LANES) sum += sums[lane];
+  EACH_LANE(LANES) sum += acc[lane];
   return sum;
 }
 
-INLINE void run_product(const Call* call, Index task, Index all_rows, Index all_panels, Index depth, Index block_rows,
-                        Index block_panels, Index block_terms) {
-  const Index across = ceil_quotient(all_panels, block_panels), down = ceil_quotient(all_rows, block_rows);
-  const Index batch = quotient(task, across * down), top = modulo(quotient(task, across), down) * block_rows;
-  const Index start = modulo(task, across) * block_panels, stop = at_most(start + block_panels, all_panels);
-  const Index rows = at_most(all_rows - top, block_rows), tiles = ceil_quotient(rows, TILE_ROWS);
-  const Index short_height = quotient(rows, tiles), tall_tiles = rows - tiles * short_height;
-  void (*const *multiply)(const Tile*) = ROUTINES->multiply[ARITHMETIC];
+INLINE void run_gemm(const Call* call, Index task, Index m, Index n_panels, Index k, Index mc, Index nc_panels, Index kc) {
+  const Index n_blocks = ceil_div(n_panels, nc_panels), m_blocks = ceil_div(m, mc);
+  const Index batch = quotient(task, n_blocks * m_blocks), m0 = modulo(quotient(task, n_blocks), m_blocks) * mc;
+  const Index first_panel = modulo(task, n_blocks) * nc_panels, end_panel = index_min(first_panel + nc_panels, n_panels);
+  const Index rows = index_min(m - m0, mc), tiles = ceil_div(rows, MR);
+  const Index min_height = quotient(rows, tiles), tall_tiles = rows - tiles * min_height;
+  void (*const *gemm)(const MicrokernelArgs*) = MICROKERNELS->gemm[GEMM_TYPE];
 
-  // The sums of a panel's turn are a line for each row and one for the columns' totals. Those of a depth in
-  // one block are finished at once, so every tile can use the same lines.
-  const int is_whole = depth <= block_terms;
-  const Index turn_pitch = ((is_whole ? TILE_ROWS : block_rows) + 1) * PANEL;
-  Element* const copies = (Element*)call->scratch;
-  Element* const ones = copies + (block_rows + LANES - 1) * PITCH;
-  Element* const spare = ones + PITCH;
-  Element* const room = spare + PANEL * PITCH;
-  Element* const row_totals = room + MOST_TURNS * PANEL * PITCH;
-  Element* const all_sums = row_totals + ceil_quotient(block_rows, PANEL) * PANEL;
-  if (LEFT_ZERO) __builtin_memset(ones, 1, PITCH * sizeof(Element));
+  // For each panel and operand, the accumulators are one row for B's column sums and then one for each row of A.
+  // With a single KC block a micro-tile is finished at once, so all of them reuse the same rows.
+  const int one_k_block = k <= kc;
+  const Index operand_stride = ((one_k_block ? MR : mc) + 1) * NR;
+  Element* const packed_a = (Element*)call->scratch;
+  Element* const ones = packed_a + (mc + LANES - 1) * PACK_LD;
+  Element* const staging = ones + PACK_LD;
+  Element* const packed_b = staging + NR * PACK_LD;
+  Element* const a_sums = packed_b + MAX_OPERANDS * NR * PACK_LD;
+  Element* const all_acc = a_sums + ceil_div(mc, NR) * NR;
+  if (A_ZERO_POINT) __builtin_memset(ones, 1, PACK_LD * sizeof(Element));
 
-  Index first = 0;
+  Index k0 = 0;
   do {
-    const Index end = at_most(first + block_terms, depth), terms = (end - first + TERMS_PER_ELEMENT - 1) / TERMS_PER_ELEMENT;
-    Index pitch = PITCH;
-    const Element* left = IS_IN_PLACE ? find_left(call, batch, top, &pitch) + first / TERMS_PER_ELEMENT : copies;
-    for (Index row = 0; row < rows && !IS_IN_PLACE && TERMS_PER_ELEMENT > 1 && terms; ++row) copies[row * PITCH + terms - 1] = 0;
-    if (!IS_IN_PLACE) fill_left(call, batch, top, top + rows, first, end, copies, spare);
-    for (Index row = 0; row < rows && RIGHT_ZERO; ++row)
-      row_totals[row] = (first ? row_totals[row] : 0) + sum_of_bytes(left + row * pitch, terms);
-    for (Index panel = start; panel < stop; ++panel) {
-      // After the last comes the first of the next task, which this thread most likely takes.
-      const int turns = turns_of(panel), is_last = panel + 1 == stop, goes_deeper = is_last && end < depth;
-      const Index next = goes_deeper ? start : panel + 1 < all_panels ? panel + 1 : 0;
-      const Index next_first = goes_deeper ? end : is_last ? 0 : first;
-      Element* const sums = all_sums + (is_whole ? 0 : (panel - start) * MOST_TURNS * turn_pitch);
-      Tile each[MOST_TURNS];
-      for (int turn = 0; turn < turns; ++turn) {
-        const void* right = right_panel(call, batch, panel, turn, first, end, room + turn * PANEL * PITCH, spare);
-        const void* ahead = turn < turns_of(next) ? right_panel(call, batch, next, turn, next_first, 0, 0, 0) : 0;
-        const Index step = ahead ? at_most(ceil_quotient(2 * PANEL * sizeof(Element), tiles), 64) : 0;
-        each[turn] = (Tile){ones, right, sums + turn * turn_pitch, terms, pitch, PANEL, first > 0, ahead ? ahead : right, 0};
-        if (LEFT_ZERO) multiply[1](each + turn);
-        each[turn].ahead_step = step;
+    const Index k1 = index_min(k0 + kc, k), k_elements = (k1 - k0 + K_PACK - 1) / K_PACK;
+    Index lda = PACK_LD;
+    const Element* a = A_IN_PLACE ? locate_a(call, batch, m0, &lda) + k0 / K_PACK : packed_a;
+    for (Index row = 0; row < rows && !A_IN_PLACE && K_PACK > 1 && k_elements; ++row) packed_a[row * PACK_LD + k_elements - 1] = 0;
+    if (!A_IN_PLACE) pack_a(call, batch, m0, m0 + rows, k0, k1, packed_a, staging);
+    for (Index row = 0; row < rows && B_ZERO_POINT; ++row)
+      a_sums[row] = (k0 ? a_sums[row] : 0) + sum_of_bytes(a + row * lda, k_elements);
+    for (Index panel = first_panel; panel < end_panel; ++panel) {
+      // After the last panel, prefetch the first of the next task, which this thread most likely takes.
+      const int operands = operand_count(panel), is_last = panel + 1 == end_panel, to_next_k_block = is_last && k1 < k;
+      const Index next = to_next_k_block ? first_panel : panel + 1 < n_panels ? panel + 1 : 0;
+      const Index next_k0 = to_next_k_block ? k1 : is_last ? 0 : k0;
+      Element* const acc = all_acc + (one_k_block ? 0 : (panel - first_panel) * MAX_OPERANDS * operand_stride);
+      MicrokernelArgs args[MAX_OPERANDS];
+      for (int operand = 0; operand < operands; ++operand) {
+        const void* b = b_panel(call, batch, panel, operand, k0, k1, packed_b + operand * NR * PACK_LD, staging);
+        const void* prefetch = operand < operand_count(next) ? b_panel(call, batch, next, operand, next_k0, 0, 0, 0) : 0;
+        const Index step = prefetch ? index_min(ceil_div(2 * NR * sizeof(Element), tiles), 64) : 0;
+        args[operand] = (MicrokernelArgs){ones, b, acc + operand * operand_stride, k_elements, lda, NR, k0 > 0,
+                                          prefetch ? prefetch : b, 0};
+        if (A_ZERO_POINT) gemm[1](args + operand);
+        args[operand].prefetch_step = step;
       }
       for (Index tile = 0, row = 0; tile < tiles; ++tile) {
-        const Index height = short_height + (tile < tall_tiles);
-        Element* const own = sums + (is_whole ? 1 : 1 + row) * PANEL;
-        for (int turn = 0; turn < turns; ++turn) {
-          each[turn].left = left + row * pitch, each[turn].sums = own + turn * turn_pitch;
-          if (THIN) multiply_thin(call, batch, panel, turn, first, end, each + turn, height);
-          else multiply[height](each + turn);
-          each[turn].ahead += terms / 2 * each[turn].ahead_step;
+        const Index height = min_height + (tile < tall_tiles);
+        Element* const tile_acc = acc + (one_k_block ? 1 : 1 + row) * NR;
+        for (int operand = 0; operand < operands; ++operand) {
+          args[operand].a = a + row * lda, args[operand].c = tile_acc + operand * operand_stride;
+          if (GEMV_M) gemv(call, batch, panel, operand, k0, k1, args + operand, height);
+          else gemm[height](args + operand);
+          args[operand].prefetch += k_elements / 2 * args[operand].prefetch_step;
         }
-        if (end == depth) epilogue(call, batch, panel, top + row, height, own, (Totals){turn_pitch, row_totals + row, sums});
+        if (k1 == k) epilogue(call, batch, panel, m0 + row, height, tile_acc, (EpilogueArgs){operand_stride, a_sums + row, acc});
         row += height;
       }
     }
-    first = end;
-  } while (first < depth);
+    k0 = k1;
+  } while (k0 < k);
 }

@@ -1,4 +1,4 @@
-"""A product of a few rows with a computed operand, such as 4-bit weights, that is never written to memory."""
+"""GEMV for a B with a prologue, such as int4 weights: B is decoded in registers and never packed."""
 
 from onnx_ir import DataType
 
@@ -8,48 +8,42 @@ from onnxfuse._lowering.kernel_ir.kernels import Axes, extent_of
 from onnxfuse._symbolic.expression import Variable
 from onnxfuse._targets.cpu.codegen.builder import KernelBuilder
 from onnxfuse._targets.cpu.codegen.emitter import ExprEmitter, Frame, Loop, nested
-from onnxfuse._targets.cpu.codegen.sweep import Sweep
+from onnxfuse._targets.cpu.codegen.vector_loop import VectorLoop
 
-_MOST_ROWS = 4
-_GROUP = 16  # terms that are unrolled. Blocks of codes are no shorter, so a group has one scale.
-
-
-def thin_rows(kernel: GemmKernel, rows: int) -> int:
-    """How many rows such code is written for, or 0 if it does not suit."""
-    depth = extent_of(kernel.k)
-    suits = (
-        kernel.acc_dtype == DataType.FLOAT and isinstance(depth, int) and depth > 0 and depth % _GROUP == 0
-    )
-    return 0 if not suits or rows > _MOST_ROWS else 1 if rows == 1 else _MOST_ROWS
+_MAX_M = 4
+_K_UNROLL = 16  # no quantization block is shorter, so an unrolled group has one scale
 
 
-def multiply_in_registers(
-    builder: KernelBuilder, frame: Frame, depth: Axes, columns: Axes, right: Scalar
-) -> list[str]:
-    """Does for the terms from `first` to `end` what a routine does for a `tile` of `height` rows."""
-    group, term = Variable("group", extent_of(depth) // _GROUP), Variable("term", _GROUP)
-    frame = frame.at(group.expr * _GROUP + term.expr, depth)
-    sweep = Sweep(builder, frame, columns, [x for x in walk([right]) if x.indices], "column", "left", "right")
-    unrolled = Loop(term, f"UNROLLED for (Index term = 0; term < {_GROUP}; ++term)")
-    emitter = ExprEmitter(builder, sweep.frame, sweep.vector, [unrolled])
-    factor = f"splat_f32(rows[row][group * {_GROUP} + term - first])"
-    # Two sums for each row, so that one need not wait for the other.
-    emitter.add(
-        f"THIN_ROWS sums[row][term % 2] = multiply_add({factor}, {emitter.value(right)}, sums[row][term % 2]);"
-    )
-    to = f"(f32*)tile->sums + row * PANEL + ({sweep.position} - left)"
-    total = f"load_f32({to}, {sweep.count}) + (sums[row][0] + sums[row][1])"
+def gemv_m(kernel: GemmKernel, m: int) -> int:
+    """The M to generate a GEMV for, or 0 if the kernel needs the microkernel."""
+    k = extent_of(kernel.k)
+    suits = kernel.acc_dtype == DataType.FLOAT and isinstance(k, int) and k > 0 and k % _K_UNROLL == 0
+    return 0 if not suits or m > _MAX_M else 1 if m == 1 else _MAX_M
+
+
+def gemv_body(builder: KernelBuilder, frame: Frame, k_axes: Axes, n_axes: Axes, b: Scalar) -> list[str]:
+    """The microkernel's work on `height` rows over [k0, k1), with B computed on the fly."""
+    group, k = Variable("group", extent_of(k_axes) // _K_UNROLL), Variable("k", _K_UNROLL)
+    frame = frame.at(group.expr * _K_UNROLL + k.expr, k_axes)
+    simd = VectorLoop(builder, frame, n_axes, [x for x in walk([b]) if x.indices], "column", "n0", "n1")
+    unrolled = Loop(k, f"UNROLLED for (Index k = 0; k < {_K_UNROLL}; ++k)")
+    emitter = ExprEmitter(builder, simd.frame, simd.vector, [unrolled])
+    a = f"splat_f32(a_rows[row][group * {_K_UNROLL} + k - k0])"
+    # Two accumulators for each row hide the latency of the FMA.
+    emitter.add(f"EACH_ROW acc[row][k % 2] = multiply_add({a}, {emitter.value(b)}, acc[row][k % 2]);")
+    to = f"(f32*)args->c + row * NR + ({simd.position} - n0)"
+    total = f"load_f32({to}, {simd.count}) + (acc[row][0] + acc[row][1])"
     body = [
-        "vf32 sums[THIN][2] = {0};",
+        "vf32 acc[GEMV_M][2] = {0};",
         *emitter.lines(),
-        f"THIN_ROWS if (row < height) store_f32({to}, {total}, {sweep.count});",
+        f"EACH_ROW if (row < height) store_f32({to}, {total}, {simd.count});",
     ]
-    groups = Loop(group, f"for (Index group = first / {_GROUP}; group < end / {_GROUP}; ++group)")
+    groups = Loop(group, f"for (Index group = k0 / {_K_UNROLL}; group < k1 / {_K_UNROLL}; ++group)")
     return [
-        "#define THIN_ROWS UNROLLED for (int row = 0; row < THIN; ++row)",
-        "const f32* rows[THIN];",
-        "THIN_ROWS rows[row] = (const f32*)tile->left + at_most(row, height - 1) * tile->left_pitch;",
-        "if (!tile->adds) __builtin_memset(tile->sums, 0, height * PANEL * sizeof(f32));",
-        *nested([groups, *sweep.loops], body),
+        "#define EACH_ROW UNROLLED for (int row = 0; row < GEMV_M; ++row)",
+        "const f32* a_rows[GEMV_M];",
+        "EACH_ROW a_rows[row] = (const f32*)args->a + index_min(row, height - 1) * args->lda;",
+        "if (!args->accumulate) __builtin_memset(args->c, 0, height * NR * sizeof(f32));",
+        *nested([groups, *simd.loops], body),
         "return;",
     ]

@@ -1,4 +1,4 @@
-"""A product whose results are reduced in groups: its launch, and then a reduction's over what it stored."""
+"""A GEMM with a grouped reduction in its epilogue: a GEMM launch, then a reduction of its output."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -20,37 +20,37 @@ from onnxfuse._symbolic.expression import Dim, Variable, divide_exactly
 from onnxfuse._symbolic.indexing import dense_strides
 from onnxfuse._targets.cpu.arch import CpuArch
 from onnxfuse._targets.cpu.codegen.emitter import Frame
-from onnxfuse._targets.cpu.codegen.gemm.winograd import product_template
+from onnxfuse._targets.cpu.codegen.gemm.winograd import gemm_template
 from onnxfuse._targets.cpu.codegen.reduce import ReduceTemplate
 from onnxfuse._targets.cpu.codegen.template import Template
 
 
-class GroupedProductTemplate(Template[GemmKernel]):
+class GemmReduceTemplate(Template[GemmKernel]):
     def __init__(self, kernel: GemmKernel, layouts: Mapping[Tensor, TensorLayout], arch: CpuArch) -> None:
         super().__init__(kernel, layouts, arch)
         assert kernel.groups
-        (part,), folds = kernel.parts, kernel.reductions
-        early = [x for x in kernel.stores_of(0) if not need_results([x.value], folds)]
+        (part,), reductions = kernel.parts, kernel.reductions
+        early = [x for x in kernel.stores_of(0) if not need_results([x.value], reductions)]
         late = [x for x in kernel.stores_of(0) if x not in early]
         reduced = [replace(x, part=0) for x in kernel.stores_of(REDUCED)]
-        kept: dict[Scalar, Read] = {
+        materialized: dict[Scalar, Read] = {
             x.value: read(x.tensor, x.index)
             for x in early
             if layouts[x.tensor].dtype == x.value.dtype and not set(part.results).isdisjoint(walk([x.value]))
         }
         layouts, temporaries = {x: layouts[x] for x in (*kernel.inputs, *kernel.outputs)}, dict[Tensor, str]()
         loops = kernel.batch, kernel.m, part.n
-        needed = set(walk(values_of([*folds, *late, *reduced]), kept.__contains__))
-        for number, result in enumerate(x for x in part.results if x in needed and x not in kept):
+        needed = set(walk(values_of([*reductions, *late, *reduced]), materialized.__contains__))
+        for number, result in enumerate(x for x in part.results if x in needed and x not in materialized):
             tensor = Placeholder(result.dtype, tuple(map(extent_of, loops)))
             layouts[tensor], temporaries[tensor] = (
-                TensorLayout(tensor.dtype, dense_strides(tensor.shape)),
+                TensorLayout(dtype=tensor.dtype, strides=dense_strides(tensor.shape)),
                 f"results{number}",
             )
-            early.append(Store(tensor, tuple(map(position_in, loops)), result))
-            kept[result] = read(tensor, early[-1].index)
+            early.append(Store(tensor=tensor, index=tuple(map(position_in, loops)), value=result))
+            materialized[result] = read(tensor, early[-1].index)
 
-        frame, groups, members = Frame(kept=kept), list(kernel.batch), []
+        frame, groups, members = Frame(materialized=materialized), list(kernel.batch), []
         for name, axes, size in (
             ("row", kernel.m, kernel.groups.height),
             ("column", part.n, kernel.groups.width),
@@ -64,25 +64,31 @@ class GroupedProductTemplate(Template[GemmKernel]):
                 position += members[-1].expr
             frame = frame.at(position, axes)
 
-        self._product = product_template(replace(kernel, stores=tuple(early), groups=None), layouts, arch)
-        reduction = ReduceKernel("reduce", (*late, *reduced), tuple(groups), tuple(members), folds)
+        self._gemm = gemm_template(replace(kernel, stores=tuple(early), groups=None), layouts, arch)
+        reduction = ReduceKernel(
+            kind="reduce",
+            stores=(*late, *reduced),
+            rows=tuple(groups),
+            columns=tuple(members),
+            reductions=reductions,
+        )
         self._reduction = _GroupReduction(reduction, layouts, arch)
-        self._reduction.frame, self._reduction.of_groups = frame, reduced
-        self._product.temporaries = self._reduction.temporaries = temporaries
+        self._reduction.frame, self._reduction.group_stores = frame, reduced
+        self._gemm.temporaries = self._reduction.temporaries = temporaries
 
     def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
-        return self._product.calls(sizes) + self._reduction.calls(sizes)
+        return self._gemm.calls(sizes) + self._reduction.calls(sizes)
 
 
 class _GroupReduction(ReduceTemplate):
-    """Its indices are in the product's axes, so they do not show which stores are for a whole group."""
+    """Its stores are indexed by the GEMM's axes, which do not show whether one is for a whole group."""
 
-    of_groups: list[Store]
+    group_stores: list[Store]
 
     @property
     def _row_stores(self) -> list[Store]:
-        return self.of_groups
+        return self.group_stores
 
     @property
     def _element_stores(self) -> list[Store]:
-        return [x for x in self.kernel.stores if x not in self.of_groups]
+        return [x for x in self.kernel.stores if x not in self.group_stores]

@@ -1,111 +1,115 @@
-// The innermost loops of products. A tile's sums stay in registers while it goes through the terms.
+// GEMM microkernels. The accumulators of an m x NR micro-tile stay in registers for the whole k loop.
 
-#define VECTORS (PANEL / LANES)
-// So few rows wait for memory, and gain by asking for the panel this many elements early.
-#define THIN_ROWS 3
-#define STREAMED 512
-#define EACH_SUM UNROLLED for (int row = 0; row < rows; ++row) UNROLLED for (int vector = 0; vector < VECTORS; ++vector)
+#define VECTORS (NR / LANES)
+// Up to SMALL_M rows the loop is memory-bound, and gains by prefetching B this many elements ahead.
+#define SMALL_M 3
+#define PREFETCH_DISTANCE 512
+#define EACH_ACCUMULATOR UNROLLED for (int row = 0; row < m; ++row) UNROLLED for (int vector = 0; vector < VECTORS; ++vector)
 
 #if LANES >= 8
 #define PAIRWISE(instruction, a, b) ({ vi32 y; __asm__(instruction " %2, %1, %0" : "=v"(y) : "v"(a), "v"(b)); y; })
 #endif
 
-// Left to choose among the instruction's forms, GCC moves the sums from register to register.
-INLINE vf32 add_floats(vf32 a, vf32 b, vf32 sum) {
+// Inline assembly, because GCC otherwise picks FMA forms that move the accumulators between registers.
+INLINE vf32 madd_f32(vf32 a, vf32 b, vf32 acc) {
 #if LANES >= 8
-  __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  return sum;
+  __asm__("vfmadd231ps %2, %1, %0" : "+v"(acc) : "v"(a), "v"(b));
+  return acc;
 #else
-  return multiply_add(a, b, sum);
+  return multiply_add(a, b, acc);
 #endif
 }
 
-// Adds to each sum the four products of unsigned bytes in `a` and signed ones in `b`.
-INLINE vi32 add_bytes(vi32 a, vi32 b, vi32 sum, int has_seven_bits) {
+// Adds to each lane the dot product of four unsigned bytes of `a` and four signed bytes of `b`.
+INLINE vi32 madd_u8s8(vi32 a, vi32 b, vi32 acc, int reduce_range) {
 #if LANES == 16 && defined(__AVX512VNNI__)
-  __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  return sum;
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(acc) : "v"(a), "v"(b));
+  return acc;
 #elif LANES == 8 && defined(__AVXVNNI__)
-  __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
-  return sum;
+  __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(acc) : "x"(a), "x"(b));
+  return acc;
 #elif LANES >= 8
   typedef i16 Shorts __attribute__((vector_size(sizeof(vi32))));
-  // The sum of two products saturates at 16 bits, which bytes from -64 to 64 cannot reach.
-  if (has_seven_bits) sum += PAIRWISE("vpmaddwd", PAIRWISE("vpmaddubsw", a, b), splat_i32(0x10001));
-  else sum += PAIRWISE("vpmaddwd", a & 0xff00ff, (Shorts)b << 8 >> 8) + PAIRWISE("vpmaddwd", a >> 8 & 0xff00ff, (Shorts)b >> 8);
-  __asm__("" : "+v"(sum));  // or the compiler regroups the additions, and runs out of registers
-  return sum;
+  // vpmaddubsw saturates at 16 bits, which cannot happen if b is in [-64, 64].
+  if (reduce_range) acc += PAIRWISE("vpmaddwd", PAIRWISE("vpmaddubsw", a, b), splat_i32(0x10001));
+  else acc += PAIRWISE("vpmaddwd", a & 0xff00ff, (Shorts)b << 8 >> 8) + PAIRWISE("vpmaddwd", a >> 8 & 0xff00ff, (Shorts)b >> 8);
+  __asm__("" : "+v"(acc));  // or the compiler reassociates the additions, and spills registers
+  return acc;
 #else
-  UNROLLED for (int byte = 0; byte < 4; ++byte) sum += (a >> 8 * byte & 255) * (b << (24 - 8 * byte) >> 24);
-  return sum;
+  UNROLLED for (int byte = 0; byte < 4; ++byte) acc += (a >> 8 * byte & 255) * (b << (24 - 8 * byte) >> 24);
+  return acc;
 #endif
 }
 
-#define TILE_PRODUCT(name, T, accumulated)                                                                    \
-  INLINE void name##_term(v##T sums[][VECTORS], const T* left, Index pitch, const T* right, int rows) {       \
-    v##T line[VECTORS];                                                                                       \
-    UNROLLED for (int vector = 0; vector < VECTORS; ++vector) line[vector] = load_##T(right + vector * LANES, LANES); \
-    if (rows <= THIN_ROWS)                                                                                    \
-      UNROLLED for (int vector = 0; vector < VECTORS; ++vector) __builtin_prefetch(right + STREAMED + vector * LANES); \
-    EACH_SUM {                                                                                                \
-      const v##T a = splat_##T(left[row * pitch]), b = line[vector], sum = sums[row][vector];                 \
-      sums[row][vector] = accumulated;                                                                        \
-    }                                                                                                         \
-  }                                                                                                           \
-  INLINE void name(const Tile* tile, int rows) {                                                              \
-    const T *left = tile->left, *right = tile->right, *const end = left + (tile->terms & -2);                 \
-    const char* ahead = tile->ahead;                                                                          \
-    const Index step = tile->ahead_step, left_pitch = tile->left_pitch, pitch = tile->sums_pitch;             \
-    v##T sums[TILE_ROWS][VECTORS];                                                                            \
-    EACH_SUM sums[row][vector] = (v##T){0};                                                                   \
-    for (; left != end; left += 2, right += 2 * PANEL, ahead += step) {                                       \
-      __builtin_prefetch(ahead, 0, 2);                                                                        \
-      name##_term(sums, left, left_pitch, right, rows);                                                       \
-      name##_term(sums, left + 1, left_pitch, right + PANEL, rows);                                           \
-    }                                                                                                         \
-    if (tile->terms & 1) name##_term(sums, left, left_pitch, right, rows);                                    \
-    T* const to = tile->sums;                                                                                 \
-    if (tile->adds) EACH_SUM sums[row][vector] += load_##T(to + row * pitch + vector * LANES, LANES);         \
-    EACH_SUM store_##T(to + row * pitch + vector * LANES, sums[row][vector], LANES);                          \
+#define MICROKERNEL(name, T, update)                                                                                   \
+  INLINE void name##_rank1(v##T accs[][VECTORS], const T* a_ptr, Index lda, const T* b_ptr, int m) {                   \
+    v##T b_row[VECTORS];                                                                                               \
+    UNROLLED for (int vector = 0; vector < VECTORS; ++vector) b_row[vector] = load_##T(b_ptr + vector * LANES, LANES); \
+    if (m <= SMALL_M)                                                                                                  \
+      UNROLLED for (int vector = 0; vector < VECTORS; ++vector) __builtin_prefetch(b_ptr + PREFETCH_DISTANCE + vector * LANES); \
+    EACH_ACCUMULATOR {                                                                                                 \
+      const v##T a = splat_##T(a_ptr[row * lda]), b = b_row[vector], acc = accs[row][vector];                          \
+      accs[row][vector] = update;                                                                                      \
+    }                                                                                                                  \
+  }                                                                                                                    \
+  INLINE void name(const MicrokernelArgs* args, int m) {                                                               \
+    const T *a_ptr = args->a, *b_ptr = args->b, *const end = a_ptr + (args->k & -2);                                   \
+    const char* prefetch = args->prefetch;                                                                             \
+    const Index step = args->prefetch_step, lda = args->lda, ldc = args->ldc;                                          \
+    v##T accs[MR][VECTORS];                                                                                            \
+    EACH_ACCUMULATOR accs[row][vector] = (v##T){0};                                                                    \
+    for (; a_ptr != end; a_ptr += 2, b_ptr += 2 * NR, prefetch += step) {                                              \
+      __builtin_prefetch(prefetch, 0, 2);                                                                              \
+      name##_rank1(accs, a_ptr, lda, b_ptr, m);                                                                        \
+      name##_rank1(accs, a_ptr + 1, lda, b_ptr + NR, m);                                                               \
+    }                                                                                                                  \
+    if (args->k & 1) name##_rank1(accs, a_ptr, lda, b_ptr, m);                                                         \
+    T* const to = args->c;                                                                                             \
+    if (args->accumulate) EACH_ACCUMULATOR accs[row][vector] += load_##T(to + row * ldc + vector * LANES, LANES);      \
+    EACH_ACCUMULATOR store_##T(to + row * ldc + vector * LANES, accs[row][vector], LANES);                             \
   }
-TILE_PRODUCT(floats, f32, add_floats(a, b, sum))
-TILE_PRODUCT(bytes, i32, add_bytes(a, b, sum, 0))
-TILE_PRODUCT(seven_bits, i32, add_bytes(a, b, sum, 1))
+MICROKERNEL(gemm_f32_m, f32, madd_f32(a, b, acc))
+MICROKERNEL(gemm_u8s8_m, i32, madd_u8s8(a, b, acc, 0))
+MICROKERNEL(gemm_u8s7_m, i32, madd_u8s8(a, b, acc, 1))
 
-// Rare types take a row at a time, and leave the vectors to the compiler.
-#define ROW_PRODUCT(name, T)                                                                                  \
-  static __attribute__((noinline)) void name(const Tile* tile, int rows) {                                    \
-    const T *left = tile->left, *right = tile->right;                                                         \
-    for (int row = 0; row < rows; ++row) {                                                                    \
-      T sums[PANEL] = {0}, *const to = (T*)tile->sums + row * tile->sums_pitch;                               \
-      for (Index term = 0; term < tile->terms; ++term)                                                        \
-        for (int i = 0; i < PANEL; ++i) sums[i] += left[row * tile->left_pitch + term] * right[term * PANEL + i]; \
-      for (int i = 0; i < PANEL; ++i) to[i] = tile->adds ? to[i] + sums[i] : sums[i];                         \
-    }                                                                                                         \
+// Rare types go one row at a time, and rely on auto-vectorization.
+#define GENERIC_MICROKERNEL(name, T)                                                            \
+  static __attribute__((noinline)) void name(const MicrokernelArgs* args, int m) {              \
+    const T *a_ptr = args->a, *b_ptr = args->b;                                                 \
+    for (int row = 0; row < m; ++row) {                                                         \
+      T accs[NR] = {0}, *const to = (T*)args->c + row * args->ldc;                              \
+      for (Index k = 0; k < args->k; ++k)                                                       \
+        for (int i = 0; i < NR; ++i) accs[i] += a_ptr[row * args->lda + k] * b_ptr[k * NR + i]; \
+      for (int i = 0; i < NR; ++i) to[i] = args->accumulate ? to[i] + accs[i] : accs[i];        \
+    }                                                                                           \
   }
-ROW_PRODUCT(doubles, f64) ROW_PRODUCT(words, i32) ROW_PRODUCT(longs, i64)
+GENERIC_MICROKERNEL(gemm_f64_m, f64) GENERIC_MICROKERNEL(gemm_i32_m, i32) GENERIC_MICROKERNEL(gemm_i64_m, i64)
 
-#define ZIPPED(half, n) (half * LANES / 2 + n / 2 + n % 2 * LANES)
-static void turn(const void* from, Index rows, Index length, void* to, Index to_pitch) {
-  for (Index term = 0; term < length; term += LANES)
+#define ZIP_LANE(half, n) (half * LANES / 2 + n / 2 + n % 2 * LANES)
+static void transpose(const void* from, Index rows, Index length, void* to, Index to_ld) {
+  for (Index column = 0; column < length; column += LANES)
     for (Index first = 0; first < rows; first += LANES) {
       vf32 square[LANES], next[LANES];
-      UNROLLED for (int i = 0; i < LANES; ++i) square[i] = load_f32((const f32*)from + (first + i) * PITCH + term, LANES);
-      // Interleaving the upper half with the lower, once for each bit of a lane's number, transposes.
+      UNROLLED for (int i = 0; i < LANES; ++i) square[i] = load_f32((const f32*)from + (first + i) * PACK_LD + column, LANES);
+      // log2(LANES) rounds of interleaving the upper half with the lower transpose the square.
       UNROLLED for (int bit = 1; bit < LANES; bit *= 2) {
         UNROLLED for (int i = 0; i < LANES / 2; ++i) {
-          next[2 * i] = SHUFFLED(square[i], square[i + LANES / 2], ALL_LANES(ZIPPED, 0));
-          next[2 * i + 1] = SHUFFLED(square[i], square[i + LANES / 2], ALL_LANES(ZIPPED, 1));
+          next[2 * i] = SHUFFLE(square[i], square[i + LANES / 2], ALL_LANES(ZIP_LANE, 0));
+          next[2 * i + 1] = SHUFFLE(square[i], square[i + LANES / 2], ALL_LANES(ZIP_LANE, 1));
         }
         UNROLLED for (int i = 0; i < LANES; ++i) square[i] = next[i];
       }
-      UNROLLED for (int i = 0; i < LANES; ++i) store_f32((f32*)to + (term + i) * to_pitch + first, square[i], LANES);
+      UNROLLED for (int i = 0; i < LANES; ++i) store_f32((f32*)to + (column + i) * to_ld + first, square[i], LANES);
     }
 }
 
-#define FOR_ROWS(name, rows) static void name##rows(const Tile* tile) { name(tile, rows); }
-#define DEFINED(name) ALL_HEIGHTS(FOR_ROWS, name)
-DEFINED(floats) DEFINED(doubles) DEFINED(words) DEFINED(longs) DEFINED(bytes) DEFINED(seven_bits)
-#define ENTRY(name, rows) name##rows,
-#define LISTED(name) {0, ALL_HEIGHTS(ENTRY, name)}
-const Routines OWN_ROUTINES = {{LISTED(floats), LISTED(doubles), LISTED(words), LISTED(longs), LISTED(bytes), LISTED(seven_bits)}, turn};
+#define SPECIALIZE(name, m) static void name##m(const MicrokernelArgs* args) { name(args, m); }
+#define SPECIALIZE_ALL(name) FOR_EACH_M(SPECIALIZE, name)
+SPECIALIZE_ALL(gemm_f32_m) SPECIALIZE_ALL(gemm_f64_m) SPECIALIZE_ALL(gemm_i32_m)
+SPECIALIZE_ALL(gemm_i64_m) SPECIALIZE_ALL(gemm_u8s8_m) SPECIALIZE_ALL(gemm_u8s7_m)
+#define ENTRY(name, m) name##m,
+#define ENTRIES(name) {0, FOR_EACH_M(ENTRY, name)}
+const Microkernels TABLE_NAME = {
+    {ENTRIES(gemm_f32_m), ENTRIES(gemm_f64_m), ENTRIES(gemm_i32_m),
+     ENTRIES(gemm_i64_m), ENTRIES(gemm_u8s8_m), ENTRIES(gemm_u8s7_m)},
+    transpose};

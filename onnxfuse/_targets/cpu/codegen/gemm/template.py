@@ -1,4 +1,4 @@
-"""Fills the hooks of the product template. The panels of a kernel's parts are numbered one after another."""
+"""Generates the functors of gemm.h. The panels of a horizontally fused GEMM are numbered across its parts."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -13,267 +13,285 @@ from onnxfuse._ir.scalar import Read, Scalar
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel, GemmPart
 from onnxfuse._lowering.kernel_ir.kernels import extent_of
 from onnxfuse._symbolic.expression import Dim, Variable, divide_exactly, evaluate, substitute, variables_of
-from onnxfuse._targets.cpu.arch import PITCH, CpuArch, Tile
+from onnxfuse._targets.cpu.arch import PACK_LD, CpuArch, MicroTile
 from onnxfuse._targets.cpu.codegen import printer
-from onnxfuse._targets.cpu.codegen.builder import Function, KernelBuilder, hook
+from onnxfuse._targets.cpu.codegen.builder import KernelBuilder, KernelFunction, functor
 from onnxfuse._targets.cpu.codegen.emitter import ExprEmitter, Frame, Loop
 from onnxfuse._targets.cpu.codegen.gemm import blocking
-from onnxfuse._targets.cpu.codegen.gemm.blocking import Blocks, Problem
-from onnxfuse._targets.cpu.codegen.gemm.gemv import multiply_in_registers, thin_rows
-from onnxfuse._targets.cpu.codegen.gemm.operands import fill_panel, fill_rows
-from onnxfuse._targets.cpu.codegen.sweep import Sweep
+from onnxfuse._targets.cpu.codegen.gemm.blocking import Blocking, GemmProblem
+from onnxfuse._targets.cpu.codegen.gemm.gemv import gemv_body, gemv_m
+from onnxfuse._targets.cpu.codegen.gemm.packing import pack_panel, pack_rows
 from onnxfuse._targets.cpu.codegen.template import Template, ceil_div
+from onnxfuse._targets.cpu.codegen.vector_loop import VectorLoop
 
-_ARITHMETICS = {"f32": "FLOATS", "f64": "DOUBLES", "i64": "LONGS", "u64": "LONGS"}
-_SOME_TERMS = "Index batch, Index panel, int turn, Index first, Index end"
-_TOTALS = "typedef struct { Index turn; const Element *of_rows, *of_columns; } Totals;"
+_GEMM_TYPES = {"f32": "GEMM_F32", "f64": "GEMM_F64", "i64": "GEMM_I64", "u64": "GEMM_I64"}
+_PANEL_PARAMETERS = "Index batch, Index panel, int operand, Index k0, Index k1"
+_EPILOGUE_ARGS = "typedef struct { Index operand_stride; const Element *a_sums, *b_sums; } EpilogueArgs;"
 
 
-def tile_of(kernel: GemmKernel, arch: CpuArch) -> Tile:
+def tile_of(kernel: GemmKernel, arch: CpuArch) -> MicroTile:
     return arch.tile_for([extent_of(part.n) for part in kernel.parts])
 
 
 class GemmTemplate(Template[GemmKernel]):
-    """If the operands are bytes, the left ones are unsigned and the right ones signed."""
+    """An 8-bit GEMM arrives with an unsigned A and a signed B."""
 
     def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
-        is_computed = not any(self._is_packed(x) for part in self.kernel.parts for x in part.b_operands)
-        thin = thin_rows(self.kernel, evaluate(extent_of(self.kernel.m), sizes)) if is_computed else 0
-        function = self.function(thin, lambda builder: self.write(builder, thin=thin))
+        is_unpacked = not any(self._is_packed(x) for part in self.kernel.parts for x in part.b_operands)
+        gemv_rows = gemv_m(self.kernel, evaluate(extent_of(self.kernel.m), sizes)) if is_unpacked else 0
+        function = self.function(gemv_rows, lambda builder: self.write(builder, gemv_rows=gemv_rows))
         return [self.call_of(function, sizes, self.workspaces(sizes))]
 
     def call_of(
-        self, function: Function, sizes: Sizes, workspaces: Mapping[str, int], **settings: int
+        self, function: KernelFunction, sizes: Sizes, workspaces: Mapping[str, int], **settings: int
     ) -> KernelCall:
-        kernel, panel = self.kernel, self.tile.panel
-        batch, rows, depth = (evaluate(extent_of(x), sizes) for x in (kernel.batch, kernel.m, kernel.k))
-        problem = Problem(
-            batch,
-            rows,
-            evaluate(self._starts[-1], sizes),
-            self._most_turns,
-            ceil_div(depth, self._terms_per_element),
-            byte_size(self._acc_dtype),
-            all(self._is_packed(x) for part in kernel.parts for x in part.b_operands),
-            self._left_pitch != 0,
+        kernel, nr = self.kernel, self.tile.nr
+        batch, m, k = (evaluate(extent_of(x), sizes) for x in (kernel.batch, kernel.m, kernel.k))
+        problem = GemmProblem(
+            batch=batch,
+            m=m,
+            n_panels=evaluate(self._starts[-1], sizes),
+            operands=self._max_operands,
+            k=ceil_div(k, self._k_pack),
+            element_bytes=byte_size(self._acc_dtype),
+            is_b_packed=all(self._is_packed(x) for part in kernel.parts for x in part.b_operands),
+            is_a_in_place=self._lda != 0,
         )
         blocks = blocking.choose(problem, self.arch, self.tile)
-        terms = blocks.elements * self._terms_per_element
+        kc = blocks.kc * self._k_pack
         return function.call(
             sizes,
-            f"blocks of {blocks.rows} x {blocks.panels * panel} x {terms}",
+            f"blocks of {blocks.mc} x {blocks.nc_panels * nr} x {kc}",
             blocks.tasks,
             self._scratch_elements(problem, blocks) * problem.element_bytes,
             workspaces,
-            block_rows=blocks.rows,
-            block_panels=blocks.panels,
-            block_terms=terms,
+            mc=blocks.mc,
+            nc_panels=blocks.nc_panels,
+            kc=kc,
             **settings,
         )
 
     @cached_property
-    def tile(self) -> Tile:
+    def tile(self) -> MicroTile:
         return tile_of(self.kernel, self.arch)
 
-    def _scratch_elements(self, problem: Problem, blocks: Blocks) -> int:
-        """As product.h lays it out."""
-        panel, turns = self.tile.panel, problem.turns
-        is_whole = problem.elements <= blocks.elements
-        lines = self.tile.rows + 1 if is_whole else (blocks.rows + 1) * blocks.panels
+    def _scratch_elements(self, problem: GemmProblem, blocks: Blocking) -> int:
+        """Must match the scratch layout in gemm.h."""
+        nr, operands = self.tile.nr, problem.operands
+        one_k_block = problem.k <= blocks.kc
+        acc_rows = self.tile.mr + 1 if one_k_block else (blocks.mc + 1) * blocks.nc_panels
         return (
-            (blocks.rows + self.arch.lanes + (1 + turns) * panel) * PITCH
-            + blocks.rows
-            + (1 + turns * lines) * panel
+            (blocks.mc + self.arch.lanes + (1 + operands) * nr) * PACK_LD
+            + blocks.mc
+            + (1 + operands * acc_rows) * nr
         )
 
     @cached_property
     def _starts(self) -> list[Dim]:
         """The first panel of each part, and the end of the last."""
-        panel = self.tile.panel
-        counts = ((extent_of(part.n) + panel - 1) // panel for part in self.kernel.parts)
+        nr = self.tile.nr
+        counts = ((extent_of(part.n) + nr - 1) // nr for part in self.kernel.parts)
         return list(itertools.accumulate(counts, initial=0))
 
     @property
-    def _most_turns(self) -> int:
+    def _max_operands(self) -> int:
         return max(max(len(part.b_operands) for part in self.kernel.parts), 1)
 
     @property
-    def _terms_per_element(self) -> int:
+    def _k_pack(self) -> int:
         return 4 if self.kernel.dtype in BYTES else 1
 
     @property
     def _acc_dtype(self) -> DataType:
         return self.kernel.acc_dtype if byte_size(self.kernel.acc_dtype) >= 4 else DataType.INT32
 
-    def _multiplied_as(self, dtype: DataType) -> DataType:
+    def _operand_dtype(self, dtype: DataType) -> DataType:
         return dtype if dtype in BYTES else self._acc_dtype
 
-    def _is_packed(self, right: Scalar) -> bool:
-        if not isinstance(right, Read) or right.guard:
+    def _is_packed(self, b: Scalar) -> bool:
+        if not isinstance(b, Read) or b.guard:
             return False
-        layout = self.layouts[right.tensor]
-        return layout.packed and layout.dtype == self._multiplied_as(self.kernel.b_dtype)
+        layout = self.layouts[b.tensor]
+        return layout.packed and layout.dtype == self._operand_dtype(self.kernel.b_dtype)
 
     @cached_property
-    def _left_pitch(self) -> Dim:
-        """In elements, between rows of a left operand that is a matrix in memory. Otherwise 0."""
-        kernel, left, per_element = self.kernel, self.kernel.a, self._terms_per_element
-        if not isinstance(left, Read) or left.guard or left.lookups:
+    def _lda(self) -> Dim:
+        """A's leading dimension in elements, if the microkernel can read A in place. Otherwise 0."""
+        kernel, a, k_pack = self.kernel, self.kernel.a, self._k_pack
+        if not isinstance(a, Read) or a.guard or a.lookups:
             return 0
-        row, term = Variable("row", extent_of(kernel.m)), Variable("term", extent_of(kernel.k))
-        probe = ExprEmitter(self.builder(), self.frame.at(row.expr, kernel.m).at(term.expr, kernel.k))
-        offset = probe.offset(left.tensor, left.index)
-        start = substitute(offset, {row: 0, term: 0})
-        pitch = divide_exactly(offset - start - term.expr, row.expr) if kernel.m else term.extent
-        is_matrix = (
-            pitch is not None and not variables_of(pitch) and (kernel.m or offset == start + term.expr)
-        )
-        is_as_multiplied = self.layouts[left.tensor].dtype == self._multiplied_as(kernel.dtype)
-        if not (is_matrix and is_as_multiplied) or any(
-            x % per_element for x in (start, pitch or 0, term.extent)
-        ):
+        row, k = Variable("row", extent_of(kernel.m)), Variable("k", extent_of(kernel.k))
+        probe = ExprEmitter(self.builder(), self.frame.at(row.expr, kernel.m).at(k.expr, kernel.k))
+        offset = probe.offset(a.tensor, a.index)
+        start = substitute(offset, {row: 0, k: 0})
+        lda = divide_exactly(offset - start - k.expr, row.expr) if kernel.m else k.extent
+        is_matrix = lda is not None and not variables_of(lda) and (kernel.m or offset == start + k.expr)
+        has_operand_dtype = self.layouts[a.tensor].dtype == self._operand_dtype(kernel.dtype)
+        if not (is_matrix and has_operand_dtype) or any(x % k_pack for x in (start, lda or 0, k.extent)):
             return 0
-        return (pitch or 0) // per_element
+        return (lda or 0) // k_pack
 
-    def _find_left(self, builder: KernelBuilder, frame: Frame) -> list[str]:
-        kernel, left = self.kernel, self.kernel.a
-        if not isinstance(left, Read) or self._left_pitch == 0:
+    def _locate_a(self, builder: KernelBuilder, frame: Frame) -> list[str]:
+        kernel, a = self.kernel, self.kernel.a
+        if not isinstance(a, Read) or self._lda == 0:
             return ["return 0;"]
         emitter = ExprEmitter(
             builder, frame.at(Variable("row", extent_of(kernel.m)).expr, kernel.m).at(0, kernel.k)
         )
-        start = emitter.address(left)
+        start = emitter.address(a)
         return [
             *emitter.lines(),
-            f"*pitch = {builder.extent(self._left_pitch)};",
+            f"*lda = {builder.extent(self._lda)};",
             f"return (const Element*)({start});",
         ]
 
-    def write(self, builder: KernelBuilder, first_lines: Sequence[str] = (), thin: int = 0) -> Function:
+    def write(
+        self, builder: KernelBuilder, first_lines: Sequence[str] = (), gemv_rows: int = 0
+    ) -> KernelFunction:
         kernel, element = self.kernel, printer.lane_type(self._acc_dtype)
         frame = self.frame.at(Variable("batch", extent_of(kernel.batch)).expr, kernel.batch)
-        arithmetic = _ARITHMETICS.get(element, "WORDS")
+        gemm_type = _GEMM_TYPES.get(element, "GEMM_I32")
         if kernel.dtype in BYTES:
-            rights = [x for part in kernel.parts for x in part.b_operands]
-            is_small = all(isinstance(x, Read) and self.layouts[x.tensor].reduce_range for x in rights)
-            arithmetic = "SEVEN_BITS" if is_small else "BYTES"
+            b_operands = [x for part in kernel.parts for x in part.b_operands]
+            reduce_range = all(
+                isinstance(x, Read) and self.layouts[x.tensor].reduce_range for x in b_operands
+            )
+            gemm_type = "GEMM_U8S7" if reduce_range else "GEMM_U8S8"
         constants = {
-            "ARITHMETIC": arithmetic,
-            "TERMS_PER_ELEMENT": self._terms_per_element,
-            "IS_IN_PLACE": int(self._left_pitch != 0),
-            "THIN": thin,
-            "MOST_TURNS": self._most_turns,
-            "LEFT_ZERO": int(kernel.a_zero is not None),
-            "RIGHT_ZERO": int(kernel.has_b_zeros),
+            "GEMM_TYPE": gemm_type,
+            "K_PACK": self._k_pack,
+            "A_IN_PLACE": int(self._lda != 0),
+            "GEMV_M": gemv_rows,
+            "MAX_OPERANDS": self._max_operands,
+            "A_ZERO_POINT": int(kernel.a_zero is not None),
+            "B_ZERO_POINT": int(kernel.has_b_zeros),
         }
         row = Variable("row", extent_of(kernel.m))
-        terms, left_dtype = (kernel.k, "first", "end"), self._multiplied_as(kernel.dtype)
-        hooks = [
+        k_range, a_dtype = (kernel.k, "k0", "k1"), self._operand_dtype(kernel.dtype)
+        functors = [
             *(f"#define {name} {value}" for name, value in constants.items()),
-            *self.epilogue_hook(builder, frame),
-            *hook(
+            *self.epilogue_functor(builder, frame),
+            *functor(
                 "void",
-                "fill_left",
-                "Index batch, Index top, Index bottom, Index first, Index end, Element* room, Element* spare",
-                fill_rows(builder, frame, kernel.a, left_dtype, (kernel.m, "top", "bottom"), terms)
-                if self._left_pitch == 0
+                "pack_a",
+                "Index batch, Index m0, Index m1, Index k0, Index k1, Element* packed, Element* staging",
+                pack_rows(builder, frame, kernel.a, a_dtype, (kernel.m, "m0", "m1"), k_range)
+                if self._lda == 0
                 else [],
             ),
-            *hook(
+            *functor(
                 "const Element*",
-                "find_left",
-                "Index batch, Index row, Index* pitch",
-                self._find_left(builder, frame),
+                "locate_a",
+                "Index batch, Index row, Index* lda",
+                self._locate_a(builder, frame),
             ),
             *braced(
-                "static inline int turns_of(Index panel)",
-                self._by_part(builder, lambda _, part: [f"return {len(part.b_operands)};"], locates=False),
+                "static inline int operand_count(Index panel)",
+                self._by_part(
+                    builder, lambda _, part: [f"return {len(part.b_operands)};"], with_columns=False
+                ),
             ),
             "",
-            *(self._thin_hook if thin else self._panel_hook)(builder, frame),
+            *(self._gemv_functor if gemv_rows else self._b_panel_functor)(builder, frame),
         ]
         sizes = map(builder.extent, (row.extent, self._starts[-1], extent_of(kernel.k)))
-        blocks = map(builder.setting, ("block_rows", "block_panels", "block_terms"))
-        body = [*first_lines, f"run_product(call, task, {', '.join([*sizes, *blocks])});"]
-        return builder.finish(kernel.kind, body, hooks, "gemm/gemm")
+        blocks = map(builder.setting, ("mc", "nc_panels", "kc"))
+        body = [*first_lines, f"run_gemm(call, task, {', '.join([*sizes, *blocks])});"]
+        return builder.finish(kernel.kind, body, functors, "gemm/gemm")
 
-    def _panel_hook(self, builder: KernelBuilder, frame: Frame) -> list[str]:
-        lines = self._by_right(builder, lambda part, right: self._right_panel(builder, frame, part, right))
-        return hook("const Element*", "right_panel", f"{_SOME_TERMS}, Element* room, Element* spare", lines)
-
-    def _thin_hook(self, builder: KernelBuilder, frame: Frame) -> list[str]:
-        depth = self.kernel.k
-        lines = self._by_right(
-            builder, lambda part, right: multiply_in_registers(builder, frame, depth, part.n, right)
+    def _b_panel_functor(self, builder: KernelBuilder, frame: Frame) -> list[str]:
+        lines = self._by_operand(builder, lambda part, b: self._b_panel(builder, frame, part, b))
+        return functor(
+            "const Element*", "b_panel", f"{_PANEL_PARAMETERS}, Element* packed, Element* staging", lines
         )
-        return hook("void", "multiply_thin", f"{_SOME_TERMS}, const Tile* tile, Index height", lines)
 
-    def _by_right(
+    def _gemv_functor(self, builder: KernelBuilder, frame: Frame) -> list[str]:
+        k_axes = self.kernel.k
+        lines = self._by_operand(builder, lambda part, b: gemv_body(builder, frame, k_axes, part.n, b))
+        return functor(
+            "void", "gemv", f"{_PANEL_PARAMETERS}, const MicrokernelArgs* args, Index height", lines
+        )
+
+    def _by_operand(
         self, builder: KernelBuilder, lines_for: Callable[[GemmPart, Scalar], list[str]]
     ) -> list[str]:
-        def by_turn(_: int, part: GemmPart) -> list[str]:
+        def by_operand(_: int, part: GemmPart) -> list[str]:
             lines = []
-            for turn, right in enumerate(part.b_operands):
-                body = lines_for(part, right)
-                lines += body if turn + 1 == len(part.b_operands) else braced(f"if (turn == {turn})", body)
+            for operand, b in enumerate(part.b_operands):
+                body = lines_for(part, b)
+                lines += (
+                    body
+                    if operand + 1 == len(part.b_operands)
+                    else braced(f"if (operand == {operand})", body)
+                )
             return lines or ["__builtin_unreachable();"]
 
-        return self._by_part(builder, by_turn)
+        return self._by_part(builder, by_operand)
 
-    def epilogue_hook(self, builder: KernelBuilder, frame: Frame) -> list[str]:
-        """With the types that it takes."""
-        parameters = "Index batch, Index panel, Index top, Index height, const Element* sums, Totals totals"
+    def epilogue_functor(self, builder: KernelBuilder, frame: Frame) -> list[str]:
+        """Preceded by the typedefs of its parameters."""
+        parameters = (
+            "Index batch, Index panel, Index m0, Index height, const Element* acc, EpilogueArgs extra"
+        )
         lines = self._by_part(builder, lambda number, _: self._epilogue(builder, frame, number))
         element = printer.lane_type(self._acc_dtype)
-        return [f"typedef {element} Element;", _TOTALS, "", *hook("void", "epilogue", parameters, lines)]
+        return [
+            f"typedef {element} Element;",
+            _EPILOGUE_ARGS,
+            "",
+            *functor("void", "epilogue", parameters, lines),
+        ]
 
     def _by_part(
-        self, builder: KernelBuilder, lines_for: Callable[[int, GemmPart], list[str]], locates: bool = True
+        self,
+        builder: KernelBuilder,
+        lines_for: Callable[[int, GemmPart], list[str]],
+        with_columns: bool = True,
     ) -> list[str]:
-        """Branches on the panel to a part's lines, which must return. Its columns are `left` to `right`."""
+        """Dispatches on `panel` to a part's lines, which must return. Its columns are [n0, n1)."""
         lines = []
         for number, part in enumerate(self.kernel.parts):
             body = lines_for(number, part)
-            if locates:
+            if with_columns:
                 start, columns = self._starts[number], builder.extent(extent_of(part.n))
-                end = f"at_most(left + PANEL, {columns})"
-                body.insert(0, f"const Index left = (panel - {start}) * PANEL, right = {end};")
+                n1 = f"index_min(n0 + NR, {columns})"
+                body.insert(0, f"const Index n0 = (panel - {start}) * NR, n1 = {n1};")
             is_last = part is self.kernel.parts[-1]
             lines += body if is_last else braced(f"if (panel < {self._starts[number + 1]})", body)
         return lines
 
-    def _right_panel(self, builder: KernelBuilder, frame: Frame, part: GemmPart, right: Scalar) -> list[str]:
-        kernel, panel = self.kernel, self.tile.panel
-        if not isinstance(right, Read) or not self._is_packed(right):
-            ranges = (kernel.k, "first", "end"), (part.n, "left", "right")
-            filling = fill_panel(builder, frame, right, self._multiplied_as(kernel.b_dtype), *ranges)
-            return ["if (!room) return 0;", *filling, "return room;"]
-        own = Variable("own", (extent_of(part.n) + panel - 1) // panel)
-        emitter = ExprEmitter(builder, frame.at(own.expr * panel, part.n).at(0, kernel.k))
-        found = f"return (const Element*)({emitter.address(right)}) + first / TERMS_PER_ELEMENT * PANEL;"
-        return ["const Index own = left / PANEL;", *emitter.lines(), found]
+    def _b_panel(self, builder: KernelBuilder, frame: Frame, part: GemmPart, b: Scalar) -> list[str]:
+        kernel, nr = self.kernel, self.tile.nr
+        if not isinstance(b, Read) or not self._is_packed(b):
+            ranges = (kernel.k, "k0", "k1"), (part.n, "n0", "n1")
+            packing = pack_panel(builder, frame, b, self._operand_dtype(kernel.b_dtype), *ranges)
+            return ["if (!packed) return 0;", *packing, "return packed;"]
+        part_panel = Variable("part_panel", (extent_of(part.n) + nr - 1) // nr)
+        emitter = ExprEmitter(builder, frame.at(part_panel.expr * nr, part.n).at(0, kernel.k))
+        found = f"return (const Element*)({emitter.address(b)}) + k0 / K_PACK * NR;"
+        return ["const Index part_panel = n0 / NR;", *emitter.lines(), found]
 
     def _epilogue(self, builder: KernelBuilder, frame: Frame, number: int) -> list[str]:
         kernel, part, stores = self.kernel, self.kernel.parts[number], self.kernel.stores_of(number)
         row = Variable("row", extent_of(kernel.m))
         accesses = self.accesses(filter(None, (*part.scales, *part.zeros)), kernel.stores_of(number))
-        sweep = Sweep(builder, frame.at(row.expr, kernel.m), part.n, accesses, "column", "left", "right")
-        emitter = sweep.emitter([Loop(row, "for (Index row = top; row < top + height; ++row)")])
+        simd = VectorLoop(builder, frame.at(row.expr, kernel.m), part.n, accesses, "column", "n0", "n1")
+        emitter = simd.emitter([Loop(row, "for (Index row = m0; row < m0 + height; ++row)")])
         element = printer.lane_type(self._acc_dtype)
-        for turn, (result, zero, scale) in enumerate(
+        for operand, (result, zero, scale) in enumerate(
             itertools.zip_longest(part.results, part.zeros, part.scales)
         ):
-            place = f"{turn} * totals.turn + ({sweep.position} - left)"
-            total = f"load_{element}(sums + (row - top) * PANEL + {place}, {sweep.count})"
-            centered = "totals.of_rows[row - top]"
+            offset = f"{operand} * extra.operand_stride + ({simd.position} - n0)"
+            value = f"load_{element}(acc + (row - m0) * NR + {offset}, {simd.count})"
+            centered = "extra.a_sums[row - m0]"
             if kernel.a_zero is not None:
-                left_zero = emitter.value(kernel.a_zero)
-                total += f" - {left_zero} * load_i32(totals.of_columns + {place}, {sweep.count})"
-                centered = f"({centered} - (i32){builder.extent(extent_of(kernel.k))} * {left_zero})"
+                a_zero = emitter.value(kernel.a_zero)
+                value += f" - {a_zero} * load_i32(extra.b_sums + {offset}, {simd.count})"
+                centered = f"({centered} - (i32){builder.extent(extent_of(kernel.k))} * {a_zero})"
             if zero is not None:
-                total += f" - {emitter.value(zero)} * {centered}"
-            total = printer.converted(f"({total})", self._acc_dtype, result.dtype)
-            emitter.compute(result, total if scale is None else f"{total} * {emitter.value(scale)}")
+                value += f" - {emitter.value(zero)} * {centered}"
+            value = printer.converted(f"({value})", self._acc_dtype, result.dtype)
+            emitter.compute(result, value if scale is None else f"{value} * {emitter.value(scale)}")
         for store in stores:
             emitter.store(store)
         return [*emitter.lines(), "return;"]
