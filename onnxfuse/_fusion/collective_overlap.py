@@ -1,4 +1,4 @@
-"""Join each collective with the products next to it, where a ring of windows would hide its transfer."""
+"""Fuse each collective with its adjacent GEMMs, where a ring of chunks would hide its transfer."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -22,11 +22,11 @@ from onnxfuse._support.kinds import WINDOWED
 @dataclass
 class Windowed:
     members: Collection[ir.Node]
-    products: Sequence[Group]  # as they would be without it
+    gemms: Sequence[Group]  # the GEMMs as they would be without the ring
 
 
 def find_windowed(flow: Dataflow, graph: GroupGraph, windows: str) -> tuple[list[Windowed], list[Refusal]]:
-    """Merges their groups in `graph`. A product joins the first collective that wants it."""
+    """Merges their groups in `graph`. A GEMM joins the first collective that can use it."""
     finder, found, refusals = _Finder(flow, graph, must_pay=windows != "always"), [], []
     for node in (x for x in flow.owned if is_collective(x) and x not in flow.trace.unsupported):
         sides = [finder.before] * (node.op_type != "AllGather") + [finder.after] * (
@@ -41,15 +41,15 @@ def find_windowed(flow: Dataflow, graph: GroupGraph, windows: str) -> tuple[list
             except NotOneKernelError as problem:
                 reasons.append(str(problem))
         else:
-            refusals.append(Refusal(WINDOWED, node.name or "", next(iter(reasons), _no_product(node))))
+            refusals.append(Refusal(WINDOWED, node.name or "", next(iter(reasons), _no_gemm(node))))
     return found, refusals
 
 
-def _no_product(node: ir.Node) -> str:
+def _no_gemm(node: ir.Node) -> str:
     where = {"AllGather": "reads its result", "AllToAll": "is next to it"}.get(
         node.op_type, "makes its operand"
     )
-    return f"no matrix product {where}"
+    return f"no GEMM {where}"
 
 
 class _Finder:
@@ -58,37 +58,37 @@ class _Finder:
         self._taken: dict[Group, ir.Node] = {}
 
     def before(self, node: ir.Node) -> Windowed | None:
-        products = self._products([x.producer() for x in node.inputs if x])
-        if not products:
+        gemms = self._gemms([x.producer() for x in node.inputs if x])
+        if not gemms:
             return None
-        scattering_ring(Collective(self._flow.trace, node), self._kernels(products), False, self._must_pay)
-        return self._joined(node, products, ())
+        scattering_ring(Collective(self._flow.trace, node), self._kernels(gemms), False, self._must_pay)
+        return self._joined(node, gemms, ())
 
     def after(self, node: ir.Node) -> Windowed | None:
         flow, value = self._flow, node.outputs[0]
         collective = Collective(flow.trace, node, flow.in_front.get(node, ()))
-        products, problems = list[Group](), []
-        for group in self._products(flow.readers[value]):
+        gemms, problems = list[Group](), []
+        for group in self._gemms(flow.readers[value]):
             try:
                 gathering_ring(collective, self._kernels([group]), False, must_pay=False)
-                self._span(node, [*products, group], collective.front)
-                products.append(group)
+                self._span(node, [*gemms, group], collective.front)
+                gemms.append(group)
             except NotOneKernelError as problem:
                 problems.append(problem)
-        if not products:
+        if not gemms:
             if problems:
                 raise problems[0]
             return None
-        members = {x for group in products for x in group.members}
+        members = {x for group in gemms for x in group.members}
         is_kept = value in flow.stored or not members.issuperset(flow.readers[value])
-        gathering_ring(collective, self._kernels(products), is_kept, self._must_pay)
-        return self._joined(node, products, collective.front)
+        gathering_ring(collective, self._kernels(gemms), is_kept, self._must_pay)
+        return self._joined(node, gemms, collective.front)
 
-    def _products(self, nodes: Sequence[ir.Node | None]) -> list[Group]:
+    def _gemms(self, nodes: Sequence[ir.Node | None]) -> list[Group]:
         groups = in_order(self._graph.group_of[x] for x in nodes if x in self._graph.group_of)
         free = [x for x in groups if x.kind == "gemm" and x not in self._taken]
         if not free and (other := next((self._taken[x] for x in groups if x in self._taken), None)):
-            raise NotOneKernelError(f"its product is already in the ring of {other.name}")
+            raise NotOneKernelError(f"its GEMM is already in the ring of {other.name}")
         return free
 
     def _kernels(self, groups: Sequence[Group]) -> list[Kernel]:
@@ -102,9 +102,9 @@ class _Finder:
         ]
 
     def _span(
-        self, node: ir.Node, products: Sequence[Group], front: Sequence[ir.Node]
+        self, node: ir.Node, gemms: Sequence[Group], front: Sequence[ir.Node]
     ) -> tuple[set[Group], Span]:
-        groups = {*products, *(self._graph.group_of[x] for x in (node, *front))}
+        groups = {*gemms, *(self._graph.group_of[x] for x in (node, *front))}
         span = self._graph.span(groups)
         if span is None:
             raise NotOneKernelError("its nodes are too far apart")
@@ -113,9 +113,9 @@ class _Finder:
             raise NotOneKernelError(f"it would make a cycle through {other.name}")
         return groups, span
 
-    def _joined(self, node: ir.Node, products: Sequence[Group], front: Sequence[ir.Node]) -> Windowed:
-        estimate = products[0].estimate
+    def _joined(self, node: ir.Node, gemms: Sequence[Group], front: Sequence[ir.Node]) -> Windowed:
+        estimate = gemms[0].estimate
         assert estimate is not None
-        merged = self._graph.merge(*self._span(node, products, front), Estimated(estimate, frozenset()))
+        merged = self._graph.merge(*self._span(node, gemms, front), Estimated(estimate, frozenset()))
         self._taken[merged] = node
-        return Windowed(merged.members, products)
+        return Windowed(merged.members, gemms)

@@ -1,4 +1,4 @@
-"""What a set of nodes would be as kernels. Sets that are alike, as in a model's layers, are lowered once.
+"""Estimate what a set of nodes costs as kernels. Structurally equal sets, such as layers, are lowered once.
 
 Estimates only steer the planner: a session lowers each region again by itself.
 """
@@ -23,17 +23,17 @@ from onnxfuse._lowering.region import NotOneKernelError
 from onnxfuse._ops.registry import op_of
 
 _KINDS_BY_WEIGHT = ("attention", "conv", "gemm", "pool", "reduce")
-_MOST_REMEMBERED = 4096
+_CACHE_SIZE = 4096
 _LONGEST_LIST = 64  # of integers whose values may steer a lowering
 _MOST_SCALES = 2**16
-_LARGEST_SPECIAL = 3  # such as an exponent that becomes a product
+_LARGEST_SPECIAL = 3  # such as an exponent that becomes multiplications
 
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
-    """The same for all sets that are alike."""
+    """Shared by all structurally equal sets of nodes."""
 
-    like: Kernel  # the one that gives them their kind, over the tensors of the first such set
+    like: Kernel  # the kernel that decides their kind, over the tensors of the first such set
     launches: int
     seconds: float
     would_spill: bool
@@ -42,7 +42,7 @@ class Estimate:
 
 class Estimated(NamedTuple):
     estimate: Estimate
-    multiplied: frozenset[Tensor]  # what the operands of its products come from
+    multiplied: frozenset[Tensor]  # the tensors that its GEMM operands read
 
 
 class _Refused(NamedTuple):
@@ -54,29 +54,29 @@ class Estimator:
         self._flow, self._cost_model = flow, cost_model
         self._numbers: dict[Hashable, int] = {}
         self._nodes: dict[ir.Node, tuple[int, list[ir.Value], frozenset[ir.Node]]] = {}
-        # With the tensors that each names, as places among its values.
-        self._known: OrderedDict[Hashable, tuple[Estimate | _Refused, list[int]]] = OrderedDict()
+        # Each entry lists the tensors that it refers to, as positions among the set's values.
+        self._cache: OrderedDict[Hashable, tuple[Estimate | _Refused, list[int]]] = OrderedDict()
 
     def estimate(self, members: Collection[ir.Node]) -> Estimated:
         """Raises NotOneKernelError."""
         trace, outputs = self._flow.trace, self._flow.outputs(members)
-        key, places = self._likeness(members, outputs)
-        if known := self._known.get(key):
-            self._known.move_to_end(key)
+        key, places = self._structural_key(members, outputs)
+        if known := self._cache.get(key):
+            self._cache.move_to_end(key)
             values = list(places)
             found, tensors = known[0], [trace[values[place]] for place in known[1]]
         else:
-            found, tensors = self._afresh(members, outputs)
+            found, tensors = self._lower_and_estimate(members, outputs)
             named = [trace.values.get(x) for x in tensors]
             if all(x in places for x in named):
-                self._known[key] = found, [places[x] for x in named if x]
-                if len(self._known) > _MOST_REMEMBERED:
-                    self._known.popitem(last=False)
+                self._cache[key] = found, [places[x] for x in named if x]
+                if len(self._cache) > _CACHE_SIZE:
+                    self._cache.popitem(last=False)
         if isinstance(found, _Refused):
             raise NotOneKernelError(found.reason, next(iter(tensors), None))
         return Estimated(found, frozenset(tensors))
 
-    def _afresh(
+    def _lower_and_estimate(
         self, members: Collection[ir.Node], outputs: Sequence[ir.Value]
     ) -> tuple[Estimate | _Refused, list[Tensor]]:
         trace = self._flow.trace
@@ -94,7 +94,7 @@ class Estimator:
         )
         return estimate, _multiplied(kernels)
 
-    def _likeness(
+    def _structural_key(
         self, members: Collection[ir.Node], outputs: Sequence[ir.Value]
     ) -> tuple[Hashable, dict[ir.Value, int]]:
         nodes = set(members)
@@ -108,10 +108,10 @@ class Estimator:
         return (tuple(key), *[places[value] for value in outputs]), places
 
     def _described(self, node: ir.Node) -> tuple[int, list[ir.Value], frozenset[ir.Node]]:
-        """A number that like nodes share, its values, and the free nodes that it reads through."""
+        """An id that structurally equal nodes share, its values, and the free nodes behind it."""
         if (found := self._nodes.get(node)) is None:
             flow, host_inputs = self._flow, op_of(node).host_inputs
-            likeness = (
+            node_key = (
                 node.op_identifier(),
                 *((name, attribute_key(x)) for name, x in node.attributes.items()),
                 *(
@@ -122,7 +122,7 @@ class Estimator:
             )
             free = {x for value in node.inputs if value and (x := value.producer()) and x in flow.free}
             found = self._nodes[node] = (
-                self._numbers.setdefault(likeness, len(self._numbers)),
+                self._numbers.setdefault(node_key, len(self._numbers)),
                 [*filter(None, node.inputs), *node.outputs],
                 frozenset(free.union(*(self._described(x)[2] for x in free))),
             )
@@ -142,7 +142,7 @@ def _operand_key(tensor: Tensor, is_read_by_host: bool) -> Hashable:
             is_special = not math.isfinite(x) or (x.is_integer() and abs(x) <= _LARGEST_SPECIAL)
             content = repr(x) if is_special else (x > 0, abs(x) > 1, x.is_integer())
         else:
-            # A scale or a zero point that is one number throughout is taken for that number.
+            # A scale or a zero point that is one number throughout is lowered as that number.
             elements = tensor.data.numpy().reshape(-1) if tensor.data.size <= _MOST_SCALES else None
             content = "weights", elements is not None and bool((elements == elements[0]).all())
     return tensor.dtype, tensor.shape, content

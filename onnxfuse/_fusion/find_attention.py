@@ -9,11 +9,11 @@ import onnx_ir as ir
 from onnxfuse._fusion.dataflow import Dataflow
 from onnxfuse._ops.registry import Kind, op_of
 
-_FARTHEST = 32  # nodes between a product and the exponential
+_FARTHEST = 32  # nodes between a GEMM and the exponential
 
 
 def attention_candidates(flow: Dataflow) -> Iterator[tuple[ir.Node, ir.Node, ir.Node]]:
-    """(product, exponential, product), nearest first, for each softmax however it is spelled."""
+    """(GEMM, exponential, GEMM), nearest first, for each softmax, whole or decomposed."""
 
     @functools.cache
     def producers(node: ir.Node) -> list[ir.Node]:
@@ -26,18 +26,18 @@ def attention_candidates(flow: Dataflow) -> Iterator[tuple[ir.Node, ir.Node, ir.
     def traced(nodes: Iterable[ir.Node]) -> list[ir.Node]:
         return [x for x in nodes if not flow.is_opaque(x)]
 
-    def nearest_products(start: ir.Node, neighbours: Callable[[ir.Node], Iterable[ir.Node]]) -> list[ir.Node]:
-        seen, products = [start], list[ir.Node]()
+    def nearest_gemms(start: ir.Node, neighbours: Callable[[ir.Node], Iterable[ir.Node]]) -> list[ir.Node]:
+        seen, gemms = [start], list[ir.Node]()
         for node in seen:
             for other in neighbours(node):
-                if other not in seen and other not in products:
+                if other not in seen and other not in gemms:
                     if op_of(other).kind == Kind.ANCHOR:
-                        products.append(other)
+                        gemms.append(other)
                     elif len(seen) < _FARTHEST:
                         seen.append(other)
-            if len(products) >= 2:
+            if len(gemms) >= 2:
                 break
-        return products[:2]
+        return gemms[:2]
 
     for node in flow.owned:
         if flow.is_opaque(node):
@@ -45,5 +45,5 @@ def attention_candidates(flow: Dataflow) -> Iterator[tuple[ir.Node, ir.Node, ir.
         if node.op_type == "Softmax" or (
             node.op_type == "Exp" and any(op_of(x).kind == Kind.REDUCTION for x in consumers(node))
         ):
-            ends = nearest_products(node, producers), nearest_products(node, consumers)
+            ends = nearest_gemms(node, producers), nearest_gemms(node, consumers)
             yield from ((first, node, second) for first, second in itertools.product(*ends))

@@ -15,7 +15,7 @@ NIBBLES = frozenset({DataType.INT4, DataType.UINT4})
 SUPPORTED = FLOATS | INTEGERS | FLOAT8S | NIBBLES | {DataType.BOOL}
 
 BYTES = frozenset({DataType.INT8, DataType.UINT8})
-CODES = BYTES | NIBBLES | FLOAT8S  # what quantized operands are held in
+CODES = BYTES | NIBBLES | FLOAT8S  # the storage types of quantized operands
 
 _COMPUTED_IN = {
     **dict.fromkeys(HALVES | FLOAT8S, DataType.FLOAT),
@@ -30,7 +30,7 @@ def compute_type(dtype: DataType) -> DataType:
 
 
 def byte_size(dtype: DataType) -> int:
-    """A 4-bit element has a byte to itself, as in NumPy, unless it is packed as a product's weight."""
+    """A 4-bit element has a byte to itself, as in NumPy, unless it is packed as a GEMM's weight."""
     return -(-dtype.bitwidth // 8)
 
 

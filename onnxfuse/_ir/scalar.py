@@ -144,7 +144,7 @@ class Read(Scalar):
 
 @dataclass(eq=False, repr=False)
 class Apply(Scalar):
-    """One of the few primitives that every back end spells."""
+    """One of the few primitives that every target implements."""
 
     function: str
     operands: tuple[Scalar, ...]
@@ -212,7 +212,7 @@ def apply(function: str, *operands: Operand) -> Scalar:
 
 
 def _one_plus_erf(x: Scalar) -> Scalar:
-    """The heart of GELU. Only its absolute error counts, so it takes half the work, and no true division."""
+    """1 + erf(x), as in GELU. Only its absolute error matters, which saves half the work and a division."""
     match x:
         case Apply(function="div", operands=(numerator, Constant(value=divisor))) if (
             1 <= abs(divisor) <= 2**24
@@ -277,7 +277,7 @@ def with_operands(x: Apply, operands: Iterable[Scalar]) -> Scalar:
 
 
 def with_reads(root: Scalar, change: Callable[[Read], Scalar]) -> Scalar:
-    """`root` with each read changed. Those that only give an index to another stay."""
+    """`root` with each read changed. A read that only supplies an indirect index stays."""
     changed: dict[Scalar, Scalar] = {}
     for x in walk([root], lambda x: isinstance(x, Read)):
         if isinstance(x, Apply):
@@ -304,7 +304,7 @@ def with_indices(root: Scalar, change: Callable[[Dim], Dim]) -> Scalar:
 
 
 def walk(roots: Iterable[Scalar], stop: Callable[[Scalar], bool] = lambda _: False) -> Iterator[Scalar]:
-    """Each scalar that `roots` need, once, after its own needs. `stop` marks the ones not to enter."""
+    """The scalars that `roots` depend on, once each, in post-order. It does not descend past `stop`."""
     seen: set[Scalar] = set()
     pending = [(root, False) for root in reversed(list(roots))]
     while pending:

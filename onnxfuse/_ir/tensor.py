@@ -49,7 +49,7 @@ class Placeholder(Tensor):
 class ShapeTensor(Tensor):
     """A small tensor whose elements the host knows, in row-major order.
 
-    They are sizes, NumPy scalars, or the scalars of floats that are worked out from sizes.
+    They are symbolic sizes, NumPy scalars, or scalar expressions for floats that are computed from sizes.
     """
 
     values: tuple[Any, ...]
@@ -75,14 +75,14 @@ class Map(Tensor):
     element: Element
     links: tuple[Link, ...] = ()
     view: View = View.NONE
-    is_fusion_barrier: bool = False  # a node that is not one kernel is best cut here
+    is_fusion_barrier: bool = False  # a node that needs several kernels is best split here
     pieces: tuple[Link, ...] = ()  # operands that tile it; each `down` holds only within its piece
     read_whole: tuple[Tensor, ...] = ()  # operands that it needs all of, as it does those linked
 
 
 @dataclass(eq=False, repr=False)
 class Reduction(Tensor):
-    """Combines its one operand over `axes`, which stay as axes of size 1."""
+    """Reduces its one operand over `axes`, which stay as axes of size 1."""
 
     combine: Combine
     axes: tuple[int, ...]
@@ -90,7 +90,7 @@ class Reduction(Tensor):
 
 @dataclass(eq=False, repr=False)
 class Scan(Tensor):
-    """Each element combines its one operand along `axis`, up to and including its own place."""
+    """An inclusive scan of its one operand along `axis`."""
 
     combine: Combine
     axis: int
@@ -98,12 +98,12 @@ class Scan(Tensor):
 
 @dataclass(eq=False, repr=False)
 class ScatterIndex(Tensor):
-    """Element (row, n) is the last column at which that row of its one operand holds n, or else -1."""
+    """A scatter's index map: element (row, n) is the last column where the operand's row holds n, or -1."""
 
 
 @dataclass(eq=False, repr=False)
 class Window(Tensor):
-    """Each element combines `term` over a few taps."""
+    """A sliding window, as in pooling or depthwise convolution: each element reduces `term` over `taps`."""
 
     combine: Combine
     taps: Shape
@@ -113,7 +113,7 @@ class Window(Tensor):
 
 @dataclass(eq=False, repr=False)
 class Contraction(Tensor):
-    """Each element sums left * right over `k`. Rows and columns follow from who reads which axis."""
+    """Each element sums a * b over `k`. M and N follow from which operand reads which axis."""
 
     k: Shape
     a: Term
@@ -123,7 +123,7 @@ class Contraction(Tensor):
 
 @dataclass(eq=False, repr=False)
 class CollectiveResult(Tensor):
-    """What a collective makes of every rank's one operand, with both as flat buffers."""
+    """The result of a collective over each rank's one operand. Both are treated as flat buffers."""
 
     pattern: Literal["all_reduce", "reduce_scatter", "all_gather", "all_to_all"]
 
@@ -158,7 +158,7 @@ class Reader:
 
     def element(self, tensor: Tensor, index: Index) -> Scalar:
         if isinstance(tensor, ShapeTensor):
-            return _known_element(tensor, index)
+            return _shape_tensor_element(tensor, index)
         if isinstance(tensor, Placeholder) and tensor.data is not None and tensor.size == 1:
             return scalar.constant(tensor.data.numpy().reshape(()), tensor.dtype)
         if isinstance(tensor, Placeholder) or self.boundary(tensor):
@@ -192,7 +192,7 @@ class Reader:
         return self._lookups[key].expr
 
 
-def _known_element(tensor: ShapeTensor, index: Index) -> Scalar:
+def _shape_tensor_element(tensor: ShapeTensor, index: Index) -> Scalar:
     place = offset_of(index, dense_strides(tensor.shape))
     choices = [known_scalar(value, tensor.dtype) for value in tensor.values]
     if isinstance(place, int):

@@ -1,4 +1,4 @@
-"""Finish the checks that a region's kernels leave undone, as they do for a row that is sliced away."""
+"""Make sure that run-time checks cover every element, even one that a region's kernels slice away."""
 
 import contextlib
 from collections.abc import Iterable, Sequence, Set
@@ -13,7 +13,7 @@ from onnxfuse._symbolic.indexing import loop_index
 
 
 def with_checks(kernels: Sequence[Kernel], checks: Sequence[Tensor], boundary: Boundary) -> list[Kernel]:
-    """Kernels that also compute every element of `checks`, in the last one's launch where that can be."""
+    """`kernels`, extended to compute every element of `checks`, within the last launch if possible."""
     stored = [x for kernel in kernels for x in kernel.outputs]
     done = _computed_whole(stored, boundary, set(checks)) if checks else set()
     if not (undone := [x for x in checks if x not in done]):
@@ -40,7 +40,7 @@ def _computed_whole(stored: Iterable[Tensor], boundary: Boundary, checks: Set[Te
 
 
 def _looks_up(reader: Tensor, check: Tensor, boundary: Boundary) -> bool:
-    """A table that is the same in every row, as a broadcast one is, needs no index, and drops its check."""
+    """Whether `reader` still indexes by `check`. A gather from a broadcast table drops its index."""
     if not isinstance(reader, Map):
         return True
     at = Reader(boundary)

@@ -14,7 +14,7 @@ from onnxfuse._lowering.kernel_ir.transfer import TransferKernel
 from onnxfuse._lowering.reductions import need_results
 from onnxfuse._symbolic.expression import Dim, variables_of
 
-Sample = Callable[[Dim], int]
+SizeOf = Callable[[Dim], int]
 
 # The largest kernel that is expected not to spill registers.
 MOST_SCALARS, MOST_TENSORS = 512, 24
@@ -58,17 +58,17 @@ REFERENCE = CostModel(
 
 
 def traffic(
-    kernel: Kernel, sample: Sample, stored_as: Callable[[Tensor], DataType] = lambda x: x.dtype
+    kernel: Kernel, size_of: SizeOf, stored_as: Callable[[Tensor], DataType] = lambda x: x.dtype
 ) -> int:
     """Bytes moved if each element that is needed is read once and each result written once."""
     if isinstance(kernel, TransferKernel):
-        return sum(sample(x.length) * byte_size(x.tensor.dtype) for x in (*kernel.sent, *kernel.received))
+        return sum(size_of(x.length) * byte_size(x.tensor.dtype) for x in (*kernel.sent, *kernel.received))
     moved = 0
     for accesses in (kernel.reads, kernel.stores):
         touched: dict[Tensor, int] = {}
         for x in accesses:
-            touched[x.tensor] = touched.get(x.tensor, 0) + sample(extent_of(variables_of(*x.index)))
-        moved += sum(min(count, sample(x.size)) * stored_as(x).bitwidth // 8 for x, count in touched.items())
+            touched[x.tensor] = touched.get(x.tensor, 0) + size_of(extent_of(variables_of(*x.index)))
+        moved += sum(min(count, size_of(x.size)) * stored_as(x).bitwidth // 8 for x, count in touched.items())
     return moved
 
 
@@ -83,29 +83,29 @@ def instructions_per_point(kernel: Kernel, work: Work) -> int:
     return sum(_instructions(x) for x in walk(work.scalars, supplied.__contains__) if x not in supplied)
 
 
-def scalar_instructions(kernel: Kernel, sample: Sample) -> int:
+def scalar_instructions(kernel: Kernel, size_of: SizeOf) -> int:
     """A rough count of the scalar work in prologues and epilogues, recomputation included."""
     return sum(
-        sample(extent_of(work.axes) * work.repeats) * instructions_per_point(kernel, work)
+        size_of(extent_of(work.axes) * work.repeats) * instructions_per_point(kernel, work)
         for work in kernel.work
     )
 
 
-def seconds(kernel: Kernel, sample: Sample, model: CostModel) -> float:
+def seconds(kernel: Kernel, size_of: SizeOf, model: CostModel) -> float:
     """A run-time estimate that is good enough to compare a fused kernel with its pieces."""
-    memory_ns = traffic(kernel, sample) / model.memory_bytes_per_ns
+    memory_ns = traffic(kernel, size_of) / model.memory_bytes_per_ns
     total_ns = (
         model.launch_ns
         + memory_ns
-        + scalar_instructions(kernel, sample) / model.instructions_per_ns
-        + sample(kernel.gemm_flops) / model.gemm_flops_per_ns
+        + scalar_instructions(kernel, size_of) / model.instructions_per_ns
+        + size_of(kernel.gemm_flops) / model.gemm_flops_per_ns
     )
     if isinstance(kernel, GemmKernel) and not all(map(loaded, kernel.operands)):
-        stall_ns = sample(extent_of(kernel.k)) * model.operand_stall_ns_per_k
+        stall_ns = size_of(extent_of(kernel.k)) * model.operand_stall_ns_per_k
         total_ns += min(stall_ns, model.longest_operand_stall_ns)
     if isinstance(kernel, ReduceKernel):
         total_ns += len(kernel.reductions) * model.reduction_ns
         has_second_pass = need_results(values_of(kernel.element_stores), kernel.reductions)
-        if has_second_pass and sample(extent_of(kernel.columns)) > model.longest_persistent_row:
+        if has_second_pass and size_of(extent_of(kernel.columns)) > model.longest_persistent_row:
             total_ns += memory_ns / 2  # the input is read again
     return total_ns * 1e-9

@@ -1,16 +1,16 @@
-"""Pick the template that a region's anchors call for."""
+"""Lower a region to kernels. Its anchors decide which kind."""
 
 from collections.abc import Callable, Sequence
 
 from onnxfuse._ir.tensor import Map, Reduction, Scan, ScatterIndex, Tensor, View, Window
 from onnxfuse._lowering.attention.lower import lower_attention
-from onnxfuse._lowering.gemm.lower import lower_products
+from onnxfuse._lowering.gemm.lower import lower_gemms
 from onnxfuse._lowering.kernel_ir.kernels import Kernel
 from onnxfuse._lowering.pointwise import lower_pointwise, lower_window
 from onnxfuse._lowering.reduce import lower_reductions
 from onnxfuse._lowering.region import NotOneKernelError, Region
 from onnxfuse._lowering.scan import lower_scan
-from onnxfuse._lowering.scatter_index import lower_inversion
+from onnxfuse._lowering.scatter_index import lower_scatter_index
 
 Boundary = Callable[[Tensor], bool]
 
@@ -25,24 +25,24 @@ def lower(outputs: Sequence[Tensor], boundary: Boundary) -> Kernel:
             return lower_window(region, window)
         case [Scan() as scan]:
             return lower_scan(region, scan)
-        case [ScatterIndex() as inversion]:
-            return lower_inversion(region, inversion)
-    products, reductions = region.products, [x for x in region.anchors if isinstance(x, Reduction)]
-    if len(products) + len(reductions) < len(region.anchors):
+        case [ScatterIndex() as index_map]:
+            return lower_scatter_index(region, index_map)
+    gemms, reductions = region.contractions, [x for x in region.anchors if isinstance(x, Reduction)]
+    if len(gemms) + len(reductions) < len(region.anchors):
         raise NotOneKernelError("a window, a scan or a scatter shares its kernel only with pointwise work")
-    if not products:
+    if not gemms:
         return lower_reductions(region, reductions)
-    if reductions and len(products) == 2 and products[1] in region.following(products[:1]):
-        return lower_attention(region, *products)
-    return lower_products(region, products, reductions)
+    if reductions and len(gemms) == 2 and gemms[1] in region.following(gemms[:1]):
+        return lower_attention(region, *gemms)
+    return lower_gemms(region, gemms, reductions)
 
 
 def lower_in_steps(outputs: Sequence[Tensor], boundary: Boundary) -> list[Kernel]:
-    """One kernel or, where an op has seams, one up to each. Raises NotOneKernelError."""
+    """One kernel or, where an op has fusion barriers, one up to each. Raises NotOneKernelError."""
     try:
         return [lower(outputs, boundary)]
     except NotOneKernelError as problem:
-        first = problem.cut or _up_to_first_seams(Region(outputs, boundary))
+        first = problem.barrier or _up_to_first_barriers(Region(outputs, boundary))
         rest = [x for x in outputs if x not in first]
         if not first or not rest:
             raise
@@ -52,14 +52,14 @@ def lower_in_steps(outputs: Sequence[Tensor], boundary: Boundary) -> list[Kernel
     return [lower(stored, boundary), *later] if stored else later
 
 
-def _up_to_first_seams(region: Region) -> list[Tensor]:
-    """The seams that no other seam leads to, and the outputs that none does or that are only views of one."""
+def _up_to_first_barriers(region: Region) -> list[Tensor]:
+    """The earliest fusion barriers, and the outputs that are views of one or depend on none."""
     marked = [x for x in region.tensors if isinstance(x, Map) and x.is_fusion_barrier]
     later = region.following(marked)
-    seams: list[Tensor] = [x for x in marked if later.isdisjoint(x.operands)]
-    early = [x for x in region.outputs if x not in seams and (x not in later or _is_view_of(x, seams))]
-    is_all = {*seams, *early}.issuperset(region.outputs)
-    return seams if is_all or not seams else seams + early
+    barriers: list[Tensor] = [x for x in marked if later.isdisjoint(x.operands)]
+    early = [x for x in region.outputs if x not in barriers and (x not in later or _is_view_of(x, barriers))]
+    is_all = {*barriers, *early}.issuperset(region.outputs)
+    return barriers if is_all or not barriers else barriers + early
 
 
 def _is_view_of(tensor: Tensor, others: Sequence[Tensor]) -> bool:
@@ -69,7 +69,7 @@ def _is_view_of(tensor: Tensor, others: Sequence[Tensor]) -> bool:
 
 
 def lower_apart(outputs: Sequence[Tensor], boundary: Boundary) -> list[Kernel]:
-    """Several kernels for one node, cut at its seams. This cannot fail."""
+    """Several kernels for one node, split at its fusion barriers. This cannot fail."""
     stored: set[Tensor] = set()
     kernels = []
 
@@ -89,8 +89,8 @@ def lower_apart(outputs: Sequence[Tensor], boundary: Boundary) -> list[Kernel]:
 
 
 def _smallest_steps(region: Region) -> list[Tensor]:
-    """Each anchor, each computed operand of a product and each output: the last resort."""
-    operands = {region.behind_views(x) for product in region.products for x in product.operands}
+    """Each anchor, each computed GEMM operand and each output: the last resort."""
+    operands = {region.behind_views(x) for gemm in region.contractions for x in gemm.operands}
     return [x for x in region.tensors if x in region.outputs or x in region.anchors or x in operands]
 
 

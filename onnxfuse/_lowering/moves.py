@@ -1,4 +1,4 @@
-"""Recognise kernels that only put whole tensors side by side."""
+"""Recognise kernels that only concatenate whole tensors, so that producers can write in place."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Move:
 
 
 def moved_pieces(kernel: Kernel, can_be_moved: Callable[[Tensor], bool]) -> list[Move]:
-    """All that `kernel` does, if that is to concatenate tensors that pass `can_be_moved`. Else nothing."""
+    """The copies that make up `kernel`, if it only concatenates tensors that `can_be_moved`. Else none."""
     if kernel.kind != "pointwise":
         return []
     moves: list[Move] = []

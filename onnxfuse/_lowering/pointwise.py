@@ -1,4 +1,4 @@
-"""Pointwise work and windows: kernels whose points are independent."""
+"""Lower pointwise regions and sliding windows, whose output elements are independent."""
 
 from onnxfuse._ir.scalar import read
 from onnxfuse._ir.tensor import Window
@@ -8,7 +8,7 @@ from onnxfuse._symbolic.indexing import loop_index
 
 
 def lower_pointwise(region: Region) -> Kernel:
-    """Results that pair off share their loops. Those that do not still share the launch."""
+    """Outputs whose elements map one to one share a loop nest. The others still share the launch."""
     pending = list(region.outputs)
     domains: list[Axes] = []
     stores = []
@@ -27,5 +27,5 @@ def lower_pointwise(region: Region) -> Kernel:
 
 def lower_window(region: Region, window: Window) -> Kernel:
     index, taps = loop_index("i", window.shape), loop_index("t", window.taps)
-    fold = ReduceOp(read(window, index), window.combine, window.term(region.at, index, taps))
-    return MapKernel(window.name, region.epilogue(fold.result), axes_of(index), axes_of(taps), fold)
+    op = ReduceOp(read(window, index), window.combine, window.term(region.at, index, taps))
+    return MapKernel(window.name, region.epilogue(op.result), axes_of(index), axes_of(taps), op)

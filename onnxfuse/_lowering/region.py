@@ -1,4 +1,4 @@
-"""A region's primitive tensors, and the questions that each lowering asks of them."""
+"""A region's primitive tensors, and the queries that the lowerings share."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,14 +14,15 @@ _LONGEST_CHAIN = 80
 
 
 class NotOneKernelError(Exception):
-    """`unstorable` is an output without which the region might have been one kernel.
+    """The region does not lower to one kernel. The message says why.
 
-    `cut` are tensors that one kernel can store, for others to go on from.
+    `unstorable` is an output without which it might have. `barrier` lists tensors that a first kernel
+    can store, for a second to go on from.
     """
 
-    def __init__(self, reason: str, unstorable: Tensor | None = None, cut: Sequence[Tensor] = ()) -> None:
+    def __init__(self, reason: str, unstorable: Tensor | None = None, barrier: Sequence[Tensor] = ()) -> None:
         super().__init__(reason)
-        self.unstorable, self.cut = unstorable, cut
+        self.unstorable, self.barrier = unstorable, barrier
 
 
 def axes_of(index: Index) -> Axes:
@@ -59,13 +60,13 @@ class Region:
         return done
 
     def matching(self, roots: Mapping[Tensor, Index]) -> dict[Tensor, Index]:
-        """The index of each tensor whose elements pair off one to one with those of a root."""
+        """The index of each tensor whose elements map one to one to those of a root."""
         ups: dict[Tensor, list[tuple[Tensor, Callable[[Index], Index]]]] = defaultdict(list)
         for tensor in self.tensors:
             for link in tensor.links if isinstance(tensor, Map) else ():
                 ups[link.operand].append((tensor, link.up))
         found = dict(roots)
-        # Consumers first: where two pairings exist, theirs is the one that reads the root in place.
+        # Consumers first: where two mappings exist, theirs is the one that reads the root in place.
         ahead, behind = deque(roots), deque[Tensor]()
         while ahead or behind:
             if ahead:
@@ -82,7 +83,7 @@ class Region:
         return found
 
     def stores(self, places: Mapping[Tensor, Index], reason: str) -> tuple[Store, ...]:
-        """A store for each output, at its place or that of a tensor of the same shape."""
+        """A store for each output, at its index in `places` or that of a tensor of the same shape."""
         stores = []
         for output in self.outputs:
             index = place_of(output, places)
@@ -120,7 +121,7 @@ class Region:
         return tensor
 
     @property
-    def products(self) -> list[Contraction]:
+    def contractions(self) -> list[Contraction]:
         return [anchor for anchor in self.anchors if isinstance(anchor, Contraction)]
 
 

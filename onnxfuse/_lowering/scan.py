@@ -1,4 +1,4 @@
-"""A running sum or product along rows, with the pointwise work on both sides."""
+"""Lower a scan along rows, with its pointwise prologue and epilogue."""
 
 from onnxfuse._ir.scalar import read
 from onnxfuse._ir.tensor import Scan
@@ -10,6 +10,6 @@ from onnxfuse._symbolic.indexing import loop_index
 
 def lower_scan(region: Region, scan: Scan) -> Kernel:
     index = loop_index("i", scan.shape)
-    fold = ReduceOp(read(scan, index), scan.combine, region.at(scan.operands[0], index))
+    op = ReduceOp(read(scan, index), scan.combine, region.at(scan.operands[0], index))
     rows, columns = axes_of(replaced(index, scan.axis)), axes_of((index[scan.axis],))
-    return ScanKernel("reduce", region.epilogue(fold.result), rows, columns, (fold,))
+    return ScanKernel("reduce", region.epilogue(op.result), rows, columns, (op,))

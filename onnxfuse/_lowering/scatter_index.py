@@ -1,4 +1,4 @@
-"""Who wrote last to each place of a scatter."""
+"""Lower a scatter's index map, which gives the last update that writes each element."""
 
 from onnx_ir import DataType
 
@@ -9,11 +9,13 @@ from onnxfuse._lowering.region import NotOneKernelError, Region, axes_of
 from onnxfuse._symbolic.indexing import loop_index
 
 
-def lower_inversion(region: Region, inversion: ScatterIndex) -> Kernel:
-    if list(region.outputs) != [inversion]:
-        raise NotOneKernelError("a scatter must know all of its places before it writes any", cut=[inversion])
-    (places,) = inversion.operands
-    row, column = index = loop_index("i", places.shape)
-    place = region.at.lookup(region.at(places, index), inversion.shape[1])
-    store = Store(inversion, (row, place), cast(position(column), DataType.INT32))
+def lower_scatter_index(region: Region, index_map: ScatterIndex) -> Kernel:
+    if list(region.outputs) != [index_map]:
+        raise NotOneKernelError(
+            "a scatter must know all of its indices before it writes any", barrier=[index_map]
+        )
+    (indices,) = index_map.operands
+    row, column = index = loop_index("i", indices.shape)
+    destination = region.at.lookup(region.at(indices, index), index_map.shape[1])
+    store = Store(index_map, (row, destination), cast(position(column), DataType.INT32))
     return ScatterIndexKernel("pointwise", (store,), axes_of(index))

@@ -3,18 +3,18 @@
 # Importing a family enters its ops in the table.
 from onnxfuse._ops import (  # noqa: F401
     attention,
+    conv_pool,
     gathers,
     generators,
+    matmul,
     pointwise,
-    products,
     quantization,
-    quantized_products,
+    quantized_matmul,
     reductions,
     resize,
     rotary,
     scans,
     scatters,
     views,
-    windows,
 )
 from onnxfuse._ops.contrib import collectives, prefused, prefused_attention  # noqa: F401

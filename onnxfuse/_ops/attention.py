@@ -1,6 +1,6 @@
 """The Attention op, and the steps that every packaged attention is made of.
 
-It is written as two products around a softmax, so the lowering recognises it as it does any other spelling.
+It is written as two GEMMs around a softmax, so the lowering recognises it as it does any decomposed form.
 Queries, keys and values are (batch, head, token, channel); scores are (batch, head, query, key).
 """
 
@@ -23,10 +23,10 @@ from onnxfuse._ops.compose import (
     concatenate,
     elementwise,
     filled,
+    fusion_barrier,
     positions,
     replaced,
     reshape,
-    seam,
     transpose,
 )
 from onnxfuse._ops.reductions import softmax_over
@@ -53,12 +53,12 @@ def join_heads(x: Tensor) -> Tensor:
 
 
 def appended(call: Call, past: Tensor | None, new: Tensor) -> Tensor:
-    """The cache with the new tokens at its end. A product needs it in memory."""
-    return new if past is None else seam(concatenate(call, [past, new], new.rank - 2))
+    """The cache with the new tokens at its end. A GEMM needs it in memory."""
+    return new if past is None else fusion_barrier(concatenate(call, [past, new], new.rank - 2))
 
 
 def _by_group(call: Call, many: Tensor, few: Tensor) -> Tensor:
-    """A product in which neighbouring heads of `many` share one head of `few`."""
+    """A grouped-query MatMul, in which adjacent heads of `many` share one head of `few`."""
     call.require(many.rank == few.rank == 4 and many.dtype in FLOATS, "its inputs are malformed")
     call.require_equal(many.shape[:1], few.shape[:1])
     heads, groups = (call.shape_env.fixed(x.shape[1]) for x in (many, few))
@@ -96,9 +96,9 @@ def keys_before(call: Call, end: Tensor, scores: Shape) -> Tensor:
 
 
 def keys_near(call: Call, offset: Dim | Tensor, left: int, right: int, scores: Shape) -> list[Tensor]:
-    """Whether a key is at most `left` before and `right` after its query, which stands `offset` further on.
+    """The sliding-window conditions: a key is at most `left` before and `right` after its query.
 
-    A negative bound is none.
+    Query i is at key position i + `offset`. A negative bound means no bound.
     """
     bounds = [(sign, most) for sign, most in ((-1, left), (1, right)) if 0 <= most < _WIDEST_WINDOW]
 

@@ -1,4 +1,4 @@
-"""Tensors that report bad data as they are computed. A node lists them, so that none is left out in part."""
+"""Run-time checks, as tensors that report bad data when computed. A node lists them so that all are run."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from onnxfuse._symbolic.indexing import Index
 
 
 def checked(call: Call, places: Tensor, extent: Dim, problem: Problem = Problem.INDEX) -> Tensor:
-    """`places`, which must be below `extent`. Only an index may be negative, to count from the end."""
+    """`places`, checked to be below `extent`. Only an index may be negative, to count from the end."""
     least, at_least = -extent if problem == Problem.INDEX else 0, call.shape_env.at_least
     known = _extremes(places)
     if known is not None and all(at_least(x, least) and at_least(extent - 1, x) for x in known):
@@ -24,7 +24,7 @@ def checked(call: Call, places: Tensor, extent: Dim, problem: Problem = Problem.
 
 
 def check_divisor(call: Call, divisor: Tensor) -> None:
-    """Apart from the quotient, which a kernel may also work out for the padding of a tile."""
+    """Check for zero separately from the division, which a kernel may also run on the padding of a tile."""
     if isinstance(divisor, ShapeTensor) and not any(call.shape_env.equal(x, 0) for x in divisor.values):
         return
     if isinstance(divisor, Placeholder) and divisor.data is not None and divisor.data.numpy().all():

@@ -21,7 +21,7 @@ def filled(value: Scalar, dtype: DataType, shape: Shape) -> Map:
 
 
 def positions(shape: Shape, axis: int) -> Map:
-    """Each element is its own place along `axis`."""
+    """Each element is its own index along `axis`."""
     return Map(DataType.INT64, shape, lambda at, index: scalar.position(index[axis]))
 
 
@@ -172,8 +172,8 @@ def concatenate(call: Call, tensors: Sequence[Tensor], axis: int) -> Map:
     return Map(first.dtype, shape, element, pieces=pieces, operands=operands)
 
 
-def seam(x: Tensor) -> Map:
-    """`x`, marked as the place to cut a node that needs several kernels."""
+def fusion_barrier(x: Tensor) -> Map:
+    """`x`, marked as the point at which to split a node that needs several kernels."""
     return replace(reshape(x, x.shape), is_fusion_barrier=True)
 
 

@@ -49,7 +49,7 @@ def formula(
 
 
 def comparison(name: str, function: Callable[..., Scalar], **defaults: object) -> None:
-    """Like `formula`, but on half-width values as they would be stored, so that one equals its copy."""
+    """Like `formula`, but on 16-bit floats rounded as they would be stored, so that one equals its copy."""
 
     @op(name, Kind.POINTWISE, cheap=True)
     def describe(call: Call) -> Tensor:
@@ -62,7 +62,7 @@ def comparison(name: str, function: Callable[..., Scalar], **defaults: object) -
         return elementwise(call, compared, *call.inputs, dtype=DataType.BOOL)
 
 
-def folded(function: Callable[[Scalar, Scalar], Scalar]) -> Callable[..., Scalar]:
+def variadic(function: Callable[[Scalar, Scalar], Scalar]) -> Callable[..., Scalar]:
     return lambda *xs: functools.reduce(function, xs)
 
 
@@ -108,10 +108,10 @@ formula("Neg", operator.neg, cheap=True)
 formula("Abs", abs, cheap=True)
 formula("Sign", lambda x: select(x > 0, 1, select(x < 0, -1, x)), cheap=True)
 formula("Reciprocal", lambda x: 1 / x, floats_only=True)
-formula("Sum", folded(operator.add), cheap=True)
-formula("Mean", lambda *xs: folded(operator.add)(*xs) / len(xs), floats_only=True)
-formula("Max", folded(maximum), cheap=True)
-formula("Min", folded(minimum), cheap=True)
+formula("Sum", variadic(operator.add), cheap=True)
+formula("Mean", lambda *xs: variadic(operator.add)(*xs) / len(xs), floats_only=True)
+formula("Max", variadic(maximum), cheap=True)
+formula("Min", variadic(minimum), cheap=True)
 
 comparison("Equal", equal)
 comparison("Less", operator.lt)
@@ -153,7 +153,7 @@ def power(call: Call) -> Tensor:
 
     def raised(base: Scalar, exponent: Scalar) -> Scalar:
         if isinstance(exponent, Constant) and exponent.value in (1, 2, 3):
-            return folded(operator.mul)(*[base] * int(exponent.value))
+            return variadic(operator.mul)(*[base] * int(exponent.value))
         if base.dtype in INTEGERS:
             return cast(apply("pow", cast(base, DataType.INT64), cast(exponent, DataType.INT64)), base.dtype)
         # Rounded to float32, a large whole exponent would lose its parity, and the result its sign.

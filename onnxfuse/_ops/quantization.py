@@ -1,4 +1,4 @@
-"""Conversions between reals and codes, and the ops that dequantize, work and quantize again."""
+"""Quantization and dequantization, and the QLinear ops that do both around a float op."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -19,9 +19,9 @@ from onnxfuse._ops.compose import (
     strided,
     transpose,
 )
+from onnxfuse._ops.conv_pool import pool
 from onnxfuse._ops.pointwise import saturated
 from onnxfuse._ops.registry import OPS, Call, Describe, Kind, op
-from onnxfuse._ops.windows import pool
 from onnxfuse._symbolic.expression import Dim, product
 from onnxfuse._symbolic.indexing import Index
 
@@ -29,20 +29,20 @@ _REALS = HALVES | {DataType.FLOAT}
 _TARGETS = CODES | {DataType.INT16, DataType.UINT16}
 
 
-def centered(code: Scalar, zero: Scalar | None = None) -> Scalar:
-    """How many steps `code` is from the zero point."""
-    wide = DataType.FLOAT if code.dtype == DataType.FLOAT else DataType.INT32
+def centered(value: Scalar, zero: Scalar | None = None) -> Scalar:
+    """A quantized `value` less its zero point."""
+    wide = DataType.FLOAT if value.dtype == DataType.FLOAT else DataType.INT32
     if zero is None or cast(zero, wide) is scalar.constant(0, wide):
-        return cast(code, wide)
-    return cast(code, wide) - cast(zero, wide)
+        return cast(value, wide)
+    return cast(value, wide) - cast(zero, wide)
 
 
-def dequantized(code: Scalar, scale: Scalar, zero: Scalar | None = None, *, dtype: DataType) -> Scalar:
-    return cast(cast(centered(code, zero), scale.dtype) * scale, dtype)
+def dequantized(value: Scalar, scale: Scalar, zero: Scalar | None = None, *, dtype: DataType) -> Scalar:
+    return cast(cast(centered(value, zero), scale.dtype) * scale, dtype)
 
 
-def encoded(steps: Scalar, zero: Scalar | None = None, *, dtype: DataType, saturate: bool = True) -> Scalar:
-    """The code that is nearest to `steps` from the zero point."""
+def quantized(steps: Scalar, zero: Scalar | None = None, *, dtype: DataType, saturate: bool = True) -> Scalar:
+    """Round `steps`, a real divided by its scale, and add the zero point."""
     if dtype not in FLOAT8S:
         steps = apply("rint", steps)
     if zero is not None and cast(zero, steps.dtype) is not scalar.constant(0, steps.dtype):
@@ -117,11 +117,11 @@ def quantize(call: Call) -> Tensor:
     precision = DataType(call.attribute("precision", 0) or DataType.FLOAT)
     call.require(precision in _REALS, f"no kernel quantizes in {precision.name.lower()}")
 
-    def code(x: Scalar, scale: Scalar, zero: Scalar | None = None) -> Scalar:
+    def quantize_one(x: Scalar, scale: Scalar, zero: Scalar | None = None) -> Scalar:
         steps = cast(cast(cast(x, call[0].dtype), precision) / cast(scale, precision), precision)
-        return encoded(steps, zero, dtype=target, saturate=saturate)
+        return quantized(steps, zero, dtype=target, saturate=saturate)
 
-    return elementwise(call, code, call[0], *_parameters(call), dtype=target, shape=call[0].shape)
+    return elementwise(call, quantize_one, call[0], *_parameters(call), dtype=target, shape=call[0].shape)
 
 
 @op("DequantizeLinear", Kind.POINTWISE, cheap=True)
@@ -147,29 +147,31 @@ def dynamic_quantize(call: Call) -> list[Tensor]:
         return select(equal(span, 0), 1, span / limits(byte)[1])
 
     scale = elementwise(call, step, low, high)
-    zero = elementwise(call, lambda a, s: encoded(0 - minimum(a, 0) / s, dtype=byte), low, scale, dtype=byte)
-    return [_to_codes(call, x, byte, scale, zero), scale, zero]
+    zero = elementwise(
+        call, lambda a, s: quantized(0 - minimum(a, 0) / s, dtype=byte), low, scale, dtype=byte
+    )
+    return [_quantize(call, x, byte, scale, zero), scale, zero]
 
 
-def _to_reals(call: Call, slot: int) -> Tensor:
+def _dequantize_input(call: Call, slot: int) -> Tensor:
     """The input in `slot`, by the scale and the zero point that follow it."""
     call.require(call[slot].dtype in BYTES, "an input is not quantized")
     real = partial(dequantized, dtype=DataType.FLOAT)
     return elementwise(call, real, call[slot], *per_tensor(call, slot + 1, slot + 2), dtype=DataType.FLOAT)
 
 
-def _to_codes(call: Call, x: Tensor, dtype: DataType, *parameters: Tensor) -> Tensor:
+def _quantize(call: Call, x: Tensor, dtype: DataType, *parameters: Tensor) -> Tensor:
     return elementwise(
-        call, lambda a, scale, *zero: encoded(a / scale, *zero, dtype=dtype), x, *parameters, dtype=dtype
+        call, lambda a, scale, *zero: quantized(a / scale, *zero, dtype=dtype), x, *parameters, dtype=dtype
     )
 
 
-def _between_codes(name: str, kind: Kind, work: Describe, operands: int = 1) -> None:
+def _register_qlinear(name: str, kind: Kind, work: Describe, operands: int = 1) -> None:
     """Enter the op that dequantizes its `operands`, does `work`, and quantizes the result."""
 
     @op(f"com.microsoft::{name}", kind)
     def describe(call: Call) -> Tensor:
-        reals = [_to_reals(call, 3 * place) for place in range(operands)]
+        reals = [_dequantize_input(call, 3 * place) for place in range(operands)]
         if channels_last := call.attribute("channels_last", 0):
             call.require(call[0].rank > 2, "its input is not an image")
             reals = [transpose(x, [0, x.rank - 1, *range(1, x.rank - 1)]) for x in reals]
@@ -177,24 +179,24 @@ def _between_codes(name: str, kind: Kind, work: Describe, operands: int = 1) -> 
         assert isinstance(result, Tensor)
         if channels_last:
             result = transpose(result, [0, *range(2, result.rank), 1])
-        return _to_codes(call, result, call[0].dtype, *per_tensor(call, 3 * operands, 3 * operands + 1))
+        return _quantize(call, result, call[0].dtype, *per_tensor(call, 3 * operands, 3 * operands + 1))
 
 
-_between_codes("QLinearAdd", Kind.POINTWISE, OPS["Add"].describe, operands=2)
-_between_codes("QLinearMul", Kind.POINTWISE, OPS["Mul"].describe, operands=2)
-_between_codes("QLinearSigmoid", Kind.POINTWISE, OPS["Sigmoid"].describe)
-_between_codes("QLinearLeakyRelu", Kind.POINTWISE, OPS["LeakyRelu"].describe)
-_between_codes("QLinearAveragePool", Kind.ANCHOR, pool)
-_between_codes(
+_register_qlinear("QLinearAdd", Kind.POINTWISE, OPS["Add"].describe, operands=2)
+_register_qlinear("QLinearMul", Kind.POINTWISE, OPS["Mul"].describe, operands=2)
+_register_qlinear("QLinearSigmoid", Kind.POINTWISE, OPS["Sigmoid"].describe)
+_register_qlinear("QLinearLeakyRelu", Kind.POINTWISE, OPS["LeakyRelu"].describe)
+_register_qlinear("QLinearAveragePool", Kind.ANCHOR, pool)
+_register_qlinear(
     "QLinearGlobalAveragePool", Kind.REDUCTION, lambda call: mean(call, call[0], range(2, call[0].rank))
 )
 
 
 @op("com.microsoft::QLinearConcat", Kind.POINTWISE, fits_a_function=lambda types: False)
 def quantized_concat(call: Call) -> Tensor:
-    reals = [_to_reals(call, slot) for slot in range(2, len(call.node.inputs), 3)]
+    reals = [_dequantize_input(call, slot) for slot in range(2, len(call.node.inputs), 3)]
     joined = call.standard("Concat", *reals, axis=call.attribute("axis"))
-    return _to_codes(call, joined, call[1].dtype, *per_tensor(call, 0, 1))
+    return _quantize(call, joined, call[1].dtype, *per_tensor(call, 0, 1))
 
 
 @op("com.microsoft::GatherBlockQuantized", Kind.VIEW)
@@ -224,7 +226,7 @@ def gather_block_quantized(call: Call) -> Tensor:
 
 
 def packed_zeros(call: Call, zeros: Tensor | None, bits: int, shape: Sequence[Dim]) -> Tensor:
-    """Zero points of `shape`, from rows that are packed into whole bytes. By default, the middle code."""
+    """Zero points of `shape`, from rows that are packed into whole bytes. The default is mid-range."""
     if zeros is None:
         return ShapeTensor(DataType.UINT8, (), (1 << bits - 1,))
     rows = (*shape[:-1], (shape[-1] * bits + 7) // 8)

@@ -103,7 +103,7 @@ def softmax(call: Call) -> Tensor:
     axes = _trailing_axes(call, 1) if call.opset < 13 else _trailing_axes(call, -1)[:1]
     if call.node.op_type == "Softmax":
         return softmax_over(call, call[0], axes)
-    # The largest's 1 is left out of the sum, where it would absorb the others if they are small.
+    # The maximum's exp(0) is left out of the sum, where it would absorb the other terms if they are small.
     shifted, weights, _ = _exponentials(call, call[0], axes)
     others = elementwise(call, lambda x, weight: select(equal(x, 0), 0, weight), shifted, weights)
     largest = elementwise(call, lambda x: select(equal(x, 0), constant(1, x.dtype), 0), shifted)
@@ -181,7 +181,7 @@ def lp_normalization(call: Call) -> Tensor:
 
 
 @op("ArgMax ArgMin", Kind.REDUCTION)
-def place_of_extreme(call: Call) -> Tensor:
+def arg_extreme(call: Call) -> Tensor:
     x, takes_last = call[0], call.attribute("select_last_index", 0)
     axis = call.axis(call.attribute("axis", 0), x.rank)
     call.require(x.shape[axis] != 0, "it searches an empty axis")

@@ -59,7 +59,7 @@ class Call:
         self.node, self.opset, self.shape_env, self.ranks = node, opset, shape_env, ranks
         self._inputs = inputs
         self.unread_attributes = set(node.attributes)
-        self.checks: list[Tensor] = []  # computed whole, even where the results are not
+        self.checks: list[Tensor] = []  # computed in full, even where only part of a result is
 
     def __getitem__(self, slot: int) -> Tensor:
         tensor = self.optional(slot)

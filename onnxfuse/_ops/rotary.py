@@ -17,25 +17,25 @@ from onnxfuse._symbolic.indexing import Shape
 
 
 def rotated(call: Call, x: Tensor, cosines: Tensor, sines: Tensor, is_interleaved: bool) -> Tensor:
-    """Turn the first channels of (batch, head, token, channel) by angles of (batch, token, pair)."""
+    """Rotate the first channels of (batch, head, token, channel) by angles of (batch, token, pair)."""
     fits = x.rank == 4 and cosines.rank == 3 and x.dtype == cosines.dtype == sines.dtype in FLOATS
     call.require(fits, "its inputs are malformed")
     call.require_equal(cosines.shape, sines.shape)
     channels, pairs = call.shape_env.fixed(x.shape[3]), call.shape_env.fixed(cosines.shape[2])
-    call.require(0 < 2 * pairs <= channels, "it turns more channels than a head has")
+    call.require(0 < 2 * pairs <= channels, "it rotates more channels than a head has")
     side = 4 if is_interleaved else 3  # the axis that tells the two members of a pair apart
 
     def with_sides(front: Shape, count: int) -> Shape:
         return (*front, pairs, count) if is_interleaved else (*front, count, pairs)
 
-    def turned(own: Scalar, other: Scalar, cosine: Scalar, sine: Scalar, is_second: Scalar) -> Scalar:
+    def rotate(own: Scalar, other: Scalar, cosine: Scalar, sine: Scalar, is_second: Scalar) -> Scalar:
         return own * cosine + select(is_second, other, -other) * sine
 
     members = reshape(part(x, 3, 0, 2 * pairs), with_sides(x.shape[:3], 2))
     partners = strided(members, members.shape, lambda index: replaced(index, side, 1 - index[side]))
     angles = (reshape(y, with_sides((y.shape[0], 1, y.shape[1]), 1)) for y in (cosines, sines))
     is_second = Map(DataType.BOOL, members.shape, lambda at, index: scalar.inside((index[side] - 1,)))
-    result = elementwise(call, turned, members, partners, *angles, is_second, shape=members.shape)
+    result = elementwise(call, rotate, members, partners, *angles, is_second, shape=members.shape)
     front = reshape(result, replaced(x.shape, 3, 2 * pairs))
     if 2 * pairs == channels:
         return front

@@ -1,4 +1,4 @@
-"""Running sums and products."""
+"""Cumulative sums and products."""
 
 from onnxfuse._ir.tensor import Combine, Scan, Tensor, identity_of
 from onnxfuse._ops.compose import concatenate, filled, flipped, part, replaced, reshape
@@ -6,7 +6,7 @@ from onnxfuse._ops.registry import Call, Kind, op
 
 
 @op("CumSum CumProd", Kind.REDUCTION, host_inputs=(1,))
-def running(call: Call) -> Tensor:
+def cumulative(call: Call) -> Tensor:
     x, axes, is_reversed = call[0], call.integers(1) or [], call.attribute("reverse", 0)
     call.require(len(axes) == 1, "its axis is not one number")
     axis, is_exclusive = call.axis(axes[0], x.rank), call.attribute("exclusive", 0)

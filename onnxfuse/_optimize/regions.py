@@ -61,12 +61,12 @@ def _plan(trace: Trace, matches: Sequence[Match], windows: str) -> tuple[Dataflo
             break
         in_front = taken
     grouping.refusals += refusals
-    inside = {group for ring in rings for group in ring.products}
+    inside = {group for ring in rings for group in ring.gemms}
     regions = _regions(flow, [x for x in grouping.groups if x not in inside])
     return (
         flow,
         grouping,
-        regions + [Region(WINDOWED, x.members, parts=_regions(flow, x.products)) for x in rings],
+        regions + [Region(WINDOWED, x.members, parts=_regions(flow, x.gemms)) for x in rings],
     )
 
 

@@ -41,7 +41,7 @@ def offset_of(index: Sequence[Dim], strides: Sequence[Dim]) -> Dim:
 
 
 def unflatten(position: Dim, shape: Sequence[Dim]) -> Index:
-    # One axis at a time, so that each digit is spelled as `recombine` expects to find it.
+    # One axis at a time, so that each digit has the form that `recombine` looks for.
     outermost = next((axis for axis, size in enumerate(shape) if size != 1), None)
     index: list[Dim] = [0] * len(shape)
     for axis in reversed(range(len(shape))):

@@ -1,4 +1,4 @@
-"""When a collective gets windows, and what the report says of it."""
+"""When a collective gets a ring, and what the report says of it."""
 
 import pytest
 
@@ -15,7 +15,7 @@ def report_at(tokens, **options):
 
 def test_a_large_transfer_gets_windows_and_a_small_one_the_reason_why_not():
     (ring,) = report_at(8192)["fused_ops"]
-    assert ring["kind"] == "windowed" and "windows hide" in ring["schedule"]
+    assert ring["kind"] == "windowed" and "chunks hide" in ring["schedule"]
     assert [x["op_type"] for x in ring["nodes"]] == ["MatMul", "AllReduce"]
     (refusal,) = (small := report_at(16))["refusals"]
     assert not rings(small) and refusal["kind"] == "windowed"
@@ -46,4 +46,4 @@ def test_a_small_run_blocks(ranks, host_device):
 def test_a_collective_with_no_product_says_so():
     model, _ = rank_models("g (float[4] x) => (float[4] y) { r = Relu(x) y = AllReduce(r) }", 2)
     (refusal,) = onnxfuse.optimize(model, windows="always").report["refusals"]
-    assert refusal["reason"] == "no matrix product makes its operand"
+    assert refusal["reason"] == "no GEMM makes its operand"

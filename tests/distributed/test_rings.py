@@ -31,7 +31,7 @@ def test_a_gather_then_a_product(ranks, host_device, size):
     )
     report = assert_ranks_match(ranks, models, host_device, "always", size - 1, B=[2, 1], S=[5, 1])
     assert rings(report) == [
-        (["AllGather", "MatMul", "Add", "Relu"], f"AllGather, then {size} windows of the rows")
+        (["AllGather", "MatMul", "Add", "Relu"], f"AllGather, then {size} chunks along M")
     ]
 
 
@@ -44,7 +44,7 @@ def test_a_product_then_a_reduce_scatter(ranks, host_device, size):
     )
     exchanges = [size - 1, size - 1, 0]
     report = assert_ranks_match(ranks, models, host_device, "always", exchanges, B=[2, 1, 2], S=[7, 6, 1])
-    assert rings(report) == [(["MatMul", "ReduceScatter"], f"{size} windows of the rows, then ReduceScatter")]
+    assert rings(report) == [(["MatMul", "ReduceScatter"], f"{size} chunks along M, then ReduceScatter")]
 
 
 @pytest.mark.parametrize("size", [2, 3])
@@ -62,35 +62,33 @@ def test_a_product_then_an_all_reduce_keeps_each_bias_on_its_side(ranks, host_de
     )
     exchanges = [2 * size, size, 2 * size]  # two laps; too few rows for two; one row, so the columns are cut
     report = assert_ranks_match(ranks, models, host_device, "always", exchanges, B=[5, 1, 1], S=[7, 3, 1])
-    assert rings(report) == [
-        (["MatMul", "Add", "AllReduce"], f"{2 * size} windows of the rows, then AllReduce")
-    ]
+    assert rings(report) == [(["MatMul", "Add", "AllReduce"], f"{2 * size} chunks along M, then AllReduce")]
 
 
 @pytest.mark.parametrize(
-    ("inputs", "body", "loops"),
+    ("inputs", "body", "dimension"),
     [
-        ("float[5, 8] x", "a = AllGather<axis = 1>(x) p = MatMul(a, w) y = Sigmoid(p)", "depth"),
-        ("float[5, 24] x", "a = AllGather<axis = 1>(v) y = MatMul(x, a)", "columns"),
+        ("float[5, 8] x", "a = AllGather<axis = 1>(x) p = MatMul(a, w) y = Sigmoid(p)", "K"),
+        ("float[5, 24] x", "a = AllGather<axis = 1>(v) y = MatMul(x, a)", "N"),
         ("float[2, 5, 8] x, float[6, 8, 7] z", "a = AllGather<axis = 0>(x) y = MatMul(a, z)", "batch"),
-        ("float[2, 5, 24] x", "a = AllGather<axis = 1>(x) r = Reshape(a, flat) y = Gemm(r, w)", "rows"),
+        ("float[2, 5, 24] x", "a = AllGather<axis = 1>(x) r = Reshape(a, flat) y = Gemm(r, w)", "M"),
         (
             "float[3, 24] x",
             "a = AllGather<axis = 0>(x) r = Slice(a, zero, seven, zero) y = MatMul(r, w)",
-            "rows",
+            "M",
         ),
-        ("float[3, 24] x", "a = AllGather<axis = 0>(x) p = MatMul(a, square) y = Add(p, a)", "rows"),
-        ("float[5, 24] x", "p = MatMul(x, w) y = ReduceScatter<axis = 1>(p)", "columns"),
-        ("float[14, 24] x", "p = MatMul(x, w) r = Reshape(p, split) y = ReduceScatter<axis = 1>(r)", "rows"),
+        ("float[3, 24] x", "a = AllGather<axis = 0>(x) p = MatMul(a, square) y = Add(p, a)", "M"),
+        ("float[5, 24] x", "p = MatMul(x, w) y = ReduceScatter<axis = 1>(p)", "N"),
+        ("float[14, 24] x", "p = MatMul(x, w) r = Reshape(p, split) y = ReduceScatter<axis = 1>(r)", "M"),
     ],
 )
-def test_whichever_loop_the_ranks_share_out(ranks, host_device, inputs, body, loops):
+def test_any_dimension_of_the_gemm_may_be_the_sharded_one(ranks, host_device, inputs, body, dimension):
     weights = {"w": (24, 10), "v": (24, 4), "square": (24, 24), "flat": [-1, 24], "split": [2, 7, 10]}
     weights |= {"zero": [0], "seven": [7]}
-    dims = "?, ?, ?" if loops == "batch" or "split" in body else "?, ?"
+    dims = "?, ?, ?" if dimension == "batch" or "split" in body else "?, ?"
     models = rank_models(f"g ({inputs}) => (float[{dims}] y) {{ {body} }}", 3, **weights)
     ((_, words),) = rings(assert_ranks_match(ranks, models, host_device, "always", exchanges=2))
-    assert f"3 windows of the {loops}" in words
+    assert f"3 chunks along {dimension}" in words
 
 
 def test_a_gated_pair_of_products_sums_each_over_the_depth(ranks, host_device):
@@ -121,7 +119,7 @@ def test_a_second_gather_of_one_input_uses_the_shards_of_the_first(ranks, host_d
     report = assert_ranks_match(ranks, models, host_device, "always", exchanges=2, S=[5, 2])
     assert report["simplifications"]["second AllGather of a tensor removed"] == 2
     ((ops, words),) = rings(report)
-    assert ops.count("AllGather") == 1 and "2 products share the ring" in words
+    assert ops.count("AllGather") == 1 and "2 GEMMs share the ring" in words
 
 
 def test_a_partial_result_that_others_read_is_still_stored(ranks, host_device):
@@ -167,12 +165,12 @@ def test_codes_travel_with_their_own_ranks_scales(
 @pytest.mark.parametrize(
     ("body", "words"),
     [
-        ("a = AllToAll(x) y = MatMul(a, w)", "AllToAll, then {} windows of the rows"),
-        ("p = MatMul(x, w) y = AllToAll(p)", "{} windows of the rows, then AllToAll"),
-        ("a = AllToAll(x) y = MatMul(a, experts)", "AllToAll, then {} windows of the batch"),
+        ("a = AllToAll(x) y = MatMul(a, w)", "AllToAll, then {} chunks along M"),
+        ("p = MatMul(x, w) y = AllToAll(p)", "{} chunks along M, then AllToAll"),
+        ("a = AllToAll(x) y = MatMul(a, experts)", "AllToAll, then {} chunks along batch"),
         (
             "a = AllToAll(x) t = Transpose<perm = [1, 0, 2]>(a) r = Reshape(t, heads) y = MatMul(r, deep)",
-            "AllToAll, then {} windows of the depth",
+            "AllToAll, then {} chunks along K",
         ),
     ],
 )

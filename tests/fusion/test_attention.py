@@ -300,7 +300,7 @@ def test_probabilities_changed_by_more_than_a_factor_are_refused(change):
 
 def test_scores_that_mix_elements_of_the_product_are_refused():
     model = attention(scores="mirror = Transpose<perm = [0, 1, 3, 2]>(product) scores = Add(product, mirror)")
-    assert_is_refused(model, "each score must use one element of the product", launches=3)
+    assert_is_refused(model, "each score must use one element of the first GEMM", launches=3)
 
 
 def test_a_guard_against_a_nan_that_a_factor_made_is_refused():

@@ -150,6 +150,6 @@ def test_a_cache_that_is_dequantized_on_its_way_in_is_refused():
             p = Softmax(scores)
             y = MatMul(p, v)
         }""")
-    reason = "a product's operand must be in memory; only views of it are free"
+    reason = "a GEMM's operand must be in memory; only views of it are free"
     assert f"attention not fused at p: {reason}" in refusals(model)
     assert_matches_reference(model, launches=3, T=37)

@@ -94,7 +94,7 @@ def test_an_epilogue_that_mixes_elements_of_the_product_is_refused():
             y = Add(p, turned)
         }""")
     assert refusals(model) == [
-        "gemm + pointwise not fused at y: an epilogue sees only its own row of a product's result"
+        "gemm + pointwise not fused at y: an epilogue sees only its own row of a GEMM's result"
     ]
     assert_matches_reference(model, launches=2)
 

@@ -150,7 +150,7 @@ def test_a_norm_over_groups_that_no_tile_holds_is_refused(size):
 def test_a_reduction_over_scattered_columns_is_refused():
     model = grouped([0, 8, 32], [1], REDUCTIONS["sum"])
     (line,) = refusals(model)
-    assert line.endswith("the groups of its reduction are not blocks of the product's rows and columns")
+    assert line.endswith("the groups of its reduction are not blocks of the GEMM's rows and columns")
     assert_matches_reference(model, launches=2, M=5)
 
 

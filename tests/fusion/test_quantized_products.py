@@ -134,7 +134,7 @@ def test_siblings_keep_their_own_scales_and_zero_points(device, constant):
 
 
 def test_siblings_that_are_not_quantized_alike_stay_apart():
-    assert any("the products are not quantized alike" in line for line in refusals(siblings(np.int8)))
+    assert any("the GEMMs are not quantized alike" in line for line in refusals(siblings(np.int8)))
     assert_matches_reference(siblings(np.int8), launches=2, M=5)
 
 

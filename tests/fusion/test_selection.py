@@ -131,7 +131,7 @@ def test_a_pattern_that_does_not_lower_or_does_not_match_is_refused_with_the_rea
     )
     found = [line for line in refusals(model, patterns=patterns) if line.startswith("pattern")]
     assert found == [
-        "pattern not fused at s: two layers: a product needs whole rows of the reduction before it",
+        "pattern not fused at s: two layers: a GEMM needs whole rows of the reduction before it",
         "pattern not fused at absent: it matches no nodes",
     ]
     assert run(model, patterns=patterns) == (2, 0)

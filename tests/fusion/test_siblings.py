@@ -102,7 +102,7 @@ def test_products_that_read_one_tensor_differently_are_refused():
             b = Gemm<transA = 1>(x, w)
         }""")
     assert refusals(model) == [
-        "gemm | gemm not fused at b: products share a kernel only if they share an operand"
+        "gemm | gemm not fused at b: GEMMs share a kernel only if they share an operand"
     ]
     assert_matches_reference(model, launches=2)
 
@@ -114,6 +114,6 @@ def test_siblings_of_varying_width_are_refused():
             b = MatMul(x, w)
         }""")
     assert refusals(model) == [
-        "gemm | gemm not fused at b: products share a kernel only if their widths are constants"
+        "gemm | gemm not fused at b: GEMMs share a kernel only if each N is a constant"
     ]
     assert_matches_reference(model, launches=2, N=[3, 50])

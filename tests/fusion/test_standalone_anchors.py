@@ -66,9 +66,7 @@ def test_two_products_in_a_row_stay_two_kernels():
             p = MatMul(x, w)
             y = MatMul(p, w)
         }""")
-    assert refusals(model) == [
-        "gemm + gemm not fused at y: a product needs whole rows of the product before it"
-    ]
+    assert refusals(model) == ["gemm + gemm not fused at y: a GEMM needs whole rows of the GEMM before it"]
     assert_matches_reference(model, launches=2)
 
 

@@ -147,7 +147,7 @@ class _HostReader(Reader):
         return result if x.dtype in FLOATS else decided(self._shape_env, result)
 
     def _fixed(self, x: Dim) -> int:
-        """Fixing a size means a new plan for each of its values, which only a shape is worth."""
+        """Specializing on a size needs a new plan for each value, so do it only to decide a shape."""
         if isinstance(x, Expr) and not self._decides_a_shape:
             raise _NotKnownError
         return self._shape_env.fixed(x)

@@ -1,4 +1,4 @@
-"""Finds the keys that a causal mask hides from a query, so that a kernel can stop before them.
+"""Find a causal mask's bound for each query, so that a kernel can skip the masked key tiles.
 
 The mask must follow from positions: by a comparison, in this kernel or in the one that stored the mask, or by
 being a constant triangle. Whatever else is combined with it, such as padding, may be any data.
@@ -52,7 +52,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "mul": lambda a, b: a * b,
     "neg": lambda a: -a,
 }
-_FOLDED: dict[str, Callable[..., Any]] = {
+_FOLDABLE: dict[str, Callable[..., Any]] = {
     **_ARITHMETIC,
     "less": np.less,
     "less_equal": np.less_equal,
@@ -71,14 +71,14 @@ def with_causal_bound(kernel: AttentionKernel) -> AttentionKernel:
         return kernel
     definitions = {x: _definition(x, key) for x in kernel.reads if key in x.variables}
     conditions = (x for scalar in walk([kernel.score, *definitions.values()]) for x in _conditions(scalar))
-    # Of the scores themselves and of data, nothing is assumed but that they leave some room in their type.
+    # Scores and data are only assumed to stay some way below the largest value of their type.
     ceiling = float(ml_dtypes.finfo(kernel.product.tensor.dtype.numpy()).max) / 8
     for keys in dict.fromkeys(_first_hidden(x, key) for x in conditions):
         if keys is None or (queries := _with_position_first(kernel.queries, keys)) is None:
             continue
-        hidden = _Side(key, keys, True, definitions).settled(kernel.score)
+        hidden = _Side(key, keys, True, definitions).simplified(kernel.score)
         if (highest := _upper_bound(hidden, ceiling)) <= _HIDING_SCORE:
-            visible = _Side(key, keys, False, definitions).settled(kernel.score)
+            visible = _Side(key, keys, False, definitions).simplified(kernel.score)
             # A mask that is causal and nothing more need not be read at all.
             both = select(inside((keys - 1 - key.expr,)), visible, hidden)
             score = both if _reads_of(both, kernel) < _reads_of(kernel.score, kernel) else kernel.score
@@ -114,7 +114,9 @@ def _rebuilt(root: Scalar, change: Callable[[Scalar], Scalar]) -> Scalar:
     return done[root]
 
 
-_Triangle = tuple[int, Any, Any]  # the last diagonal below; the one value there, or None; the value above
+_Triangle = tuple[
+    int, Any, Any
+]  # the lower triangle's last diagonal; its value if uniform; the value above it
 _triangles: weakref.WeakKeyDictionary[Tensor, _Triangle | None] = weakref.WeakKeyDictionary()
 
 
@@ -160,7 +162,7 @@ def _position(x: Scalar) -> Dim | None:
 
 
 def _conditions(x: Scalar) -> Iterator[Dim]:
-    """If `x` is about positions alone: what must each be >= 0 for it to hold."""
+    """If `x` depends on positions alone: the expressions that are all >= 0 where it holds."""
     if isinstance(x, Predicate):
         yield from x.conditions
     elif isinstance(x, Apply) and x.function in ("less", "less_equal"):
@@ -170,7 +172,7 @@ def _conditions(x: Scalar) -> Iterator[Dim]:
 
 
 def _first_hidden(condition: Dim, key: Variable) -> Dim | None:
-    """The first key at which `condition` is not what it is for the keys before."""
+    """The first key at which `condition` changes its truth value."""
     rest = substitute(condition, {key: 0})
     return rest + 1 if condition == rest - key.expr else -rest if condition == rest + key.expr else None
 
@@ -187,30 +189,30 @@ def _with_position_first(queries: Axes, keys: Dim) -> Axes | None:
 
 
 class _Side:
-    """The keys from `edge` on, if `is_hidden`, or those before it."""
+    """One side of the causal bound: the keys from `edge` on if `is_hidden`, else those before it."""
 
     def __init__(self, key: Variable, edge: Dim, is_hidden: bool, definitions: dict[Read, Scalar]) -> None:
         self._key, self._edge, self._is_hidden, self._definitions = key, edge, is_hidden, definitions
 
-    def settled(self, root: Scalar) -> Scalar:
-        """`root` without all that is the same for every such key."""
+    def simplified(self, root: Scalar) -> Scalar:
+        """`root`, constant-folded with what holds for every key on this side."""
 
-        def settle(x: Scalar) -> Scalar:
+        def simplify(x: Scalar) -> Scalar:
             if not isinstance(x, Read) or x not in self._definitions:
-                return self._folded(x)
-            known = _rebuilt(self._definitions[x], self._folded)
+                return self._constant_folded(x)
+            known = _rebuilt(self._definitions[x], self._constant_folded)
             return known if self._is_hidden or isinstance(known, Constant) else x
 
-        return _rebuilt(root, settle)
+        return _rebuilt(root, simplify)
 
     def _holds(self, condition: Dim) -> bool | None:
-        turn = _first_hidden(condition, self._key)
-        if turn is None or not is_nonnegative(self._edge - turn if self._is_hidden else turn - self._edge):
+        bound = _first_hidden(condition, self._key)
+        if bound is None or not is_nonnegative(self._edge - bound if self._is_hidden else bound - self._edge):
             return None
-        rises = condition == self._key.expr - turn
+        rises = condition == self._key.expr - bound
         return rises == self._is_hidden
 
-    def _folded(self, x: Scalar) -> Scalar:
+    def _constant_folded(self, x: Scalar) -> Scalar:
         if outcomes := set(map(self._holds, _conditions(x))):
             return (
                 x if None in outcomes and False not in outcomes else constant(False not in outcomes, x.dtype)
@@ -229,11 +231,11 @@ class _Side:
             case Apply(function="round_float16" | "round_bfloat16", operands=(Constant(value=value),)):
                 with np.errstate(over="ignore"):
                     return constant(value.astype(x.function.removeprefix("round_")), x.dtype)
-            case Apply(function=function, operands=operands) if function in _FOLDED:
+            case Apply(function=function, operands=operands) if function in _FOLDABLE:
                 values = [operand.value for operand in operands if isinstance(operand, Constant)]
                 if len(values) == len(operands):
                     with np.errstate(all="ignore"):
-                        return constant(_FOLDED[function](*values), x.dtype)
+                        return constant(_FOLDABLE[function](*values), x.dtype)
         return x
 
 

@@ -1,4 +1,4 @@
-"""Two products with a softmax between them, recognised by what the scalar expressions mean."""
+"""Lower two GEMMs with a softmax between them, recognised from their scalar expressions."""
 
 from collections.abc import Callable, Iterator
 
@@ -23,27 +23,27 @@ from onnxfuse._symbolic.expression import (
 from onnxfuse._symbolic.indexing import Index, loop_index
 
 TYPES = HALVES | {DataType.FLOAT}
-LARGEST_HEAD = 256  # one step of such queries, keys and values fits the smallest shared memory
+LARGEST_HEAD = 256  # one tile each of Q, K and V then fits the smallest shared memory
 _MOST_SCALE = 256  # up to this or its inverse, applying a scale late hardly changes what overflows
 
 
 def lower_attention(region: Region, first: Contraction, second: Contraction) -> Kernel:
-    _require(first.name == second.name == "gemm", "a product needs whole rows of the product before it")
+    _require(first.name == second.name == "gemm", "a GEMM needs whole rows of the GEMM before it")
     index = loop_index("i", second.shape)
     kernel = _lower_over(region, first, second, index, axes_of(index))
-    while found := _sharing_more(kernel, lambda *loops: _lower_over(region, first, second, *loops)):
+    while found := _with_grouped_queries(kernel, lambda *loops: _lower_over(region, first, second, *loops)):
         kernel = found
     return kernel
 
 
-def _sharing_more(
+def _with_grouped_queries(
     kernel: AttentionKernel, lower_over: Callable[[Index, Axes], AttentionKernel]
 ) -> AttentionKernel | None:
-    """The same kernel with a batch axis cut in two, if the keys and values ignore one of the parts.
+    """Grouped-query attention: the kernel with a batch axis split in two, if K and V ignore one factor.
 
-    That part then counts as queries, so the heads that share their keys are rows of one tile.
+    That factor moves to the query axis, so the heads that share K and V are rows of one tile.
     """
-    for axis, size in _cuts(kernel):
+    for axis, size in _batch_divisors(kernel):
         count = divide_exactly(axis.extent, size)
         if count is None or count == 1:
             continue
@@ -54,16 +54,16 @@ def _sharing_more(
         # Last among the queries, where finding a row's head takes a division by a constant.
         axes = (*(x for x in kernel.batch + kernel.queries + kernel.v_head_dim if x != axis), *parts)
         try:
-            cut = lower_over(index, axes)
+            split = lower_over(index, axes)
         except NotOneKernelError:
             continue
-        if len(cut.queries) > len(kernel.queries):
-            return cut
+        if len(split.queries) > len(kernel.queries):
+            return split
     return None
 
 
-def _cuts(kernel: AttentionKernel) -> Iterator[tuple[Variable, Dim]]:
-    """Each batch axis that the keys or values divide, and by what."""
+def _batch_divisors(kernel: AttentionKernel) -> Iterator[tuple[Variable, Dim]]:
+    """Each batch axis that an index of K or V divides, with the divisor."""
     indices = [x for scalar in walk([kernel.key, kernel.value]) for x in scalar.indices]
     divisions = [atom for atom in nested_atoms(*indices) if isinstance(atom, Division)]
     yield from dict.fromkeys(
@@ -74,7 +74,7 @@ def _cuts(kernel: AttentionKernel) -> Iterator[tuple[Variable, Dim]]:
 def _lower_over(
     region: Region, first: Contraction, second: Contraction, index: Index, axes: Axes
 ) -> AttentionKernel:
-    """`index` runs over the second product as `axes` run."""
+    """`index` is that of the second GEMM's result, in terms of the loops `axes`."""
     key_index = loop_index("key", second.k)
     weight, value = second.a(region.at, index, key_index), second.b(region.at, index, key_index)
     _require(len(axes_of(key_index)) == 1, "the keys are not one axis longer than 1")
@@ -90,31 +90,31 @@ def _lower_over(
         f"attention takes one of {names}",
     )
 
-    products = region.anchor_reads([score])
+    reads = region.anchor_reads([score])
     _require(
-        len(products) == 1 and products[0].tensor is first, "each score must use one element of the product"
+        len(reads) == 1 and reads[0].tensor is first, "each score must use one element of the first GEMM"
     )
-    (product,) = products
+    (product,) = reads
     in_place = not product.lookups and all(map(is_within, product.index, first.shape))
     _require(in_place, "the scores are padded or gathered")
-    depth = loop_index("d", first.k)
+    head_index = loop_index("d", first.k)
     (query, query_scale), (key, key_scale) = (
-        _unscaled(term(region.at, product.index, depth)) for term in (first.a, first.b)
+        _unscaled(term(region.at, product.index, head_index)) for term in (first.a, first.b)
     )
     region.require_only([], [query, key, value], "an operand needs whole rows, but is loaded in tiles")
     for operand in (query, key, value):
         is_copied = isinstance(operand, Read) and not operand.lookups and operand.tensor.dtype == first.dtype
         _require(
             is_copied or not any(isinstance(x, Read) for x in walk([operand])),
-            "a product's operand must be in memory; only views of it are free",
+            "a GEMM's operand must be in memory; only views of it are free",
         )
     if key_axis in query.variables:
         query, key = key, query
-    _require(key_axis not in query.variables, "both operands of the first product change with the key")
+    _require(key_axis not in query.variables, "both operands of the first GEMM change with the key")
 
-    width = tuple(axis for axis in axes if axis in value.variables - weight.variables)
+    v_head_dim = tuple(axis for axis in axes if axis in value.variables - weight.variables)
     queries = tuple(axis for axis in axes if axis not in value.variables | key.variables)
-    for size in (extent_of(axes_of(depth)), extent_of(width)):
+    for size in (extent_of(axes_of(head_index)), extent_of(v_head_dim)):
         _require(isinstance(size, int), "the head size is not a constant")
         fits = isinstance(size, int) and size <= LARGEST_HEAD
         _require(fits, f"no tile holds head size {size}; the most is {LARGEST_HEAD}")
@@ -130,11 +130,11 @@ def _lower_over(
         kind="attention",
         stores=region.epilogue(result),
         dtype=first.dtype,
-        batch=tuple(axis for axis in axes if axis not in width + queries),
+        batch=tuple(axis for axis in axes if axis not in v_head_dim + queries),
         queries=queries,
         keys=(key_axis,),
-        head_dim=axes_of(depth),
-        v_head_dim=width,
+        head_dim=axes_of(head_index),
+        v_head_dim=v_head_dim,
         query=query,
         key=key,
         value=value,
@@ -154,7 +154,7 @@ def _require(condition: bool, reason: str) -> None:
 
 
 def _unscaled(operand: Scalar) -> tuple[Scalar, float]:
-    """The operand without its constant factor, which costs nothing on the product, and that factor."""
+    """The operand without its constant factor, and that factor, which is free to apply to the scores."""
     match operand:
         case Apply(function="mul", operands=(rest, Constant(value=value)) | (Constant(value=value), rest)):
             factor = float(value)
@@ -208,7 +208,7 @@ def _find_softmax(region: Region, weight: Scalar, key: Variable) -> tuple[Scalar
             all(x.tensor not in region.tensors for x in others), "the scores are used again after the softmax"
         )
         return probability, score, score is not power.operands[0]
-    raise NotOneKernelError("no softmax leads to the left operand of the second product")
+    raise NotOneKernelError("no softmax leads to the A operand of the second GEMM")
 
 
 def _inverse(x: Scalar) -> Read | None:
@@ -219,7 +219,7 @@ def _inverse(x: Scalar) -> Read | None:
 
 
 def _is_proportional(x: Scalar, probability: Scalar, dtype: DataType) -> bool:
-    """Whether scaling a probability that is not NaN scales `x` alike, so that the sum can divide last."""
+    """Whether `x` is linear in a probability that is not NaN, so that softmax's division can come last."""
     rounding = f"round_{dtype.name.lower()}"
 
     def is_fixed(y: Scalar) -> bool:

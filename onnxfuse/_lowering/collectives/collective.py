@@ -1,4 +1,4 @@
-"""One collective node as a ring sees it, with the dequantization in front that the ring may take in."""
+"""A collective node, with the dequantization before it that a ring may move to the receiving side."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from onnxfuse._ops.registry import Call, Kind, op_of
 
 _LONGEST_DEQUANTIZATION = 4  # nodes, as in Cast, Sub, Mul, Cast
 _DEQUANTIZING = ("DequantizeLinear", "Cast", "Sub", "Mul")
-_CODES_FOR_A_SCALE = 16  # at least, or else the scales would eat the gain
+_VALUES_PER_SCALE = 16  # at least, or else the scales would eat the gain
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Collective:
 
     @property
     def front_terms(self) -> Terms:
-        """A rank dequantizes the others' codes with its own nodes, so all must have the same."""
+        """A rank dequantizes the others' values with its own nodes, so all must have the same."""
         numbers = {
             x: n for n, x in enumerate([*self._carried(self.front), *(x.outputs[0] for x in self.front)])
         }
@@ -61,9 +61,9 @@ class Collective:
 
     @property
     def carried(self) -> list[Tensor]:
-        """What travels: the operand, or else its codes and then their scales and zero points.
+        """What is sent: the operand, or else its quantized values and then their scales and zero points.
 
-        Those go too, even as constants, since each rank has its own.
+        Those are sent even if they are constants, since each rank has its own.
         """
         return [self.trace[x] for x in self._carried(self.front)]
 
@@ -83,7 +83,7 @@ class Collective:
 
 
 def dequantization(trace: Trace, collective: ir.Node, among: Callable[[ir.Node], bool]) -> list[ir.Node]:
-    """The nodes, in order, that make an AllGather's or an AllToAll's operand from codes, for it alone."""
+    """The nodes, in order, that dequantize an AllGather's or an AllToAll's operand for it alone."""
     value, front = collective.inputs[0], list[ir.Node]()
     if (
         collective.op_type not in ("AllGather", "AllToAll")
@@ -116,5 +116,5 @@ def _is_only_for(value: ir.Value, readers: Collection[ir.Node]) -> bool:
     return not value.is_graph_output() and all(x in readers for x in value.consumers())
 
 
-def _is_few(scales: Tensor, codes: Tensor, trace: Trace) -> bool:
-    return scales.size == 1 or trace.shape_env.at_least(codes.size, _CODES_FOR_A_SCALE * scales.size)
+def _is_few(scales: Tensor, values: Tensor, trace: Trace) -> bool:
+    return scales.size == 1 or trace.shape_env.at_least(values.size, _VALUES_PER_SCALE * scales.size)

@@ -1,26 +1,26 @@
-"""What the two kinds of ring share: their windows, their streams, and the choice to have them at all."""
+"""What the two kinds of ring share: chunks, streams, and the decision to overlap at all."""
 
 import enum
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from onnxfuse._ir.tensor import Reader, Tensor
+from onnxfuse._lowering.collectives.chunking import ChunkableGemm, ShardedAxis
 from onnxfuse._lowering.collectives.collective import Collective
-from onnxfuse._lowering.collectives.cuts import Cut, Stripe
-from onnxfuse._lowering.collectives.ring_cost import Estimate
+from onnxfuse._lowering.collectives.ring_cost import RingEstimate
 from onnxfuse._lowering.kernel_ir.kernels import Kernel, MapKernel, Store
 from onnxfuse._lowering.region import NotOneKernelError, axes_of
 from onnxfuse._symbolic.expression import Dim
 from onnxfuse._symbolic.indexing import Index, element_count, loop_index
 
-MOST_RANKS = 32  # a ring is unrolled, and each window has code of its own
+MOST_RANKS = 32  # a ring is unrolled, and each chunk has code of its own
 
 _Found = TypeVar("_Found")
 
 
 class Stream(enum.IntEnum):
     MAIN = 0
-    SECOND = 1  # for every other window, which can then start while the one before ends
+    SECOND = 1  # for every other chunk, which can then start while the one before ends
     TRANSFERS = 2
 
 
@@ -30,47 +30,47 @@ class Queued(NamedTuple):
 
 
 class Ring(NamedTuple):
-    """A collective and its products as overlapping steps, in the order that they are queued."""
+    """A collective and its GEMMs as overlapping steps, in the order that they are queued."""
 
     steps: list[Queued]
     words: str  # for the report
 
 
-class Window(NamedTuple):
+class Chunk(NamedTuple):
     start: Dim
     length: Dim
 
 
-def windows_of(collective: Collective, cut: Cut, count: int, length: Dim) -> list[Window]:
-    """The last takes whatever is left."""
-    rest, shape_env = cut.along.extent - (count - 1) * length, collective.trace.shape_env
+def chunks_of(collective: Collective, gemm: ChunkableGemm, count: int, length: Dim) -> list[Chunk]:
+    """`count` chunks of `length`, of which the last takes the remainder."""
+    rest, shape_env = gemm.along.extent - (count - 1) * length, collective.trace.shape_env
     if not (shape_env.at_least(length, 1) and shape_env.at_least(rest, 1)):
         raise NotOneKernelError(
-            f"an axis of {shape_env.hint(cut.along.extent)} would leave one of {count} windows empty"
+            f"an axis of {shape_env.hint(gemm.along.extent)} would leave one of {count} chunks empty"
         )
-    return [Window(number * length, length if number < count - 1 else rest) for number in range(count)]
+    return [Chunk(number * length, length if number < count - 1 else rest) for number in range(count)]
 
 
-def stream_of(turn: int) -> Stream:
-    return Stream.SECOND if turn % 2 else Stream.MAIN
+def stream_for_step(step: int) -> Stream:
+    return Stream.SECOND if step % 2 else Stream.MAIN
 
 
-def flat_stripes(collective: Collective, tensor: Tensor) -> Iterator[Stripe]:
-    """Those whose windows are neighbouring elements. Whole rows are tried first, and a lone row last."""
+def contiguous_shardings(collective: Collective, tensor: Tensor) -> Iterator[ShardedAxis]:
+    """The ways to shard `tensor` into contiguous chunks: by whole rows first, within a single row last."""
     shape_env, size, rank = collective.trace.shape_env, collective.trace.context.ranks.size, tensor.rank
-    has_chunks = collective.node.op_type == "AllToAll"
-    for stripe in (Stripe(tensor, 0, last) for last in range(max(rank - 1, 1), 0, -1) if rank):
-        if not has_chunks or shape_env.equal(stripe.length % size, 0):
-            yield stripe
-    if rank > 1 and not has_chunks and shape_env.at_least(1, element_count(tensor.shape[:-1])):
-        yield Stripe(tensor, rank - 1, rank)
+    is_all_to_all = collective.node.op_type == "AllToAll"
+    for sharded in (ShardedAxis(tensor, 0, last) for last in range(max(rank - 1, 1), 0, -1) if rank):
+        if not is_all_to_all or shape_env.equal(sharded.length % size, 0):
+            yield sharded
+    if rank > 1 and not is_all_to_all and shape_env.at_least(1, element_count(tensor.shape[:-1])):
+        yield ShardedAxis(tensor, rank - 1, rank)
 
 
-def first_that_fits(stripes: Iterator[Stripe], attempt: Callable[[Stripe], _Found]) -> _Found:
+def first_that_fits(shardings: Iterator[ShardedAxis], attempt: Callable[[ShardedAxis], _Found]) -> _Found:
     problems = []
-    for stripe in stripes:
+    for sharded in shardings:
         try:
-            return attempt(stripe)
+            return attempt(sharded)
         except NotOneKernelError as problem:
             problems.append(problem)
     raise problems[0] if problems else NotOneKernelError("its chunks do not hold whole rows")
@@ -83,8 +83,8 @@ def require_a_ring(collective: Collective) -> None:
         raise NotOneKernelError("a ring carries one of a collective's tensors, and this has several")
 
 
-def verdict(collective: Collective, estimate: Estimate, must_pay: bool) -> str:
-    """Why there are windows. Raises NotOneKernelError with why there are none."""
+def verdict(collective: Collective, estimate: RingEstimate, must_pay: bool) -> str:
+    """Why the ring is used. Raises NotOneKernelError with the reason if it is not."""
     shape_env = collective.trace.shape_env
     if must_pay and not shape_env.at_least(estimate.saving, 1):
         ranks = collective.trace.context.ranks.size
@@ -95,7 +95,7 @@ def verdict(collective: Collective, estimate: Estimate, must_pay: bool) -> str:
     return ("" if must_pay else "as asked for; ") + estimate.words(shape_env)
 
 
-def stored(
+def pointwise_store(
     value: Tensor, into: Tensor, memory: Sequence[Tensor] = (), place: Callable[[Index], Index] = tuple
 ) -> Kernel:
     """Pointwise work on a ring's own buffers and on `memory`."""

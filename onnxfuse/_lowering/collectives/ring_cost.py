@@ -1,4 +1,4 @@
-"""Whether windows pay, in whole nanoseconds.
+"""Whether overlapping a collective with its GEMMs pays, in whole nanoseconds.
 
 The figures are polynomials in the sizes and the verdict is a guard, and the cost model is always the
 reference. So all ranks reach the same verdict, whatever their devices are and whatever they have run before.
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.scalar import Read, walk
 from onnxfuse._ir.tensor import Tensor
-from onnxfuse._lowering.collectives.cuts import Cut
+from onnxfuse._lowering.collectives.chunking import ChunkableGemm
 from onnxfuse._lowering.cost import REFERENCE
 from onnxfuse._lowering.kernel_ir.kernels import extent_of
 from onnxfuse._symbolic.expression import Dim
@@ -18,9 +18,9 @@ from onnxfuse._symbolic.shape_env import ShapeEnv
 
 
 @dataclass(frozen=True)
-class Estimate:
+class RingEstimate:
     transfer: Dim  # of the blocking collective
-    products: Dim
+    compute: Dim
     hidden: Dim  # of the transfer
     added: Dim
 
@@ -29,13 +29,13 @@ class Estimate:
         return self.hidden - self.added
 
     def words(self, shape_env: ShapeEnv) -> str:
-        transfer, products, hidden, added = (
+        transfer, compute, hidden, added = (
             f"{shape_env.hint(x) / 1000:,.1f} us"
-            for x in (self.transfer, self.products, self.hidden, self.added)
+            for x in (self.transfer, self.compute, self.hidden, self.added)
         )
         return (
-            f"by estimate the transfer takes {transfer} and the product {products}, "
-            f"and windows hide {hidden} at a cost of {added}"
+            f"by estimate the transfer takes {transfer} and the GEMM {compute}, "
+            f"and chunks hide {hidden} at a cost of {added}"
         )
 
 
@@ -44,36 +44,42 @@ def bytes_of(*tensors: Tensor) -> Dim:
 
 
 def estimate(
-    shape_env: ShapeEnv, cuts: Sequence[Cut], count: int, blocking: Dim, sent: Dim, exposed: Dim, copied: Dim
-) -> Estimate:
-    """A rank sends `blocking` bytes without windows and `sent` with `count` of them.
+    shape_env: ShapeEnv,
+    gemms: Sequence[ChunkableGemm],
+    count: int,
+    blocking: Dim,
+    sent: Dim,
+    exposed: Dim,
+    copied: Dim,
+) -> RingEstimate:
+    """A rank sends `blocking` bytes in the blocking collective, and `sent` in a ring of `count` chunks.
 
-    No product runs beside the last `exposed` of those. `copied` is the traffic of the ring's own kernels.
+    No GEMM overlaps the last `exposed` of those. `copied` is the traffic of the ring's own kernels.
     """
     link, memory, flops = (
         REFERENCE.link_bytes_per_ns,
         REFERENCE.memory_bytes_per_ns,
         REFERENCE.gemm_flops_per_ns,
     )
-    products = sum(x.kernel.gemm_flops * byte_size(x.kernel.dtype) // (4 * flops) for x in cuts)
-    beside = shape_env.minimum((sent - exposed) // link, products * (count - 1) // count)
-    # A product that is bound by arithmetic has bandwidth to spare. Half of its time is taken to be that.
-    again = shape_env.maximum((count - 1) * sum(map(_moved_again, cuts)) // memory - products // 2, 0)
-    return Estimate(
+    compute = sum(x.kernel.gemm_flops * byte_size(x.kernel.dtype) // (4 * flops) for x in gemms)
+    overlapped = shape_env.minimum((sent - exposed) // link, compute * (count - 1) // count)
+    # A compute-bound GEMM has bandwidth to spare, which is taken to be half of its time.
+    again = shape_env.maximum((count - 1) * sum(map(_moved_again, gemms)) // memory - compute // 2, 0)
+    return RingEstimate(
         transfer=blocking // link,
-        products=products,
-        hidden=beside + (blocking - sent) // link,
-        added=count * len(cuts) * (REFERENCE.launch_ns + REFERENCE.link_latency_ns)
+        compute=compute,
+        hidden=overlapped + (blocking - sent) // link,
+        added=count * len(gemms) * (REFERENCE.launch_ns + REFERENCE.link_latency_ns)
         + copied // memory
         + again,
     )
 
 
-def _moved_again(cut: Cut) -> Dim:
-    """By each window: an operand that they all share, or the sums that they hand on."""
-    kernel = cut.kernel
-    if cut.loops == "depth":
+def _moved_again(gemm: ChunkableGemm) -> Dim:
+    """The bytes that each chunk moves again: a shared operand, or the accumulators that it passes on."""
+    kernel = gemm.kernel
+    if gemm.dimension == "K":
         results = sum(extent_of(x.n) * len(x.results) for x in kernel.parts)
         return 2 * extent_of(kernel.batch, kernel.m) * results * byte_size(kernel.acc_dtype)
-    shared = (x for x in walk(kernel.operands) if isinstance(x, Read) and cut.along not in x.variables)
+    shared = (x for x in walk(kernel.operands) if isinstance(x, Read) and gemm.along not in x.variables)
     return bytes_of(*dict.fromkeys(x.tensor for x in shared if x.tensor.size != 1))

@@ -1,6 +1,6 @@
-"""A product, then a ReduceScatter, an AllReduce or an AllToAll: each window leaves while the next is made.
+"""A GEMM, then a ReduceScatter, an AllReduce or an AllToAll: each chunk is sent while the next is computed.
 
-A window goes straight to the rank that owns it, one place further round the ring each turn. That sends as
+A chunk goes straight to the rank that owns it, one place further round the ring each step. That sends as
 many bytes as adding at every hop would, and leaves one sum, in rank order and in float32.
 """
 
@@ -9,22 +9,22 @@ from dataclasses import replace
 from functools import partial
 
 from onnxfuse._ir.tensor import Placeholder, Tensor
+from onnxfuse._lowering.collectives.chunking import ShardedAxis, chunkable_along
 from onnxfuse._lowering.collectives.collective import Collective
-from onnxfuse._lowering.collectives.cuts import Stripe, cut_along
 from onnxfuse._lowering.collectives.ring import (
+    Chunk,
     Queued,
     Ring,
     Stream,
-    Window,
+    chunks_of,
+    contiguous_shardings,
     first_that_fits,
-    flat_stripes,
+    pointwise_store,
     require_a_ring,
-    stored,
-    stream_of,
+    stream_for_step,
     verdict,
-    windows_of,
 )
-from onnxfuse._lowering.collectives.ring_cost import Estimate, bytes_of, estimate
+from onnxfuse._lowering.collectives.ring_cost import RingEstimate, bytes_of, estimate
 from onnxfuse._lowering.kernel_ir.kernels import Kernel
 from onnxfuse._lowering.kernel_ir.transfer import Piece, TransferKernel
 from onnxfuse._lowering.region import NotOneKernelError
@@ -32,7 +32,7 @@ from onnxfuse._ops.contrib.collectives import padded, summed
 from onnxfuse._symbolic.expression import Dim
 from onnxfuse._symbolic.indexing import Index, element_count, unflatten
 
-# An AllReduce gathers each lap's sums beside the next lap's products, so only the last gather shows.
+# An AllReduce gathers each lap's sums during the next lap's GEMMs, so only the last gather is exposed.
 _MORE_LAPS = (2, 4)
 
 
@@ -42,51 +42,51 @@ def scattering_ring(collective: Collective, kernels: Sequence[Kernel], is_kept: 
     operand, op_type = collective.operand, collective.node.op_type
     writers = [number for number, x in enumerate(kernels) for store in x.stores if store.tensor is operand]
     if len(writers) != 1:
-        raise NotOneKernelError("no one product makes its operand")
-    before, (product, *after) = kernels[: writers[0]], kernels[writers[0] :]
-    stripes = (
-        iter([Stripe(operand, collective.axis, collective.axis + 1)])
+        raise NotOneKernelError("no single GEMM makes its operand")
+    before, (producer, *after) = kernels[: writers[0]], kernels[writers[0] :]
+    shardings = (
+        iter([ShardedAxis(operand, collective.axis, collective.axis + 1)])
         if op_type == "ReduceScatter"
-        else flat_stripes(collective, operand)
+        else contiguous_shardings(collective, operand)
     )
-    ring = first_that_fits(stripes, partial(_Scattering, collective, product))
+    ring = first_that_fits(shardings, partial(_ScatteringRing, collective, producer))
     if op_type == "AllReduce":
         ring.take_more_laps(must_pay)
     reason = verdict(collective, ring.estimate(ring.laps), must_pay)
     steps = ring.steps(is_kept or any(operand in x.inputs for x in after))
     return Ring(
         [*map(Queued, before), *steps, *map(Queued, after)],
-        f"{len(ring.windows)} windows of the {ring.cut.loops}, then {op_type}; {reason}",
+        f"{len(ring.chunks)} chunks along {ring.gemm.dimension}, then {op_type}; {reason}",
     )
 
 
-class _Scattering:
-    def __init__(self, collective: Collective, product: Kernel, stripe: Stripe) -> None:
-        self._collective, self._stripe, self._op_type = collective, stripe, collective.node.op_type
+class _ScatteringRing:
+    def __init__(self, collective: Collective, producer: Kernel, sharded: ShardedAxis) -> None:
+        self._collective, self._sharded, self._op_type = collective, sharded, collective.node.op_type
         self._own, self._count = collective.trace.context.ranks
-        self.cut, self.laps = cut_along(product, stripe), 1
-        if self.cut.along.extent != stripe.length:
-            raise NotOneKernelError("the product's loops do not run over its operand")
+        self.gemm, self.laps = chunkable_along(producer, sharded), 1
+        if self.gemm.along.extent != sharded.length:
+            raise NotOneKernelError("the GEMM's loops do not run over its operand")
         is_padded = self._op_type == "ReduceScatter"
-        length = collective.result.shape[stripe.first] if is_padded else stripe.length // self._count
-        self.windows = windows_of(collective, self.cut, self._count, length)
+        length = collective.result.shape[sharded.first] if is_padded else sharded.length // self._count
+        self.chunks = chunks_of(collective, self.gemm, self._count, length)
 
     def take_more_laps(self, must_pay: bool) -> None:
-        """Two, if windows are asked for, so that both halves of an AllReduce are overlapped."""
-        shape_env, length = self._collective.trace.shape_env, self._stripe.length
+        """Take more laps if that pays. A forced ring takes two, so both halves of an AllReduce overlap."""
+        shape_env, length = self._collective.trace.shape_env, self._sharded.length
         for laps in _MORE_LAPS:
             count = laps * self._count
             is_better = shape_env.at_least(self.estimate(laps).saving, self.estimate(self.laps).saving + 1)
             if shape_env.at_least(length, count) and (is_better or (laps == 2 and not must_pay)):
-                self.laps, self.windows = laps, windows_of(self._collective, self.cut, count, length // count)
+                self.laps, self.chunks = laps, chunks_of(self._collective, self.gemm, count, length // count)
 
-    def estimate(self, laps: int) -> Estimate:
-        whole, count = bytes_of(self._stripe.tensor), self._count
+    def estimate(self, laps: int) -> RingEstimate:
+        whole, count = bytes_of(self._sharded.tensor), self._count
         scattered = whole * (count - 1) // count
         gathered = scattered if self._op_type == "AllReduce" else 0
         return estimate(
             self._collective.trace.shape_env,
-            [self.cut],
+            [self.gemm],
             laps * count,
             blocking=scattered + gathered,
             sent=scattered + gathered,
@@ -97,49 +97,56 @@ class _Scattering:
     def steps(self, is_kept: bool) -> Iterator[Queued]:
         own, count, result = self._own, self._count, self._collective.result
         for lap in range(self.laps):
-            windows = self.windows[lap * count : (lap + 1) * count]
-            terms: list[Tensor] = [self._buffer(windows[own]) for _ in range(count)]
-            for turn in range(1, count):
-                to, origin = (own + turn) % count, (own - turn) % count
-                piece = self._buffer(windows[to])
-                yield Queued(self._product(windows[to], piece, is_kept), stream_of(count - turn))
+            chunks = self.chunks[lap * count : (lap + 1) * count]
+            partials: list[Tensor] = [self._buffer(chunks[own]) for _ in range(count)]
+            for step in range(1, count):
+                to, origin = (own + step) % count, (own - step) % count
+                piece = self._buffer(chunks[to])
+                yield Queued(self._chunk_kernel(chunks[to], piece, is_kept), stream_for_step(count - step))
                 is_summed = self._op_type != "AllToAll"
-                room = Piece.whole(terms[origin], origin) if is_summed else self._in_result(windows, origin)
-                yield self._exchange([Piece.whole(piece, to)], [room])
+                destination = (
+                    Piece.whole(partials[origin], origin) if is_summed else self._in_result(chunks, origin)
+                )
+                yield self._exchange([Piece.whole(piece, to)], [destination])
             if self._op_type == "AllToAll":
-                yield Queued(self._product(windows[own], result, is_kept))
+                yield Queued(self._chunk_kernel(chunks[own], result, is_kept))
                 continue
-            yield Queued(self._product(windows[own], terms[own], is_kept))
+            yield Queued(self._chunk_kernel(chunks[own], partials[own], is_kept))
             if self._op_type == "ReduceScatter":
-                axis = self._stripe.first
-                yield Queued(stored(padded(summed(terms), axis, result.shape[axis]), result))
+                axis = self._sharded.first
+                yield Queued(pointwise_store(padded(summed(partials), axis, result.shape[axis]), result))
                 continue
-            yield Queued(stored(summed(terms), result, place=partial(self._place, windows[own].start)))
-            others = [(own + turn) % count for turn in range(1, count)]
+            yield Queued(
+                pointwise_store(summed(partials), result, place=partial(self._place, chunks[own].start))
+            )
+            others = [(own + step) % count for step in range(1, count)]
             yield self._exchange(
-                [self._in_result(windows, own)._replace(peer=x) for x in others],
-                [self._in_result(windows, x) for x in others],
+                [self._in_result(chunks, own)._replace(peer=x) for x in others],
+                [self._in_result(chunks, x) for x in others],
             )
 
-    def _buffer(self, window: Window) -> Placeholder:
-        return Placeholder(self._stripe.tensor.dtype, self._stripe.shape(window.length))
+    def _buffer(self, chunk: Chunk) -> Placeholder:
+        return Placeholder(self._sharded.tensor.dtype, self._sharded.shape(chunk.length))
 
-    def _product(self, window: Window, into: Tensor, is_kept: bool) -> Kernel:
-        kernel, place = self.cut.window(*window)
-        (whole,) = (x for x in kernel.stores if x.tensor is self._stripe.tensor)
-        index = whole.index if into is self._collective.result else self._stripe.index(whole.index, place)
+    def _chunk_kernel(self, chunk: Chunk, into: Tensor, is_kept: bool) -> Kernel:
+        kernel, place = self.gemm.chunk(*chunk)
+        (whole,) = (x for x in kernel.stores if x.tensor is self._sharded.tensor)
+        index = whole.index if into is self._collective.result else self._sharded.index(whole.index, place)
         others = (x for x in kernel.stores if is_kept or x is not whole)
         return replace(kernel, stores=(*others, replace(whole, tensor=into, index=index)))
 
     def _place(self, start: Dim, index: Index) -> Index:
-        first, shape = self._stripe.first, self._stripe.tensor.shape[self._stripe.first : self._stripe.last]
+        first, shape = (
+            self._sharded.first,
+            self._sharded.tensor.shape[self._sharded.first : self._sharded.last],
+        )
         return (*index[:first], *unflatten(start + index[first], shape), *index[first + 1 :])
 
-    def _in_result(self, windows: Sequence[Window], rank: int) -> Piece:
-        width, (start, length) = element_count(self._stripe.shape(1)), windows[rank]
+    def _in_result(self, chunks: Sequence[Chunk], rank: int) -> Piece:
+        width, (start, length) = element_count(self._sharded.shape(1)), chunks[rank]
         return Piece(self._collective.result, start * width, length * width, rank)
 
     def _exchange(self, sent: Sequence[Piece], received: Sequence[Piece]) -> Queued:
-        shape = self._stripe.shape(self.windows[0].length)
-        terms = (*self._collective.terms, f"after {len(self.windows)} windows of", shape)
+        shape = self._sharded.shape(self.chunks[0].length)
+        terms = (*self._collective.terms, f"after {len(self.chunks)} chunks of", shape)
         return Queued(TransferKernel("exchange", (), tuple(sent), tuple(received), terms), Stream.TRANSFERS)

@@ -15,7 +15,7 @@ def terms_about(tensor: Tensor) -> Terms:
 
 
 def in_memory(tensor: Tensor, boundary: Boundary, kernels: list[Kernel]) -> Tensor:
-    """A stored tensor with these elements in this order. If there is none, `kernels` gains what makes it."""
+    """A stored tensor with these elements in this order. If there is none, a copy is added to `kernels`."""
     found = reshaped_from(tensor, boundary)
     if found is None or isinstance(found, ShapeTensor):
         found = reshape(tensor, tensor.shape)
@@ -31,11 +31,11 @@ def lower_blocking(outputs: Sequence[Tensor], boundary: Boundary, terms: Terms) 
     def is_stored(tensor: Tensor) -> bool:
         return tensor in stored or boundary(tensor)
 
-    for collected in (x for x in Region(outputs, boundary).tensors if isinstance(x, CollectiveResult)):
-        source = in_memory(collected.operands[0], is_stored, kernels)
-        target = next((x for x in outputs if reshaped_from(x, [collected].__contains__)), collected)
+    for result in (x for x in Region(outputs, boundary).tensors if isinstance(x, CollectiveResult)):
+        source = in_memory(result.operands[0], is_stored, kernels)
+        target = next((x for x in outputs if reshaped_from(x, [result].__contains__)), result)
         kernels.append(
-            TransferKernel(collected.pattern, (), (Piece.whole(source),), (Piece.whole(target),), terms)
+            TransferKernel(result.pattern, (), (Piece.whole(source),), (Piece.whole(target),), terms)
         )
         stored.add(target)
     return kernels + [lower([x], is_stored) for x in outputs if x not in stored]

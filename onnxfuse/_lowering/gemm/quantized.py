@@ -1,8 +1,8 @@
-"""Multiply 8-bit codes as they are, where both operands are codes whose scales ignore the depth.
+"""Multiply 8-bit quantized values directly, where neither operand's scale varies along K.
 
     sum(sa (a - za) * sb (b - zb)) = sa sb sum((a - za) (b - zb))
 
-The template takes the zero points off the sums, and the scales go to the epilogue.
+The template corrects the accumulators for the zero points, and the scales go to the epilogue.
 """
 
 from dataclasses import dataclass, replace
@@ -26,97 +26,101 @@ from onnxfuse._lowering.kernel_ir.kernels import Axes, extent_of
 from onnxfuse._lowering.region import NotOneKernelError
 from onnxfuse._symbolic.expression import is_within
 
-# Each term is at most 255 * 255, so a sum of this many fits 32 bits.
-_DEEPEST_EXACT_SUM = 2**15
+# Each product is at most 255 * 255, so an int32 accumulator holds this many.
+_LARGEST_EXACT_K = 2**15
 _ROUNDINGS = {f"round_{dtype.name.lower()}": dtype for dtype in FLOAT8S}
 
 
 @dataclass(frozen=True)
-class _Coded:
+class _Quantized:
     dtype: DataType
-    code: Scalar
+    value: Scalar
     zero: Scalar | None = None
     scale: Scalar | None = None
 
 
-def on_codes(kernel: GemmKernel) -> GemmKernel:
-    """`kernel` itself, if its operands are not such codes."""
+def with_quantized_operands(kernel: GemmKernel) -> GemmKernel:
+    """The quantized form of `kernel`, or `kernel` itself if its operands are not quantized that way."""
     if kernel.dtype not in (*HALVES, DataType.FLOAT, DataType.INT32):
         return kernel
-    left = _coded(kernel.a, kernel.k)
-    if left is None:
+    a = _as_quantized(kernel.a, kernel.k)
+    if a is None:
         return kernel
-    found = {x: _coded(x, kernel.k) for part in kernel.parts for x in part.b_operands}
-    rights = {
-        x: coded for x, coded in found.items() if coded and (coded.dtype in BYTES) == (left.dtype in BYTES)
+    found = {x: _as_quantized(x, kernel.k) for part in kernel.parts for x in part.b_operands}
+    b_operands = {
+        x: quantized
+        for x, quantized in found.items()
+        if quantized and (quantized.dtype in BYTES) == (a.dtype in BYTES)
     }
-    terms = extent_of(kernel.k)
-    may_wrap = not isinstance(terms, int) or terms > _DEEPEST_EXACT_SUM
-    if not rights or (left.dtype in BYTES and may_wrap and kernel.dtype != DataType.INT32):
+    k_extent = extent_of(kernel.k)
+    may_wrap = not isinstance(k_extent, int) or k_extent > _LARGEST_EXACT_K
+    if not b_operands or (a.dtype in BYTES and may_wrap and kernel.dtype != DataType.INT32):
         return kernel
-    right_types = {coded.dtype for coded in rights.values()}
-    if len(rights) < len(found) or len(right_types) > 1:
-        raise NotOneKernelError("the products are not quantized alike")
+    b_types = {quantized.dtype for quantized in b_operands.values()}
+    if len(b_operands) < len(found) or len(b_types) > 1:
+        raise NotOneKernelError("the GEMMs are not quantized alike")
     parts = (
         replace(
             part,
-            b_operands=tuple(rights[x].code for x in part.b_operands),
-            zeros=tuple(rights[x].zero for x in part.b_operands),
-            scales=tuple(_times(left.scale, rights[x].scale) for x in part.b_operands),
+            b_operands=tuple(b_operands[x].value for x in part.b_operands),
+            zeros=tuple(b_operands[x].zero for x in part.b_operands),
+            scales=tuple(_times(a.scale, b_operands[x].scale) for x in part.b_operands),
         )
         for part in kernel.parts
     )
     return replace(
         kernel,
-        dtype=left.dtype,
-        b_quantized_dtype=right_types.pop(),
-        a=left.code,
-        a_zero=left.zero,
+        dtype=a.dtype,
+        b_quantized_dtype=b_types.pop(),
+        a=a.value,
+        a_zero=a.zero,
         parts=tuple(parts),
     )
 
 
-def _coded(x: Scalar, depth: Axes) -> _Coded | None:
+def _as_quantized(x: Scalar, k: Axes) -> _Quantized | None:
     match x:
         case Apply(function="select", operands=(Predicate() as inside, inner, Constant(value=0))):
-            # A convolution pads with the real number 0, whose code is the zero point.
-            coded = _coded(inner, depth)
-            return coded and replace(coded, code=select(inside, coded.code, coded.zero or 0))
+            # A convolution pads with the real number 0, whose quantized value is the zero point.
+            quantized = _as_quantized(inner, k)
+            return quantized and replace(
+                quantized, value=select(inside, quantized.value, quantized.zero or 0)
+            )
         case Apply(function="mul", operands=(a, b)):
-            for steps, factor in ((a, b), (b, a)):
-                if (scale := _per_sum(factor, depth)) and (coded := _coded(steps, depth)):
-                    return replace(coded, scale=_times(coded.scale, scale))
-        case Apply(function="sub", operands=(steps, offset)):
-            coded, zero = _coded(steps, depth), _per_sum(offset, depth)
-            if coded and zero and coded.dtype in BYTES and coded.zero is coded.scale is None:
-                code = _as_code(zero, coded.dtype)
-                return replace(coded, zero=code) if code else None
+            for operand, factor in ((a, b), (b, a)):
+                if (scale := _invariant_in_k(factor, k)) and (quantized := _as_quantized(operand, k)):
+                    return replace(quantized, scale=_times(quantized.scale, scale))
+        case Apply(function="sub", operands=(operand, offset)):
+            quantized, zero = _as_quantized(operand, k), _invariant_in_k(offset, k)
+            if quantized and zero and quantized.dtype in BYTES and quantized.zero is quantized.scale is None:
+                zero = _as_zero_point(zero, quantized.dtype)
+                return replace(quantized, zero=zero) if zero else None
         case Apply(function="cast", operands=(inner,)) if x.dtype in (DataType.FLOAT, DataType.INT32):
             if inner.dtype in BYTES:
-                return _Coded(inner.dtype, inner)
-            coded = _coded(inner, depth)
-            return coded if coded and coded.scale is None and coded.dtype in BYTES else None
+                return _Quantized(inner.dtype, inner)
+            quantized = _as_quantized(inner, k)
+            return quantized if quantized and quantized.scale is None and quantized.dtype in BYTES else None
         case Apply(function="round_float16" | "round_bfloat16", operands=(inner,)):
-            return _coded(inner, depth)
+            return _as_quantized(inner, k)
         case Apply(function=function) if function in _ROUNDINGS:
-            return _Coded(_ROUNDINGS[function], x)
+            return _Quantized(_ROUNDINGS[function], x)
         case Read(tensor=tensor) if tensor.dtype in FLOAT8S:
-            return _Coded(tensor.dtype, x)
+            return _Quantized(tensor.dtype, x)
     return None
 
 
-def _per_sum(x: Scalar, depth: Axes) -> Scalar | None:
-    """`x`, if all the terms of a sum share it. What is read under a padding's guard need not be."""
+def _invariant_in_k(x: Scalar, k: Axes) -> Scalar | None:
+    """`x`, if it does not vary along K. A padding's guard is dropped from reads that are safe without it."""
 
     def unguarded(one: Read) -> Scalar:
         is_safe = not one.lookups and all(map(is_within, one.index, one.tensor.shape))
         return read(one.tensor, one.index) if is_safe else one
 
     x = with_reads(x, unguarded)
-    return x if x.variables.isdisjoint(depth) else None
+    return x if x.variables.isdisjoint(k) else None
 
 
-def _as_code(zero: Scalar, dtype: DataType) -> Scalar | None:
+def _as_zero_point(zero: Scalar, dtype: DataType) -> Scalar | None:
     while (
         isinstance(zero, Apply) and zero.function == "cast" and zero.dtype in (DataType.FLOAT, DataType.INT32)
     ):

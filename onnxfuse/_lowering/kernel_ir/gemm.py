@@ -1,4 +1,4 @@
-"""What the kernel of one product, or of several that share their left operand, computes."""
+"""The kernel of one GEMM, or of several horizontally fused GEMMs that share their A operand."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ from onnxfuse._lowering.kernel_ir.kernels import (
 )
 from onnxfuse._symbolic.expression import Dim, Variable
 
-# Products that one epilogue combines take turns in runs of this many columns, so one tile holds them all.
+# GEMMs that one epilogue combines are interleaved along N in runs of this width, so one tile holds them all.
 INTERLEAVED_COLUMNS = 8
 MOST_COMBINED = 4
 _PART_ALIGNMENT = INTERLEAVED_COLUMNS * MOST_COMBINED
@@ -26,12 +26,12 @@ _PART_ALIGNMENT = INTERLEAVED_COLUMNS * MOST_COMBINED
 
 @dataclass(frozen=True)
 class GemmPart:
-    """Columns that have an epilogue of their own. It sees one result for each of the `b_operands`."""
+    """A range of N with an epilogue of its own, which sees one accumulator for each of the `b_operands`."""
 
     n: Axes
     b_operands: tuple[Scalar, ...]
     results: tuple[Read, ...]
-    # If the operands are codes: the zero point of each of the `b_operands`, and the factor on its sum.
+    # In a quantized GEMM: the zero point of each of the `b_operands`, and the scale of its accumulator.
     zeros: tuple[Scalar | None, ...] = ()
     scales: tuple[Scalar | None, ...] = ()
 
@@ -41,7 +41,7 @@ class GemmPart:
 
     @property
     def padded_n(self) -> Dim:
-        """The room it takes beside other parts."""
+        """Its extent along the fused N axis, interleaved and aligned."""
         return (
             (extent_of(self.n) * self.interleave + _PART_ALIGNMENT - 1) // _PART_ALIGNMENT * _PART_ALIGNMENT
         )
@@ -49,7 +49,7 @@ class GemmPart:
 
 @dataclass(frozen=True)
 class Groups:
-    """Folds over each block of `height` rows and `width` columns of a kernel's one part."""
+    """Epilogue reductions over each block of `height` rows and `width` columns, in a GEMM with one part."""
 
     height: Dim
     width: Dim
@@ -59,9 +59,9 @@ class Groups:
 
 @dataclass(frozen=True)
 class GemmKernel(Kernel):
-    """Each result = sum over depth of left * right; left ignores the columns and right the rows.
+    """C[batch, m, n] = sum over k of A[batch, m, k] * B[batch, k, n], then an epilogue.
 
-    The parts lie side by side along the kernel's `n`.
+    Horizontally fused GEMMs are its `parts`, which are concatenated along N.
     """
 
     dtype: DataType  # of the operands as they are multiplied
@@ -71,15 +71,11 @@ class GemmKernel(Kernel):
     a: Scalar
     parts: tuple[GemmPart, ...]
     groups: Groups | None = None
-    fused_b: Scalar | None = None  # all the right operands over `n`, once they are packed as one
-    b_quantized_dtype: DataType | None = (
-        None  # set if the operands are codes, and `dtype` is then the left one's
-    )
+    fused_b: Scalar | None = None  # all the B operands over `n`, once they are prepacked as one
+    b_quantized_dtype: DataType | None = None  # set in a quantized GEMM, where `dtype` is then that of A
     a_zero: Scalar | None = None
-    b_sums: Scalar | None = None  # of the right operand's codes over the depth, if they are constants
-    winograd_b: Scalar | None = (
-        None  # the first of a convolution's weights in Winograd's form, if it has them
-    )
+    b_sums: Scalar | None = None  # the sums of a constant quantized B over K
+    winograd_b: Scalar | None = None  # the first of a convolution's Winograd-transformed weights, if any
 
     @property
     def b_dtype(self) -> DataType:
@@ -99,7 +95,7 @@ class GemmKernel(Kernel):
 
     @property
     def starts(self) -> list[Dim]:
-        """The first of the kernel's columns that each part takes."""
+        """The offset of each part along the fused N axis."""
         return [sum(x.padded_n for x in self.parts[:number]) for number in range(len(self.parts))]
 
     @property
@@ -110,7 +106,7 @@ class GemmKernel(Kernel):
 
     @property
     def b(self) -> Scalar | None:
-        """The one expression over `n` that gives every right operand, if there is one."""
+        """The one expression over `n` that gives every B operand, if there is one."""
         return self.parts[0].b_operands[0] if self.is_single else self.fused_b
 
     @property
@@ -119,10 +115,10 @@ class GemmKernel(Kernel):
 
     @property
     def operand_work(self) -> list[Work]:
-        rights = [(x.n, x.b_operands) for x in self.parts] if self.b is None else [(self.n, (self.b,))]
+        b_operands = [(x.n, x.b_operands) for x in self.parts] if self.b is None else [(self.n, (self.b,))]
         return [
             Work(self.batch + self.m + self.k, (self.a,), tiles_over(self.n)),
-            *(Work(self.batch + axes + self.k, scalars, tiles_over(self.m)) for axes, scalars in rights),
+            *(Work(self.batch + axes + self.k, scalars, tiles_over(self.m)) for axes, scalars in b_operands),
         ]
 
     @property
@@ -155,5 +151,5 @@ class GemmKernel(Kernel):
 
     @property
     def gemm_flops(self) -> Dim:
-        columns = sum(extent_of(part.n) * len(part.b_operands) for part in self.parts)
-        return 2 * extent_of(self.batch, self.m, self.k) * columns
+        total_n = sum(extent_of(part.n) * len(part.b_operands) for part in self.parts)
+        return 2 * extent_of(self.batch, self.m, self.k) * total_n

@@ -1,7 +1,7 @@
-"""What a kernel computes, with no word of threads, tiles or storage.
+"""The kernel IR: what a kernel computes, independent of threads, tiles and memory layout.
 
-Each description is a set of loops and the scalar expressions that fill a template's hooks.
-An anchor's or a reduction's result appears in them as a Read that the template supplies.
+A kernel is a set of loops and the scalar expressions of its prologues and epilogues. An accumulator or a
+reduction's result appears in those as a Read, whose value the template supplies.
 """
 
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ from onnxfuse._symbolic.indexing import Index, dense_strides, element_count, off
 Axes: TypeAlias = tuple[Variable, ...]  # nested loops, outermost first
 
 _USUAL_TILE = 96
-# The part of a store that takes a group's or a whole tensor's reduced value, and not an element's or a row's.
+# `Store.part` for the reduced value of a group or of a whole tensor, as opposed to an element or a row.
 REDUCED = -1
 
 
@@ -28,25 +28,25 @@ def extent_of(*groups: Iterable[Variable]) -> Dim:
 
 
 def spread(flat: Dim, axes: Axes) -> dict[Atom, Dim]:
-    """Each of `axes` in terms of one position that runs over them all."""
+    """Each of `axes` in terms of one row-major index over them all."""
     return dict(zip(axes, unflatten(flat, [axis.extent for axis in axes]), strict=True))
 
 
 def position_in(axes: Axes) -> Dim:
-    """The one position that `spread` takes apart."""
+    """The row-major index over `axes`: the inverse of `spread`."""
     return offset_of([axis.expr for axis in axes], dense_strides([axis.extent for axis in axes]))
 
 
 @lru_cache(maxsize=1024)
 def tiles_over(axes: Axes) -> Dim:
-    """About how many tiles a template cuts `axes` into. Each loads the other operand again."""
+    """About how many tiles cover `axes`. Each of them loads the other operand again."""
     return (extent_of(axes) + _USUAL_TILE - 1) // _USUAL_TILE
 
 
 def loaded(operand: Scalar) -> Read | None:
-    """The read that is all of `operand`, but for padding with one value where its guard fails.
+    """The Read that `operand` consists of, if it is a plain load or a load padded with one value.
 
-    One whose index is looked up does not count: that index must be read first, and only inside the operand.
+    An indirect load does not count: its index must be loaded first, under the operand's own bounds.
     """
     match operand:
         case Apply(function="select", operands=(Predicate(conditions=conditions), Read() as read, fill)):
@@ -60,7 +60,7 @@ class Store:
     tensor: Tensor
     index: Index
     value: Scalar
-    part: int = 0  # whose loops it is in, where a kernel has several sets of them
+    part: int = 0  # which loop nest it is in, where a kernel has several
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Kernel:
 
     @property
     def loops(self) -> list[Axes]:
-        """The groups of axes that a template counts through as one."""
+        """The groups of axes that a template flattens into one loop each."""
         raise NotImplementedError
 
     @property
@@ -107,7 +107,7 @@ class Kernel:
 
     @property
     def operand_work(self) -> list[Work]:
-        """What fills the tiles that are multiplied."""
+        """The expressions of the GEMM operands, prologues included."""
         return []
 
     @property
@@ -146,7 +146,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class MapKernel(Kernel):
-    """Independent points. With a fold, each first combines a window of taps."""
+    """Elementwise over `axes`. With a `reduction`, each point first reduces a window of `taps`."""
 
     axes: Axes
     taps: Axes = ()
@@ -182,7 +182,7 @@ class ScatterIndexKernel(MapKernel):
 
 @dataclass(frozen=True)
 class BundleKernel(Kernel):
-    """Pointwise kernels over different shapes that share a launch and nothing else."""
+    """Horizontally fused pointwise kernels over different shapes, which share only the launch."""
 
     domains: tuple[Axes, ...]
 
@@ -209,7 +209,7 @@ class BundleKernel(Kernel):
 
 @dataclass(frozen=True)
 class ReduceKernel(Kernel):
-    """Each row folds its columns, perhaps several times over. The `totals` fold every element."""
+    """Row reductions, each of which may use the results of earlier ones. The `totals` reduce all elements."""
 
     rows: Axes
     columns: Axes
@@ -238,7 +238,7 @@ class ReduceKernel(Kernel):
 
     @property
     def supplied(self) -> tuple[Scalar, ...]:
-        return tuple(fold.result for fold in (*self.reductions, *self.totals))
+        return tuple(op.result for op in (*self.reductions, *self.totals))
 
 
 @dataclass(frozen=True)
@@ -252,12 +252,12 @@ class CausalBound:
 
     keys: Dim
     score: Scalar  # of those first keys
-    mask_threshold: float  # hidden keys still count in a row whose largest score is no more than this
+    mask_threshold: float  # masked keys still contribute to a row whose largest score is at most this
 
 
 @dataclass(frozen=True)
 class AttentionKernel(Kernel):
-    """product = scale * query . key; probability = softmax(score) over the keys; result = weight . value."""
+    """product = scale * Q K^T; probability = softmax(score) over the keys; result = weight V."""
 
     dtype: DataType
     batch: Axes

@@ -9,12 +9,12 @@ from onnxfuse._lowering.kernel_ir.kernels import Axes, Kernel, Work
 from onnxfuse._symbolic.expression import Dim
 from onnxfuse._symbolic.indexing import Shape
 
-# Words and shapes that describe a transfer. Ranks whose terms are equal have sends that meet.
+# Words and shapes that describe a transfer. Ranks compare them to check that their sends and receives match.
 Terms = tuple[str | Shape, ...]
 
 
 class Piece(NamedTuple):
-    """Neighbouring elements of a row-major tensor, and the rank that they go to or come from."""
+    """A contiguous range of a row-major tensor, and the rank that it goes to or comes from."""
 
     tensor: Tensor
     start: Dim
@@ -28,7 +28,7 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class TransferKernel(Kernel):
-    """Its kind is a collective of one piece, or an "exchange", in which sends and receives go together."""
+    """Its `kind` is a collective over one range, or "exchange" for grouped sends and receives."""
 
     sent: tuple[Piece, ...]
     received: tuple[Piece, ...]

@@ -18,8 +18,8 @@ from onnxfuse._symbolic.indexing import Index
 
 OWN_DOMAIN = "ai.onnxfuse.collectives"  # ONNX Runtime defines no ReduceScatter for inference
 
-# MPI and NCCL both add these. They would add halves in half width, so our own kernel does that.
-_SUMMED_BY_ENGINES = frozenset({DataType.FLOAT, DataType.DOUBLE, DataType.INT32, DataType.INT64})
+# MPI and NCCL both add these. They would accumulate 16-bit floats in 16 bits, so our own kernel does that.
+_SUMMED_BY_TRANSPORTS = frozenset({DataType.FLOAT, DataType.DOUBLE, DataType.INT32, DataType.INT64})
 
 
 def is_collective(node: ir.Node) -> bool:
@@ -29,7 +29,7 @@ def is_collective(node: ir.Node) -> bool:
 @op("com.microsoft::AllReduce", Kind.COLLECTIVE)
 def all_reduce(call: Call) -> list[Tensor]:
     def of(x: Tensor) -> Tensor:
-        if x.dtype in _SUMMED_BY_ENGINES:
+        if x.dtype in _SUMMED_BY_TRANSPORTS:
             return CollectiveResult(x.dtype, x.shape, "all_reduce", operands=(x,))
         whole = _gathered(call, _scattered_sum(call, reshape(x, [x.size]), 0), 0)
         return reshape(whole if whole.size == x.size else part(whole, 0, 0, x.size), x.shape)
@@ -44,7 +44,7 @@ def all_gather(call: Call) -> list[Tensor]:
 
 @op(f"{OWN_DOMAIN}::ReduceScatter com.microsoft::ReduceScatter", Kind.COLLECTIVE)
 def reduce_scatter(call: Call) -> list[Tensor]:
-    """Every rank gets as many places of the axis as the first. Those past its end are zero."""
+    """Every rank gets a shard as long as the first. Positions past the end of the axis are zero."""
     return [_scattered_sum(call, x, _axis(call, x)) for x in _operands(call)]
 
 
@@ -71,7 +71,7 @@ def padded(x: Tensor, axis: int, length: Dim) -> Tensor:
 
 
 def summed(terms: Sequence[Tensor]) -> Map:
-    """In order, and with one rounding to a half type."""
+    """The sum of `terms` in order, rounded only once if they are 16-bit floats."""
 
     def element(at: Reader, index: Index) -> Scalar:
         return functools.reduce(operator.add, (at(x, index) for x in terms))
@@ -111,7 +111,7 @@ def _scattered_sum(call: Call, x: Tensor, axis: int) -> Tensor:
         x = padded(x, axis, count * length)
     order = [axis, *range(axis), *range(axis + 1, x.rank + 1)]
     stacked = transpose(reshape(x, replaced(shape, axis, count, length)), order)
-    if x.dtype in _SUMMED_BY_ENGINES:
+    if x.dtype in _SUMMED_BY_TRANSPORTS:
         return CollectiveResult(x.dtype, shape, "reduce_scatter", operands=(stacked,))
     terms = CollectiveResult(x.dtype, stacked.shape, "all_to_all", operands=(stacked,))
     return summed([reshape(part(terms, 0, rank, 1), shape) for rank in range(count)])

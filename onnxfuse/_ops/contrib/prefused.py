@@ -1,4 +1,4 @@
-"""The products, activations and norms that ONNX Runtime's optimizers write, as the ops that they replaced."""
+"""The GEMMs, activations and norms that ONNX Runtime's optimizers write, as the ops that they replaced."""
 
 from collections.abc import Sequence
 
@@ -7,11 +7,20 @@ from onnx_ir import DataType
 from onnxfuse._ir import scalar
 from onnxfuse._ir.problems import Problem
 from onnxfuse._ir.tensor import ShapeTensor, Tensor
-from onnxfuse._ops.compose import added, elementwise, filled, positions, reduce, reshape, seam, transpose
+from onnxfuse._ops.compose import (
+    added,
+    elementwise,
+    filled,
+    fusion_barrier,
+    positions,
+    reduce,
+    reshape,
+    transpose,
+)
+from onnxfuse._ops.conv_pool import convolution
 from onnxfuse._ops.gathers import rows_of
-from onnxfuse._ops.products import gemm
+from onnxfuse._ops.matmul import gemm
 from onnxfuse._ops.registry import Call, Kind, op
-from onnxfuse._ops.windows import convolution
 
 # The attributes that each activation takes, in the order they are given.
 _ACTIVATIONS = {
@@ -49,7 +58,7 @@ def fused_gemm(call: Call) -> Tensor:
 
 @op("com.microsoft::FusedMatMul com.microsoft::TransposeMatMul", Kind.ANCHOR)
 def fused_matmul(call: Call) -> Tensor:
-    def turned(x: Tensor, side: str) -> Tensor:
+    def transposed(x: Tensor, side: str) -> Tensor:
         order = list(range(x.rank))
         if call.attribute(f"transBatch{side}", 0):
             call.require(call[0].rank == call[1].rank > 2, "it transposes batch axes that it does not have")
@@ -60,7 +69,7 @@ def fused_matmul(call: Call) -> Tensor:
 
     alpha, result = (
         call.attribute("alpha", 1.0),
-        call.standard("MatMul", turned(call[0], "A"), turned(call[1], "B")),
+        call.standard("MatMul", transposed(call[0], "A"), transposed(call[1], "B")),
     )
     return result if alpha == 1 else elementwise(call, lambda x: x * alpha, result)
 
@@ -111,4 +120,4 @@ def embedding_normalization(call: Call) -> list[Tensor]:
         call.require_equal(mask.shape, tokens.shape)
         ones = elementwise(call, lambda x: scalar.cast(scalar.equal(x, 1), x.dtype), mask)
         lengths = reshape(reduce(ones, "add", [1]), tokens.shape[:1])
-    return [result, seam(lengths), total]
+    return [result, fusion_barrier(lengths), total]

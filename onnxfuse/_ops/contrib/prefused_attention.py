@@ -21,7 +21,7 @@ from onnxfuse._ops.attention import (
     weighted_values,
 )
 from onnxfuse._ops.checks import checked
-from onnxfuse._ops.compose import added, concatenate, elementwise, part, reshape, seam
+from onnxfuse._ops.compose import added, concatenate, elementwise, fusion_barrier, part, reshape
 from onnxfuse._ops.reductions import softmax_over
 from onnxfuse._ops.registry import Call, Kind, op
 from onnxfuse._symbolic.expression import Dim
@@ -29,7 +29,7 @@ from onnxfuse._symbolic.indexing import Shape
 
 
 def _unpadded(call: Call, mask: Tensor, scores: Shape) -> Tensor:
-    """From the keys' lengths, their ends and starts, or a flag for each key or each score."""
+    """Which keys are not padding, from lengths, from ends and starts, or from a flag per key or score."""
     batch, _, queries, keys = scores
     call.require(mask.dtype.is_integer() and 1 <= mask.rank <= 3, "no kernel takes its form of mask")
     if mask.rank == 1 and call.node.op_type == "Attention":  # MultiHeadAttention takes a negative one for 0
@@ -51,7 +51,7 @@ def _unpadded(call: Call, mask: Tensor, scores: Shape) -> Tensor:
 def _attended(
     call: Call, query: Tensor, key: Tensor, value: Tensor, past: Dim, mask: Tensor | None, bias: Tensor | None
 ) -> Tensor:
-    """A padded key costs `mask_filter_value`, and a later one the lowest number whether padded or not."""
+    """A padded key's score gains `mask_filter_value`, and a causally masked one the lowest float instead."""
     call.require_equal(key.shape[:3], value.shape[:3])
     scores = scaled_scores(call, query, key, call.attribute("scale") or None)
     shape, fill = scores.shape, call.attribute("mask_filter_value", -10000.0)
@@ -87,7 +87,7 @@ def multi_head_attention(call: Call) -> list[Tensor]:
             call.require(
                 bias.rank == 1 and call.shape_env.at_least(bias.size, start + width), "its bias is too short"
             )
-            x, start = seam(added(call, x, part(bias, 0, start, width))), start + width
+            x, start = fusion_barrier(added(call, x, part(bias, 0, start, width))), start + width
         operands.append(split_heads(call, x, heads) if x.rank == 3 else x)
     key, value = appended(call, past_key, operands[1]), appended(call, past_value, operands[2])
     past = 0 if past_key is None else past_key.shape[2]
@@ -106,7 +106,7 @@ def projected_attention(call: Call) -> list[Tensor]:
     call.require(
         len(widths) == 3 and min(widths) > 0 and sum(widths) == columns, "its widths do not fit its weight"
     )
-    projected = seam(added(call, call.standard("MatMul", x, weight), call.optional(2)))
+    projected = fusion_barrier(added(call, call.standard("MatMul", x, weight), call.optional(2)))
     query, key, value = (
         split_heads(call, part(projected, 2, sum(widths[:place]), width), heads)
         for place, width in enumerate(widths)

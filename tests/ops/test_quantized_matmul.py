@@ -86,4 +86,4 @@ def test_matches_onnx_runtime(name, device):
 
 
 def test_every_op_has_a_case():
-    assert not ops_without_a_case("quantized_products", TABLES)
+    assert not ops_without_a_case("quantized_matmul", TABLES)

@@ -1,4 +1,4 @@
-"""Restrict a product's kernel to a window of one of its loops."""
+"""Split a GEMM kernel into chunks along the loop that runs over a collective's sharded axis."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,12 +21,12 @@ from onnxfuse._symbolic.expression import (
 )
 from onnxfuse._symbolic.indexing import Index, Shape, dense_strides, element_count, loop_index, offset_of
 
-_NO_LOOP = "no loop of the product runs along the axis that the ranks share out"
+_NO_LOOP = "no loop of the GEMM runs along the sharded axis"
 
 
 @dataclass(frozen=True)
-class Stripe:
-    """The axes of `tensor` from `first` up to `last`, taken as the one axis that the ranks share out."""
+class ShardedAxis:
+    """The axes of `tensor` from `first` up to `last`, flattened into the one axis that is sharded."""
 
     tensor: Tensor
     first: int
@@ -48,41 +48,41 @@ class Stripe:
 
 
 @dataclass(frozen=True)
-class Cut:
-    """A kernel whose loop `along` counts the places of a stripe."""
+class ChunkableGemm:
+    """A GEMM whose loop `along` runs over a sharded axis."""
 
     kernel: GemmKernel
     along: Variable
-    loops: str  # that hold it: batch, rows, columns or depth
+    dimension: str  # which dimension that is: batch, M, N or K
 
-    def window(self, start: Dim, length: Dim) -> tuple[GemmKernel, Dim]:
-        """The kernel for those places alone, and the place within them."""
-        (place,) = loop_index("window", [length])
+    def chunk(self, start: Dim, length: Dim) -> tuple[GemmKernel, Dim]:
+        """The kernel for one chunk of the sharded axis, and the index within that chunk."""
+        (place,) = loop_index("within_chunk", [length])
         return _with_loops(self.kernel, (self.along,), axes_of((place,)), {self.along: start + place}), place
 
 
-def cut_along(kernel: Kernel, stripe: Stripe) -> Cut:
-    """Raises NotOneKernelError unless each step of one loop meets just one place of the stripe."""
+def chunkable_along(kernel: Kernel, sharded: ShardedAxis) -> ChunkableGemm:
+    """Raises NotOneKernelError unless each iteration of some loop touches one index of the sharded axis."""
     if not isinstance(kernel, GemmKernel) or kernel.kind != "gemm":
-        raise NotOneKernelError("only a matrix product is cut into windows")
+        raise NotOneKernelError("only a matrix multiplication is split into chunks")
     if kernel.groups:
-        raise NotOneKernelError("a product with a reduction in its epilogue is not cut into windows")
+        raise NotOneKernelError("a GEMM with a reduction in its epilogue is not split into chunks")
     if any(x.lookups for x in kernel.scalars):
-        raise NotOneKernelError("a product that looks up indices is not cut into windows")
+        raise NotOneKernelError("a GEMM that looks up indices is not split into chunks")
     accesses: list[Read | Store] = [*kernel.reads, *kernel.stores]
-    place, *others = {stripe.place(x.index) for x in accesses if x.tensor is stripe.tensor}
+    place, *others = {sharded.place(x.index) for x in accesses if x.tensor is sharded.tensor}
     used = variables_of(place)
-    groups = {"batch": kernel.batch, "rows": kernel.m, "depth": kernel.k}
-    groups |= {"columns": kernel.n} if kernel.is_single else {}
-    loops = next((name for name, axes in groups.items() if used and used <= set(axes)), None)
-    if others or loops is None:
+    groups = {"batch": kernel.batch, "M": kernel.m, "K": kernel.k}
+    groups |= {"N": kernel.n} if kernel.is_single else {}
+    dimension = next((name for name, axes in groups.items() if used and used <= set(axes)), None)
+    if others or dimension is None:
         raise NotOneKernelError(_NO_LOOP)
-    old = tuple(axis for axis in groups[loops] if axis in used)
+    old = tuple(axis for axis in groups[dimension] if axis in used)
     digits = loop_index("digit", _digits(place, extent_of(old)))
     places = spread(position_in(axes_of(digits)), old)
     if not isinstance(along := lone_atom(digits[1]), Variable) or substitute(place, places) != digits[1]:
         raise NotOneKernelError(_NO_LOOP)
-    return Cut(_with_loops(kernel, old, axes_of(digits), places), along, loops)
+    return ChunkableGemm(_with_loops(kernel, old, axes_of(digits), places), along, dimension)
 
 
 def _digits(place: Dim, extent: Dim) -> Shape:
@@ -116,7 +116,7 @@ def _with_loops(kernel: GemmKernel, old: Axes, new: Axes, places: Mapping[Atom, 
 
 
 def with_scalars(kernel: GemmKernel, change: Callable[[Scalar], Scalar]) -> GemmKernel:
-    """Of a kernel that is not packed yet, and has no groups."""
+    """`kernel` with `change` applied to each expression. It must not be prepacked or have groups."""
 
     def each(scalars: Sequence[Scalar | None]) -> tuple:
         return tuple(x and change(x) for x in scalars)
@@ -139,21 +139,21 @@ def with_scalars(kernel: GemmKernel, change: Callable[[Scalar], Scalar]) -> Gemm
     )
 
 
-def chained(windows: Sequence[GemmKernel]) -> list[GemmKernel]:
-    """Windows of the depth. Each adds to the unrounded sums of the one before. The last has the epilogue."""
+def chained_along_k(chunks: Sequence[GemmKernel]) -> list[GemmKernel]:
+    """Each chunk adds to the unrounded accumulators of the one before, and the last has the epilogue."""
     kernels = []
-    totals: dict[Read, Scalar] = {}  # the windows have the same results, since those ignore the depth
-    for kernel in windows[:-1]:
+    totals: dict[Read, Scalar] = {}  # all chunks have the same results, since those do not depend on K
+    for kernel in chunks[:-1]:
         stores = []
         for number, part in enumerate(kernel.parts):
             axes = kernel.batch + kernel.m + part.n
             for result in part.results:
-                sums = Placeholder(result.dtype, tuple(axis.extent for axis in axes))
+                accumulators = Placeholder(result.dtype, tuple(axis.extent for axis in axes))
                 stores.append(
-                    Store(sums, tuple(axis.expr for axis in axes), totals.get(result, result), number)
+                    Store(accumulators, tuple(axis.expr for axis in axes), totals.get(result, result), number)
                 )
         kernels.append(replace(kernel, stores=tuple(stores)))
         results = (result for part in kernel.parts for result in part.results)
         totals = {x: x + read(store.tensor, store.index) for x, store in zip(results, stores, strict=True)}
-    last = (replace(x, value=with_reads(x.value, lambda y: totals.get(y, y))) for x in windows[-1].stores)
-    return [*kernels, replace(windows[-1], stores=tuple(last))]
+    last = (replace(x, value=with_reads(x.value, lambda y: totals.get(y, y))) for x in chunks[-1].stores)
+    return [*kernels, replace(chunks[-1], stores=tuple(last))]

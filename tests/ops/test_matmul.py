@@ -37,4 +37,4 @@ def test_matches_onnx_runtime(name, device):
 
 
 def test_every_op_has_a_case():
-    assert not ops_without_a_case("products", TABLES)
+    assert not ops_without_a_case("matmul", TABLES)

@@ -59,4 +59,4 @@ def test_matches_onnx_runtime(name, device):
 
 
 def test_every_op_has_a_case():
-    assert not ops_without_a_case("windows", TABLES)
+    assert not ops_without_a_case("conv_pool", TABLES)

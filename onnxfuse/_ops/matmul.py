@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""MatMul, Gemm and Einsum."""
 
 import operator
 
@@ -18,7 +18,7 @@ from onnxfuse._ops.registry import Call, Kind, op
 from onnxfuse._symbolic.expression import Dim
 
 
-def _matrix_product(call: Call, a: Tensor, b: Tensor) -> Tensor:
+def _contraction(call: Call, a: Tensor, b: Tensor) -> Tensor:
     call.require(a.dtype == b.dtype, "its inputs differ in type")
     call.require_equal([a.shape[-1]], [b.shape[-2]])
     batch = broadcast_shape(call, [a.shape[:-2], b.shape[:-2]])
@@ -42,10 +42,10 @@ def matmul(call: Call) -> Tensor:
     a, b = call[0], call[1]
     call.require(a.rank > 0 and b.rank > 0, "it multiplies a scalar")
     if a.rank > 1 and b.rank > 1:
-        return _matrix_product(call, a, b)
+        return _contraction(call, a, b)
     left = a if a.rank > 1 else reshape(a, (1, *a.shape))
     right = b if b.rank > 1 else reshape(b, (*b.shape, 1))
-    result = _matrix_product(call, left, right)
+    result = _contraction(call, left, right)
     *batch, rows, columns = result.shape
     return reshape(result, batch + [rows] * (a.rank > 1) + [columns] * (b.rank > 1))
 
@@ -58,7 +58,7 @@ def gemm(call: Call) -> Tensor:
     call.require(a.dtype in FLOATS or alpha == beta == 1, "it scales integers")
     a = transpose(a, [1, 0]) if call.attribute("transA", 0) else a
     b = transpose(b, [1, 0]) if call.attribute("transB", 0) else b
-    result = _matrix_product(call, a, b)
+    result = _contraction(call, a, b)
     if alpha != 1:
         result = elementwise(call, lambda x: x * alpha, result)
     if bias is None or beta == 0:
@@ -73,12 +73,12 @@ def _einsum_labels(call: Call) -> tuple[list[list[str]], list[str]]:
     terms = left.split(",")
     call.require(len(terms) == len(call.inputs) == 2, "it is not a product of two tensors")
 
-    def spelled_out(term: str, count: int) -> list[str]:
-        before, dots, after = term.partition("...")
+    def spelled_out(operand: str, count: int) -> list[str]:
+        before, dots, after = operand.partition("...")
         call.require(all(letter.isalpha() for letter in before + after), "its equation is malformed")
         return [*before, *(str(place) for place in range(-count, 0) if dots), *after]
 
-    hidden = [x.rank - len(term.replace("...", "")) for term, x in zip(terms, call.inputs, strict=True)]
+    hidden = [x.rank - len(operand.replace("...", "")) for operand, x in zip(terms, call.inputs, strict=True)]
     operands = list(map(spelled_out, terms, hidden))
     call.require(
         [len(x) for x in operands] == [x.rank for x in call.inputs], "its equation does not fit its inputs"
@@ -103,13 +103,13 @@ def einsum(call: Call) -> Tensor:
     is_product = all(label in labels for label in summed for labels in operands) and set(result) <= set(sizes)
     call.require(is_product and bool(summed) and call[0].dtype == call[1].dtype, "it is not a matrix product")
     call.require(call[0].dtype in FLOATS or call[0].dtype.bitwidth >= 32, "it multiplies narrow integers")
-    shape, depth = (tuple(sizes[label] for label in labels) for labels in (result, summed))
-    if 0 in depth:
+    shape, k_shape = (tuple(sizes[label] for label in labels) for labels in (result, summed))
+    if 0 in k_shape:
         return filled(scalar.constant(0, call[0].dtype), call[0].dtype, shape)
 
-    def term(x: Tensor, labels: list[str]) -> Term:
+    def operand(x: Tensor, labels: list[str]) -> Term:
         places = [(result + summed).index(label) for label in labels]
         return lambda at, index, k: at(x, tuple((index + k)[place] for place in places))
 
-    left, right = map(term, call.inputs, operands)
-    return Contraction(call[0].dtype, shape, depth, left, right, "gemm", operands=tuple(call.inputs))
+    left, right = map(operand, call.inputs, operands)
+    return Contraction(call[0].dtype, shape, k_shape, left, right, "gemm", operands=tuple(call.inputs))

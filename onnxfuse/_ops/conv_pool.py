@@ -26,7 +26,7 @@ class _Axis:
     after: Dim
 
     @property
-    def reach(self) -> int:
+    def span(self) -> int:
         return (self.taps - 1) * self.dilation + 1
 
     def place(self, output: Dim, tap: Dim) -> Dim:
@@ -54,15 +54,15 @@ def _slide(call: Call, taps: Sequence[int], round_up: bool = False) -> tuple[lis
         if mode.startswith("SAME"):
             call.require(axis.dilation == 1, "runtimes disagree on automatic padding with dilation")
             length = (axis.size + axis.stride - 1) // axis.stride
-            total = (length - 1) * axis.stride + axis.reach - axis.size
+            total = (length - 1) * axis.stride + axis.span - axis.size
             call.require(
-                axis.reach >= axis.stride or call.shape_env.at_least(total, -1), "its padding is negative"
+                axis.span >= axis.stride or call.shape_env.at_least(total, -1), "its padding is negative"
             )
             total = call.shape_env.maximum(total, 0)
             axis.before = (total + (mode == "SAME_LOWER")) // 2
             axis.after = total - axis.before
         else:
-            room = axis.size + axis.before + axis.after - axis.reach
+            room = axis.size + axis.before + axis.after - axis.span
             call.require(call.shape_env.at_least(room, 0), "its window is larger than its input")
             length = (room + axis.stride - 1 if round_up else room) // axis.stride + 1
             if round_up and call.shape_env.at_least(axis.place(length - 1, 0), axis.size):
@@ -100,9 +100,9 @@ def _with_bias(call: Call, result: Tensor) -> Tensor:
     )
 
 
-def _grouped_product(call: Call, shape: Index, depth: Index, image: Term, weight: Term) -> Tensor:
-    """`shape` is (batch, group, channel in group, *spatial); `depth` is (*taps, input channel in group)."""
-    result = Contraction(call[0].dtype, shape, depth, image, weight, "conv", operands=(call[0], call[1]))
+def _implicit_gemm(call: Call, shape: Index, k: Index, image: Term, weight: Term) -> Tensor:
+    """`shape` is (batch, group, channel in group, *spatial); `k` is (*taps, input channel in group)."""
+    result = Contraction(call[0].dtype, shape, k, image, weight, "conv", operands=(call[0], call[1]))
     return _with_bias(call, reshape(result, (shape[0], shape[1] * shape[2], *shape[3:])))
 
 
@@ -123,7 +123,7 @@ def convolution(call: Call) -> Tensor:
         return _with_bias(
             call, Window(x.dtype, shape, "add", tuple(taps), depthwise, "conv", operands=(x, weight))
         )
-    return _grouped_product(
+    return _implicit_gemm(
         call,
         (x.shape[0], groups, outputs, *spatial),
         (*taps, inputs),
@@ -147,10 +147,10 @@ def transposed_convolution(call: Call) -> Tensor:
     call.require(stated is None or len(stated) == len(axes), "its output_shape is malformed")
     spatial = []
     for number, (axis, extra) in enumerate(zip(axes, extras, strict=True)):
-        full = (axis.size - 1) * axis.stride + axis.reach + extra
+        full = (axis.size - 1) * axis.stride + axis.span + extra
         if stated or mode.startswith("SAME"):
             total = full - (stated[number] if stated else axis.size * axis.stride)
-            # An output that is longer by less than a stride only gains places that no input reaches.
+            # An output that is longer by less than a stride only gains positions that no input reaches.
             call.require(
                 call.shape_env.at_least(total, 1 - axis.stride if stated else 0), "its padding is negative"
             )
@@ -168,7 +168,7 @@ def transposed_convolution(call: Call) -> Tensor:
         pixel = partial(at, x, (index[0], index[1] * inputs + k[-1], *places))
         return at.when(conditions, pixel, scalar.constant(0, x.dtype))
 
-    return _grouped_product(
+    return _implicit_gemm(
         call,
         (x.shape[0], groups, weight.shape[1], *spatial),
         (*taps, inputs),
@@ -185,7 +185,7 @@ def pool(call: Call) -> Tensor:
     for axis in axes:
         is_unpadded = axis.before == axis.after == 0
         reaches_input = is_unpadded or (
-            all(call.shape_env.at_least(axis.reach - 1, pad) for pad in (axis.before, axis.after))
+            all(call.shape_env.at_least(axis.span - 1, pad) for pad in (axis.before, axis.after))
             and call.shape_env.at_least(axis.size, axis.dilation)
         )
         call.require(reaches_input, "runtimes disagree on a window that holds only padding")
@@ -203,7 +203,7 @@ def pool(call: Call) -> Tensor:
         return window
     count_padding = call.attribute("count_include_pad", 0)
     for axis, length in zip(axes, spatial, strict=True):
-        # On codes, ONNX Runtime counts what lies past the padding too.
+        # For quantized pooling, ONNX Runtime counts what lies past the padding too.
         if count_padding and (axis.dilation > 1 or call.node.op_type == "QLinearAveragePool"):
             fits = call.shape_env.at_least(axis.size + axis.after - 1, axis.place(length - 1, axis.taps - 1))
             call.require(fits, "runtimes disagree on counting a window that overhangs the padding")
