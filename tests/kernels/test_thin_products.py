@@ -27,7 +27,7 @@ def test_ragged_columns_and_depth(device, arithmetic, is_weight):
         model, device, precision, 1, reference=reference, M=[1, 3, 4], N=43, K=1112
     )
     # The cpu's microkernels take any number of rows, so its GEMV is only for an operand that is computed.
-    assert_scheduled(session, "streamed", cpu_define="THIN 0")
+    assert_scheduled(session, "streamed", cpu_define="GEMV_M 0")
 
 
 @pytest.mark.parametrize("split", [False, True])
@@ -81,7 +81,7 @@ SPELLINGS = ["DequantizeLinear", "DequantizeLinear, zeros", "MatMulNBits", "MatM
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_four_bit_siblings_share_a_gemv(device, spelling, element, precision):
     session = assert_matches_reference(four_bit_siblings(spelling, element), device, precision, 1, M=[20, 1])
-    assert_scheduled(session, "streamed", cpu_define="THIN 1")
+    assert_scheduled(session, "streamed", cpu_define="GEMV_M 1")
 
 
 @pytest.mark.parametrize(
