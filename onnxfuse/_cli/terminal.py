@@ -14,7 +14,7 @@ from typing import TextIO
 from rich.console import Console
 from rich.text import Text
 
-from onnxfuse._report.render.lines import Line, Pieces, folded
+from onnxfuse._report.render.lines import Line, Pieces, wrapped
 from onnxfuse._report.render.wording import printable
 from onnxfuse._support.errors import OnnxfuseError
 
@@ -139,7 +139,9 @@ def _write(stream: TextIO | None, lines: tuple[Line, ...]) -> None:
         console = Console(
             file=stream, soft_wrap=True, color_system=None if os.environ.get("NO_COLOR") else "auto"
         )
-        stream.write("".join(_rendered(console, row) + "\n" for line in lines for row in folded(line, width)))
+        stream.write(
+            "".join(_rendered(console, row) + "\n" for line in lines for row in wrapped(line, width))
+        )
         stream.flush()
     except OSError as error:
         # Python would try the unwritten text again on exit, and print a traceback.

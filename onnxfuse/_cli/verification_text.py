@@ -54,7 +54,7 @@ def diagnosis_lines(diagnosis: Diagnosis) -> Iterator[Line]:
         yield f"    Source nodes{f' of {diagnosis.fused_op}' if diagnosis.fused_op else ''}:"
     width = max((len(printable(x["op_type"])) for x in diagnosis.nodes), default=0)
     yield from (f"      {printable(x['op_type']):<{width}}  {x['name']}" for x in diagnosis.nodes)
-    # Commands are not folded, so that they can be copied.
+    # Commands are not wrapped, so that they can be copied.
     if diagnosis.reproducer:
         yield f"  To reproduce: {diagnosis.reproducer}"
     if diagnosis.remedy:

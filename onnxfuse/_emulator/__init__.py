@@ -2,8 +2,8 @@
 
 from onnxfuse._emulator.counters import Counters, Profile
 from onnxfuse._emulator.errors import SanitizerError
-from onnxfuse._emulator.machine import Kernel, Machine
+from onnxfuse._emulator.machine import LoadedKernel, Machine
 from onnxfuse._emulator.memory import Pointer
 from onnxfuse._emulator.tensor_map import TensorMap
 
-__all__ = ["Counters", "Kernel", "Machine", "Pointer", "Profile", "SanitizerError", "TensorMap"]
+__all__ = ["Counters", "LoadedKernel", "Machine", "Pointer", "Profile", "SanitizerError", "TensorMap"]

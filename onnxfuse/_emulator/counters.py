@@ -25,5 +25,5 @@ class Profile:
 
     total: Counters
     loops: list[Counters]  # of each outermost loop that ran, in the order of the code
-    sectors: dict[int, int]  # through each pointer or tensor map, by its place as an argument
+    sectors: dict[int, int]  # through each pointer or tensor map, by argument number
     executions: list[tuple[str, int]]  # each statement that ran, and how often a warp ran it

@@ -1,4 +1,4 @@
-"""How the emulator says no."""
+"""The emulator's errors."""
 
 from onnxfuse._support.errors import OnnxfuseError
 
@@ -15,7 +15,7 @@ class SanitizerError(OnnxfuseError):
         return f"{self.kind}: {self.detail}"
 
 
-class UnsupportedError(Exception):
+class UnsupportedPtxError(Exception):
     """PTX that cannot be decoded. The decoder adds where it was, and raises a SanitizerError."""
 
 

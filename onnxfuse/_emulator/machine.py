@@ -10,15 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxfuse._emulator import native
+from onnxfuse._emulator.address_ranges import AddressRanges, BoundBuffer
 from onnxfuse._emulator.counters import Counters, Profile
 from onnxfuse._emulator.errors import SanitizerError, quoted
-from onnxfuse._emulator.memory import Allocation, Memory, Pointer
-from onnxfuse._emulator.ptx.decoder import Program, decode
+from onnxfuse._emulator.memory import Allocation, DeviceMemory, Pointer
+from onnxfuse._emulator.ptx.decoder import DecodedProgram, decode
 from onnxfuse._emulator.ptx.parser import Declaration
-from onnxfuse._emulator.ptx.storage import LOWEST_ADDRESS, STATIC_SHARED_LIMIT, window_address
+from onnxfuse._emulator.ptx.storage import LOWEST_ADDRESS, STATIC_SHARED_LIMIT, range_address
 from onnxfuse._emulator.targets import SHARED_KIB_PER_BLOCK, Extents, kernel_refusal, launch_refusal
 from onnxfuse._emulator.tensor_map import TensorMap
-from onnxfuse._emulator.windows import Tensor, Windows
 from onnxfuse._support.errors import InputError, OnnxfuseError
 from onnxfuse._toolchain import interruptible
 
@@ -31,10 +31,10 @@ _NO_MEMORY = Allocation(LOWEST_ADDRESS, np.zeros(0, np.uint8), None)
 Argument = Pointer | TensorMap | np.generic
 
 
-class Kernel:
+class LoadedKernel:
     """A decoded kernel, with its module's variables, which keep their values from launch to launch."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: DecodedProgram) -> None:
         self.name = program.name
         self.program = program
         self.code = np.frombuffer(program.code, np.uint64).copy()  # The copy is aligned.
@@ -42,10 +42,12 @@ class Kernel:
         self.variables = [_module_variable(each) for each in program.storage.module_variables]
 
 
-def _module_variable(declaration: Declaration) -> Tensor:
+def _module_variable(declaration: Declaration) -> BoundBuffer:
     data = np.frombuffer(bytearray(declaration.initial.ljust(declaration.size, b"\0")), np.uint8)
     allocation = Allocation(LOWEST_ADDRESS, data, None)
-    return Tensor(f"variable {declaration.name}", allocation, 0, data.size, declaration.space == "global")
+    return BoundBuffer(
+        f"variable {declaration.name}", allocation, 0, data.size, declaration.space == "global"
+    )
 
 
 class Machine:
@@ -64,7 +66,7 @@ class Machine:
         self.checks = checks
         self.instruction_limit = instruction_limit
         self._random = np.random.default_rng(seed)
-        self._memory = Memory(tracks_writes=checks)
+        self._memory = DeviceMemory(tracks_writes=checks)
         self._run_launch = interruptible(native.library(), "run_launch")
 
     def allocate(self, nbytes: int) -> int:
@@ -99,16 +101,16 @@ class Machine:
         allocation, offset = self._find(address, nbytes, "forgetting")
         allocation.mark(offset, nbytes, written=False)
 
-    def load(self, ptx: str, name: str | None = None) -> Kernel:
+    def load(self, ptx: str, name: str | None = None) -> LoadedKernel:
         """Decode the kernel called `name`, or the only one."""
         program = decode(ptx, name)
         if refusal := kernel_refusal(program, self.arch):
             raise SanitizerError("launch-limit", f"kernel {program.name}: {refusal}")
-        return Kernel(program)
+        return LoadedKernel(program)
 
     def launch(
         self,
-        kernel: Kernel,
+        kernel: LoadedKernel,
         grid: Sequence[int],
         block: Sequence[int],
         arguments: Sequence[Argument],
@@ -119,7 +121,7 @@ class Machine:
 
     def profile(
         self,
-        kernel: Kernel,
+        kernel: LoadedKernel,
         grid: Sequence[int],
         block: Sequence[int],
         arguments: Sequence[Argument],
@@ -139,7 +141,7 @@ class Machine:
 
     def _run(
         self,
-        kernel: Kernel,
+        kernel: LoadedKernel,
         grid: Extents,
         block: Extents,
         arguments: Sequence[Argument],
@@ -154,8 +156,8 @@ class Machine:
             raise SanitizerError(
                 "unsupported", f"kernel {kernel.name}: at most {_MOST_BLOCKS} blocks are emulated"
             )
-        parameters, tensors, owners = self._bind(kernel, arguments)
-        windows = Windows(tensors, storage.narrowest_global_store if self.checks else None)
+        parameters, buffers, owners = self._bind(kernel, arguments)
+        ranges = AddressRanges(buffers, storage.narrowest_global_store if self.checks else None)
         shared = [
             native.SharedVariable(start, shared_bytes if size is None else size, name.encode())
             for name, start, size in storage.shared
@@ -168,8 +170,8 @@ class Machine:
             parameters=parameters,
             parameter_bytes=len(parameters),
             profile=None if counts is None else counts.ctypes.data,
-            windows=windows.table,
-            window_count=len(tensors),
+            windows=ranges.table,
+            window_count=len(buffers),
             shared_variables=(native.SharedVariable * len(shared))(*shared),
             shared_variable_count=len(shared),
             block_order=order.ctypes.data,
@@ -188,7 +190,7 @@ class Machine:
         self._run_launch(ctypes.byref(launch))
         if launch.finding.kind:
             raise _error_for(launch.finding, program, grid, block)
-        return Counters(*launch.counters), {number: windows.table[x].sectors for number, x in owners.items()}
+        return Counters(*launch.counters), {number: ranges.table[x].sectors for number, x in owners.items()}
 
     def _find(self, address: int, nbytes: int, purpose: str) -> tuple[Allocation, int]:
         """An empty range touches nothing, so it may be anywhere."""
@@ -200,23 +202,23 @@ class Machine:
         return allocation.data[offset : offset + nbytes]
 
     def _bind(
-        self, kernel: Kernel, arguments: Sequence[Argument]
-    ) -> tuple[bytes, list[Tensor], dict[int, int]]:
-        """The bytes of the kernel's parameters, the tensors that it can reach, and each argument's tensor."""
+        self, kernel: LoadedKernel, arguments: Sequence[Argument]
+    ) -> tuple[bytes, list[BoundBuffer], dict[int, int]]:
+        """The bytes of the kernel's parameters, the buffers that it can reach, and each argument's buffer."""
         parameters = kernel.program.parameters
         if len(arguments) != len(parameters):
             raise SanitizerError(
                 "arguments", f"kernel {kernel.name} takes {len(parameters)} arguments, not {len(arguments)}"
             )
-        packed, tensors, owners = b"", list(kernel.variables), {}
+        packed, buffers, owners = b"", list(kernel.variables), {}
 
-        def window_of(pointer: Pointer, number: int, which: str) -> int:
+        def bind_range(pointer: Pointer, number: int, which: str) -> int:
             allocation, offset = self._find(pointer.address, pointer.nbytes, which)
-            owners[number] = len(tensors)
-            tensors.append(
-                Tensor(f"argument {number}", allocation, offset, int(pointer.nbytes), pointer.writable)
+            owners[number] = len(buffers)
+            buffers.append(
+                BoundBuffer(f"argument {number}", allocation, offset, int(pointer.nbytes), pointer.writable)
             )
-            return window_address(owners[number], tensors[-1].address)
+            return range_address(owners[number], buffers[-1].address)
 
         for number, (argument, parameter) in enumerate(zip(arguments, parameters, strict=True)):
             which = f"kernel {kernel.name}, argument {number}"
@@ -225,9 +227,9 @@ class Machine:
             elif isinstance(argument, TensorMap):
                 if refusal := argument.refusal():
                     raise SanitizerError("arguments", f"{which}: {refusal}")
-                value = argument.packed(window_of(argument.tensor, number, which))
+                value = argument.packed(bind_range(argument.tensor, number, which))
             elif isinstance(argument, Pointer):
-                value = (argument.address and window_of(argument, number, which)).to_bytes(8, "little")
+                value = (argument.address and bind_range(argument, number, which)).to_bytes(8, "little")
             else:
                 raise SanitizerError(
                     "arguments", f"{which}: a {type(argument).__name__} is not a Pointer or a NumPy scalar"
@@ -237,7 +239,7 @@ class Machine:
                     "arguments", f"{which}: {len(value)} bytes given for a parameter of {parameter.size}"
                 )
             packed = packed.ljust(parameter.address, b"\0") + value
-        return packed, tensors, owners
+        return packed, buffers, owners
 
 
 def _extents(given: Sequence[int]) -> Extents:
@@ -253,7 +255,9 @@ def _coordinates(index: int, extents: Extents) -> Extents:
     return index % extents[0], index // extents[0] % extents[1], index // extents[0] // extents[1]
 
 
-def _error_for(finding: native.Finding, program: Program, grid: Extents, block: Extents) -> OnnxfuseError:
+def _error_for(
+    finding: native.Finding, program: DecodedProgram, grid: Extents, block: Extents
+) -> OnnxfuseError:
     kind = finding.kind.decode()
     if kind == "host-memory":
         return OnnxfuseError(f"the emulator ran out of memory in kernel {program.name}")

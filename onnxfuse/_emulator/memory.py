@@ -69,7 +69,7 @@ def _bits_and_edges(
     return bits, masks
 
 
-class Memory:
+class DeviceMemory:
     """Addresses are never used twice, so a stale one is always noticed."""
 
     def __init__(self, tracks_writes: bool) -> None:

@@ -9,7 +9,7 @@ from ctypes import c_char, c_char_p, c_uint32, c_uint64, c_void_p
 from importlib import resources
 from types import SimpleNamespace
 
-from onnxfuse._emulator.errors import UnsupportedError
+from onnxfuse._emulator.errors import UnsupportedPtxError
 from onnxfuse._toolchain import INTERRUPTS_HEADER, load_shared_library
 
 _SOURCES = resources.files(__package__) / "core"
@@ -122,7 +122,7 @@ def _handler(name: str | None) -> int:
     if name is None:
         return 0
     if not has_handler(name):
-        raise UnsupportedError("this form of the instruction is not emulated")
+        raise UnsupportedPtxError("this form of the instruction is not emulated")
     return ctypes.cast(getattr(library(), f"op_{name}"), c_void_p).value or 0
 
 

@@ -1,4 +1,4 @@
-"""Finds launches on different streams that touch the same bytes with no wait between them."""
+"""Find races between streams: launches that touch the same bytes with no wait between them."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,15 +9,15 @@ from numpy.typing import NDArray
 
 from onnxfuse._emulator.errors import SanitizerError
 
-Clock = dict[int, int]  # for each stream, how many of its launches are known to have finished
+Clock = dict[int, int]  # a vector clock: how many launches of each stream are known to have finished
 
 
 class Access(NamedTuple):
     address: int
     nbytes: int
-    only: NDArray[np.bool_] | None = None  # these of the bytes
+    only: NDArray[np.bool_] | None = None  # a mask of the bytes touched, if not all are
 
-    def meets(self, other: "Access") -> bool:
+    def overlaps(self, other: "Access") -> bool:
         start, end = (
             max(self.address, other.address),
             min(self.address + self.nbytes, other.address + other.nbytes),
@@ -53,7 +53,7 @@ class StreamOrder:
                     ("writes", writes, "writing", earlier.writes),
                     ("writes", writes, "reading", earlier.reads),
                 ):
-                    if shared := next((x for x in ours if any(map(x.meets, theirs))), None):
+                    if shared := next((x for x in ours if any(map(x.overlaps, theirs))), None):
                         raise SanitizerError(
                             "unfinished-transfer" if earlier.is_transfer else "stream-race",
                             f"{name} {verb} the buffer at {shared.address:#x}, "

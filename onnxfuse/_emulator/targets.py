@@ -3,7 +3,7 @@
 import math
 import re
 
-from onnxfuse._emulator.ptx.decoder import Program
+from onnxfuse._emulator.ptx.decoder import DecodedProgram
 from onnxfuse._emulator.ptx.storage import STATIC_SHARED_LIMIT
 
 Extents = tuple[int, int, int]
@@ -28,7 +28,7 @@ _WGMMA = re.compile(r"\bwgmma\.")
 _FP8, _FIRST_WITH_FP8 = re.compile(r"\.e(4m3|5m2)"), 89
 
 
-def kernel_refusal(program: Program, arch: str) -> str | None:
+def kernel_refusal(program: DecodedProgram, arch: str) -> str | None:
     """Why `arch` cannot load this kernel, if it cannot."""
     target = re.fullmatch(r"sm_(\d+)([af]?)", program.target)
     own = int(arch.removeprefix("sm_"))
@@ -46,7 +46,7 @@ def kernel_refusal(program: Program, arch: str) -> str | None:
 
 
 def launch_refusal(
-    program: Program, arch: str, grid: Extents, block: Extents, shared_bytes: int
+    program: DecodedProgram, arch: str, grid: Extents, block: Extents, shared_bytes: int
 ) -> str | None:
     """Why `arch` cannot make this launch, if it cannot."""
     for name, extents, limits in (("grid", grid, _LARGEST_GRID), ("block", block, _LARGEST_BLOCK)):

@@ -1,4 +1,4 @@
-"""The argument that describes a tensor to Hopper's copy unit, under the rules of cuTensorMapEncodeTiled."""
+"""A TMA tensor map as a kernel argument, checked by the rules of cuTensorMapEncodeTiled."""
 
 import struct
 from dataclasses import dataclass

@@ -12,7 +12,7 @@ RANK_FIELD = "{rank}"
 
 
 def write_whole(path: Path, content: bytes, staging: Path | None = None) -> None:
-    """It is written in `staging`, a folder on the same file system, or else in its own folder."""
+    """Write atomically, by way of `staging`, a folder on the same file system, or else `path`'s own."""
     with scratch_folder(staging or path.parent) as folder:
         with (scratch := folder / "new").open("xb") as file:
             file.write(content)

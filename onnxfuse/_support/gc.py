@@ -1,4 +1,4 @@
-"""Python's cycle collector would walk a large graph again each time that it has grown a little."""
+"""Pause Python's cycle collector, which would rescan a large graph each time that it grows a little."""
 
 import contextlib
 import gc
@@ -9,7 +9,7 @@ _MANY_OBJECTS = 200_000
 
 @contextlib.contextmanager
 def collector_paused(is_last_work: bool = False) -> Iterator[None]:
-    """If the process is about to end, much garbage is not worth finding."""
+    """With `is_last_work` the process is about to end, so the garbage is frozen and not collected."""
     if not gc.isenabled():
         yield
         return

@@ -1,4 +1,8 @@
-"""The JSON files that users keep: versioned, and checked against a TypedDict when they are read."""
+"""The JSON files that users keep: versioned, and checked against a TypedDict when they are read.
+
+msgspec accepts a negative count and drops a field's description unless each carries a `msgspec.Meta`. That
+would be a compiled dependency, named throughout the schemas, to replace two short functions.
+"""
 
 import functools
 import json

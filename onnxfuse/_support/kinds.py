@@ -2,7 +2,7 @@
 
 WINDOWED = "windowed"
 KINDS = ("attention", "conv", "gemm", "pointwise", "pool", "reduce", "split_reduce", WINDOWED)
-WINDOWS = ("auto", "always", "never")  # when collectives and their products become windowed ops
+WINDOWS = ("auto", "always", "never")  # when collectives and their GEMMs become windowed ops
 
 
 def is_of_kind(kind: str, wanted: str) -> bool:

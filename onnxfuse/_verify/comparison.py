@@ -27,7 +27,7 @@ class Comparison:
     # Along the last axis: the share of the k largest that are the golden ones, by k.
     top_k: dict[int, float] = field(default_factory=dict)
     non_finite: int = 0  # places where a NaN or an infinity is on one side only
-    # Why agreeing with the golden value shows nothing, if it does not.
+    # Why a match with the golden value proves nothing, if that is so.
     blank: str | None = None
 
     @property

@@ -15,7 +15,7 @@ _MOST_NAMED = 6
 
 
 class Coverage:
-    """Of the first session. Later ones are of the same model, and are matched with it by place and name."""
+    """The coverage of the first session. Later sessions of the model are matched by position and name."""
 
     def __init__(self, model: ir.Model, fused_ops: Sequence[FusedOp]) -> None:
         self._model, self._fused_ops = model, fused_ops

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnxfuse._graph.edges import subgraphs
 from onnxfuse._graph.schemas import is_op
 
-# Whether what a node takes at a position goes on into its outputs.
+# Whether a node's input at a position flows into its outputs.
 Passes = Callable[[ir.Node, int], bool]
 
 _MOVES_FIRST = {
@@ -17,12 +17,12 @@ _MOVES_FIRST = {
 
 
 def moves(node: ir.Node, position: int) -> bool:
-    """The elements stay what they are."""
+    """Whether `node` only moves the elements of that input."""
     return (node.op_type in _MOVES_FIRST and position == 0) or node.op_type == "Concat"
 
 
 def computes(node: ir.Node, position: int) -> bool:
-    """The elements matter, and not only the shape."""
+    """Whether `node` reads the elements of that input, and not only its shape."""
     return node.op_type not in ("Shape", "Size") and not subgraphs(node)
 
 

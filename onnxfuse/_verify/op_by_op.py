@@ -11,7 +11,7 @@ from onnxfuse._verify.trial import Trial
 
 
 def passes_op_by_op(trial: Trial) -> list[str]:
-    """Why its outputs could not decide, and what was checked instead. Empty if it does not pass."""
+    """Why the outputs could not decide, and what was checked instead. Empty if the model fails."""
     try:
         evidence = amplification(trial, trial.outputs, trial.session._arithmetic, trial.excused_precision)
         if evidence is None:

@@ -1,4 +1,4 @@
-"""Checks values that a run had against the nodes that should make them from the values it had before.
+"""Check each intermediate value of a run against its nodes, run on the values that preceded it.
 
 Both sides start from the same inputs, so no error is carried from one op to the next.
 """
@@ -33,7 +33,7 @@ _LEVELLING = {
 
 @dataclass
 class Piece:
-    """All that lies between some seen values and the seen values before them."""
+    """The subgraph between some observed values and the observed values before them."""
 
     nodes: list[ir.Node]
     inputs: list[ir.Value]
@@ -41,7 +41,7 @@ class Piece:
 
 
 class Pieces:
-    """`values` are those that were seen, by the values of `model` that they stand for."""
+    """Cuts `model` into pieces. `values` are the observed arrays, keyed by its values."""
 
     def __init__(
         self, model: ir.Model, values: Mapping[ir.Value, Any], constants: Constants, precision: str
@@ -50,7 +50,7 @@ class Pieces:
         self._places = {node: place for place, node in enumerate(model.graph.all_nodes())}
 
     def piece(self, outputs: Sequence[ir.Value], inner: Collection[ir.Value] = ()) -> Piece:
-        """It computes the `inner` values too, though they were seen."""
+        """The piece that ends at `outputs`. It recomputes the `inner` values, though they were observed."""
         nodes, inputs, pending = set[ir.Node](), dict[ir.Value, None](), list(outputs)
         while pending:
             value = pending.pop()
@@ -68,7 +68,7 @@ class Pieces:
         return self.judged([self._values[x] for x in outputs], self.piece(outputs))
 
     def judged(self, ours: Iterable[Any], piece: Piece) -> list[Comparison]:
-        """An op that rounding alone moves as far, as it does a difference of large sums, is not wrong."""
+        """Compare `ours`, excusing what rounding alone explains, as in a difference of large sums."""
         multiplies = any(subgraphs(x) or ((op := find_op(x)) and op.kind == Kind.ANCHOR) for x in piece.nodes)
         levels_off = any(subgraphs(x) or x.op_type in _LEVELLING for x in piece.nodes)
         # That would pass anything in a tiny result, so the model's own must come straight from such an op.

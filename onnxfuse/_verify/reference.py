@@ -34,12 +34,12 @@ def signature(arguments: Iterable[Any]) -> dict[str, str]:
 
 
 def input_signature(session: Any) -> dict[str, str]:
-    """Of ONNX Runtime's session or of ours."""
+    """The input types of a session, ONNX Runtime's or ours."""
     return signature([*session.get_inputs(), *session.get_overridable_initializers()])
 
 
 def taken_by(session: Any, feeds: Mapping[str, Any]) -> dict[str, Any]:
-    """An input that only the other model has is left out, and the outputs tell whether it mattered."""
+    """The feeds that `session` takes. If a dropped input mattered, the outputs will show it."""
     known = input_signature(session)
     return {name: x for name, x in feeds.items() if name in known}
 
@@ -49,18 +49,18 @@ def open_reference(model: ir.Model | onnx.ModelProto | Path) -> Any:
 
 
 def named_outputs(session: Any, feeds: Mapping[str, Any]) -> dict[str, Any]:
-    """Of ONNX Runtime's session."""
+    """Run an ONNX Runtime session, and return its outputs by name."""
     values = run_session(session, None, taken_by(session, feeds))
     return dict(zip(signature(session.get_outputs()), values, strict=True))
 
 
 def outputs_of(model: ir.Model, feeds: Mapping[str, Any]) -> dict[str, Any]:
-    """In unoptimized ONNX Runtime."""
+    """The model's outputs in unoptimized ONNX Runtime."""
     return named_outputs(open_reference(model), feeds)
 
 
 def seed_random_ops(model: ir.Model) -> bool:
-    """By their names, so that a new session of this model, or of one made from it, draws the same numbers."""
+    """Seed random ops by name, so that this model and those derived from it draw the same numbers."""
     nodes = [node for graph in nested_graphs(model.graph) for node in graph if is_op(node, *_RANDOM_OPS)]
     for node in nodes:
         node.attributes.setdefault(
@@ -70,7 +70,7 @@ def seed_random_ops(model: ir.Model) -> bool:
 
 
 def name_like(model: ir.Model, other: ir.Model) -> dict[str, str]:
-    """Pairs off the inputs, and the outputs, that have no namesake in `other`, if they are as many."""
+    """Rename the inputs and outputs that have no namesake in `other`, in order, if the counts agree."""
     pairs, names = {}, value_names(model.graph)
     for own, theirs in ((model.graph.inputs, other.graph.inputs), (model.graph.outputs, other.graph.outputs)):
         first, second = (

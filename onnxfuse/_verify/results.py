@@ -76,7 +76,7 @@ class Verification:
 
     @property
     def emptiness(self) -> str | None:
-        """Why agreeing shows nothing, if it does not."""
+        """Why a match proves nothing, if that is so."""
         if self.differs or any(
             not x.blank for run in self.runs if not run.ignores_inputs for x in run.comparisons
         ):

@@ -22,7 +22,7 @@ _MANY_VALUES = 32
 
 
 class Sensitivity:
-    """How far ONNX Runtime's outputs for a whole model move from `own` when it rounds otherwise."""
+    """How far ONNX Runtime's outputs for a whole model move from `own` when it rounds differently."""
 
     def __init__(
         self, model: ir.Model, feeds: Values, own: Values, tolerance: Tolerance, precision: str
@@ -35,7 +35,7 @@ class Sensitivity:
         return any(x.mismatch for x in self._moves)
 
     def evidence_for(self, ours: Values, expected: Values, tolerance: Tolerance) -> str | None:
-        """In words, if the reference misses the tolerance against itself, and by about as much as `ours`."""
+        """In words, if the reference misses the tolerance against itself by about as much as `ours`."""
         misses = [x for x in compare_all(ours, expected, tolerance) if x.mismatch]
         for cause, moves in self._causes():
             amplified = [x for x in moves if x.mismatch]
@@ -90,7 +90,7 @@ class Sensitivity:
         return None
 
     def _is_settled(self, ours: Values, expected: Values, tolerance: Tolerance) -> bool:
-        """For a few close decisions. Floats that are off throughout are no case of those."""
+        """Whether only a few close decisions differ. Floats that are off throughout do not qualify."""
         misses = [x for x in compare_all(ours, expected, tolerance) if x.mismatch]
         if not all(x.differing and x.differing <= max(x.elements // 2, 1) for x in misses):
             return False
@@ -111,7 +111,7 @@ def _is_like(ours: Comparison, move: Comparison, factor: int) -> bool:
 
 
 def _drifts(found: Any, own: Any) -> bool:
-    """Whether an offset and a gain explain nearly all of the difference, as they do not that of rounding."""
+    """Whether an offset and a gain explain nearly all of the difference, which rules out rounding."""
     if not are_alike(found, own) or (is_finite := np.isfinite(found) & np.isfinite(own)).sum() < _MANY_VALUES:
         return False
     x, y = own[is_finite].astype(np.float64), found[is_finite].astype(np.float64)

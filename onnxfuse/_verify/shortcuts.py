@@ -10,7 +10,7 @@ from onnxfuse._graph.schemas import is_op
 
 
 def without_shortcuts(model: ir.Model) -> tuple[ir.Model, list[str]]:
-    """A copy that means the same and leaves ONNX Runtime no such choice, and the shortcuts in words."""
+    """An equivalent model in which ONNX Runtime can take no shortcut, and the shortcuts in words."""
     model, found = copy_model(model), dict[str, None]()
     for root in root_graphs(model):
         names = value_names(root)
@@ -19,7 +19,7 @@ def without_shortcuts(model: ir.Model) -> tuple[ir.Model, list[str]]:
                 del node.attributes["accuracy_level"]
                 found["activations rounded as MatMulNBits' accuracy_level allows"] = None
             elif is_op(node, "Sigmoid") and node.graph:
-                steps = _spelled_sigmoid(node.inputs[0])
+                steps = _sigmoid_denominator(node.inputs[0])
                 node.graph.insert_before(node, steps)
                 for step in steps:
                     step.name = step.outputs[0].name = names.fresh("sigmoid")
@@ -29,8 +29,8 @@ def without_shortcuts(model: ir.Model) -> tuple[ir.Model, list[str]]:
     return model, list(found)
 
 
-def _spelled_sigmoid(x: ir.Value | None) -> list[ir.Node]:
-    """Its denominator. ONNX Runtime's own is off by 1e-7 however small the result, and its Exp is not."""
+def _sigmoid_denominator(x: ir.Value | None) -> list[ir.Node]:
+    """Sigmoid's denominator from Exp. ONNX Runtime's Sigmoid is off by 1e-7 however small the result."""
     negative = ir.node("Neg", [x])
     power = ir.node("Exp", negative.outputs)
     # A power of 0 is 1 in the type of x, which a constant could not know.

@@ -53,7 +53,7 @@ class StockRuntime:
         self.doubt: str | None = None  # why some data set showed nothing
 
     def fault(self, data_set: DataSet, is_rounding: IsRounding) -> str | None:
-        """With the default options. If even the original fails with those, then with the optimizer off."""
+        """Run with the default options or, if even the original fails with those, with the optimizer off."""
         are_files = bool(self._fused.path and self._original.path)
         for optimize, setting in ((True, "with its optimizer on, "), (False, "")):
             how = data_set, is_rounding, optimize, optimize and are_files

@@ -43,7 +43,7 @@ class Tolerance:
     settings: tuple[Setting, ...] = ()  # still to be applied, in this order
 
     def with_settings(self, settings: Iterable[Setting]) -> "Tolerance":
-        """They overrule the earlier ones. Among them, one for a single output overrules one for all."""
+        """`settings` override the earlier ones. Among them, one for a single output overrides one for all."""
         return replace(self, settings=(*self.settings, *sorted(settings, key=lambda x: x.output is not None)))
 
     def require_known(self, outputs: Collection[str], of_other_models: Collection[str]) -> None:

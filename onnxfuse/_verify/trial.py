@@ -43,7 +43,7 @@ class Trial:
 
     @property
     def excused_precision(self) -> str:
-        """Real inputs tell whether a lower precision will do. Made-up ones may be far from real."""
+        """The precision whose rounding is excused. Only real inputs can show that one is too coarse."""
         return "fp32" if self.data_set.contents is None else self.session._arithmetic
 
     def sensitivity(self, precision: str) -> Sensitivity:
@@ -70,7 +70,7 @@ class Trial:
 
     @cached_property
     def rewrites(self) -> RewriteCheck:
-        """There is nothing to look for if the fused model gives the reference's outputs in ONNX Runtime."""
+        """Check the rewrites, unless the fused model gives the reference's outputs in ONNX Runtime."""
         if self.original is None and is_fused(self.model):
             return RewriteCheck()
         self.on_step("comparing the files in ONNX Runtime")

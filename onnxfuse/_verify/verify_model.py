@@ -53,7 +53,7 @@ def verify_model(path: Path, **options: Any) -> Verification:
 def reach_verdict(
     path: Path, on_step: OnStep, **options: Any
 ) -> tuple[Verification, Callable[[OnStep], Diagnosis] | None]:
-    """With what looks for the cause of a mismatch, which takes longer and changes no verdict."""
+    """The verdict, and a function that diagnoses a mismatch, which is slower and changes no verdict."""
     chosen = Options(**options)
     if not is_rank_pattern(path):
         return _Verifier(path, chosen, on_step).verify()
@@ -156,7 +156,7 @@ class _Verifier:
         )
 
     def _stock_runtime(self, session: InferenceSession) -> StockRuntime | None:
-        """Without an original, the fused file's own nodes out of their functions stand in for one."""
+        """Without an original, the fused file with its functions inlined stands in for one."""
         if collectives_in(self._model):
             return None
         if not is_fused(self._model):

@@ -34,3 +34,10 @@ def test_a_body_whose_own_value_has_the_name_of_the_source_still_reads_the_sourc
             }>
         }""")
     assert ops(checked(proto, x=random(2), n=np.array(3))) == ["Loop"]
+
+
+def test_a_stale_shape_of_another_rank_does_not_stop_it():
+    proto = parse(
+        "g (float[N] x) => (float[N] y) <float[2, 2] a> { a = Relu(x)  b = Identity(a)  y = Identity(b) }"
+    )
+    assert rewritten(proto)[1] == {"Identity removed": 2}

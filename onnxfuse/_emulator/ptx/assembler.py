@@ -3,11 +3,18 @@
 import re
 from collections.abc import Sequence
 
-from onnxfuse._emulator.errors import UnsupportedError
+from onnxfuse._emulator.errors import UnsupportedPtxError
 from onnxfuse._emulator.native import CORE, Guard, pack_instruction
 from onnxfuse._emulator.ptx.layout import BasicBlock
 from onnxfuse._emulator.ptx.parser import TYPE_BITS, integer, literal_bits
-from onnxfuse._emulator.ptx.storage import ALL_LANES, LANES, SPECIAL_REGISTERS, Register, Scope, Variable
+from onnxfuse._emulator.ptx.storage import (
+    ALL_LANES,
+    LANES,
+    SPECIAL_REGISTERS,
+    PlacedVariable,
+    Register,
+    Scope,
+)
 
 GENERIC_BASES = {
     "shared": CORE.WINDOW_OF_SHARED << CORE.WINDOW_SHIFT,
@@ -21,7 +28,7 @@ _ADDRESS = re.compile(r"\[([^+\-\]]+)(?:\+?(-?\w+))?\]")
 
 
 class Assembler:
-    """What the decoding of one statement works with. Every operand resolves to an offset in the registers."""
+    """The context for decoding one statement. Every operand resolves to an offset in the registers."""
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
@@ -85,9 +92,11 @@ class Assembler:
         if text in SPECIAL_REGISTERS and bits < 64:
             return SPECIAL_REGISTERS[text]
         name, _, offset = text.partition("+")
-        if isinstance(variable := self.scope.find(name), Variable):
+        if isinstance(variable := self.scope.find(name), PlacedVariable):
             if variable.space == "param" and variable.size != CORE.TENSOR_MAP_BYTES:
-                raise UnsupportedError("the address of a kernel parameter is emulated only for a tensor map")
+                raise UnsupportedPtxError(
+                    "the address of a kernel parameter is emulated only for a tensor map"
+                )
             return self.storage.constant((variable.address + integer(offset or "0")) % (1 << bits), bits)
         return self.storage.constant(literal_bits(text, type_name), bits)
 
@@ -97,7 +106,7 @@ class Assembler:
             return _checked(found, text, type_name)
         if text == "_":
             return self.scratch(type_name)
-        raise UnsupportedError(f"{text} is not a register")
+        raise UnsupportedPtxError(f"{text} is not a register")
 
     def extend(self, text: str, type_name: str) -> None:
         """Fill the high half of a 64-bit register that ld or cvt has given a narrower value."""
@@ -111,16 +120,16 @@ class Assembler:
     def split_address(self, text: str) -> tuple[str, int]:
         match = _ADDRESS.fullmatch(text)
         if match is None:
-            raise UnsupportedError(f"{text} is not an address")
+            raise UnsupportedPtxError(f"{text} is not an address")
         return match[1], integer(match[2] or "0")
 
     def address(self, text: str, space: str) -> tuple[int, int]:
         """The base operand and the offset of `[base+offset]`."""
         base, offset = self.split_address(text)
         variable = self.scope.find(base)
-        if isinstance(variable, Variable) and variable.space != space:
+        if isinstance(variable, PlacedVariable) and variable.space != space:
             if space != "generic" or variable.space not in GENERIC_BASES:
-                raise UnsupportedError(f"{base} is not in .{space} memory")
+                raise UnsupportedPtxError(f"{base} is not in .{space} memory")
             offset += GENERIC_BASES[variable.space]
         return self.source(base, "b32" if space in ("shared", "local") else "b64"), offset
 
@@ -134,5 +143,5 @@ class Assembler:
 def _checked(register: Register, text: str, type_name: str) -> int:
     bits = TYPE_BITS[type_name]
     if register.bits < bits or (bits == 1) != (register.bits == 1):
-        raise UnsupportedError(f"{text} cannot hold a .{type_name}")
+        raise UnsupportedPtxError(f"{text} cannot hold a .{type_name}")
     return register.offset

@@ -3,56 +3,56 @@
 import re
 from dataclasses import dataclass
 
-from onnxfuse._emulator.errors import SanitizerError, UnsupportedError, quoted
+from onnxfuse._emulator.errors import SanitizerError, UnsupportedPtxError, quoted
 from onnxfuse._emulator.native import CORE, Guard
 from onnxfuse._emulator.ptx.assembler import Assembler
 from onnxfuse._emulator.ptx.instructions import emitter_for, expect
 from onnxfuse._emulator.ptx.layout import BasicBlock, Branch, copy_blocks, lay_out
 from onnxfuse._emulator.ptx.parser import (
-    Function,
     Module,
+    PtxFunction,
     elements,
     parse_declaration,
     parse_module,
     split_operands,
 )
-from onnxfuse._emulator.ptx.storage import ALL_LANES, Scope, Storage, Variable, align
+from onnxfuse._emulator.ptx.storage import ALL_LANES, KernelStorage, PlacedVariable, Scope, align
 
 _INSTRUCTION = re.compile(r"(?:@(!?)\s*([\w$%]+)\s+)?([\w.:]*)(.*);", re.S)
 
 
 @dataclass(frozen=True)
-class Program:
+class DecodedProgram:
     name: str
     target: str
     attributes: dict[str, tuple[int, ...]]
-    parameters: list[Variable]
-    storage: Storage
+    parameters: list[PlacedVariable]
+    storage: KernelStorage
     code: bytes
     statements: list[str]  # One for each instruction of `code`.
 
 
 @dataclass(frozen=True)
 class _Callee:
-    blocks: list[BasicBlock]  # The first is the way in, and the last the way out.
-    results: list[Variable]
-    parameters: list[Variable]
+    blocks: list[BasicBlock]  # The first is the entry, and the last the exit.
+    results: list[PlacedVariable]
+    parameters: list[PlacedVariable]
 
 
-def decode(ptx: str, name: str | None = None) -> Program:
+def decode(ptx: str, name: str | None = None) -> DecodedProgram:
     try:
         module = parse_module(ptx)
-    except UnsupportedError as error:
+    except UnsupportedPtxError as error:
         raise SanitizerError("unsupported", str(error)) from None
     entry = _choose_entry(module, name)
-    scope = Scope(Storage())
+    scope = Scope(KernelStorage())
     for declaration in module.variables:
         scope.declare_variable(declaration)
     decoder = _FunctionDecoder(module, scope, {})
-    parameters: list[Variable] = []
+    parameters: list[PlacedVariable] = []
     end = 0
     for declaration in entry.parameters:
-        parameters.append(Variable("param", align(end, declaration.alignment), declaration.size))
+        parameters.append(PlacedVariable("param", align(end, declaration.alignment), declaration.size))
         decoder.assembler.scope.placed[declaration.name] = parameters[-1]
         end = parameters[-1].address + declaration.size
     try:
@@ -61,10 +61,12 @@ def decode(ptx: str, name: str | None = None) -> Program:
         raise SanitizerError(error.kind, f"kernel {entry.name}, {error.detail}") from None
     decoder.assembler.emit(None, flow=CORE.FLOW_EXIT)
     code, statements = lay_out(decoder.blocks, decoder.assembler.always)
-    return Program(entry.name, module.target, entry.attributes, parameters, scope.storage, code, statements)
+    return DecodedProgram(
+        entry.name, module.target, entry.attributes, parameters, scope.storage, code, statements
+    )
 
 
-def _choose_entry(module: Module, name: str | None) -> Function:
+def _choose_entry(module: Module, name: str | None) -> PtxFunction:
     matches = [entry for entry in module.entries.values() if name in (None, entry.name)]
     if len(matches) != 1:
         wanted = f"a kernel named {name}" if name else "one kernel"
@@ -89,7 +91,7 @@ class _FunctionDecoder:
         self.tables: dict[str, list[str]] = {}
         self.latest_label = ""
 
-    def decode(self, function: Function) -> None:
+    def decode(self, function: PtxFunction) -> None:
         assembler = self.assembler
         try:
             for statement in function.statements:
@@ -108,7 +110,7 @@ class _FunctionDecoder:
             for block, scope, label in self.branches:
                 assembler.statement = block.branch.statement if block.branch else label
                 block.target = self._find_label(scope, label)
-        except UnsupportedError as error:
+        except UnsupportedPtxError as error:
             raise SanitizerError("unsupported", f"at {quoted(assembler.statement)}: {error}") from None
         self._continue_in(self.way_out)
         assembler.begin("ret;", assembler.always)
@@ -172,10 +174,10 @@ class _FunctionDecoder:
             if block := self.labels.get((scope, label)):
                 return block
             scope = scope.parent
-        raise UnsupportedError(f"there is no label {label}")
+        raise UnsupportedPtxError(f"there is no label {label}")
 
     def _skip_unguarded_lanes(self) -> BasicBlock:
-        """Send lanes that the guard turns off past the rest of this statement; returns where they land."""
+        """Branch past the rest of this statement in lanes that its guard turns off. Returns the target."""
         predicate, flip = self.assembler.guard
         landing = self._branch((predicate, flip ^ ALL_LANES)).target = BasicBlock()
         self.assembler.guard = self.assembler.always
@@ -184,7 +186,7 @@ class _FunctionDecoder:
     def _branch_by_index(self, index: str, table: str) -> None:
         assembler = self.assembler
         if table not in self.tables:
-            raise UnsupportedError(f"there is no table {table}")
+            raise UnsupportedPtxError(f"there is no table {table}")
         landing = self._skip_unguarded_lanes()
         chosen = assembler.scratch("pred")
         for number, label in enumerate(self.tables[table]):
@@ -210,19 +212,21 @@ class _FunctionDecoder:
             self.assembler.emit("copy_local", own.address, its.address, size=own.size)
         self._continue_in(landing)
 
-    def _paired(self, names: list[str], declared: list[Variable]) -> list[tuple[Variable, Variable]]:
+    def _paired(
+        self, names: list[str], declared: list[PlacedVariable]
+    ) -> list[tuple[PlacedVariable, PlacedVariable]]:
         pairs = []
         for name, its in zip(expect(names, len(declared)), declared, strict=True):
             own = self.assembler.scope.find(name)
-            if not isinstance(own, Variable) or (own.space, own.size) != ("local", its.size):
-                raise UnsupportedError(f"{name} is not a .param of {its.size} bytes")
+            if not isinstance(own, PlacedVariable) or (own.space, own.size) != ("local", its.size):
+                raise UnsupportedPtxError(f"{name} is not a .param of {its.size} bytes")
             pairs.append((own, its))
         return pairs
 
     def _callee(self, name: str) -> _Callee:
         """Without recursion no thread is in a function twice, so all its copies share their registers."""
         if name not in self.module.functions:
-            raise UnsupportedError(f"the function {name} has no body here")
+            raise UnsupportedPtxError(f"the function {name} has no body here")
         if name not in self.callees:
             self.callees[name] = None
             function = self.module.functions[name]
@@ -236,5 +240,5 @@ class _FunctionDecoder:
             self.callees[name] = _Callee(decoder.blocks, results, parameters)
         callee = self.callees[name]
         if callee is None:
-            raise UnsupportedError("recursion is not emulated")
+            raise UnsupportedPtxError("recursion is not emulated")
         return callee

@@ -1,4 +1,4 @@
-"""Order basic blocks so that lanes which part come together again.
+"""Order basic blocks so that divergent lanes reconverge.
 
 The core runs first whichever lanes are earliest in the code. That reconverges them if every edge points
 forward, every loop is contiguous, and each loop jumps back from its very end only. Compilers promise none
@@ -79,7 +79,7 @@ def _arrange(first: BasicBlock, members: set[BasicBlock]) -> Iterator[BasicBlock
         latch = BasicBlock(follower=head)
         for block in component:
             if block.target is head:
-                # The latch does the jumping back, so it takes the blame for a loop that never ends.
+                # The latch holds the back edge, so an endless loop is reported there.
                 block.target, latch.branch = latch, block.branch
             if block.follower is head:
                 block.follower = latch

@@ -6,7 +6,7 @@ import re
 import struct
 from dataclasses import dataclass, field
 
-from onnxfuse._emulator.errors import UnsupportedError, quoted
+from onnxfuse._emulator.errors import UnsupportedPtxError, quoted
 
 TYPE_BITS = {
     **{f"{kind}{bits}": bits for kind in "bus" for bits in (8, 16, 32, 64)},
@@ -48,7 +48,7 @@ class Declaration:
 
 
 @dataclass
-class Function:
+class PtxFunction:
     """Its statements are braces, labels (ending in a colon) and the rest (ending in a semicolon)."""
 
     name: str
@@ -61,8 +61,8 @@ class Function:
 @dataclass
 class Module:
     target: str = ""
-    entries: dict[str, Function] = field(default_factory=dict)
-    functions: dict[str, Function] = field(default_factory=dict)
+    entries: dict[str, PtxFunction] = field(default_factory=dict)
+    functions: dict[str, PtxFunction] = field(default_factory=dict)
     variables: list[Declaration] = field(default_factory=list)
 
 
@@ -73,17 +73,17 @@ def parse_module(ptx: str) -> Module:
     while position < len(text):
         match = _TOP_LEVEL.match(text, position)
         if match is None:
-            raise UnsupportedError(f"{quoted(text[position:])} is not PTX")
+            raise UnsupportedPtxError(f"{quoted(text[position:])} is not PTX")
         position = match.end()
         if match["declaration"]:
             module.variables.append(parse_declaration(match["declaration"]))
         elif match["directive"] == "target":
             module.target = match["setting"].split(",")[0].strip()
         elif match["directive"] == "address_size" and match["setting"].strip() != "64":
-            raise UnsupportedError("only 64-bit addresses are emulated")
+            raise UnsupportedPtxError("only 64-bit addresses are emulated")
         elif match["end"] == "{":
             statements, position = _parse_body(text, position)
-            (module.entries if match["kind"] == "entry" else module.functions)[match["name"]] = Function(
+            (module.entries if match["kind"] == "entry" else module.functions)[match["name"]] = PtxFunction(
                 match["name"],
                 _parse_parameters(match["results"]),
                 _parse_parameters(match["parameters"]),
@@ -105,7 +105,7 @@ def _parse_body(text: str, position: int) -> tuple[list[str], int]:
             if depth == 0:
                 return statements, position
         statements.append(statement)
-    raise UnsupportedError("the text ends inside a function")
+    raise UnsupportedPtxError("the text ends inside a function")
 
 
 def _parse_parameters(text: str | None) -> list[Declaration]:
@@ -116,7 +116,7 @@ def _parse_attributes(text: str) -> dict[str, tuple[int, ...]]:
     attributes = {}
     for name, numbers in re.findall(r"\.(\w+)([\d\s,]*)", text):
         if name not in ("maxntid", "reqntid", "minnctapersm", "maxnreg", "noreturn"):
-            raise UnsupportedError(f"the directive .{name} is not emulated")
+            raise UnsupportedPtxError(f"the directive .{name} is not emulated")
         attributes[name] = tuple(int(number) for number in re.findall(r"\d+", numbers))
     return attributes
 
@@ -124,14 +124,14 @@ def _parse_attributes(text: str) -> dict[str, tuple[int, ...]]:
 def parse_declaration(text: str) -> Declaration:
     match = _DECLARATION.fullmatch(text.strip())
     if match is None:
-        raise UnsupportedError(f"{quoted(text)} is not a declaration")
+        raise UnsupportedPtxError(f"{quoted(text)} is not a declaration")
     # What follows .ptr describes the memory pointed at, and only informs the optimizer.
     words = dict(re.findall(r"\.(\w+)\s*(\d*)", match["words"].partition(".ptr")[0]))
     spaces = words.keys() & {"param", "local", "shared", "global", "const"}
     types = words.keys() & TYPE_BITS.keys() - {"pred"}
     others = words.keys() - spaces - types - {"align", "extern", "visible", "weak"}
     if len(spaces) != 1 or len(types) != 1 or others:
-        raise UnsupportedError(f"the declaration {quoted(text)} is not emulated")
+        raise UnsupportedPtxError(f"the declaration {quoted(text)} is not emulated")
     element = types.pop()
     width = TYPE_BITS[element] // 8
     values = re.findall(r"[^\s,{}]+", match["values"] or "")
@@ -156,7 +156,7 @@ def integer(text: str) -> int:
     try:
         return int(digits, 8 if re.fullmatch(r"-?0\d+", digits) else 0)
     except ValueError:
-        raise UnsupportedError(f"{text} is not declared, or not emulated") from None
+        raise UnsupportedPtxError(f"{text} is not declared, or not emulated") from None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -175,5 +175,5 @@ def literal_bits(text: str, type_name: str) -> int:
     else:
         return integer(text) % (1 << bits)
     if bits < 32:
-        raise UnsupportedError(f"{text} is not a value of type .{type_name}")
+        raise UnsupportedPtxError(f"{text} is not a value of type .{type_name}")
     return int.from_bytes(struct.pack(">f" if bits == 32 else ">d", value))

@@ -1,10 +1,10 @@
-"""Give registers, constants and variables their places."""
+"""Allocate registers, constants and variables."""
 
 import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from onnxfuse._emulator.errors import UnsupportedError
+from onnxfuse._emulator.errors import UnsupportedPtxError
 from onnxfuse._emulator.native import CORE
 from onnxfuse._emulator.ptx.parser import TYPE_BITS, Declaration
 
@@ -15,11 +15,11 @@ ALL_LANES = 0xFFFFFFFF
 # known before they all are.
 STATIC_SHARED_LIMIT = 48 * 1024
 
-# No address is lower, so a negative offset never borrows from the window's number.
+# No address is lower, so a negative offset never borrows from the address range's number.
 LOWEST_ADDRESS = 1 << 40
 
 
-def window_address(number: int, address: int) -> int:
+def range_address(number: int, address: int) -> int:
     return (number + 1) << CORE.WINDOW_SHIFT | address
 
 
@@ -33,7 +33,7 @@ class Register:
     bits: int
 
 
-class Variable(NamedTuple):
+class PlacedVariable(NamedTuple):
     space: str
     address: int
     size: int
@@ -59,8 +59,8 @@ SPECIAL_REGISTERS = {name: plane * LANES for name, plane in _SPECIAL_PLANES.item
 
 
 @dataclass
-class Storage:
-    """Everything that one kernel and the functions it calls need room for."""
+class KernelStorage:
+    """The registers and memory that one kernel and the functions it calls need."""
 
     register_words: int = CORE.PLANE_FIRST_FREE * LANES
     constants: dict[tuple[int, int], int] = field(default_factory=dict)
@@ -95,19 +95,19 @@ class Storage:
             for plane in range(bits // 32)
         ]
 
-    def place(self, declaration: Declaration) -> Variable:
+    def place(self, declaration: Declaration) -> PlacedVariable:
         """Find room for a variable. The parameters of a called function live in local memory."""
         if declaration.space in ("local", "param"):
             start = align(self.local_bytes, max(declaration.alignment, 8))
             self.local_bytes = align(start + declaration.size, 8)
-            return Variable("local", start, declaration.size)
+            return PlacedVariable("local", start, declaration.size)
         if declaration.space == "shared":
-            return Variable("shared", self._place_shared(declaration), declaration.size)
+            return PlacedVariable("shared", self._place_shared(declaration), declaration.size)
         if declaration.is_extern:
-            raise UnsupportedError(f"{declaration.name} is defined in another module")
+            raise UnsupportedPtxError(f"{declaration.name} is defined in another module")
         self.module_variables.append(declaration)
-        address = window_address(len(self.module_variables) - 1, LOWEST_ADDRESS)
-        return Variable(declaration.space, address, declaration.size)
+        address = range_address(len(self.module_variables) - 1, LOWEST_ADDRESS)
+        return PlacedVariable(declaration.space, address, declaration.size)
 
     def _place_shared(self, declaration: Declaration) -> int:
         if declaration.is_extern:
@@ -118,17 +118,17 @@ class Storage:
             placed = SharedRange(f"shared variable {declaration.name}", start, declaration.size)
         self.shared.append(placed)
         if len(self.shared) >= 1 << 31 - CORE.SHARED_TAG_SHIFT:
-            raise UnsupportedError("the kernel has too many shared variables")
+            raise UnsupportedPtxError("the kernel has too many shared variables")
         return len(self.shared) << CORE.SHARED_TAG_SHIFT | placed.start
 
 
 class Scope:
-    """The names declared between one pair of braces. Only those that are used get a place."""
+    """The names declared between one pair of braces. Only those that are used are allocated."""
 
-    def __init__(self, storage: Storage, parent: "Scope | None" = None) -> None:
+    def __init__(self, storage: KernelStorage, parent: "Scope | None" = None) -> None:
         self.storage = storage
         self.parent = parent
-        self.placed: dict[str, Register | Variable] = {}
+        self.placed: dict[str, Register | PlacedVariable] = {}
         self._registers: dict[str, int] = {}
         self._numbered: dict[str, tuple[int, int]] = {}
         self._variables: dict[str, Declaration] = {}
@@ -136,7 +136,7 @@ class Scope:
     def declare_registers(self, text: str) -> None:
         match = re.fullmatch(r"\.reg\s*\.(\w+)\s+([^.]+)", text)
         if match is None or match[1] not in TYPE_BITS:
-            raise UnsupportedError("this kind of register is not emulated")
+            raise UnsupportedPtxError("this kind of register is not emulated")
         for name in "".join(match[2].split()).split(","):
             if numbered := re.fullmatch(r"(.+)<(\d+)>", name):
                 self._numbered[numbered[1]] = (TYPE_BITS[match[1]], int(numbered[2]))
@@ -146,7 +146,7 @@ class Scope:
     def declare_variable(self, declaration: Declaration) -> None:
         self._variables[declaration.name] = declaration
 
-    def find(self, name: str) -> Register | Variable | None:
+    def find(self, name: str) -> Register | PlacedVariable | None:
         if found := self.placed.get(name):
             return found
         prefix = name.rstrip("0123456789")

@@ -1,4 +1,4 @@
-"""Folding on load: the values that no input can change, whether or not the file could hold them."""
+"""Constant folding at load time, which also covers the results that are too large for the file."""
 
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
@@ -40,7 +40,7 @@ def constant_values(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:
         for value in graph.initializers.values()
         if (tensor := constant_of(value)) is not None
     }
-    # The bytes of the file behind each value. Growth is measured against these, so it cannot compound.
+    # The file bytes that each value derives from. Growth is measured against these, so it cannot compound.
     stored = {value: size_of(tensor) for value, tensor in known.items()}
     # Two branches that prepare a weight alike get one tensor, which is then uploaded once.
     first: dict[Hashable, ir.Node] = {}
@@ -54,14 +54,14 @@ def constant_values(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:
         if stays_quantized(node):
             continue
         behind = sum(stored[value] for value in sources)
-        twin = first.setdefault(node_key(node, known.get), node)
+        original = first.setdefault(node_key(node, known.get), node)
         results: Constants
-        if twin is node:
+        if original is node:
             results = _evaluate(model, node, known, max(_FREE_BYTES, _GROWTH * behind))
             results = {value: spilled(model, x) for value, x in results.items()}
         else:
             results = {
-                ours: known[x] for ours, x in zip(node.outputs, twin.outputs, strict=True) if x in known
+                ours: known[x] for ours, x in zip(node.outputs, original.outputs, strict=True) if x in known
             }
         for value, result in results.items():
             known[value], stored[value] = result, min(behind, size_of(result))

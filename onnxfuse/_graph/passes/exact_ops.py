@@ -3,6 +3,10 @@
 They move elements, work on integers, or are the operations that IEEE 754 rounds exactly. Each takes
 the node's inputs in order and its attributes by name, so an attribute that a later opset adds is a
 TypeError and the node is left alone.
+
+Their results are written into the fused file, which rules out `onnx.reference`: it gives an empty tensor
+for a backward Slice that starts before the front, and it computes where the result is undefined or depends
+on the machine. Most of this file is those guards and the size limits, which it would need as well.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""Replace nodes that read only constants with their results, where the file can hold those exactly."""
+"""Constant folding in the file, for the results that are exact and do not make it much larger."""
 
 import onnx_ir as ir
 

@@ -1,4 +1,4 @@
-"""Make one node of a spelled-out LogSoftmax, whose kernel keeps the log of a probability near 1."""
+"""Replace a decomposed LogSoftmax with one node, whose kernel is accurate for probabilities near 1."""
 
 import onnx_ir as ir
 
@@ -8,7 +8,7 @@ from onnxfuse._graph.tensors import constant_of
 
 
 def join_log_softmax(model: ir.Model, graph: ir.Graph) -> int:
-    """What it leaves unread, the next round removes."""
+    """The next round of dead-code elimination removes the other nodes of the pattern."""
     joined = []
     for node in graph if model.opset_imports.get("", 0) >= 13 else ():
         if is_op(node, "Sub") and (found := _operand_and_axis(node)):
@@ -20,16 +20,16 @@ def join_log_softmax(model: ir.Model, graph: ir.Graph) -> int:
 
 
 def _operand_and_axis(last: ir.Node) -> tuple[ir.Value, int] | None:
-    """Of shifted - Log(ReduceSum(Exp(shifted))), where shifted = x - ReduceMax(x)."""
-    shifted, total = _maker(last, 0, "Sub"), _maker(_maker(last, 1, "Log"), 0, "ReduceSum")
-    top = _maker(shifted, 1, "ReduceMax")
-    if not (shifted and total and top) or _maker(_maker(total, 0, "Exp"), 0, "Sub") is not shifted:
+    """Match shifted - Log(ReduceSum(Exp(shifted))), where shifted = x - ReduceMax(x)."""
+    shifted, total = _producer(last, 0, "Sub"), _producer(_producer(last, 1, "Log"), 0, "ReduceSum")
+    top = _producer(shifted, 1, "ReduceMax")
+    if not (shifted and total and top) or _producer(_producer(total, 0, "Exp"), 0, "Sub") is not shifted:
         return None
     x, axis = shifted.inputs[0], _kept_axis(top)
     return (x, axis) if x and x is top.inputs[0] and axis is not None and axis == _kept_axis(total) else None
 
 
-def _maker(reader: ir.Node | None, slot: int, op_type: str) -> ir.Node | None:
+def _producer(reader: ir.Node | None, slot: int, op_type: str) -> ir.Node | None:
     node = value.producer() if reader and (value := optional_input(reader, slot)) else None
     return node if node and is_op(node, op_type) else None
 

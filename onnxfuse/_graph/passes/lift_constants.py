@@ -1,4 +1,7 @@
-"""Turn Constant nodes into initializers, so that a constant has one form."""
+"""Turn Constant nodes into initializers, so that a constant has one form.
+
+onnx-ir's pass leaves a Constant that is an output of the model as a node.
+"""
 
 import numpy as np
 import onnx_ir as ir

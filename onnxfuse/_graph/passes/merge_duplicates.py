@@ -1,4 +1,8 @@
-"""Compute once what several nodes compute from the same inputs."""
+"""Common subexpression elimination.
+
+onnx-ir's pass merges Bernoulli nodes and custom ops, whose results may differ from call to call, and it
+does not see that two small constants are equal.
+"""
 
 from collections.abc import Callable, Hashable
 

@@ -1,4 +1,4 @@
-"""Gather a tensor once, however many AllGather nodes ask for it."""
+"""Merge AllGather nodes that gather the same tensor along the same axis."""
 
 from collections.abc import Hashable
 

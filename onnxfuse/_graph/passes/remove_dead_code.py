@@ -1,4 +1,8 @@
-"""Remove the nodes and initializers that no output depends on."""
+"""Remove the nodes and initializers that no output depends on.
+
+onnx-ir's pass keeps what only a dead If or Loop reads, and it also edits live nodes, whose unused optional
+outputs it drops.
+"""
 
 import onnx_ir as ir
 

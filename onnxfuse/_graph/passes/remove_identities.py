@@ -1,4 +1,7 @@
-"""Remove Identity nodes, except those that give an input, a constant or an output a second name."""
+"""Remove Identity nodes, except those that give an input, a constant or an output a second name.
+
+onnx-ir's pass raises if the file records shapes of different ranks on the two sides, as a stale one may.
+"""
 
 import onnx_ir as ir
 

@@ -44,7 +44,7 @@ _SIMPLIFICATIONS: list[tuple[str, Callable[[ir.Model, ir.Graph], int]]] = [
     ("unused initializers removed", remove_unused_initializers),
 ]
 
-# One step can open the way for an earlier one. Real models settle in two rounds; the bound keeps
+# A step can enable an earlier one. Real models settle in two rounds; the bound keeps
 # the time linear for the others.
 _MOST_ROUNDS = 8
 

@@ -1,6 +1,6 @@
-"""Part the two halves of dynamic quantization, which belong in different kernels.
+"""Split dynamic quantization into its range reduction and its QuantizeLinear.
 
-The range needs the whole tensor, and so a launch of its own. The codes can be made while a product loads.
+The range needs the whole tensor, and so a launch of its own. The quantization can be a GEMM's prologue.
 """
 
 import onnx_ir as ir
@@ -11,13 +11,13 @@ from onnxfuse._graph.schemas import is_op, optional_input
 
 
 def split_dynamic_quantization(model: ir.Model, graph: ir.Graph) -> int:
-    products = [
+    matmuls = [
         node
         for node in graph
         if (node.domain, node.op_type) == ("com.microsoft", "DynamicQuantizeMatMul")
         and model.opset_imports.get("", 0) >= 11
     ]
-    if not products and not any(map(_makes_codes, graph)):
+    if not matmuls and not any(map(_quantizes_dynamically, graph)):
         return 0
     values, nodes = value_names(model.graph), node_names(model.graph)
 
@@ -27,25 +27,25 @@ def split_dynamic_quantization(model: ir.Model, graph: ir.Graph) -> int:
         beside.append(node := ir.Node("", op_type, inputs, outputs=results, name=name))
         return node
 
-    for node in products:
+    for node in matmuls:
         x, weight, scale, zero, bias = (optional_input(node, slot) for slot in range(5))
         quantize = added(node, "DynamicQuantizeLinear", x, outputs=3)
-        codes, x_scale, x_zero = quantize.outputs
-        inputs = [codes, weight, x_scale, scale, x_zero, zero, bias]
-        product = ir.Node(node.domain, "MatMulIntegerToFloat", inputs, name=node.name)
-        quantize.append(product)
-        take_over(node.outputs[0], product.outputs[0])
-    remove_nodes(graph, products)
+        quantized, x_scale, x_zero = quantize.outputs
+        inputs = [quantized, weight, x_scale, scale, x_zero, zero, bias]
+        matmul = ir.Node(node.domain, "MatMulIntegerToFloat", inputs, name=node.name)
+        quantize.append(matmul)
+        take_over(node.outputs[0], matmul.outputs[0])
+    remove_nodes(graph, matmuls)
 
-    whole = list(filter(_makes_codes, graph))
+    whole = list(filter(_quantizes_dynamically, graph))
     for node in whole:
-        codes, scale, zero = node.outputs
+        quantized, scale, zero = node.outputs
         (new,) = added(node, "QuantizeLinear", node.inputs[0], scale, zero).outputs
         spare_name = new.name
-        take_over(codes, new)
-        codes.name = spare_name
+        take_over(quantized, new)
+        quantized.name = spare_name
     return len(whole)
 
 
-def _makes_codes(node: ir.Node) -> bool:
+def _quantizes_dynamically(node: ir.Node) -> bool:
     return is_op(node, "DynamicQuantizeLinear") and is_used(node.outputs[0])

@@ -1,4 +1,4 @@
-"""Make several nodes of one that has a great many inputs, such as the Concat of a tabular model's features.
+"""Split a node that has very many inputs, such as the Concat of a tabular model's features.
 
 A kernel takes only so many parameters. And each element of a Concat chooses among all of its pieces, so
 the time to plan, compile and run a wide one grows with the square of its inputs.

@@ -1,4 +1,4 @@
-"""The nodes that are never folded, though all that they read is constant."""
+"""The DequantizeLinear nodes that constant folding leaves alone."""
 
 import onnx_ir as ir
 

@@ -1,4 +1,7 @@
-"""Lines for a terminal, and folding them to its width."""
+"""Lines for a terminal, and wrapping them to its width.
+
+rich's `Text.wrap` breaks or crops a word that is longer than the line, and a node's name must stay whole.
+"""
 
 import math
 import re
@@ -14,12 +17,12 @@ Pieces = list[tuple[str, str]]
 
 
 class Prose(NamedTuple):
-    """A line that may be folded. What does not fit goes on under the start of `text`."""
+    """A line that may be wrapped. What does not fit goes on under the start of `text`."""
 
     lead: Pieces
     text: str
     style: str = ""
-    is_list: bool = False  # then it is folded at its commas, where that will do
+    is_list: bool = False  # then it is wrapped at its commas, where possible
 
 
 Line = str | Pieces | Prose
@@ -27,8 +30,8 @@ Line = str | Pieces | Prose
 _LEAST_ROOM = 24
 
 
-def folded(line: Line, width: int | None) -> Iterator[Pieces]:
-    """With every control character spelled out. A long name stays whole, so that it can be copied."""
+def wrapped(line: Line, width: int | None) -> Iterator[Pieces]:
+    """The rows of `line`, with control characters escaped. A long name stays whole, for copying."""
     if not isinstance(line, Prose):
         yield [(printable(text), style) for text, style in ([(line, "")] if isinstance(line, str) else line)]
         return
@@ -53,5 +56,5 @@ def indented(depth: int, text: str, style: str = "") -> Prose:
 
 def plain_text(lines: Iterable[Line], width: int | None = None) -> str:
     return "".join(
-        "".join(text for text, _ in row).rstrip() + "\n" for line in lines for row in folded(line, width)
+        "".join(text for text, _ in row).rstrip() + "\n" for line in lines for row in wrapped(line, width)
     )

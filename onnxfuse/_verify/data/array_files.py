@@ -19,7 +19,7 @@ _TYPES = {f"tensor({x.name.lower()})": x for x in ir.DataType if x != ir.DataTyp
 
 
 def files_in(folder: Path, suffix: str) -> list[Path]:
-    """Those that are not hidden, with the suffix in any case."""
+    """The files that are not hidden and have `suffix`, in upper or lower case."""
     return sorted(x for x in folder.glob("[!.]*") if x.suffix.lower() == suffix and not x.is_dir())
 
 
@@ -38,7 +38,7 @@ def names_an_input(place: Path, inputs: Signature) -> bool:
 def read_arrays(
     place: Path, inputs: Signature, outputs: Signature, renamed: Mapping[str, str]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Of an .npz, an .npy or a folder of .npy. An array is named as in the model, or by role and number."""
+    """Read an .npz, an .npy or a folder of .npy. An array is named as in the model, or by role and number."""
     arrays: dict[str, np.ndarray] = {}
     for path in files_in(place, ".npy") if place.is_dir() else [place]:
         for key, array in _loaded(path).items():
@@ -86,7 +86,7 @@ def _loaded(path: Path) -> dict[str, np.ndarray]:
 
 
 def _as_declared(array: np.ndarray, type_name: str) -> np.ndarray:
-    """NumPy's files have neither ONNX's strings nor the types of ml_dtypes."""
+    """Restore the declared type, since NumPy's files hold neither ONNX's strings nor ml_dtypes' types."""
     if (dtype := _TYPES.get(type_name)) is None:
         return array
     if dtype == ir.DataType.STRING and array.dtype.kind in "SU":
@@ -107,7 +107,7 @@ def _as_declared(array: np.ndarray, type_name: str) -> np.ndarray:
 
 
 def npz_bytes(values: Mapping[str, Any]) -> bytes:
-    """`numpy.savez` would take an output named "file" for its own argument."""
+    """An .npz of `values`. `numpy.savez` would take an output named "file" for its own argument."""
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         for name, array in (x for pair in values.items() for x in _storable(*pair)):

@@ -12,7 +12,7 @@ from onnxfuse._graph.schemas import is_op
 
 
 def branches_in(graph: ir.Graph) -> Iterator[ir.Graph]:
-    """Those that lie in no Loop."""
+    """The branches of the Ifs that are outside any Loop."""
     for branch in (x for node in graph if is_op(node, "If") for x in subgraphs(node)):
         yield branch
         yield from branches_in(branch)

@@ -43,7 +43,7 @@ class DataSets:
         self.not_exercised: list[str] = []
 
     def _find_data_sets(self) -> tuple[list[Path], list[Path]]:
-        """Those that are data for certain, and NumPy's files beside them, which may be anything."""
+        """The certain data sets, and NumPy's files beside them, which may be anything."""
         options, path = self._options, self._path
         is_generated = bool(options.shapes) or options.seed is not None
         if options.data is not None:
@@ -63,7 +63,7 @@ class DataSets:
         return Reference(self._original or self._model, path, bool(self._renamed))
 
     def each(self, session: InferenceSession, tuned: Iterable[Shapes]) -> Iterator[tuple[DataSet, bool]]:
-        """Each with whether its outputs are golden data, and not the reference's."""
+        """Each data set, and whether its outputs are golden data as opposed to the reference's."""
         options, inputs, outputs = self._options, input_signature(session), signature(session.get_outputs())
         if self._original is not None:
             required = signature(session.get_inputs())

@@ -70,7 +70,7 @@ class GeneratedData:
         )
 
     def _another(self, guesses: Iterable[Guess], purpose: str) -> list[tuple[Guess, DataSet]]:
-        """The first that runs, if any does and differs from the ordinary one."""
+        """The first of `guesses` that runs, if any does and differs from the ordinary one."""
         fresh = (x for x in guesses if x.contents != self._guess.contents)
         return list(itertools.islice(self._runnable(fresh, purpose), 1))
 
@@ -94,7 +94,7 @@ class GeneratedData:
                 )
 
     def _caches(self, guess: Guess) -> Feeds:
-        """The model's own, if it gives them. Random ones are so unlike those that it may amplify rounding."""
+        """KV caches from the model itself, if it returns them. Random ones may make it amplify rounding."""
         names = [name for name, x in self._inputs.roles.items() if x.kind == Kind.CACHE]
         if not 0 < (past := guess.dimensions.past(guess.sizes)) <= _LONGEST_PROMPT:
             return {}
@@ -133,7 +133,7 @@ class GeneratedData:
         return False
 
     def _far(self) -> Iterator[Guess]:
-        """With a cache, this is a step of one token."""
+        """Guesses with far positions. With a cache, each is a decode step of one token."""
         guess, dimensions = self._guess, self._guess.dimensions
         step = dimensions.single(guess.sizes, new=1 if dimensions.pasts else None)
         if (length := self._affordable_length()) > guess.length:
@@ -145,7 +145,7 @@ class GeneratedData:
                 yield replace(guess, sizes=sizes, reach=reach)
 
     def _affordable_length(self) -> int:
-        """For a model that counts its positions itself, and so reaches far ones only in a long sequence."""
+        """The longest affordable sequence, for a model that derives positions from the sequence length."""
         guess, inputs = self._guess, self._inputs
         limit = self._counted
         if guess.dimensions.pasts:
@@ -189,7 +189,7 @@ class GeneratedData:
                     yield guess, run_session(session, output, guess.feeds(self._seed))[0] > 0
 
         def candidates() -> Iterator[tuple[Guess, np.ndarray]]:
-            """Each other switching once, then other values, then other sizes."""
+            """Each other setting of the switches once, then other values, then other sizes."""
             first, inputs = self._guess, self._inputs
             for switches in (x for x in inputs.switchings() if x != first.switches):
                 yield from itertools.islice(tried(inputs.guesses(switches)), 1)

@@ -86,7 +86,7 @@ class Guess:
 
     @property
     def length(self) -> int:
-        """Of the cache and the new tokens together."""
+        """The length of the cache and the new tokens together."""
         return self.dimensions.past(self.sizes) + self.dimensions.new(self.sizes)
 
     def feeds(self, seed: int) -> Feeds:
@@ -164,7 +164,7 @@ def _indices(random: np.random.Generator, shape: tuple[int, ...], rows: int) -> 
 
 
 def _positions(shape: tuple[int, ...], past: int, limit: int, reach: float) -> _Recipe:
-    """They count on from the cache. Far ones are what follows a cache that has dropped its oldest entries."""
+    """Positions that continue from the cache. Far ones imitate a cache that has dropped old entries."""
     count = shape[-1] if shape else 1
     first = max(min(past, limit - count), int(reach * limit) - count, 0)
     positions = (first + np.arange(count).reshape(shape[-1:])) % limit

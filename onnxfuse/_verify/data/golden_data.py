@@ -57,7 +57,7 @@ def find_models(target: Path) -> list[Path]:
 
 
 def data_sets_in(parent: Path) -> list[Path]:
-    """Those in its test_data_set folders."""
+    """The data sets in the test_data_set folders of `parent`."""
     return [x for folder in _folders_in(parent) if _is_test_folder(folder) for x in _data_sets_under(folder)]
 
 
@@ -116,7 +116,7 @@ def read_data_set(
     renamed: Mapping[str, str] = MappingProxyType({}),
     with_outputs: bool = True,
 ) -> DataSet:
-    """`renamed` gives the present names of what a file may hold under others."""
+    """Read one data set. `renamed` maps the names in its files to the model's present ones."""
     fed, expected = read_arrays(place, inputs, outputs, renamed)
     if is_onnx_layout(place):
         if stray := [x for x in files_in(place, ".pb") if not _NUMBERED.fullmatch(x.name)]:
@@ -133,7 +133,7 @@ def _joined(place: Path, arrays: dict[str, Any], tensors: dict[str, Any]) -> dic
 
 
 def holds_outputs(place: Path) -> bool:
-    """In ONNX's test layout."""
+    """Whether `place` holds output files in ONNX's test layout."""
     return bool(_numbered_files(place, "output"))
 
 

@@ -81,7 +81,7 @@ def input_roles(flow: Dataflow) -> dict[str, Role]:
 
 
 def counted_positions(flow: Dataflow) -> int:
-    """How many positions a model has that counts them itself, from the lengths of its inputs. Or else 0."""
+    """The position limit of a model that derives positions from the lengths of its inputs, or else 0."""
     limits: list[int] = []
     for node in flow.nodes:
         if node.op_type in ("Range", "CumSum"):
@@ -150,7 +150,7 @@ def _is_float(value: ir.Value) -> bool:
 
 
 def _masks(node: ir.Node, position: int) -> bool:
-    """What a mask may go through on its way to a softmax."""
+    """Whether a mask may pass through `node` on its way to a softmax."""
     arithmetic = ("Add", "Sub", "Mul", "And", "Or", "Not", "Equal", "Where", "ReduceSum", "GatherND")
     return moves(node, position) or node.op_type in arithmetic
 
@@ -186,7 +186,7 @@ def _choices(flow: Dataflow, value: ir.Value) -> tuple[float, ...]:
 
 
 def _cache_axis(flow: Dataflow, value: ir.Value) -> int | None:
-    """A cache is extended and given back, by an attention op or by a Concat."""
+    """The axis along which an attention op or a Concat extends `value` into an output, if it is a cache."""
     if _rank(value) < 3:
         return None
     for node, position in flow.uses(value, lambda node, x: moves(node, x) and node.op_type != "Concat"):

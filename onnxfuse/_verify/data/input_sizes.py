@@ -66,7 +66,7 @@ class Dimensions:
         ]
 
     def guesses(self) -> Iterator[Sizes]:
-        """Tracing takes a while, so it is asked only once the likeliest guess has failed."""
+        """Candidate sizes. Tracing is slow, so it is tried only once the likeliest guess has failed."""
         yield self._chosen(*_GUESSES[0], {})
         traced, solved = self._traced()
         for leading, others in _GUESSES:
@@ -98,7 +98,7 @@ class Dimensions:
         return self._settled({**sizes, **changed, **self._stated})
 
     def prompt(self, sizes: Sizes) -> tuple["Dimensions", Sizes]:
-        """Of the run, from an empty cache, that leaves the cache of `sizes`. No stated shape holds for it."""
+        """The sizes of the prefill run that leaves the cache of `sizes`. Stated shapes do not apply to it."""
         free = Dimensions(self._model, self._roles, {}, self._by_order)
         new = {self._new: self.past(sizes)} if isinstance(self._new, str) else {}
         return free, free._settled({**sizes, **new, **dict.fromkeys(free.pasts, 0)})
@@ -117,7 +117,7 @@ class Dimensions:
         return self._settled({**sizes, **solved, **self._stated})
 
     def _settled(self, sizes: dict[str, int]) -> Sizes:
-        """With the sums that the dimensions' names spell, and a cache that fills a mask of stated length."""
+        """Apply the sums written in dimensions' names, and size the cache to fill a mask of stated length."""
         for total in (self._shapes[name][-1] for name in self._whole_masks if name in self._shapes):
             if isinstance(self._new, str) and self._new not in self._stated:
                 rest = total - self.past(sizes) if not self.pasts else min(sizes[self._new], total)

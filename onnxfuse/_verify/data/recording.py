@@ -14,7 +14,7 @@ from onnxfuse._verify.data.golden_data import DataSet
 
 
 def record(data_set: DataSet, parent: Path, input_names: list[str]) -> Path:
-    """As the first free `test_data_set_N`, whole or not at all. Golden data is never overwritten."""
+    """Write atomically to the first free `test_data_set_N`. Golden data is never overwritten."""
     parent.mkdir(parents=True, exist_ok=True)
     with scratch_folder(parent) as scratch:
         (own := scratch / "data").mkdir()

@@ -78,7 +78,7 @@ class Mismatch:
         return Diagnosis("kernel", finding, details, fused_op, _source_nodes(nodes), None, reproducer, remedy)
 
     def _fallback_command(self, suspects: list[FusedOp]) -> str | None:
-        """A fused file is fused afresh, and keeps its precision, its shapes and its fallbacks."""
+        """The command that fuses again without `suspects`, keeping the precision, shapes and fallbacks."""
         names = dict.fromkeys(x.id for x in suspects)
         if len(names) > _MOST_IDS:
             names = dict.fromkeys(x.function.rpartition("_")[0] for x in suspects)
@@ -141,7 +141,7 @@ class Mismatch:
         return self._divergence(Diagnosis("models", finding, details), model, source)
 
     def _despite_amplification(self, kernels: KernelCheck) -> Diagnosis:
-        """Whole outputs would blame any step that rounds otherwise."""
+        """Diagnose value by value, since whole outputs would blame any step that rounds differently."""
         trial = self.trial
         if wrong := trial.rewrites.wrong:
             finding = "A value is not what the original's own nodes make of the same inputs."

@@ -48,7 +48,7 @@ def write_reproducer(
 
 
 def _pieces(checker: Checker, unit: Unit) -> Iterator[Piece]:
-    """Alone, then with its neighbours, which decide how its tensors lie and so which kernel it gets."""
+    """The op alone, then with its neighbours, which decide its tensors' layouts and so its kernel."""
     yield checker.piece(unit.outputs)
     inputs = {x: set(checker.piece(x.outputs).inputs) for x in checker.units}
     chosen = [unit]
@@ -63,7 +63,7 @@ def _pieces(checker: Checker, unit: Unit) -> Iterator[Piece]:
 
 
 def _fused_model(checker: Checker, piece: Piece) -> ir.Model:
-    """With the same sizes symbolic, since a kernel's code depends on that."""
+    """The piece as a fused model. The same sizes stay symbolic, since a kernel's code depends on that."""
     seen, model, names = checker.seen, load_model(checker.model(piece)), dict[object, str]()
     own = [*model.graph.inputs, *model.graph.outputs]
     for value, source in zip(own, piece.inputs + piece.outputs, strict=True):

@@ -1,4 +1,4 @@
-"""Tells a difference that rounding makes from a fault, by rounding otherwise in ONNX Runtime."""
+"""Tell rounding error from a fault, by perturbing the model's values in ONNX Runtime."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -19,7 +19,7 @@ from onnxfuse._verify.comparison import Comparison
 from onnxfuse._verify.reference import outputs_of
 from onnxfuse._verify.tolerance import NEGLIGIBLE, Tolerance
 
-# Half a last place. float32's is that of a long sum, whose order differs.
+# Half a ULP. float32's figure is that of a long sum, whose order differs.
 _ROUNDING = {"fp32": 2.0**-20, "ieee": 2.0**-20, "tf32": 2.0**-11, "fp16": 2.0**-11, "bf16": 2.0**-8}
 _OWN_PRECISION = {"float64": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _MOVED_TYPES = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16
@@ -28,7 +28,7 @@ _SMALLEST_WEIGHT = 16  # anything shorter may be a setting, such as Resize's sca
 MOST_ROUNDINGS = 8
 # A pair of probes reaches most of what rounding did, so one that leaves this much ends the search.
 _MOST_PAIRS, _MOST_LEFT, _MANY = 16, 0.75, 50
-# An average of codes falls just between two of them this often, and no probe moves it.
+# An average of quantized values is a tie this often, and no probe moves it.
 _MOST_TIES = 0.2
 # A tolerance follows the largest value, so a fault among the small ones shows only in the typical error.
 _MOST_TYPICAL_ROUNDINGS, _LEAST_TYPICAL_FAULT = 4, 3e-5
@@ -93,7 +93,7 @@ class Probes:
         return size <= NEGLIGIBLE and any(size <= MOST_ROUNDINGS * np.abs(x - wanted).max() for x in probes)
 
     def pair(self, seed: int, roundings: int) -> Iterator[Values]:
-        """The second moves everything the other way."""
+        """Two probes, of which the second moves everything in the opposite direction."""
         for sign in (1, -1):
             try:
                 yield self._run(seed, sign * roundings)
@@ -127,13 +127,13 @@ class Probes:
 
 
 def is_typically_off(comparison: Comparison, tolerance: Tolerance) -> bool:
-    """Of a float32 result of one op."""
+    """Whether the RMS error of one op's float32 result is too large."""
     most = max(_MOST_TYPICAL_ROUNDINGS * _ROUNDING[tolerance.precision], _LEAST_TYPICAL_FAULT)
     return comparison.typical_error > most and (comparison.largest_error or 0) > tolerance.negligible
 
 
 def differs_only_in_ties(found: Any, wanted: Any) -> bool:
-    """Of quantized codes that are computed from others."""
+    """Whether quantized values that are computed from others differ only as rounding ties would."""
     if not are_alike(found, wanted) or found.itemsize > 1 or "int" not in found.dtype.name:
         return False
     steps = np.abs(found.astype(int) - wanted.astype(int))

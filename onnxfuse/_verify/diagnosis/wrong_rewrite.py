@@ -1,4 +1,4 @@
-"""Where a model that differs from its original in ONNX Runtime went astray."""
+"""Find the rewrite that makes a model differ from its original in ONNX Runtime."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -69,7 +69,7 @@ def check_rewrites(
 
 
 def _values_of(model: ir.Model, feeds: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
-    """Of any values of the main graph."""
+    """Run `model`, and return the values of its main graph that have these `names`."""
     model = copy_model(model)
     values = {value.name: value for node in model.graph for value in node.outputs}
     model.graph.outputs.clear()
@@ -93,7 +93,7 @@ def first_wrong_simplification(
 
 
 def first_divergence(model: ir.Model, original: ir.Model, feeds: Mapping[str, Any]) -> Divergence | None:
-    """Among the values that have the same name in both."""
+    """The first value that differs, among those that have the same name in both models."""
     theirs = {value.name: value for node in original.graph for value in node.outputs if value.name}
     ours = {
         value.name: node

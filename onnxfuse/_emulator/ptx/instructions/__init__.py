@@ -2,9 +2,9 @@
 
 import functools
 
-from onnxfuse._emulator.errors import UnsupportedError
+from onnxfuse._emulator.errors import UnsupportedPtxError
 from onnxfuse._emulator.ptx.instructions import accesses, arithmetic, collectives, conversions, hopper
-from onnxfuse._emulator.ptx.instructions.forms import Emitter, Spelling, expect
+from onnxfuse._emulator.ptx.instructions.forms import Emitter, Mnemonic, expect
 
 __all__ = ["emitter_for", "expect"]
 
@@ -13,11 +13,11 @@ _OPCODES = arithmetic.OPCODES | conversions.OPCODES | accesses.OPCODES | collect
 
 @functools.cache
 def emitter_for(opcode: str) -> Emitter:
-    """How to decode one spelling, such as "add.rn.f32". Its every modifier must be accounted for."""
-    spelling = Spelling(opcode)
-    if spelling.name not in _OPCODES:
-        raise UnsupportedError(f"the opcode {spelling.name} is not emulated")
-    emitter = _OPCODES[spelling.name](spelling)
-    if spelling.modifiers:
-        raise UnsupportedError(f"the modifier .{spelling.modifiers[0]} is not emulated here")
+    """The emitter for one mnemonic, such as "add.rn.f32". Every modifier must be accounted for."""
+    mnemonic = Mnemonic(opcode)
+    if mnemonic.name not in _OPCODES:
+        raise UnsupportedPtxError(f"the opcode {mnemonic.name} is not emulated")
+    emitter = _OPCODES[mnemonic.name](mnemonic)
+    if mnemonic.modifiers:
+        raise UnsupportedPtxError(f"the modifier .{mnemonic.modifiers[0]} is not emulated here")
     return emitter

@@ -8,8 +8,8 @@ from onnxfuse._emulator.ptx.instructions.forms import (
     INTEGERS,
     ROUNDINGS,
     Emitter,
+    Mnemonic,
     Opcode,
-    Spelling,
     emit_modified,
     enumerator,
     expect,
@@ -57,72 +57,72 @@ def signless(type_name: str) -> str:
     return {1: "pred", 64: "b64"}.get(TYPE_BITS[type_name], "b32")
 
 
-def _flush(spelling: Spelling, type_name: str) -> int:
-    return _FLUSH if type_name == "f32" and spelling.take("ftz") else 0
+def _flush(mnemonic: Mnemonic, type_name: str) -> int:
+    return _FLUSH if type_name == "f32" and mnemonic.take("ftz") else 0
 
 
-def _rounded(spelling: Spelling, name: str, type_name: str, arity: int, rounding: str) -> Emitter:
-    modifiers = enumerator("ROUND", rounding) | _flush(spelling, type_name)
-    if type_name == "f32" and name in ("add", "sub", "mul", "fma") and spelling.take("sat"):
+def _rounded(mnemonic: Mnemonic, name: str, type_name: str, arity: int, rounding: str) -> Emitter:
+    modifiers = enumerator("ROUND", rounding) | _flush(mnemonic, type_name)
+    if type_name == "f32" and name in ("add", "sub", "mul", "fma") and mnemonic.take("sat"):
         modifiers |= CORE.SATURATE
     return lanewise(f"{name}_{type_name}", *[type_name] * (1 + arity), modifiers=modifiers)
 
 
-def _on_half_pairs(spelling: Spelling) -> Emitter:
-    spelling.take("rn")
-    return lanewise(f"{spelling.name}_f16x2", *["b32"] * 3)
+def _on_half_pairs(mnemonic: Mnemonic) -> Emitter:
+    mnemonic.take("rn")
+    return lanewise(f"{mnemonic.name}_f16x2", *["b32"] * 3)
 
 
-def _carry_mode(spelling: Spelling) -> int:
-    carries_in = spelling.name in ("addc", "subc", "madc")
-    return (CORE.CARRY_IN if carries_in else 0) | (CORE.CARRY_OUT if spelling.take("cc") else 0)
+def _carry_mode(mnemonic: Mnemonic) -> int:
+    carries_in = mnemonic.name in ("addc", "subc", "madc")
+    return (CORE.CARRY_IN if carries_in else 0) | (CORE.CARRY_OUT if mnemonic.take("cc") else 0)
 
 
-def _add_or_subtract(spelling: Spelling) -> Emitter:
-    name = spelling.name[:3]
-    if spelling.take("f16x2"):
-        return _on_half_pairs(spelling)
-    if name == "add" and spelling.take("s16x2", "u16x2"):
+def _add_or_subtract(mnemonic: Mnemonic) -> Emitter:
+    name = mnemonic.name[:3]
+    if mnemonic.take("f16x2"):
+        return _on_half_pairs(mnemonic)
+    if name == "add" and mnemonic.take("s16x2", "u16x2"):
         return lanewise("add_b16x2", *["b32"] * 3)
-    if carry := _carry_mode(spelling):
-        type_name = spelling.need(*INTEGERS[2:])
+    if carry := _carry_mode(mnemonic):
+        type_name = mnemonic.need(*INTEGERS[2:])
         mode = carry | (CORE.CARRY_SUBTRACT if name == "sub" else 0)
         return lanewise(f"carry_{signless(type_name)}", *[type_name] * 3, mode=mode)
-    type_name = spelling.need(*INTEGERS, *FLOATS)
+    type_name = mnemonic.need(*INTEGERS, *FLOATS)
     if type_name in FLOATS:
-        return _rounded(spelling, name, type_name, 2, spelling.take(*ROUNDINGS) or "rn")
-    suffix = "sat_s32" if type_name == "s32" and spelling.take("sat") else signless(type_name)
+        return _rounded(mnemonic, name, type_name, 2, mnemonic.take(*ROUNDINGS) or "rn")
+    suffix = "sat_s32" if type_name == "s32" and mnemonic.take("sat") else signless(type_name)
     return lanewise(f"{name}_{suffix}", *[type_name] * 3)
 
 
-def _integer_product(spelling: Spelling, type_name: str) -> tuple[str, str]:
+def _integer_product(mnemonic: Mnemonic, type_name: str) -> tuple[str, str]:
     """The handler of the product, and its type."""
-    part = spelling.need("lo", "hi") if TYPE_BITS[type_name] == 64 else spelling.need("lo", "hi", "wide")
+    part = mnemonic.need("lo", "hi") if TYPE_BITS[type_name] == 64 else mnemonic.need("lo", "hi", "wide")
     handler = f"mul_{part}_{signless(type_name) if part == 'lo' else type_name}"
     return handler, f"{type_name[0]}{2 * TYPE_BITS[type_name]}" if part == "wide" else type_name
 
 
-def _multiply(spelling: Spelling) -> Emitter:
-    if spelling.take("f16x2"):
-        return _on_half_pairs(spelling)
-    type_name = spelling.need(*INTEGERS, *FLOATS)
+def _multiply(mnemonic: Mnemonic) -> Emitter:
+    if mnemonic.take("f16x2"):
+        return _on_half_pairs(mnemonic)
+    type_name = mnemonic.need(*INTEGERS, *FLOATS)
     if type_name in FLOATS:
-        return _rounded(spelling, "mul", type_name, 2, spelling.take(*ROUNDINGS) or "rn")
-    return lanewise(*_integer_product(spelling, type_name), type_name, type_name)
+        return _rounded(mnemonic, "mul", type_name, 2, mnemonic.take(*ROUNDINGS) or "rn")
+    return lanewise(*_integer_product(mnemonic, type_name), type_name, type_name)
 
 
-def _fused_multiply_add(spelling: Spelling) -> Emitter:
-    return _rounded(spelling, "fma", spelling.need(*FLOATS), 3, spelling.need(*ROUNDINGS))
+def _fused_multiply_add(mnemonic: Mnemonic) -> Emitter:
+    return _rounded(mnemonic, "fma", mnemonic.need(*FLOATS), 3, mnemonic.need(*ROUNDINGS))
 
 
-def _multiply_add(spelling: Spelling) -> Emitter:
-    carry = _carry_mode(spelling)
-    if not carry and set(FLOATS) & set(spelling.modifiers):
-        return _fused_multiply_add(spelling)
-    type_name = spelling.need(*(INTEGERS[2:] if carry else INTEGERS))
-    if not carry and spelling.take("lo"):
+def _multiply_add(mnemonic: Mnemonic) -> Emitter:
+    carry = _carry_mode(mnemonic)
+    if not carry and set(FLOATS) & set(mnemonic.modifiers):
+        return _fused_multiply_add(mnemonic)
+    type_name = mnemonic.need(*(INTEGERS[2:] if carry else INTEGERS))
+    if not carry and mnemonic.take("lo"):
         return lanewise(f"mad_lo_{signless(type_name)}", *[type_name] * 4)
-    multiply, result_type = _integer_product(spelling, type_name)
+    multiply, result_type = _integer_product(mnemonic, type_name)
     add = f"{'carry' if carry else 'add'}_{signless(result_type)}"
 
     def emit(assembler: Assembler, operands: list[str]) -> None:
@@ -137,38 +137,38 @@ def _multiply_add(spelling: Spelling) -> Emitter:
     return emit
 
 
-def _divide(spelling: Spelling) -> Emitter:
-    type_name = spelling.need(*INTEGERS, *FLOATS)
+def _divide(mnemonic: Mnemonic) -> Emitter:
+    type_name = mnemonic.need(*INTEGERS, *FLOATS)
     if type_name in INTEGERS:
         return lanewise(f"div_{type_name}", *[type_name] * 3)
-    if type_name == "f32" and (accuracy := spelling.take("approx", "full")):
-        return _rounded(spelling, "div_approx" if accuracy == "approx" else "div", "f32", 2, "rn")
-    return _rounded(spelling, "div", type_name, 2, spelling.need(*ROUNDINGS))
+    if type_name == "f32" and (accuracy := mnemonic.take("approx", "full")):
+        return _rounded(mnemonic, "div_approx" if accuracy == "approx" else "div", "f32", 2, "rn")
+    return _rounded(mnemonic, "div", type_name, 2, mnemonic.need(*ROUNDINGS))
 
 
-def _root_or_reciprocal(spelling: Spelling) -> Emitter:
-    type_name = spelling.need(*FLOATS)
-    rounding = spelling.need("approx") if spelling.name == "rsqrt" else spelling.need("approx", *ROUNDINGS)
-    if (rounding, type_name) == ("approx", "f64") and spelling.take("ftz"):
-        return lanewise(f"{spelling.name}_ftz_f64", "f64", "f64")
-    return _rounded(spelling, spelling.name, type_name, 1, "rn" if rounding == "approx" else rounding)
+def _root_or_reciprocal(mnemonic: Mnemonic) -> Emitter:
+    type_name = mnemonic.need(*FLOATS)
+    rounding = mnemonic.need("approx") if mnemonic.name == "rsqrt" else mnemonic.need("approx", *ROUNDINGS)
+    if (rounding, type_name) == ("approx", "f64") and mnemonic.take("ftz"):
+        return lanewise(f"{mnemonic.name}_ftz_f64", "f64", "f64")
+    return _rounded(mnemonic, mnemonic.name, type_name, 1, "rn" if rounding == "approx" else rounding)
 
 
-def _transcendental(spelling: Spelling) -> Emitter:
-    spelling.need("approx")
-    return _rounded(spelling, spelling.name, spelling.need("f32"), 1, "rn")
+def _transcendental(mnemonic: Mnemonic) -> Emitter:
+    mnemonic.need("approx")
+    return _rounded(mnemonic, mnemonic.name, mnemonic.need("f32"), 1, "rn")
 
 
-def _change_sign(spelling: Spelling) -> Emitter:
-    type_name = spelling.need(*_SIGNED, *FLOATS)
-    suffix = signless(type_name) if spelling.name == "neg" and type_name in _SIGNED else type_name
-    return lanewise(f"{spelling.name}_{suffix}", type_name, type_name, modifiers=_flush(spelling, type_name))
+def _change_sign(mnemonic: Mnemonic) -> Emitter:
+    type_name = mnemonic.need(*_SIGNED, *FLOATS)
+    suffix = signless(type_name) if mnemonic.name == "neg" and type_name in _SIGNED else type_name
+    return lanewise(f"{mnemonic.name}_{suffix}", type_name, type_name, modifiers=_flush(mnemonic, type_name))
 
 
-def _extreme(spelling: Spelling) -> Emitter:
-    type_name = spelling.need(*INTEGERS, *FLOATS)
-    handler = f"{spelling.name}_{'NaN_f32' if type_name == 'f32' and spelling.take('NaN') else type_name}"
-    modifiers = _flush(spelling, type_name)
+def _extreme(mnemonic: Mnemonic) -> Emitter:
+    type_name = mnemonic.need(*INTEGERS, *FLOATS)
+    handler = f"{mnemonic.name}_{'NaN_f32' if type_name == 'f32' and mnemonic.take('NaN') else type_name}"
+    modifiers = _flush(mnemonic, type_name)
 
     def emit(assembler: Assembler, operands: list[str]) -> None:
         sources = [assembler.source(text, type_name) for text in expect(operands, 3, 4)[1:]]
@@ -184,37 +184,37 @@ def _extreme(spelling: Spelling) -> Emitter:
 def _typed(types: tuple[str, ...], signature: str, *, is_signless: bool = False) -> Opcode:
     """An opcode whose only modifier is its type, which stands for each T in `signature`."""
 
-    def opcode(spelling: Spelling) -> Emitter:
-        type_name = spelling.need(*types)
-        handler = f"{spelling.name}_{signless(type_name) if is_signless else type_name}"
+    def opcode(mnemonic: Mnemonic) -> Emitter:
+        type_name = mnemonic.need(*types)
+        handler = f"{mnemonic.name}_{signless(type_name) if is_signless else type_name}"
         return lanewise(handler, *signature.replace("T", type_name).split())
 
     return opcode
 
 
-def _shift_right(spelling: Spelling) -> Emitter:
-    type_name = spelling.need(*INTEGERS, *BITS)
+def _shift_right(mnemonic: Mnemonic) -> Emitter:
+    type_name = mnemonic.need(*INTEGERS, *BITS)
     return lanewise(f"shr_{type_name.replace('b', 'u')}", type_name, type_name, "u32")
 
 
-def _funnel_shift(spelling: Spelling) -> Emitter:
-    handler = f"shf_{spelling.need('l', 'r')}_{spelling.need('wrap', 'clamp')}_{spelling.need('b32')}"
+def _funnel_shift(mnemonic: Mnemonic) -> Emitter:
+    handler = f"shf_{mnemonic.need('l', 'r')}_{mnemonic.need('wrap', 'clamp')}_{mnemonic.need('b32')}"
     return lanewise(handler, *["b32"] * 4)
 
 
-def _dot_product(spelling: Spelling) -> Emitter:
-    half = [spelling.need("lo", "hi")] if spelling.name == "dp2a" else []
-    types = [spelling.need("u32", "s32") for _ in range(2)]
-    return lanewise("_".join([spelling.name, *half, *types]), *["b32"] * 4)
+def _dot_product(mnemonic: Mnemonic) -> Emitter:
+    half = [mnemonic.need("lo", "hi")] if mnemonic.name == "dp2a" else []
+    types = [mnemonic.need("u32", "s32") for _ in range(2)]
+    return lanewise("_".join([mnemonic.name, *half, *types]), *["b32"] * 4)
 
 
-def _multiply_24_bits(spelling: Spelling) -> Emitter:
-    type_name = spelling.need("u32", "s32")
-    return lanewise(f"mul24_{spelling.need('lo')}_{type_name}", *[type_name] * 3)
+def _multiply_24_bits(mnemonic: Mnemonic) -> Emitter:
+    type_name = mnemonic.need("u32", "s32")
+    return lanewise(f"mul24_{mnemonic.need('lo')}_{type_name}", *[type_name] * 3)
 
 
-def _find_bit(spelling: Spelling) -> Emitter:
-    type_name = spelling.need(*INTEGERS[2:])
+def _find_bit(mnemonic: Mnemonic) -> Emitter:
+    type_name = mnemonic.need(*INTEGERS[2:])
     find = lanewise(f"bfind_{type_name}", "u32", type_name)
 
     def find_shift(assembler: Assembler, operands: list[str]) -> None:
@@ -224,22 +224,22 @@ def _find_bit(spelling: Spelling) -> Emitter:
             "position_to_shift", result, result, assembler.storage.constant(TYPE_BITS[type_name] - 1)
         )
 
-    return find_shift if spelling.take("shiftamt") else find
+    return find_shift if mnemonic.take("shiftamt") else find
 
 
-def _test_class(spelling: Spelling) -> Emitter:
-    type_name = spelling.need(*FLOATS)
-    return lanewise(f"testp_{type_name}", "pred", type_name, mode=_CLASSES[spelling.need(*_CLASSES)])
+def _test_class(mnemonic: Mnemonic) -> Emitter:
+    type_name = mnemonic.need(*FLOATS)
+    return lanewise(f"testp_{type_name}", "pred", type_name, mode=_CLASSES[mnemonic.need(*_CLASSES)])
 
 
-def _compare(spelling: Spelling) -> Emitter:
+def _compare(mnemonic: Mnemonic) -> Emitter:
     """setp, and set, which gives a number instead of a predicate."""
-    number_type = spelling.need("u32", "s32", "f32") if spelling.name == "set" else None
-    type_name = spelling.need(*INTEGERS, *BITS, *FLOATS)
+    number_type = mnemonic.need("u32", "s32", "f32") if mnemonic.name == "set" else None
+    type_name = mnemonic.need(*INTEGERS, *BITS, *FLOATS)
     relations = {"f": _FLOAT_RELATIONS, "u": _UNSIGNED_RELATIONS}.get(type_name[0], _RELATIONS)
-    relation = relations[spelling.need(*relations)]
-    combine = spelling.take("and", "or", "xor")
-    modifiers = _flush(spelling, type_name) & CORE.FLUSH_SOURCES
+    relation = relations[mnemonic.need(*relations)]
+    combine = mnemonic.take("and", "or", "xor")
+    modifiers = _flush(mnemonic, type_name) & CORE.FLUSH_SOURCES
     handler = f"setp_{type_name.replace('b', 'u')}"
     plain = lanewise(handler, "pred", type_name, type_name, mode=relation, modifiers=modifiers)
 

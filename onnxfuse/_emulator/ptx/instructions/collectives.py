@@ -6,8 +6,8 @@ from onnxfuse._emulator.native import CORE
 from onnxfuse._emulator.ptx.assembler import Assembler
 from onnxfuse._emulator.ptx.instructions.forms import (
     Emitter,
+    Mnemonic,
     Opcode,
-    Spelling,
     enumerator,
     expect,
     lanewise,
@@ -19,14 +19,14 @@ _INTEGER_BYTES, _FLOAT_BYTES = ("s8", "u8"), ("e4m3", "e5m2")
 _FLOAT_BITS = {"tf32": 32, "f16": 16, "bf16": 16, "e4m3": 8, "e5m2": 8}
 
 
-def _barrier(spelling: Spelling) -> Emitter:
-    if spelling.name == "bar" and spelling.take("warp"):
-        spelling.need("sync")
+def _barrier(mnemonic: Mnemonic) -> Emitter:
+    if mnemonic.name == "bar" and mnemonic.take("warp"):
+        mnemonic.need("sync")
         return _warp_barrier
-    spelling.take("cta")
-    mode = CORE.BARRIER_ALIGNED if spelling.name == "bar" or spelling.take("aligned") else 0
-    rule = spelling.need("and", "or", "popc") if spelling.need("sync", "red") == "red" else None
-    result_type = spelling.need("u32" if rule == "popc" else "pred") if rule else "pred"
+    mnemonic.take("cta")
+    mode = CORE.BARRIER_ALIGNED if mnemonic.name == "bar" or mnemonic.take("aligned") else 0
+    rule = mnemonic.need("and", "or", "popc") if mnemonic.need("sync", "red") == "red" else None
+    result_type = mnemonic.need("u32" if rule == "popc" else "pred") if rule else "pred"
     vote = {"and": CORE.VOTE_ALL, "or": CORE.VOTE_ANY}.get(rule or "", CORE.VOTE_POPC)
 
     def emit(assembler: Assembler, operands: list[str]) -> None:
@@ -43,10 +43,10 @@ def _warp_barrier(assembler: Assembler, operands: list[str]) -> None:
     assembler.emit_for_members("warp_barrier", [], expect(operands, 1)[0])
 
 
-def _shuffle(spelling: Spelling) -> Emitter:
-    spelling.need("sync")
-    spelling.need("b32")
-    mode = enumerator("SHUFFLE", spelling.need("up", "down", "bfly", "idx"))
+def _shuffle(mnemonic: Mnemonic) -> Emitter:
+    mnemonic.need("sync")
+    mnemonic.need("b32")
+    mode = enumerator("SHUFFLE", mnemonic.need("up", "down", "bfly", "idx"))
 
     def emit(assembler: Assembler, operands: list[str]) -> None:
         results, *sources, members = expect(operands, 5)
@@ -58,10 +58,10 @@ def _shuffle(spelling: Spelling) -> Emitter:
     return emit
 
 
-def _vote(spelling: Spelling) -> Emitter:
-    spelling.need("sync")
-    rule = spelling.need("all", "any", "uni", "ballot")
-    result_type = spelling.need("b32" if rule == "ballot" else "pred")
+def _vote(mnemonic: Mnemonic) -> Emitter:
+    mnemonic.need("sync")
+    rule = mnemonic.need("all", "any", "uni", "ballot")
+    result_type = mnemonic.need("b32" if rule == "ballot" else "pred")
 
     def emit(assembler: Assembler, operands: list[str]) -> None:
         result, predicate, members = expect(operands, 3)
@@ -71,10 +71,10 @@ def _vote(spelling: Spelling) -> Emitter:
     return emit
 
 
-def _reduce(spelling: Spelling) -> Emitter:
-    spelling.need("sync")
-    operation = enumerator("ATOMIC", spelling.need("add", "min", "max", "and", "or", "xor"))
-    mode = CORE.ACCESS_SIGNED if spelling.need("u32", "s32", "b32") == "s32" else 0
+def _reduce(mnemonic: Mnemonic) -> Emitter:
+    mnemonic.need("sync")
+    operation = enumerator("ATOMIC", mnemonic.need("add", "min", "max", "and", "or", "xor"))
+    mode = CORE.ACCESS_SIGNED if mnemonic.need("u32", "s32", "b32") == "s32" else 0
 
     def emit(assembler: Assembler, operands: list[str]) -> None:
         result, value, members = expect(operands, 3)
@@ -84,14 +84,14 @@ def _reduce(spelling: Spelling) -> Emitter:
     return emit
 
 
-def _move_matrices(spelling: Spelling) -> Emitter:
+def _move_matrices(mnemonic: Mnemonic) -> Emitter:
     for modifier in ("sync", "aligned", "m8n8", "b16"):
-        spelling.need(modifier)
-    count = int(spelling.need("x1", "x2", "x4")[1:])
-    mode = CORE.ACCESS_TRANSPOSED if spelling.take("trans") else 0
-    loads = spelling.name == "ldmatrix"
+        mnemonic.need(modifier)
+    count = int(mnemonic.need("x1", "x2", "x4")[1:])
+    mode = CORE.ACCESS_TRANSPOSED if mnemonic.take("trans") else 0
+    loads = mnemonic.name == "ldmatrix"
     handler = "load_matrices" if loads else "store_matrices"
-    spelling.need("shared", "shared::cta")
+    mnemonic.need("shared", "shared::cta")
 
     def emit(assembler: Assembler, operands: list[str]) -> None:
         registers, address = expect(operands, 2)[:: 1 if loads else -1]
@@ -108,17 +108,17 @@ def _move_matrices(spelling: Spelling) -> Emitter:
 
 
 @dataclass(frozen=True)
-class Multiplication:
+class MmaTypes:
     """The types of a tensor-core instruction."""
 
-    sum_type: str
+    acc_type: str
     variant: str
-    terms_per_register: int  # of each column of B, over the four lanes that share it
+    k_per_register: int  # of each column of B, over the four lanes that share it
     formats: tuple[int, ...] = (0, 0)
 
-    def emit(self, assembler: Assembler, depth: int, planes: list[int]) -> None:
+    def emit(self, assembler: Assembler, k: int, planes: list[int]) -> None:
         assembler.emit(
-            f"mma_m16n8k{depth}_{self.variant}",
+            f"mma_m16n8k{k}_{self.variant}",
             *planes,
             flow=CORE.FLOW_WHOLE_WARP,
             mode=self.formats[0],
@@ -126,47 +126,51 @@ class Multiplication:
         )
 
 
-def multiplication(spelling: Spelling) -> Multiplication:
-    sum_type = spelling.need("f32", "s32")
-    left = spelling.need(*_INTEGER_BYTES) if sum_type == "s32" else spelling.need(*_FLOAT_BITS)
+def mma_types(mnemonic: Mnemonic) -> MmaTypes:
+    acc_type = mnemonic.need("f32", "s32")
+    left = mnemonic.need(*_INTEGER_BYTES) if acc_type == "s32" else mnemonic.need(*_FLOAT_BITS)
     family = next((names for names in (_INTEGER_BYTES, _FLOAT_BYTES) if left in names), (left,))
-    right, terms = spelling.need(*family), 128 // _FLOAT_BITS.get(left, 8)
+    right, k_per_register = mnemonic.need(*family), 128 // _FLOAT_BITS.get(left, 8)
     if len(family) == 1:
-        return Multiplication(sum_type, left, terms)
-    variant = "fp8" if sum_type == "f32" else spelling.take("satfinite") or "integer"
-    return Multiplication(sum_type, variant, terms, tuple(enumerator("BYTE", name) for name in (left, right)))
+        return MmaTypes(acc_type, left, k_per_register)
+    variant = "fp8" if acc_type == "f32" else mnemonic.take("satfinite") or "integer"
+    return MmaTypes(
+        acc_type, variant, k_per_register, tuple(enumerator("BYTE", name) for name in (left, right))
+    )
 
 
-def _multiply_matrices(spelling: Spelling) -> Emitter:
+def _multiply_matrices(mnemonic: Mnemonic) -> Emitter:
     for modifier in ("sync", "aligned", "row", "col"):
-        spelling.need(modifier)
-    product = multiplication(spelling)
-    sum_type, terms = spelling.need(product.sum_type), product.terms_per_register
-    shapes = {f"m16n8k{count * terms}": count for count in ((2,) if product.variant == "tf32" else (1, 2))}
-    is_upper_half = sum_type == "s32" and spelling.take("m8n8k16")
-    count = 1 if is_upper_half else shapes[spelling.need(*shapes)]
+        mnemonic.need(modifier)
+    mma = mma_types(mnemonic)
+    acc_type, k_per_register = mnemonic.need(mma.acc_type), mma.k_per_register
+    shapes = {
+        f"m16n8k{count * k_per_register}": count for count in ((2,) if mma.variant == "tf32" else (1, 2))
+    }
+    is_upper_half = acc_type == "s32" and mnemonic.take("m8n8k16")
+    count = 1 if is_upper_half else shapes[mnemonic.need(*shapes)]
     counts = (2, 1, 1, 2) if is_upper_half else (4, 2 * count, count, 4)
 
     def emit(assembler: Assembler, operands: list[str]) -> None:
         results, left, right, addends = map(expect, map(elements, expect(operands, 4)), counts)
         if is_upper_half:
             results, left, addends = [*results, "_", "_"], [*left, "0"], [*addends, "0", "0"]
-        planes = [assembler.destination(text, sum_type) for text in results]
+        planes = [assembler.destination(text, acc_type) for text in results]
         planes += [assembler.source(text, "b32") for text in (*left, *right, *addends)]
-        product.emit(assembler, count * terms, planes)
+        mma.emit(assembler, count * k_per_register, planes)
 
     return emit
 
 
-def _depend_on_grid(spelling: Spelling) -> Emitter:
+def _depend_on_grid(mnemonic: Mnemonic) -> Emitter:
     """Launches run one after another, so the previous one has always finished."""
-    spelling.need("wait", "launch_dependents")
+    mnemonic.need("wait", "launch_dependents")
     return without_operands("nothing")
 
 
-def _sleep(spelling: Spelling) -> Emitter:
+def _sleep(mnemonic: Mnemonic) -> Emitter:
     """A sleep may last no time at all."""
-    spelling.need("u32")
+    mnemonic.need("u32")
 
     def emit(assembler: Assembler, operands: list[str]) -> None:
         assembler.emit("nothing", assembler.source(expect(operands, 1)[0], "u32"))
@@ -180,7 +184,7 @@ OPCODES: dict[str, Opcode] = {
     "shfl": _shuffle,
     "vote": _vote,
     "redux": _reduce,
-    "activemask": lambda spelling: lanewise("active_mask", spelling.need("b32")),
+    "activemask": lambda mnemonic: lanewise("active_mask", mnemonic.need("b32")),
     "ldmatrix": _move_matrices,
     "stmatrix": _move_matrices,
     "mma": _multiply_matrices,

@@ -1,6 +1,6 @@
 """mov, cvt and cvta."""
 
-from onnxfuse._emulator.errors import UnsupportedError
+from onnxfuse._emulator.errors import UnsupportedPtxError
 from onnxfuse._emulator.native import CORE, has_handler
 from onnxfuse._emulator.ptx.assembler import GENERIC_BASES, Assembler
 from onnxfuse._emulator.ptx.instructions.arithmetic import signless
@@ -10,8 +10,8 @@ from onnxfuse._emulator.ptx.instructions.forms import (
     INTEGERS,
     ROUNDINGS,
     Emitter,
+    Mnemonic,
     Opcode,
-    Spelling,
     emit_modified,
     enumerator,
     expect,
@@ -26,8 +26,8 @@ _SCALARS = _ALL_INTEGERS + _ALL_FLOATS
 _PAIRS = ("f16x2", "bf16x2", "e4m3x2", "e5m2x2")
 
 
-def _move(spelling: Spelling) -> Emitter:
-    type_name = spelling.need(*INTEGERS, *BITS, *FLOATS, "pred")
+def _move(mnemonic: Mnemonic) -> Emitter:
+    type_name = mnemonic.need(*INTEGERS, *BITS, *FLOATS, "pred")
     plain = lanewise(f"mov_{signless(type_name)}", type_name, type_name)
 
     def emit(assembler: Assembler, operands: list[str]) -> None:
@@ -39,7 +39,7 @@ def _move(spelling: Spelling) -> Emitter:
         count = len(results) * len(sources)
         width = TYPE_BITS[type_name] // count if count in (2, 4) else 0
         if type_name not in BITS or width < 8 or 1 not in (len(results), len(sources)):
-            raise UnsupportedError("these parts do not make up the type")
+            raise UnsupportedPtxError("these parts do not make up the type")
         if len(results) == 1:
             parts = [assembler.source(text, f"b{width}") for text in sources]
             return _pack(assembler, assembler.destination(results[0], type_name), parts, width)
@@ -66,18 +66,18 @@ def _pack(assembler: Assembler, whole: int, parts: list[int], width: int) -> Non
         _pack(assembler, whole, joined, 2 * width)
 
 
-def _convert(spelling: Spelling) -> Emitter:
-    own_handler = "_".join(["cvt", *spelling.modifiers])
-    result_type = spelling.need(*_SCALARS, *_PAIRS, "tf32")
-    source_type = spelling.need(*_SCALARS, *_PAIRS)
+def _convert(mnemonic: Mnemonic) -> Emitter:
+    own_handler = "_".join(["cvt", *mnemonic.modifiers])
+    result_type = mnemonic.need(*_SCALARS, *_PAIRS, "tf32")
+    source_type = mnemonic.need(*_SCALARS, *_PAIRS)
     if has_handler(own_handler):
-        spelling.modifiers.clear()  # The handler's name spells them all.
+        mnemonic.modifiers.clear()  # The handler's name encodes them all.
         count = 2 if result_type in _PAIRS and source_type not in _PAIRS else 1
         convert = lanewise(own_handler, result_type, *[source_type] * count)
     elif result_type in _SCALARS and source_type in _SCALARS:
-        convert = _general_conversion(spelling, result_type, source_type)
+        convert = _general_conversion(mnemonic, result_type, source_type)
     else:
-        raise UnsupportedError(f"this conversion to .{result_type} is not emulated")
+        raise UnsupportedPtxError(f"this conversion to .{result_type} is not emulated")
 
     def emit(assembler: Assembler, operands: list[str]) -> None:
         convert(assembler, operands)
@@ -86,22 +86,22 @@ def _convert(spelling: Spelling) -> Emitter:
     return emit
 
 
-def _general_conversion(spelling: Spelling, result_type: str, source_type: str) -> Emitter:
+def _general_conversion(mnemonic: Mnemonic, result_type: str, source_type: str) -> Emitter:
     to_float, from_float = result_type in _ALL_FLOATS, source_type in _ALL_FLOATS
     if result_type == "bf16" and source_type in ("s64", "u64"):
-        raise UnsupportedError("converting 64-bit integers to .bf16 is not emulated")
-    mode = CORE.SATURATE if spelling.take("sat") else 0
+        raise UnsupportedPtxError("converting 64-bit integers to .bf16 is not emulated")
+    mode = CORE.SATURATE if mnemonic.take("sat") else 0
     host_rounding = 0
-    if from_float and (rounding := spelling.take(*(f"{name}i" for name in ROUNDINGS))):
+    if from_float and (rounding := mnemonic.take(*(f"{name}i" for name in ROUNDINGS))):
         mode |= CORE.TO_INTEGRAL | enumerator("ROUND", rounding[:2])
     elif from_float and not to_float:
-        raise UnsupportedError("a conversion to an integer must say how to round")
-    elif to_float and (rounding := spelling.take(*ROUNDINGS)):
+        raise UnsupportedPtxError("a conversion to an integer must say how to round")
+    elif to_float and (rounding := mnemonic.take(*ROUNDINGS)):
         mode |= enumerator("ROUND", rounding)
         host_rounding = mode & CORE.ROUND_BITS if result_type in FLOATS else 0
-    if result_type in ("f16", "bf16") and spelling.take("satfinite"):
+    if result_type in ("f16", "bf16") and mnemonic.take("satfinite"):
         mode |= CORE.KEEP_FINITE
-    flushes = "f32" in (result_type, source_type) and spelling.take("ftz")
+    flushes = "f32" in (result_type, source_type) and mnemonic.take("ftz")
     modifiers = host_rounding | (CORE.FLUSH_RESULT if flushes and result_type == "f32" else 0)
     handler = f"cvt_{'float' if to_float else 'integer'}_{'float' if from_float else 'integer'}"
     types = [
@@ -122,10 +122,10 @@ def _general_conversion(spelling: Spelling, result_type: str, source_type: str) 
     return emit
 
 
-def _convert_address(spelling: Spelling) -> Emitter:
-    handler = "sub_b64" if spelling.take("to") else "add_b64"
-    base = GENERIC_BASES[spelling.need(*GENERIC_BASES, "shared::cta").removesuffix("::cta")]
-    spelling.need("u64")
+def _convert_address(mnemonic: Mnemonic) -> Emitter:
+    handler = "sub_b64" if mnemonic.take("to") else "add_b64"
+    base = GENERIC_BASES[mnemonic.need(*GENERIC_BASES, "shared::cta").removesuffix("::cta")]
+    mnemonic.need("u64")
 
     def emit(assembler: Assembler, operands: list[str]) -> None:
         result, source = expect(operands, 2)

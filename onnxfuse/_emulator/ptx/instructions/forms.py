@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from onnxfuse._emulator.errors import UnsupportedError
+from onnxfuse._emulator.errors import UnsupportedPtxError
 from onnxfuse._emulator.native import CORE
 from onnxfuse._emulator.ptx.assembler import Assembler
 
@@ -12,8 +12,8 @@ FLOATS = ("f32", "f64")
 ROUNDINGS = ("rn", "rz", "rm", "rp")
 
 
-class Spelling:
-    """An opcode, and those of its modifiers that nothing has yet taken."""
+class Mnemonic:
+    """An opcode with the modifiers that the decoder has not yet consumed."""
 
     def __init__(self, opcode: str) -> None:
         self.name, *self.modifiers = opcode.split(".")
@@ -28,12 +28,12 @@ class Spelling:
     def need(self, *choices: str) -> str:
         if modifier := self.take(*choices):
             return modifier
-        raise UnsupportedError(f"{self.name} is emulated only with .{', .'.join(choices)}")
+        raise UnsupportedPtxError(f"{self.name} is emulated only with .{', .'.join(choices)}")
 
 
-# An opcode's entry reads a spelling once, and returns what decodes each statement spelled that way.
+# An opcode's entry parses a mnemonic once, and returns the emitter for each statement that has it.
 Emitter = Callable[[Assembler, list[str]], None]
-Opcode = Callable[[Spelling], Emitter]
+Opcode = Callable[[Mnemonic], Emitter]
 
 
 def enumerator(prefix: str, modifier: str) -> int:
@@ -43,7 +43,7 @@ def enumerator(prefix: str, modifier: str) -> int:
 
 def expect(operands: list[str], *counts: int) -> list[str]:
     if len(operands) not in counts:
-        raise UnsupportedError(f"expected {' or '.join(map(str, counts))} operands, not {len(operands)}")
+        raise UnsupportedPtxError(f"expected {' or '.join(map(str, counts))} operands, not {len(operands)}")
     return operands
 
 

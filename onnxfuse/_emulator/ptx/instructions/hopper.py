@@ -1,10 +1,10 @@
 """wgmma, mbarriers and tensor copies."""
 
-from onnxfuse._emulator.errors import UnsupportedError
+from onnxfuse._emulator.errors import UnsupportedPtxError
 from onnxfuse._emulator.native import CORE
 from onnxfuse._emulator.ptx.assembler import Assembler
-from onnxfuse._emulator.ptx.instructions.collectives import multiplication
-from onnxfuse._emulator.ptx.instructions.forms import Emitter, Opcode, Spelling, expect, without_operands
+from onnxfuse._emulator.ptx.instructions.collectives import mma_types
+from onnxfuse._emulator.ptx.instructions.forms import Emitter, Mnemonic, Opcode, expect, without_operands
 from onnxfuse._emulator.ptx.parser import elements, integer
 
 _SHARED = ("shared", "shared::cta")
@@ -12,12 +12,12 @@ _SHARED = ("shared", "shared::cta")
 _SHARED_IN_CLUSTER = ("shared::cta", "shared::cluster")
 
 
-def _warpgroup(spelling: Spelling) -> Emitter:
-    action = spelling.need("fence", "commit_group", "wait_group", "mma_async")
-    spelling.need("sync")
-    spelling.need("aligned")
+def _warpgroup(mnemonic: Mnemonic) -> Emitter:
+    action = mnemonic.need("fence", "commit_group", "wait_group", "mma_async")
+    mnemonic.need("sync")
+    mnemonic.need("aligned")
     if action == "mma_async":
-        return _multiply(spelling)
+        return _multiply(mnemonic)
     if action == "wait_group":
         return _wait_for_products
     return without_operands(f"{action.removesuffix('_group')}_products", CORE.FLOW_WHOLE_WARP)
@@ -27,25 +27,23 @@ def _wait_for_products(assembler: Assembler, operands: list[str]) -> None:
     assembler.emit("wait_products", flow=CORE.FLOW_WHOLE_WARP, immediate=integer(*expect(operands, 1)))
 
 
-def _multiply(spelling: Spelling) -> Emitter:
-    product = multiplication(spelling)
-    depth = 2 * product.terms_per_register
+def _multiply(mnemonic: Mnemonic) -> Emitter:
+    mma = mma_types(mnemonic)
+    k = 2 * mma.k_per_register
     # Integers skip the odd multiples of 8 past 24.
-    counts = [n for n in range(1, 33) if product.sum_type == "f32" or n < 4 or n % 2 == 0]
-    shapes = {f"m64n{8 * count}k{depth}": count for count in counts}
-    pieces = shapes[spelling.need(*shapes)]
-    scales = 2 if product.sum_type == "f32" else 0
+    counts = [n for n in range(1, 33) if mma.acc_type == "f32" or n < 4 or n % 2 == 0]
+    shapes = {f"m64n{8 * count}k{k}": count for count in counts}
+    pieces = shapes[mnemonic.need(*shapes)]
+    scales = 2 if mma.acc_type == "f32" else 0
 
     def emit(assembler: Assembler, operands: list[str]) -> None:
         is_in_registers = "".join(operands[1:2]).startswith("{")
-        transposes = 2 - is_in_registers if depth == 16 else 0
+        transposes = 2 - is_in_registers if k == 16 else 0
         results, left, right, keeps, *settings = expect(operands, 4 + scales + transposes)
         if settings[:scales] != ["1"] * scales:
-            raise UnsupportedError("negated operands are not emulated")
+            raise UnsupportedPtxError("negated operands are not emulated")
         *_, left_mode, right_mode = 0, 0, *(CORE.ACCESS_TRANSPOSED * integer(x) for x in settings[scales:])
-        sums = [
-            assembler.destination(text, product.sum_type) for text in expect(elements(results), 4 * pieces)
-        ]
+        sums = [assembler.destination(text, mma.acc_type) for text in expect(elements(results), 4 * pieces)]
         assembler.emit("start_product", flow=CORE.FLOW_WHOLE_WARP)
         if is_in_registers:
             lefts = [assembler.source(text, "b32") for text in expect(elements(left), 4)]
@@ -57,21 +55,21 @@ def _multiply(spelling: Spelling) -> Emitter:
         for piece in range(pieces):
             own = sums[4 * piece : 4 * piece + 4]
             assembler.emit("fetch_right", *fetching, *own, mode=right_mode, size=piece)
-            product.emit(assembler, depth, [*own, *lefts, *rights, *own])
+            mma.emit(assembler, k, [*own, *lefts, *rights, *own])
 
     return emit
 
 
-def _mbarrier(spelling: Spelling) -> Emitter:
-    action = spelling.need("init", "inval", "arrive", "expect_tx", "try_wait", "test_wait")
-    expects_bytes = action == "arrive" and spelling.take("expect_tx")
-    spelling.need(*_SHARED)
-    spelling.need("b64")
+def _mbarrier(mnemonic: Mnemonic) -> Emitter:
+    action = mnemonic.need("init", "inval", "arrive", "expect_tx", "try_wait", "test_wait")
+    expects_bytes = action == "arrive" and mnemonic.take("expect_tx")
+    mnemonic.need(*_SHARED)
+    mnemonic.need("b64")
     if action.endswith("wait"):
-        spelling.need("parity")
+        mnemonic.need("parity")
     if action not in ("init", "inval"):
-        spelling.take("release", "acquire", "relaxed")
-        spelling.take("cta")
+        mnemonic.take("release", "acquire", "relaxed")
+        mnemonic.take("cta")
 
     def emit(assembler: Assembler, operands: list[str]) -> None:
         def number(text: str) -> int:
@@ -91,7 +89,7 @@ def _mbarrier(spelling: Spelling) -> Emitter:
             case "try_wait" | "test_wait", [result, address, parity]:
                 handler, rest = "test", [assembler.destination(result, "pred"), number(parity)]
             case _:
-                raise UnsupportedError("these operands are not emulated")
+                raise UnsupportedPtxError("these operands are not emulated")
         base, offset = assembler.address(address, "shared")
         assembler.emit(f"mbarrier_{handler}", base, *rest, immediate=offset)
         assembler.note_store("shared", 8)
@@ -99,15 +97,15 @@ def _mbarrier(spelling: Spelling) -> Emitter:
     return emit
 
 
-def copy_tensor(spelling: Spelling) -> Emitter:
+def copy_tensor(mnemonic: Mnemonic) -> Emitter:
     """cp.async.bulk.tensor, from global to shared memory."""
-    spelling.need("tensor")
-    rank = int(spelling.need("1d", "2d", "3d", "4d", "5d")[0])
-    if spelling.need(*_SHARED_IN_CLUSTER, "global") == "global":
-        raise UnsupportedError("a tensor copy to global memory is not emulated")
-    spelling.need("global")
-    spelling.need("mbarrier::complete_tx::bytes")
-    spelling.take("tile")
+    mnemonic.need("tensor")
+    rank = int(mnemonic.need("1d", "2d", "3d", "4d", "5d")[0])
+    if mnemonic.need(*_SHARED_IN_CLUSTER, "global") == "global":
+        raise UnsupportedPtxError("a tensor copy to global memory is not emulated")
+    mnemonic.need("global")
+    mnemonic.need("mbarrier::complete_tx::bytes")
+    mnemonic.take("tile")
 
     def emit(assembler: Assembler, operands: list[str]) -> None:
         destination, source, mbarrier = expect(operands, 3)
@@ -124,8 +122,8 @@ def copy_tensor(spelling: Spelling) -> Emitter:
     return emit
 
 
-def _elect(spelling: Spelling) -> Emitter:
-    spelling.need("sync")
+def _elect(mnemonic: Mnemonic) -> Emitter:
+    mnemonic.need("sync")
 
     def emit(assembler: Assembler, operands: list[str]) -> None:
         results, members = expect(operands, 2)
