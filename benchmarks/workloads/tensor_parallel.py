@@ -12,7 +12,7 @@ from onnx import numpy_helper
 from onnxfuse._graph.io.load import load_model
 from onnxfuse._ops.contrib.collectives import OWN_DOMAIN
 from onnxfuse._ops.registry import Ranks
-from onnxfuse._sharding.sharding import Sharding
+from onnxfuse._sharding.sharder import Sharder
 
 HIDDEN, INNER = 1024, 4096
 _UP = "p = MatMul({}, up) h = Relu(p) q = MatMul(h, down)"
@@ -63,5 +63,5 @@ def transformer_cases(ranks: Ranks, folder: Path) -> Iterator[Case]:
     inputs = map(onnx.load_tensor, folder.glob("test_data_set_0/input_*.pb"))
     feeds = {x.name: numpy_helper.to_array(x) for x in inputs}
     for option in ("", " --sequence"):
-        sharding = Sharding(load_model(folder / "model.onnx"), ranks.size, bool(option))
-        yield Case(folder.name + option, sharding.model_of(ranks.own), feeds)
+        sharder = Sharder(load_model(folder / "model.onnx"), ranks.size, bool(option))
+        yield Case(folder.name + option, sharder.model_of(ranks.own), feeds)

@@ -1,1 +1,1 @@
-"""Split an ordinary transformer into one model for each rank."""
+"""Tensor parallelism: split a transformer into one model for each rank, as Megatron-LM lays it out."""

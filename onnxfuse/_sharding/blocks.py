@@ -1,7 +1,7 @@
-"""Find the blocks that ranks can run apart: from products split by columns to one split by rows.
+"""Find the blocks that ranks can run apart: from column-parallel GEMMs to one row-parallel GEMM.
 
-The search goes backwards from each product with a weight. It asks for a share of the product's depth, and
-passes the request on through every node whose readers all ask for the same share.
+The search starts at each GEMM with a weight and shards its K axis. That sharding is propagated backwards
+through every node whose consumers all want the same shard.
 """
 
 import heapq
@@ -14,30 +14,33 @@ import onnx_ir as ir
 from onnxfuse._graph.schemas import is_op
 from onnxfuse._graph.tracing.trace import Trace
 from onnxfuse._report.render.wording import counted
-from onnxfuse._sharding.splits import Split, Step, step_for
+from onnxfuse._sharding.rules import strategy_for
+from onnxfuse._sharding.spec import ShardSpec, Strategy, required_input
 from onnxfuse._support.errors import InputError
 
 
 @dataclass
 class Block:
-    last: ir.Node  # its result is a partial sum
-    steps: dict[ir.Node, Step]  # of `last` too
+    last: ir.Node  # the row-parallel GEMM, whose result is a partial sum
+    strategies: dict[ir.Node, Strategy]  # of `last` too
 
     @property
     def heads(self) -> int:
-        return max(x.heads for x in self.steps.values())
+        return max(x.heads for x in self.strategies.values())
 
     @property
-    def units(self) -> int:
-        """How many equal parts it falls into."""
-        splits = (x for step in self.steps.values() for x in (*step.operands, *step.results) if x)
+    def divisor(self) -> int:
+        """The largest number of ranks that divides all of its sharded sizes."""
+        specs = (
+            x for strategy in self.strategies.values() for x in (*strategy.operands, *strategy.results) if x
+        )
         counts = (
             node.attributes[name].value
-            for node, step in self.steps.items()
-            for name in step.divided_attributes
+            for node, strategy in self.strategies.items()
+            for name in strategy.divided_attributes
             if name != "split"
         )
-        return math.gcd(*(length for x in splits for length in x.sections), *counts, self.heads)
+        return math.gcd(*(length for x in specs for length in x.sections), *counts, self.heads)
 
 
 def reads_only_sizes(node: ir.Node, trace: Trace) -> bool:
@@ -55,15 +58,15 @@ def require_divisible(blocks: list[Block], ranks: int) -> None:
             "it has no attention or feed-forward block to split: no MatMul or Gemm with weights reads "
             "another's columns, head by head or one by one"
         )
-    block = min((x for x in blocks if x.units % ranks), key=lambda x: x.units, default=None)
+    block = min((x for x in blocks if x.divisor % ranks), key=lambda x: x.divisor, default=None)
     if block is None:
         return
     if not block.heads:
-        reason = f"the feed-forward block that ends at {block.last.name!r} has a width of {block.units}"
+        reason = f"the feed-forward block that ends at {block.last.name!r} has a width of {block.divisor}"
     else:
         reason = f"the attention that ends at {block.last.name!r} has {counted(block.heads, 'head')}"
-        reason += f", which share {block.units} key heads" * (block.units != block.heads)
-    common = math.gcd(*(x.units for x in blocks))
+        reason += f", which share {block.divisor} key heads" * (block.divisor != block.heads)
+    common = math.gcd(*(x.divisor for x in blocks))
     counts = [str(x) for x in range(2, min(common, 64) + 1) if not common % x]
     raise InputError(
         f"it does not divide among {ranks} ranks: {reason}. Counts that do: {', '.join(counts) or 'none'}"
@@ -73,27 +76,29 @@ def require_divisible(blocks: list[Block], ranks: int) -> None:
 class _Finder:
     def __init__(self, trace: Trace) -> None:
         self._trace, self._nodes = trace, trace.context.nodes
-        self._places = {node: place for place, node in enumerate(self._nodes)}
+        self._positions = {node: position for position, node in enumerate(self._nodes)}
         self._taken: set[ir.Node] = set()
-        self._fixed = set(trace.context.constants)  # weights, also behind a DequantizeLinear
+        self._weights = set(trace.context.constants)  # also those behind a DequantizeLinear
         for node in self._nodes:
-            if node not in trace.unsupported and self._fixed.issuperset(filter(None, node.inputs)):
-                self._fixed.update(node.outputs)
+            if node not in trace.unsupported and self._weights.issuperset(filter(None, node.inputs)):
+                self._weights.update(node.outputs)
 
     def block_ending_at(self, last: ir.Node) -> Block | None:
         if not self._has_weight(last) or last.attributes.get_float("beta", 1) != 1:
             return None
-        left, weight = (self._trace[x] for x in last.inputs[:2])
-        side = last.attributes.get_int("transB", 0)
-        depth = Split(left.rank - 1, (weight.shape[side],))
-        steps = self._steps_behind(last, Step([depth, depth.on(side)], [None]))
-        # What comes from no split product, such as a mask, is made whole and then cut.
-        kept: dict[ir.Node, Step] = {}
-        for node in sorted(steps, key=self._places.__getitem__):
-            makers = [x.producer() for x in node.inputs if x and x not in self._fixed]
+        a, b = (self._trace[required_input(last, slot)] for slot in (0, 1))
+        k_axis = last.attributes.get_int("transB", 0)
+        if not isinstance(k := b.shape[k_axis], int):
+            return None
+        along_k = ShardSpec(a.rank - 1, (k,))
+        strategies = self._propagate_from(last, Strategy([along_k, along_k.on(k_axis)], [None]))
+        # What no column-parallel GEMM feeds, such as a mask, is computed replicated and then sliced.
+        kept: dict[ir.Node, Strategy] = {}
+        for node in sorted(strategies, key=self._positions.__getitem__):
+            producers = [x.producer() for x in node.inputs if x and x not in self._weights]
             is_first = node is not last and self._has_weight(node)
-            if is_first or node.outputs[0] in self._fixed or any(x in kept for x in makers):
-                kept[node] = steps[node]
+            if is_first or node.outputs[0] in self._weights or any(x in kept for x in producers):
+                kept[node] = strategies[node]
         if last not in kept:
             return None
         self._taken.update(kept)
@@ -104,41 +109,48 @@ class _Finder:
             is_op(node, "MatMul", "Gemm")
             and node not in self._trace.unsupported
             and not node.attributes.get_int("transA", 0)
-            and [x in self._fixed for x in node.inputs[:2]] == [False, True]
-            and self._trace[node.inputs[1]].rank == 2
+            and [x in self._weights for x in node.inputs[:2]] == [False, True]
+            and self._trace[required_input(node, 1)].rank == 2
         )
 
-    def _steps_behind(self, last: ir.Node, step: Step) -> dict[ir.Node, Step]:
-        steps, seen = {last: step}, set[int]()
-        waiting = sorted(self._asked(last, step))
+    def _propagate_from(self, last: ir.Node, strategy: Strategy) -> dict[ir.Node, Strategy]:
+        strategies, seen = {last: strategy}, set[int]()
+        waiting = sorted(self._producers(last, strategy))
         while waiting:
-            if (place := heapq.heappop(waiting)) in seen:
+            if (position := heapq.heappop(waiting)) in seen:
                 continue
-            seen.add(place)
-            node = self._nodes[-place]
-            if found := self._step(node, steps):
-                steps[node] = found
-                for other in self._asked(node, found):
+            seen.add(position)
+            node = self._nodes[-position]
+            if found := self._strategy(node, strategies):
+                strategies[node] = found
+                for other in self._producers(node, found):
                     heapq.heappush(waiting, other)
-        return steps
+        return strategies
 
-    def _asked(self, node: ir.Node, step: Step) -> Iterator[int]:
-        """Negative places, so that a node comes up after all its readers."""
-        for value, split in zip(node.inputs, step.operands, strict=False):
-            if value and split and (maker := value.producer()) in self._places and maker not in self._taken:
-                yield -self._places[maker]
+    def _producers(self, node: ir.Node, strategy: Strategy) -> Iterator[int]:
+        """Those of its sharded operands, as negated positions: a node is popped after all its consumers."""
+        for value, spec in zip(node.inputs, strategy.operands, strict=False):
+            if (
+                value
+                and spec
+                and (producer := value.producer()) in self._positions
+                and producer not in self._taken
+            ):
+                yield -self._positions[producer]
 
-    def _step(self, node: ir.Node, steps: Mapping[ir.Node, Step]) -> Step | None:
+    def _strategy(self, node: ir.Node, strategies: Mapping[ir.Node, Strategy]) -> Strategy | None:
         wanted = []
         for value in node.outputs:
             requests = {
-                steps[reader].operand(slot) if reader in steps else None
-                for reader, slot in value.uses()
-                if not reads_only_sizes(reader, self._trace)
+                strategies[consumer].operand(slot) if consumer in strategies else None
+                for consumer, slot in value.uses()
+                if not reads_only_sizes(consumer, self._trace)
             }
             if len(requests) > 1 or None in requests:
                 return None
             wanted.append(next(iter(requests), None))
-        step = step_for(node, self._trace, wanted)
-        shown = zip(node.outputs, step.results if step else (), strict=False)
-        return step if all(split.is_one_run for x, split in shown if split and x.is_graph_output()) else None
+        strategy = strategy_for(node, self._trace, wanted)
+        shown = zip(node.outputs, strategy.results if strategy else (), strict=False)
+        return (
+            strategy if all(spec.is_contiguous for x, spec in shown if spec and x.is_graph_output()) else None
+        )

@@ -18,7 +18,7 @@ def run_in_a_process(*arguments, **options):
     return subprocess.run([sys.executable, "-m", "onnxfuse", *arguments], check=False, **options)
 
 
-@pytest.mark.parametrize("command", [*COMMANDS, "tune", "doctor", "completion"])
+@pytest.mark.parametrize("command", [*COMMANDS, "tune", "shard", "doctor", "completion"])
 def test_help_has_an_example(cli, command):
     outcome = cli(command, "--help")
     assert outcome.status == 0

@@ -1,4 +1,4 @@
-"""Spellings that would hide a block, replaced by equal ones that do not."""
+"""Rewrite the patterns that would hide a block: CastLike to Cast, and Slices that tile an axis to Split."""
 
 import itertools
 
@@ -8,22 +8,23 @@ from onnxfuse._graph.names import value_names
 from onnxfuse._graph.rewrite import remove_nodes, take_over
 from onnxfuse._graph.schemas import is_op
 from onnxfuse._graph.tracing.trace import Trace
-from onnxfuse._sharding.splits import Site
+from onnxfuse._sharding.rules import TracedNode
+from onnxfuse._sharding.spec import required_input
 
 
-def respell(trace: Trace) -> None:
+def canonicalize(trace: Trace) -> None:
     nodes = [x for x in trace.context.nodes if x not in trace.unsupported]
-    cuts: dict[tuple[ir.Value, int], list[tuple[int, int, ir.Node]]] = {}
+    slices_of: dict[tuple[ir.Value, int], list[tuple[int, int, ir.Node]]] = {}
     for node in nodes:
         if is_op(node, "CastLike"):
             node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", trace[node.outputs[0]].dtype)
             node.resize_inputs(1)
-        elif is_op(node, "Slice") and (run := _run_of_last_axis(Site(node, trace))):
-            cuts.setdefault((node.inputs[0], run[0]), []).append((*run[1:], node))
+        elif is_op(node, "Slice") and (bounds := _slice_of_last_axis(TracedNode(node, trace))):
+            slices_of.setdefault((required_input(node, 0), bounds[0]), []).append((*bounds[1:], node))
     names = value_names(graph := trace.context.graph)
-    for (value, extent), found in cuts.items():
+    for (value, extent), found in slices_of.items():
         starts, lengths, slices = zip(*sorted(found, key=lambda x: x[0]), strict=True)
-        # Slices that tile a merged product's columns are one Split.
+        # Slices that tile a merged GEMM's N axis are one Split.
         if len(slices) > 1 and [*starts, extent] == list(itertools.accumulate(lengths, initial=0)):
             if trace.context.opset < 13:
                 split = ir.node("Split", [value], {"axis": -1, "split": lengths}, num_outputs=len(slices))
@@ -38,12 +39,12 @@ def respell(trace: Trace) -> None:
             remove_nodes(graph, slices)
 
 
-def _run_of_last_axis(site: Site) -> tuple[int, int, int] | None:
-    """The axis's extent, and the run's start and length."""
-    rank, starts = len(site.shape), site.sizes(1)
-    if site.sizes(3) not in ([-1], [rank - 1]) or site.sizes(4) not in ([], [1]):
+def _slice_of_last_axis(traced: TracedNode) -> tuple[int, int, int] | None:
+    """The axis's extent, and the slice's start and length."""
+    rank, starts = len(traced.shape), traced.sizes(1)
+    if traced.sizes(3) not in ([-1], [rank - 1]) or traced.sizes(4) not in ([], [1]):
         return None
-    extent, start, length = site.shapes[0][-1], starts[0], site.shape[-1]
-    if not all(isinstance(x, int) for x in (extent, start, length)):
+    extent, start, length = traced.shapes[0][-1], starts[0], traced.shape[-1]
+    if not (isinstance(extent, int) and isinstance(start, int) and isinstance(length, int)):
         return None
     return extent, start + extent * (start < 0), length
