@@ -1,20 +1,22 @@
-"""Run one benchmark."""
+"""python -m benchmarks NAME"""
 
-import importlib
-import os
-import sys
+import click
 
-MODULES = {
-    "cpu": "cpu.latency",
-    "gpu": "gpu.check",
-    "schedules": "gpu.schedules",
-    "triton": "triton.counts",
-    "distributed": "distributed.overlap",
-    "host": "host.overhead",
-    "scale": "host.scale",
-    "decode": "host.decode",
-}
+from benchmarks.cpu.latency import cpu
+from benchmarks.distributed.overlap import distributed
+from benchmarks.gpu.check import gpu
+from benchmarks.gpu.roofline import roofline
+from benchmarks.gpu.schedules import schedules
+from benchmarks.host.decode import decode
+from benchmarks.host.overhead import host
+from benchmarks.host.scale import scale
+from benchmarks.triton.counts import triton
+
+benchmarks = click.Group(
+    commands=[cpu, gpu, schedules, roofline, triton, distributed, host, scale, decode],
+    context_settings={"help_option_names": ["-h", "--help"]},
+    help="The benchmarks of onnxfuse. docs/benchmarks.md has their methods and figures.",
+)
 
 if __name__ == "__main__":
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    sys.exit(importlib.import_module(f"benchmarks.{MODULES[sys.argv.pop(1)]}").main())
+    benchmarks()

@@ -1,6 +1,6 @@
 """Run ONNX's own node, simple and light real cases through `optimize` and a session, and in ONNX Runtime.
 
-    python scripts/conformance.py [--device DEVICE] [--only SUBSTRING] [--every N] [--table FILE]
+    python -m scripts.conformance [--device DEVICE] [--only SUBSTRING] [--every N] [--table FILE]
 
 The status is 1 if a case fails that ONNX Runtime passes, or gives a wrong answer that ONNX Runtime does not.
 """
@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
 import numpy as np
 import onnx
@@ -146,7 +145,7 @@ def table(outcomes: list[Outcome], device: str) -> str:
     with_kernels = [op for op in ops if counts[op, "ours"]]
     stock, missed = (sum(x.stock == PASSED and x.ours != but for x in outcomes) for but in (None, PASSED))
     paragraphs = [
-        f"`python scripts/conformance.py --table docs/conformance.md` writes this page, from the "
+        f"`python -m scripts.conformance --table docs/conformance.md` writes this page, from the "
         f"{len(outcomes):,} node, simple and light real cases of onnx {onnx.__version__}, on `{device}` at "
         f"`fp32`. {total['ours']:,} pass with no node left to ONNX Runtime, and {total['island']:,} with "
         f"some. Stock ONNX Runtime passes {stock:,} in all, and {missed} of our other {total['other']}.",

@@ -1,6 +1,6 @@
 """Export small, randomly initialised models of five families that the zoo lacks.
 
-    python make_families.py models/families [NAME...]
+    python -m scripts.make_families models/families [NAME...]
 
 Needs what zoo.py needs.
 """
@@ -12,8 +12,9 @@ import numpy as np
 import onnx
 import torch
 import transformers
-import zoo
 from torch import nn
+
+from scripts import zoo
 
 IMAGE_AXES = {"pixel_values": {0: "batch"}}
 

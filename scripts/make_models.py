@@ -1,34 +1,32 @@
 """Write the small golden models: cnn, encoder and decoder.
 
-    python scripts/make_models.py [OUTDIR]
+    python -m scripts.make_models [OUTDIR]
 
 Each is a folder in ONNX's test layout, with two data sets of different shapes. Weights and
 inputs are seeded; the outputs are those of ONNX Runtime with its optimizations off.
 """
 
 import argparse
-import os
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from benchmarks.workloads import convolutional, language
-from benchmarks.workloads.graph import Graph, run_unoptimized
-
-Feeds = dict[str, np.ndarray]
+from benchmarks.workloads import language, vision
+from benchmarks.workloads.graph import Feeds, Graph
+from benchmarks.workloads.reference import run_unoptimized
 
 
 def cnn() -> tuple[Graph, list[Feeds]]:
     graph = Graph("cnn")
-    convolutional.small_network(graph)
+    vision.small_network(graph)
     return graph, [{"image": graph.normal(shape)} for shape in ((1, 3, 32, 32), (3, 3, 45, 37))]
 
 
 def encoder() -> tuple[Graph, list[Feeds]]:
     graph = Graph("encoder", seed=1)
-    sizes = language.Sizes(layers=2, heads=2, head_size=32, inner=256, vocabulary=211, positions=128)
+    sizes = language.Sizes(layers=2, heads=2, head_dim=32, inner=256, vocabulary=211, positions=128)
     language.encoder(graph, sizes)
     padded = np.ones((3, 37), np.int64)
     padded[0, 29:] = padded[1, :11] = padded[2, 5:9] = 0  # Right padding, left padding and a hole.
@@ -44,9 +42,9 @@ def encoder() -> tuple[Graph, list[Feeds]]:
 
 def decoder() -> tuple[Graph, list[Feeds]]:
     graph = Graph("decoder", opset=18, seed=2)
-    sizes = language.Sizes(layers=2, heads=4, head_size=32, inner=192, vocabulary=211, positions=128)
-    key_heads = 2
-    language.decoder(graph, sizes, key_heads)
+    sizes = language.Sizes(layers=2, heads=4, head_dim=32, inner=192, vocabulary=211, positions=128)
+    kv_heads = 2
+    language.decoder(graph, sizes, kv_heads)
 
     def step(batch: int, past: int, length: int) -> Feeds:
         mask = np.ones((batch, past + length), np.int64)
@@ -58,7 +56,7 @@ def decoder() -> tuple[Graph, list[Feeds]]:
         }
         for layer in range(sizes.layers):
             for part in ("key", "value"):
-                cache = graph.normal((batch, key_heads, past, sizes.head_size))
+                cache = graph.normal((batch, kv_heads, past, sizes.head_dim))
                 feeds[f"past_key_values.{layer}.{part}"] = cache
         return feeds
 
@@ -85,7 +83,6 @@ def main() -> None:
         "outdir", type=Path, nargs="?", default=Path(__file__).resolve().parents[1] / "models"
     )
     outdir = parser.parse_args().outdir
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     for make in (cnn, encoder, decoder):
         graph, data_sets = make()
         write(outdir / graph.name, graph, data_sets)

@@ -1,6 +1,6 @@
 """Optimize and run the models that zoo.py built, and print one row of figures for each.
 
-    python scripts/zoo_check.py ZOO_DIR [NAME...] [--device cuda|emulator|cpu]
+    python -m scripts.zoo_check ZOO_DIR [NAME...] [--device cuda|emulator|cpu]
 
 Errors are the worst output's largest error over its largest golden value, and the cosine is the
 worst output's at fp32. The warm run is a repeat at fp32, with its copies. The status is 1 if a model
@@ -118,7 +118,7 @@ def main() -> int:
     arguments = parser.parse_args()
     present = sorted(path.parent.name for path in arguments.zoo.glob("*/model.onnx"))
     if not present:
-        parser.error(f"{arguments.zoo} holds no models: run zoo.py first")
+        parser.error(f"{arguments.zoo} holds no models: run python -m scripts.zoo first")
     if missing := [name for name in arguments.names if name not in present]:
         parser.error(f"{arguments.zoo} has no model named {', '.join(missing)}")
     device = arguments.device or ("cuda" if cuda_available() else "emulator")

@@ -1,6 +1,6 @@
 """Derive models from those that zoo.py built, with ONNX Runtime's own tools.
 
-    python zoo_variants.py ZOO_DIR [NAME...]
+    python -m scripts.zoo_variants ZOO_DIR [NAME...]
 
 Each goes beside its original, in the same layout and with the same inputs. Needs what zoo.py needs.
 """
@@ -11,11 +11,12 @@ from functools import partial
 import numpy as np
 import onnx
 import onnxruntime as ort
-import zoo
 from onnx import numpy_helper
 from onnxruntime import quantization
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers import optimizer
+
+from scripts import zoo
 
 
 def derived(path, original, change):

@@ -1,1 +1,1 @@
-"""The parts of cpu_benchmark.py."""
+"""The cpu device beside ONNX Runtime and OpenVINO."""

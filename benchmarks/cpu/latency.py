@@ -1,127 +1,148 @@
-"""Time the cpu device beside ONNX Runtime and OpenVINO, in turns and at equal threads.
+"""python -m benchmarks cpu"""
 
-    python scripts/cpu_benchmark.py ZOO [NAME...] [--threads N] [--kernels] [--memory] [--json FILE]
-
-ZOO is the folder that zoo.py wrote. The name `product` is a 1024-cubed float32 product.
-It needs the package `openvino`.
-"""
-
-import argparse
+import functools
 import itertools
-import json
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.cpu import contenders, peak
+import click
+import numpy as np
+import onnx
+
+import onnxfuse
+from benchmarks import options
+from benchmarks.cpu.memory import peak_megabytes
+from benchmarks.cpu.peak import fma_loop
+from benchmarks.cpu.peers import open_peers, require_agreement
+from benchmarks.figures import ratio
+from benchmarks.workloads.case import Case, Instance, StoredModel
+from benchmarks.workloads.gemm import PlainGemm
+from benchmarks.workloads.reference import reference_outputs
+from onnxfuse._bench.interleaving import Spread, interleaved_rounds, median_seconds, spread
 from onnxfuse._bench.timing import kernel_times
 from onnxfuse._targets.cpu.runtime.cores import thread_count
 
-ROOT = Path(__file__).resolve().parents[2]
-MODELS = ["minilm", "resnet50", "bert", "vit", "whisper-encoder", "t5-encoder", "distilgpt2", "smollm2"]
-ROUNDS = 11
-SETTLING = 0.06  # seconds, in which the threads of the one before stop spinning
+_FLOAT_MODELS = (
+    "minilm",
+    "resnet50",
+    "bert",
+    "vit",
+    "whisper-encoder",
+    "t5-encoder",
+    "distilgpt2",
+    "smollm2",
+)
+_GEMM = Case("gemm", PlainGemm(1024, 1024, 1024))
+_ROUNDS = 11
+_SETTLING_SECONDS = 0.06  # for the previous runtime's threads to stop spinning
 
 
-def seconds_in_turns(runs, seconds):
-    """For each of `runs`, its median in each round. A turn's first run only warms the caches."""
-    rounds = {name: [] for name in runs}
-    for number in range(ROUNDS):
-        names = list(runs)
-        for name in names[number % len(names) :] + names[: number % len(names)]:
-            time.sleep(SETTLING)
-            runs[name]()
-            marks = [time.perf_counter()]
-            while len(marks) < 2 or marks[-1] - marks[0] < seconds / ROUNDS / len(runs):
-                runs[name]()
-                marks.append(time.perf_counter())
-            rounds[name].append(statistics.median(b - a for a, b in itertools.pairwise(marks)))
-    return rounds
+@dataclass
+class Latency:
+    milliseconds: dict[str, float]
+    faster_peer: str
+    speed_up: Spread
+    share_of_peak: Spread
+    peak_gigaflops: float
+    peak_megabytes: dict[str, float] | None = None
+
+    def __str__(self) -> str:
+        return (
+            f"{self.speed_up:.2f} times as fast as {self.faster_peer}; "
+            f"{self.share_of_peak:.0%} of {self.peak_gigaflops:.0f} GFLOP/s; "
+            f"ms: {', '.join(f'{name} {x:.1f}' for name, x in self.milliseconds.items())}"
+        )
 
 
-def spread(values):
-    """The median and the quartiles."""
-    low, median, high = statistics.quantiles(values, n=4, method="inclusive")
-    return {"median": median, "low": low, "high": high}
+@click.command(short_help="Time the cpu device beside ONNX Runtime and OpenVINO.")
+@click.argument("zoo", type=options.FOLDER)
+@click.argument("names", nargs=-1)
+@click.option("--threads", type=click.IntRange(1), help="[default: one for each core]")
+@click.option("--seconds", default=10.0, show_default=True, help="For each model.")
+@click.option("--kernels", is_flag=True, help="Also time each of our kernels, with a warm cache.")
+@click.option("--memory", is_flag=True, help="Also measure peak memory.")
+@options.JSON
+def cpu(
+    zoo: Path,
+    names: tuple[str, ...],
+    threads: int | None,
+    seconds: float,
+    kernels: bool,
+    memory: bool,
+    json_file: Path | None,
+) -> None:
+    """Time the cpu device beside ONNX Runtime and OpenVINO, interleaved and at equal threads.
 
-
-def measure(case, threads, seconds, shows_kernels):
-    session, flops = contenders.ours(case, threads)
-    runs = {"onnxfuse": lambda: session.run(None, case.feeds), **contenders.peers(case, threads)}
-    case.check(runs["onnxfuse"]())
-    peak_run, peak_flops = peak.arithmetic_alone(threads)
-    rounds = seconds_in_turns({**runs, "peak": peak_run}, seconds)
-    ours, peaks = rounds.pop("onnxfuse"), rounds.pop("peak")
-    best = min(rounds, key=lambda name: statistics.median(rounds[name]))
-    for x in sorted(kernel_times(session, case.feeds) if shows_kernels else (), key=lambda x: x.name):
-        print(f"  {x.launches:3} x {x.microseconds:8.1f} us  {x.name} {x.extents} {x.schedule}")
-    return {
-        "milliseconds": {
-            name: 1e3 * statistics.median(x) for name, x in {"onnxfuse": ours, **rounds}.items()
-        },
-        "faster_peer": best,
-        "speed_up": spread([theirs / own for theirs, own in zip(rounds[best], ours, strict=True)]),
-        "share_of_peak": spread([flops / own / (peak_flops / x) for own, x in zip(ours, peaks, strict=True)]),
-        "peak_gigaflops": peak_flops / statistics.median(peaks) / 1e9,
-    }
-
-
-def peak_megabytes(case, threads):
-    """Of a process that opens the model and runs it three times."""
-    opening = {
-        "onnxfuse": f"import onnxfuse; s = onnxfuse.InferenceSession(path, 'cpu', threads={threads})",
-        "ONNX Runtime": "import onnxruntime as ort; o = ort.SessionOptions(); "
-        f"o.intra_op_num_threads = {threads}; s = ort.InferenceSession(path, o, ['CPUExecutionProvider'])",
-    }
-    found = {}
-    with tempfile.TemporaryDirectory() as folder:
-        feeds = case.saved_feeds(Path(folder))
-        for name, line in opening.items():
-            program = (
-                f"import sys, numpy; path, feeds = sys.argv[1], dict(numpy.load(sys.argv[2])); {line}; "
-                "[s.run(None, feeds) for _ in range(3)]; print(open('/proc/self/status').read())"
-            )
-            status = subprocess.check_output(
-                [sys.executable, "-c", program, case.path, feeds], cwd=ROOT, text=True
-            )
-            found[name] = int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
-    return found
-
-
-def words(figure, form):
-    return f"{figure['median']:{form}} ({figure['low']:{form}} to {figure['high']:{form}})"
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("zoo", type=Path)
-    parser.add_argument("names", nargs="*", default=[*MODELS, "minilm-int8", "product"])
-    parser.add_argument("--threads", type=int, default=thread_count(None))
-    parser.add_argument("--seconds", type=float, default=10, help="for each model")
-    parser.add_argument(
-        "--kernels", action="store_true", help="also time each of our kernels, with a warm cache"
+    ZOO is the folder that scripts.zoo wrote, and NAMES are models in it. The name `gemm` is a float32 GEMM
+    with M = N = K = 1024. Without the package `openvino`, that peer is left out.
+    """
+    names, threads, latencies = (
+        names or (*_FLOAT_MODELS, "minilm-int8", _GEMM.name),
+        thread_count(threads),
+        {},
     )
-    parser.add_argument("--memory", action="store_true", help="also measure peak memory")
-    parser.add_argument("--json", type=Path)
-    options, rows = parser.parse_args(), {}
-    for name in options.names:
+    if missing := [x for x in names if x != _GEMM.name and not (zoo / x / "model.onnx").exists()]:
+        raise click.UsageError(f"{zoo} has no model named {', '.join(missing)}")
+    for name in names:
+        case = _GEMM if name == _GEMM.name else Case(name, StoredModel(zoo / name))
         with tempfile.TemporaryDirectory() as folder:
-            case = contenders.case_named(name, options.zoo, Path(folder))
-            rows[name] = row = measure(case, options.threads, options.seconds, options.kernels)
-            times = ", ".join(f"{who} {x:.1f}" for who, x in row["milliseconds"].items())
-            print(
-                f"{name}: {words(row['speed_up'], '.2f')} times as fast as {row['faster_peer']}; "
-                f"{words(row['share_of_peak'], '.0%')} of {row['peak_gigaflops']:.0f} GFLOP/s; ms: {times}",
-                flush=True,
-            )
-            if options.memory:
-                row["peak_megabytes"] = found = peak_megabytes(case, options.threads)
+            instance, expected = _as_a_file(case, Path(folder))
+            peers = open_peers(name, instance, expected, threads, Path(folder))
+            latencies[name] = latency = _measure(instance, expected, peers, threads, seconds, kernels)
+            print(f"{name}: {latency}", flush=True)
+            if memory:
+                latency.peak_megabytes = found = peak_megabytes(instance, threads, Path(folder))
                 print("  peak MB:", ", ".join(f"{who} {x:.0f}" for who, x in found.items()), flush=True)
-    if ratios := [rows[name]["speed_up"]["median"] for name in MODELS if name in rows]:
+            del peers  # their weights, before the next model's are loaded
+    if ratios := [latencies[name].speed_up.median for name in _FLOAT_MODELS if name in latencies]:
         mean = statistics.geometric_mean(ratios)
         print(f"geometric mean over {len(ratios)} float models: {mean:.2f}, least {min(ratios):.2f}")
-    if options.json:
-        options.json.write_text(json.dumps(rows, indent=2) + "\n")
+    options.write_json(json_file, latencies)
+
+
+def _as_a_file(case: Case, folder: Path) -> tuple[Instance, np.ndarray]:
+    """The instance with its model in a file, which the peers need, and its first output."""
+    instance = case.instance()
+    if isinstance(case.workload, StoredModel):
+        return instance, case.workload.first_output()
+    onnx.save(instance.model, path := folder / "model.onnx")
+    return Instance(model=path, feeds=instance.feeds), reference_outputs(case, instance)[0]
+
+
+def _measure(
+    instance: Instance,
+    expected: np.ndarray,
+    peers: dict[str, Callable[[], object]],
+    threads: int,
+    seconds: float,
+    shows_kernels: bool,
+) -> Latency:
+    flops = onnxfuse.optimize(instance.model, shapes=instance.shapes).report["summary"]["flops"]
+    session = onnxfuse.InferenceSession(instance.model, "cpu", threads=threads)
+    ours = functools.partial(session.run, None, instance.feeds)
+    require_agreement(ours()[0], expected)
+    peak, peak_flops = fma_loop(threads)
+    runs = {"onnxfuse": ours, **peers, "peak": peak}
+    turns = {name: functools.partial(_turn, x, seconds / _ROUNDS / len(runs)) for name, x in runs.items()}
+    rounds = list(itertools.islice(interleaved_rounds(turns), _ROUNDS))
+    medians = {name: statistics.median(x[name] for x in rounds) for name in runs}
+    faster = min(peers, key=medians.__getitem__)
+    for x in sorted(kernel_times(session, instance.feeds) if shows_kernels else (), key=lambda x: x.name):
+        print(f"  {x.launches:3} x {x.microseconds:8.1f} us  {x.name} {x.extents} {x.schedule}")
+    return Latency(
+        milliseconds={name: 1e3 * x for name, x in medians.items() if name != "peak"},
+        faster_peer=faster,
+        speed_up=ratio(rounds, faster, "onnxfuse"),
+        share_of_peak=spread([flops / x["onnxfuse"] / (peak_flops / x["peak"]) for x in rounds], quantiles=4),
+        peak_gigaflops=peak_flops / medians["peak"] / 1e9,
+    )
+
+
+def _turn(run: Callable[[], object], seconds: float) -> float:
+    time.sleep(_SETTLING_SECONDS)
+    run()  # brings its weights back into the caches
+    return median_seconds(run, seconds)

@@ -1,1 +1,1 @@
-"""The parts of rank_benchmark.py."""
+"""Tensor-parallel runs, with and without overlap of communication and computation."""

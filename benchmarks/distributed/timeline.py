@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from onnxfuse._distributed.mpi_streams import Event
 
-KEY = "# a product, + another kernel, - a transfer under way, ! the rank waits for it"
+KEY = "# a GEMM, + another kernel, - a transfer under way, ! the rank waits for it"
 _WIDTH = 88
 
 
@@ -13,7 +13,7 @@ def duration(events: Sequence[Event]) -> float:
 
 
 def timeline_lines(name: str, events: Sequence[Event], seconds: float) -> Iterator[str]:
-    """A full lane is `seconds` long. A wait is drawn last, and never shorter than one place."""
+    """A full lane is `seconds` long. A wait is drawn last, and never shorter than one character."""
     origin = min(x.start for x in events)
     lanes = {"kernels": [" "] * _WIDTH, "transfers": [" "] * _WIDTH}
     for event in sorted(events, key=lambda x: x.kind == "wait"):

@@ -1,1 +1,1 @@
-"""The parts of gpu_check.py."""
+"""The CUDA kernels: checked and timed on a GPU, or estimated without one."""

@@ -1,56 +1,42 @@
 """The cases: each workload at a size that fills a GPU, and at one that the emulator finishes quickly."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-
-import numpy as np
-
-from benchmarks.workloads.gemm import (
-    Decoding,
-    Gated,
-    HeadNorm,
-    Int4Product,
-    Int8Product,
-    NormedConvolution,
-    PlainConvolution,
-    PlainProduct,
-)
-from benchmarks.workloads.graph import Graph
-from benchmarks.workloads.kernels import (
-    Attention,
+from benchmarks.workloads.attention import Attention, DecodeAttention
+from benchmarks.workloads.case import Case, Workload
+from benchmarks.workloads.convolution import (
+    AveragePooling,
     Convolution,
-    Feeds,
-    Matmul,
-    PointwiseChain,
-    Pooling,
-    ResidualLayerNorm,
-    RowSum,
-    Softmax,
-    Transpose,
-    Workload,
+    InstanceNormConvolution,
+    MaxPooling,
+    PlainConvolution,
 )
+from benchmarks.workloads.gemm import GatedGemm, GeluGemm, HeadNormGemm, Int4Gemm, Int8Gemm, PlainGemm
 from benchmarks.workloads.language import Sizes
-from benchmarks.workloads.models import Bert, DecoderStep, ResNet
+from benchmarks.workloads.memory_bound import PointwiseChain, ResidualLayerNorm, RowSum, Softmax, Transpose
+from benchmarks.workloads.models import BERT_BASE, Bert, DecoderStep, ResNet
 
-BERT_BASE = Sizes(layers=12, heads=12, head_size=64, inner=3072, vocabulary=30522, positions=512)
-_SMALL_DECODER = Sizes(layers=30, heads=9, head_size=64, inner=1536, vocabulary=49152, positions=8192)
-_TINY = Sizes(layers=1, heads=2, head_size=32, inner=64, vocabulary=99, positions=32)
+_SMALL_DECODER = Sizes(layers=30, heads=9, head_dim=64, inner=1536, vocabulary=49152, positions=8192)
+_TINY = Sizes(layers=1, heads=2, head_dim=32, inner=64, vocabulary=99, positions=32)
 
 # The name, the kinds of arithmetic, the workload for a GPU and the one for the emulator.
 _TABLE: list[tuple[str, str, Workload, Workload]] = [
-    ("matmul plain", "tf32 fp16 fp32", PlainProduct(4096, 4096, 4096), PlainProduct(160, 128, 96)),
-    ("matmul one token", "tf32 fp16", PlainProduct(1, 11008, 4096), PlainProduct(1, 72, 1024)),
-    ("matmul one token int4", "fp16", Int4Product(1, 11008, 4096), Int4Product(1, 72, 1024)),
-    ("matmul large", "tf32 fp16 fp32", Matmul(4096, 4096, 4096), Matmul(160, 128, 96)),
-    ("matmul fed weight", "tf32 fp16 fp32", Matmul(4096, 4096, 4096, True), Matmul(160, 128, 96, True)),
-    ("matmul bert up", "tf32 fp16 fp32", Matmul(4096, 3072, 768), Matmul(96, 128, 96)),
-    ("matmul bert batch 1", "tf32 fp16 fp32", Matmul(128, 768, 3072), Matmul(16, 128, 96)),
-    ("matmul ragged", "tf32 fp16", Matmul(1001, 1003, 999, True), Matmul(37, 43, 29, True)),
-    ("matmul split-k", "tf32 fp16", Matmul(64, 128, 32768), Matmul(16, 32, 4096)),
-    ("matmul gated", "tf32 fp16", Gated(4096, 4096, 1024), Gated(40, 72, 96)),
-    ("matmul head norm", "tf32 fp16", HeadNorm(4096, 4096, 1024), HeadNorm(40, 128, 96)),
-    ("matmul int8", "tf32", Int8Product(4096, 4096, 4096), Int8Product(40, 72, 160)),
-    ("conv instance norm", "tf32 fp16", NormedConvolution(8, 64, 128), NormedConvolution(2, 9, 32)),
+    ("matmul plain", "tf32 fp16 fp32", PlainGemm(4096, 4096, 4096), PlainGemm(160, 128, 96)),
+    ("matmul one token", "tf32 fp16", PlainGemm(1, 11008, 4096), PlainGemm(1, 72, 1024)),
+    ("matmul one token int4", "fp16", Int4Gemm(1, 11008, 4096), Int4Gemm(1, 72, 1024)),
+    ("matmul large", "tf32 fp16 fp32", GeluGemm(4096, 4096, 4096), GeluGemm(160, 128, 96)),
+    ("matmul fed weight", "tf32 fp16 fp32", GeluGemm(4096, 4096, 4096, True), GeluGemm(160, 128, 96, True)),
+    ("matmul bert up", "tf32 fp16 fp32", GeluGemm(4096, 3072, 768), GeluGemm(96, 128, 96)),
+    ("matmul bert batch 1", "tf32 fp16 fp32", GeluGemm(128, 768, 3072), GeluGemm(16, 128, 96)),
+    ("matmul ragged", "tf32 fp16", GeluGemm(1001, 1003, 999, True), GeluGemm(37, 43, 29, True)),
+    ("matmul split-k", "tf32 fp16", GeluGemm(64, 128, 32768), GeluGemm(16, 32, 4096)),
+    ("matmul gated", "tf32 fp16", GatedGemm(4096, 4096, 1024), GatedGemm(40, 72, 96)),
+    ("matmul head norm", "tf32 fp16", HeadNormGemm(4096, 4096, 1024), HeadNormGemm(40, 128, 96)),
+    ("matmul int8", "tf32", Int8Gemm(4096, 4096, 4096), Int8Gemm(40, 72, 160)),
+    (
+        "conv instance norm",
+        "tf32 fp16",
+        InstanceNormConvolution(8, 64, 128, 128, 3),
+        InstanceNormConvolution(2, 9, 32, 32, 3),
+    ),
     (
         "conv plain",
         "tf32 fp16 fp32",
@@ -62,8 +48,8 @@ _TABLE: list[tuple[str, str, Workload, Workload]] = [
     ("conv strided", "tf32 fp16", Convolution(32, 28, 256, 256, 3, 2), Convolution(2, 9, 32, 32, 3, 2)),
     ("conv stem", "tf32 fp16", Convolution(32, 224, 3, 64, 7, 2), Convolution(1, 21, 3, 16, 7, 2)),
     ("depthwise", "fp32 fp16", Convolution(32, 56, 144, 144, 3, 1, 144), Convolution(2, 9, 24, 24, 3, 1, 24)),
-    ("pooling max", "fp32", Pooling("MaxPool", 32, 112, 64), Pooling("MaxPool", 2, 11, 16)),
-    ("pooling average", "fp32", Pooling("AveragePool", 32, 112, 64), Pooling("AveragePool", 2, 11, 16)),
+    ("pooling max", "fp32", MaxPooling(32, 112, 64, 64, 3, 2), MaxPooling(2, 11, 16, 16, 3, 2)),
+    ("pooling average", "fp32", AveragePooling(32, 112, 64, 64, 3, 2), AveragePooling(2, 11, 16, 16, 3, 2)),
     ("attention head 64", "tf32 fp16 fp32", Attention(8, 16, 1024, 64), Attention(1, 2, 80, 64)),
     ("attention head 128", "tf32 fp16 fp32", Attention(4, 16, 1024, 128), Attention(1, 1, 80, 128)),
     ("attention masked", "tf32 fp16 fp32", Attention(16, 12, 384, 64, True), Attention(2, 1, 37, 64, True)),
@@ -73,7 +59,7 @@ _TABLE: list[tuple[str, str, Workload, Workload]] = [
         Attention(2, 16, 2048, 128, is_causal=True),
         Attention(1, 1, 200, 64, is_causal=True),
     ),
-    ("attention decoding", "tf32 fp16", Decoding(8, 8192, 128), Decoding(2, 600, 64)),
+    ("attention decoding", "tf32 fp16", DecodeAttention(8, 8192, 128), DecodeAttention(2, 600, 64)),
     ("layer norm", "fp32 fp16", ResidualLayerNorm(32768, 768), ResidualLayerNorm(9, 768)),
     ("softmax", "fp32 fp16", Softmax(8192, 4096), Softmax(5, 1000)),
     ("softmax long rows", "fp32", Softmax(512, 50257), Softmax(2, 50257)),
@@ -89,41 +75,6 @@ _TABLE: list[tuple[str, str, Workload, Workload]] = [
     ("bert-base", "fp32 tf32 fp16-precision", Bert(BERT_BASE, 32, 128), Bert(_TINY, 2, 19)),
     ("resnet-50", "fp32 tf32 fp16-precision", ResNet((3, 4, 6, 3), 64, 32, 224), ResNet((1, 1), 8, 2, 32)),
 ]
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    workload: Workload
-    # "fp16" is a float16 model; the others are precisions of a float32 one.
-    arithmetic: str
-
-    @property
-    def precision(self) -> str:
-        return "tf32" if self.arithmetic == "fp16" else self.arithmetic.removesuffix("-precision")
-
-    @property
-    def is_whole_model(self) -> bool:
-        return isinstance(self.workload, Bert | DecoderStep | ResNet)
-
-    @property
-    def tolerance(self) -> float:
-        """The largest error allowed, as a share of the largest expected value."""
-        if self.is_whole_model:
-            return 1e-4 if self.arithmetic == "fp32" else 1e-2
-        return 2e-5 if self.arithmetic == "fp32" else 3e-3
-
-    def build(self) -> tuple[Graph, Feeds]:
-        graph = Graph("case", float_type=np.float16 if self.arithmetic == "fp16" else np.float32)
-        return graph, self.workload.build(graph)
-
-    def runs(self, feeds: Feeds) -> Iterator[tuple[str, Feeds]]:
-        """A label and the feeds for each run. A whole model also runs on its first sample alone."""
-        if not self.is_whole_model:
-            yield self.name, feeds
-            return
-        for batch in (1, len(next(iter(feeds.values())))):
-            yield f"{self.name} batch {batch}", {name: values[:batch] for name, values in feeds.items()}
 
 
 def all_cases(small: bool) -> list[Case]:

@@ -1,62 +1,44 @@
-"""Check every kernel family on a GPU, and time it beside PyTorch.
+"""python -m benchmarks gpu"""
 
-    python scripts/gpu_check.py [--device cuda|emulator] [--arch ARCH] [--only SUBSTRING] [--json FILE]
-
-It builds its own models, needs no network, and runs from a checkout that is not installed.
-A case passes if it matches a full-precision reference, leaves no node to ONNX Runtime, and
-gives the same bits when launched directly and when replayed. Times are one replay of a CUDA
-graph on both sides, so inputs that fit in the L2 cache stay there for both. PyTorch runs a
-"plain" product in cuBLAS, a "plain" convolution in cuDNN and attention in its own fused kernels.
-Whole models are also timed under torch.compile.
-
-On the emulator the same cases run at small sizes, without PyTorch and without timings.
-"""
-
-import argparse
-import dataclasses
 import functools
 import importlib.util
-import json
 import sys
 import time
 from pathlib import Path
 
-from benchmarks.gpu.cases import Case, all_cases
+import click
+
+from benchmarks import options
+from benchmarks.gpu.cases import all_cases
 from benchmarks.gpu.correctness import check
 from benchmarks.gpu.isolation import check_each
 from benchmarks.gpu.results import Result, table
-from onnxfuse._support.files import write_whole
+from benchmarks.workloads.case import Case
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", choices=["cuda", "emulator"], default="cuda")
-    parser.add_argument("--arch", help="sm_90a for Hopper's own kernels, or the architecture to emulate")
-    parser.add_argument(
-        "--only",
-        action="append",
-        metavar="SUBSTRING",
-        help="run the cases whose names hold it; may be repeated",
-    )
-    parser.add_argument(
-        "--json", type=Path, metavar="FILE", help="write all figures, with each launch's time"
-    )
-    arguments = parser.parse_args()
-    on_gpu = arguments.device == "cuda"
-    cases = [
-        case for case in all_cases(not on_gpu) if any(part in case.name for part in arguments.only or [""])
-    ]
-    if not cases:
-        parser.error(
-            "no case has such a name. The cases: " + ", ".join(case.name for case in all_cases(True))
-        )
+@click.command(short_help="Check every kernel family on a GPU, and time it beside PyTorch.")
+@click.option("--device", type=click.Choice(["cuda", "emulator"]), default="cuda", show_default=True)
+@click.option("--arch", help="sm_90a for Hopper's own kernels, or the architecture to emulate.")
+@options.ONLY
+@options.JSON
+def gpu(device: str, arch: str | None, only: tuple[str, ...], json_file: Path | None) -> None:
+    """Check every kernel family on a GPU, and time it beside PyTorch.
+
+    It builds its own models and needs no network. A case passes if it matches a full-precision reference,
+    leaves no node to ONNX Runtime, and gives the same bits when launched directly and when replayed. Both
+    sides are timed as one replay of a CUDA graph. PyTorch runs a "plain" GEMM in cuBLAS, a "plain"
+    convolution in cuDNN and attention in its own fused kernels. Whole models are also timed under
+    torch.compile.
+
+    On the emulator the same cases run at small sizes, without PyTorch and without timings.
+    """
+    on_gpu = device == "cuda"
+    cases = options.selected(all_cases(small=not on_gpu), only)
     if on_gpu and importlib.util.find_spec("torch") is None:
-        parser.error("timing on a GPU needs PyTorch")
-    if arguments.json and not arguments.json.parent.is_dir():
-        parser.error(f"there is no folder {arguments.json.parent}")
+        raise click.UsageError("Timing on a GPU needs PyTorch.")
 
     start = time.monotonic()
-    hardware = arguments.device
+    hardware = device
     results: dict[Case, list[Result]] = {case: [] for case in cases}
 
     def record(step: str, case: Case) -> None:
@@ -65,15 +47,10 @@ def main() -> int:
             f"{time.monotonic() - start:5.0f} s  {step} {case.name}: {verdict}", file=sys.stderr, flush=True
         )
         # After every step, so that a run cut short still leaves its figures.
-        if arguments.json:
-            rows = [dataclasses.asdict(result) for found in results.values() for result in found]
-            write_whole(
-                arguments.json, json.dumps({"hardware": hardware, "results": rows}, indent=1).encode()
-            )
+        rows = [result for found in results.values() for result in found]
+        options.write_json(json_file, {"hardware": hardware, "results": rows})
 
-    for case, found in check_each(
-        cases, functools.partial(check, device=arguments.device, arch=arguments.arch)
-    ):
+    for case, found in check_each(cases, functools.partial(check, device=device, arch=arch)):
         results[case] = found
         record("checked", case)
     right = [case for case in cases if not any(result.problems for result in results[case])]
@@ -84,9 +61,9 @@ def main() -> int:
 
         hardware = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}"
         for case in right:
-            add_timings(case, results[case], arguments.arch)
+            add_timings(case, results[case], arch)
             record("timed", case)
 
     everything = [result for found in results.values() for result in found]
     print(f"\n{hardware}, {time.monotonic() - start:.0f} s\n{table(everything, timed=on_gpu)}")
-    return int(any(result.problems for result in everything))
+    sys.exit(int(any(result.problems for result in everything)))

@@ -2,22 +2,21 @@
 
 import numpy as np
 
-from benchmarks.gpu.cases import Case
-from benchmarks.gpu.results import Result, relative_error
-from benchmarks.workloads.graph import Graph, run_unoptimized
-from benchmarks.workloads.kernels import Feeds, RowSum
+from benchmarks.gpu.results import Result
+from benchmarks.workloads.case import Case
+from benchmarks.workloads.reference import reference_outputs, relative_error
 from onnxfuse import InferenceSession
 
 
 def check(case: Case, device: str, arch: str | None = None) -> list[Result]:
-    graph, all_feeds = case.build()
-    session = InferenceSession(graph.model(), device=device, precision=case.precision, arch=arch)
-    expected = reference_outputs(case, graph, all_feeds)
+    instance = case.instance()
+    session = InferenceSession(instance.model, device=device, precision=case.precision, arch=arch)
+    expected = reference_outputs(case, instance)
     results = []
-    for label, feeds in case.runs(all_feeds):
+    for label, feeds in case.runs(instance.feeds):
         outputs = session.run(None, feeds)
         wanted = expected
-        if case.is_whole_model:
+        if case.workload.is_whole_model:
             wanted = [values[: len(next(iter(feeds.values())))] for values in expected]
         error = relative_error(outputs, wanted)
         result = Result(label, error=error, launches=session.stats.launches)
@@ -39,16 +38,3 @@ def check(case: Case, device: str, arch: str | None = None) -> list[Result]:
                 break
         results.append(result)
     return results
-
-
-def reference_outputs(case: Case, graph: Graph, feeds: Feeds) -> list[np.ndarray]:
-    """The same graph on the same values, in float32. A sum of millions of terms needs float64."""
-    wide = np.float64 if isinstance(case.workload, RowSum) else np.float32
-    if graph.float_type != wide:
-        widened = Graph(graph.name, float_type=wide)
-        case.workload.build(widened)
-        widened.weights = {
-            name: x.astype(wide) if x.dtype == graph.float_type else x for name, x in graph.weights.items()
-        }
-        graph, feeds = widened, {name: values.astype(wide) for name, values in feeds.items()}
-    return list(run_unoptimized(graph.model(), feeds).values())

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.gpu.cases import Case
-from benchmarks.workloads.kernels import Feeds, Tensors
+from benchmarks.workloads.case import Case, Tensors
+from benchmarks.workloads.graph import Feeds
 
 _REPLAYS = 30
 

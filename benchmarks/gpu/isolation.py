@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
-from benchmarks.gpu.cases import Case
 from benchmarks.gpu.results import Result
+from benchmarks.workloads.case import Case
 
 Check = Callable[[Case], list[Result]]
 
@@ -26,7 +26,7 @@ def check_each(cases: Sequence[Case], check: Check) -> Iterator[tuple[Case, list
     """Yield each case's results as it finishes."""
     context = multiprocessing.get_context("fork")
     # Whole models take longest, so they start first.
-    waiting = sorted(cases, key=lambda case: not case.is_whole_model)
+    waiting = sorted(cases, key=lambda case: not case.workload.is_whole_model)
     running: dict[Connection, tuple[Case, BaseProcess, float]] = {}
     while waiting or running:
         while waiting and len(running) < min(_MOST_PROCESSES, os.cpu_count() or 1):

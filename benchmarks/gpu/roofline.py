@@ -1,22 +1,26 @@
-"""Whole models, kernel by kernel: the estimated time over the roofline's floor. Nothing is run."""
+"""python -m benchmarks roofline"""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
-from benchmarks.gpu.cases import BERT_BASE
-from benchmarks.workloads.graph import Graph
-from benchmarks.workloads.models import Bert, ResNet
+import click
+
+from benchmarks import options
+from benchmarks.workloads.case import Case
+from benchmarks.workloads.models import BERT_BASE, Bert, ResNet
 from onnxfuse import InferenceSession, optimize
 from onnxfuse._report.render.wording import aligned
+from onnxfuse._support.precision import PRECISIONS
 
-_MODELS = {"BERT-base": Bert(BERT_BASE, 32, 128), "ResNet-50": ResNet((3, 4, 6, 3), 64, 32, 224)}
+_MODELS = [Case("BERT-base", Bert(BERT_BASE, 32, 128)), Case("ResNet-50", ResNet((3, 4, 6, 3), 64, 32, 224))]
 _GPUS = {"sm_80": "A100", "sm_90": "H100", "sm_90a": "H100 with sm_90a"}
 
 
 @dataclass
 class Estimate:
-    """For `count` alike launches, each."""
+    """For each of `count` identical launches."""
 
     kernel: str
     count: int
@@ -25,16 +29,28 @@ class Estimate:
     schedule: str
 
 
-def estimates(precision: str) -> Iterator[tuple[str, list[Estimate]]]:
-    for name, workload in _MODELS.items():
-        graph = Graph(name)
-        feeds = workload.build(graph)
-        fused = optimize(graph.model(), precision).model
+@click.command(short_help="Estimate whole models on GPUs against the roofline.")
+@click.option("--precision", type=click.Choice(PRECISIONS), default="fp16", show_default=True)
+@options.ONLY
+@options.JSON
+def roofline(precision: str, only: tuple[str, ...], json_file: Path | None) -> None:
+    """Print, kernel by kernel, the cost model's estimate over the roofline's floor. Nothing is run."""
+    figures = {}
+    for title, found in estimates(options.selected(_MODELS, only), precision):
+        figures[title] = found
+        print(f"{title}\n{table(found)}\n", flush=True)
+    options.write_json(json_file, figures)
+
+
+def estimates(cases: list[Case], precision: str) -> Iterator[tuple[str, list[Estimate]]]:
+    for case in cases:
+        instance = case.instance()
+        fused = optimize(instance.model, precision).model
         for arch, gpu in _GPUS.items():
             session = InferenceSession(fused, "emulator", arch=arch)
             for batch in (1, 32):
                 stage, sizes = session._engine.first_stage(
-                    session._inputs.checked({key: x[:batch] for key, x in feeds.items()})
+                    session._inputs.checked({key: x[:batch] for key, x in instance.feeds.items()})
                 )
                 found = [
                     Estimate(
@@ -46,7 +62,7 @@ def estimates(precision: str) -> Iterator[tuple[str, list[Estimate]]]:
                     )
                     for x, count in Counter(step.twins for step in stage.steps).items()
                 ]
-                yield f"{name}, batch {batch}, {precision}, {gpu}", found
+                yield f"{case.name}, batch {batch}, {precision}, {gpu}", found
 
 
 def table(found: list[Estimate]) -> str:

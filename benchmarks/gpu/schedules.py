@@ -1,26 +1,22 @@
-"""Time every legal matmul and attention schedule on a GPU, and see how close the default choice comes.
+"""python -m benchmarks schedules"""
 
-    python scripts/sweep_schedules.py [--arch ARCH] [--only SUBSTRING] [--json FILE]
-
-The shapes are those of BERT, MiniLM, ResNet-50 and a small decoder. Every schedule must give the
-same answer. Weights are read from DRAM and activations from L2, as inside a model. The constants in
-`matmul_schedule.py` and `attention_schedule.py` are fitted to these timings.
-"""
-
-import argparse
 import dataclasses
-import json
 import multiprocessing
 import statistics
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import click
 import numpy as np
 
-from benchmarks.gpu.cases import Case
-from benchmarks.gpu.results import relative_error
-from benchmarks.workloads.kernels import Attention, Convolution, Matmul
+from benchmarks import options
+from benchmarks.workloads.attention import Attention
+from benchmarks.workloads.case import Case
+from benchmarks.workloads.convolution import Convolution
+from benchmarks.workloads.gemm import GeluGemm
+from benchmarks.workloads.reference import relative_error
 from onnxfuse import InferenceSession
 from onnxfuse._target_api.device import Span
 from onnxfuse._toolchain import compile_cuda
@@ -48,21 +44,21 @@ _WEIGHTS = [(384, 384), (768, 768), (3072, 768), (768, 3072)]
 
 def all_cases() -> Iterator[Case]:
     workloads: list[Any] = [Convolution(batch, *layer) for layer in _CONVOLUTIONS for batch in (1, 32)]
-    workloads += [Matmul(rows, *weight) for weight in _WEIGHTS for rows in (1, 128, 512, 4096)]
-    workloads += [Matmul(4096, 4096, 4096), Matmul(64, 128, 32768)]
+    workloads += [GeluGemm(m, *weight) for weight in _WEIGHTS for m in (1, 128, 512, 4096)]
+    workloads += [GeluGemm(4096, 4096, 4096), GeluGemm(64, 128, 32768)]
     workloads += [Attention(batch, 12, 128, head, True) for batch in (1, 32) for head in (32, 64)]
     workloads += [Attention(batch, 16, 1024, head) for batch in (1, 4) for head in (64, 128)]
     for workload in workloads:
-        few = getattr(workload, "rows", 0) in (128, 4096) or getattr(workload, "length", 0) == 128
+        few = getattr(workload, "m", 0) in (128, 4096) or getattr(workload, "length", 0) == 128
         for arithmetic in ("tf32", "fp16", "fp32")[: 3 if few else 2]:
             yield Case(f"{workload} {arithmetic}", workload, arithmetic)
 
 
 def compile_all(case: Case, arch: str) -> None:
     """Fills the kernel cache, in a process that never touches the GPU."""
-    graph, feeds = case.build()
-    session = InferenceSession(graph.model(), "emulator", case.precision, arch=arch)
-    stage, sizes = session._engine.first_stage(session._inputs.checked(feeds))
+    instance = case.instance()
+    session = InferenceSession(instance.model, "emulator", case.precision, arch=arch)
+    stage, sizes = session._engine.first_stage(session._inputs.checked(instance.feeds))
     (generator,) = (step.twins.generator for step in stage.steps)
     for source in {
         call.code.source for x in generator.candidates(sizes) for call in generator.calls(sizes, x)
@@ -71,13 +67,13 @@ def compile_all(case: Case, arch: str) -> None:
 
 
 def time_all(case: Case, arch: str, pools: dict[np.dtype, Any]) -> Iterator[dict[str, Any]]:
-    graph, feeds = case.build()
+    instance = case.instance()
     session, pool = (
-        InferenceSession(graph.model(), "cuda", case.precision, arch=arch),
-        pools[graph.float_type],
+        InferenceSession(instance.model, "cuda", case.precision, arch=arch),
+        pools[case.float_type],
     )
-    (expected,) = session.run(None, feeds)
-    with session._after_a_run(feeds) as (executor, ((stage, sizes, _, values),)):
+    (expected,) = session.run(None, instance.feeds)
+    with session._after_a_run(instance.feeds) as (executor, ((stage, sizes, _, values),)):
         (twins,) = (step.twins for step in stage.steps)
         for rank, choice in enumerate(twins.generator.candidates(sizes)):
             prepared = executor.place(stage.plan(sizes, {twins: choice}))
@@ -124,16 +120,21 @@ def _microseconds(device: Any, batch: Any, pool: Any) -> float:
     return 1000 * statistics.median(cuda.get_elapsed_time(*pair) for pair in events)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--arch", help="sm_90a for Hopper's own kernels")
-    parser.add_argument("--only", default="", metavar="SUBSTRING")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write every timing")
-    arguments = parser.parse_args()
-    cases = [case for case in all_cases() if arguments.only in case.name]
+@click.command(short_help="Time every legal schedule on a GPU.")
+@click.option("--arch", help="sm_90a for Hopper's own kernels. [default: the GPU's own]")
+@options.ONLY
+@options.JSON
+def schedules(arch: str | None, only: tuple[str, ...], json_file: Path | None) -> None:
+    """Time every legal GEMM and attention schedule on a GPU, and see how close the default choice comes.
+
+    The shapes are those of BERT, MiniLM and ResNet-50. Every schedule must give the same answer. Weights are
+    read from DRAM and activations from L2, as inside a model. The GEMM's cost model is fitted to these
+    timings.
+    """
+    cases = options.selected(all_cases(), only)
     import cupy
 
-    arch = arguments.arch or f"sm_{cupy.cuda.Device().compute_capability}"
+    arch = arch or f"sm_{cupy.cuda.Device().compute_capability}"
     pools = {
         np.dtype(dtype): (
             cupy.random.standard_normal(_POOL_BYTES // np.dtype(dtype).itemsize, np.float32) / 32
@@ -151,8 +152,7 @@ def main() -> int:
             )
             ratios.append(default["microseconds"] / best["microseconds"])
             print(f"{case.name}: the default takes {ratios[-1]:.2f} times the best", flush=True)
-            if arguments.json:
-                arguments.json.write_text(json.dumps(rows))
+            options.write_json(json_file, rows)
     wrong = [row for row in rows if not row["agrees"]]
     print(f"geometric mean {statistics.geometric_mean(ratios):.3f}; {len(wrong)} of {len(rows)} disagree")
-    return int(bool(wrong))
+    sys.exit(int(bool(wrong)))

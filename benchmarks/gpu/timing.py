@@ -3,8 +3,9 @@
 import traceback
 
 from benchmarks.gpu import eager
-from benchmarks.gpu.cases import Case
-from benchmarks.gpu.results import Result, relative_error
+from benchmarks.gpu.results import Result
+from benchmarks.workloads.case import Case
+from benchmarks.workloads.reference import relative_error
 from onnxfuse import InferenceSession
 from onnxfuse._bench.timing import kernel_times, replay_microseconds
 
@@ -14,19 +15,19 @@ _MOST_DISAGREEMENT = 3e-2
 
 def add_timings(case: Case, results: list[Result], arch: str | None) -> None:
     try:
-        graph, all_feeds = case.build()
-        session = InferenceSession(graph.model(), device="cuda", precision=case.precision, arch=arch)
-        for result, (_, feeds) in zip(results, case.runs(all_feeds), strict=True):
+        instance = case.instance()
+        session = InferenceSession(instance.model, device="cuda", precision=case.precision, arch=arch)
+        for result, (_, feeds) in zip(results, case.runs(instance.feeds), strict=True):
             ours = session.run(None, feeds)
             with session._after_a_run(feeds) as (executor, ((_, _, prepared, _),)):
                 result.microseconds = replay_microseconds(
                     executor.device, prepared.placed.commands, prepared.plan
                 )
-            theirs, result.torch_microseconds = eager.run_and_time(case, graph.weights, feeds)
+            theirs, result.torch_microseconds = eager.run_and_time(case, instance.weights, feeds)
             result.profile = kernel_times(session, feeds)
-            if case.is_whole_model:
+            if case.workload.is_whole_model:
                 compiled, result.compiled_microseconds = eager.run_and_time(
-                    case, graph.weights, feeds, compiled=True
+                    case, instance.weights, feeds, compiled=True
                 )
                 theirs, ours = theirs + compiled, ours * 2
             if (error := relative_error(theirs, ours)) > _MOST_DISAGREEMENT:

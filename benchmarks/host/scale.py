@@ -1,11 +1,5 @@
-"""Measure onnxfuse at sizes that the tests cannot afford. The status is 1 if a figure is over its bound.
+"""python -m benchmarks scale"""
 
-    python scripts/scale_check.py [weights] [nodes] [runs] [indices]
-
-`weights` writes 9 GiB to the temporary folder, and `indices` needs 16 GiB of memory.
-"""
-
-import argparse
 import gc
 import os
 import random
@@ -16,79 +10,47 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import click
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 import onnxfuse
+from benchmarks.figures import Figure, report
+from benchmarks.workloads import chains
+from onnxfuse._report.render.wording import quantity
 
-Figure = tuple[str, float, float]  # what, its value and its bound
-ROOT = Path(__file__).resolve().parents[2]
 HEADER = '<ir_version: 9, opset_import: ["": 18, "ai.onnx.ml": 1]>'
-LAYER = ("MatMul", "Add", "Relu", "Residual", "Softmax")
-POINTWISE = ("Relu", "Neg", "Tanh", "Abs", "Sigmoid", "Add", "Mul")
-
-
-def chain_of(op_types: list[str], width: int) -> onnx.ModelProto:
-    nodes, weights = [], []
-    for number, op_type in enumerate(op_types):
-        inputs = [f"t{number}", *[f"t{number - 3}"] * (op_type == "Residual")]
-        if op_type in ("MatMul", "Add", "Mul"):
-            inputs.append(name := f"w{number}")
-            weights.append(
-                onnx.TensorProto(name=name, data_type=1, dims=[width] * (1 + (op_type == "MatMul")))
-            )
-        nodes.append(helper.make_node(op_type.replace("Residual", "Add"), inputs, [f"t{number + 1}"]))
-    ends = ([helper.make_tensor_value_info(f"t{n}", 1, ["N", width])] for n in (0, len(nodes)))
-    graph = helper.make_graph(nodes, "chain", *ends, weights)
-    return helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 18)])
 
 
 def optimized(path: Path) -> tuple[float, float]:
     """The command's seconds and its peak megabytes."""
     start = time.monotonic()
-    process = subprocess.Popen([sys.executable, "-m", "onnxfuse", "optimize", "--quiet", path], cwd=ROOT)
+    process = subprocess.Popen([sys.executable, "-m", "onnxfuse", "optimize", "--quiet", path])
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"optimize failed on {path}")
     return time.monotonic() - start, usage.ru_maxrss * 1024 / 1e6
 
 
-def nodes(folder: Path) -> Iterator[Figure]:
-    pick = random.Random(0).choice
-    kinds = {"layers": lambda n: LAYER[n % len(LAYER)], "random pointwise ops": lambda n: pick(POINTWISE)}
-    for kind, op_type in kinds.items():
+def nodes(folder: Path, shrink: int) -> Iterator[Figure]:
+    generator, path, counts = random.Random(0), folder / "nodes.onnx", (10_000 // shrink, 100_000 // shrink)
+    kinds = {"layers": chains.layer_ops, "random pointwise ops": lambda n: chains.pointwise_ops(n, generator)}
+    for kind, ops in kinds.items():
         seconds = []
-        for count in (10_000, 100_000):
-            model = chain_of(list(map(op_type, range(count))), 16)
-            for number, x in enumerate(model.graph.initializer):
-                x.CopyFrom(numpy_helper.from_array(np.full(x.dims, number, np.float32), x.name))
-            onnx.save(model, path := folder / "nodes.onnx")
+        for count in counts:
+            chains.write_long_chain(path, ops(count))
             seconds.append(optimized(path)[0])
-        yield f"100,000 nodes of {kind}, in seconds", seconds[1], 90
-        yield "the same, over 10,000 nodes", seconds[1] / seconds[0], 13
+        yield Figure(f"{counts[1]:,} nodes of {kind}", seconds[1], "s", bound=60)
+        yield Figure(f"the same, over {counts[0]:,} nodes", seconds[1] / seconds[0], "times", bound=13)
 
 
-def weights(folder: Path) -> Iterator[Figure]:
-    for layers, width, preparation in ((48, 4096, None), (3, 16384, None), (48, 4096, "Neg")):
-        model = chain_of(list(LAYER) * layers, width)
-        for node in [x for x in model.graph.node if x.op_type == "MatMul" and preparation]:
-            model.graph.node.append(helper.make_node(preparation, [node.input[1]], [f"{node.input[1]}_"]))
-            node.input[1] += "_"
-        with (folder / "weights").open("wb") as file:
-            for x in model.graph.initializer:
-                offset, row = file.tell(), np.random.default_rng(0).random(width, np.float32).tobytes()
-                file.writelines([row] * (width if len(x.dims) == 2 else 1))
-                x.data_location = x.EXTERNAL
-                for key, value in (
-                    ("location", "weights"),
-                    ("offset", offset),
-                    ("length", file.tell() - offset),
-                ):
-                    x.external_data.add(key=key, value=str(value))
-        (path := folder / "weights.onnx").write_bytes(model.SerializeToString())
-        folded = ", each folded anew" * bool(preparation)
-        yield f"3 GiB of weights in {layers} layers{folded}, peak MB", optimized(path)[1], 1000
+def weights(folder: Path, shrink: int) -> Iterator[Figure]:
+    for layers, full_width, is_folded in ((48, 4096, False), (3, 16384, False), (48, 4096, True)):
+        width = max(full_width // shrink, 32)  # so that the weights stay external
+        chains.write_heavy_chain(path := folder / "weights.onnx", layers, width, is_folded)
+        what = f"{quantity(4 * layers * width**2, 'B')} of weights in {layers} layers"
+        yield Figure(f"{what}{', each folded anew' * is_folded}, peak", optimized(path)[1], "MB", bound=1000)
         path.with_name("weights.fused.onnx.data").unlink()
 
 
@@ -97,7 +59,7 @@ def resident_megabytes() -> float:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 1e6
 
 
-def runs(folder: Path) -> Iterator[Figure]:
+def runs(folder: Path, shrink: int) -> Iterator[Figure]:
     """The fed step is a constant in its kernel, so each new one is planned and compiled anew."""
     model = onnx.parser.parse_model(
         HEADER
@@ -110,15 +72,16 @@ def runs(folder: Path) -> Iterator[Figure]:
     model.graph.initializer.append(numpy_helper.from_array(np.eye(32, dtype=np.float32), "w"))
     session, pick, sizes = onnxfuse.InferenceSession(model, "emulator"), random.Random(0).randint, []
     for _ in range(2):
-        for _ in range(5000):
+        for _ in range(5000 // shrink):
             x = np.ones((pick(1, 8), pick(1, 100), 32), np.float32)
             session.run(None, {"x": x, "step": np.array([pick(1, 40)])})
         sizes.append(resident_megabytes())
-    yield "growth in the later half of 10,000 runs over changing shapes, in MB", sizes[1] - sizes[0], 20
+    what = f"growth in the later half of {2 * (5000 // shrink):,} runs over changing shapes"
+    yield Figure(what, sizes[1] - sizes[0], "MB", bound=20)
 
 
-def indices(folder: Path) -> Iterator[Figure]:
-    rows, columns = 2**15 + 3, 2**16
+def indices(folder: Path, shrink: int) -> Iterator[Figure]:
+    rows, columns = 2**15 // shrink + 3, 2**16 // shrink
     x = np.add.outer((np.arange(rows) % 101).astype(np.uint8), (np.arange(columns) % 103).astype(np.uint8))
     picks = np.array([rows - 1, 0, rows - 2])
     cases = {
@@ -133,19 +96,29 @@ def indices(folder: Path) -> Iterator[Figure]:
         session._device.machine.checks = False  # races would take 12 bytes for each one; bounds stay checked
         (y,) = session.run(None, {"x": x, "picks": picks})
         faults = session.stats.fallback_nodes + np.count_nonzero(y != expected())
-        yield f"wrong values of {body} on {x.size:,} elements", faults, 0
+        yield Figure(f"wrong values of {body} on {x.size:,} elements", faults, bound=0)
         del session, y
         gc.collect()
 
 
-def main() -> int:
-    checks = {x.__name__: x for x in (weights, nodes, runs, indices)}
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("checks", nargs="*", help=f"of {', '.join(checks)}; the default is all")
-    is_over = False
-    for name in parser.parse_args().checks or checks:
-        with tempfile.TemporaryDirectory() as folder:
-            for what, value, bound in checks[name](Path(folder)):
-                print(f"{what}: {value:,.1f} ({'OVER' if value > bound else 'within'} {bound})", flush=True)
-                is_over |= value > bound
-    return int(is_over)
+_CHECKS = {x.__name__: x for x in (weights, nodes, runs, indices)}
+
+
+@click.command(short_help="Measure onnxfuse at sizes that the tests cannot afford.")
+@click.argument("checks", nargs=-1, type=click.Choice(_CHECKS))
+@click.option(
+    "--shrink", type=click.IntRange(1, 5000), default=1, help="Divide the sizes by it, for a trial run."
+)
+def scale(checks: tuple[str, ...], shrink: int) -> None:
+    """Measure onnxfuse at sizes that the tests cannot afford. The default is all four checks.
+
+    `weights` writes 9 GiB to the temporary folder, and `indices` needs 16 GiB of memory. The status is 1 if
+    a figure is over its bound.
+    """
+
+    def figures() -> Iterator[Figure]:
+        for name in checks or _CHECKS:
+            with tempfile.TemporaryDirectory() as folder:
+                yield from _CHECKS[name](Path(folder), shrink)
+
+    sys.exit(report(figures()))

@@ -1,1 +1,1 @@
-"""The parts of kernel_benchmark.py."""
+"""The CUDA kernels beside Triton's, counted on the emulator."""

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from benchmarks.gpu.cases import Case
 from benchmarks.triton.cases import is_memory_bound
 from benchmarks.triton.ours import our_side
 from benchmarks.triton.peer import peer_side
 from benchmarks.triton.side import Figures, Side, count
-from benchmarks.workloads.kernels import Attention
+from benchmarks.workloads.attention import Attention
+from benchmarks.workloads.case import Case
 from onnxfuse._targets.cuda.arch import arch_named
 
 _SAMPLED_TILES = 2
@@ -35,18 +35,18 @@ class Comparison:
 
 
 def compare(case: Case, arch: str) -> Comparison:
-    graph, feeds = case.build()
-    model, target = graph.model(), arch_named(arch)
+    instance = case.instance()
+    model, feeds, gpu = instance.model, instance.feeds, arch_named(arch)
     ours, call = our_side(model, feeds, case.precision, arch)
-    y = np.zeros([x.dim_value for x in model.graph.output[0].type.tensor_type.shape.dim], graph.float_type)
-    peer = peer_side(case.workload, graph.weights | feeds, y, call, target)
+    y = np.zeros([x.dim_value for x in model.graph.output[0].type.tensor_type.shape.dim], case.float_type)
+    peer = peer_side(case.workload, instance.weights | feeds, y, call, gpu)
     our_tiles = peer_tiles = None if is_memory_bound(case) else list(range(min(_SAMPLED_TILES, call.grid[0])))
     if isinstance(case.workload, Attention):
         # The middle of the first head, which ours goes through backwards.
         tiles = case.workload.length // call.choice.schedule.queries
         peer_tiles = sorted({tiles // 2, (tiles - 1) // 2})
         our_tiles = [tiles - 1 - x for x in peer_tiles]
-    figures = count(ours, target, our_tiles), count(peer, target, peer_tiles)
+    figures = count(ours, gpu, our_tiles), count(peer, gpu, peer_tiles)
     _require_agreement(case, *(_result(side, y.dtype) for side in (ours, peer)))
     return Comparison(case.name, arch, call.schedule, is_memory_bound(case), *figures)
 

@@ -7,7 +7,7 @@ from unittest import mock
 import onnx
 
 from benchmarks.triton.side import Side
-from benchmarks.workloads.kernels import Feeds
+from benchmarks.workloads.graph import Feeds
 from onnxfuse import InferenceSession
 from onnxfuse._codegen.launch import KernelCall
 from onnxfuse._emulator import Pointer

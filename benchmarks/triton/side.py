@@ -43,10 +43,10 @@ class Figures:
     waves: float
 
 
-def count(side: Side, target: GpuArch, tiles: Sequence[int] | None) -> Figures:
+def count(side: Side, arch: GpuArch, tiles: Sequence[int] | None) -> Figures:
     """Runs the blocks of `tiles`, with all their splits. With None it runs all, as a memory-bound kernel."""
-    machine, (across, splits, _) = side.machine, side.grid
-    blocks = tiles and [tile + split * across for tile in tiles for split in range(splits)]
+    machine, (tiles_x, splits, _) = side.machine, side.grid
+    blocks = tiles and [tile + split * tiles_x for tile in tiles for split in range(splits)]
     machine.fill(side.output.address, side.output.nbytes, UNWRITTEN)
     profile = machine.profile(
         machine.load(side.ptx), side.grid, (side.threads,), side.arguments, side.shared_bytes, blocks
@@ -59,7 +59,7 @@ def count(side: Side, target: GpuArch, tiles: Sequence[int] | None) -> Figures:
     pointers = {place: x for place, x in enumerate(side.arguments) if isinstance(x, Pointer) and x.nbytes}
     largest = max(x.nbytes for x in pointers.values())
     registers, spill_bytes = sass.resources(side.cubin)
-    resident = target.resident_blocks(side.threads, registers, side.shared_bytes)
+    resident = arch.resident_blocks(side.threads, registers, side.shared_bytes)
     counted = [x for x in profile.loops if x.tensor_core_instructions] if tiles else [profile.total]
     return Figures(
         loop.instructions,
@@ -71,6 +71,6 @@ def count(side: Side, target: GpuArch, tiles: Sequence[int] | None) -> Figures:
         sum(x.bank_conflicts for x in counted),
         registers,
         spill_bytes,
-        resident * side.threads / 32 / target.most_warps,
-        math.prod(side.grid) / max(resident * target.multiprocessors, 1),
+        resident * side.threads / 32 / arch.most_warps,
+        math.prod(side.grid) / max(resident * arch.multiprocessors, 1),
     )

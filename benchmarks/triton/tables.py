@@ -44,8 +44,8 @@ def table(comparisons: Sequence[Comparison]) -> str:
 
 def _family(x: Comparison) -> str:
     if x.is_memory_bound:
-        return "one-token products" if "one token" in x.case else "rows, pointwise, transposes"
-    return "attention" if x.case.startswith("attention") else f"{x.case.split()[-1]} products"
+        return "GEMVs" if "one token" in x.case else "rows, pointwise, transposes"
+    return "attention" if x.case.startswith("attention") else f"{x.case.split()[-1]} GEMMs"
 
 
 def _row(x: Comparison) -> list[str]:

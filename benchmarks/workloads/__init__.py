@@ -1,1 +1,1 @@
-"""Builds seeded ONNX models with nothing but onnx and NumPy."""
+"""Every model that is benchmarked, built from seeded weights with onnx and NumPy alone."""

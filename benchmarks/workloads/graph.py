@@ -1,6 +1,6 @@
 """A graph under construction, with seeded weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import onnx
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
+Feeds = dict[str, np.ndarray]
 Shape = Sequence[int | str]
 # A value's name, or a constant: Python floats take the graph's float type and integers are int64.
 Operand = str | ArrayLike
@@ -32,6 +33,15 @@ class Graph:
         values *= deviation
         values += mean
         return values.astype(self.float_type, copy=False)
+
+    def int8(self, shape: Sequence[int]) -> np.ndarray:
+        return self.random.integers(-127, 128, shape, np.int8)
+
+    def fed(self, **feeds: np.ndarray) -> Feeds:
+        """Declare an input with the name, shape and type of each of `feeds`."""
+        for name, values in feeds.items():
+            self.input(name, values.shape, values.dtype)
+        return feeds
 
     def input(self, name: str, shape: Shape, dtype: DTypeLike | None = None) -> str:
         self._inputs.append(self._describe(name, shape, dtype))
@@ -82,14 +92,3 @@ class Graph:
     def _describe(self, name: str, shape: Shape, dtype: DTypeLike | None) -> onnx.ValueInfoProto:
         element = helper.np_dtype_to_tensor_dtype(self.float_type if dtype is None else np.dtype(dtype))
         return helper.make_tensor_value_info(name, element, list(shape))
-
-
-def run_unoptimized(model: onnx.ModelProto, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The outputs of ONNX Runtime's CPU provider, which here runs every node as written."""
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    names = [output.name for output in model.graph.output]
-    return dict(zip(names, session.run(names, dict(feeds)), strict=True))

@@ -16,22 +16,22 @@ NORM_EPSILON = 1e-5
 class Sizes:
     layers: int
     heads: int
-    head_size: int
+    head_dim: int
     inner: int
     vocabulary: int
     positions: int
 
     @property
     def hidden(self) -> int:
-        return self.heads * self.head_size
+        return self.heads * self.head_dim
 
 
 def linear(graph: Graph, name: str, x: str, inputs: int, outputs: int, bias: bool = True) -> str:
     weight = graph.weight(f"{name}.weight", graph.normal((inputs, outputs), inputs**-0.5))
-    product = graph.op("MatMul", x, weight)
+    y = graph.op("MatMul", x, weight)
     if not bias:
-        return product
-    return graph.op("Add", graph.weight(f"{name}.bias", graph.normal((outputs,), 0.1)), product)
+        return y
+    return graph.op("Add", graph.weight(f"{name}.bias", graph.normal((outputs,), 0.1)), y)
 
 
 def gelu(graph: Graph, x: str) -> str:
@@ -59,7 +59,7 @@ def encoder(graph: Graph, sizes: Sizes) -> None:
     hidden = sizes.hidden
     length = graph.op("Unsqueeze", graph.dimension(ids, 1), [0])
     positions = graph.op("Slice", [list(range(sizes.positions))], [0], length, [1], [1])
-    words, kinds, places = (
+    words, kinds, position_embeddings = (
         graph.op("Gather", graph.weight(f"embeddings.{name}", graph.normal((rows, hidden))), indices)
         for name, rows, indices in (
             ("words", sizes.vocabulary, ids),
@@ -67,7 +67,9 @@ def encoder(graph: Graph, sizes: Sizes) -> None:
             ("positions", sizes.positions, positions),
         )
     )
-    x = layer_norm(graph, "embeddings.norm", graph.op("Add", graph.op("Add", words, kinds), places), hidden)
+    x = layer_norm(
+        graph, "embeddings.norm", graph.op("Add", graph.op("Add", words, kinds), position_embeddings), hidden
+    )
     kept = graph.op("Cast", graph.op("Unsqueeze", mask, [1, 2]), to=TensorProto.FLOAT)
     bias = graph.op("Mul", graph.op("Sub", 1.0, kept), LOWEST)
     for layer in range(sizes.layers):
@@ -89,11 +91,11 @@ def _encoder_layer(graph: Graph, name: str, x: str, mask_bias: str, sizes: Sizes
     def heads(part: str, order: list[int]) -> str:
         flat = linear(graph, f"{name}.{part}", x, hidden, hidden)
         batch, length = graph.dimension(flat, 0), graph.dimension(flat, 1)
-        split = graph.op("Reshape", flat, graph.shape_tensor(batch, length, sizes.heads, sizes.head_size))
+        split = graph.op("Reshape", flat, graph.shape_tensor(batch, length, sizes.heads, sizes.head_dim))
         return graph.op("Transpose", split, perm=order)
 
     scores = graph.op("MatMul", heads("query", [0, 2, 1, 3]), heads("key", [0, 2, 3, 1]))
-    scores = graph.op("Add", graph.op("Div", scores, math.sqrt(sizes.head_size)), mask_bias)
+    scores = graph.op("Add", graph.op("Div", scores, math.sqrt(sizes.head_dim)), mask_bias)
     context = graph.op("MatMul", graph.op("Softmax", scores, axis=-1), heads("value", [0, 2, 1, 3]))
     context = graph.op("Transpose", context, perm=[0, 2, 1, 3])
     merged = graph.shape_tensor(graph.dimension(context, 0), graph.dimension(context, 1), hidden)
@@ -105,24 +107,24 @@ def _encoder_layer(graph: Graph, name: str, x: str, mask_bias: str, sizes: Sizes
     return layer_norm(graph, f"{name}.norm", summed, hidden, spelled_out=True)
 
 
-def decoder(graph: Graph, sizes: Sizes, key_heads: int) -> None:
+def decoder(graph: Graph, sizes: Sizes, kv_heads: int) -> None:
     """Needs opset 18. Takes `input_ids`, `attention_mask`, `position_ids` and the cache."""
     ids = graph.input("input_ids", ["batch", "sequence"], np.int64)
     mask = graph.input("attention_mask", ["batch", "total"], np.int64)
     positions = graph.input("position_ids", ["batch", "sequence"], np.int64)
-    cache_shape: list[int | str] = ["batch", key_heads, "past", sizes.head_size]
+    cache_shape: list[int | str] = ["batch", kv_heads, "past", sizes.head_dim]
     caches = [
         {part: graph.input(f"past_key_values.{layer}.{part}", cache_shape) for part in ("key", "value")}
         for layer in range(sizes.layers)
     ]
     hidden = sizes.hidden
     mask_bias = _causal_bias(graph, mask, graph.dimension(caches[0]["key"], 2), graph.dimension(ids, 1))
-    rotation = _rotary_tables(graph, positions, sizes.head_size)
+    rotation = _rotary_tables(graph, positions, sizes.head_dim)
     x = graph.op("Gather", graph.weight("embeddings", graph.normal((sizes.vocabulary, hidden))), ids)
     for layer, cache in enumerate(caches):
         name = f"layer.{layer}"
         normed = _rms_norm(graph, f"{name}.attention_norm", x, hidden)
-        attended = _cached_attention(graph, layer, normed, cache, mask_bias, rotation, sizes, key_heads)
+        attended = _cached_attention(graph, layer, normed, cache, mask_bias, rotation, sizes, kv_heads)
         x = graph.op("Add", x, linear(graph, f"{name}.output", attended, hidden, hidden, bias=False))
         normed = _rms_norm(graph, f"{name}.norm", x, hidden)
         gate = linear(graph, f"{name}.gate", normed, hidden, sizes.inner, bias=False)
@@ -148,8 +150,8 @@ def _causal_bias(graph: Graph, mask: str, past: str, length: str) -> str:
     return graph.op("Where", graph.op("And", graph.op("LessOrEqual", keys, queries), kept), 0.0, LOWEST)
 
 
-def _rotary_tables(graph: Graph, positions: str, head_size: int) -> tuple[str, str]:
-    frequencies = (10000.0 ** -(np.arange(0, head_size, 2) / head_size)).reshape(1, -1, 1)
+def _rotary_tables(graph: Graph, positions: str, head_dim: int) -> tuple[str, str]:
+    frequencies = (10000.0 ** -(np.arange(0, head_dim, 2) / head_dim)).reshape(1, -1, 1)
     steps = graph.op("Cast", graph.op("Unsqueeze", positions, [1]), to=TensorProto.FLOAT)
     angles = graph.op("Transpose", graph.op("MatMul", frequencies, steps), perm=[0, 2, 1])
     angles = graph.op("Concat", angles, angles, axis=-1)
@@ -165,9 +167,9 @@ def _cached_attention(
     mask_bias: str,
     rotation: tuple[str, str],
     sizes: Sizes,
-    key_heads: int,
+    kv_heads: int,
 ) -> str:
-    size = sizes.head_size
+    size = sizes.head_dim
     batch, length = graph.dimension(x, 0), graph.dimension(x, 1)
 
     def heads(part: str, count: int) -> str:
@@ -178,23 +180,23 @@ def _cached_attention(
     def rotate(value: str) -> str:
         lower = graph.op("Slice", value, [0], [size // 2], [3], [1])
         upper = graph.op("Slice", value, [size // 2], [2**63 - 1], [3], [1])
-        turned = graph.op("Concat", graph.op("Neg", upper), lower, axis=-1)
-        return graph.op("Add", graph.op("Mul", value, rotation[0]), graph.op("Mul", turned, rotation[1]))
+        rotated = graph.op("Concat", graph.op("Neg", upper), lower, axis=-1)
+        return graph.op("Add", graph.op("Mul", value, rotation[0]), graph.op("Mul", rotated, rotation[1]))
 
     def append_and_repeat(part: str, new: str) -> str:
         joined = graph.op("Concat", cache[part], new, axis=-2)
-        present = graph.output(f"present.{layer}.{part}", joined, ["batch", key_heads, "total", size])
+        present = graph.output(f"present.{layer}.{part}", joined, ["batch", kv_heads, "total", size])
         total = graph.dimension(present, 2)
-        grouped = graph.shape_tensor(batch, key_heads, sizes.heads // key_heads, total, size)
+        grouped = graph.shape_tensor(batch, kv_heads, sizes.heads // kv_heads, total, size)
         repeated = graph.op("Expand", graph.op("Unsqueeze", present, [2]), grouped)
         return graph.op("Reshape", repeated, graph.shape_tensor(batch, sizes.heads, total, size))
 
     query = rotate(heads("query", sizes.heads))
-    key = append_and_repeat("key", rotate(heads("key", key_heads)))
-    value = append_and_repeat("value", heads("value", key_heads))
+    key = append_and_repeat("key", rotate(heads("key", kv_heads)))
+    value = append_and_repeat("value", heads("value", kv_heads))
     key = graph.op("Transpose", key, perm=[0, 1, 3, 2])
     scores = graph.op("MatMul", graph.op("Mul", query, size**-0.25), graph.op("Mul", key, size**-0.25))
-    shares = graph.op("Softmax", graph.op("Add", scores, mask_bias), axis=-1)
-    shares = graph.op("Where", graph.op("IsNaN", shares), 0.0, shares)
-    context = graph.op("Transpose", graph.op("MatMul", shares, value), perm=[0, 2, 1, 3])
+    probabilities = graph.op("Softmax", graph.op("Add", scores, mask_bias), axis=-1)
+    probabilities = graph.op("Where", graph.op("IsNaN", probabilities), 0.0, probabilities)
+    context = graph.op("Transpose", graph.op("MatMul", probabilities, value), perm=[0, 2, 1, 3])
     return graph.op("Reshape", context, graph.shape_tensor(batch, length, -1))

@@ -5,16 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.workloads import convolutional, language
-from benchmarks.workloads.graph import Graph
-from benchmarks.workloads.kernels import Feeds, Tensors, convolve, layer_norm, linear, padding_mask
+from benchmarks.workloads import language, vision
+from benchmarks.workloads.attention import padding_mask
+from benchmarks.workloads.case import GraphWorkload, Tensors
+from benchmarks.workloads.graph import Feeds, Graph
+from benchmarks.workloads.torch_layers import convolve, layer_norm, linear
+
+BERT_BASE = language.Sizes(layers=12, heads=12, head_dim=64, inner=3072, vocabulary=30522, positions=512)
 
 
 @dataclass(frozen=True)
-class Bert:
+class Bert(GraphWorkload):
     sizes: language.Sizes
     batch: int
     length: int
+    is_whole_model = True
 
     def build(self, graph: Graph) -> Feeds:
         language.encoder(graph, self.sizes)
@@ -50,21 +55,22 @@ class Bert:
 
 
 @dataclass(frozen=True)
-class ResNet:
+class ResNet(GraphWorkload):
     depths: tuple[int, ...]
     width: int
     batch: int
     size: int
+    is_whole_model = True
 
     def build(self, graph: Graph) -> Feeds:
-        convolutional.resnet(graph, self.depths, self.width, self.size, classes=1000)
+        vision.resnet(graph, self.depths, self.width, self.size, classes=1000)
         return {"image": graph.normal((self.batch, 3, self.size, self.size))}
 
     def eager(self, torch: Any, tensors: Tensors) -> list[Any]:
         functional = torch.nn.functional
         x = tensors["image"].contiguous(memory_format=torch.channels_last)
         x = functional.max_pool2d(convolve(torch, tensors, "stem", x, stride=2).relu_(), 3, 2, 1)
-        for name, inputs, inner, stride in convolutional.bottlenecks(self.depths, self.width):
+        for name, inputs, inner, stride in vision.bottlenecks(self.depths, self.width):
             y = convolve(torch, tensors, f"{name}.reduce", x).relu_()
             y = convolve(torch, tensors, f"{name}.spatial", y, stride).relu_()
             y = convolve(torch, tensors, f"{name}.expand", y)
@@ -75,18 +81,19 @@ class ResNet:
 
 
 @dataclass(frozen=True)
-class DecoderStep:
+class DecoderStep(GraphWorkload):
     """One token after `past` others. Both sides return the grown cache as new tensors."""
 
     sizes: language.Sizes
-    key_heads: int
+    kv_heads: int
     batch: int
     past: int
+    is_whole_model = True
 
     def build(self, graph: Graph) -> Feeds:
         graph.opset, sizes = 18, self.sizes
-        language.decoder(graph, sizes, self.key_heads)
-        cache = (self.batch, self.key_heads, self.past, sizes.head_size)
+        language.decoder(graph, sizes, self.kv_heads)
+        cache = (self.batch, self.kv_heads, self.past, sizes.head_dim)
         return {
             "input_ids": graph.random.integers(sizes.vocabulary, size=(self.batch, 1)),
             "attention_mask": np.ones((self.batch, self.past + 1), np.int64),
@@ -99,7 +106,7 @@ class DecoderStep:
         }
 
     def eager(self, torch: Any, tensors: Tensors) -> list[Any]:
-        functional, size = torch.nn.functional, self.sizes.head_size
+        functional, size = torch.nn.functional, self.sizes.head_dim
         x, presents = functional.embedding(tensors["input_ids"], tensors["embeddings"]), []
         frequencies = 10000.0 ** -(torch.arange(0, size, 2, device=x.device) / size)
         angles = (tensors["position_ids"][:, None, :, None] * frequencies).repeat(1, 1, 1, 2)

@@ -193,7 +193,7 @@ sys.exit(main({list(RUN[3:])}))"""
 
 
 def test_the_benchmark_draws_transfers_beside_products(mpi):
-    script = ROOT / "scripts" / "rank_benchmark.py"
-    finished = mpiexec("-n", 2, sys.executable, script, "--tokens", 8, "--seconds", 0, "--timeline")
+    options = (ROOT / "models" / "encoder", "--tokens", 8, "--seconds", 0, "--timeline")
+    finished = mpiexec("-n", 2, sys.executable, "-m", "benchmarks", "distributed", *options)
     assert finished.returncode == 0, finished.stderr
-    assert finished.stdout.count("8 tokens: blocking") == 3 and finished.stdout.count("  transfers |") == 6
+    assert finished.stdout.count("8 tokens: blocking") == 3 and finished.stdout.count("  transfers |") == 10

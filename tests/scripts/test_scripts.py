@@ -1,7 +1,8 @@
-import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -12,14 +13,14 @@ ROOT = Path(__file__).parents[2]
 
 
 def run_script(name, *arguments):
-    command = [sys.executable, "-m", *name.split(), *arguments]
+    command = [sys.executable, "-m", f"scripts.{name}", *arguments]
     finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     return finished.stdout
 
 
 def test_the_committed_models_are_the_ones_that_the_script_makes(tmp_path):
-    run_script("scripts.make_models", tmp_path)
+    run_script("make_models", tmp_path)
     made = [path.relative_to(tmp_path) for path in tmp_path.rglob("*.*")]
     assert {path.parts[0] for path in made} == {"cnn", "encoder", "decoder"}
     for path in made:
@@ -35,60 +36,29 @@ def test_the_committed_models_are_the_ones_that_the_script_makes(tmp_path):
     )
 
 
-def test_gpu_check_passes_on_the_emulator(tmp_path):
-    run_script("benchmarks gpu", "--device", "emulator", "--json", tmp_path / "figures.json")
-    results = json.loads((tmp_path / "figures.json").read_text())["results"]
-    assert {"matmul", "conv", "attention", "bert-base", "resnet-50"} < {
-        row["name"].split()[0] for row in results
-    }
-    assert all(row["launches"] and not row["problems"] and row["microseconds"] is None for row in results)
-
-
-def test_the_estimate_for_gpus_gains_only_on_large_transfers():
-    speed_ups = [
-        float(x.split()[-1]) for x in run_script("benchmarks distributed", "--estimate").splitlines()[1:]
-    ]
-    assert speed_ups[0] == 1 < speed_ups[-1] < 2
-
-
 def test_zoo_check_fills_its_row():
-    _, row = run_script("scripts.zoo_check", ROOT / "models", "encoder", "--device", "emulator").splitlines()
+    _, row = run_script("zoo_check", ROOT / "models", "encoder", "--device", "emulator").splitlines()
     name, _, _, _, reported, launches, fallbacks, attention, fp32_error, *_, checker, stock = row.split()
     assert reported == launches
     assert (name, fallbacks, attention, checker, stock) == ("encoder", "0", "2", "ok", "ok")
     assert float(fp32_error) < 2e-5
 
 
-def test_a_case_that_raises_or_dies_does_not_stop_the_others():
-    program = """
-import os
-from benchmarks.gpu.cases import all_cases
-from benchmarks.gpu.isolation import check_each
-from benchmarks.gpu.results import Result, table
-
-cases = all_cases(small=True)[:4]
-def check(case):
-    if case is cases[0]:
-        os._exit(9)
-    if case is cases[1]:
-        raise RuntimeError("illegal address")
-    return [Result(case.name)]
-print(table([result for _, found in check_each(cases, check) for result in found], timed=False))
-"""
-    printed = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True)
-    assert all(words in printed for words in ("status 9", "RuntimeError: illegal address", "2 of 4 passed"))
+def test_conformance_writes_its_page(tmp_path):
+    printed = run_script("conformance", "--only", "test_softsign_example", "--table", tmp_path / "page.md")
+    assert "0 faults" in printed and "| Softsign | 1 |" in (tmp_path / "page.md").read_text()
 
 
-def test_the_kernel_benchmark_meets_its_targets_on_a_case_of_each_kind(tmp_path):
-    pytest.importorskip("triton")
-    cases = [
-        "bert up batch 1 tf32",
-        "3x3 batch 32 fp16",
-        "7b out one token fp16",
-        "512 head 64 causal",
-        "norm fp16",
-    ]
-    run_script("benchmarks triton", *(f"--only={x}" for x in cases), "--json", tmp_path / "figures.json")
-    figures = json.loads((tmp_path / "figures.json").read_text())
-    assert {arch: len(rows) for arch, rows in figures.items()} == {"sm_80": 5, "sm_90a": 5}
-    assert all("wgmma" in row["schedule"] for row in figures["sm_90a"] if not row["is_memory_bound"])
+@pytest.mark.parametrize(
+    ("name", "model"), [("zoo", "minilm"), ("zoo_variants", "resnet50-int8"), ("make_families", "unet")]
+)
+def test_an_exporter_starts_and_lists_its_models(monkeypatch, capsys, name, model):
+    """Exporting needs PyTorch and downloads, so those packages are mocks here."""
+    absent = "torch transformers tokenizers scipy scipy.signal skimage skimage.data skimage.transform"
+    tools = "quantization quantization.matmul_nbits_quantizer transformers"
+    for module in [*absent.split(), *(f"onnxruntime.{x}" for x in tools.split())]:
+        monkeypatch.setitem(sys.modules, module, mock.MagicMock())
+    monkeypatch.setattr(sys, "argv", [name, "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(ROOT / "scripts" / f"{name}.py"), run_name="__main__")
+    assert model in "".join(capsys.readouterr().out.split())

@@ -34,8 +34,8 @@ def convolution(
     )
 
 
-def max_pool(graph: Graph, x: str) -> str:
-    return graph.op("MaxPool", x, kernel_shape=[3, 3], pads=[1] * 4, strides=[2, 2])
+def pool(graph: Graph, op_type: str, x: str, kernel: int = 3, stride: int = 2) -> str:
+    return graph.op(op_type, x, kernel_shape=[kernel] * 2, pads=[kernel // 2] * 4, strides=[stride] * 2)
 
 
 def small_network(graph: Graph) -> None:
@@ -56,7 +56,7 @@ def small_network(graph: Graph) -> None:
         )
 
     x = graph.input("image", ["batch", 3, "height", "width"])
-    x = max_pool(graph, graph.op("Relu", normalized("stem", x, (3, 16), 5, stride=2)))
+    x = pool(graph, "MaxPool", graph.op("Relu", normalized("stem", x, (3, 16), 5, stride=2)))
 
     inner = graph.op("Relu", normalized("residual.first", x, (16, 32), 3, stride=2))
     inner = normalized("residual.second", inner, (32, 32), 3)
@@ -84,7 +84,7 @@ def bottlenecks(depths: Sequence[int], width: int) -> Iterator[tuple[str, int, i
 def resnet(graph: Graph, depths: Sequence[int], width: int, image_size: int, classes: int) -> None:
     """Takes `image`. Batch normalization is already folded, as PyTorch's exporters leave it."""
     x = graph.input("image", ["batch", 3, image_size, image_size])
-    x = max_pool(graph, graph.op("Relu", convolution(graph, "stem", x, (3, width), 7, stride=2)))
+    x = pool(graph, "MaxPool", graph.op("Relu", convolution(graph, "stem", x, (3, width), 7, stride=2)))
     for name, inputs, inner, stride in bottlenecks(depths, width):
         y = graph.op("Relu", convolution(graph, f"{name}.reduce", x, (inputs, inner), 1))
         y = graph.op("Relu", convolution(graph, f"{name}.spatial", y, (inner, inner), 3, stride))

@@ -1,0 +1,87 @@
+"""ONNX Runtime and OpenVINO, each set up for its best latency on one model."""
+
+import functools
+import logging
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.workloads.case import Instance
+from benchmarks.workloads.graph import Feeds
+from onnxfuse._graph.onnx_runtime import open_session
+
+Run = Callable[[], Any]
+
+# The families that ONNX Runtime's transformer optimizer is told of, with their heads and hidden sizes.
+_TRANSFORMERS = {
+    "minilm": ("bert", 12, 384),
+    "minilm-int8": ("bert", 12, 384),
+    "bert": ("bert", 12, 768),
+    "vit": ("vit", 12, 768),
+    "whisper-encoder": ("bart", 6, 384),
+    "t5-encoder": ("t5", 8, 512),
+    "distilgpt2": ("gpt2", 12, 768),
+    "smollm2": ("gpt2", 9, 576),
+}
+
+
+def require_agreement(output: np.ndarray, expected: np.ndarray) -> None:
+    """Only that it is the same model: a fast wrong answer does not count."""
+    cosine = np.vdot(*(x / np.linalg.norm(x) for x in (np.float64(output), np.float64(expected))))
+    if not cosine > 0.98:
+        raise ValueError(f"its output has a cosine of {cosine:.3f} with the golden one")
+
+
+def open_peers(
+    name: str, instance: Instance, expected: np.ndarray, threads: int, folder: Path
+) -> dict[str, Run]:
+    """Those that run the model, which is a file, and give `expected` as its first output."""
+    openers = {"ONNX Runtime": _onnx_runtime, "OpenVINO": _openvino}
+    if name in _TRANSFORMERS:
+        opener = functools.partial(_transformer_optimizer, _TRANSFORMERS[name], folder)
+        openers["ONNX Runtime with its transformer optimizer"] = opener
+    runs = {}
+    for peer, opener in openers.items():
+        try:
+            run = opener(instance.model, instance.feeds, threads)
+            require_agreement(run()[0], expected)
+            runs[peer] = run
+        except Exception as error:  # each runtime has its own exceptions
+            print(f"{name}: {peer} is left out: {str(error)[:200]}", file=sys.stderr)
+    return runs
+
+
+def _onnx_runtime(path: Path, feeds: Feeds, threads: int) -> Run:
+    return functools.partial(
+        open_session(path, optimize=True, threads=threads, as_it_is=True).run, None, feeds
+    )
+
+
+def _transformer_optimizer(
+    family: tuple[str, int, int], folder: Path, path: Path, feeds: Feeds, threads: int
+) -> Run:
+    from onnxruntime.transformers import optimizer
+
+    logging.disable(logging.WARNING)
+    model = optimizer.optimize_model(str(path), *family, opt_level=0)
+    model.save_model_to_file(str(optimized := folder / "transformer.onnx"))
+    logging.disable(logging.NOTSET)
+    return _onnx_runtime(optimized, feeds, threads)
+
+
+def _openvino(path: Path, feeds: Feeds, threads: int) -> Run:
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(str(path))
+    model.reshape({name: list(x.shape) for name, x in feeds.items()})
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": threads,
+        "PERFORMANCE_HINT": "LATENCY",
+    }
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return functools.partial(request.infer, feeds, share_inputs=True, share_outputs=True)
