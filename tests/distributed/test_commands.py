@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-import shard
 
 from onnxfuse._cli import main
 from tests.distributed.ranks import ROOT, mpiexec
@@ -49,7 +48,7 @@ def test_optimize_takes_all_ranks_files_and_run_writes_once(mpi, models, capfd):
 
 def test_verify_judges_each_rank_and_finds_a_wrong_weight(mpi):
     original = ROOT / "models" / "encoder" / "model.onnx"
-    assert shard.main([str(original), "--ranks", "2", "-o", "m{rank}.onnx"]) == 0
+    assert main(["shard", str(original), "--ranks", "2", "-o", "m{rank}.onnx"]) == 0
     words = "-n", 2, *ONNXFUSE, "verify", "m{rank}.onnx", "--against", original, "--device", "cpu"
     finished = mpiexec(*words, "--junit", "{rank}.xml")
     assert (finished.returncode, finished.stdout.count("PASS")) == (0, 2) and Path("1.xml").exists()
