@@ -21,11 +21,17 @@ def lower_pointwise(region: Region) -> Kernel:
                 pending.remove(output)
         domains.append(axes_of(index))
     if len(domains) == 1:
-        return MapKernel("pointwise", tuple(stores), domains[0])
-    return BundleKernel("pointwise", tuple(stores), tuple(domains))
+        return MapKernel(kind="pointwise", stores=tuple(stores), axes=domains[0])
+    return BundleKernel(kind="pointwise", stores=tuple(stores), domains=tuple(domains))
 
 
 def lower_window(region: Region, window: Window) -> Kernel:
     index, taps = loop_index("i", window.shape), loop_index("t", window.taps)
     op = ReduceOp(read(window, index), window.combine, window.term(region.at, index, taps))
-    return MapKernel(window.name, region.epilogue(op.result), axes_of(index), axes_of(taps), op)
+    return MapKernel(
+        kind=window.name,
+        stores=region.epilogue(op.result),
+        axes=axes_of(index),
+        taps=axes_of(taps),
+        reduction=op,
+    )

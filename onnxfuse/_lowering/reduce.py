@@ -47,4 +47,6 @@ def lower_reductions(region: Region, reductions: Sequence[Reduction]) -> Kernel:
         stores = tuple(replace(x, part=REDUCED) if x.tensor.size == 1 else x for x in stores)
         if any(need_results([x.value], ops if x.part == REDUCED else totals) for x in stores):
             raise NotOneKernelError(reason, barrier=barrier_after(region, totals))
-    return ReduceKernel("reduce", stores, rows, columns, tuple(ops), tuple(totals))
+    return ReduceKernel(
+        kind="reduce", stores=stores, rows=rows, columns=columns, reductions=tuple(ops), totals=tuple(totals)
+    )

@@ -12,4 +12,6 @@ def lower_scan(region: Region, scan: Scan) -> Kernel:
     index = loop_index("i", scan.shape)
     op = ReduceOp(read(scan, index), scan.combine, region.at(scan.operands[0], index))
     rows, columns = axes_of(replaced(index, scan.axis)), axes_of((index[scan.axis],))
-    return ScanKernel("reduce", region.epilogue(op.result), rows, columns, (op,))
+    return ScanKernel(
+        kind="reduce", stores=region.epilogue(op.result), rows=rows, columns=columns, reductions=(op,)
+    )

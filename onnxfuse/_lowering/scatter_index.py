@@ -18,4 +18,4 @@ def lower_scatter_index(region: Region, index_map: ScatterIndex) -> Kernel:
     row, column = index = loop_index("i", indices.shape)
     destination = region.at.lookup(region.at(indices, index), index_map.shape[1])
     store = Store(index_map, (row, destination), cast(position(column), DataType.INT32))
-    return ScatterIndexKernel("pointwise", (store,), axes_of(index))
+    return ScatterIndexKernel(kind="pointwise", stores=(store,), axes=axes_of(index))

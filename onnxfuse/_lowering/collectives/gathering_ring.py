@@ -130,11 +130,11 @@ class _GatheringRing:
         received = tuple(Piece.whole(x, origin) for x in buffers[step + 1])
         carried = (x for piece in received for x in terms_about(piece.tensor))
         return TransferKernel(
-            "exchange",
-            (),
-            tuple(sent),
-            received,
-            (*self._collective.terms, *self._collective.front_terms, "in chunks of", *carried),
+            kind="exchange",
+            stores=(),
+            sent=tuple(sent),
+            received=received,
+            terms=(*self._collective.terms, *self._collective.front_terms, "in chunks of", *carried),
         )
 
     def _shard(self, buffers: Sequence[Tensor], origin: int) -> Tensor:

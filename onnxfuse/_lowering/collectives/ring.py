@@ -101,4 +101,4 @@ def pointwise_store(
     """Pointwise work on a ring's own buffers and on `memory`."""
     index = loop_index("i", value.shape)
     store = Store(into, place(index), Reader(memory.__contains__)(value, index))
-    return MapKernel("pointwise", (store,), axes_of(index))
+    return MapKernel(kind="pointwise", stores=(store,), axes=axes_of(index))

@@ -149,4 +149,9 @@ class _ScatteringRing:
     def _exchange(self, sent: Sequence[Piece], received: Sequence[Piece]) -> Queued:
         shape = self._sharded.shape(self.chunks[0].length)
         terms = (*self._collective.terms, f"after {len(self.chunks)} chunks of", shape)
-        return Queued(TransferKernel("exchange", (), tuple(sent), tuple(received), terms), Stream.TRANSFERS)
+        return Queued(
+            TransferKernel(
+                kind="exchange", stores=(), sent=tuple(sent), received=tuple(received), terms=terms
+            ),
+            Stream.TRANSFERS,
+        )

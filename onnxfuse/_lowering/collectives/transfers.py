@@ -35,7 +35,13 @@ def lower_blocking(outputs: Sequence[Tensor], boundary: Boundary, terms: Terms) 
         source = in_memory(result.operands[0], is_stored, kernels)
         target = next((x for x in outputs if reshaped_from(x, [result].__contains__)), result)
         kernels.append(
-            TransferKernel(result.pattern, (), (Piece.whole(source),), (Piece.whole(target),), terms)
+            TransferKernel(
+                kind=result.pattern,
+                stores=(),
+                sent=(Piece.whole(source),),
+                received=(Piece.whole(target),),
+                terms=terms,
+            )
         )
         stored.add(target)
     return kernels + [lower([x], is_stored) for x in outputs if x not in stored]
