@@ -104,6 +104,6 @@ def test_a_page_for_the_cpu_has_its_c_source_and_no_word_of_a_gpu(open_page):
     description = describe(ROOT / "models" / "encoder" / "model.onnx", platform_for("cpu"))
     page = open_page(description.report, description.kernels)
     assert "C source" in page.inner_text("#details") and page.inner_text("#details pre").startswith(
-        "#define ARG"
+        "#define KERNEL_ARGS"
     )
     assert not any(x in page.inner_text("body") for x in ("CUDA", "sm_80", "tf32", "Roofline"))

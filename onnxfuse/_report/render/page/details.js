@@ -16,7 +16,7 @@ const entries = [
 function sourceOf(kernel) {
   if (!Object.hasOwn(data.kernels, kernel)) return [html("p", { class: "note" }, `The source of ${kernel} needs the model beside its report.`)];
   const source = data.kernels[kernel].map((place) => data.paragraphs[place]).join("\n\n");
-  const start = source.lastIndexOf(data.language === "C" ? "#define ARGUMENTS" : 'extern "C"'), headers = html("pre");
+  const start = source.lastIndexOf(data.language === "C" ? "#define KERNEL_ARGS" : 'extern "C"'), headers = html("pre");
   const fill = () => (headers.textContent = source.slice(0, start));
   return [html("pre", {}, source.slice(start)), html("details", { toggle: fill }, html("summary", {}, "The headers before it"), headers)];
 }
