@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from onnxfuse._fusion.format.file_format import FusedOp
-from onnxfuse._fusion.format.write_functions import Region
+from onnxfuse._fusion.outline import Region
 from onnxfuse._support.errors import InputError
 from onnxfuse._support.kinds import KINDS, is_of_kind
 

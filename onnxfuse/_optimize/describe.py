@@ -10,6 +10,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxfuse._fusion.format.file_format import (
+    Record,
     always_windows,
     default_precision,
     expand_fused_ops,
@@ -17,10 +18,11 @@ from onnxfuse._fusion.format.file_format import (
     read_record,
 )
 from onnxfuse._graph.io.load import load_model
+from onnxfuse._graph.tracing.example_bodies import AssumedTrace
 from onnxfuse._graph.tracing.example_shapes import Shapes, assumed_trace, default_context, input_shapes
 from onnxfuse._graph.tracing.probe import Prober
 from onnxfuse._optimize.outline import other_nodes, vertices
-from onnxfuse._optimize.pipeline import fuse
+from onnxfuse._optimize.pipeline import Fusion, plan_fusion
 from onnxfuse._optimize.platform import Platform, gpu_platform, platform_of
 from onnxfuse._optimize.tally import Tally, empty_row
 from onnxfuse._optimize.unfused_work import UnfusedWork, unfused_work
@@ -53,14 +55,14 @@ def describe(
     `platform` may be just the name of a GPU architecture.
     """
     model = load_model(source)
-    if not is_fused(model):
-        fuse(model, None, shapes or {})
+    fusion = None if is_fused(model) else plan_fusion(model, None, shapes or {})
     return describe_fused(
         model,
         name_of(source, model),
         gpu_platform(platform) if isinstance(platform, str) else platform,
         checked_precision(precision or default_precision(model)),
         shapes,
+        fusion,
     )
 
 
@@ -81,22 +83,26 @@ def name_of(source: Any, model: ir.Model) -> str:
 
 
 def describe_fused(
-    model: ir.Model, name: str, platform: Platform, precision: str, shapes: Shapes | None = None
+    model: ir.Model,
+    name: str,
+    platform: Platform,
+    precision: str,
+    shapes: Shapes | None = None,
+    fusion: Fusion | None = None,
 ) -> Description:
-    """Expands `model`'s fused ops in place."""
-    record, fused_ops = read_record(model), expand_fused_ops(model)
-    context, prober, shapes = default_context(model), Prober(model), shapes or record.shapes
-    assumed = assumed_trace(model, context, shapes, prober.outputs)
-    before = UnfusedWork(record.kernels_before, record.bytes_before, record.peak_bytes_before)
-    if prober.has_answered:
-        # The record was made without those answers.
-        known, blind = unfused_work(assumed), unfused_work(assumed_trace(model, context, shapes))
-        before = UnfusedWork(*(max(x + y - z, 0) for x, y, z in zip(before, known, blind, strict=True)))
+    """`fusion` is that of a model that is being optimized. Any other has its fused ops expanded in place."""
+    record, fused_ops = read_record(model), fusion.fused_ops if fusion else expand_fused_ops(model)
+    shapes = shapes or record.shapes
+    assumed, before = _example(model, record, shapes, fusion.example if fusion else None)
+    context = assumed.trace.context
     is_cpu = platform.device == "cpu"
     windows = "always" if always_windows(model) else "never" if is_cpu else "auto"
     setting = CompileOptions(platform.hardware, "fp32" if is_cpu else precision, windows=windows)
     tally = Tally(setting, {fused_op: empty_row(fused_op) for fused_op in fused_ops})
-    tally.add_graph(Program(model, fused_ops, context, setting), assumed, runs=1)
+    # A session's own example trace has neither stated shapes nor probed ones.
+    is_as_in_a_session = not shapes and not any(x.needs_probe for x in assumed.nested())
+    program = Program(model, fused_ops, context, setting, (lambda: assumed) if is_as_in_a_session else None)
+    tally.add_graph(program, assumed, runs=1)
     for fused_op, row in tally.rows.items():
         if not row["kernels"] and not row["schedule"]:
             is_left = not tally.fallbacks.keys().isdisjoint(fused_op.nodes)
@@ -134,3 +140,19 @@ def describe_fused(
     if not record.peak_bytes_before:
         del report["summary"]["peak_bytes_before"]
     return Description(report, tally.kernels)
+
+
+def _example(
+    model: ir.Model, record: Record, shapes: Shapes, planned: AssumedTrace | None
+) -> tuple[AssumedTrace, UnfusedWork]:
+    """The trace to count on, and the original model's work. The planner's trace serves if it is complete."""
+    before = UnfusedWork(record.kernels_before, record.bytes_before, record.peak_bytes_before)
+    if planned and not any(x.needs_probe or x.trace.is_stale() for x in planned.nested()):
+        return planned, before
+    context, prober = planned.trace.context if planned else default_context(model), Prober(model)
+    example = assumed_trace(model, context, shapes, prober.outputs)
+    if prober.has_answered:
+        # The record was made without the prober's answers.
+        known, blind = unfused_work(example), unfused_work(planned or assumed_trace(model, context, shapes))
+        before = UnfusedWork(*(max(x + y - z, 0) for x, y, z in zip(before, known, blind, strict=True)))
+    return example, before

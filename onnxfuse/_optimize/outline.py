@@ -1,7 +1,5 @@
 """For the report: the steps of an expanded model with their edges, and what became of its other nodes."""
 
-from collections.abc import Iterator
-
 import onnx_ir as ir
 
 from onnxfuse._fusion.format.file_format import FusedOp
@@ -27,7 +25,7 @@ _FATES = {
 def other_nodes(assumed: AssumedTrace, tally: Tally) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     listed = {*tally.fallbacks, *(node for fused_op in tally.rows for node in fused_op.nodes)}
-    for inner in _traces(assumed):
+    for inner in assumed.nested():
         for node in (x for x in inner.trace.context.graph if x not in listed):
             found.setdefault(_FATES[_role(inner, tally, node)], []).append(node.name or "")
     return found
@@ -77,9 +75,3 @@ def _role(assumed: AssumedTrace, tally: Tally, node: ir.Node) -> str:
     if node not in trace.unsupported and not trace.data_outputs(node):
         return "shape"
     return "view" if is_free(trace, node) else "idle"
-
-
-def _traces(assumed: AssumedTrace) -> Iterator[AssumedTrace]:
-    yield assumed
-    for body in assumed.bodies.values():
-        yield from _traces(body)

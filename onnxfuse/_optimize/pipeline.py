@@ -1,13 +1,15 @@
 """The steps of optimizing, in order."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
 
+from onnxfuse._fusion.form_ops import form_fused_ops
 from onnxfuse._fusion.format.file_format import (
+    FusedOp,
     Record,
     always_windows,
     default_precision,
@@ -18,7 +20,7 @@ from onnxfuse._fusion.format.file_format import (
     read_record,
     set_always_windows,
 )
-from onnxfuse._fusion.format.write_functions import write_functions
+from onnxfuse._fusion.format.write_functions import FunctionCall, write_functions
 from onnxfuse._fusion.planner import Refusal
 from onnxfuse._fusion.selection import Selection
 from onnxfuse._fusion.user_patterns import find_matches
@@ -26,6 +28,7 @@ from onnxfuse._graph.names import make_names_unique
 from onnxfuse._graph.passes.simplify import normalize, simplify
 from onnxfuse._graph.tracing.example_bodies import AssumedTrace
 from onnxfuse._graph.tracing.example_shapes import Shapes, assumed_trace, default_context
+from onnxfuse._graph.tracing.trace import context_of
 from onnxfuse._optimize.regions import choose_regions
 from onnxfuse._optimize.unfused_work import UnfusedWork, unfused_work
 from onnxfuse._support.errors import InputError
@@ -41,11 +44,40 @@ class Options:
     leaves_windows_open: bool = False  # every ring that is possible, for a session to use where it pays
 
 
-def fuse(model: ir.Model, precision: str | None, shapes: Shapes, options: Options | None = None) -> None:
-    """Turn a loaded model into a fused one, in place.
+@dataclass(frozen=True)
+class Fusion:
+    """A model whose fused ops are formed, but not yet written as functions."""
 
-    One that is already fused is fused afresh. It keeps its precision and shapes unless others are given,
-    and its fallbacks.
+    model: ir.Model
+    calls: Sequence[FunctionCall]
+    example: AssumedTrace  # the trace that the regions were planned on
+    inline: bool
+
+    @property
+    def fused_ops(self) -> list[FusedOp]:
+        """In the model's order."""
+        by_first_node = {x.fused_op.nodes[0]: x.fused_op for x in self.calls}
+        return [by_first_node[x] for x in self.model.graph.all_nodes() if x in by_first_node]
+
+    def write(self) -> None:
+        """Make `model` the fused model. The fused ops and the trace are then no longer its own."""
+        write_functions(self.model, self.calls)
+        if self.inline:
+            inline_fused_ops(self.model)
+
+
+def fuse(model: ir.Model, precision: str | None, shapes: Shapes, options: Options | None = None) -> None:
+    """Turn a loaded model into a fused one, in place."""
+    plan_fusion(model, precision, shapes, options).write()
+
+
+def plan_fusion(
+    model: ir.Model, precision: str | None, shapes: Shapes, options: Options | None = None
+) -> Fusion:
+    """Simplify a loaded model and form its fused ops, in place.
+
+    A model that is already fused is fused afresh. It keeps its fallbacks, and its precision and shapes
+    unless others are given.
     """
     earlier, options = None, options or Options()
     selection = options.selection
@@ -82,9 +114,10 @@ def fuse(model: ir.Model, precision: str | None, shapes: Shapes, options: Option
     )
     unmatched = options.patterns.keys() - dict(matches).keys()
     refusals += [Refusal("pattern", name, "it matches no nodes") for name in sorted(unmatched)]
-    write_functions(model, regions)
-    if options.inline:
-        inline_fused_ops(model)
+    calls = form_fused_ops(model, regions)
+    context = context_of(model, assumed.trace.context.constants)
+    for trace in (x.trace for x in assumed.nested()):
+        trace.move_to(context.inside(trace.context.graph))
     stated = {name: list(shape) for name, shape in sorted(shapes.items())}
     record = Record(
         stated,
@@ -97,6 +130,7 @@ def fuse(model: ir.Model, precision: str | None, shapes: Shapes, options: Option
         removed,
     )
     mark(model, precision or DEFAULT_PRECISION, record)
+    return Fusion(model, calls, assumed, options.inline)
 
 
 def _trace(model: ir.Model, shapes: Shapes) -> AssumedTrace:

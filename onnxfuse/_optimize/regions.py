@@ -6,8 +6,8 @@ import onnx_ir as ir
 
 from onnxfuse._fusion.collective_overlap import find_windowed
 from onnxfuse._fusion.dataflow import Dataflow
-from onnxfuse._fusion.format.write_functions import Region, Regions, outline_regions
 from onnxfuse._fusion.groups import Group
+from onnxfuse._fusion.outline import Region, Regions, outline_regions
 from onnxfuse._fusion.planner import Grouping, Refusal, is_only_a_reshape, plan_regions, traffic_saved
 from onnxfuse._fusion.region_kind import region_kind
 from onnxfuse._fusion.selection import Selection
@@ -23,7 +23,7 @@ def choose_regions(
     model: ir.Model, assumed: AssumedTrace, selection: Selection, matches: Sequence[Match], windows: str
 ) -> tuple[Regions, list[Refusal]]:
     """The regions come outlined."""
-    plans = [_plan(trace, matches, windows) for trace in _traces(assumed)]
+    plans = [_plan(x.trace, matches, windows) for x in assumed.nested()]
     groupings = {flow: grouping for flow, grouping, _ in plans}
     regions = {flow: within for flow, _, within in plans}
     refusals = [refusal for grouping in groupings.values() for refusal in grouping.refusals]
@@ -79,12 +79,6 @@ def _without_unwanted_rings(
             yield from region.parts
         else:
             yield region
-
-
-def _traces(assumed: AssumedTrace) -> Iterator[Trace]:
-    yield assumed.trace
-    for body in assumed.bodies.values():
-        yield from _traces(body)
 
 
 def _without_skipped(

@@ -12,13 +12,12 @@ import onnx_ir as ir
 
 from onnxfuse._fusion.format.file_format import default_precision
 from onnxfuse._fusion.selection import Selection
-from onnxfuse._graph.copying import copy_model
 from onnxfuse._graph.io.load import load_model
 from onnxfuse._graph.io.save import save_model, to_proto
 from onnxfuse._graph.ranks import state_count
 from onnxfuse._optimize.describe import describe_fused, name_of
 from onnxfuse._optimize.hardware import platform_for
-from onnxfuse._optimize.pipeline import Options, fuse
+from onnxfuse._optimize.pipeline import Options, plan_fusion
 from onnxfuse._report.schema import Report
 from onnxfuse._report.storage import report_path
 from onnxfuse._support.errors import InputError
@@ -91,15 +90,15 @@ def optimize(
     platform, fused = platform_for(device), load_model(model)
     if ranks is not None:
         state_count(fused, ranks)
-    fuse(
+    fusion = plan_fusion(
         fused,
         precision,
         {name: [operator.index(size) for size in shape] for name, shape in (shapes or {}).items()},
         Options(selection, _named(patterns), inline, windows),
     )
-    report = describe_fused(
-        copy_model(fused), name_of(model, fused), platform, default_precision(fused)
-    ).report
+    name, precision = name_of(model, fused), default_precision(fused)
+    report = describe_fused(fused, name, platform, precision, fusion=fusion).report
+    fusion.write()
     return OptimizeResult(
         fused, report, Path(model).absolute() if isinstance(model, str | os.PathLike) else None
     )

@@ -8,7 +8,6 @@ import onnx_ir as ir
 from onnxfuse._graph.edges import reads
 from onnxfuse._graph.tracing.example_bodies import AssumedTrace
 from onnxfuse._graph.tracing.trace import Trace
-from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.lower import reshaped_from
 from onnxfuse._ops.registry import Kind, find_op
 from onnxfuse._optimize.unplanned import unplanned_nodes
@@ -38,10 +37,7 @@ def unfused_work(assumed: AssumedTrace) -> UnfusedWork:
 
 
 def is_free(trace: Trace, node: ir.Node) -> bool:
-    def is_input(tensor: Tensor) -> bool:
-        return tensor in trace.values and trace.values[tensor].producer() is not node
-
-    outputs = (trace[value] for value in trace.data_outputs(node))
+    outputs, is_input = (trace[value] for value in trace.data_outputs(node)), trace.made_outside([node])
     return node not in trace.unsupported and all(reshaped_from(x, is_input) for x in outputs)
 
 

@@ -1,6 +1,7 @@
 """The fused file: what marks it, and reading its fused ops back as groups of plain nodes."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -162,7 +163,7 @@ def _expand(call: ir.Node, graph: ir.Graph, model: ir.Model, names: Names) -> Fu
         for value in node.outputs:
             value.name = value.name and names.fresh(f"{call.name}/{value.name}")
     graph.insert_before(call, nodes)
-    hand_over(list(call.outputs), [copier.value(value) for value in function.outputs])
+    hand_over(call.outputs, [copier.value(value) for value in function.outputs])
     graph.remove(call, safe=True)
     return FusedOp(call.name or "", function.name, nodes, call.metadata_props.get(FALLBACK_KEY) or None)
 
@@ -173,7 +174,7 @@ def _take_label(node: ir.Node) -> list[str] | None:
     return _texts(node.metadata_props.pop(_INLINED_KEY), 4)
 
 
-def hand_over(old: list[ir.Value], new: list[ir.Value]) -> None:
+def hand_over(old: Sequence[ir.Value], new: Sequence[ir.Value]) -> None:
     """Let each new value take the name, the declared type and the uses of the old one."""
     for before, after in zip(old, new, strict=True):
         after.name, after.type, after.shape = before.name, before.type, before.shape

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +37,13 @@ class AssumedTrace:
     bodies: dict[ir.Graph, AssumedTrace]
     paths: dict[ir.Node, Path]
     misfits: list[Misfit]
+    needs_probe: bool  # some shape can only be learned by running a node
+
+    def nested(self) -> Iterator[AssumedTrace]:
+        """This trace and those of the bodies inside it, each before those that it holds."""
+        yield self
+        for body in self.bodies.values():
+            yield from body.nested()
 
 
 Given = Mapping[ir.Value, Tensor | None]

@@ -101,7 +101,7 @@ class _Tracer:
         self._trace = Trace(context, shape_env, outside=lambda _: None)
         self._named: dict[str, Dim] = {}
         self._misfits: list[Misfit] = []
-        self._exact = True
+        self._exact, self._needs_probe = True, False
 
     def run(self, given: Given) -> AssumedTrace:
         trace = self._trace
@@ -128,7 +128,7 @@ class _Tracer:
             for value, tensor in zip(node.outputs, outputs, strict=True):
                 self._define(value, tensor)
                 self._exact &= tensor is not None or not _is_used(value)
-        return AssumedTrace(trace, self._exact, bodies, paths, self._misfits)
+        return AssumedTrace(trace, self._exact, bodies, paths, self._misfits, self._needs_probe)
 
     def _note(self, place: int, misfits: Iterable[Misfit | None]) -> None:
         for misfit in filter(None, misfits):
@@ -165,6 +165,7 @@ class _Tracer:
         self._exact &= all(x in sampled for x in node.outputs if _is_used(x))
         guesses = {x: symbolic.get(x) or declared(x) or self._reshaped(node) for x in node.outputs}
         if any(guess is None and value.uses() for value, guess in guesses.items()):
+            self._needs_probe = True
             sampled |= self._probe(self._trace, node)
         return [self._guessed(value, x, sampled.get(value)) for value, x in guesses.items()]
 

@@ -13,6 +13,7 @@ from onnxfuse._graph.ranks import ranks_of
 from onnxfuse._graph.schemas import fits_types, is_op
 from onnxfuse._graph.tracing.shape_values import host_value
 from onnxfuse._ir.dtypes import SUPPORTED
+from onnxfuse._ir.scalar import Scalar
 from onnxfuse._ir.tensor import Placeholder, ShapeTensor, Tensor
 from onnxfuse._ops.compose import reshape
 from onnxfuse._ops.registry import NEWEST_OPSET, OLDEST_OPSET, OPS, Call, Op, Ranks, UnsupportedError, find_op
@@ -158,10 +159,29 @@ class Trace:
             self.define(value, tensor)
         return True
 
+    def add_copy(self, copy: ir.Node, node: ir.Node) -> None:
+        """Describe a copy of a traced node. They share their tensors, so `values` has the original's."""
+        self.checks[copy] = self.checks[node]
+        self._tensors.update(zip(copy.outputs, map(self._tensors.get, node.outputs), strict=True))
+
+    def move_to(self, context: Context) -> None:
+        """Follow the graph after its nodes were reordered, or were given copies to read from."""
+        self.context = context
+        self._data_inputs.clear()
+
+    def is_stale(self) -> bool:
+        """Whether the host computed a float for a shape, in a node whose copy now serves no shape."""
+        return any(
+            isinstance(tensor, ShapeTensor)
+            and value not in self.context.shape_deciders
+            and any(isinstance(x, Scalar) for x in tensor.values)
+            for value, tensor in self._tensors.items()
+        )
+
     def made_outside(self, nodes: Iterable[ir.Node]) -> Callable[[Tensor], bool]:
         """Tells the tensors that `nodes` find in memory."""
-        members = set(nodes)
-        return lambda x: x in self.values and self.values[x].producer() not in members
+        made = {self._tensors.get(value) for node in nodes for value in node.outputs}
+        return lambda x: x in self.values and x not in made
 
     def nbytes(self, value: ir.Value) -> int:
         """At the sample sizes, or 0 if that is unknown."""
