@@ -23,7 +23,7 @@ def our_side(model: onnx.ModelProto, feeds: Feeds, precision: str, arch: str) ->
     (twins,) = (step.twins for step in stage.steps)
     # Triton's tiles are powers of two, so where the default is not, the next choice is compared.
     choices = (
-        x for x in twins.generator.candidates(sizes) if getattr(x.schedule, "columns", 1).bit_count() == 1
+        x for x in twins.generator.candidates(sizes) if getattr(x.schedule, "tile_n", 1).bit_count() == 1
     )
     prepared = executor.place(stage.plan(sizes, {twins: choice} if (choice := next(choices, None)) else {}))
     executor.start(prepared, values)

@@ -19,7 +19,7 @@ from benchmarks.workloads.memory_bound import PointwiseChain, ResidualLayerNorm,
 from onnxfuse._codegen.launch import KernelCall
 from onnxfuse._emulator import Machine, Pointer, TensorMap
 from onnxfuse._targets.cuda.arch import GpuArch
-from onnxfuse._targets.cuda.codegen.gemm.config import SLAB_BYTES
+from onnxfuse._targets.cuda.codegen.gemm.problem import K_TILE_BYTES, Mainloop
 
 _TYPES = {"float16": "fp16", "float32": "fp32", "int8": "i8", "int32": "i32"}
 _GEMV_LOAD_BYTES = 128  # that a thread has in flight, as in ours
@@ -52,7 +52,7 @@ def peer_side(workload: Any, tensors: Feeds, y: np.ndarray, call: KernelCall, ar
         if isinstance(x, _TmaOperand):
             shape, width = x.array.shape, x.array.itemsize
             described = TensorMap(
-                uploaded(x.array), width, shape[::-1], (shape[1] * width,), x.box[::-1], SLAB_BYTES, False
+                uploaded(x.array), width, shape[::-1], (shape[1] * width,), x.box[::-1], K_TILE_BYTES, False
             )
             arguments += [described, *np.int32(shape), *np.int64([shape[1], 1])]
         else:
@@ -111,7 +111,7 @@ def _launch(workload: Any, tensors: Feeds, y: np.ndarray, call: KernelCall) -> _
             )
             constants = {
                 "N": columns,
-                "BN": schedule.team * schedule.width,
+                "BN": schedule.threads_per_row * schedule.width,
                 "SPLITS": splits,
                 "PADDED_SPLITS": triton.next_power_of_2(splits),
             }
@@ -161,7 +161,7 @@ def _gemm(workload: Any, tensors: Feeds, y: np.ndarray, call: KernelCall) -> _La
         weight.shape[1],
         [np.zeros(1, np.float32) if bias is None else bias, *rest],
     )
-    if config.loop == "thin":
+    if config.mainloop is Mainloop.GEMV:
         tile_k = math.gcd(_GEMV_LOAD_BYTES * call.threads // config.tile_n // x.itemsize, k)
         constants = {
             "N": columns,
@@ -172,7 +172,7 @@ def _gemm(workload: Any, tensors: Feeds, y: np.ndarray, call: KernelCall) -> _La
             "EPILOGUE": epilogue,
         }
         return _Launch(peer_gemm.gemv, [x, weight, *rest], constants)
-    tile_k = SLAB_BYTES // x.itemsize
+    tile_k = K_TILE_BYTES // x.itemsize
     tile = {"BM": config.tile_m, "BN": config.tile_n, "BK": tile_k, "SPLITS": splits, "EPILOGUE": epilogue}
     launch = _Launch(
         peer_gemm.matmul, [x, weight, *rest], {"M": rows, "N": columns, "K": k, **tile}, config.stages
@@ -187,7 +187,7 @@ def _gemm(workload: Any, tensors: Feeds, y: np.ndarray, call: KernelCall) -> _La
         return replace(
             launch, function=peer_gemm.convolution, constants={"M": rows, "N": columns, **window, **tile}
         )
-    if config.loop == "wgmma":
+    if config.mainloop is Mainloop.WGMMA:
         operands = [
             _TmaOperand(x.reshape(rows, k), (config.tile_m, tile_k)),
             _TmaOperand(weight, (config.tile_n, tile_k)),

@@ -97,7 +97,7 @@ class Tally:
             row["bytes"] += moved
             row["flops"] += flops
             if flops and is_gpu:
-                row["arithmetic"] = schema.ARITHMETIC[cast(GpuGenerator, step.twins.generator).math_at(sizes)]
+                row["arithmetic"] = str(cast(GpuGenerator, step.twins.generator).math_at(sizes))
 
 
 def empty_row(fused_op: FusedOp) -> schema.FusedOp:

@@ -6,8 +6,6 @@ What is not required was added later, so a saved report may lack it.
 from typing import Annotated, NotRequired, TypedDict
 
 FORMAT_VERSION = 1
-# The report's word for each math of the CUDA generators.
-ARITHMETIC = {"Exact": "float", "Split": "split tf32", "Tf32": "tf32", "Half": "half", "Codes": "8-bit"}
 
 
 class Summary(TypedDict):

@@ -9,7 +9,8 @@ import pytest
 from onnxfuse import InferenceSession, InputError
 from onnxfuse._bench import timing
 from onnxfuse._codegen.launch import Code
-from onnxfuse._targets.cuda.codegen.gemm import config as matmul_schedule
+from onnxfuse._targets.cuda.codegen.gemm import config as gemm_config
+from onnxfuse._targets.cuda.codegen.gemm.problem import GemmConfig
 from onnxfuse._targets.cuda.codegen.gemm.template import GemmTemplate
 from onnxfuse._tuning import tune
 from tests.kernels.inspection import last_calls
@@ -19,7 +20,10 @@ MODEL = parse("g (float[M, 64] x) => (float[M, 64] y) { p = MatMul(x, w) y = Rel
 FEEDS = {"x": random(64, 64)}
 TUNE = ("tune", "model.onnx", "--shape", "x=64x64")
 # The estimate prefers the first, and a clock that counts instructions the second.
-SMALL, LARGE = matmul_schedule.GemmConfig(32, 32, 2, 2, 8), matmul_schedule.GemmConfig(64, 64, 2, 2, 3)
+SMALL, LARGE = (
+    GemmConfig(tile_m=32, tile_n=32, warps_m=2, warps_n=2, stages=8),
+    GemmConfig(tile_m=64, tile_n=64, warps_m=2, warps_n=2, stages=3),
+)
 
 
 @pytest.fixture(autouse=True)
@@ -27,10 +31,10 @@ def small_search(cli, monkeypatch):
     onnx.save(MODEL, "model.onnx")
     monkeypatch.setattr(timing, "_REPLAYS", 1)
     monkeypatch.setattr(tune, "cuda_provider_works", lambda: False)
-    monkeypatch.setattr(matmul_schedule, "TILINGS", (LARGE, SMALL))
-    matmul_schedule.choose.cache_clear()
+    monkeypatch.setattr(gemm_config, "GEMM_CONFIGS", (LARGE, SMALL))
+    gemm_config.choose.cache_clear()
     yield
-    matmul_schedule.choose.cache_clear()
+    gemm_config.choose.cache_clear()
 
 
 def stored():
@@ -63,10 +67,10 @@ def test_a_faster_schedule_that_is_wrong_is_dropped(cli, driver, monkeypatch, fa
 
     def broken(self, sizes, choice=None):
         (call,) = calls(self, sizes, choice)
-        source = call.code.source.replace("  const Index rows =", f"{fault}\n  const Index rows =")
+        source = call.code.source.replace("  const Index M =", f"{fault}\n  const Index M =")
         return [
             call._replace(code=Code(call.code.name, source))
-            if choice and choice.schedule != SMALL.for_slabs(2)
+            if choice and choice.schedule != SMALL.for_k_tiles(2)
             else call
         ]
 
@@ -121,7 +125,7 @@ def test_a_file_that_does_not_fit_costs_only_a_warning(cli, driver, caplog, chan
     cli(*TUNE)
     change(file := stored())
     Path("changed.json").write_text(json.dumps(file), encoding="utf-16")
-    assert schedule_with("changed.json") == SMALL.for_slabs(2)
+    assert schedule_with("changed.json") == SMALL.for_k_tiles(2)
     assert words in caplog.text
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import onnxfuse
 from onnxfuse._optimize import describe
-from onnxfuse._targets.cuda.codegen.gemm.config import TILINGS
+from onnxfuse._targets.cuda.codegen.gemm.config import GEMM_CONFIGS
 from onnxfuse._toolchain import compile_cuda
 from tests.kernels.inspection import forced_tiling, last_calls, last_schedules
 from tests.ops.codes import any_codes, codes
@@ -94,7 +94,7 @@ def test_the_reduced_value_feeds_the_main_output(device, rest, size):
     assert_matches_reference(model, device, M=[1, 37], **IN_THE_EPILOGUE)
 
 
-@pytest.mark.parametrize("tiling", TILINGS[1::2], ids=str)
+@pytest.mark.parametrize("tiling", GEMM_CONFIGS[1::2], ids=str)
 @pytest.mark.parametrize("split", [False, True])
 def test_tiles_of_every_shape_normalize_their_groups(ptx_device, tiling, split):
     with forced_tiling(tiling, split):
@@ -219,7 +219,7 @@ def test_the_statistics_of_a_norm_over_pixels_start_in_the_epilogue(device, norm
     assert kinds(session) == (["conv", "reduce", "pointwise"] if device == "cpu" else ["conv", "pointwise"])
 
 
-@pytest.mark.parametrize("tiling", TILINGS[1::2], ids=str)
+@pytest.mark.parametrize("tiling", GEMM_CONFIGS[1::2], ids=str)
 @pytest.mark.parametrize("split", [False, True])
 def test_a_loss_and_a_maximum_share_the_pass_over_every_tile(ptx_device, tiling, split):
     model = parse(

@@ -5,7 +5,7 @@ import pytest
 
 import onnxfuse
 from onnxfuse._optimize import describe
-from onnxfuse._targets.cuda.codegen.gemm.config import TILINGS, WGMMA_TILINGS, GemmConfig
+from onnxfuse._targets.cuda.codegen.gemm.config import GEMM_CONFIGS, WGMMA_GEMM_CONFIGS, gemv_config
 from onnxfuse._toolchain import compile_cuda
 from tests.kernels.inspection import assert_scheduled, forced_tiling, last_calls, last_schedules
 from tests.ops.codes import E4M3, E5M2, INT4, UINT4, any_codes, codes, scales
@@ -45,7 +45,7 @@ def test_bytes_of_either_sign_are_multiplied_exactly_on_tensor_cores(device, lef
     )
 
 
-@pytest.mark.parametrize("tiling", TILINGS[1:5], ids=str)
+@pytest.mark.parametrize("tiling", GEMM_CONFIGS[1:5], ids=str)
 @pytest.mark.parametrize("constant", [True, False], ids=["weight", "input"])
 def test_each_split_of_the_depth_takes_off_its_share_of_the_zero_points(ptx_device, tiling, constant):
     model, checks = integer_product(constant=constant)
@@ -188,7 +188,7 @@ def test_fp8_sums_are_promoted_before_their_short_fractions_add_up(arch, rows):
         21,
         w=w,
     )
-    thin, tiled = GemmConfig(8, 32, 4, 1, 0, "thin"), WGMMA_TILINGS[-2] if arch == "sm_90a" else TILINGS[4]
+    thin, tiled = gemv_config(8, 32, 4), WGMMA_GEMM_CONFIGS[-2] if arch == "sm_90a" else GEMM_CONFIGS[4]
     with forced_tiling(thin if rows == 1 else tiled):
         session = onnxfuse.InferenceSession(model, "emulator", "tf32", arch=arch)
         (y,) = session.run(None, {"a": a})
@@ -236,7 +236,7 @@ def test_four_bit_weights_stay_two_to_a_byte(device, model, precision):
 def test_neighbouring_four_bit_weights_share_a_load(ptx_device, model, precision):
     (call,) = last_calls(assert_matches_reference(model, ptx_device, precision, M=20))
     body = call.code.source.partition("__global__")[2]
-    assert "[lane / 2]" in body or "dequantized<" in body
+    assert "[lane / 2]" in body or "dequantize_int4<" in body
 
 
 def test_a_quantized_weight_is_not_widened_in_the_file():

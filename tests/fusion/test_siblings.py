@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnxfuse._targets.cuda.codegen.gemm.config import TILINGS
+from onnxfuse._targets.cuda.codegen.gemm.config import GEMM_CONFIGS
 from tests.kernels.inspection import forced_tiling
 from tests.support import assert_matches_reference, parse, random, refusals, regions
 
@@ -54,7 +54,7 @@ def test_gate_and_up_meet_in_the_epilogue(device, weights):
     assert_matches_reference(gated(**weights), device, launches=1, M=[1, 77])
 
 
-@pytest.mark.parametrize("tiling", TILINGS[1::2], ids=str)
+@pytest.mark.parametrize("tiling", GEMM_CONFIGS[1::2], ids=str)
 @pytest.mark.parametrize("model", [gated(**WEIGHTS), projections(**WEIGHTS)], ids=["gated", "projections"])
 def test_tiles_of_every_shape_straddle_the_siblings(ptx_device, model, tiling):
     with forced_tiling(tiling, split=True):

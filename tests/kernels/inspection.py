@@ -9,8 +9,8 @@ import numpy as np
 from onnxfuse import InferenceSession
 from onnxfuse._codegen.launch import Choice
 from onnxfuse._targets import compiling
-from onnxfuse._targets.cuda.codegen.attention import config as attention_schedule
-from onnxfuse._targets.cuda.codegen.gemm import config as matmul_schedule
+from onnxfuse._targets.cuda.codegen.attention import config as attention_config
+from onnxfuse._targets.cuda.codegen.gemm import config as gemm_config
 from onnxfuse._toolchain import compile_cuda
 
 # An element type in ONNX's text syntax and in NumPy, and the precision to run it at.
@@ -37,10 +37,10 @@ class IllegalSchedule(AssertionError):
 
 @contextlib.contextmanager
 def _forcing(module, schedule, pick):
-    default, picked = module.choose, []
+    default, picked, loop = module.choose, [], schedule.settings()["loop"]
 
     def choose(problem, target, *rest):
-        if schedule.loop == "wgmma" and not target.has_wgmma:  # a report is for the default architecture
+        if loop == "wgmma" and not target.has_wgmma:  # a report is for the default architecture
             return default(problem, target, *rest)
         picked.append(pick(list(module.candidates(problem, target, *rest))))
         if not picked[-1]:
@@ -59,7 +59,7 @@ def forced_tiling(tiling, split=False):
         counts = [count for one, count in candidates if one == tiling and (count > 1) == split]
         return counts and Choice(tiling, min(counts, key=lambda count: abs(count - 3)))
 
-    return _forcing(matmul_schedule, tiling, pick)
+    return _forcing(gemm_config, tiling, pick)
 
 
 def forced_attention(schedule):
@@ -68,7 +68,7 @@ def forced_attention(schedule):
     def pick(candidates):
         return next((choice for choice in reversed(candidates) if choice[0] == schedule), None)
 
-    return _forcing(attention_schedule, schedule, pick)
+    return _forcing(attention_config, schedule, pick)
 
 
 def last_schedules(session):

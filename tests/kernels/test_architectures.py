@@ -8,8 +8,9 @@ import pytest
 from onnxfuse._emulator.targets import SHARED_KIB_PER_BLOCK
 from onnxfuse._optimize import describe
 from onnxfuse._targets.cuda.arch import ARCHITECTURES
-from onnxfuse._targets.cuda.codegen.attention.config import WGMMA_SCHEDULES
-from onnxfuse._targets.cuda.codegen.gemm.config import SLAB_BYTES, WGMMA_TILINGS
+from onnxfuse._targets.cuda.codegen.attention.config import WGMMA_ATTENTION_CONFIGS
+from onnxfuse._targets.cuda.codegen.gemm.config import WGMMA_GEMM_CONFIGS
+from onnxfuse._targets.cuda.codegen.gemm.problem import K_TILE_BYTES
 from onnxfuse._toolchain import nvrtc
 from tests.fusion.test_quantized_products import integer_product
 from tests.kernels.inspection import ARITHMETICS, forced_attention, forced_tiling, last_schedules, planned
@@ -20,19 +21,19 @@ from tests.kernels.test_thin_products import four_bit_siblings
 from tests.ops.codes import E4M3, any_codes, codes
 from tests.support import assert_matches_reference, parse, random
 
-SMALL_WGMMA = WGMMA_TILINGS[-2]
+SMALL_WGMMA = WGMMA_GEMM_CONFIGS[-2]
 
 
 def shown(schedule):
     return str(dataclasses.astuple(schedule))
 
 
-@pytest.mark.parametrize("tiling", WGMMA_TILINGS, ids=shown)
+@pytest.mark.parametrize("tiling", WGMMA_GEMM_CONFIGS, ids=shown)
 @pytest.mark.parametrize("arithmetic", ["tf32", "fp16"])
 def test_every_wgmma_tiling_is_fed_by_tma_past_ragged_edges(hopper, tiling, arithmetic):
     element, dtype, precision = ARITHMETICS[arithmetic]
     model, reference = product(element, transposed_b=True)
-    depth = SLAB_BYTES // np.dtype(dtype).itemsize * (2 * tiling.stages + 1) + 8
+    depth = K_TILE_BYTES // np.dtype(dtype).itemsize * (2 * tiling.stages + 1) + 8
     checks = {"launches": 1, "reference": reference, "arch": "sm_90a"}
     with forced_tiling(tiling):
         sizes = {"M": [tiling.tile_m + 3, 9], "N": [tiling.tile_n + 8, 8], "K": [depth, 16]}
@@ -97,7 +98,7 @@ def test_wgmma_multiplies_codes(hopper, dtype):
         assert_matches_reference(model, hopper, "tf32", 1, **checks, M=70)
 
 
-@pytest.mark.parametrize("schedule", WGMMA_SCHEDULES, ids=shown)
+@pytest.mark.parametrize("schedule", WGMMA_ATTENTION_CONFIGS, ids=shown)
 @pytest.mark.parametrize(
     ("element", "depth", "width"),
     [

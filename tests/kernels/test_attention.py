@@ -10,7 +10,8 @@ import onnxfuse
 from onnxfuse._lowering.attention.lower import LARGEST_HEAD
 from onnxfuse._optimize import describe
 from onnxfuse._targets.cuda.arch import ARCHITECTURES, arch_named
-from onnxfuse._targets.cuda.codegen.attention.config import SCHEDULES, Problem, choose
+from onnxfuse._targets.cuda.arithmetic import Math
+from onnxfuse._targets.cuda.codegen.attention.config import ATTENTION_CONFIGS, AttentionProblem, choose
 from onnxfuse._toolchain import compile_cuda
 from tests.kernels.inspection import ARITHMETICS, IllegalSchedule, counters_of, forced_attention
 from tests.support import assert_matches_reference, parse, random, random_feeds
@@ -49,7 +50,7 @@ def assert_attends(model, device, precision, **sizes):
     assert_matches_reference(model, device, precision, launches=1, feeds=feeds, reference=reference, **sizes)
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES[1:], ids=lambda x: str(dataclasses.astuple(x)))
+@pytest.mark.parametrize("schedule", ATTENTION_CONFIGS[1:], ids=lambda x: str(dataclasses.astuple(x)))
 @pytest.mark.parametrize("arithmetic", ["tf32", "fp16", "fp32"])
 def test_every_schedule_handles_ragged_queries_and_keys(ptx_device, schedule, arithmetic):
     element, _, precision = ARITHMETICS[arithmetic]
@@ -64,7 +65,7 @@ def test_every_schedule_handles_ragged_queries_and_keys(ptx_device, schedule, ar
 def test_the_largest_schedule_has_no_registers_for_a_bias_on_every_score(arithmetic):
     """It runs in test_causal_attention, whose mask is computed and not loaded."""
     with pytest.raises(IllegalSchedule):
-        test_every_schedule_handles_ragged_queries_and_keys("emulator", SCHEDULES[0], arithmetic)
+        test_every_schedule_handles_ragged_queries_and_keys("emulator", ATTENTION_CONFIGS[0], arithmetic)
 
 
 @pytest.mark.parametrize(
@@ -79,9 +80,17 @@ def test_heads_are_padded_to_whole_steps(device, depth, width, arithmetic):
 @pytest.mark.parametrize("target", list(map(arch_named, ARCHITECTURES)), ids=ARCHITECTURES)
 def test_the_largest_head_has_a_schedule_on_every_architecture(target):
     for queries, (math, element_bytes) in itertools.product(
-        [1, 4096], [("Tf32", 4), ("Split", 4), ("Exact", 4), ("Half", 2)]
+        [1, 4096], [(Math.TF32, 4), (Math.SPLIT_TF32, 4), (Math.SIMT, 4), (Math.HALF, 2)]
     ):
-        problem = Problem(64, queries, LARGEST_HEAD, LARGEST_HEAD, math, element_bytes, 8)
+        problem = AttentionProblem(
+            batch=64,
+            queries=queries,
+            head_dim=LARGEST_HEAD,
+            v_head_dim=LARGEST_HEAD,
+            fastest_math=math,
+            element_bytes=element_bytes,
+            loads_per_score=8,
+        )
         assert problem.shared_bytes(choose(problem, target, 4096).schedule, target) <= target.shared_bytes
 
 
@@ -109,7 +118,7 @@ def test_tensor_cores_take_operands_unsplit_only_at_the_precisions_that_allow_it
     element, _, precision = ARITHMETICS[arithmetic]
     model = attention(element)
     session = onnxfuse.InferenceSession(model, "emulator", precision)
-    with forced_attention(SCHEDULES[3]):
+    with forced_attention(ATTENTION_CONFIGS[3]):
         session.run(None, random_feeds(model, S=19, T=3))
     count = counters_of(session).tensor_core_instructions
     assert (count > 0) == (arithmetic != "fp32")

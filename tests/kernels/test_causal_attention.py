@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxfuse
-from onnxfuse._targets.cuda.codegen.attention.config import SCHEDULES, WGMMA_SCHEDULES
+from onnxfuse._targets.cuda.codegen.attention.config import ATTENTION_CONFIGS, WGMMA_ATTENTION_CONFIGS
 from tests.kernels.inspection import counters_of, forced_attention, last_schedules
 from tests.support import assert_matches_reference, parse, random, random_feeds
 
@@ -56,7 +56,7 @@ def left_padded(shape):
 def assert_skips(model, device="emulator", precision="tf32", skips=True, **options):
     feeds = {"is_token": left_padded} if len(model.graph.input) > 3 else {}
     session = assert_matches_reference(model, device, precision, feeds=feeds, **options)
-    assert ("hidden keys skipped" in last_schedules(session)) == skips
+    assert ("masked keys skipped" in last_schedules(session)) == skips
 
 
 @pytest.mark.parametrize("fill", [LOWEST, "-inf"])
@@ -65,13 +65,13 @@ def test_masks_that_follow_from_positions(device, spelling, fill):
     assert_skips(causal(SPELLINGS[spelling], fill), device, S=[200, 70, 210], T=[200, 333, 140])
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES, ids=str)
+@pytest.mark.parametrize("schedule", ATTENTION_CONFIGS, ids=str)
 def test_every_schedule_skips(ptx_device, schedule):
     with forced_attention(schedule):
         assert_skips(causal(SPELLINGS["with padding"]), ptx_device, "fp16", S=[260, 3], T=[260, 700])
 
 
-@pytest.mark.parametrize("schedule", WGMMA_SCHEDULES, ids=str)
+@pytest.mark.parametrize("schedule", WGMMA_ATTENTION_CONFIGS, ids=str)
 def test_wgmma_skips(hopper, schedule):
     with forced_attention(schedule):
         assert_skips(causal(SPELLINGS["with padding"]), hopper, "fp16", arch="sm_90a", S=260, T=260)
@@ -86,7 +86,7 @@ def test_a_constant_mask_is_causal_only_if_it_hides_an_upper_triangle(device, al
     for tensor in model.graph.input:
         tensor.type.tensor_type.shape.dim[1].dim_value = 200
     session = assert_matches_reference(model, device, "tf32")
-    assert ("hidden keys skipped" in last_schedules(session)) == is_causal
+    assert ("masked keys skipped" in last_schedules(session)) == is_causal
 
 
 def test_a_mild_fill_hides_nothing(device):
@@ -98,7 +98,7 @@ def test_a_finite_fill_outweighs_scores_that_are_lower_still(device):
     session = assert_matches_reference(
         causal(SPELLINGS["where"], -1e4), device, "tf32", feeds=feeds, S=200, T=200
     )
-    assert "hidden keys skipped" in last_schedules(session)
+    assert "masked keys skipped" in last_schedules(session)
 
 
 @pytest.mark.parametrize("size", [1e3, 1e7, 1e30])
@@ -117,7 +117,7 @@ def test_about_half_the_products_are_left_out():
     for fill in (LOWEST, -5):
         model = causal(SPELLINGS["where"], fill)
         session = onnxfuse.InferenceSession(model, "emulator", "tf32")
-        with forced_attention(SCHEDULES[0]):
+        with forced_attention(ATTENTION_CONFIGS[0]):
             session.run(None, random_feeds(model, S=1024, T=1024))
         counts.append(counters_of(session).tensor_core_instructions)
     assert 0.5 < counts[0] / counts[1] < 0.62

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 import onnxfuse
-from onnxfuse._targets.cuda.codegen.gemm.config import SLAB_BYTES, TILINGS
+from onnxfuse._targets.cuda.codegen.gemm.config import GEMM_CONFIGS
+from onnxfuse._targets.cuda.codegen.gemm.problem import K_TILE_BYTES
 from tests.kernels.inspection import ARITHMETICS, IllegalSchedule, counters_of, forced_tiling, last_calls
 from tests.support import assert_matches_reference, parse, random, random_feeds
 
-SMALLEST = min(TILINGS, key=lambda tiling: tiling.sums_per_thread)
+SMALLEST = min(GEMM_CONFIGS, key=lambda tiling: tiling.acc_per_thread)
 # Its 128 accumulators for each thread leave too few registers to round, transpose or gather an operand.
-LARGEST, *SMALLER = TILINGS
+LARGEST, *SMALLER = GEMM_CONFIGS
 
 
 def shown(value):
@@ -46,7 +47,7 @@ def product(element, transposed_a=False, transposed_b=False, **weights):
 )
 def test_every_tiling_handles_ragged_edges_with_whole_and_split_depth(ptx_device, tiling, arithmetic):
     element, dtype, precision = ARITHMETICS[arithmetic]
-    slab = SLAB_BYTES // np.dtype(dtype).itemsize
+    slab = K_TILE_BYTES // np.dtype(dtype).itemsize
     model, reference = product(element, transposed_b=True)
     # Two tiles each way and a depth that laps the pipeline, then less than one of each.
     sizes = {
@@ -61,7 +62,7 @@ def test_every_tiling_handles_ragged_edges_with_whole_and_split_depth(ptx_device
         session = assert_matches_reference(
             model, ptx_device, precision, launches=1, reference=reference, **sizes
         )
-    assert "depth split" in last_calls(session)[0].schedule
+    assert "split-K" in last_calls(session)[0].schedule
 
 
 @pytest.mark.parametrize("tiling", SMALLER, ids=shown)

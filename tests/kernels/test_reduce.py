@@ -1,4 +1,4 @@
-"""The reduction template: rows that are held, streamed or split, lying along memory or across it."""
+"""The reduction template: rows that are persistent, looped or split, lying along memory or across it."""
 
 import numpy as np
 import pytest
@@ -8,22 +8,22 @@ from tests.support import assert_matches_reference, parse, random
 
 # The shape, the reduced axis, and how the CUDA schedule describes itself. The cpu splits the same rows.
 LAYOUTS = {
-    "held by part of a warp": ((67, 5), 1, "held"),
-    "held by a warp": ((9, 100), 1, "held"),
-    "held by several warps": ((3, 2049), 1, "held"),
+    "persistent in part of a warp": ((67, 5), 1, "persistent"),
+    "persistent in a warp": ((9, 100), 1, "persistent"),
+    "persistent in several warps": ((3, 2049), 1, "persistent"),
     "split": ((3, 40_003), 1, "split"),
     "split in vectors": ((2, 40_000), 1, "split"),
-    "held across": ((13, 45), 0, "held"),
+    "persistent across": ((13, 45), 0, "persistent"),
     "split across": ((8201, 35), 0, "split"),
-    "streamed": ((3, 20_001), 1, "streamed"),
-    "streamed across": ((701, 45), 0, "streamed"),
+    "looped": ((3, 20_001), 1, "looped"),
+    "looped across": ((701, 45), 0, "looped"),
 }
 
 
 @pytest.fixture(params=LAYOUTS)
 def layout(request, monkeypatch):
     shape, axis, mode = LAYOUTS[request.param]
-    if mode == "streamed":
+    if mode == "looped":
         # As if a few rows filled the GPU; really filling it takes tens of megabytes.
         monkeypatch.setattr("onnxfuse._targets.cuda.codegen.reduce.config._BLOCKS_PER_MULTIPROCESSOR", 0)
     return list(shape), axis, mode
@@ -89,7 +89,7 @@ def test_variance_is_accurate_beside_a_large_mean(device, layout):
     session = assert_matches_reference(model, device, feeds=feeds, reference=moments, **checks)
     assert_mode(session, mode)
     kernel = last_calls(session)[0].code.source.partition('extern "C"')[2]
-    assert ("Moments<" in kernel) == (device != "cpu" and mode != "held")
+    assert ("Welford<" in kernel) == (device != "cpu" and mode != "persistent")
 
 
 @pytest.mark.parametrize("arithmetic", ["fp16", "bf16"])

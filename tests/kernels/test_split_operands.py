@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from onnxfuse import InferenceSession
-from onnxfuse._targets.cuda.codegen.attention.config import SPLIT_SCHEDULES
-from onnxfuse._targets.cuda.codegen.gemm.config import TILINGS
-from onnxfuse._targets.cuda.codegen.mma.operands import SPLIT_LOOP
+from onnxfuse._targets.cuda.codegen.attention.config import SPLIT_ATTENTION_CONFIGS
+from onnxfuse._targets.cuda.codegen.gemm.config import GEMM_CONFIGS
+from onnxfuse._targets.cuda.codegen.gemm.problem import Mainloop
 from onnxfuse._toolchain import compile_cuda
 from tests.kernels import test_attention
 from tests.kernels.inspection import counters_of, forced_attention, forced_tiling, last_schedules, planned
@@ -17,7 +17,9 @@ from tests.kernels.test_attention import assert_attends, attention
 from tests.kernels.test_matmul import product
 from tests.support import assert_close, assert_matches_reference, parse, random
 
-SPLIT_TILINGS = [dataclasses.replace(x, loop=SPLIT_LOOP) for x in TILINGS if x.sums_per_thread <= 64]
+SPLIT_TILINGS = [
+    dataclasses.replace(x, mainloop=Mainloop.SPLIT_MMA) for x in GEMM_CONFIGS if x.acc_per_thread <= 64
+]
 SMALL, WORDS = SPLIT_TILINGS[-3], "float split for tensor cores"
 LARGEST = np.finfo(np.float32).max
 MATMUL = parse("g (float[M, K] a, float[K, N] b) => (float[M, N] y) { y = MatMul(a, b) }")
@@ -41,7 +43,7 @@ def test_every_tiling_handles_ragged_edges(ptx_device, tiling):
     assert WORDS in last_schedules(session)
 
 
-@pytest.mark.parametrize("schedule", SPLIT_SCHEDULES[1:], ids=shown)
+@pytest.mark.parametrize("schedule", SPLIT_ATTENTION_CONFIGS[1:], ids=shown)
 def test_every_attention_schedule_handles_ragged_edges(ptx_device, schedule):
     with forced_attention(schedule):
         assert_attends(
@@ -98,7 +100,7 @@ def test_attention_at_the_edges_of_the_range(ptx_device, name, value):
     feeds = {"q": np.abs(random(2, 19, 32)) / 8, "k": random(2, 70, 32), "v": random(2, 70, 32, seed=1)}
     feeds["bias"] = np.zeros((19, 70), np.float32)
     feeds[name][1, 40, 5] = value
-    with forced_attention(SPLIT_SCHEDULES[3]):
+    with forced_attention(SPLIT_ATTENTION_CONFIGS[3]):
         (y,) = InferenceSession(attention("float"), ptx_device).run(None, feeds)
     (expected,) = test_attention.reference(**feeds)
     assert np.isfinite(expected[..., :5]).all()
@@ -108,8 +110,8 @@ def test_attention_at_the_edges_of_the_range(ptx_device, name, value):
 def test_it_takes_twice_the_tensor_core_instructions_of_tf32():
     """A bfloat16 instruction has twice the depth of a tf32 one, and takes as long."""
     counts = {}
-    for precision, loop in (("fp32", SPLIT_LOOP), ("tf32", "mma")):
-        with forced_tiling(dataclasses.replace(SMALL, loop=loop)):
+    for precision, loop in (("fp32", Mainloop.SPLIT_MMA), ("tf32", Mainloop.MMA)):
+        with forced_tiling(dataclasses.replace(SMALL, mainloop=loop)):
             session = InferenceSession(MATMUL, "emulator", precision)
             session.run(None, {"a": random(32, 64), "b": random(64, 32)})
         counts[precision] = counters_of(session).tensor_core_instructions

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxfuse
-from onnxfuse._targets.cuda.codegen.gemm.config import THIN_COLUMNS, THIN_ROWS, GemmConfig
+from onnxfuse._targets.cuda.codegen.gemm.config import GEMV_TILE_M, GEMV_TILE_N, gemv_config
 from tests.kernels.inspection import (
     ARITHMETICS,
     assert_scheduled,
@@ -27,14 +27,14 @@ def test_ragged_columns_and_depth(device, arithmetic, is_weight):
         model, device, precision, 1, reference=reference, M=[1, 3, 4], N=43, K=1112
     )
     # The cpu's microkernels take any number of rows, so its GEMV is only for an operand that is computed.
-    assert_scheduled(session, "streamed", cpu_define="GEMV_M 0")
+    assert_scheduled(session, "GEMV", cpu_define="GEMV_M 0")
 
 
 @pytest.mark.parametrize("split", [False, True])
 @pytest.mark.parametrize("warps", [4, 8])
 def test_warps_and_blocks_share_the_depth(ptx_device, warps, split):
     model, reference = product("float16", transposed_b=True, b=random(40, 2056, dtype=np.float16))
-    with forced_tiling(GemmConfig(THIN_ROWS, THIN_COLUMNS, warps, 1, 0, "thin"), split):
+    with forced_tiling(gemv_config(GEMV_TILE_M, GEMV_TILE_N, warps), split):
         assert_matches_reference(model, ptx_device, launches=1, reference=reference, M=[1, 8], N=40, K=2056)
 
 
@@ -81,7 +81,7 @@ SPELLINGS = ["DequantizeLinear", "DequantizeLinear, zeros", "MatMulNBits", "MatM
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_four_bit_siblings_share_a_gemv(device, spelling, element, precision):
     session = assert_matches_reference(four_bit_siblings(spelling, element), device, precision, 1, M=[20, 1])
-    assert_scheduled(session, "streamed", cpu_define="GEMV_M 1")
+    assert_scheduled(session, "GEMV", cpu_define="GEMV_M 1")
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_four_bit_siblings_share_a_gemv(device, spelling, element, precision):
 def test_four_bit_siblings_become_one_weight(ptx_device, spelling, element, precision):
     model = four_bit_siblings(spelling, element)
     (call,) = last_calls(assert_matches_reference(model, ptx_device, precision, 1, M=1))
-    assert call.code.source.partition("__global__")[2].count("dequantized<") == 1
+    assert call.code.source.partition("__global__")[2].count("dequantize_int4<") == 1
 
 
 @pytest.mark.parametrize("block", [16, 128])

@@ -23,7 +23,7 @@ from onnxfuse._cli.environment import findings
 from onnxfuse._graph import onnx_runtime
 from onnxfuse._graph.onnx_runtime import open_session
 from onnxfuse._runtime import ort_fallback
-from onnxfuse._targets.cuda.codegen.gemm.config import WGMMA_TILINGS
+from onnxfuse._targets.cuda.codegen.gemm.config import WGMMA_GEMM_CONFIGS
 from onnxfuse._targets.cuda.runtime import device as cuda
 from onnxfuse._toolchain import build_shared_library, nvrtc_version
 from tests.kernels.inspection import forced_tiling
@@ -96,7 +96,7 @@ def test_tensor_maps_are_passed_between_pointers_and_sizes(monkeypatch):
     monkeypatch.setattr(cuda, "encoded", encoded := mock.Mock(return_value=np.zeros(1, "V128")))
     model = parse("g (float[M, 40] x) => (float[M, 64] y) { y = MatMul(x, w) }", w=random(40, 64))
     session, kernel = InferenceSession(model, "emulator", "tf32", arch="sm_90a"), mock.Mock()
-    with forced_tiling(WGMMA_TILINGS[-2]), session._after_a_run({"x": random(70, 40)}) as (_, (visit,)):
+    with forced_tiling(WGMMA_GEMM_CONFIGS[-2]), session._after_a_run({"x": random(70, 40)}) as (_, (visit,)):
         (command,) = visit.prepared.placed.commands
     cuda.CudaBatch(None, None, [dataclasses.replace(command, kernel=kernel)], visit.prepared.plan).run()
     boxes, address = encoded.call_args_list[0].args

@@ -12,10 +12,11 @@ from typing import Any
 
 from onnxfuse._report import digest
 from onnxfuse._report.render.wording import printable
-from onnxfuse._report.schema import ARITHMETIC, Report
+from onnxfuse._report.schema import Report
 from onnxfuse._support.errors import InputError
 from onnxfuse._targets.cuda import cost_model
 from onnxfuse._targets.cuda.arch import GPUS, GpuArch
+from onnxfuse._targets.cuda.arithmetic import Math
 
 _SCRIPTS = ("elements", "graph", "charts", "details", "page")
 
@@ -72,7 +73,7 @@ def _gpu_named(name: str | None, arch: str) -> str:
 
 def _rates(gpu: GpuArch) -> dict[str, object]:
     """For each nanosecond."""
-    peaks = {name: cost_model.peak_flops_per_nanosecond(gpu, math) for math, name in ARITHMETIC.items()}
+    peaks = {math.value: cost_model.peak_flops_per_nanosecond(gpu, math) for math in Math}
     return {
         "name": gpu.name,
         "bytes": gpu.gigabytes_per_second,

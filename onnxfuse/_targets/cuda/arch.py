@@ -1,4 +1,4 @@
-"""The GPUs that schedules are chosen for."""
+"""The GPU models and architectures that kernels are configured for."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,16 +8,16 @@ from onnxfuse._support.errors import InputError
 
 @dataclass(frozen=True)
 class GpuArch:
-    """Rates are the dense peaks of NVIDIA's data sheets."""
+    """One GPU model. Rates are the dense peaks of NVIDIA's data sheets."""
 
     name: str
     arch: str
     multiprocessors: int
-    shared_bytes: int  # the most that one block may have
-    most_warps: int  # on one multiprocessor
+    shared_bytes: int  # the limit per block
+    most_warps: int  # resident per SM
     gigahertz: float
-    half_teraflops: float  # of tensor cores, with float32 sums
-    mma_share: float  # how much of that a good mma.sync loop reaches
+    half_teraflops: float  # tensor cores, with float32 accumulators
+    mma_share: float  # the fraction of that peak that a good mma.sync mainloop reaches
     float_teraflops: float
     gigabytes_per_second: float
 
@@ -27,7 +27,7 @@ class GpuArch:
 
     @property
     def is_turing(self) -> bool:
-        """It has no asynchronous copies, and its tensor cores take neither tf32 nor bfloat16."""
+        """Turing has no cp.async, and its tensor cores take neither tf32 nor bfloat16."""
         return self.capability < 80
 
     @property
@@ -39,7 +39,7 @@ class GpuArch:
         return self.arch == "sm_90a"
 
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
-        """How many such blocks one multiprocessor holds."""
+        """Occupancy: the blocks that fit on one SM, given the registers per thread."""
         reserved = 0 if self.is_turing else 1024
         warps, warp_registers = -(-threads // 32), -(-registers // 8) * 256
         return min(
@@ -51,7 +51,7 @@ class GpuArch:
 
 
 _KIB = 1024
-# The first of each architecture stands for it.
+# An architecture named without a GPU takes the rates of its first entry.
 GPUS = {
     gpu.name: gpu
     for gpu in (
@@ -76,7 +76,7 @@ def arch_named(arch: str) -> GpuArch:
 
 
 def arch_of_device(name: str, arch: str, multiprocessors: int, shared_bytes: int) -> GpuArch:
-    """Each multiprocessor has the rates of the GPU's entry, or else of the nearest architecture's."""
+    """A real device, with per-SM rates from its GPU's entry or else the nearest architecture's."""
     capability = int(arch.removeprefix("sm_").removesuffix("a"))
     nearest = max(gpu.capability for gpu in GPUS.values() if gpu.capability <= capability)
     alike = [gpu for gpu in GPUS.values() if gpu.capability == nearest]

@@ -1,6 +1,6 @@
-"""Straight-line code for scalar expressions, over the lanes of one vector access.
+"""Emits scalar expressions as straight-line code over the lanes of one vector.
 
-What all lanes share, and each load that they can make together, comes before a loop over the lanes.
+Lane-invariant values and vector loads are hoisted above the unrolled loop over the lanes.
 """
 
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ class ExprEmitter(Expressions):
         self._before: list[str] = []
         self._per_lane: list[str] = []
         self._after: list[str] = []
-        self._as_stored: dict[tuple[Scalar, DataType], str] = {}  # a copy need not widen and narrow again
+        self._as_stored: dict[tuple[Scalar, DataType], str] = {}  # lets a copy skip widen and narrow
 
     @property
     def lane(self) -> str:
@@ -47,8 +47,11 @@ class ExprEmitter(Expressions):
             ]
         return [*self._before, *loop, *self._after]
 
+    def include(self, *headers: str) -> None:
+        self._builder.include(*headers)
+
     def before_lanes(self, text: str) -> str:
-        """The name of a value that all lanes share."""
+        """Defines a lane-invariant value and returns its name."""
         return self._define("auto", "p", text, False)
 
     def for_each_lane(self, statement: str) -> None:
@@ -69,7 +72,7 @@ class ExprEmitter(Expressions):
             self.for_each_lane(f"{pointer}[{self.index(offset, self.width > 1)}] = {value};")
 
     def lanes_per_element(self, read: Read) -> int | None:
-        """If one access serves all the lanes, how many of them share each element that it loads."""
+        """How many lanes share each loaded element, or None if one vector load cannot serve them all."""
         if not all(self.lanes.agree_on_sign(self.placed(x)) for x in read.guard):
             return None
         return self.lanes.per_element(self.offset(read.tensor, read.index))

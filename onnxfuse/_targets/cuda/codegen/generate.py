@@ -1,4 +1,4 @@
-"""Match each kind of kernel description with its CUDA template."""
+"""Maps each kind of kernel in the kernel IR to its CUDA template."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""How CUDA spells the types, literals and primitives of scalar expressions."""
+"""Prints the types, literals and primitives of scalar expressions as CUDA C++."""
 
 import numpy as np
 from onnx_ir import DataType
@@ -45,7 +45,7 @@ _ANY_TYPE = {
         if compute_type(dtype) != dtype
     },
 }
-_REAL = {
+_FLOAT = {
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
     "mul": "{0} * {1}",
@@ -58,12 +58,12 @@ _REAL = {
     "neg": "-({0})",
     "abs": "fabs({0})",
 }
-_WHOLE = {
+_INTEGER = {
     "add": "add({0}, {1})",
     "sub": "subtract({0}, {1})",
     "mul": "multiply({0}, {1})",
     "div": "divide({0}, {1})",
-    "fmod": "rest({0}, {1})",
+    "fmod": "truncated_remainder({0}, {1})",
     "pow": "power({0}, {1})",
     "neg": "negate({0})",
     "abs": "magnitude({0})",
@@ -85,10 +85,10 @@ def function_of(scalar: Apply) -> str:
 
 
 def application(function: str, dtype: DataType, operands: list[str]) -> str:
-    """`dtype` is the result's. Any other function of reals has the name C gives it."""
+    """The call of a primitive whose result is a `dtype`. Unlisted float functions have libm's names."""
     if function == "not" and dtype == DataType.BOOL:
         return f"!{operands[0]}"
-    pattern = _ANY_TYPE.get(function) or (_REAL if dtype in FLOATS else _WHOLE).get(function)
+    pattern = _ANY_TYPE.get(function) or (_FLOAT if dtype in FLOATS else _INTEGER).get(function)
     if pattern is None and dtype not in FLOATS:
         raise InputError(
             f"the model gives {dtype.name.lower()} to an op that takes floats, for its {function}"

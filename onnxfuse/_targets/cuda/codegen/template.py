@@ -1,4 +1,4 @@
-"""What the templates share: size classes, vector widths and a cache of generated code."""
+"""The base of the CUDA templates: specialization, vector widths, estimates and a code cache."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Generic, TypeVar
@@ -13,12 +13,13 @@ from onnxfuse._lowering.kernel_ir.kernels import Kernel, Store, extent_of
 from onnxfuse._symbolic.expression import Dim, Division, Symbol, Variable, evaluate, leaves_of, nested_atoms
 from onnxfuse._targets.cuda import cost_model
 from onnxfuse._targets.cuda.arch import GpuArch
+from onnxfuse._targets.cuda.arithmetic import Math
 from onnxfuse._targets.cuda.codegen.builder import Function, KernelBuilder, SizeClass
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter
 
 VECTOR_BYTES = 16
 # Half the range of an int, which leaves room for indices in the padding and past a ragged edge.
-_NARROW_LIMIT = 2**30
+_INT32_INDEX_LIMIT = 2**30
 
 _Kernel = TypeVar("_Kernel", bound=Kernel)
 _Cached = TypeVar("_Cached")
@@ -28,7 +29,7 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def power_of_two_above(x: int) -> int:
+def next_power_of_two(x: int) -> int:
     return 1 << max(x - 1, 0).bit_length()
 
 
@@ -54,26 +55,27 @@ class Template(Generic[_Kernel]):
         return []
 
     @property
-    def math(self) -> str:
-        """The fastest arithmetic that the kernel's types and precision allow."""
-        return "Exact"
+    def fastest_math(self) -> Math:
+        """The fastest arithmetic that the types and the precision allow. A config may use a slower one."""
+        return Math.SIMT
 
-    def math_at(self, sizes: Sizes) -> str:
-        return self.math
+    def math_at(self, sizes: Sizes) -> Math:
+        """The arithmetic of the default config."""
+        return self.fastest_math
 
     def estimated_seconds(self, sizes: Sizes) -> float:
         moving = cost_model.traffic_nanoseconds(self.arch, self._traffic(sizes))
         launching = len(self.calls(sizes)) * cost_model.LAUNCH_NANOSECONDS
-        return 1e-9 * (launching + cost_model.overlapped(moving, self.working_nanoseconds(sizes)))
+        return 1e-9 * (launching + cost_model.overlapped(moving, self.compute_nanoseconds(sizes)))
 
-    def working_nanoseconds(self, sizes: Sizes) -> float:
-        """If memory kept up."""
+    def compute_nanoseconds(self, sizes: Sizes) -> float:
+        """The compute time, with no stall on memory bandwidth."""
         instructions = cost.scalar_instructions(self.kernel, lambda x: evaluate(x, sizes))
-        return cost_model.issuing_nanoseconds(self.arch, instructions)
+        return cost_model.issue_nanoseconds(self.arch, instructions)
 
     def floor_seconds(self, sizes: Sizes) -> float:
         flops = evaluate(self.kernel.gemm_flops, sizes)
-        multiplying = flops / cost_model.peak_flops_per_nanosecond(self.arch, self.math)
+        multiplying = flops / cost_model.peak_flops_per_nanosecond(self.arch, self.fastest_math)
         return 1e-9 * max(multiplying, self._traffic(sizes) / self.arch.gigabytes_per_second)
 
     def _traffic(self, sizes: Sizes) -> int:
@@ -81,7 +83,9 @@ class Template(Generic[_Kernel]):
 
     def size_class(self, sizes: Sizes) -> SizeClass:
         multiples = tuple((x, next(n for n in (8, 4, 1) if sizes[x] % n == 0)) for x in self.symbols)
-        return SizeClass(multiples, any(evaluate(count, sizes) >= _NARROW_LIMIT for count in self._counts))
+        return SizeClass(
+            multiples=multiples, wide=any(evaluate(x, sizes) >= _INT32_INDEX_LIMIT for x in self._counts)
+        )
 
     def cached(self, key: Hashable, make: Callable[[], _Cached]) -> _Cached:
         if key not in self._cache:
@@ -96,17 +100,17 @@ class Template(Generic[_Kernel]):
     def probe(
         self, size_class: SizeClass, coordinates: Coordinates, along: Variable, width: int
     ) -> ExprEmitter:
-        """A block for asking how accesses would line up; nothing is written from it."""
+        """A throwaway emitter, for analysing strides and alignment."""
         return ExprEmitter(KernelBuilder(self.layouts, size_class), coordinates, along, width)
 
-    def runs_along(self, size_class: SizeClass, access: Read | Store, axis: Variable) -> bool:
-        """Whether a step along `axis` is a step to the next element in memory."""
+    def has_unit_stride(self, size_class: SizeClass, access: Read | Store, axis: Variable) -> bool:
+        """Whether the access has unit stride along `axis`."""
         probe = self.probe(size_class, {}, axis, 2)
         return probe.lanes.step(probe.offset(access.tensor, access.index)) == 1
 
-    def epilogue(self, emitter: ExprEmitter, result: Read, sums: str) -> list[str]:
-        """The kernel's stores, with the anchor's `result` in the array called `sums`."""
-        emitter.bind(result, f"{sums}[{emitter.lane}]")
+    def epilogue(self, emitter: ExprEmitter, result: Read, acc: str) -> list[str]:
+        """Emits the kernel's stores, with the anchor's `result` in the array named `acc`."""
+        emitter.bind(result, f"{acc}[{emitter.lane}]")
         for store in self.kernel.stores:
             emitter.store(store)
         return emitter.lines()
@@ -115,8 +119,8 @@ class Template(Generic[_Kernel]):
         supplied = set(self.kernel.supplied)
         return [x for x in walk(scalars, supplied.__contains__) if isinstance(x, Read) and x not in supplied]
 
-    def widest(self, tensors: Iterable[Tensor]) -> int:
-        """Lanes that make 16 bytes of the narrowest type, without holding too many of the widest."""
+    def max_vector_width(self, tensors: Iterable[Tensor]) -> int:
+        """The vector width: 16 bytes of the narrowest type, but at most 32 of the widest."""
         widths = [byte_size(self.layouts[tensor].dtype) for tensor in tensors] or [4]
         return max(min(VECTOR_BYTES // min(widths), 2 * VECTOR_BYTES // max(widths)), 1)
 

@@ -1,16 +1,16 @@
-// Attention's two products. Each kind has:
+// Attention's two GEMMs, Q K^T and P V. Each implementation has:
 //
-//   start() once the queries are in their tile;
-//   multiply(scores, tile, first_key) for a warp's queries times the keys in `tile`;
-//   add_values(results, weights, tile) for results += weights x values.
+//   start(), called once the copy of the queries is issued;
+//   gemm_qk(scores, tile, first_key) for a warp's queries times the keys in `tile`;
+//   gemm_pv(results, weights, tile) for results += weights x values.
 
-// The sums of one product are nearly the next one's left operand. Floats are not yet rounded.
-template <class T, int ACROSS>
-DEVICE void weights_as_fragment(u32 (&fragment)[4], const Pack<float, 4> (&weights)[ACROSS], int step) {
+// Repacks the accumulators of Q K^T as an A fragment of P V. Floats are not yet rounded to tf32.
+template <class T, int MMAS_N>
+DEVICE void weights_as_fragment(u32 (&fragment)[4], const Pack<float, 4> (&weights)[MMAS_N], int step) {
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
     if constexpr (is_same<T, float>) fragment[k] = __float_as_uint(weights[step][k % 2 * 2 + k / 2]);
-    else fragment[k] = pair_of<T>(weights[step * 2 + k / 2][k % 2 * 2], weights[step * 2 + k / 2][k % 2 * 2 + 1]);
+    else fragment[k] = pack_pair<T>(weights[step * 2 + k / 2][k % 2 * 2], weights[step * 2 + k / 2][k % 2 * 2 + 1]);
   }
 }
 
@@ -19,124 +19,131 @@ template <class T> DEVICE float rounded_weight(float x) {
   else return widen(narrow<T>(x));
 }
 
-// Each warp by itself, from `row` and `column` of the tiles on. With HOLDS, its queries stay in registers.
-template <Math MATH, class Query, class Key, class Value, int ROWS, int KEYS, int COLUMNS, bool HOLDS>
-struct WarpAttention {
+// The mma.sync version, in which each warp starts at `row` and `column` of the tiles.
+template <Math MATH, class Query, class Key, class Value, int WARP_QUERIES, int WARP_KEYS, int WARP_COLUMNS,
+          bool Q_IN_REGISTERS>
+struct AttentionSm80 {
   using T = typename Query::Element;
-  using Scoring = WarpProduct<MATH, Query, Key, ROWS, KEYS>;
-  using Scores = typename Scoring::Sums;
-  static constexpr int DOWN = ROWS / 16, PANEL_STEPS = 4, PROMOTED_COLUMNS = COLUMNS > 64 ? 32 : 64;
+  using GemmQK = WarpMma<MATH, Query, Key, WARP_QUERIES, WARP_KEYS>;
+  using Scores = typename GemmQK::Accumulators;
+  static constexpr int MMAS_M = WARP_QUERIES / 16, PANEL_STEPS = 4, PROMOTED_COLUMNS = WARP_COLUMNS > 64 ? 32 : 64;
   static constexpr bool IS_WGMMA = false;
-  using Results = Pack<float, 4>[DOWN][COLUMNS / 8];
-  using Lefts = Operand<MATH, true>[DOWN];
+  using Results = Pack<float, 4>[MMAS_M][WARP_COLUMNS / 8];
+  using FragmentsA = OperandFragment<MATH, true>[MMAS_M];
   u32 row, column;
-  Lefts queries[HOLDS ? Query::STEPS : 1];
+  FragmentsA queries[Q_IN_REGISTERS ? Query::STEPS : 1];
 
   DEVICE void start() {
-    if constexpr (HOLDS) {
-      await_copies<0>();
+    if constexpr (Q_IN_REGISTERS) {
+      cp_async_wait<0>();
 #pragma unroll
-      for (int i = 0; i < Query::STEPS * DOWN; ++i) {
-        queries[i / DOWN][i % DOWN].template load<Query>(0, row, i % DOWN * 16, i / DOWN);
-        queries[i / DOWN][i % DOWN].template prepare<Query>();
+      for (int i = 0; i < Query::STEPS * MMAS_M; ++i) {
+        queries[i / MMAS_M][i % MMAS_M].template load<Query>(0, row, i % MMAS_M * 16, i / MMAS_M);
+        queries[i / MMAS_M][i % MMAS_M].template prepare<Query>();
       }
     }
   }
 
-  DEVICE void multiply(Scores& scores, u32 tile, u32 first_key) const {
+  DEVICE void gemm_qk(Scores& scores, u32 tile, u32 first_key) const {
     clear(scores);
-    if constexpr (MATH == Math::Exact) {
-      Scoring::template multiply_exactly<2>(scores, 0, row, tile, first_key);
-    } else if constexpr (MATH == Math::Split) {
+    if constexpr (MATH == Math::Simt) {
+      GemmQK::template multiply_simt<2>(scores, 0, row, tile, first_key);
+    } else if constexpr (MATH == Math::SplitTf32) {
       // One panel of the tiles at a time, starting with the last, which may be short.
       constexpr int PANELS = (Query::STEPS - 1) / PANEL_STEPS;
-      Scoring::multiply_steps(scores, 0, row, tile, first_key, PANELS * PANEL_STEPS, Query::STEPS);
+      GemmQK::multiply_steps(scores, 0, row, tile, first_key, PANELS * PANEL_STEPS, Query::STEPS);
 #pragma unroll 1
       for (int panel = 0; panel < PANELS; ++panel) {
         Scores partial = {};
-        Scoring::multiply_steps(partial, panel * Query::PANEL_BYTES, row, tile + panel * Key::PANEL_BYTES, first_key, 0, PANEL_STEPS);
+        GemmQK::multiply_steps(partial, panel * Query::PANEL_BYTES, row, tile + panel * Key::PANEL_BYTES, first_key, 0,
+                               PANEL_STEPS);
         promote(scores, partial);
       }
       if (__any_sync(~0u, !are_finite(scores))) {
         clear(scores);
-        Scoring::template multiply_exactly<1>(scores, 0, row, tile, first_key);
+        GemmQK::template multiply_simt<1>(scores, 0, row, tile, first_key);
       }
-    } else if constexpr (HOLDS) {
+    } else if constexpr (Q_IN_REGISTERS) {
 #pragma unroll
       for (int step = 0; step < Query::STEPS; ++step) multiply_step<Key>(scores, queries[step], tile, first_key, step);
     } else {
-      Scoring::multiply_steps(scores, 0, row, tile, first_key, 0, Query::STEPS);
+      GemmQK::multiply_steps(scores, 0, row, tile, first_key, 0, Query::STEPS);
     }
   }
 
-  DEVICE void add_values(Results& results, const Scores& weights, u32 tile) const {
-    if constexpr (MATH == Math::Exact) {
-      add_values_exactly(results, weights, tile, column);
-    } else if constexpr (MATH == Math::Split) {
-      add_split_values<0>(results, weights, tile);
+  DEVICE void gemm_pv(Results& results, const Scores& weights, u32 tile) const {
+    if constexpr (MATH == Math::Simt) {
+      gemm_pv_simt(results, weights, tile, column);
+    } else if constexpr (MATH == Math::SplitTf32) {
+      gemm_pv_split<0>(results, weights, tile);
     } else {
-      add_values_in_steps(results, weights, tile, column);
+      gemm_pv_mma(results, weights, tile, column);
     }
   }
 
-  // From the warp's column FIRST on, a few at a time, since their partial sums take registers too.
-  template <int FIRST> DEVICE void add_split_values(Results& results, const Scores& weights, u32 tile) const {
-    constexpr int END = FIRST + PROMOTED_COLUMNS < COLUMNS ? FIRST + PROMOTED_COLUMNS : COLUMNS, ACROSS = (END - FIRST) / 8;
-    Pack<float, 4> partial[DOWN][ACROSS] = {};
-    add_values_in_steps(partial, weights, tile, column + FIRST);
+  // From the warp's column FIRST on, a few at a time, since the partial accumulators take registers too.
+  template <int FIRST> DEVICE void gemm_pv_split(Results& results, const Scores& weights, u32 tile) const {
+    constexpr int END = FIRST + PROMOTED_COLUMNS < WARP_COLUMNS ? FIRST + PROMOTED_COLUMNS : WARP_COLUMNS,
+        MMAS_N = (END - FIRST) / 8;
+    Pack<float, 4> partial[MMAS_M][MMAS_N] = {};
+    gemm_pv_mma(partial, weights, tile, column + FIRST);
     if (__any_sync(~0u, !are_finite(partial))) {
       clear(partial);
-      add_values_exactly(partial, weights, tile, column + FIRST);
+      gemm_pv_simt(partial, weights, tile, column + FIRST);
     }
 #pragma unroll
-    for (int i = 0; i < DOWN * ACROSS; ++i) promote(results[i / ACROSS][FIRST / 8 + i % ACROSS], partial[i / ACROSS][i % ACROSS]);
-    if constexpr (END < COLUMNS) add_split_values<END>(results, weights, tile);
+    for (int i = 0; i < MMAS_M * MMAS_N; ++i)
+      promote(results[i / MMAS_N][FIRST / 8 + i % MMAS_N], partial[i / MMAS_N][i % MMAS_N]);
+    if constexpr (END < WARP_COLUMNS) gemm_pv_split<END>(results, weights, tile);
   }
 
-  template <class Right, int ACROSS>
-  static DEVICE void multiply_step(Pack<float, 4> (&sums)[DOWN][ACROSS], const Lefts& left, u32 tile, u32 first, int step) {
+  template <class TileB, int MMAS_N>
+  static DEVICE void multiply_step(Pack<float, 4> (&acc)[MMAS_M][MMAS_N], const FragmentsA& a, u32 tile, u32 first,
+                                   int step) {
 #pragma unroll
-    for (int j = 0; j < ACROSS / 2; ++j) {
-      Operand<MATH, false> right;
-      right.template load<Right>(tile, first, j * 16, step);
-      right.template prepare<Right>();
+    for (int j = 0; j < MMAS_N / 2; ++j) {
+      OperandFragment<MATH, false> b;
+      b.template load<TileB>(tile, first, j * 16, step);
+      b.template prepare<TileB>();
 #pragma unroll
-      for (int i = 0; i < DOWN * 2; ++i) mma<T, T>(sums[i / 2][j * 2 + i % 2], left[i / 2], right, i % 2);
+      for (int i = 0; i < MMAS_M * 2; ++i) mma<T, T>(acc[i / 2][j * 2 + i % 2], a[i / 2], b, i % 2);
     }
   }
 
-  template <int ACROSS>
-  static DEVICE void add_values_in_steps(Pack<float, 4> (&results)[DOWN][ACROSS], const Scores& weights, u32 tile, u32 column) {
+  template <int MMAS_N>
+  static DEVICE void gemm_pv_mma(Pack<float, 4> (&results)[MMAS_M][MMAS_N], const Scores& weights, u32 tile,
+                                 u32 column) {
 #pragma unroll
-    for (int step = 0; step < KEYS / Value::STEP; ++step) {
-      Lefts left;
+    for (int step = 0; step < WARP_KEYS / Value::STEP; ++step) {
+      FragmentsA a;
 #pragma unroll
-      for (int i = 0; i < DOWN; ++i) {
-        weights_as_fragment<T>(left[i].words, weights[i], step);
-        left[i].template prepare<Value>();
+      for (int i = 0; i < MMAS_M; ++i) {
+        weights_as_fragment<T>(a[i].words, weights[i], step);
+        a[i].template prepare<Value>();
       }
-      multiply_step<Value>(results, left, tile, column, step);
+      multiply_step<Value>(results, a, tile, column, step);
     }
   }
 
-  template <int ACROSS>
-  static DEVICE void add_values_exactly(Pack<float, 4> (&results)[DOWN][ACROSS], const Scores& weights, u32 tile, u32 column) {
+  template <int MMAS_N>
+  static DEVICE void gemm_pv_simt(Pack<float, 4> (&results)[MMAS_M][MMAS_N], const Scores& weights, u32 tile,
+                                  u32 column) {
 #pragma unroll
-    for (int piece = 0; piece < KEYS / 8; ++piece)
+    for (int fragment = 0; fragment < WARP_KEYS / 8; ++fragment)
 #pragma unroll 1
-      for (u32 holder = 0; holder < 4; ++holder)
+      for (u32 source_lane = 0; source_lane < 4; ++source_lane)
 #pragma unroll
         for (int odd = 0; odd < 2; ++odd) {
-          float weight[DOWN * 2];
+          float weight[MMAS_M * 2];
 #pragma unroll
-          for (int i = 0; i < DOWN * 2; ++i)
-            weight[i] = __shfl_sync(~0u, weights[i / 2][piece][i % 2 * 2 + odd], holder, 4);
+          for (int i = 0; i < MMAS_M * 2; ++i)
+            weight[i] = __shfl_sync(~0u, weights[i / 2][fragment][i % 2 * 2 + odd], source_lane, 4);
 #pragma unroll
-          for (int j = 0; j < ACROSS; ++j) {
-            const u32 place = Value::offset(piece * 8, holder * 2 + odd, column + j * 8 + lane_id() % 4 * 2);
-            const Pack<float, 2> values = shared_at<Pack<float, 2>>(tile + place);
+          for (int j = 0; j < MMAS_N; ++j) {
+            const u32 offset = Value::offset(fragment * 8, source_lane * 2 + odd, column + j * 8 + lane_id() % 4 * 2);
+            const Pack<float, 2> values = shared_at<Pack<float, 2>>(tile + offset);
 #pragma unroll
-            for (int i = 0; i < DOWN * 4; ++i)
+            for (int i = 0; i < MMAS_M * 4; ++i)
               results[i / 4][j][i % 4] = fmaf(weight[i / 2], values[i % 2], results[i / 4][j][i % 4]);
           }
         }

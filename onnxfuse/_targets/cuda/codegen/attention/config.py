@@ -1,27 +1,37 @@
-"""The schedules of the attention template, and the choice among them."""
+"""The configs of the attention template, and the choice among them."""
 
+import enum
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from onnxfuse._codegen.launch import Choice
 from onnxfuse._targets.cuda import cost_model
 from onnxfuse._targets.cuda.arch import GpuArch
-from onnxfuse._targets.cuda.codegen.mma.operands import SPLIT_LOOP, math_in_loop, tile_bytes
+from onnxfuse._targets.cuda.arithmetic import Math
+from onnxfuse._targets.cuda.codegen.mma.operands import tile_bytes
 from onnxfuse._targets.cuda.codegen.template import ceil_div
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """A block's warps share out its queries, the keys of each step, and the result's columns."""
+class AttentionLoop(enum.StrEnum):
+    """The values are part of the tuning file's format."""
+
+    MMA = "mma"  # mma.sync, or SIMT
+    SPLIT_MMA = "split_mma"  # mma.sync on split tf32 operands
+    WGMMA = "wgmma"
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionConfig:
+    """How a block's warps divide its queries, the keys of each step and the output's columns."""
 
     query_warps: int
     key_warps: int
     column_warps: int  # these all compute the same scores
     warp_queries: int
     warp_keys: int
-    loop: Literal["mma", "split_mma", "wgmma"] = "mma"
+    loop: AttentionLoop = AttentionLoop.MMA
 
     def settings(self) -> dict[str, int | str]:
         """These keys and values are part of the tuning file's format."""
@@ -31,8 +41,12 @@ class Schedule:
             "column_warps": self.column_warps,
             "warp_queries": self.warp_queries,
             "warp_keys": self.warp_keys,
-            "loop": self.loop,
+            "loop": self.loop.value,
         }
+
+    def math(self, fastest: Math) -> Math:
+        """The arithmetic of this config, where the types and the precision allow `fastest`."""
+        return fastest if self.loop is AttentionLoop.SPLIT_MMA else fastest.unsplit
 
     @property
     def threads(self) -> int:
@@ -47,175 +61,184 @@ class Schedule:
         return self.key_warps * self.warp_keys
 
     @property
-    def is_for_a_full_gpu(self) -> bool:
+    def needs_full_gpu(self) -> bool:
         return self.queries > 64
 
 
-# From the most work per load of shared memory to the least. The last one fits every problem.
-SCHEDULES = (
-    Schedule(4, 1, 1, 32, 64),
-    Schedule(4, 1, 1, 32, 32),
-    Schedule(4, 1, 1, 16, 64),
-    Schedule(4, 1, 1, 16, 32),
-    Schedule(4, 1, 1, 16, 16),
-    Schedule(4, 1, 2, 16, 16),
-    Schedule(2, 1, 2, 16, 16),
-    Schedule(1, 4, 1, 16, 16),
-    Schedule(1, 2, 2, 16, 16),
-    Schedule(1, 1, 4, 16, 16),
+# From the most work per shared-memory load to the least. The last one fits every problem.
+ATTENTION_CONFIGS = (
+    AttentionConfig(query_warps=4, key_warps=1, column_warps=1, warp_queries=32, warp_keys=64),
+    AttentionConfig(query_warps=4, key_warps=1, column_warps=1, warp_queries=32, warp_keys=32),
+    AttentionConfig(query_warps=4, key_warps=1, column_warps=1, warp_queries=16, warp_keys=64),
+    AttentionConfig(query_warps=4, key_warps=1, column_warps=1, warp_queries=16, warp_keys=32),
+    AttentionConfig(query_warps=4, key_warps=1, column_warps=1, warp_queries=16, warp_keys=16),
+    AttentionConfig(query_warps=4, key_warps=1, column_warps=2, warp_queries=16, warp_keys=16),
+    AttentionConfig(query_warps=2, key_warps=1, column_warps=2, warp_queries=16, warp_keys=16),
+    AttentionConfig(query_warps=1, key_warps=4, column_warps=1, warp_queries=16, warp_keys=16),
+    AttentionConfig(query_warps=1, key_warps=2, column_warps=2, warp_queries=16, warp_keys=16),
+    AttentionConfig(query_warps=1, key_warps=1, column_warps=4, warp_queries=16, warp_keys=16),
 )
-# For half types only: wgmma cannot read 32-bit values along their keys.
-WGMMA_SCHEDULES = (Schedule(8, 1, 1, 16, 64, "wgmma"), Schedule(4, 1, 1, 16, 64, "wgmma"))
-SPLIT_SCHEDULES = tuple(replace(x, loop=SPLIT_LOOP) for x in SCHEDULES)
-# Of the registers that grow with a schedule. Past these ptxas was seen to spill.
-_MOST_REGISTERS, _MOST_WITH_QUERIES, _MOST_WARP_COLUMNS = 144, 160, 128
-_PROMOTED_COLUMNS = 64  # at most, in WarpAttention
-# One block joins the splits alone, so each must have been worth the wait.
-_MOST_SPLITS, _LEAST_KEYS_PER_SPLIT = 32, 128
+# For half types only: wgmma takes 32-bit operands only K-major, and V is not.
+WGMMA_ATTENTION_CONFIGS = (
+    AttentionConfig(
+        query_warps=8, key_warps=1, column_warps=1, warp_queries=16, warp_keys=64, loop=AttentionLoop.WGMMA
+    ),
+    AttentionConfig(
+        query_warps=4, key_warps=1, column_warps=1, warp_queries=16, warp_keys=64, loop=AttentionLoop.WGMMA
+    ),
+)
+SPLIT_ATTENTION_CONFIGS = tuple(replace(x, loop=AttentionLoop.SPLIT_MMA) for x in ATTENTION_CONFIGS)
+# Limits on the registers that grow with a config. Past these ptxas was seen to spill.
+_MAX_REGISTERS, _MAX_REGISTERS_WITH_Q, _MAX_WARP_COLUMNS = 144, 160, 128
+_PROMOTED_COLUMNS = 64  # at most, in AttentionSm80
+# One block does the whole split-KV fix-up, so each split must have enough work to pay for it.
+_MAX_SPLITS, _MIN_KEYS_PER_SPLIT = 32, 128
 
 
-class Problem(NamedTuple):
-    """All but the number of keys, which decides only the splits."""
+class AttentionProblem(NamedTuple):
+    """What selects a config. The number of keys is left out, since it decides only the splits."""
 
     batch: int
     queries: int
-    depth: int  # padded to whole steps
-    width: int
-    math: str
+    head_dim: int  # padded to whole MMA steps
+    v_head_dim: int
+    fastest_math: Math
     element_bytes: int
-    loads_per_score: float  # in the hooks; one that all queries share counts half
+    loads_per_score: float  # in score_mod and weight; one that all queries share counts half
 
-    def tiles(self, schedule: Schedule) -> int:
-        return self.batch * ceil_div(self.queries, schedule.queries)
+    def tiles(self, config: AttentionConfig) -> int:
+        return self.batch * ceil_div(self.queries, config.queries)
 
-    def warp_columns(self, schedule: Schedule) -> int:
+    def warp_columns(self, config: AttentionConfig) -> int:
         # wgmma reads whole panels of the values.
-        multiple = 64 if schedule.loop == "wgmma" and self.width > 32 else 16
-        return ceil_div(self.width, multiple * schedule.column_warps) * multiple
+        multiple = 64 if config.loop is AttentionLoop.WGMMA and self.v_head_dim > 32 else 16
+        return ceil_div(self.v_head_dim, multiple * config.column_warps) * multiple
 
-    def columns(self, schedule: Schedule) -> int:
-        return schedule.column_warps * self.warp_columns(schedule)
+    def columns(self, config: AttentionConfig) -> int:
+        return config.column_warps * self.warp_columns(config)
 
-    def partial_bytes(self, schedule: Schedule) -> int:
-        """What the warps that took the same keys hand on. Mirrors PartialSoftmax."""
-        per_thread = schedule.warp_queries * (self.warp_columns(schedule) + 16) // 8
-        return schedule.threads // schedule.key_warps * per_thread
+    def partial_bytes(self, config: AttentionConfig) -> int:
+        """The size of one key group's softmax state. Mirrors PartialSoftmax."""
+        per_thread = config.warp_queries * (self.warp_columns(config) + 16) // 8
+        return config.threads // config.key_warps * per_thread
 
-    def shared_bytes(self, schedule: Schedule, arch: GpuArch) -> int:
+    def shared_bytes(self, config: AttentionConfig, arch: GpuArch) -> int:
         def tile(lines: int, length: int) -> int:
             return tile_bytes(lines, length * self.element_bytes)
 
-        stage = tile(schedule.keys, self.depth) + tile(schedule.keys, self.columns(schedule))
-        joining = (schedule.key_warps - 1) * self.partial_bytes(schedule)
-        return max(tile(schedule.queries, self.depth) + stages(arch) * stage, joining)
+        stage = tile(config.keys, self.head_dim) + tile(config.keys, self.columns(config))
+        fixup = (config.key_warps - 1) * self.partial_bytes(config)
+        return max(tile(config.queries, self.head_dim) + stages(arch) * stage, fixup)
 
-    def registers(self, schedule: Schedule) -> float:
-        """Of the results, the scores and what the hooks load."""
-        columns, keys = self.warp_columns(schedule), schedule.warp_keys
+    def registers(self, config: AttentionConfig) -> float:
+        """Per thread: the output accumulators, the scores and the functors' loads."""
+        columns, keys = self.warp_columns(config), config.warp_keys
         per_query = columns + keys * (1 + min(self.loads_per_score, 2))
-        if schedule.loop == SPLIT_LOOP:
-            # The partial sums, and the split values that are on their way.
+        if config.loop is AttentionLoop.SPLIT_MMA:
+            # The partial accumulators, and the split V fragments in flight.
             per_query += max(min(columns, _PROMOTED_COLUMNS), keys) + columns / 3
-        rounding = max(self.depth, columns) * keys / 64 if self.math == "Tf32" else 0
-        return schedule.warp_queries * per_query / 32 + rounding
+        rounding = max(self.head_dim, columns) * keys / 64 if self.fastest_math is Math.TF32 else 0
+        return config.warp_queries * per_query / 32 + rounding
 
-    def holds_queries(self, schedule: Schedule) -> bool:
-        held = schedule.warp_queries * self.depth * self.element_bytes // 128
-        fits = held <= 32 and self.registers(schedule) + held <= _MOST_WITH_QUERIES
-        return fits and self.math not in ("Exact", "Split")
+    def q_in_registers(self, config: AttentionConfig) -> bool:
+        q_registers = config.warp_queries * self.head_dim * self.element_bytes // 128
+        fits = q_registers <= 32 and self.registers(config) + q_registers <= _MAX_REGISTERS_WITH_Q
+        return fits and self.fastest_math not in (Math.SIMT, Math.SPLIT_TF32)
 
 
 def stages(arch: GpuArch) -> int:
     return 1 if arch.is_turing else 2
 
 
-def _fitting(problem: Problem, arch: GpuArch) -> Iterator[Schedule]:
-    wgmma = WGMMA_SCHEDULES * (arch.has_wgmma and problem.math == "Half")
-    for schedule in wgmma + SPLIT_SCHEDULES * (problem.math == "Split") + SCHEDULES:
+def _fitting(problem: AttentionProblem, arch: GpuArch) -> Iterator[AttentionConfig]:
+    wgmma = WGMMA_ATTENTION_CONFIGS * (arch.has_wgmma and problem.fastest_math is Math.HALF)
+    for config in (
+        wgmma + SPLIT_ATTENTION_CONFIGS * (problem.fastest_math is Math.SPLIT_TF32) + ATTENTION_CONFIGS
+    ):
         if (
-            problem.registers(schedule) <= _MOST_REGISTERS
-            and problem.warp_columns(schedule) <= _MOST_WARP_COLUMNS
-            and problem.shared_bytes(schedule, arch) <= arch.shared_bytes
+            problem.registers(config) <= _MAX_REGISTERS
+            and problem.warp_columns(config) <= _MAX_WARP_COLUMNS
+            and problem.shared_bytes(config, arch) <= arch.shared_bytes
         ):
-            yield schedule
+            yield config
 
 
-def most_splits(problem: Problem, schedule: Schedule, arch: GpuArch) -> int:
-    """Among how many blocks a tile's keys may be shared, however many they are, for all to run at once."""
-    if schedule.is_for_a_full_gpu:
+def max_splits(problem: AttentionProblem, config: AttentionConfig, arch: GpuArch) -> int:
+    """The largest split-KV factor, for any number of keys, at which all blocks run in one wave."""
+    if config.needs_full_gpu:
         return 1
-    return max(min(2 * arch.multiprocessors // problem.tiles(schedule), _MOST_SPLITS), 1)
+    return max(min(2 * arch.multiprocessors // problem.tiles(config), _MAX_SPLITS), 1)
 
 
 @functools.lru_cache(maxsize=4096)
-def _split_counts(steps: int, most: int) -> list[int]:
-    """Those that leave no block without a step."""
-    return sorted({ceil_div(steps, ceil_div(steps, count)) for count in range(1, most + 1)})
+def _split_counts(steps: int, limit: int) -> list[int]:
+    """The split counts that leave no block without a step."""
+    return sorted({ceil_div(steps, ceil_div(steps, count)) for count in range(1, limit + 1)})
 
 
-def candidates(problem: Problem, arch: GpuArch, keys: int) -> Iterator[Choice]:
-    """Each legal schedule, with each useful number of blocks to share a tile's keys."""
-    for schedule in _fitting(problem, arch):
-        counts = _split_counts(ceil_div(keys, schedule.keys), most_splits(problem, schedule, arch))
-        yield from (Choice(schedule, count) for count in counts)
+def candidates(problem: AttentionProblem, arch: GpuArch, keys: int) -> Iterator[Choice]:
+    """Each legal config, with each useful split-KV factor."""
+    for config in _fitting(problem, arch):
+        counts = _split_counts(ceil_div(keys, config.keys), max_splits(problem, config, arch))
+        yield from (Choice(config, count) for count in counts)
 
 
 @functools.lru_cache(maxsize=4096)
-def _first_worthwhile(problem: Problem, arch: GpuArch) -> Schedule:
-    """The first that fits and that the queries fill. It splits its operands only if that pays."""
+def _first_worthwhile(problem: AttentionProblem, arch: GpuArch) -> AttentionConfig:
+    """The first config that fits and that the queries fill. It uses split tf32 only if that pays."""
 
-    def is_worthwhile(schedule: Schedule) -> bool:
-        if schedule.is_for_a_full_gpu:
-            fills_the_gpu = problem.tiles(schedule) >= 2 * arch.multiprocessors
-            return fills_the_gpu and problem.queries > schedule.queries * 3 // 4
-        return schedule.query_warps == 1 or problem.queries > schedule.warp_queries
+    def is_worthwhile(config: AttentionConfig) -> bool:
+        if config.needs_full_gpu:
+            fills_the_gpu = problem.tiles(config) >= 2 * arch.multiprocessors
+            return fills_the_gpu and problem.queries > config.queries * 3 // 4
+        return config.query_warps == 1 or problem.queries > config.warp_queries
 
     worthwhile = list(filter(is_worthwhile, _fitting(problem, arch)))
-    if problem.math != "Split":
+    if problem.fastest_math is not Math.SPLIT_TF32:
         return worthwhile[0]
 
-    def ranking(schedule: Schedule) -> float:
-        # Not the real keys, so that a cache that grows keeps its kernel.
-        keys = max(problem.queries, _LEAST_KEYS_PER_SPLIT)
-        nanoseconds = estimated_nanoseconds(problem, arch, keys, schedule, 1)
-        return cost_model.ranking_nanoseconds(nanoseconds, math_in_loop(problem.math, schedule.loop))
+    def ranking(config: AttentionConfig) -> float:
+        # Not the real number of keys, so that a growing KV cache keeps its kernel.
+        keys = max(problem.queries, _MIN_KEYS_PER_SPLIT)
+        nanoseconds = estimated_nanoseconds(problem, arch, keys, config, 1)
+        return cost_model.ranking_nanoseconds(nanoseconds, config.math(problem.fastest_math))
 
-    return min(worthwhile[0], next(x for x in worthwhile if x.loop != SPLIT_LOOP), key=ranking)
+    return min(
+        worthwhile[0], next(x for x in worthwhile if x.loop is not AttentionLoop.SPLIT_MMA), key=ranking
+    )
 
 
-def choose(problem: Problem, arch: GpuArch, keys: int) -> Choice:
-    schedule = _first_worthwhile(problem, arch)
-    # Each block should read far more than it hands on.
-    least_keys = max(_LEAST_KEYS_PER_SPLIT, 4 * min(problem.queries, schedule.queries))
-    counts = _split_counts(ceil_div(keys, schedule.keys), most_splits(problem, schedule, arch))
-    return Choice(schedule, max(count for count in counts if count == 1 or count * least_keys <= keys))
+def choose(problem: AttentionProblem, arch: GpuArch, keys: int) -> Choice:
+    config = _first_worthwhile(problem, arch)
+    # Each block should read far more than the partial that it writes.
+    min_keys = max(_MIN_KEYS_PER_SPLIT, 4 * min(problem.queries, config.queries))
+    counts = _split_counts(ceil_div(keys, config.keys), max_splits(problem, config, arch))
+    return Choice(config, max(count for count in counts if count == 1 or count * min_keys <= keys))
 
 
 _SOFTMAX_INSTRUCTIONS, _BLOCK_NANOSECONDS, _STEP_NANOSECONDS = 7, 1500, 400  # per score; per block; per step
 
 
 def estimated_nanoseconds(
-    problem: Problem, arch: GpuArch, keys: int, schedule: Schedule, splits: int
+    problem: AttentionProblem, arch: GpuArch, keys: int, config: AttentionConfig, splits: int
 ) -> float:
-    """A warp's products and its softmax take turns, and only other blocks hide its waiting."""
-    scores, warps = schedule.queries * schedule.keys, schedule.threads // 32
-    flops = 2 * scores * (problem.depth * schedule.column_warps + problem.columns(schedule))
-    math = math_in_loop(problem.math, schedule.loop)
-    share = 1 if schedule.loop == "wgmma" else 0.63 if math == "Exact" else arch.mma_share
+    """A warp's GEMMs and its softmax do not overlap, and only other blocks hide its latency."""
+    scores, warps = config.queries * config.keys, config.threads // 32
+    flops = 2 * scores * (problem.head_dim * config.column_warps + problem.columns(config))
+    math = config.math(problem.fastest_math)
+    share = 1 if config.loop is AttentionLoop.WGMMA else 0.63 if math is Math.SIMT else arch.mma_share
     busy = flops / (share * cost_model.peak_flops_per_nanosecond(arch, math))
-    if math == "Split":
-        elements = flops / 2 * (1 / schedule.warp_queries + 1 / schedule.warp_keys)
-        splitting = cost_model.issuing_nanoseconds(arch, cost_model.SPLITTING_INSTRUCTIONS * elements)
+    if math is Math.SPLIT_TF32:
+        elements = flops / 2 * (1 / config.warp_queries + 1 / config.warp_keys)
+        splitting = cost_model.issue_nanoseconds(arch, cost_model.SPLITTING_INSTRUCTIONS * elements)
         busy = cost_model.overlapped(busy, splitting)
-    busy += cost_model.issuing_nanoseconds(
-        arch, scores * (_SOFTMAX_INSTRUCTIONS + 2 * problem.loads_per_score)
-    )
+    busy += cost_model.issue_nanoseconds(arch, scores * (_SOFTMAX_INSTRUCTIONS + 2 * problem.loads_per_score))
     busy *= arch.multiprocessors * max(4 / warps, 1)
-    blocks = ceil_div(problem.tiles(schedule) * splits, arch.multiprocessors)
-    registers = min(96 + int(problem.registers(schedule)), 255)
+    blocks = ceil_div(problem.tiles(config) * splits, arch.multiprocessors)
+    registers = min(96 + int(problem.registers(config)), 255)
     waves = ceil_div(
-        blocks, arch.resident_blocks(schedule.threads, registers, problem.shared_bytes(schedule, arch))
+        blocks, arch.resident_blocks(config.threads, registers, problem.shared_bytes(config, arch))
     )
-    steps = ceil_div(ceil_div(keys, schedule.keys), splits)
+    steps = ceil_div(ceil_div(keys, config.keys), splits)
     working = steps * cost_model.overlapped(blocks * busy, waves * _STEP_NANOSECONDS)
     return working + (waves + (splits > 1)) * _BLOCK_NANOSECONDS

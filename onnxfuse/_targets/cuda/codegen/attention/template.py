@@ -1,4 +1,4 @@
-"""Chooses a schedule for the attention template and fills its hooks."""
+"""The attention template: chooses a config, and emits the loaders, score_mod and epilogue."""
 
 import math
 from collections.abc import Mapping
@@ -18,22 +18,17 @@ from onnxfuse._lowering.kernel_ir.kernels import AttentionKernel, Axes, extent_o
 from onnxfuse._support.precision import keeps_float32
 from onnxfuse._symbolic.expression import Dim, Variable, evaluate
 from onnxfuse._targets.cuda.arch import GpuArch
-from onnxfuse._targets.cuda.codegen.attention import config as attention_schedule
-from onnxfuse._targets.cuda.codegen.attention.config import Problem, Schedule
-from onnxfuse._targets.cuda.codegen.builder import Function, KernelBuilder, SizeClass, flag, hook
+from onnxfuse._targets.cuda.arithmetic import Math, fastest_math_for, operand_dtype
+from onnxfuse._targets.cuda.codegen.attention import config as attention_config
+from onnxfuse._targets.cuda.codegen.attention.config import AttentionConfig, AttentionLoop, AttentionProblem
+from onnxfuse._targets.cuda.codegen.builder import Function, KernelBuilder, SizeClass, flag, functor
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter, declare_sizes, returning
-from onnxfuse._targets.cuda.codegen.mma.operands import (
-    copy_piece,
-    math_for,
-    math_in_loop,
-    math_words,
-    multiplied_as,
-)
-from onnxfuse._targets.cuda.codegen.mma.wgmma import instruction_lines
+from onnxfuse._targets.cuda.codegen.mma.operands import copy_vector, math_words
+from onnxfuse._targets.cuda.codegen.mma.wgmma import wgmma_instruction
 from onnxfuse._targets.cuda.codegen.printer import TYPES, literal
 from onnxfuse._targets.cuda.codegen.template import VECTOR_BYTES, Template, ceil_div
 
-_LEAST_SLOPE, _MOST_SLOPE = 1e-20, 1e20
+_MIN_QK_SCALE, _MAX_QK_SCALE = 1e-20, 1e20
 
 
 def _padded(axes: Axes, multiple: int) -> int:
@@ -46,16 +41,16 @@ def _literal(value: float) -> str:
 
 @dataclass(frozen=True)
 class _Variant:
-    """All that the code depends on, beside the size class."""
+    """What the generated code depends on, apart from the size class."""
 
-    schedule: Schedule
+    config: AttentionConfig
     warp_columns: int
     may_split: bool
-    holds_queries: bool
+    q_in_registers: bool
 
     @property
     def columns(self) -> int:
-        return self.schedule.column_warps * self.warp_columns
+        return self.config.column_warps * self.warp_columns
 
 
 class AttentionTemplate(Template[AttentionKernel]):
@@ -63,72 +58,85 @@ class AttentionTemplate(Template[AttentionKernel]):
         self, kernel: AttentionKernel, layouts: Mapping[Tensor, TensorLayout], arch: GpuArch, precision: str
     ) -> None:
         super().__init__(
-            replace(kernel, dtype=multiplied_as(kernel.dtype, precision, arch)), layouts, arch, precision
+            replace(kernel, dtype=operand_dtype(kernel.dtype, precision, arch)), layouts, arch, precision
         )
         self._extents = [
             extent_of(axes) for axes in (kernel.batch, kernel.queries, kernel.keys, kernel.v_head_dim)
         ]
-        self._depth = _padded(kernel.head_dim, 2 * VECTOR_BYTES // byte_size(self.kernel.dtype))
+        self._head_dim = _padded(kernel.head_dim, 2 * VECTOR_BYTES // byte_size(self.kernel.dtype))
 
     def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
         size_class, arch, (problem, keys) = self.size_class(sizes), self.arch, self._problem(sizes)
-        schedule, splits = choice = choice or attention_schedule.choose(problem, arch, keys)
-        # A cache that grows past the first split keeps its kernel.
+        config, splits = choice = choice or attention_config.choose(problem, arch, keys)
+        # A KV cache that grows past the first split keeps its kernel.
         may_grow = not isinstance(self._extents[2], int)
-        may_split = (attention_schedule.most_splits(problem, schedule, arch) if may_grow else splits) > 1
+        may_split = (attention_config.max_splits(problem, config, arch) if may_grow else splits) > 1
         variant = _Variant(
-            schedule, problem.warp_columns(schedule), may_split, problem.holds_queries(schedule)
+            config=config,
+            warp_columns=problem.warp_columns(config),
+            may_split=may_split,
+            q_in_registers=problem.q_in_registers(config),
         )
         function = self.function(
             size_class, variant, lambda builder: self._write(builder, size_class, variant)
         )
-        tiles, shared_bytes = problem.tiles(schedule), problem.shared_bytes(schedule, arch)
-        partials = {"partials": tiles * splits * problem.partial_bytes(schedule) if splits > 1 else 0}
-        words = self._words(schedule, splits)
+        tiles, shared_bytes = problem.tiles(config), problem.shared_bytes(config, arch)
+        partials = {"partials": tiles * splits * problem.partial_bytes(config) if splits > 1 else 0}
+        words = self._words(config, splits)
         return [
-            function.call(sizes, words, (tiles, splits, 1), schedule.threads, shared_bytes, partials, choice)
+            function.call(sizes, words, (tiles, splits, 1), config.threads, shared_bytes, partials, choice)
         ]
 
     def candidates(self, sizes: Sizes) -> list[Choice]:
         problem, keys = self._problem(sizes)
-        default = attention_schedule.choose(problem, self.arch, keys)
+        default = attention_config.choose(problem, self.arch, keys)
 
         def order(choice: Choice) -> tuple[bool, float]:
-            return choice != default, attention_schedule.estimated_nanoseconds(
+            return choice != default, attention_config.estimated_nanoseconds(
                 problem, self.arch, keys, *choice
             )
 
-        return sorted(attention_schedule.candidates(problem, self.arch, keys), key=order)
+        return sorted(attention_config.candidates(problem, self.arch, keys), key=order)
 
-    def working_nanoseconds(self, sizes: Sizes) -> float:
+    def compute_nanoseconds(self, sizes: Sizes) -> float:
         problem, keys = self._problem(sizes)
-        choice = attention_schedule.choose(problem, self.arch, keys)
-        return attention_schedule.estimated_nanoseconds(problem, self.arch, keys, *choice)
+        choice = attention_config.choose(problem, self.arch, keys)
+        return attention_config.estimated_nanoseconds(problem, self.arch, keys, *choice)
 
     @property
-    def math(self) -> str:
-        return math_for(self.kernel.dtype, self.precision, self.arch)
+    def fastest_math(self) -> Math:
+        return fastest_math_for(self.kernel.dtype, self.precision, self.arch)
 
-    def math_at(self, sizes: Sizes) -> str:
+    def math_at(self, sizes: Sizes) -> Math:
         problem, keys = self._problem(sizes)
-        return math_in_loop(self.math, attention_schedule.choose(problem, self.arch, keys).schedule.loop)
+        config: AttentionConfig = attention_config.choose(problem, self.arch, keys).schedule
+        return config.math(self.fastest_math)
 
-    def _problem(self, sizes: Sizes) -> tuple[Problem, int]:
-        batch, queries, keys, width = (evaluate(x, sizes) for x in self._extents)
-        element_bytes = byte_size(self.kernel.dtype)
-        return Problem(
-            batch, queries, self._depth, width, self.math, element_bytes, self._loads_per_score
-        ), keys
-
-    def _words(self, schedule: Schedule, splits: int) -> str:
-        words = [
-            f"{schedule.queries} queries x {schedule.keys} keys",
-            math_words(math_in_loop(self.math, schedule.loop), self.kernel.dtype),
-        ]
-        words += ["wgmma"] * (schedule.loop == "wgmma") + ["hidden keys skipped"] * bool(
-            self.kernel.causal_bound
+    def _problem(self, sizes: Sizes) -> tuple[AttentionProblem, int]:
+        batch, queries, keys, v_head_dim = (evaluate(x, sizes) for x in self._extents)
+        problem = AttentionProblem(
+            batch=batch,
+            queries=queries,
+            head_dim=self._head_dim,
+            v_head_dim=v_head_dim,
+            fastest_math=self.fastest_math,
+            element_bytes=byte_size(self.kernel.dtype),
+            loads_per_score=self._loads_per_score,
         )
-        return ", ".join(words + [f"keys split {splits} ways"] * (splits > 1))
+        return problem, keys
+
+    def _words(self, config: AttentionConfig, splits: int) -> str:
+        words = [
+            f"{config.queries} queries x {config.keys} keys",
+            math_words(config.math(self.fastest_math), self.kernel.dtype),
+        ]
+        if config.loop is AttentionLoop.WGMMA:
+            words.append("wgmma")
+        if self.kernel.causal_bound:
+            words.append("masked keys skipped")
+        if splits > 1:
+            words.append(f"split-KV {splits} ways")
+        return ", ".join(words)
 
     @cached_property
     def _loads_per_score(self) -> float:
@@ -142,7 +150,7 @@ class AttentionTemplate(Template[AttentionKernel]):
             "batch": kernel.batch,
             "query": kernel.queries,
             "key": kernel.keys,
-            "term": kernel.head_dim,
+            "dim": kernel.head_dim,
             "column": kernel.v_head_dim,
         }
         coordinates: Coordinates = {}
@@ -151,111 +159,104 @@ class AttentionTemplate(Template[AttentionKernel]):
         return coordinates
 
     def _write(self, builder: KernelBuilder, size_class: SizeClass, variant: _Variant) -> Function:
-        kernel, schedule, reach, coordinates = (
-            self.kernel,
-            variant.schedule,
-            self.kernel.causal_bound,
-            self._coordinates(),
-        )
+        kernel, config, causal_bound = self.kernel, variant.config, self.kernel.causal_bound
+        coordinates = self._coordinates()
+        builder.include("mma/tiles", "mma/warp_mma", "attention/softmax", "attention/attention_mma")
         extents = {"queries": kernel.queries, "keys": kernel.keys, "columns": kernel.v_head_dim}
         body = declare_sizes(builder, {name: extent_of(axes) for name, axes in extents.items()})
         body += self._operands(builder, size_class, variant)
 
         emitter = ExprEmitter(builder, coordinates)
-        seen = emitter.index(emitter.placed(reach.keys)) if reach else "keys"
-        body += hook("reach", "Index batch, Index query", [*emitter.lines(), f"return {seen};"], "Index")
-        place, plain = "Index batch, Index query, Index key", reach.score if reach else kernel.score
-        body += hook(
-            "score", f"{place}, float product", self._score(ExprEmitter(builder, coordinates), kernel.score)
+        visible = emitter.index(emitter.placed(causal_bound.keys)) if causal_bound else "keys"
+        body += functor(
+            "causal_bound", "Index batch, Index query", [*emitter.lines(), f"return {visible};"], "Index"
         )
-        if reach:
-            body += hook(
-                "plain_score",
-                f"{place}, float product",
-                self._score(ExprEmitter(builder, coordinates), plain),
+        parameters = "Index batch, Index query, Index key"
+        unmasked = causal_bound.score if causal_bound else kernel.score
+        body += functor(
+            "score_mod",
+            f"{parameters}, float qk",
+            self._score_mod(ExprEmitter(builder, coordinates), kernel.score),
+        )
+        if causal_bound:
+            body += functor(
+                "unmasked_score_mod",
+                f"{parameters}, float qk",
+                self._score_mod(ExprEmitter(builder, coordinates), unmasked),
             )
-        body += hook("weight", f"{place}, float probability", self._weight(ExprEmitter(builder, coordinates)))
+        body += functor(
+            "weight", f"{parameters}, float probability", self._weight(ExprEmitter(builder, coordinates))
+        )
         emitter = ExprEmitter(builder, coordinates)
         emitter.bind(kernel.probability, _literal(math.nan))
-        body += hook("weight_of_nan", place, returning(emitter, kernel.weight))
+        body += functor("weight_of_nan", parameters, returning(emitter, kernel.weight))
 
         columns = extent_of(kernel.v_head_dim)
-        widest = min(self.widest(kernel.outputs), 4 if variant.warp_columns % 32 else 8)
-        width = self.dividing_width(size_class, columns, widest)
+        max_width = min(self.max_vector_width(kernel.outputs), 4 if variant.warp_columns % 32 else 8)
+        width = self.dividing_width(size_class, columns, max_width)
         emitter = ExprEmitter(builder, coordinates, Variable("column", columns), width)
-        body += hook(
+        body += functor(
             "epilogue",
-            f"Index batch, Index query, Index column, const Pack<float, {width}>& sums",
-            self.epilogue(emitter, kernel.result, "sums"),
+            f"Index batch, Index query, Index column, const Pack<float, {width}>& acc",
+            self.epilogue(emitter, kernel.result, "acc"),
         )
         has_factor = any(x.function in ("mul", "div") for x in weight_steps(kernel))
-        # For halves that costs a conversion for each score, so it is kept for the most exact precision.
-        sums_rounded = self.math == "Tf32" or (self.math == "Half" and keeps_float32(self.precision))
+        # Summing the rounded weights costs half types a conversion per score, so only fp32 precision pays it.
+        sums_rounded = self.fastest_math is Math.TF32 or (
+            self.fastest_math is Math.HALF and keeps_float32(self.precision)
+        )
         flags = (
             variant.may_split,
             kernel.is_shifted,
             has_factor and kernel.dtype == DataType.FLOAT16,
             sums_rounded,
         )
-        shape = *astuple(schedule)[:-1], variant.warp_columns, attention_schedule.stages(self.arch), width
-        joining = "nullptr, nullptr"
+        shape = *astuple(config)[:-1], variant.warp_columns, attention_config.stages(self.arch), width
+        fixup = "nullptr, nullptr"
         if variant.may_split:
-            joining = f"{builder.workspace('partials', 'float')}, {builder.shared(GlobalScratch.COUNTERS)}"
-        scoring = f"{_literal(self._slope(plain))}, {flag(bool(reach))}, {_literal(reach.mask_threshold if reach else 0)}"
+            fixup = f"{builder.workspace('partials', 'float')}, {builder.shared(GlobalScratch.COUNTERS)}"
+        threshold = _literal(causal_bound.mask_threshold if causal_bound else 0)
+        score_params = f"{_literal(self._qk_scale(unmasked))}, {flag(bool(causal_bound))}, {threshold}"
         settings = ", ".join([*map(str, shape), *map(flag, flags)])
-        products, headers, prelude = self._products(variant)
+        gemms, prelude = self._gemms(builder, variant)
+        builder.include("attention/attention")
         body += [
-            f"using Products = {products};",
-            f"Attention<Products, Query, Key, Value, {settings}>::run(",
-            f"    queries, keys, columns, {joining}, {{{scoring}}}, copy_query, copy_key, copy_value,",
-            f"    reach, {'plain_score' if reach else 'score'}, score, weight, weight_of_nan, epilogue);",
+            f"using Gemms = {gemms};",
+            f"Attention<Gemms, Query, Key, Value, {settings}>::run(",
+            f"    queries, keys, columns, {fixup}, {{{score_params}}}, copy_query, copy_key, copy_value,",
+            f"    causal_bound, {'unmasked_score_mod' if causal_bound else 'score_mod'}, score_mod,",
+            "    weight, weight_of_nan, epilogue);",
         ]
-        headers = [
-            "mma/tiles",
-            "mma/warp_mma",
-            "attention/softmax",
-            "attention/attention_mma",
-            *headers,
-            "attention/attention",
-        ]
-        return builder.finish(kernel.kind, headers, f"{schedule.threads}, 1", body, prelude)
+        return builder.finish(kernel.kind, f"{config.threads}, 1", body, prelude)
 
-    def _products(self, variant: _Variant) -> tuple[str, list[str], list[str]]:
-        """The type that multiplies, its headers, and what it needs declared."""
-        schedule, dtype = variant.schedule, self.kernel.dtype
-        shape = f"{schedule.warp_keys}, {variant.warp_columns}"
-        if schedule.loop != "wgmma":
-            settings = f"{schedule.warp_queries}, {shape}, {flag(variant.holds_queries)}"
-            arithmetic = math_in_loop(self.math, schedule.loop)
-            return f"WarpAttention<Math::{arithmetic}, Query, Key, Value, {settings}>", [], []
-        prelude = instruction_lines(
-            "Scores", schedule.keys, dtype, dtype, in_registers=False, right_along_depth=True
+    def _gemms(self, builder: KernelBuilder, variant: _Variant) -> tuple[str, list[str]]:
+        """The type that implements the two GEMMs, and its declarations at file scope."""
+        config, dtype = variant.config, self.kernel.dtype
+        shape = f"{config.warp_keys}, {variant.warp_columns}"
+        if config.loop is not AttentionLoop.WGMMA:
+            settings = f"{config.warp_queries}, {shape}, {flag(variant.q_in_registers)}"
+            return f"AttentionSm80<{config.math(self.fastest_math).cuda}, Query, Key, Value, {settings}>", []
+        prelude = wgmma_instruction("GemmQK", config.keys, dtype, dtype, in_registers=False, b_k_major=True)
+        prelude += wgmma_instruction(
+            "GemmPV", variant.columns, dtype, dtype, in_registers=True, b_k_major=False
         )
-        prelude += instruction_lines(
-            "Mixes", variant.columns, dtype, dtype, in_registers=True, right_along_depth=False
-        )
-        return (
-            f"GroupAttention<Scores, Mixes, Query, Key, Value, {shape}>",
-            ["mma/wgmma", "attention/attention_wgmma"],
-            prelude,
-        )
+        builder.include("mma/wgmma", "attention/attention_wgmma")
+        return f"AttentionSm90<GemmQK, GemmPV, Query, Key, Value, {shape}>", prelude
 
     def _operands(self, builder: KernelBuilder, size_class: SizeClass, variant: _Variant) -> list[str]:
-        """The variables of the copies run on to the end of their tiles."""
-        kernel, schedule = self.kernel, variant.schedule
+        """Emits the Q, K and V loaders. Their index variables range over the padded tiles."""
+        kernel, config = self.kernel, variant.config
         queries, keys = extent_of(kernel.queries), extent_of(kernel.keys)
-        query = Variable(
-            "query", (queries + schedule.queries - 1) // schedule.queries * schedule.queries
-        ).expr
-        step = Variable("step", (keys + schedule.keys - 1) // schedule.keys)
-        key = step.expr * schedule.keys + Variable("key", schedule.keys).expr
-        term, column = Variable("term", self._depth), Variable("column", variant.columns)
-        coordinates = self._coordinates(query=query, key=key, term=term.expr, column=column.expr)
+        query = Variable("query", (queries + config.queries - 1) // config.queries * config.queries).expr
+        step = Variable("step", (keys + config.keys - 1) // config.keys)
+        key = step.expr * config.keys + Variable("key", config.keys).expr
+        dim, column = Variable("dim", self._head_dim), Variable("column", variant.columns)
+        coordinates = self._coordinates(query=query, key=key, dim=dim.expr, column=column.expr)
         lines = []
-        for side, operand, left, along, axes, shape in (
-            ("query", kernel.query, queries - query, term, kernel.head_dim, (schedule.queries, self._depth)),
-            ("key", kernel.key, keys - key, term, kernel.head_dim, (schedule.keys, self._depth)),
-            ("value", kernel.value, keys - key, column, kernel.v_head_dim, (variant.columns, schedule.keys)),
+        for side, operand, remaining, along, axes, shape in (
+            ("query", kernel.query, queries - query, dim, kernel.head_dim, (config.queries, self._head_dim)),
+            ("key", kernel.key, keys - key, dim, kernel.head_dim, (config.keys, self._head_dim)),
+            ("value", kernel.value, keys - key, column, kernel.v_head_dim, (variant.columns, config.keys)),
         ):
             width = self.dividing_width(size_class, extent_of(axes), VECTOR_BYTES // byte_size(kernel.dtype))
             while width > 1 and not (
@@ -263,48 +264,53 @@ class AttentionTemplate(Template[AttentionKernel]):
                 and self.probe(size_class, coordinates, along, width).is_contiguous(operand)
             ):
                 width //= 2
-            limits = [left - 1, extent_of(axes) - 1 - along.expr]
-            copy = copy_piece(
+            limits = [remaining - 1, extent_of(axes) - 1 - along.expr]
+            copy = copy_vector(
                 builder, ExprEmitter(builder, coordinates, along, width), operand, kernel.dtype, limits
             )
-            is_value, place = side == "value", "Index query" if side == "query" else "Index step, Index key"
+            is_value = side == "value"
+            parameters = "Index query" if side == "query" else "Index step, Index key"
             lines += [
                 f"using {side.title()} = Tile<{TYPES[kernel.dtype]}, {shape[0]}, {shape[1]}, "
                 f"{flag(not is_value)}, {width}, false, {flag(is_value)}>;",
-                *hook(f"copy_{side}", f"u32 to, Index batch, {place}, Index {along.name}", copy),
+                *functor(f"copy_{side}", f"u32 to, Index batch, {parameters}, Index {along.name}", copy),
             ]
         return lines
 
-    def _slope(self, score: Scalar) -> float:
-        """The positive factor that makes the tensor cores' product into `score`, or 0 if there is none."""
-        slope = self.kernel.scale
+    def _qk_scale(self, score: Scalar) -> float:
+        """The positive constant by which `score` is a multiple of Q K^T, or 0 if there is none."""
+        qk_scale = self.kernel.scale
         while score is not self.kernel.product:
             match score:
                 case Apply(
                     function="mul", operands=(score, Constant(value=value)) | (Constant(value=value), score)
                 ):
-                    slope *= float(value)
+                    qk_scale *= float(value)
                 case Apply(function="div", operands=(score, Constant(value=value))) if value:
-                    slope /= float(value)
+                    qk_scale /= float(value)
                 case Apply(function="round_float16" | "round_bfloat16", operands=(score,)):
                     pass
                 case _:
                     return 0
-        return slope if _LEAST_SLOPE < slope < _MOST_SLOPE and self.math in ("Half", "Tf32") else 0
+        return (
+            qk_scale
+            if _MIN_QK_SCALE < qk_scale < _MAX_QK_SCALE and self.fastest_math in (Math.HALF, Math.TF32)
+            else 0
+        )
 
-    def _score(self, emitter: ExprEmitter, score: Scalar) -> list[str]:
+    def _score_mod(self, emitter: ExprEmitter, score: Scalar) -> list[str]:
         product = self.kernel.product
         if self.kernel.scale != 1:
-            emitter.for_each_lane(f"product *= {_literal(self.kernel.scale)};")
-        emitter.bind(product, "product")
+            emitter.for_each_lane(f"qk *= {_literal(self.kernel.scale)};")
+        emitter.bind(product, "qk")
         for x in walk([score], lambda x: x is product):
             match x:
-                # The product is already inexact, and a true division would cost more than the exponential.
+                # Q K^T is already inexact, and a true division would cost more than the exponential.
                 case Apply(function="div", operands=(numerator, Constant(value=divisor))) if (
                     numerator is product
                 ):
                     if 1e-30 < np.abs(divisor) < 1e30:
-                        emitter.bind(x, f"(product * {_literal(1 / float(divisor))})")
+                        emitter.bind(x, f"(qk * {_literal(1 / float(divisor))})")
         return returning(emitter, score)
 
     def _weight(self, emitter: ExprEmitter) -> list[str]:

@@ -1,1 +1,1 @@
-"""Kernels whose points are independent."""
+"""Kernels whose output elements are independent."""

@@ -1,4 +1,4 @@
-"""The pointwise and window templates: a thread computes one vector of neighbouring results."""
+"""The pointwise and pooling templates. Each thread computes one vector of adjacent outputs."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -19,7 +19,7 @@ from onnxfuse._targets.cuda.codegen.printer import TYPES, application, literal
 from onnxfuse._targets.cuda.codegen.template import Template, ceil_div
 
 _THREADS = 128
-_MOST_UNROLLED_TAPS = 27
+_MAX_UNROLLED_TAPS = 27
 
 
 class MapTemplate(Template[MapKernel]):
@@ -29,7 +29,7 @@ class MapTemplate(Template[MapKernel]):
     def width(self, size_class: SizeClass) -> int:
         kernel = self.kernel
         points = extent_of(kernel.axes)
-        width = self.widest([*kernel.outputs, *(x for x in kernel.inputs if x.size == points)])
+        width = self.max_vector_width([*kernel.outputs, *(x for x in kernel.inputs if x.size == points)])
         if kernel.reduction and kernel.axes:
             # Lanes that straddle two windows could share no load.
             return self.dividing_width(size_class, kernel.axes[-1].extent, min(width, 8))
@@ -65,48 +65,59 @@ class MapTemplate(Template[MapKernel]):
         return emitter.lines()
 
     def _coordinates(self, size_class: SizeClass, point: Variable, width: int) -> Coordinates:
-        """Row by row or, if a full-size input runs along another axis, in patches that suit both."""
+        """Row-major order, or 2-D patches that coalesce both sides if a full-size input is transposed."""
         axes = self.kernel.axes
         full = [x for x in self.kernel.reads if x.variables.issuperset(axes)]
         for other, read in (
-            (axis, x) for axis in axes[:-1] for x in full if self.runs_along(size_class, x, axis)
+            (axis, x) for axis in axes[:-1] for x in full if self.has_unit_stride(size_class, x, axis)
         ):
-            # A warp takes whole sectors of 32 bytes on both sides.
+            # A warp reads and writes whole 32-byte sectors.
             lines = 16 if byte_size(self.layouts[read.tensor].dtype) < 4 else 8
-            tall = self.dividing_width(size_class, other.extent, lines)
-            wide = self.dividing_width(size_class, axes[-1].extent, 32 // lines * width)
-            if tall >= 4 and wide > width and isinstance(extent_of([other, axes[-1]]), int):
+            patch_rows = self.dividing_width(size_class, other.extent, lines)
+            patch_columns = self.dividing_width(size_class, axes[-1].extent, 32 // lines * width)
+            if patch_rows >= 4 and patch_columns > width and isinstance(extent_of([other, axes[-1]]), int):
                 rest = [axis for axis in axes[:-1] if axis != other]
-                shape = [*(x.extent for x in rest), axes[-1].extent // wide, other.extent // tall, tall, wide]
-                *outer, across, down, line, place = unflatten(point.expr, shape)
-                patch = [*outer, down * tall + line, across * wide + place]
+                shape = [
+                    *(x.extent for x in rest),
+                    axes[-1].extent // patch_columns,
+                    other.extent // patch_rows,
+                    patch_rows,
+                    patch_columns,
+                ]
+                *outer, patch_column, patch_row, line, position = unflatten(point.expr, shape)
+                patch = [*outer, patch_row * patch_rows + line, patch_column * patch_columns + position]
                 return dict(zip([*rest, other, axes[-1]], patch, strict=True))
         return spread(point.expr, axes)
 
     def _window(
-        self, builder: KernelBuilder, fold: ReduceOp, coordinates: Coordinates, point: Variable, width: int
+        self,
+        builder: KernelBuilder,
+        reduction: ReduceOp,
+        coordinates: Coordinates,
+        point: Variable,
+        width: int,
     ) -> list[str]:
         taps = extent_of(self.kernel.taps)
         assert isinstance(taps, int)
         emitter = ExprEmitter(
             builder, coordinates | spread(Variable("tap", taps).expr, self.kernel.taps), point, width
         )
-        total, value = f"window[{emitter.lane}]", fold.value
-        if fold.combine == "add" and isinstance(value, Apply) and value.function == "mul":
+        total, value = f"window[{emitter.lane}]", reduction.value
+        if reduction.combine == "add" and isinstance(value, Apply) and value.function == "mul":
             combined = f"multiply_add({', '.join(map(emitter.value, value.operands))}, {total})"
         else:
-            combined = application(fold.combine, value.dtype, [total, emitter.value(value)])
+            combined = application(reduction.combine, value.dtype, [total, emitter.value(value)])
         emitter.for_each_lane(f"{total} = {combined};")
-        start = ", ".join([literal(identity_of(fold.combine, value.dtype))] * width)
+        start = ", ".join([literal(identity_of(reduction.combine, value.dtype))] * width)
         return [
             f"{TYPES[value.dtype]} window[] = {{{start}}};",
-            f"#pragma unroll {taps if taps <= _MOST_UNROLLED_TAPS else 4}",
+            f"#pragma unroll {taps if taps <= _MAX_UNROLLED_TAPS else 4}",
             *braced(f"for (Index tap = 0; tap < {taps}; ++tap)", emitter.lines()),
         ]
 
 
 class BundleTemplate(Template[BundleKernel]):
-    """Each member takes a range of the blocks."""
+    """Horizontally fused pointwise kernels. Each member takes a range of the blocks."""
 
     def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
         return [_call(self, self._members, sizes)]
@@ -124,7 +135,7 @@ def _call(template: Template[Any], members: Sequence[MapTemplate], sizes: Sizes)
     def write(builder: KernelBuilder) -> Function:
         if len(members) == 1:
             body = members[0].body(builder, size_class, widths[0], "Index(blockIdx.x)")
-            return builder.finish(kind, [], str(_THREADS), body)
+            return builder.finish(kind, str(_THREADS), body)
         body = ["Index block = blockIdx.x;"]
         for member, width, points in zip(members, widths, counts, strict=True):
             blocks = declare_sizes(builder, {"blocks": (points + _THREADS * width - 1) // (_THREADS * width)})
@@ -132,7 +143,7 @@ def _call(template: Template[Any], members: Sequence[MapTemplate], sizes: Sizes)
                 "if (block < blocks)", [*member.body(builder, size_class, width, "block"), "return;"]
             )
             body += braced("", [*blocks, *work, "block -= blocks;"])
-        return builder.finish(kind, [], str(_THREADS), body)
+        return builder.finish(kind, str(_THREADS), body)
 
     function = template.function(size_class, widths, write)
     blocks = sum(

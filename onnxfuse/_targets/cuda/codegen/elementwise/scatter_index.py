@@ -1,4 +1,4 @@
-"""The inversion template: one launch clears the result, and one takes the integer maximum at each place."""
+"""The scatter index map: one launch clears it, and an atomicMax then finds each element's last writer."""
 
 from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
 from onnxfuse._codegen.text import braced
@@ -15,8 +15,8 @@ class ScatterIndexTemplate(Template[ScatterIndexKernel]):
     def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
         kernel, calls = self.kernel, []
         for words, write, points in (
-            ("clearing the places", self._clear, kernel.outputs[0].size),
-            ("the last writer of each place", self._claim, extent_of(kernel.axes)),
+            ("clearing the index map", self._clear, kernel.outputs[0].size),
+            ("the last writer of each element", self._last_writer, extent_of(kernel.axes)),
         ):
             function = self.function(self.size_class(sizes), words, write)
             calls.append(
@@ -28,7 +28,7 @@ class ScatterIndexTemplate(Template[ScatterIndexKernel]):
         (result,) = self.kernel.outputs
         return self._for_each(builder, result.size, [f"{builder.output(result)}[point] = -1;"])
 
-    def _claim(self, builder: KernelBuilder) -> Function:
+    def _last_writer(self, builder: KernelBuilder) -> Function:
         (store,), points = self.kernel.stores, extent_of(self.kernel.axes)
         emitter = ExprEmitter(builder, spread(Variable("point", points).expr, self.kernel.axes))
         offset, value = emitter.index(emitter.offset(store.tensor, store.index)), emitter.value(store.value)
@@ -41,4 +41,4 @@ class ScatterIndexTemplate(Template[ScatterIndexKernel]):
             f"const Index point = Index(blockIdx.x) * {_THREADS} + threadIdx.x;",
             *braced("if (point < points)", lines),
         ]
-        return builder.finish(self.kernel.kind, [], str(_THREADS), body)
+        return builder.finish(self.kernel.kind, str(_THREADS), body)

@@ -1,8 +1,9 @@
-"""The hooks that fill the matmul template's operand tiles."""
+"""Emits the loaders of the GEMM's A and B operands."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from onnxfuse._codegen.launch import PACKED_ROW_BYTES
 from onnxfuse._ir.dtypes import byte_size
@@ -10,228 +11,247 @@ from onnxfuse._ir.scalar import Read, Scalar
 from onnxfuse._lowering.kernel_ir.gemm import INTERLEAVED_COLUMNS, GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import Axes, extent_of, loaded
 from onnxfuse._symbolic.expression import Dim, Variable
-from onnxfuse._targets.cuda.codegen.builder import BoxedTensor, KernelBuilder, SizeClass, flag, hook
+from onnxfuse._targets.cuda.arithmetic import Math
+from onnxfuse._targets.cuda.codegen.builder import BoxedTensor, KernelBuilder, SizeClass, flag, functor
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter
-from onnxfuse._targets.cuda.codegen.gemm.frame import Frame, by_sibling
+from onnxfuse._targets.cuda.codegen.gemm.frame import Frame, dispatch_on_column
 from onnxfuse._targets.cuda.codegen.mma.operands import (
     Hoisted,
-    computed_piece,
-    copy_piece,
+    computed_vector,
+    copy_vector,
     is_copied,
     leading_read,
 )
-from onnxfuse._targets.cuda.codegen.mma.tma import box_layout
+from onnxfuse._targets.cuda.codegen.mma.tma import tensor_map_layout
 from onnxfuse._targets.cuda.codegen.printer import TYPES
-from onnxfuse._targets.cuda.codegen.template import VECTOR_BYTES, Template, power_of_two_above
+from onnxfuse._targets.cuda.codegen.template import VECTOR_BYTES, Template, next_power_of_two
 
 
 @dataclass(frozen=True)
-class _Piece:
-    """An operand, or one of several that lie side by side in a tile."""
+class _Source:
+    """An operand, or one of several B operands that lie side by side in a tile."""
 
     operand: Scalar
     frame: Frame
-    line: Variable  # of the frame: the row or the column
-    axes: Axes  # that it runs over
+    mn: Variable  # the frame's row or column
+    axes: Axes  # the M or N axes
 
 
 class OperandTile:
-    """One side of the product. Neighbouring lanes run along its depth or across it, `width` at a time.
+    """The loader of A or B. Its vectors have `width` elements, along K if `k_major` and else along M or N.
 
-    `terms` are those of a slab, and `widest` is the most lanes, where they are not those of a tile.
-    `along_depth` leaves no choice of direction.
+    `tile_k` and `max_width` override the defaults of a shared-memory tile. `k_major` forces that direction.
     """
 
     def __init__(
         self,
         template: Template[GemmKernel],
         size_class: SizeClass,
-        side: str,
-        terms: int = 0,
-        widest: int = 0,
-        along_depth: bool = False,
+        side: Literal["a", "b"],
+        tile_k: int = 0,
+        max_width: int = 0,
+        k_major: bool = False,
     ) -> None:
         self._template, self._size_class, self._side = template, size_class, side
         self._kernel = kernel = template.kernel
-        self._frame = frame = Frame(kernel, kernel.n, terms=terms)
-        self._dtype = kernel.dtype if side == "left" else kernel.b_dtype
-        self._chunk = widest or VECTOR_BYTES // byte_size(kernel.dtype)
-        if side == "left":
-            self._pieces = [_Piece(kernel.a, frame, frame.row, kernel.m)]
+        self._frame = frame = Frame(kernel, kernel.n, tile_k=tile_k)
+        self._dtype = kernel.dtype if side == "a" else kernel.b_dtype
+        self._chunk = max_width or VECTOR_BYTES // byte_size(kernel.dtype)
+        if side == "a":
+            self._sources = [_Source(operand=kernel.a, frame=frame, mn=frame.row, axes=kernel.m)]
         elif kernel.b is not None:
-            self._pieces = [_Piece(kernel.b, frame, frame.column, kernel.n)]
+            self._sources = [_Source(operand=kernel.b, frame=frame, mn=frame.column, axes=kernel.n)]
         else:
-            frames = [Frame(kernel, part.n, "own", terms) for part in kernel.parts]
-            self._pieces = [
-                _Piece(right, own, own.column, part.n)
-                for part, own in zip(kernel.parts, frames, strict=True)
-                for right in part.b_operands
+            frames = [Frame(kernel, part.n, "part_column", tile_k) for part in kernel.parts]
+            self._sources = [
+                _Source(operand=b, frame=part_frame, mn=part_frame.column, axes=part.n)
+                for part, part_frame in zip(kernel.parts, frames, strict=True)
+                for b in part.b_operands
             ]
-        self.along_depth, self.width = self._access(along_depth)
+        self.k_major, self.width = self._access(k_major)
 
     @property
     def copies(self) -> int:
-        """That 16 bytes take."""
+        """The copy instructions per 16 bytes."""
         return self._chunk // self.width
 
     @property
     def is_plain(self) -> bool:
-        """Whether filling it takes hardly any registers."""
-        operand = self._pieces[0].operand
-        is_read = isinstance(operand, Read) and not operand.guard and len(self._pieces) == 1
+        """Whether it is an unguarded K-major copy in 16-byte vectors, which takes few registers."""
+        operand = self._sources[0].operand
+        is_read = isinstance(operand, Read) and not operand.guard and len(self._sources) == 1
         copied = is_copied(operand, self._template.layouts, self._dtype)
-        return is_read and copied and self.along_depth and self.copies == 1
+        return is_read and copied and self.k_major and self.copies == 1
 
     @property
     def is_copied(self) -> bool:
-        return any(is_copied(x.operand, self._template.layouts, self._dtype) for x in self._pieces)
+        return any(is_copied(x.operand, self._template.layouts, self._dtype) for x in self._sources)
 
     @property
     def is_rounded(self) -> bool:
-        """Whether a tile that threads fill is fit for tf32 tensor cores as it is."""
+        """Whether the tile is already rounded to tf32 when threads, not TMA, fill it."""
         layouts = self._template.layouts
         return all(
-            self._is_packed(x.operand) or not is_copied(x.operand, layouts, self._dtype) for x in self._pieces
+            self._is_packed(x.operand) or not is_copied(x.operand, layouts, self._dtype)
+            for x in self._sources
         )
 
     @cached_property
     def stored_bits(self) -> int:
-        """Of each term, in the tensor that the operand mostly comes from."""
-        piece = self._pieces[0]
-        if (read := leading_read(piece.operand)) is None:
+        """The bits per element in the operand's main tensor."""
+        source = self._sources[0]
+        if (read := leading_read(source.operand)) is None:
             return self._dtype.bitwidth
-        probe = self._template.probe(self._size_class, piece.frame.coordinates, piece.frame.term, 8)
+        probe = self._template.probe(self._size_class, source.frame.coordinates, source.frame.k, 8)
         return (
             8 * byte_size(self._template.layouts[read.tensor].dtype) // (probe.lanes_per_element(read) or 1)
         )
 
     @cached_property
-    def boxes(self) -> tuple[Dim, list[Axes], list[Dim]] | None:
-        """As `box_layout`, if TMA can fill the tiles."""
-        (piece, *others), kernel = self._pieces, self._kernel
-        if others or self._size_class.wide or not (isinstance(piece.operand, Read) and self.is_copied):
+    def tensor_map(self) -> tuple[Dim, list[Axes], list[Dim]] | None:
+        """The tensor map's layout, or None if TMA cannot load this operand."""
+        (source, *others), kernel = self._sources, self._kernel
+        if others or self._size_class.wide or not (isinstance(source.operand, Read) and self.is_copied):
             return None
         probe = self._template.probe(self._size_class, {}, Variable("lane", self._chunk), self._chunk)
-        return box_layout(probe, piece.operand, kernel.k, piece.axes, kernel.batch)
+        return tensor_map_layout(probe, source.operand, kernel.k, source.axes, kernel.batch)
 
     def lines(self, builder: KernelBuilder, extent: int, threads: int, by_tma: bool) -> list[str]:
-        """Defines the type `Left` and the loader `left`, or those of the right."""
+        """Defines the type `TileA` and the loader `loader_a`, or those of B."""
         side, frame = self._side, self._frame
         layout = (
             f"true, {self._chunk}, true"
             if by_tma
-            else f"{flag(self.along_depth)}, {self.width}, {flag(self.is_rounded)}"
+            else f"{flag(self.k_major)}, {self.width}, {flag(self.is_rounded)}"
         )
-        tile = f"using {side.title()} = Tile<{TYPES[self._dtype]}, {extent}, {frame.terms}, {layout}>;"
+        tile = f"using Tile{side.upper()} = Tile<{TYPES[self._dtype]}, {extent}, {frame.tile_k}, {layout}>;"
         if by_tma:
-            return [tile, *self._box_loader(builder, extent)]
-        hoisted, locating = Hoisted(frame.slab), ExprEmitter(builder, {})
-        if len(self._pieces) == 1:
-            copy = self._copy(builder, self._pieces[0], hoisted)
+            return [tile, *self._tma_loader(builder, extent)]
+        hoisted, locating = Hoisted(frame.k_tile), ExprEmitter(builder, {})
+        if len(self._sources) == 1:
+            copy = self._copy(builder, self._sources[0], hoisted)
         else:
-            copy = self._branches(lambda piece: [*self._copy(builder, piece), "return;"])
-        located = f"Pack<Index, {power_of_two_above(len(hoisted.parts))}>"
-        parts, place = ", ".join(map(locating.index, hoisted.parts)), self._place
+            copy = self._branches(lambda source: [*self._copy(builder, source), "return;"])
+        located = f"Pack<Index, {next_power_of_two(len(hoisted.parts))}>"
+        parts, parameters = ", ".join(map(locating.index, hoisted.parts)), self._parameters
         return [
             tile,
-            *hook(
-                f"locate_{side}", f"{place}, Index term", [*locating.lines(), f"return {located}{{{parts}}};"]
+            *functor(
+                f"locate_{side}",
+                f"{parameters}, Index k",
+                [*locating.lines(), f"return {located}{{{parts}}};"],
             ),
-            *hook(f"copy_{side}", f"u32 to, const {located}& located, {place}, Index slab, Index term", copy),
-            f"const auto {side} = loader<{side.title()}, {threads}>(locate_{side}, copy_{side});",
+            *functor(
+                f"copy_{side}", f"u32 to, const {located}& located, {parameters}, Index k_tile, Index k", copy
+            ),
+            f"const auto loader_{side} = loader<Tile{side.upper()}, {threads}>(locate_{side}, copy_{side});",
         ]
 
     def register_lines(self, builder: KernelBuilder, to_tf32: bool) -> list[str]:
-        """Defines `load_left` or `load_right`, for the thin product."""
+        """Defines `load_a` or `load_b`, which load to registers for the GEMV."""
 
-        def loading(piece: _Piece) -> list[str]:
-            emitter, limits, operand = self._block(builder, piece), self._limits(piece), piece.operand
+        def loading(source: _Source) -> list[str]:
+            emitter, limits, operand = self._emitter(builder, source), self._limits(source), source.operand
             rounds = to_tf32 and not self._is_packed(operand)
             if rounds or not (isinstance(operand, Read) and is_copied(operand, builder.layouts, self._dtype)):
                 return [
-                    *computed_piece(emitter, operand, self._dtype, limits, rounds, "is_whole"),
-                    "return piece;",
+                    *computed_vector(emitter, operand, self._dtype, limits, rounds, "is_full"),
+                    "return vector;",
                 ]
             in_memory = emitter.condition(map(emitter.placed, operand.guard))
-            inside = f"{in_memory} & (is_whole || {emitter.condition(limits)})"
+            inside = f"{in_memory} & (is_full || {emitter.condition(limits)})"
             loaded = f"load_if<{self.width}>({inside}, {emitter.address(operand)})"
             return [*emitter.lines(), f"return {loaded};"]
 
-        lines = loading(self._pieces[0]) if len(self._pieces) == 1 else self._branches(loading)
-        return hook(f"load_{self._side}", f"{self._place}, Index slab, Index term, bool is_whole", lines)
+        lines = loading(self._sources[0]) if len(self._sources) == 1 else self._branches(loading)
+        return functor(
+            f"load_{self._side}", f"{self._parameters}, Index k_tile, Index k, bool is_full", lines
+        )
 
     @property
-    def _place(self) -> str:
-        return f"Index batch, Index {'row' if self._side == 'left' else 'column'}"
+    def _parameters(self) -> str:
+        return f"Index batch, Index {'row' if self._side == 'a' else 'column'}"
 
-    def _box_loader(self, builder: KernelBuilder, extent: int) -> list[str]:
-        read = self._pieces[0].operand
-        assert self.boxes and isinstance(read, Read)
-        (start, groups, strides), side, frame = self.boxes, self._side, self._frame
-        box = (frame.terms, extent, *(1 for _ in groups[2:]))
-        rounds = self._template.math == "Tf32" and not self._is_packed(read)
+    def _tma_loader(self, builder: KernelBuilder, extent: int) -> list[str]:
+        read = self._sources[0].operand
+        assert self.tensor_map and isinstance(read, Read)
+        (start, groups, strides), side, frame = self.tensor_map, self._side, self._frame
+        box = (frame.tile_k, extent, *(1 for _ in groups[2:]))
+        rounds = self._template.fastest_math is Math.TF32 and not self._is_packed(read)
         boxed = BoxedTensor(
-            read.tensor, self._dtype, start, tuple(map(extent_of, groups)), tuple(strides), box, rounds
+            tensor=read.tensor,
+            dtype=self._dtype,
+            start=start,
+            extents=tuple(map(extent_of, groups)),
+            strides=tuple(strides),
+            box=box,
+            rounds_to_tf32=rounds,
         )
         emitter = ExprEmitter(builder, frame.coordinates)
-        corner = ", ".join(emitter.index(emitter.placed(axis.expr)) for (axis,) in groups[2:])
+        coordinates = ", ".join(emitter.index(emitter.placed(axis.expr)) for (axis,) in groups[2:])
         return [
-            *hook(f"corner_{side}", "Index batch", [*emitter.lines(), f"return Pack<int, 4>{{{corner}}};"]),
-            f"const auto {side} =",
-            f"    box_loader<{side.title()}, {len(groups)}>({builder.boxes(boxed)}, corner_{side});",
+            *functor(
+                f"batch_coordinates_{side}",
+                "Index batch",
+                [*emitter.lines(), f"return Pack<int, 4>{{{coordinates}}};"],
+            ),
+            f"const auto loader_{side} = tma_loader<Tile{side.upper()}, {len(groups)}>(",
+            f"    {builder.tensor_map(boxed)}, batch_coordinates_{side});",
         ]
 
     def _is_packed(self, operand: Scalar) -> bool:
         return isinstance(operand, Read) and self._template.layouts[operand.tensor].packed
 
-    def _access(self, only_along_depth: bool) -> tuple[bool, int]:
+    def _access(self, only_k_major: bool) -> tuple[bool, int]:
         if not self._kernel.k:
             return True, 1
-        # Tensor cores take bytes only from lines that run along the depth.
+        # Tensor cores take 8-bit operands only K-major.
         width, directions = (
             self._chunk,
-            (True,) if only_along_depth or byte_size(self._dtype) == 1 else (True, False),
+            (True,) if only_k_major or byte_size(self._dtype) == 1 else (True, False),
         )
         while width > 1:
-            for along_depth in directions:
-                if all(self._lines_up(piece, along_depth, width) for piece in self._pieces):
-                    return along_depth, width
+            for k_major in directions:
+                if all(self._is_vectorizable(source, k_major, width) for source in self._sources):
+                    return k_major, width
             width //= 2
-        # Element by element: along the depth only if that is where the neighbours are.
-        first = self._pieces[0]
+        # Scalar copies: K-major only if K is contiguous in memory.
+        first = self._sources[0]
         read = leading_read(first.operand)
         if not first.axes or read is None or len(directions) == 1:
             return True, 1
-        return self._template.runs_along(self._size_class, read, self._kernel.k[-1]), 1
+        return self._template.has_unit_stride(self._size_class, read, self._kernel.k[-1]), 1
 
-    def _lines_up(self, piece: _Piece, along_depth: bool, width: int) -> bool:
-        if self._is_packed(piece.operand):
-            return along_depth
-        if not along_depth and len(self._pieces) > 1 and width > INTERLEAVED_COLUMNS:
+    def _is_vectorizable(self, source: _Source, k_major: bool, width: int) -> bool:
+        if self._is_packed(source.operand):
+            return k_major
+        if not k_major and len(self._sources) > 1 and width > INTERLEAVED_COLUMNS:
             return False
-        along, axes = (piece.frame.term, self._kernel.k) if along_depth else (piece.line, piece.axes)
-        probe = self._template.probe(self._size_class, piece.frame.coordinates, along, width)
-        read = leading_read(piece.operand)
+        along, axes = (source.frame.k, self._kernel.k) if k_major else (source.mn, source.axes)
+        probe = self._template.probe(self._size_class, source.frame.coordinates, along, width)
+        read = leading_read(source.operand)
         sharing = 1 if read is None else probe.lanes_per_element(read)
-        is_one_access = sharing == 1 or (sharing is not None and not loaded(piece.operand))
+        is_one_access = sharing == 1 or (sharing is not None and not loaded(source.operand))
         return is_one_access and probe.lanes.is_multiple(extent_of(axes))
 
-    def _block(self, builder: KernelBuilder, piece: _Piece) -> ExprEmitter:
+    def _emitter(self, builder: KernelBuilder, source: _Source) -> ExprEmitter:
         return ExprEmitter(
-            builder, piece.frame.coordinates, piece.frame.term if self.along_depth else piece.line, self.width
+            builder, source.frame.coordinates, source.frame.k if self.k_major else source.mn, self.width
         )
 
-    def _limits(self, piece: _Piece) -> list[Dim]:
+    def _limits(self, source: _Source) -> list[Dim]:
         is_padded = (
-            self._is_packed(piece.operand) and piece.frame.terms * self.stored_bits <= 8 * PACKED_ROW_BYTES
+            self._is_packed(source.operand) and source.frame.tile_k * self.stored_bits <= 8 * PACKED_ROW_BYTES
         )
-        return [] if is_padded else [extent_of(self._kernel.k) - 1 - piece.frame.depth_position]
+        return [] if is_padded else [extent_of(self._kernel.k) - 1 - source.frame.global_k]
 
-    def _copy(self, builder: KernelBuilder, piece: _Piece, hoisted: Hoisted | None = None) -> list[str]:
-        emitter, to_tf32 = self._block(builder, piece), self._template.math == "Tf32"
-        return copy_piece(builder, emitter, piece.operand, self._dtype, self._limits(piece), hoisted, to_tf32)
+    def _copy(self, builder: KernelBuilder, source: _Source, hoisted: Hoisted | None = None) -> list[str]:
+        emitter, to_tf32 = self._emitter(builder, source), self._template.fastest_math is Math.TF32
+        return copy_vector(
+            builder, emitter, source.operand, self._dtype, self._limits(source), hoisted, to_tf32
+        )
 
-    def _branches(self, lines_for: Callable[[_Piece], list[str]]) -> list[str]:
-        """Siblings that could not be joined on load."""
-        pieces, span = iter(self._pieces), 1 if self.along_depth else self.width
-        return by_sibling(self._kernel, span, lambda *_: lines_for(next(pieces)))
+    def _branches(self, lines_for: Callable[[_Source], list[str]]) -> list[str]:
+        """Dispatches among horizontally fused B operands that were not concatenated at load time."""
+        sources, span = iter(self._sources), 1 if self.k_major else self.width
+        return dispatch_on_column(self._kernel, span, lambda *_: lines_for(next(sources)))

@@ -1,55 +1,56 @@
-// Turns a warp's sums of a * b into sums of (a - za) * (b - zb).
+// Corrects a warp's accumulators from the sum of a * b to the sum of (a - za) * (b - zb).
 //
-// That takes the sum of each row of a and of each column of b. Tensor cores find those that were not worked
-// out on load, as products with ones. All of it is linear, so each split of the depth corrects its own part.
+// That needs the row sums of A and the column sums of B. Those not precomputed at load time are MMAs with
+// ones. The correction is linear, so each split-K slice corrects its own part.
 //
-//   left_zero(batch, row) and right_zero(batch, column) give the zero points.
-//   column_sum(batch, column) gives a constant operand's sum over the whole depth.
+//   a_zero(batch, row) and b_zero(batch, column) give the zero points.
+//   column_sum(batch, column) gives a constant B's sum over all of K.
 
-template <class Warp, bool ROW_SUMS, bool COLUMN_SUMS, class LeftZero, class RightZero, class ColumnSum>
+template <class Warp, bool ROW_SUMS, bool COLUMN_SUMS, class ZeroA, class ZeroB, class ColumnSum>
 struct ZeroPoints {
-  Index depth;
-  LeftZero left_zero;
-  RightZero right_zero;
+  Index K;
+  ZeroA a_zero;
+  ZeroB b_zero;
   ColumnSum column_sum;
-  Pack<i32, 4> row_sums[Warp::DOWN], column_sums[Warp::ACROSS];
+  Pack<i32, 4> row_sums[Warp::MMAS_M], column_sums[Warp::MMAS_N];
 
-  DEVICE void include(const typename Warp::Fragments& fragments) {
+  DEVICE void accumulate(const typename Warp::Fragments& fragments) {
     constexpr u32 ONES = 0x01010101;
     if constexpr (ROW_SUMS)
 #pragma unroll
-      for (int i = 0; i < Warp::DOWN; ++i) mma<typename Warp::T, i8>(row_sums[i], fragments.left[i].words, ONES, ONES);
+      for (int i = 0; i < Warp::MMAS_M; ++i) mma<typename Warp::T, i8>(row_sums[i], fragments.a[i].words, ONES, ONES);
     if constexpr (COLUMN_SUMS)
 #pragma unroll
-      for (int j = 0; j < Warp::ACROSS; ++j) {
-        const u32 ones[4] = {ONES, ONES, ONES, ONES}, *right = fragments.right[j / 2].words + j % 2 * 2;
-        mma<i8, typename Warp::RightT>(column_sums[j], ones, right[0], right[1]);
+      for (int j = 0; j < Warp::MMAS_N; ++j) {
+        const u32 ones[4] = {ONES, ONES, ONES, ONES}, *b = fragments.b[j / 2].words + j % 2 * 2;
+        mma<i8, typename Warp::ElementB>(column_sums[j], ones, b[0], b[1]);
       }
   }
 
-  DEVICE void correct(typename Warp::Sums& sums, Index batch, Index row, Index column, Index rows, Index columns) const {
+  DEVICE void correct(typename Warp::Accumulators& acc, Index batch, Index row, Index column, Index M, Index N) const {
     const bool is_first_split = blockIdx.y == 0;
-    u32 zeros[Warp::DOWN * 2], centered[Warp::DOWN * 2];
+    u32 zeros[Warp::MMAS_M * 2], centered[Warp::MMAS_M * 2];
 #pragma unroll
-    for (int i = 0; i < Warp::DOWN * 2; ++i) {
-      zeros[i] = left_zero(batch, at_most(row + i * 8 + lane_id() / 4, rows - 1));
-      centered[i] = row_sums[i / 2][i % 2 * 2] - (is_first_split ? u32(depth) * zeros[i] : 0);
+    for (int i = 0; i < Warp::MMAS_M * 2; ++i) {
+      zeros[i] = a_zero(batch, at_most(row + i * 8 + lane_id() / 4, M - 1));
+      centered[i] = row_sums[i / 2][i % 2 * 2] - (is_first_split ? u32(K) * zeros[i] : 0);
     }
 #pragma unroll
-    for (int j = 0; j < Warp::ACROSS * 2; ++j) {
-      const Index own = at_most(column + j / 2 * 8 + lane_id() % 4 * 2 + j % 2, columns - 1);
-      const u32 zero = right_zero(batch, own);
-      const u32 total = COLUMN_SUMS ? column_sums[j / 2][j % 2] : is_first_split ? column_sum(batch, own) : 0;
+    for (int j = 0; j < Warp::MMAS_N * 2; ++j) {
+      const Index clamped_column = at_most(column + j / 2 * 8 + lane_id() % 4 * 2 + j % 2, N - 1);
+      const u32 zero = b_zero(batch, clamped_column);
+      const u32 total =
+          COLUMN_SUMS ? column_sums[j / 2][j % 2] : is_first_split ? column_sum(batch, clamped_column) : 0;
 #pragma unroll
-      for (int i = 0; i < Warp::DOWN * 2; ++i) {
-        i32& sum = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
+      for (int i = 0; i < Warp::MMAS_M * 2; ++i) {
+        i32& sum = acc[i / 2][j / 2][i % 2 * 2 + j % 2];
         sum = u32(sum) - zeros[i] * total - zero * centered[i];
       }
     }
   }
 };
 
-template <class Warp, bool ROW_SUMS, bool COLUMN_SUMS, class LeftZero, class RightZero, class ColumnSum>
-DEVICE auto zero_points(Index depth, LeftZero left_zero, RightZero right_zero, ColumnSum column_sum) {
-  return ZeroPoints<Warp, ROW_SUMS, COLUMN_SUMS, LeftZero, RightZero, ColumnSum>{depth, left_zero, right_zero, column_sum};
+template <class Warp, bool ROW_SUMS, bool COLUMN_SUMS, class ZeroA, class ZeroB, class ColumnSum>
+DEVICE auto zero_points(Index K, ZeroA a_zero, ZeroB b_zero, ColumnSum column_sum) {
+  return ZeroPoints<Warp, ROW_SUMS, COLUMN_SUMS, ZeroA, ZeroB, ColumnSum>{K, a_zero, b_zero, column_sum};
 }

@@ -1,36 +1,36 @@
-"""The hooks that give the matmul template the zero points of its codes."""
+"""Emits the functors that give a quantized GEMM its zero points."""
 
 from onnxfuse._ir.scalar import Scalar
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel, GemmPart
 from onnxfuse._lowering.kernel_ir.kernels import extent_of
-from onnxfuse._targets.cuda.codegen.builder import KernelBuilder, flag, hook
+from onnxfuse._targets.cuda.codegen.builder import KernelBuilder, flag, functor
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter, declare_sizes, returning
-from onnxfuse._targets.cuda.codegen.gemm.frame import Frame, by_sibling
+from onnxfuse._targets.cuda.codegen.gemm.frame import Frame, dispatch_on_column
 
 
-def sums_to_find(kernel: GemmKernel) -> tuple[bool, bool]:
-    """Whether the main loop must add up the rows of the left operand, and the columns of the right."""
+def needed_operand_sums(kernel: GemmKernel) -> tuple[bool, bool]:
+    """Whether the mainloop must compute the row sums of A, and the column sums of B."""
     return kernel.has_b_zeros, kernel.a_zero is not None and kernel.b_sums is None
 
 
 def zero_point_lines(builder: KernelBuilder, kernel: GemmKernel) -> list[str]:
-    """Defines `zeros` for sums of the type `Warp`."""
+    """Defines `zeros`, which corrects the accumulators of a `Warp`."""
     if kernel.a_zero is None and not kernel.has_b_zeros:
         return ["const NoZeroPoints zeros;"]
 
     def value(frame: Frame, scalar: Scalar | None) -> list[str]:
         return ["return 0;"] if scalar is None else returning(ExprEmitter(builder, frame.coordinates), scalar)
 
-    def right_zero(part: GemmPart, turn: int) -> list[str]:
-        return value(Frame(kernel, part.n, "own"), part.zeros[turn])
+    def b_zero(part: GemmPart, gemm: int) -> list[str]:
+        return value(Frame(kernel, part.n, "part_column"), part.zeros[gemm])
 
-    frame, sums = Frame(kernel, kernel.n), ", ".join(map(flag, sums_to_find(kernel)))
-    right_zeros = by_sibling(kernel, 1, right_zero) if kernel.has_b_zeros else value(frame, None)
+    frame, flags = Frame(kernel, kernel.n), ", ".join(map(flag, needed_operand_sums(kernel)))
+    b_zeros = dispatch_on_column(kernel, 1, b_zero) if kernel.has_b_zeros else value(frame, None)
     return [
-        *declare_sizes(builder, {"depth": extent_of(kernel.k)}),
-        *hook("left_zero", "Index batch, Index row", value(frame, kernel.a_zero), "i32"),
-        *hook("right_zero", "Index batch, Index column", right_zeros, "i32"),
-        *hook("column_sum", "Index batch, Index column", value(frame, kernel.b_sums), "i32"),
-        f"const auto zeros = zero_points<Warp, {sums}>(",
-        "    depth, left_zero, right_zero, column_sum);",
+        *declare_sizes(builder, {"K": extent_of(kernel.k)}),
+        *functor("a_zero", "Index batch, Index row", value(frame, kernel.a_zero), "i32"),
+        *functor("b_zero", "Index batch, Index column", b_zeros, "i32"),
+        *functor("column_sum", "Index batch, Index column", value(frame, kernel.b_sums), "i32"),
+        f"const auto zeros = zero_points<Warp, {flags}>(",
+        "    K, a_zero, b_zero, column_sum);",
     ]

@@ -1,4 +1,4 @@
-"""Recognises 4-bit codes that are dequantized, for the quick way of nibbles.cuh."""
+"""Matches int4 dequantization, and emits the fast conversion of int4.cuh for it."""
 
 from typing import NamedTuple
 
@@ -10,35 +10,36 @@ from onnxfuse._symbolic.expression import Remainder, divide_exactly, lone_atom
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter
 
 _PER_WORD = 8
-_EXACT = ("round_float16", "round_bfloat16", "cast")  # on integers as small as these
+_EXACT = ("round_float16", "round_bfloat16", "cast")  # exact on integers this small
 
 
-class _Codes(NamedTuple):
+class _Int4(NamedTuple):
     byte: Read
     is_signed: bool = False
     zeros: tuple[Scalar, ...] = ()
 
 
-def dequantized_nibbles(emitter: ExprEmitter, operand: Scalar, dtype: DataType) -> str | None:
-    """The block's lane of `operand`, if that is (code - zero) * scale for whole words of codes."""
+def dequantized_int4(emitter: ExprEmitter, operand: Scalar, dtype: DataType) -> str | None:
+    """The current lane of `operand`, if that is (q - zero) * scale over whole 32-bit words of int4."""
     if not (isinstance(operand, Apply) and operand.function == "mul") or emitter.width % _PER_WORD:
         return None
-    steps, scale = operand.operands
-    codes = _codes(emitter, steps)
-    if codes is None or operand.dtype != DataType.FLOAT or any(map(emitter.varies, (scale, *codes.zeros))):
+    centered, scale = operand.operands
+    int4 = _match_int4(emitter, centered)
+    if int4 is None or operand.dtype != DataType.FLOAT or any(map(emitter.varies, (scale, *int4.zeros))):
         return None
-    zero = " + ".join(f"float({emitter.value(x)})" for x in codes.zeros) or "0"
+    emitter.include("mma/tiles", "mma/int4")
+    zero = " + ".join(f"float({emitter.value(x)})" for x in int4.zeros) or "0"
     factor = emitter.value(scale)
     is_half = isinstance(scale, Read) and scale.tensor.dtype == dtype == DataType.FLOAT16
-    words = f"load<{emitter.width // _PER_WORD}>(reinterpret_cast<const u32*>({emitter.address(codes.byte)}))"
-    flip = "0x88888888" if codes.is_signed else "0"
+    words = f"load<{emitter.width // _PER_WORD}>(reinterpret_cast<const u32*>({emitter.address(int4.byte)}))"
+    flip = "0x88888888" if int4.is_signed else "0"
     values = emitter.before_lanes(
-        f"dequantized<{flip}>({words}, {zero}, {f'narrow<f16>({factor})' if is_half else factor})"
+        f"dequantize_int4<{flip}>({words}, {zero}, {f'narrow<f16>({factor})' if is_half else factor})"
     )
     return f"{values}[lane]"
 
 
-def _codes(emitter: ExprEmitter, x: Scalar) -> _Codes | None:
+def _match_int4(emitter: ExprEmitter, x: Scalar) -> _Int4 | None:
     match x:
         case Apply(
             function="bit_field",
@@ -50,20 +51,20 @@ def _codes(emitter: ExprEmitter, x: Scalar) -> _Codes | None:
                 and half.divisor == 2
                 and emitter.lanes.is_contiguous(half.numerator)
             )
-            return _Codes(byte) if in_order and emitter.lanes_per_element(byte) == 2 else None
+            return _Int4(byte) if in_order and emitter.lanes_per_element(byte) == 2 else None
         case Apply(function="xor", operands=(inner, Constant(value=8))):
-            codes = _codes(emitter, inner)
-            return codes._replace(is_signed=True) if codes and codes == _Codes(codes.byte) else None
+            int4 = _match_int4(emitter, inner)
+            return int4._replace(is_signed=True) if int4 and int4 == _Int4(int4.byte) else None
         case Apply(function="sub", operands=(inner, zero)) if _is_small_integer(zero):
-            codes = _codes(emitter, inner)
+            int4 = _match_int4(emitter, inner)
             # A difference of bytes could wrap.
             may_wrap = x.dtype in BYTES and not (x.dtype == DataType.INT8 and _is_eight(zero))
-            if codes and not (may_wrap or len(codes.zeros) > all(map(_is_eight, codes.zeros))):
-                return codes._replace(zeros=(*codes.zeros, zero))
+            if int4 and not (may_wrap or len(int4.zeros) > all(map(_is_eight, int4.zeros))):
+                return int4._replace(zeros=(*int4.zeros, zero))
         case Apply(function=function, operands=(inner,)) if function in _EXACT:
-            codes = _codes(emitter, inner)
+            int4 = _match_int4(emitter, inner)
             is_wide = x.dtype in (*FLOATS, DataType.INT32)
-            return codes if codes and (is_wide or (x.dtype in BYTES and not codes.zeros)) else None
+            return int4 if int4 and (is_wide or (x.dtype in BYTES and not int4.zeros)) else None
     return None
 
 

@@ -3,13 +3,14 @@
 // Hopper's swizzles repeat every 1024 bytes of the address itself.
 extern __shared__ __align__(1024) char shared_memory[];
 
-template <class T> using SumOf = Choose<is_same<T, i8> || is_same<T, u8>, i32, Choose<sizeof(T) <= 2, float, T>>;
+template <class T>
+using AccumulatorOf = Conditional<is_same<T, i8> || is_same<T, u8>, i32, Conditional<sizeof(T) <= 2, float, T>>;
 
 DEVICE u32 lane_id() { return threadIdx.x % 32; }
 DEVICE u32 shared_address(u32 offset) { return u32(__cvta_generic_to_shared(shared_memory)) + offset; }
 template <class T> DEVICE T& shared_at(u32 offset) { return *reinterpret_cast<T*>(shared_memory + offset); }
 
-// Starts copying N elements to shared memory, or zeros if not `inside`.
+// Starts a cp.async of N elements to shared memory, which zero-fills if not `inside`.
 template <int N, class T> DEVICE void copy_async(u32 to, const T* from, bool inside) {
   constexpr int BYTES = N * sizeof(T);
 #if __CUDA_ARCH__ < 800
@@ -20,13 +21,13 @@ template <int N, class T> DEVICE void copy_async(u32 to, const T* from, bool ins
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes));
   else if constexpr (BYTES >= 4)
     asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(from), "r"(bytes), "n"(BYTES));
-  else {  // too narrow for the copy unit
-    using Bits = Choose<BYTES == 2, u16, u8>;
+  else {  // too narrow for cp.async
+    using Bits = Conditional<BYTES == 2, u16, u8>;
     shared_at<Bits>(to) = inside ? __ldg(reinterpret_cast<const Bits*>(from)) : 0;
   }
 #endif
 }
-// The same, with `fill` where the tile is `inside` its operand but not `in_memory`.
+// The same, but writes `fill` for padding: an element `inside` the operand that is not `in_memory`.
 template <int N, class T> DEVICE void copy_or_fill(u32 to, const T* from, bool inside, bool in_memory, T fill) {
   if (!inside || in_memory) return copy_async<N>(to, from, inside);
   Pack<T, N> fills;
@@ -35,27 +36,27 @@ template <int N, class T> DEVICE void copy_or_fill(u32 to, const T* from, bool i
   shared_at<Pack<T, N>>(to) = fills;
 }
 // pointer + count in one instruction; left to itself, the compiler regroups the sum and needs four.
-template <class T> DEVICE const T* advanced(const T* pointer, Index count) {
+template <class T> DEVICE const T* pointer_add(const T* pointer, Index count) {
   if constexpr (sizeof(Index) == 8) return pointer + count;
   asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(pointer) : "r"(int(count)), "n"(int(sizeof(T))));
   return pointer;
 }
-DEVICE void commit_copies() {
+DEVICE void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;");
 #endif
 }
 // wgmma and TMA see what threads wrote to shared memory only after this.
-DEVICE void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-template <int STILL_PENDING, bool FOR_WGMMA = false> DEVICE void await_copies() {
+DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+template <int PENDING, bool FOR_WGMMA = false> DEVICE void cp_async_wait() {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 #endif
-  if constexpr (FOR_WGMMA) publish_tiles();
+  if constexpr (FOR_WGMMA) fence_proxy_async();
   __syncthreads();
 }
 
-template <class T> DEVICE u32 pair_of(float low, float high) {
+template <class T> DEVICE u32 pack_pair(float low, float high) {
 #if __CUDA_ARCH__ < 800
   return __byte_perm(narrow<T>(low).bits, narrow<T>(high).bits, 0x5410);
 #else
@@ -77,86 +78,87 @@ DEVICE u32 round_to_tf32(u32 bits) {
 }
 DEVICE float to_tf32(float x) { return __uint_as_float(round_to_tf32(__float_as_uint(x))); }
 
-// EXTENT rows or columns of a product by DEPTH terms of its sum. Lines of the tile run along the
-// depth or across it, as they do in global memory, and are filled WIDTH elements at a time.
-// The 16-byte chunks of each line are swizzled, so that the reads below meet no bank conflict, and lines
-// longer than 128 bytes are cut into panels. wgmma and TMA know the same layout.
-// With PAIRED, a tf32 step takes its terms in the order 0 2 4 6 1 3 5 7, in which sums are held.
-template <class T, int EXTENT, int DEPTH, bool ALONG_DEPTH, int WIDTH, bool ROUNDED = false, bool PAIRED = false>
+// A TILE_MN x TILE_K tile of operand A or B. It is K-major or MN-major, as the operand is in global memory,
+// and is filled in vectors of WIDTH elements. A line is a run along the major axis. The 16-byte chunks of
+// each line are swizzled to avoid bank conflicts, and lines longer than 128 bytes are cut into panels. wgmma
+// and TMA use the same layout.
+// With PAIRED, a tf32 MMA step takes k in the order 0 2 4 6 1 3 5 7, which matches the accumulator layout.
+template <class T, int TILE_MN, int TILE_K, bool K_MAJOR, int WIDTH, bool ROUNDED = false, bool PAIRED = false>
 struct Tile {
   using Element = T;
-  static constexpr int CHUNK = 16 / sizeof(T), STEP = 2 * CHUNK, STEPS = DEPTH / STEP;
-  static constexpr int LINES = ALONG_DEPTH ? EXTENT : DEPTH, LENGTH = ALONG_DEPTH ? DEPTH : EXTENT;
+  static constexpr int CHUNK = 16 / sizeof(T), STEP = 2 * CHUNK, STEPS = TILE_K / STEP;
+  static constexpr int LINES = K_MAJOR ? TILE_MN : TILE_K, LENGTH = K_MAJOR ? TILE_K : TILE_MN;
   static constexpr int CHUNKS = LENGTH / CHUNK;
   static constexpr int PITCH = CHUNKS <= 2 ? 2 : CHUNKS <= 4 ? 4 : (CHUNKS + 7) / 8 * 8;
   static constexpr int PANEL_CHUNKS = PITCH < 8 ? PITCH : 8, PANEL_BYTES = LINES * PANEL_CHUNKS * 16;
-  static constexpr int BYTES = LINES * PITCH * 16, PIECE_EXTENT = ALONG_DEPTH ? 1 : WIDTH;
-  static constexpr bool IS_ALONG_DEPTH = ALONG_DEPTH;
+  static constexpr int BYTES = LINES * PITCH * 16, VECTOR_MN = K_MAJOR ? 1 : WIDTH;
+  static constexpr bool IS_K_MAJOR = K_MAJOR;
 
   // `first_line` is a multiple of 8, which the swizzle ignores.
-  static DEVICE u32 offset(u32 first_line, u32 line, u32 place) {
-    constexpr int SPREAD = !ALONG_DEPTH && sizeof(T) == 4 && !PAIRED ? 2 : 1;
+  static DEVICE u32 offset(u32 first_line, u32 line, u32 position) {
+    constexpr int SPREAD = !K_MAJOR && sizeof(T) == 4 && !PAIRED ? 2 : 1;
     const u32 swizzle = PITCH >= 8 ? line * SPREAD % 8 : line * PITCH / 8 * SPREAD % PITCH;
-    const u32 panel = PITCH > 8 ? place / (8 * CHUNK) : 0, chunk = (PITCH > 8 ? place / CHUNK % 8 : place / CHUNK) ^ swizzle;
-    return first_line * PANEL_CHUNKS * 16 + (panel * PANEL_BYTES + (line * PANEL_CHUNKS + chunk) * 16 + place % CHUNK * sizeof(T));
+    const u32 panel = PITCH > 8 ? position / (8 * CHUNK) : 0,
+        chunk = (PITCH > 8 ? position / CHUNK % 8 : position / CHUNK) ^ swizzle;
+    return first_line * PANEL_CHUNKS * 16 + (panel * PANEL_BYTES + (line * PANEL_CHUNKS + chunk) * 16 + position % CHUNK * sizeof(T));
   }
 
-  template <int THREADS> static constexpr int TURNS = (LINES * (LENGTH / WIDTH) + THREADS - 1) / THREADS;
-  // Unrolling lets each piece keep its address in registers, of which narrow pieces would need too many.
-  template <int THREADS> static constexpr bool UNROLLED = TURNS<THREADS> <= 8;
+  template <int THREADS> static constexpr int ITERATIONS = (LINES * (LENGTH / WIDTH) + THREADS - 1) / THREADS;
+  // Unrolling keeps each vector's address in registers. Narrow vectors would need too many.
+  template <int THREADS> static constexpr bool UNROLLED = ITERATIONS<THREADS> <= 8;
 
-  // Calls visit(turn, shared offset, place along the extent, place along the depth) for this thread's pieces.
-  template <int THREADS, class Visit> static DEVICE void each_piece(u32 tile, Visit visit) {
+  // Calls visit(iteration, shared offset, m or n, k) for each vector that this thread copies.
+  template <int THREADS, class Visit> static DEVICE void for_each_vector(u32 tile, Visit visit) {
     constexpr int PER_LINE = LENGTH / WIDTH;
     constexpr bool WHOLE_LINES = THREADS % (8 * PER_LINE) == 0;
-#pragma unroll(UNROLLED<THREADS> ? TURNS<THREADS> : 8)
-    for (u32 turn = 0; turn < TURNS<THREADS>; ++turn) {
-      const u32 piece = threadIdx.x + (WHOLE_LINES ? 0 : turn * THREADS);
-      const u32 first_line = WHOLE_LINES ? turn * (THREADS / PER_LINE) : 0;
-      const u32 line = piece / PER_LINE, place = piece % PER_LINE * WIDTH;
+#pragma unroll(UNROLLED<THREADS> ? ITERATIONS<THREADS> : 8)
+    for (u32 iteration = 0; iteration < ITERATIONS<THREADS>; ++iteration) {
+      const u32 vector = threadIdx.x + (WHOLE_LINES ? 0 : iteration * THREADS);
+      const u32 first_line = WHOLE_LINES ? iteration * (THREADS / PER_LINE) : 0;
+      const u32 line = vector / PER_LINE, position = vector % PER_LINE * WIDTH;
       if (LINES * PER_LINE % THREADS == 0 || first_line + line < LINES) {
         // A signed sum, whose constant part the compiler may move into an address.
-        const Index own = Index(first_line) + Index(line);
-        const u32 to = tile + offset(first_line, line, place);
-        if constexpr (ALONG_DEPTH) visit(turn, to, own, place);
-        else visit(turn, to, place, own);
+        const Index tile_line = Index(first_line) + Index(line);
+        const u32 to = tile + offset(first_line, line, position);
+        if constexpr (K_MAJOR) visit(iteration, to, tile_line, position);
+        else visit(iteration, to, position, tile_line);
       }
     }
   }
 
-  // The address of (first_line + line, place), and `lines` and `places` further on. The swizzle repeats
-  // every 8 lines and 8 chunks, so reads that far apart share one register. The last sum is in PTX,
-  // since in C++ it would become an `or`, which cannot be folded into an instruction's offset.
-  static DEVICE u32 address(u32 tile, u32 first_line, u32 line, u32 place, u32 lines, u32 places) {
-    const u32 near = places % (8 * CHUNK);
-    // Along the depth a step only flips bits of the first step's address, which no compiler finds out.
-    u32 sum = ALONG_DEPTH ? (shared_address(offset(first_line, line, place)) ^ near * u32(sizeof(T))) + tile
-                          : shared_address(tile + offset(first_line, line, place + near));
-    asm("add.u32 %0, %0, %1;" : "+r"(sum) : "r"(u32(lines * PANEL_CHUNKS * 16 + places / (8 * CHUNK) * PANEL_BYTES)));
-    return sum;
+  // The address of (first_line + line, position), advanced by `lines` and `positions`. The swizzle repeats
+  // every 8 lines and 8 chunks, so reads that far apart share one register. The last add is in PTX, since in
+  // C++ it would become an `or`, which cannot be folded into an instruction's offset.
+  static DEVICE u32 address(u32 tile, u32 first_line, u32 line, u32 position, u32 lines, u32 positions) {
+    const u32 in_panel = positions % (8 * CHUNK);
+    // In a K-major tile, a step only flips bits of the first step's address. The compiler does not see that.
+    u32 result = K_MAJOR ? (shared_address(offset(first_line, line, position)) ^ in_panel * u32(sizeof(T))) + tile
+                          : shared_address(tile + offset(first_line, line, position + in_panel));
+    asm("add.u32 %0, %0, %1;" : "+r"(result) : "r"(u32(lines * PANEL_CHUNKS * 16 + positions / (8 * CHUNK) * PANEL_BYTES)));
+    return result;
   }
 
-  // One step of the 16 rows or columns from `first + ahead` on, as the registers that mma.sync takes:
-  // one left operand, or two right operands. `ahead` and `step` are known at compile time.
-  template <bool IS_LEFT> static DEVICE void load_fragment(u32 (&to)[4], u32 tile, u32 first, u32 ahead, u32 step) {
+  // Loads one MMA step of the 16 rows or columns from `first + ahead` on: one A fragment, or two B
+  // fragments. `ahead` and `step` are compile-time constants.
+  template <bool IS_A> static DEVICE void load_fragment(u32 (&to)[4], u32 tile, u32 first, u32 ahead, u32 step) {
     const u32 lane = lane_id();
-    if constexpr (ALONG_DEPTH || sizeof(T) == 2) {
-      const u32 far = IS_LEFT ? lane / 8 % 2 : lane / 16, deep = IS_LEFT ? lane / 16 : lane / 8 % 2;
-      if constexpr (ALONG_DEPTH) {
-        const u32 from = address(tile, first, far * 8 + lane % 8, deep * CHUNK, ahead, step * STEP);
+    if constexpr (K_MAJOR || sizeof(T) == 2) {
+      const u32 mn_half = IS_A ? lane / 8 % 2 : lane / 16, k_half = IS_A ? lane / 16 : lane / 8 % 2;
+      if constexpr (K_MAJOR) {
+        const u32 from = address(tile, first, mn_half * 8 + lane % 8, k_half * CHUNK, ahead, step * STEP);
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(from));
       } else {
-        const u32 from = address(tile, 0, deep * 8 + lane % 8, first + far * 8, step * STEP, ahead);
+        const u32 from = address(tile, 0, k_half * 8 + lane % 8, first + mn_half * 8, step * STEP, ahead);
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(from));
       }
     } else {
 #pragma unroll
       for (u32 i = 0; i < 4; ++i) {
-        const u32 far = IS_LEFT ? i % 2 : i / 2, deep = IS_LEFT ? i / 2 : i % 2;
-        const u32 term = PAIRED ? lane % 4 * 2 + deep : lane % 4, skipped = step * STEP + (PAIRED ? 0 : deep * 4);
-        const u32 from = address(tile, 0, term, first + lane / 4, skipped, ahead + far * 8);
+        const u32 mn_half = IS_A ? i % 2 : i / 2, k_half = IS_A ? i / 2 : i % 2;
+        const u32 k = PAIRED ? lane % 4 * 2 + k_half : lane % 4, k_offset = step * STEP + (PAIRED ? 0 : k_half * 4);
+        const u32 from = address(tile, 0, k, first + lane / 4, k_offset, ahead + mn_half * 8);
         asm volatile("ld.shared.b32 %0, [%1];" : "=r"(to[i]) : "r"(from));
       }
     }
@@ -168,12 +170,12 @@ struct Tile {
       for (int i = 0; i < 4; ++i) fragment[i] = round_to_tf32(fragment[i]);
   }
 
-  // One chunk of terms of row or column `first + place`.
-  static DEVICE Pack<T, CHUNK> load_terms(u32 tile, u32 first, u32 place, u32 depth) {
-    if constexpr (ALONG_DEPTH) return shared_at<Pack<T, CHUNK>>(tile + offset(first, place, depth));
-    Pack<T, CHUNK> terms;
+  // 16 bytes along K of row or column `first + position`, for SIMT.
+  static DEVICE Pack<T, CHUNK> load_k_chunk(u32 tile, u32 first, u32 position, u32 k_start) {
+    if constexpr (K_MAJOR) return shared_at<Pack<T, CHUNK>>(tile + offset(first, position, k_start));
+    Pack<T, CHUNK> values;
 #pragma unroll
-    for (int i = 0; i < CHUNK; ++i) terms[i] = shared_at<T>(tile + offset(0, depth + i, first + place));
-    return terms;
+    for (int i = 0; i < CHUNK; ++i) values[i] = shared_at<T>(tile + offset(0, k_start + i, first + position));
+    return values;
   }
 };

@@ -1,4 +1,4 @@
-"""Finds whether an operand's tiles are boxes of a strided tensor, which Hopper's copy unit can fetch."""
+"""Decides whether TMA can load an operand's tiles, and finds the tensor map's layout."""
 
 from itertools import pairwise
 
@@ -7,15 +7,15 @@ from onnxfuse._lowering.kernel_ir.kernels import Axes, extent_of
 from onnxfuse._symbolic.expression import Atom, Dim, is_nonnegative, substitute, variables_of
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter
 
-_MOST_BATCH_AXES = 3
+_MAX_BATCH_AXES = 3
 
 
-def box_layout(
-    probe: ExprEmitter, read: Read, depth: Axes, lines: Axes, batch: Axes
+def tensor_map_layout(
+    probe: ExprEmitter, read: Read, k: Axes, mn: Axes, batch: Axes
 ) -> tuple[Dim, list[Axes], list[Dim]] | None:
-    """The first element, the groups of axes from the innermost out, and the stride of each but the first.
+    """The base offset, the axis groups from the innermost out, and the stride of each but the first.
 
-    `probe` has no coordinates, and as many lanes as 16 bytes hold.
+    `probe` has no coordinates, and a vector width of 16 bytes.
     """
     offset = probe.offset(read.tensor, read.index)
     origin: dict[Atom, Dim] = dict.fromkeys(variables_of(offset), 0)
@@ -23,13 +23,13 @@ def box_layout(
     steps: dict[Atom, Dim] = {axis: substitute(offset, {**origin, axis: 1}) - start for axis in origin}
     if read.guard or offset != start + sum(axis.expr * step for axis, step in steps.items()):
         return None
-    groups = [depth, lines, *((axis,) for axis in reversed(batch) if axis in steps)]
-    if len(groups) > 2 + _MOST_BATCH_AXES or not all(axes and steps.keys() >= set(axes) for axes in groups):
+    groups = [k, mn, *((axis,) for axis in reversed(batch) if axis in steps)]
+    if len(groups) > 2 + _MAX_BATCH_AXES or not all(axes and steps.keys() >= set(axes) for axes in groups):
         return None
     if any(steps[a] != steps[b] * b.extent for axes in groups for a, b in pairwise(axes)):
         return None
     strides = [steps[axes[-1]] for axes in groups]
-    # The driver documents only strides that each span the axis before.
+    # The driver documents only tensor maps in which each stride spans the previous dimension.
     spans = (stride * extent_of(axes) for stride, axes in zip(strides, groups, strict=True))
     is_nested = all(is_nonnegative(stride - span) for stride, span in zip(strides[1:], spans, strict=False))
     is_aligned = all(map(probe.lanes.is_multiple, [start, *strides[1:]]))

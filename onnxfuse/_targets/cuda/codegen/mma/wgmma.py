@@ -1,4 +1,4 @@
-"""Spells wgmma, whose text names every register of its sums and so cannot be a C++ template."""
+"""Emits wgmma's inline PTX, which lists every accumulator register and so cannot be a C++ template."""
 
 from onnx_ir import DataType
 
@@ -16,29 +16,29 @@ _PTX_TYPES = {
 }
 
 
-def instruction_lines(
-    name: str, columns: int, left: DataType, right: DataType, in_registers: bool, right_along_depth: bool
+def wgmma_instruction(
+    name: str, n: int, a: DataType, b: DataType, in_registers: bool, b_k_major: bool
 ) -> list[str]:
     """Defines the type `name`, an Instruction of wgmma.cuh."""
-    total, element, constraint = ("s32", "i32", "+r") if left in BYTES else ("f32", "float", "+f")
-    count, lefts = columns // 2, [f'"r"(left[{i}])' for i in range(4)] if in_registers else ['"l"(left)']
-    numbers = [f"%{number}" for number in range(count + len(lefts) + 2)]
-    left_text = f"{{{', '.join(numbers[count:-2])}}}" if in_registers else numbers[count]
-    settings = [] if left in BYTES else [1, 1]  # neither operand is negated
-    if left in HALVES:
-        settings += [0] * (not in_registers) + [int(not right_along_depth)]
-    shape = f"m64n{columns}k{32 // byte_size(left)}.{total}.{_PTX_TYPES[left]}.{_PTX_TYPES[right]}"
-    sums = [f'"{constraint}"(sums[{i // 4}][{i % 4}])' for i in range(count)]
+    acc_type, element, constraint = ("s32", "i32", "+r") if a in BYTES else ("f32", "float", "+f")
+    count, a_operands = n // 2, [f'"r"(a[{i}])' for i in range(4)] if in_registers else ['"l"(a)']
+    numbers = [f"%{number}" for number in range(count + len(a_operands) + 2)]
+    a_text = f"{{{', '.join(numbers[count:-2])}}}" if in_registers else numbers[count]
+    settings = [] if a in BYTES else [1, 1]  # neither operand is negated
+    if a in HALVES:
+        settings += [0] * (not in_registers) + [int(not b_k_major)]
+    shape = f"m64n{n}k{32 // byte_size(a)}.{acc_type}.{_PTX_TYPES[a]}.{_PTX_TYPES[b]}"
+    acc = [f'"{constraint}"(acc[{i // 4}][{i % 4}])' for i in range(count)]
     body = [
-        f'asm volatile("{{ .reg .pred adds; setp.ne.b32 adds, {numbers[-1]}, 0;"',
+        f'asm volatile("{{ .reg .pred scale_d; setp.ne.b32 scale_d, {numbers[-1]}, 0;"',
         f'    "wgmma.mma_async.sync.aligned.{shape} {{"',
         *(f'    "{line}"' for line in _wrapped(numbers[:count], 16)),
-        f'    "}}, {", ".join(map(str, [left_text, numbers[-2], "adds", *settings]))}; }}" :',
-        *(f"    {line}" for line in _wrapped(sums, 4)),
-        f'    : {", ".join(lefts)}, "l"(right), "r"(int(adds)));',
+        f'    "}}, {", ".join(map(str, [a_text, numbers[-2], "scale_d", *settings]))}; }}" :',
+        *(f"    {line}" for line in _wrapped(acc, 4)),
+        f'    : {", ".join(a_operands)}, "l"(b), "r"(int(scale_d)));',
     ]
-    left_parameter = "const u32 (&left)[4]" if in_registers else "u64 left"
-    parameters = f"Pack<{element}, 4> (&sums)[{columns // 8}], {left_parameter}, u64 right, bool adds"
+    a_parameter = "const u32 (&a)[4]" if in_registers else "u64 a"
+    parameters = f"Pack<{element}, 4> (&acc)[{n // 8}], {a_parameter}, u64 b, bool scale_d"
     return [*braced(f"struct {name}", braced(f"static DEVICE void run({parameters})", body), "};"), ""]
 
 

@@ -1,30 +1,30 @@
-// Teams of threads that each reduce one row.
+// Reductions by thread groups, one group per row.
 
 struct Sum { template <class T> DEVICE T operator()(T a, T b) const { return add(a, b); } };
 struct Product { template <class T> DEVICE T operator()(T a, T b) const { return multiply(a, b); } };
-struct Largest { template <class T> DEVICE T operator()(T a, T b) const { return maximum(a, b); } };
-struct Smallest { template <class T> DEVICE T operator()(T a, T b) const { return minimum(a, b); } };
+struct Max { template <class T> DEVICE T operator()(T a, T b) const { return maximum(a, b); } };
+struct Min { template <class T> DEVICE T operator()(T a, T b) const { return minimum(a, b); } };
 
-// Welford's running sum of squared deviations, for rows too long to read twice from registers.
-template <class T> struct Moments {
-  T count, mean, squares;
-  DEVICE void include(T x) {
+// Welford's running variance, for rows too long to keep in registers for a second pass.
+template <class T> struct Welford {
+  T count, mean, m2;
+  DEVICE void accumulate(T x) {
     count += 1;
     const T deviation = x - mean;
     mean += deviation / count;
-    squares += deviation * (x - mean);
+    m2 += deviation * (x - mean);
   }
 };
 
-struct Pooled {
-  template <class T> DEVICE Moments<T> operator()(Moments<T> a, Moments<T> b) const {
+struct WelfordCombine {
+  template <class T> DEVICE Welford<T> operator()(Welford<T> a, Welford<T> b) const {
     if (a.count == 0 || b.count == 0) return a.count == 0 ? b : a;
-    const T count = a.count + b.count, gap = b.mean - a.mean, share = b.count / count;
-    return {count, a.mean + gap * share, a.squares + b.squares + gap * gap * a.count * share};
+    const T count = a.count + b.count, delta = b.mean - a.mean, b_weight = b.count / count;
+    return {count, a.mean + delta * b_weight, a.m2 + b.m2 + delta * delta * a.count * b_weight};
   }
 };
 
-template <class T> DEVICE T from_lane_xor(T x, int mask) {
+template <class T> DEVICE T shuffle_xor(T x, int mask) {
   if constexpr (sizeof(T) < 4) {
     return T(__shfl_xor_sync(~0u, i32(x), mask));
   } else {
@@ -35,33 +35,34 @@ template <class T> DEVICE T from_lane_xor(T x, int mask) {
   }
 }
 
-// A block holds ROWS teams of SIZE threads. Neighbouring threads take neighbouring columns or,
-// if ACROSS, neighbouring rows: whichever lie side by side in memory.
-template <int SIZE, int ROWS, bool ACROSS> struct Teams {
-  static DEVICE int row() { return ACROSS ? threadIdx.x % ROWS : threadIdx.x / SIZE; }
-  static DEVICE int member() { return ACROSS ? threadIdx.x / ROWS : threadIdx.x % SIZE; }
+// A block has ROWS groups of SIZE threads. Adjacent threads take adjacent columns or, with ACROSS_ROWS,
+// adjacent rows: whichever are contiguous in memory.
+template <int SIZE, int ROWS, bool ACROSS_ROWS> struct ThreadGroup {
+  static DEVICE int row() { return ACROSS_ROWS ? threadIdx.x % ROWS : threadIdx.x / SIZE; }
+  static DEVICE int thread_rank() { return ACROSS_ROWS ? threadIdx.x / ROWS : threadIdx.x % SIZE; }
 
-  // Every member gets the result. The order of combining is fixed.
-  template <class T, class Combine> static DEVICE T combine(T x, Combine combined) {
-    constexpr int FIRST_MASK = ACROSS ? ROWS : 1, END_MASK = ACROSS || SIZE > 32 ? 32 : SIZE;
+  // An all-reduce over the group, in a fixed order.
+  template <class T, class Combine> static DEVICE T all_reduce(T x, Combine combine_op) {
+    constexpr int FIRST_MASK = ACROSS_ROWS ? ROWS : 1, END_MASK = ACROSS_ROWS || SIZE > 32 ? 32 : SIZE;
     constexpr int IN_WARP = END_MASK / FIRST_MASK, WARPS = SIZE / IN_WARP;
 #pragma unroll
-    for (int mask = FIRST_MASK; mask < END_MASK; mask *= 2) x = combined(x, from_lane_xor(x, mask));
+    for (int mask = FIRST_MASK; mask < END_MASK; mask *= 2) x = combine_op(x, shuffle_xor(x, mask));
     if constexpr (WARPS > 1) {
       __shared__ T partials[WARPS][ROWS];
       __syncthreads();  // the last call's readers are done
-      if (member() % IN_WARP == 0) partials[member() / IN_WARP][row()] = x;
+      if (thread_rank() % IN_WARP == 0) partials[thread_rank() / IN_WARP][row()] = x;
       __syncthreads();
       x = partials[0][row()];
 #pragma unroll
-      for (int warp = 1; warp < WARPS; ++warp) x = combined(x, partials[warp][row()]);
+      for (int warp = 1; warp < WARPS; ++warp) x = combine_op(x, partials[warp][row()]);
     }
     return x;
   }
 
-  // Combines what `count` blocks left in `partials`.
-  template <class T, class Combine> static DEVICE T gather(const T* partials, u32 count, T x, Combine combined) {
-    for (u32 block = member(); block < count; block += SIZE) x = combined(x, load_fresh(partials + block));
-    return combine(x, combined);
+  // Reduces the partials that `count` blocks wrote.
+  template <class T, class Combine>
+  static DEVICE T reduce_partials(const T* partials, u32 count, T x, Combine combine_op) {
+    for (u32 block = thread_rank(); block < count; block += SIZE) x = combine_op(x, load_l2(partials + block));
+    return all_reduce(x, combine_op);
   }
 };

@@ -1,6 +1,7 @@
-"""The code that takes a team of threads through the passes over one row.
+"""Emits a thread group's passes over one row.
 
-It expects the type `Team` and the flags `is_live` and `is_leader`, and leaves each result in `fold{number}`.
+The code expects the type `Group` and the flags `is_active` and `is_leader`. It leaves each result in
+`reduced{number}`.
 """
 
 from collections.abc import Sequence
@@ -13,76 +14,85 @@ from onnxfuse._lowering.kernel_ir.kernels import ReduceOp, Store
 from onnxfuse._symbolic.expression import Dim
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter
 from onnxfuse._targets.cuda.codegen.printer import TYPES
-from onnxfuse._targets.cuda.codegen.reduce.config import Schedule
-from onnxfuse._targets.cuda.codegen.reduce.state import include, state_of
+from onnxfuse._targets.cuda.codegen.reduce.config import ReduceConfig
+from onnxfuse._targets.cuda.codegen.reduce.state import accumulate, state_of
 
 
 @dataclass
-class RowWriter:
-    schedule: Schedule
-    folds: Sequence[ReduceOp]
+class RowEmitter:
+    config: ReduceConfig
+    reductions: Sequence[ReduceOp]
     passes: Sequence[Pass]
-    held: dict[Scalar, int]
+    persistent: dict[Scalar, int]
     length: Dim
-    variable: str = "column"  # counts along the row, up to the constant named like it in the plural
+    variable: str = "column"  # the loop variable; the row's length has its name in the plural
 
-    def held_declarations(self) -> list[str]:
-        shape = f"[{self.schedule.items}][{self.schedule.width}]"
-        return [f"{TYPES[scalar.dtype]} held{number}{shape};" for number, scalar in enumerate(self.held)]
+    def register_declarations(self) -> list[str]:
+        shape = f"[{self.config.items}][{self.config.width}]"
+        return [
+            f"{TYPES[scalar.dtype]} persistent{number}{shape};"
+            for number, scalar in enumerate(self.persistent)
+        ]
 
     def elements(self, emitter: ExprEmitter, number: int) -> None:
-        """Puts into `block` what a pass does with each element."""
+        """Emits the per-element work of one pass."""
         one = self.passes[number]
-        self._bind_folds(emitter)
-        registers = {scalar: f"held{place}[item][{emitter.lane}]" for place, scalar in enumerate(self.held)}
-        for scalar, computed_in in self.held.items():
+        self._bind_reductions(emitter)
+        registers = {
+            scalar: f"persistent{place}[item][{emitter.lane}]" for place, scalar in enumerate(self.persistent)
+        }
+        for scalar, computed_in in self.persistent.items():
             if computed_in < number:
                 emitter.bind(scalar, registers[scalar])
         for accumulation in one.accumulations:
-            include(emitter, accumulation)
-        for scalar, computed_in in self.held.items():
+            accumulate(emitter, accumulation)
+        for scalar, computed_in in self.persistent.items():
             if computed_in == number:
                 emitter.for_each_lane(f"{registers[scalar]} = {emitter.value(scalar)};")
         for store in one.stores:
             emitter.store(store)
 
-    def one_pass(self, number: int, elements: list[str], joining: Sequence[str] = ()) -> list[str]:
-        """`joining` runs once the team agrees on its states, and may still change them."""
+    def one_pass(self, number: int, elements: list[str], fixup: Sequence[str] = ()) -> list[str]:
+        """One pass. `fixup` runs after the group's all-reduce, and may still change the states."""
         accumulations = self.passes[number].accumulations
         states = list(map(state_of, accumulations))
         return [
-            *(f"{x.type} {x.name} = {x.start};" for x in states),
-            *braced("if (is_live)", self._loop(elements)),
-            *(f"{x.name} = Team::combine({x.name}, {x.combiner});" for x in states),
-            *joining,
-            *(f"const auto fold{x.number} = {state_of(x).result};" for x in accumulations),
+            *(f"{x.type} {x.name} = {x.identity};" for x in states),
+            *braced("if (is_active)", self._loop(elements)),
+            *(f"{x.name} = Group::all_reduce({x.name}, {x.combiner});" for x in states),
+            *fixup,
+            *(f"const auto reduced{x.number} = {state_of(x).result};" for x in accumulations),
         ]
 
     def row_stores(
         self, emitter: ExprEmitter, stores: Sequence[Store], before: Sequence[str] = ()
     ) -> list[str]:
-        self._bind_folds(emitter)
+        self._bind_reductions(emitter)
         for store in stores:
             emitter.store(store)
         return braced("if (is_leader)", [*before, *emitter.lines()]) if stores else []
 
-    def _bind_folds(self, emitter: ExprEmitter) -> None:
-        for number, fold in enumerate(self.folds):
-            emitter.bind(fold.result, f"fold{number}", varying=False)
+    def _bind_reductions(self, emitter: ExprEmitter) -> None:
+        for number, reduction in enumerate(self.reductions):
+            emitter.bind(reduction.result, f"reduced{number}", varying=False)
 
     def _loop(self, elements: list[str]) -> list[str]:
-        team, width, items = self.schedule.team, self.schedule.width, self.schedule.items
+        threads_per_row, width, items = self.config.threads_per_row, self.config.width, self.config.items
         name = self.variable
         if items:
-            place = f"const Index {name} = (item * {team} + Team::member()) * {width};"
-            ragged = [] if self.length == items * team * width else [f"if ({name} >= {name}s) continue;"]
+            place = f"const Index {name} = (item * {threads_per_row} + Group::thread_rank()) * {width};"
+            ragged = (
+                []
+                if self.length == items * threads_per_row * width
+                else [f"if ({name} >= {name}s) continue;"]
+            )
             return [
                 "#pragma unroll",
                 *braced(f"for (int item = 0; item < {items}; ++item)", [place, *ragged, *elements]),
             ]
-        first, step = "Team::member()", str(team * width)
-        if self.schedule.split:
-            first, step = f"(Index(blockIdx.y) * {team} + {first})", f"Index(gridDim.y) * {step}"
+        first, step = "Group::thread_rank()", str(threads_per_row * width)
+        if self.config.split:
+            first, step = f"(Index(blockIdx.y) * {threads_per_row} + {first})", f"Index(gridDim.y) * {step}"
         return [
             f"#pragma unroll {8 if width == 1 else 4}",
             *braced(f"for (Index {name} = {first} * {width}; {name} < {name}s; {name} += {step})", elements),

@@ -1,7 +1,7 @@
-"""The scan template. A team of threads walks along each row, a vector per thread at a time.
+"""The scan template. A thread group loops over each row, one vector per thread at a time.
 
-Long rows that are too few to fill the GPU are cut into stretches. A first launch then finds the total of each
-stretch, and the second starts each from the totals before it.
+Long rows that are too few to fill the GPU are cut into chunks (reduce, then scan): one launch finds each
+chunk's total, and a second scans each chunk from the totals before it.
 """
 
 import enum
@@ -20,78 +20,93 @@ from onnxfuse._targets.cuda.codegen.reduce.state import COMBINERS
 from onnxfuse._targets.cuda.codegen.template import Template, ceil_div
 
 _THREADS, _WARP = 256, 32
-_SHORT_ROW, _WARP_ROW, _SHORTEST_STRETCH = 8, 512, 8192
+_SHORT_ROW, _WARP_ROW, _MIN_CHUNK = 8, 512, 8192
 
 
 class _Phase(enum.Enum):
     WHOLE = "whole rows"
-    TOTALS = "the total of each stretch"
-    STRETCHES = "stretches"
+    TOTALS = "the total of each chunk"
+    CHUNKS = "chunks"
 
 
 class ScanTemplate(Template[ScanKernel]):
     def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
         kernel, size_class = self.kernel, self.size_class(sizes)
         rows, columns = (evaluate(extent_of(axes), sizes) for axes in (kernel.rows, kernel.columns))
-        team = self._team(size_class, rows, columns)
-        stretches = 1
-        if team == _THREADS:
-            stretches = max(min(columns // _SHORTEST_STRETCH, 2 * self.arch.multiprocessors // rows), 1)
-        own = {"totals": rows * stretches * byte_size(kernel.reductions[0].value.dtype)}
-        grid, calls = (ceil_div(rows, _THREADS // team), stretches, 1), []
-        for phase in [_Phase.WHOLE] if stretches == 1 else [_Phase.TOTALS, _Phase.STRETCHES]:
-            function = self.function(size_class, (team, phase), partial(self._write, size_class, team, phase))
+        group_size = self._group_size(size_class, rows, columns)
+        chunks = 1
+        if group_size == _THREADS:
+            chunks = max(min(columns // _MIN_CHUNK, 2 * self.arch.multiprocessors // rows), 1)
+        workspaces = {"totals": rows * chunks * byte_size(kernel.reductions[0].value.dtype)}
+        grid, calls = (ceil_div(rows, _THREADS // group_size), chunks, 1), []
+        for phase in [_Phase.WHOLE] if chunks == 1 else [_Phase.TOTALS, _Phase.CHUNKS]:
+            function = self.function(
+                size_class, (group_size, phase), partial(self._write, size_class, group_size, phase)
+            )
             calls.append(
-                function.call(sizes, f"scan of {phase.value}, teams of {team}", grid, _THREADS, 0, own)
+                function.call(
+                    sizes,
+                    f"scan of {phase.value}, {group_size} threads per row",
+                    grid,
+                    _THREADS,
+                    0,
+                    workspaces,
+                )
             )
         return calls
 
-    def _team(self, size_class: SizeClass, rows: int, columns: int) -> int:
+    def _group_size(self, size_class: SizeClass, rows: int, columns: int) -> int:
         kernel = self.kernel
         many_rows = rows >= _WARP * self.arch.multiprocessors
         if columns <= _SHORT_ROW:
             return 1
-        if many_rows and self.runs_along(size_class, kernel.stores[0], kernel.rows[-1]):
-            return 1  # neighbouring threads then take rows that lie side by side
+        if many_rows and self.has_unit_stride(size_class, kernel.stores[0], kernel.rows[-1]):
+            return 1  # adjacent threads then take rows that are adjacent in memory
         return _WARP if many_rows or columns <= _WARP_ROW else _THREADS
 
-    def _write(self, size_class: SizeClass, team: int, phase: _Phase, builder: KernelBuilder) -> Function:
-        kernel, (fold,) = self.kernel, self.kernel.reductions
+    def _write(
+        self, size_class: SizeClass, group_size: int, phase: _Phase, builder: KernelBuilder
+    ) -> Function:
+        kernel, (reduction,) = self.kernel, self.kernel.reductions
         rows, columns = extent_of(kernel.rows), extent_of(kernel.columns)
-        width = self.dividing_width(size_class, columns, min(self.widest(kernel.outputs), 4))
+        width = self.dividing_width(size_class, columns, min(self.max_vector_width(kernel.outputs), 4))
         row, column = Variable("row", rows), Variable("column", columns)
         coordinates = spread(row.expr, kernel.rows) | spread(column.expr, kernel.columns)
-        element, identity = TYPES[fold.value.dtype], literal(identity_of(fold.combine, fold.value.dtype))
-        combiner, step = f"{COMBINERS[fold.combine]}()", team * width
+        element = TYPES[reduction.value.dtype]
+        identity = literal(identity_of(reduction.combine, reduction.value.dtype))
+        combiner, step = f"{COMBINERS[reduction.combine]}()", group_size * width
 
         loading = ExprEmitter(builder, coordinates, column, width)
-        loading.for_each_lane(f"terms[{loading.lane}] = {loading.value(fold.value)};")
+        loading.for_each_lane(f"values[{loading.lane}] = {loading.value(reduction.value)};")
         loop = [
-            f"const Index column = first + threadIdx.x % {team} * {width};",
-            "const bool is_live = row < rows && column < columns;",
-            f"{element} terms[] = {{{', '.join([identity] * width)}}};",
-            *braced("if (is_live)", loading.lines()),
-            f"scan_step<{team}>(terms, carry, {identity}, {combiner});",
+            f"const Index column = first + threadIdx.x % {group_size} * {width};",
+            "const bool is_active = row < rows && column < columns;",
+            f"{element} values[] = {{{', '.join([identity] * width)}}};",
+            *braced("if (is_active)", loading.lines()),
+            f"scan_step<{group_size}>(values, carry, {identity}, {combiner});",
         ]
         if phase != _Phase.TOTALS:
-            storing = self.epilogue(ExprEmitter(builder, coordinates, column, width), fold.result, "terms")
-            loop += braced("if (is_live)", storing)
+            storing = self.epilogue(
+                ExprEmitter(builder, coordinates, column, width), reduction.result, "values"
+            )
+            loop += braced("if (is_active)", storing)
 
         body = [
             *declare_sizes(builder, {"rows": rows, "columns": columns}),
-            f"const Index row = Index(blockIdx.x) * {_THREADS // team} + threadIdx.x / {team};",
+            f"const Index row = Index(blockIdx.x) * {_THREADS // group_size} + threadIdx.x / {group_size};",
             f"const Index length = ceil_quotient(columns, gridDim.y * {step}) * {step};",
             "const Index start = blockIdx.y * length, end = at_most(start + length, columns);",
             f"{element} carry = {identity};",
         ]
-        if phase == _Phase.STRETCHES:
+        if phase == _Phase.CHUNKS:
             earlier = f"{builder.workspace('totals', element)}[row * gridDim.y + i]"
             body.append(f"for (u32 i = 0; i < blockIdx.y; ++i) carry = {combiner}(carry, {earlier});")
         body += [
-            f"#pragma unroll {4 if team == 1 else 1}",
+            f"#pragma unroll {4 if group_size == 1 else 1}",
             *braced(f"for (Index first = start; first < end; first += {step})", loop),
         ]
         if phase == _Phase.TOTALS:
             total = f"{builder.workspace('totals', element)}[row * gridDim.y + blockIdx.y]"
             body.append(f"if (threadIdx.x == 0) {total} = carry;")
-        return builder.finish(kernel.kind, ["reduce/reduce", "reduce/scan"], f"{_THREADS}, 1", body)
+        builder.include("reduce/reduce", "reduce/scan")
+        return builder.finish(kernel.kind, f"{_THREADS}, 1", body)

@@ -1,6 +1,6 @@
-"""What every row needs only after its first pass, such as a norm's gain, waits in shared memory.
+"""Prefetches into shared memory what all rows read after their first pass, such as a norm's scale.
 
-A block then fetches it once for all its rows, and while they are still being reduced.
+A block then loads it once for all its rows, and the load overlaps the first pass.
 """
 
 from collections.abc import Sequence
@@ -14,10 +14,10 @@ from onnxfuse._symbolic.expression import Variable
 from onnxfuse._targets.cuda.codegen.builder import SizeClass
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter
 from onnxfuse._targets.cuda.codegen.printer import TYPES
-from onnxfuse._targets.cuda.codegen.reduce.config import Schedule
+from onnxfuse._targets.cuda.codegen.reduce.config import ReduceConfig
 from onnxfuse._targets.cuda.codegen.template import VECTOR_BYTES, Template
 
-_MOST_BYTES = 2**14  # more would keep other blocks off the multiprocessor
+_MAX_BYTES = 2**14  # more would lower the occupancy
 
 
 class StagedReads:
@@ -25,65 +25,64 @@ class StagedReads:
         self,
         template: Template[ReduceKernel],
         size_class: SizeClass,
-        schedule: Schedule,
+        config: ReduceConfig,
         passes: Sequence[Pass],
     ) -> None:
-        self._schedule, self._layouts, self.nbytes = schedule, template.layouts, 0
+        self._config, self._layouts, self.nbytes = config, template.layouts, 0
         self._starts: dict[Read, int] = {}
         columns = template.kernel.columns
         column = Variable("column", extent_of(columns))
-        probe = template.probe(size_class, spread(column.expr, columns), column, schedule.width)
+        probe = template.probe(size_class, spread(column.expr, columns), column, config.width)
         self._needed = first, *later = [template.reads_in(one.roots) for one in passes]
         for read in dict.fromkeys(x for reads in later for x in reads if x not in first):
-            piece = self._piece_bytes(read)
-            nbytes = schedule.items * schedule.team * piece
+            vector_bytes = self._vector_bytes(read)
+            nbytes = config.items * config.threads_per_row * vector_bytes
             is_plain = read.variables <= set(columns) and not read.guard and not read.lookups
             if (
-                piece == VECTOR_BYTES
-                and 0 < nbytes <= _MOST_BYTES - self.nbytes
+                vector_bytes == VECTOR_BYTES
+                and 0 < nbytes <= _MAX_BYTES - self.nbytes
                 and is_plain
                 and probe.is_contiguous(read)
             ):
                 self._starts[read] = self.nbytes
                 self.nbytes += nbytes
 
-    @property
-    def headers(self) -> list[str]:
-        return ["mma/tiles"] if self._starts else []
-
     def copies(self, emitter: ExprEmitter) -> list[str]:
-        """`block` is for the vector at `column`."""
+        """Starts the copies. `emitter` addresses the vector at `column`."""
         if not self._starts:
             return []
-        width, threads = self._schedule.width, self._schedule.threads
-        copies = [f"copy_async<{width}>({self._place(x)}, {emitter.address(x)}, true);" for x in self._starts]
-        turns = -(-self._schedule.items * self._schedule.team // threads)
+        emitter.include("mma/tiles")
+        width, threads = self._config.width, self._config.threads
+        copies = [
+            f"copy_async<{width}>({self._offset(x)}, {emitter.address(x)}, true);" for x in self._starts
+        ]
+        iterations = -(-self._config.items * self._config.threads_per_row // threads)
         body = [
-            f"const Index column = (turn * {threads} + threadIdx.x) * {width};",
+            f"const Index column = (iteration * {threads} + threadIdx.x) * {width};",
             "if (column >= columns) continue;",
             *emitter.lines(),
             *copies,
         ]
         return [
             "#pragma unroll",
-            *braced(f"for (int turn = 0; turn < {turns}; ++turn)", body),
-            "commit_copies();",
+            *braced(f"for (int iteration = 0; iteration < {iterations}; ++iteration)", body),
+            "cp_async_commit();",
         ]
 
-    def waiting(self, number: int) -> list[str]:
-        """What must come before that pass."""
+    def wait_before(self, number: int) -> list[str]:
+        """The wait for the copies, if this pass is the first to need them."""
         users = (
             place for place, reads in enumerate(self._needed) if not self._starts.keys().isdisjoint(reads)
         )
-        return ["await_copies<0>();"] if number == next(users, None) else []
+        return ["cp_async_wait<0>();"] if number == next(users, None) else []
 
     def bind(self, emitter: ExprEmitter, number: int) -> None:
         for read in (x for x in self._needed[number] if x in self._starts):
-            first = f"&shared_at<{TYPES[self._layouts[read.tensor].dtype]}>({self._place(read)})"
+            first = f"&shared_at<{TYPES[self._layouts[read.tensor].dtype]}>({self._offset(read)})"
             emitter.bind(read, f"widen({emitter.before_lanes(f'load<{emitter.width}>({first})')}[lane])")
 
-    def _piece_bytes(self, read: Read) -> int:
-        return self._schedule.width * byte_size(self._layouts[read.tensor].dtype)
+    def _vector_bytes(self, read: Read) -> int:
+        return self._config.width * byte_size(self._layouts[read.tensor].dtype)
 
-    def _place(self, read: Read) -> str:
-        return f"{self._starts[read]} + column * {VECTOR_BYTES // self._schedule.width}"
+    def _offset(self, read: Read) -> str:
+        return f"{self._starts[read]} + column * {VECTOR_BYTES // self._config.width}"

@@ -1,4 +1,4 @@
-"""The reduction template. A team of threads takes each row through one pass per level of folds."""
+"""The reduction template. A thread group makes one pass over its row per level of dependent reductions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,184 +14,196 @@ from onnxfuse._symbolic.expression import Variable, evaluate
 from onnxfuse._targets.cuda.codegen.builder import Function, KernelBuilder, SizeClass, flag
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter, declare_sizes
 from onnxfuse._targets.cuda.codegen.printer import TYPES
-from onnxfuse._targets.cuda.codegen.reduce import config as reduce_schedule
-from onnxfuse._targets.cuda.codegen.reduce.config import Problem
-from onnxfuse._targets.cuda.codegen.reduce.rows import RowWriter
+from onnxfuse._targets.cuda.codegen.reduce import config as reduce_config
+from onnxfuse._targets.cuda.codegen.reduce.config import ReduceProblem
+from onnxfuse._targets.cuda.codegen.reduce.rows import RowEmitter
 from onnxfuse._targets.cuda.codegen.reduce.staging import StagedReads
 from onnxfuse._targets.cuda.codegen.reduce.state import JointState, state_of
 from onnxfuse._targets.cuda.codegen.template import Template, ceil_div
 
-_MOMENTS = 3  # values in the largest running state
+_MOMENTS = 3  # values in the largest state, Welford's
 
 
 class ReduceTemplate(Template[ReduceKernel]):
     def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
         kernel, size_class = self.kernel, self.size_class(sizes)
         problem = self._problem(size_class, sizes)
-        schedule, splits = reduce_schedule.choose(problem, self.arch)
-        passes, held = (self._held_passes, self._held) if schedule.items else (self._streamed_passes, {})
+        config, splits = reduce_config.choose(problem, self.arch)
+        passes, persistent = (
+            (self._persistent_passes, self._persistent) if config.items else (self._looped_passes, {})
+        )
         workspaces = {
-            f"{name}{number}": problem.rows * count * byte_size(fold.value.dtype)
-            for number, fold in enumerate(kernel.reductions)
+            f"{name}{number}": problem.rows * count * byte_size(reduction.value.dtype)
+            for number, reduction in enumerate(kernel.reductions)
             for name, count in (("partials", _MOMENTS * splits), ("results", 1))
         }
-        grid, numbers = (ceil_div(problem.rows, schedule.rows), splits, 1), range(len(passes))
+        grid, numbers = (ceil_div(problem.rows, config.rows), splits, 1), range(len(passes))
         workspaces["state_bytes"] = grid[0] * splits * JointState(passes[-1].totals).nbytes
-        rows, calls = RowWriter(schedule, kernel.reductions, passes, held, extent_of(kernel.columns)), []
-        staged = self.cached((size_class, schedule), lambda: StagedReads(self, size_class, schedule, passes))
-        for chosen in [[number] for number in numbers] if schedule.split else [numbers]:
-            writer = _Writer(kernel, rows, chosen, staged)
-            function = self.function(size_class, (schedule, *chosen), writer.write)
-            words = schedule.words(splits)
-            calls.append(function.call(sizes, words, grid, schedule.threads, staged.nbytes, workspaces))
+        rows, calls = (
+            RowEmitter(
+                config=config,
+                reductions=kernel.reductions,
+                passes=passes,
+                persistent=persistent,
+                length=extent_of(kernel.columns),
+            ),
+            [],
+        )
+        staged = self.cached((size_class, config), lambda: StagedReads(self, size_class, config, passes))
+        for chosen in [[number] for number in numbers] if config.split else [numbers]:
+            launch = _LaunchEmitter(kernel=kernel, rows=rows, chosen=chosen, staged=staged)
+            function = self.function(size_class, (config, *chosen), launch.write)
+            words = config.words(splits)
+            calls.append(function.call(sizes, words, grid, config.threads, staged.nbytes, workspaces))
         return calls
 
-    def _problem(self, size_class: SizeClass, sizes: Sizes) -> Problem:
+    def _problem(self, size_class: SizeClass, sizes: Sizes) -> ReduceProblem:
         rows, columns = extent_of(self.kernel.rows), extent_of(self.kernel.columns)
-        across, width = self.cached(size_class, lambda: self._access(size_class))
-        return Problem(
+        across_rows, width = self.cached(size_class, lambda: self._access(size_class))
+        return ReduceProblem(
             rows=evaluate(rows, sizes),
             columns=evaluate(columns, sizes),
             rows_are_static=isinstance(rows, int),
             columns_are_static=isinstance(columns, int),
-            across=across,
+            across_rows=across_rows,
             width=width,
-            # A double counts four times over: twice for its width, and again for what its math needs.
-            held_registers=sum(ceil_div(byte_size(scalar.dtype), 4) ** 2 for scalar in self._held),
+            # A double counts as four: twice for its width, and twice for the registers its math needs.
+            persistent_registers=sum(
+                ceil_div(byte_size(scalar.dtype), 4) ** 2 for scalar in self._persistent
+            ),
         )
 
     def _access(self, size_class: SizeClass) -> tuple[bool, int]:
-        """Whether rows lie side by side in memory, and if not, the vector width along a row."""
+        """Whether rows are adjacent in memory and, if not, the vector width along a row."""
         kernel = self.kernel
-        reads = self.reads_in(fold.value for fold in kernel.reductions)
+        reads = self.reads_in(reduction.value for reduction in kernel.reductions)
         reads = [x for x in reads if x.variables.issuperset(kernel.columns)]
 
         def count_along(axes: Axes) -> int:
-            return sum(self.runs_along(size_class, x, axes[-1]) for x in reads)
+            return sum(self.has_unit_stride(size_class, x, axes[-1]) for x in reads)
 
         if kernel.rows and count_along(kernel.rows) > count_along(kernel.columns):
             return True, 1
-        width = min(self.widest(x.tensor for x in reads), 8)
+        width = min(self.max_vector_width(x.tensor for x in reads), 8)
         return False, self.dividing_width(size_class, extent_of(kernel.columns), width)
 
     @cached_property
-    def _held_passes(self) -> list[Pass]:
+    def _persistent_passes(self) -> list[Pass]:
         return self._passes(one_pass_variance=False)
 
     @cached_property
-    def _streamed_passes(self) -> list[Pass]:
+    def _looped_passes(self) -> list[Pass]:
         return self._passes(one_pass_variance=True)
 
     def _passes(self, one_pass_variance: bool) -> list[Pass]:
         kernel = self.kernel
         passes = plan_passes(kernel.reductions, kernel.element_stores, one_pass_variance)
-        # In a pass that folds no row, since blocks that share a row leave such a pass early.
+        # Totals need a pass with no row reduction, since all but one of a split row's blocks exit in those.
         if kernel.totals and passes[-1].accumulations:
             passes.append(Pass())
         passes[-1].totals = [Accumulation(x, number, x.value) for number, x in enumerate(kernel.totals)]
         return passes
 
     @cached_property
-    def _held(self) -> dict[Scalar, int]:
+    def _persistent(self) -> dict[Scalar, int]:
         supplied, columns = set(self.kernel.supplied), self.kernel.columns
-        return held_values(self._held_passes, supplied, lambda x: not x.variables.isdisjoint(columns))
+        return held_values(self._persistent_passes, supplied, lambda x: not x.variables.isdisjoint(columns))
 
 
 def _saved_result(builder: KernelBuilder, accumulation: Accumulation) -> str:
-    """Where a split reduction leaves a row's result for the next launch."""
+    """Where a split reduction stores a row's result for the next launch."""
     return builder.workspace(f"results{accumulation.number}", TYPES[accumulation.term.dtype]) + "[row]"
 
 
 @dataclass
-class _Writer:
+class _LaunchEmitter:
     kernel: ReduceKernel
-    rows: RowWriter
+    rows: RowEmitter
     chosen: Sequence[int]  # the passes of this launch
     staged: StagedReads
 
     @property
     def kind(self) -> str:
-        return "split_reduce" if self.rows.schedule.split else "reduce"
+        return "split_reduce" if self.rows.config.split else "reduce"
 
     def write(self, builder: KernelBuilder) -> Function:
-        kernel, schedule, passes = self.kernel, self.rows.schedule, self.rows.passes
+        kernel, config, passes = self.kernel, self.rows.config, self.rows.passes
+        builder.include("reduce/reduce")
+        shape = f"{config.threads_per_row}, {config.rows}, {flag(config.across_rows)}"
         body = [
-            f"using Team = Teams<{schedule.team}, {schedule.rows}, {flag(schedule.across)}>;",
+            f"using Group = ThreadGroup<{shape}>;",
             *declare_sizes(builder, {"rows": extent_of(kernel.rows), "columns": extent_of(kernel.columns)}),
-            "// A team past the last row does no work, but still meets every barrier.",
-            f"const bool is_live = Index(blockIdx.x) * {schedule.rows} + Team::row() < rows;",
-            f"const Index row = is_live ? Index(blockIdx.x) * {schedule.rows} + Team::row() : rows - 1;",
-            "const bool is_leader = is_live && Team::member() == 0;",
-            *self.rows.held_declarations(),
-            *self.staged.copies(self._block(builder, schedule.width)),
+            "// A group past the last row does no work, but still meets every barrier.",
+            f"const bool is_active = Index(blockIdx.x) * {config.rows} + Group::row() < rows;",
+            f"const Index row = is_active ? Index(blockIdx.x) * {config.rows} + Group::row() : rows - 1;",
+            "const bool is_leader = is_active && Group::thread_rank() == 0;",
+            *self.rows.register_declarations(),
+            *self.staged.copies(self._emitter(builder, config.width)),
         ]
         for earlier in passes[: self.chosen[0]]:
             body += [
-                f"const auto fold{x.number} = {_saved_result(builder, x)};" for x in earlier.accumulations
+                f"const auto reduced{x.number} = {_saved_result(builder, x)};" for x in earlier.accumulations
             ]
-        last_folding = max(number for number, one in enumerate(passes) if one.accumulations)
+        last_reducing = max(number for number, one in enumerate(passes) if one.accumulations)
         for number in self.chosen:
-            body += ["", *self.staged.waiting(number), *self._pass(builder, number)]
-            if number == last_folding:
-                body += self.rows.row_stores(self._block(builder, 1), kernel.row_stores)
+            body += ["", *self.staged.wait_before(number), *self._pass(builder, number)]
+            if number == last_reducing:
+                body += self.rows.row_stores(self._emitter(builder, 1), kernel.row_stores)
         # Unless told how many blocks must fit, ptxas spills to fit more.
-        bounds = f"{schedule.threads}, {1 if schedule.items else 2}"
-        return builder.finish(self.kind, ["reduce/reduce", *self.staged.headers], bounds, body)
+        bounds = f"{config.threads}, {1 if config.items else 2}"
+        return builder.finish(self.kind, bounds, body)
 
-    def _block(self, builder: KernelBuilder, width: int) -> ExprEmitter:
+    def _emitter(self, builder: KernelBuilder, width: int) -> ExprEmitter:
         kernel = self.kernel
         row, column = Variable("row", extent_of(kernel.rows)), Variable("column", extent_of(kernel.columns))
         coordinates = spread(row.expr, kernel.rows) | spread(column.expr, kernel.columns)
         return ExprEmitter(builder, coordinates, column, width)
 
     def _pass(self, builder: KernelBuilder, number: int) -> list[str]:
-        one, schedule = self.rows.passes[number], self.rows.schedule
-        emitter, totals = self._block(builder, schedule.width), JointState(one.totals)
+        one, config = self.rows.passes[number], self.rows.config
+        emitter, totals = self._emitter(builder, config.width), JointState(one.totals)
         self.staged.bind(emitter, number)
         self.rows.elements(emitter, number)
-        totals.include(emitter)
-        is_joined = schedule.split and bool(one.accumulations)
-        joining = self._join_splits(builder, one.accumulations) if is_joined else []
-        lines = self.rows.one_pass(number, emitter.lines(), joining)
-        if is_joined and number + 1 < len(self.rows.passes):
+        totals.accumulate(emitter)
+        needs_fixup = config.split and bool(one.accumulations)
+        fixup = self._split_fixup(builder, one.accumulations) if needs_fixup else []
+        lines = self.rows.one_pass(number, emitter.lines(), fixup)
+        if needs_fixup and number + 1 < len(self.rows.passes):
             lines += [
-                f"if (is_leader) {_saved_result(builder, x)} = fold{x.number};" for x in one.accumulations
+                f"if (is_leader) {_saved_result(builder, x)} = reduced{x.number};" for x in one.accumulations
             ]
         if one.totals:
             lines = [
                 *totals.declarations(builder),
-                "State state = start;",
+                "State state = identity;",
                 *lines,
                 *self._totals(builder, totals),
             ]
         return lines
 
-    def _join_splits(self, builder: KernelBuilder, accumulations: Sequence[Accumulation]) -> list[str]:
-        leaving, gathering = [], []
+    def _split_fixup(self, builder: KernelBuilder, accumulations: Sequence[Accumulation]) -> list[str]:
+        writing, reducing = [], []
         for accumulation in accumulations:
             state = state_of(accumulation)
             row = builder.workspace(f"partials{accumulation.number}", state.type) + " + row * gridDim.y"
-            leaving.append(f"if (is_leader) ({row})[blockIdx.y] = {state.name};")
-            # An idle team's last row is in this block too, so its partials are complete.
-            gathering.append(
-                f"{state.name} = Team::gather({row}, gridDim.y, {state.start}, {state.combiner});"
-            )
+            writing.append(f"if (is_leader) ({row})[blockIdx.y] = {state.name};")
+            # An idle group reads the last row's partials, which are complete as that row is in this block.
+            arguments = f"{row}, gridDim.y, {state.identity}, {state.combiner}"
+            reducing.append(f"{state.name} = Group::reduce_partials({arguments});")
         counter = f"{builder.shared(GlobalScratch.COUNTERS)} + blockIdx.x"
-        return [*leaving, f"if (!arrives_last({counter}, gridDim.y)) return;", *gathering]
+        return [*writing, f"if (!is_last_block({counter}, gridDim.y)) return;", *reducing]
 
     def _totals(self, builder: KernelBuilder, totals: JointState) -> list[str]:
-        emitter, counter = (
-            ExprEmitter(builder, {}),
-            f"{builder.shared(GlobalScratch.COUNTERS)} + {LAST_COUNTER}",
-        )
+        emitter = ExprEmitter(builder, {})
+        counter = f"{builder.shared(GlobalScratch.COUNTERS)} + {LAST_COUNTER}"
         totals.bind_results(emitter)
         for store in self.kernel.stores_of(REDUCED):
             emitter.store(store)
         return [
-            f"using Everyone = Teams<{self.rows.schedule.threads}, 1, false>;",
-            "state = Everyone::combine(state, combined);",
+            f"using WholeBlock = ThreadGroup<{self.rows.config.threads}, 1, false>;",
+            "state = WholeBlock::all_reduce(state, combine_op);",
             "if (threadIdx.x == 0) states[blockIdx.x * gridDim.y + blockIdx.y] = state;",
-            f"if (!arrives_last({counter}, gridDim.x * gridDim.y)) return;",
-            "state = Everyone::gather(states, gridDim.x * gridDim.y, start, combined);",
+            f"if (!is_last_block({counter}, gridDim.x * gridDim.y)) return;",
+            "state = WholeBlock::reduce_partials(states, gridDim.x * gridDim.y, identity, combine_op);",
             *braced("if (threadIdx.x == 0)", emitter.lines()),
         ]

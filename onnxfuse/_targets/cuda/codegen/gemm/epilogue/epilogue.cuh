@@ -1,50 +1,53 @@
-// A block's finished sums. They pass through shared memory, so that epilogues read and write whole lines.
+// A block's output tile. Accumulators are staged in shared memory, so that the epilogue's accesses are
+// coalesced.
 
-// Lines run along the rows of the product or, if DOWNWARD, down its columns.
-template <class Sum, int ROWS, int COLUMNS, int THREADS, bool DOWNWARD> struct ResultTile {
-  static constexpr int PITCH = DOWNWARD ? ROWS + 4 : COLUMNS + 8, SIZE = PITCH * (DOWNWARD ? COLUMNS : ROWS);
-  // Products that one epilogue combines take turns in runs of this many columns.
+// The tile is row-major, or COLUMN_MAJOR.
+template <class Acc, int TILE_M, int TILE_N, int THREADS, bool COLUMN_MAJOR> struct OutputTile {
+  static constexpr int PITCH = COLUMN_MAJOR ? TILE_M + 4 : TILE_N + 8, SIZE = PITCH * (COLUMN_MAJOR ? TILE_N : TILE_M);
+  // GEMMs that one epilogue combines are interleaved in runs of this many columns.
   static constexpr int RUN = 8;
-  Index batch, row, column, rows;
+  Index batch, row, column, M;
 
-  static DEVICE Sum* at(u32 down, u32 across) {
-    return &shared_at<Sum>(0) + (DOWNWARD ? across * PITCH + down : down * PITCH + across);
+  static DEVICE Acc* at(u32 tile_row, u32 tile_column) {
+    return &shared_at<Acc>(0) + (COLUMN_MAJOR ? tile_column * PITCH + tile_row : tile_row * PITCH + tile_column);
   }
 
-  // Where one of TURNS products has its own column `across`.
-  template <int TURNS> static DEVICE Sum* at(u32 down, u32 across, int turn) {
-    return at(down, TURNS == 1 ? across : (across / RUN * TURNS + turn) * RUN + across % RUN);
+  // The element at `tile_column` of one of INTERLEAVE interleaved GEMMs.
+  template <int INTERLEAVE> static DEVICE Acc* at(u32 tile_row, u32 tile_column, int gemm) {
+    return at(tile_row, INTERLEAVE == 1 ? tile_column : (tile_column / RUN * INTERLEAVE + gemm) * RUN + tile_column % RUN);
   }
 
-  static DEVICE void put(u32 down, u32 across, const Pack<Sum, 2>& neighbours) {
-    if constexpr (DOWNWARD) *at(down, across) = neighbours[0], *at(down, across + 1) = neighbours[1];
-    else store(at(down, across), neighbours);
+  static DEVICE void put(u32 tile_row, u32 tile_column, const Pack<Acc, 2>& pair) {
+    if constexpr (COLUMN_MAJOR) *at(tile_row, tile_column) = pair[0], *at(tile_row, tile_column + 1) = pair[1];
+    else store(at(tile_row, tile_column), pair);
   }
 
-  // Calls epilogue(batch, row, column, sums) for the part that has `columns` columns of each of its TURNS
-  // products, from `start` on. sums[turn] holds WIDTH results along a line. With KEEPS, what the
-  // epilogue leaves in sums[0] goes back into the tile.
-  template <int TURNS, int WIDTH, int TOGETHER, bool KEEPS, class Epilogue>
-  DEVICE void each(Index start, Index columns, Epilogue epilogue) const {
-    constexpr int OWN = COLUMNS / TURNS, PER_LINE = (DOWNWARD ? ROWS : OWN) / WIDTH, PIECES = ROWS * OWN / WIDTH;
-    const Index first = (column - start) / TURNS;
-    const auto finish_piece = [&](u32 piece, bool is_inside) {
-      const Index line = piece / PER_LINE, place = piece % PER_LINE * WIDTH;
-      const Index down = DOWNWARD ? place : line, across = DOWNWARD ? line : place;
-      if (!is_inside && (row + down >= rows || Unsigned(first + across) >= Unsigned(columns))) return;
-      Pack<Sum, WIDTH> sums[TURNS];
+  // Calls epilogue(batch, row, column, acc) for the part that starts at column `start` and has N columns in
+  // each of its INTERLEAVE GEMMs. acc[gemm] is a vector of WIDTH results. With WRITES_BACK, what the
+  // epilogue leaves in acc[0] goes back into the tile.
+  template <int INTERLEAVE, int WIDTH, int UNROLL, bool WRITES_BACK, class Epilogue>
+  DEVICE void for_each_vector(Index start, Index N, Epilogue epilogue) const {
+    constexpr int PART_N = TILE_N / INTERLEAVE, PER_LINE = (COLUMN_MAJOR ? TILE_M : PART_N) / WIDTH,
+        VECTORS = TILE_M * PART_N / WIDTH;
+    const Index first = (column - start) / INTERLEAVE;
+    const auto finish_vector = [&](u32 vector, bool is_inside) {
+      const Index line = vector / PER_LINE, position = vector % PER_LINE * WIDTH;
+      const Index tile_row = COLUMN_MAJOR ? position : line, tile_column = COLUMN_MAJOR ? line : position;
+      if (!is_inside && (row + tile_row >= M || Unsigned(first + tile_column) >= Unsigned(N))) return;
+      Pack<Acc, WIDTH> acc[INTERLEAVE];
 #pragma unroll
-      for (int turn = 0; turn < TURNS; ++turn) sums[turn] = load<WIDTH>(at<TURNS>(down, across, turn));
-      epilogue(batch, row + down, first + across, sums);
-      if constexpr (KEEPS) store(at<TURNS>(down, across, 0), sums[0]);
+      for (int gemm = 0; gemm < INTERLEAVE; ++gemm)
+        acc[gemm] = load<WIDTH>(at<INTERLEAVE>(tile_row, tile_column, gemm));
+      epilogue(batch, row + tile_row, first + tile_column, acc);
+      if constexpr (WRITES_BACK) store(at<INTERLEAVE>(tile_row, tile_column, 0), acc[0]);
     };
-    if (PIECES % THREADS == 0 && row + ROWS <= rows && first >= 0 && first + OWN <= columns) {
-      // With no test between them, the loads of several pieces are in flight TOGETHER.
-#pragma unroll TOGETHER
-      for (u32 turn = 0; turn < PIECES / THREADS; ++turn) finish_piece(turn * THREADS + threadIdx.x, true);
-    } else if (first + OWN > 0 && first < columns) {
+    if (VECTORS % THREADS == 0 && row + TILE_M <= M && first >= 0 && first + PART_N <= N) {
+      // With no bounds check between them, the loads of UNROLL vectors are in flight together.
+#pragma unroll UNROLL
+      for (u32 i = 0; i < VECTORS / THREADS; ++i) finish_vector(i * THREADS + threadIdx.x, true);
+    } else if (first + PART_N > 0 && first < N) {
 #pragma unroll 1
-      for (u32 piece = threadIdx.x; piece < PIECES; piece += THREADS) finish_piece(piece, false);
+      for (u32 vector = threadIdx.x; vector < VECTORS; vector += THREADS) finish_vector(vector, false);
     }
   }
 };

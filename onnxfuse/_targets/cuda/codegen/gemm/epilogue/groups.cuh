@@ -1,67 +1,70 @@
-// Reductions over groups of a product's results, where a group may lie in several tiles.
+// Reductions over height x width groups of a GEMM's output, where a group may span several tiles.
 //
-// Each block leaves a partial state for each group that its tile meets. When all have, each group's states
-// are combined in a fixed order. A tile's number plus a group's, along each side, is a slot of their own.
+// Each block writes a partial state for each group that its tile overlaps. When all have, each group's
+// partials are reduced in a fixed order. Along each axis, the tile index plus the group index gives a unique
+// slot.
 //
-//   include(state, row, column, down, across) takes in the result at (down, across) of the tile.
+//   accumulate(state, row, column, tile_row, tile_column) adds one element of the tile.
 //   store(batch, row, column, state) takes a finished group, which starts at (row, column).
 
-template <int ROWS, int COLUMNS, int THREADS> struct SpanningGroups {
-  Index batches, rows, columns, height, width;
+template <int TILE_M, int TILE_N, int THREADS> struct SpanningGroups {
+  Index batches, M, N, height, width;
 
-  DEVICE Index slot(Index batch, Index down, Index across) const {
-    const Index slots_down = ceil_quotient(rows, ROWS) + quotient(rows, height);
-    return (batch * slots_down + down) * (ceil_quotient(columns, COLUMNS) + quotient(columns, width)) + across;
+  DEVICE Index slot(Index batch, Index group_m, Index group_n) const {
+    const Index slots_m = ceil_quotient(M, TILE_M) + quotient(M, height);
+    return (batch * slots_m + group_m) * (ceil_quotient(N, TILE_N) + quotient(N, width)) + group_n;
   }
 
-  template <int TEAM, class State, class Combine, class Include>
-  DEVICE void leave(Index batch, Index row, Index column, State* partials, State start, Combine combined,
-                    Include include) const {
-    using Team = Teams<TEAM, THREADS / TEAM, false>;
-    const Index end_row = at_most(row + ROWS, rows), end_column = at_most(column + COLUMNS, columns);
-    const Index first_down = quotient(row, height), first_across = quotient(column, width);
-    const Index met_across = ceil_quotient(end_column, width) - first_across;
-    const Index met = column < columns ? (ceil_quotient(end_row, height) - first_down) * met_across : 0;
+  template <int GROUP_THREADS, class State, class Combine, class Accumulate>
+  DEVICE void write_partials(Index batch, Index row, Index column, State* partials, State identity, Combine combine_op,
+                             Accumulate accumulate) const {
+    using Group = ThreadGroup<GROUP_THREADS, THREADS / GROUP_THREADS, false>;
+    const Index end_row = at_most(row + TILE_M, M), end_column = at_most(column + TILE_N, N);
+    const Index first_group_m = quotient(row, height), first_group_n = quotient(column, width);
+    const Index overlapped_n = ceil_quotient(end_column, width) - first_group_n;
+    const Index overlapped = column < N ? (ceil_quotient(end_row, height) - first_group_m) * overlapped_n : 0;
 #pragma unroll 1
-    for (Index first = 0; first < met; first += THREADS / TEAM) {
-      const Index own = first + Team::row();
-      const Index down = first_down + quotient(own, met_across), across = first_across + modulo(own, met_across);
-      const Index top = max(down * height, row), left = max(across * width, column);
-      const Index wide = at_most((across + 1) * width, end_column) - left;
-      const Index count = own < met ? (at_most((down + 1) * height, end_row) - top) * wide : 0;
-      State state = start;
+    for (Index first = 0; first < overlapped; first += THREADS / GROUP_THREADS) {
+      const Index group = first + Group::row();
+      const Index group_m = first_group_m + quotient(group, overlapped_n),
+          group_n = first_group_n + modulo(group, overlapped_n);
+      const Index top = max(group_m * height, row), left = max(group_n * width, column);
+      const Index span_n = at_most((group_n + 1) * width, end_column) - left;
+      const Index count = group < overlapped ? (at_most((group_m + 1) * height, end_row) - top) * span_n : 0;
+      State state = identity;
 #pragma unroll 4
-      for (Index place = Team::member(); place < count; place += TEAM) {
-        const Index line = top + (width == 1 ? place : quotient(place, wide));
-        const Index along = left + (width == 1 ? 0 : modulo(place, wide));
-        include(state, line, along, line - row, along - column);
+      for (Index element = Group::thread_rank(); element < count; element += GROUP_THREADS) {
+        const Index element_row = top + (width == 1 ? element : quotient(element, span_n));
+        const Index element_column = left + (width == 1 ? 0 : modulo(element, span_n));
+        accumulate(state, element_row, element_column, element_row - row, element_column - column);
       }
-      state = Team::combine(state, combined);
-      if (own < met && Team::member() == 0)
-        partials[slot(batch, quotient(row, ROWS) + down, quotient(column, COLUMNS) + across)] = state;
+      state = Group::all_reduce(state, combine_op);
+      if (group < overlapped && Group::thread_rank() == 0)
+        partials[slot(batch, quotient(row, TILE_M) + group_m, quotient(column, TILE_N) + group_n)] = state;
     }
   }
 
-  // The groups are shared out among `blocks` blocks.
-  template <int TEAM, class State, class Combine, class Store>
-  DEVICE void finish(Index block, Index blocks, const State* partials, State start, Combine combined, Store store) const {
-    using Team = Teams<TEAM, THREADS / TEAM, false>;
-    const Index per_row = quotient(columns, width), per_batch = quotient(rows, height) * per_row;
+  // Reduces and stores the groups, which are divided among `blocks` blocks.
+  template <int GROUP_THREADS, class State, class Combine, class Store>
+  DEVICE void reduce_and_store(Index block, Index blocks, const State* partials, State identity, Combine combine_op,
+                               Store store) const {
+    using Group = ThreadGroup<GROUP_THREADS, THREADS / GROUP_THREADS, false>;
+    const Index per_row = quotient(N, width), per_batch = quotient(M, height) * per_row;
 #pragma unroll 1
-    for (Index first = block * (THREADS / TEAM); first < batches * per_batch; first += blocks * (THREADS / TEAM)) {
-      const Index own = first + Team::row(), batch = quotient(own, per_batch);
-      const Index down = quotient(modulo(own, per_batch), per_row), across = modulo(own, per_row);
-      const Index top = quotient(down * height, ROWS), left = quotient(across * width, COLUMNS);
-      const Index wide = ceil_quotient((across + 1) * width, COLUMNS) - left;
-      const Index count = batch < batches ? (ceil_quotient((down + 1) * height, ROWS) - top) * wide : 0;
-      State state = start;
+    for (Index first = block * (THREADS / GROUP_THREADS); first < batches * per_batch; first += blocks * (THREADS / GROUP_THREADS)) {
+      const Index group = first + Group::row(), batch = quotient(group, per_batch);
+      const Index group_m = quotient(modulo(group, per_batch), per_row), group_n = modulo(group, per_row);
+      const Index top = quotient(group_m * height, TILE_M), left = quotient(group_n * width, TILE_N);
+      const Index span_n = ceil_quotient((group_n + 1) * width, TILE_N) - left;
+      const Index count = batch < batches ? (ceil_quotient((group_m + 1) * height, TILE_M) - top) * span_n : 0;
+      State state = identity;
 #pragma unroll 4
-      for (Index tile = Team::member(); tile < count; tile += TEAM) {
-        const Index at = slot(batch, top + quotient(tile, wide) + down, left + modulo(tile, wide) + across);
-        state = combined(state, load_fresh(partials + at));
+      for (Index tile = Group::thread_rank(); tile < count; tile += GROUP_THREADS) {
+        const Index at = slot(batch, top + quotient(tile, span_n) + group_m, left + modulo(tile, span_n) + group_n);
+        state = combine_op(state, load_l2(partials + at));
       }
-      state = Team::combine(state, combined);
-      if (batch < batches && Team::member() == 0) store(batch, down * height, across * width, state);
+      state = Group::all_reduce(state, combine_op);
+      if (batch < batches && Group::thread_rank() == 0) store(batch, group_m * height, group_n * width, state);
     }
   }
 };

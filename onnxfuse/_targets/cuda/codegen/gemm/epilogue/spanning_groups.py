@@ -1,4 +1,4 @@
-"""The hooks that reduce groups of a product's results where a group may lie in several tiles."""
+"""The epilogue that reduces groups of a GEMM's output, where a group may span several tiles."""
 
 from dataclasses import dataclass
 
@@ -9,25 +9,25 @@ from onnxfuse._ir.scalar import Scalar, walk
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel, Groups
 from onnxfuse._lowering.kernel_ir.kernels import REDUCED, extent_of
 from onnxfuse._symbolic.expression import Dim, evaluate
-from onnxfuse._targets.cuda.codegen.builder import Function, KernelBuilder, hook
+from onnxfuse._targets.cuda.codegen.builder import Function, KernelBuilder, functor
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter, declare_sizes
-from onnxfuse._targets.cuda.codegen.gemm.config import GemmConfig
 from onnxfuse._targets.cuda.codegen.gemm.frame import Frame, bind_results
+from onnxfuse._targets.cuda.codegen.gemm.problem import GemmConfig
 from onnxfuse._targets.cuda.codegen.printer import TYPES
 from onnxfuse._targets.cuda.codegen.reduce.state import JointState
 from onnxfuse._targets.cuda.codegen.template import ceil_div
 
-# One block waits for memory in each round of finishing. Past this many, another launch is quicker.
-_MOST_ROUNDS, _LOADS_IN_FLIGHT = 8, 4
+# Each round of the last block's final reduction waits for memory. Past this many, a launch is faster.
+_MAX_ROUNDS, _LOADS_IN_FLIGHT = 8, 4
 
 
 @dataclass(frozen=True)
-class Teamwork:
-    """The threads that take a group together, within a tile and then over its tiles."""
+class GroupThreads:
+    """The threads per group: for its partial within a tile, and for the final reduction over tiles."""
 
-    leaving: int
-    finishing: int
-    needs_a_launch: bool
+    per_tile: int
+    final: int
+    needs_launch: bool
 
 
 class SpanningGroups:
@@ -38,94 +38,102 @@ class SpanningGroups:
         self._state = JointState(only.accumulations)
         self.kept = self._common_value()
 
-    def plan(self, tiling: GemmConfig, sizes: Sizes) -> tuple[Teamwork, int, int]:
-        """The teams, the bytes of the partial states, and the blocks of a launch that finishes them."""
-        batches, rows, columns, height, width = (evaluate(x, sizes) for x in self._sizes.values())
-        across, threads = tiling.tile_n // self._part.interleave, tiling.threads
-        count = batches * (rows // height) * (columns // width)
-        tiles = ceil_div(height, tiling.tile_m) * ceil_div(width, across)
-        met = ceil_div(tiling.tile_m, height) * ceil_div(across, width)
-        leaving = threads if met == 1 else 1 if width == 1 or met >= threads else 32
+    def plan(self, config: GemmConfig, sizes: Sizes) -> tuple[GroupThreads, int, int]:
+        """The thread counts, the bytes of the partial states, and the blocks of a separate final launch."""
+        batches, m, n, height, width = (evaluate(x, sizes) for x in self._sizes.values())
+        part_tile_n, threads = config.tile_n // self._part.interleave, config.threads
+        count = batches * (m // height) * (n // width)
+        tiles = ceil_div(height, config.tile_m) * ceil_div(width, part_tile_n)
+        overlapped = ceil_div(config.tile_m, height) * ceil_div(part_tile_n, width)
+        per_tile = threads if overlapped == 1 else 1 if width == 1 or overlapped >= threads else 32
 
-        def rounds(team: int) -> int:
-            return ceil_div(count, threads // team) * ceil_div(tiles, team * _LOADS_IN_FLIGHT)
+        def rounds(size: int) -> int:
+            return ceil_div(count, threads // size) * ceil_div(tiles, size * _LOADS_IN_FLIGHT)
 
-        finishing = min((1, 32, threads), key=rounds)
-        needs_a_launch = count > 1 and rounds(finishing) > _MOST_ROUNDS
-        if needs_a_launch:
-            finishing = next((team for team in (1, 32) if tiles <= 2 * team * _LOADS_IN_FLIGHT), threads)
-        teamwork, blocks = Teamwork(leaving, finishing, needs_a_launch), ceil_div(count, threads // finishing)
-        slots = (ceil_div(rows, tiling.tile_m) + rows // height) * (
-            ceil_div(columns, across) + columns // width
-        )
-        return teamwork, batches * slots * self._state.nbytes, blocks
+        final = min((1, 32, threads), key=rounds)
+        needs_launch = count > 1 and rounds(final) > _MAX_ROUNDS
+        if needs_launch:
+            final = next((size for size in (1, 32) if tiles <= 2 * size * _LOADS_IN_FLIGHT), threads)
+        group_threads = GroupThreads(per_tile=per_tile, final=final, needs_launch=needs_launch)
+        slots = (ceil_div(m, config.tile_m) + m // height) * (ceil_div(n, part_tile_n) + n // width)
+        return group_threads, batches * slots * self._state.nbytes, ceil_div(count, threads // final)
 
-    def lines(self, builder: KernelBuilder, tiling: GemmConfig, teamwork: Teamwork) -> list[str]:
-        """For the end of `finish`, when the epilogue has left the `kept` value in the tile."""
+    def lines(self, builder: KernelBuilder, config: GemmConfig, group_threads: GroupThreads) -> list[str]:
+        """The end of `finish`, after the elementwise epilogue has written `kept` back to the tile."""
         part, emitter = self._part, ExprEmitter(builder, self._frame.coordinates)
-        sums = [f"*Results::at<{part.interleave}>(down, across, {turn})" for turn in range(len(part.results))]
-        if self.kept is None:
-            bind_results(emitter, part, sums)
-        else:
-            emitter.bind(self.kept, f"reinterpreted<{TYPES[self.kept.dtype]}>({sums[0]})")
-        self._state.include(emitter)
-        lines = [
-            *self._declarations(builder, tiling),
-            "const Index batch = results.batch;",
-            *hook("include", "State& state, Index row, Index column, u32 down, u32 across", emitter.lines()),
-            "__syncthreads();",
-            f"groups.leave<{teamwork.leaving}>(",
-            f"    batch, results.row, results.column / {part.interleave}, states, start, combined, include);",
+        acc = [
+            f"*Output::at<{part.interleave}>(tile_row, tile_column, {gemm})"
+            for gemm in range(len(part.results))
         ]
-        if teamwork.needs_a_launch:
+        if self.kept is None:
+            bind_results(emitter, part, acc)
+        else:
+            emitter.bind(self.kept, f"bit_cast<{TYPES[self.kept.dtype]}>({acc[0]})")
+        self._state.accumulate(emitter)
+        lines = [
+            *self._declarations(builder, config),
+            "const Index batch = output.batch;",
+            *functor(
+                "accumulate",
+                "State& state, Index row, Index column, u32 tile_row, u32 tile_column",
+                emitter.lines(),
+            ),
+            "__syncthreads();",
+            f"groups.write_partials<{group_threads.per_tile}>(",
+            f"    batch, output.row, output.column / {part.interleave},",
+            "    states, identity, combine_op, accumulate);",
+        ]
+        if group_threads.needs_launch:
             return lines
         counter = f"{builder.shared(GlobalScratch.COUNTERS)} + {LAST_COUNTER}"
         return [
             *lines,
-            f"if (!arrives_last({counter}, gridDim.x)) return;",
-            *self._finish(builder, teamwork, "0, 1"),
+            f"if (!is_last_block({counter}, gridDim.x)) return;",
+            *self._finish(builder, group_threads, "0, 1"),
         ]
 
-    def finishing_function(self, builder: KernelBuilder, tiling: GemmConfig, teamwork: Teamwork) -> Function:
+    def final_function(
+        self, builder: KernelBuilder, config: GemmConfig, group_threads: GroupThreads
+    ) -> Function:
         body = [
-            *self._declarations(builder, tiling),
-            *self._finish(builder, teamwork, "blockIdx.x, gridDim.x"),
+            *self._declarations(builder, config),
+            *self._finish(builder, group_threads, "blockIdx.x, gridDim.x"),
         ]
-        return builder.finish(
-            "split_reduce", ["reduce/reduce", "gemm/epilogue/groups"], f"{tiling.threads}, 1", body
-        )
+        return builder.finish("split_reduce", f"{config.threads}, 1", body)
 
     @property
     def _sizes(self) -> dict[str, Dim]:
         return {
             "batches": extent_of(self._kernel.batch),
-            "all_rows": extent_of(self._kernel.m),
-            "own_columns": extent_of(self._part.n),
+            "total_m": extent_of(self._kernel.m),
+            "part_n": extent_of(self._part.n),
             "height": self._groups.height,
             "width": self._groups.width,
         }
 
-    def _declarations(self, builder: KernelBuilder, tiling: GemmConfig) -> list[str]:
-        shape = f"{tiling.tile_m}, {tiling.tile_n // self._part.interleave}, {tiling.threads}"
+    def _declarations(self, builder: KernelBuilder, config: GemmConfig) -> list[str]:
+        shape = f"{config.tile_m}, {config.tile_n // self._part.interleave}, {config.threads}"
+        builder.include("reduce/reduce", "gemm/epilogue/groups")
         return [
             *declare_sizes(builder, self._sizes),
             f"const SpanningGroups<{shape}> groups = {{{', '.join(self._sizes)}}};",
             *self._state.declarations(builder),
         ]
 
-    def _finish(self, builder: KernelBuilder, teamwork: Teamwork, blocks: str) -> list[str]:
+    def _finish(self, builder: KernelBuilder, group_threads: GroupThreads, blocks: str) -> list[str]:
         emitter = ExprEmitter(builder, self._frame.coordinates)
         self._state.bind_results(emitter)
         for store in self._kernel.stores_of(REDUCED):
             emitter.store(store)
         return [
-            *hook("store_group", "Index batch, Index row, Index column, State state", emitter.lines()),
-            f"groups.finish<{teamwork.finishing}>({blocks}, states, start, combined, store_group);",
+            *functor("store_group", "Index batch, Index row, Index column, State state", emitter.lines()),
+            f"groups.reduce_and_store<{group_threads.final}>(",
+            f"    {blocks}, states, identity, combine_op, store_group);",
         ]
 
     def _common_value(self) -> Scalar | None:
-        """The last value that carries all that the folds need of a result, and fits in its place."""
-        terms, results = [x.term for x in self._state.accumulations], set(self._part.results)
-        fitting = (x for x in walk(terms) if byte_size(x.dtype) == byte_size(self._kernel.acc_dtype))
-        common = [x for x in fitting if results.isdisjoint(walk(terms, {x}.__contains__))]
+        """The last value that fits an accumulator and through which alone the reductions use the result."""
+        values, results = [x.term for x in self._state.accumulations], set(self._part.results)
+        fitting = (x for x in walk(values) if byte_size(x.dtype) == byte_size(self._kernel.acc_dtype))
+        common = [x for x in fitting if results.isdisjoint(walk(values, {x}.__contains__))]
         return common[-1] if common else None

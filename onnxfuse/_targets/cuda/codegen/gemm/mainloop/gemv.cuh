@@ -1,118 +1,120 @@
-// A product of one to a few rows, whose time is that of reading the right operand once.
+// GEMV and small-M GEMM, whose time is that of reading B once.
 //
-// That operand goes from global memory straight to registers. Four lanes share a column and each takes TERMS
-// neighbouring terms of a slab; any order of the terms will do, as long as both operands have it. Tensor
-// cores take the columns as their 16 rows. The warps of a block share out the depth, and so do the blocks
-// that differ in blockIdx.y.
+// B goes from global memory straight to registers. Four lanes share a column, and each takes LANE_K adjacent
+// elements of a k-tile. Any order of k will do, as long as A and B agree. Tensor cores compute the
+// transpose, with B's columns as their 16 rows. K is split among a block's warps, and among the blocks along
+// blockIdx.y.
 //
-//   load_left(batch, row, slab, term, is_whole) gives LEFT_WIDTH terms, and load_right TERMS of a column.
-//   Where the slab `is_whole` they need not test for the end of the depth.
+//   load_a(batch, row, k_tile, k, is_full) gives A_WIDTH elements, and load_b LANE_K of a column.
+//   Where the k-tile `is_full` they need no bounds check on K.
 
-template <Math MATH, class T, class RightT, class Results, int ROWS, int COLUMNS, int WARPS, int TERMS, int LEFT_WIDTH>
-struct ThinMatmul {
-  using Sum = SumOf<T>;
-  static constexpr int THREADS = 32 * WARPS, ACROSS = COLUMNS / 8, SLAB = 4 * TERMS;
-  // Slabs that a warp takes at once, for eight loads of each lane to be in flight.
-  static constexpr int TOGETHER = ACROSS < 8 ? 8 / ACROSS : 1;
-  static constexpr bool IS_EXACT = MATH == Math::Exact;
-  using Sums = Choose<IS_EXACT, Pack<Sum, ROWS>[ACROSS], Pack<Sum, 4>[ACROSS / 2]>;
+template <Math MATH, class T, class ElementB, class Output, int TILE_M, int TILE_N, int WARPS, int LANE_K, int A_WIDTH>
+struct Gemv {
+  using Acc = AccumulatorOf<T>;
+  static constexpr int THREADS = 32 * WARPS, MMAS_N = TILE_N / 8, TILE_K = 4 * LANE_K;
+  // The k-tiles that a warp takes at once, to keep eight loads per lane in flight.
+  static constexpr int UNROLL = MMAS_N < 8 ? 8 / MMAS_N : 1;
+  static constexpr bool IS_SIMT = MATH == Math::Simt;
+  using Accumulators = Conditional<IS_SIMT, Pack<Acc, TILE_M>[MMAS_N], Pack<Acc, 4>[MMAS_N / 2]>;
 
-  // Each warp's sums lie behind the ResultTile, in rows that start in different banks.
-  static DEVICE Sum& warp_sum(u32 warp, u32 row, u32 column) {
-    return (&shared_at<Sum>(0))[Results::SIZE + (warp * ROWS + row) * (COLUMNS + 4) + column];
+  // The warps' partials lie after the OutputTile, in rows that start in different banks.
+  static DEVICE Acc& warp_partial(u32 warp, u32 row, u32 column) {
+    return (&shared_at<Acc>(0))[Output::SIZE + (warp * TILE_M + row) * (TILE_N + 4) + column];
   }
 
-  template <class LoadLeft, class LoadRight, class Finish>
-  static DEVICE void run(Index rows, Index columns, Index depth, Sum* partials, u32* counters, LoadLeft load_left,
-                         LoadRight load_right, Finish finish) {
-    const Index tiles = ceil_quotient(columns, COLUMNS), batch = quotient(blockIdx.x, tiles);
-    const Index column = (blockIdx.x - batch * tiles) * COLUMNS, warp = threadIdx.x / 32;
-    const Index group = lane_id() / 4, term = lane_id() % 4 * TERMS;
-    Sums sums = {};
-    const auto take_slab = [&](Index slab, bool is_whole) __attribute__((always_inline)) {
-      Pack<RightT, TERMS> rights[ACROSS];
+  template <class LoadA, class LoadB, class Finish>
+  static DEVICE void run(Index M, Index N, Index K, Acc* partials, u32* counters, LoadA load_a,
+                         LoadB load_b, Finish finish) {
+    const Index tiles = ceil_quotient(N, TILE_N), batch = quotient(blockIdx.x, tiles);
+    const Index column = (blockIdx.x - batch * tiles) * TILE_N, warp = threadIdx.x / 32;
+    const Index quad = lane_id() / 4, lane_k = lane_id() % 4 * LANE_K;
+    Accumulators acc = {};
+    const auto multiply_k_tile = [&](Index k_tile, bool is_full) __attribute__((always_inline)) {
+      Pack<ElementB, LANE_K> b[MMAS_N];
 #pragma unroll
-      for (int j = 0; j < ACROSS; ++j)
-        rights[j] = load_right(batch, at_most(column + j * 8 + group, columns - 1), slab, term, is_whole);
+      for (int j = 0; j < MMAS_N; ++j)
+        b[j] = load_b(batch, at_most(column + j * 8 + quad, N - 1), k_tile, lane_k, is_full);
 #pragma unroll
-      for (int i = 0; i < (IS_EXACT ? ROWS : 1); ++i) {
-        Pack<Pack<T, LEFT_WIDTH>, TERMS / LEFT_WIDTH> lefts;
+      for (int i = 0; i < (IS_SIMT ? TILE_M : 1); ++i) {
+        Pack<Pack<T, A_WIDTH>, LANE_K / A_WIDTH> a_vectors;
 #pragma unroll
-        for (int k = 0; k < TERMS / LEFT_WIDTH; ++k)
-          lefts[k] = load_left(batch, at_most(IS_EXACT ? i : group, rows - 1), slab, term + k * LEFT_WIDTH, is_whole);
-        multiply(sums, i, reinterpreted<Pack<T, TERMS>>(lefts), rights);
+        for (int k = 0; k < LANE_K / A_WIDTH; ++k)
+          a_vectors[k] = load_a(batch, at_most(IS_SIMT ? i : quad, M - 1), k_tile, lane_k + k * A_WIDTH, is_full);
+        multiply(acc, i, bit_cast<Pack<T, LANE_K>>(a_vectors), b);
       }
     };
-    Index slab = (blockIdx.y * WARPS + warp) * TOGETHER;
+    Index k_tile = (blockIdx.y * WARPS + warp) * UNROLL;
 #pragma unroll 1
-    for (; slab + TOGETHER <= quotient(depth, SLAB); slab += gridDim.y * WARPS * TOGETHER)
+    for (; k_tile + UNROLL <= quotient(K, TILE_K); k_tile += gridDim.y * WARPS * UNROLL)
 #pragma unroll
-      for (int i = 0; i < TOGETHER; ++i) take_slab(slab + i, true);
-    if (modulo(depth, SLAB * TOGETHER) != 0)
+      for (int i = 0; i < UNROLL; ++i) multiply_k_tile(k_tile + i, true);
+    if (modulo(K, TILE_K * UNROLL) != 0)
 #pragma unroll 1
-      for (; slab * SLAB < depth; ++slab) take_slab(slab, false);
+      for (; k_tile * TILE_K < K; ++k_tile) multiply_k_tile(k_tile, false);
 
-    share_sums(sums, warp, group);
-    if (join(rows, partials, counters)) finish(Results{batch, 0, column, rows});
+    store_to_shared(acc, warp, quad);
+    if (split_k_fixup(M, partials, counters)) finish(Output{batch, 0, column, M});
   }
 
-  static DEVICE void multiply(Sums& sums, int row, const Pack<T, TERMS>& left, const Pack<RightT, TERMS> (&rights)[ACROSS]) {
-    if constexpr (IS_EXACT) {
+  static DEVICE void multiply(Accumulators& acc, int row, const Pack<T, LANE_K>& a,
+                              const Pack<ElementB, LANE_K> (&b)[MMAS_N]) {
+    if constexpr (IS_SIMT) {
 #pragma unroll
-      for (int k = 0; k < TERMS; ++k)
+      for (int k = 0; k < LANE_K; ++k)
 #pragma unroll
-        for (int j = 0; j < ACROSS; ++j) sums[j][row] = multiply_add(left[k], rights[j][k], sums[j][row]);
+        for (int j = 0; j < MMAS_N; ++j) acc[j][row] = multiply_add(a[k], b[j][k], acc[j][row]);
     } else {
-      using Words = Pack<u32, sizeof(left) / 4>;
-      const Words words = reinterpreted<Words>(left);
+      using Words = Pack<u32, sizeof(a) / 4>;
+      const Words words = bit_cast<Words>(a);
 #pragma unroll
-      for (int j = 0; j < ACROSS / 2; ++j) {
-        const Words near = reinterpreted<Words>(rights[2 * j]), far = reinterpreted<Words>(rights[2 * j + 1]);
-        Pack<Sum, 4> partial = {};
+      for (int j = 0; j < MMAS_N / 2; ++j) {
+        const Words low = bit_cast<Words>(b[2 * j]), high = bit_cast<Words>(b[2 * j + 1]);
+        Pack<Acc, 4> partial = {};
 #pragma unroll
-        for (int k = 0; k < sizeof(left) / 4; k += 2) {
-          const u32 fragment[4] = {near[k], far[k], near[k + 1], far[k + 1]};
-          mma<RightT, T>(PROMOTES<MATH, T> ? partial : sums[j], fragment, words[k], words[k + 1]);
+        for (int k = 0; k < sizeof(a) / 4; k += 2) {
+          const u32 fragment[4] = {low[k], high[k], low[k + 1], high[k + 1]};
+          mma<ElementB, T>(PROMOTES<MATH, T> ? partial : acc[j], fragment, words[k], words[k + 1]);
         }
-        if constexpr (PROMOTES<MATH, T>) promote(sums[j], partial);
+        if constexpr (PROMOTES<MATH, T>) promote(acc[j], partial);
       }
     }
   }
 
-  static DEVICE void share_sums(const Sums& sums, u32 warp, u32 group) {
-    if constexpr (IS_EXACT) {
+  static DEVICE void store_to_shared(const Accumulators& acc, u32 warp, u32 quad) {
+    if constexpr (IS_SIMT) {
 #pragma unroll
-      for (int i = 0; i < ACROSS * ROWS; ++i) {
-        Sum sum = sums[i / ROWS][i % ROWS];
+      for (int i = 0; i < MMAS_N * TILE_M; ++i) {
+        Acc sum = acc[i / TILE_M][i % TILE_M];
         sum = add(sum, __shfl_xor_sync(~0u, sum, 1));
         sum = add(sum, __shfl_xor_sync(~0u, sum, 2));
-        if (lane_id() % 4 == 0) warp_sum(warp, i % ROWS, i / ROWS * 8 + group) = sum;
+        if (lane_id() % 4 == 0) warp_partial(warp, i % TILE_M, i / TILE_M * 8 + quad) = sum;
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < ACROSS * 2; ++i)
-        warp_sum(warp, lane_id() % 4 * 2 + i % 2, i / 2 * 8 + group) = sums[i / 4][i % 4];
+      for (int i = 0; i < MMAS_N * 2; ++i)
+        warp_partial(warp, lane_id() % 4 * 2 + i % 2, i / 2 * 8 + quad) = acc[i / 4][i % 4];
     }
     __syncthreads();
   }
 
-  // True in the one block that ends up with the whole sums, which it leaves in the ResultTile.
-  static DEVICE bool join(Index rows, Sum* partials, u32* counters) {
-    const u32 count = rows * COLUMNS;
+  // Sums over the warps, then does the split-K fix-up. True in the last block, whose OutputTile has the
+  // totals.
+  static DEVICE bool split_k_fixup(Index M, Acc* partials, u32* counters) {
+    const u32 count = M * TILE_N;
     partials += blockIdx.x * gridDim.y * count;
-    for (u32 place = threadIdx.x; place < count; place += THREADS) {
-      Sum sum = warp_sum(0, place / COLUMNS, place % COLUMNS);
+    for (u32 element = threadIdx.x; element < count; element += THREADS) {
+      Acc sum = warp_partial(0, element / TILE_N, element % TILE_N);
 #pragma unroll
-      for (int warp = 1; warp < WARPS; ++warp) sum = add(sum, warp_sum(warp, place / COLUMNS, place % COLUMNS));
-      *(gridDim.y > 1 ? partials + blockIdx.y * count + place : Results::at(place / COLUMNS, place % COLUMNS)) = sum;
+      for (int warp = 1; warp < WARPS; ++warp) sum = add(sum, warp_partial(warp, element / TILE_N, element % TILE_N));
+      *(gridDim.y > 1 ? partials + blockIdx.y * count + element : Output::at(element / TILE_N, element % TILE_N)) = sum;
     }
     if (gridDim.y > 1) {
-      if (!arrives_last(counters + blockIdx.x, gridDim.y)) return false;
-      for (u32 place = threadIdx.x; place < count; place += THREADS) {
-        Sum sum = 0;
+      if (!is_last_block(counters + blockIdx.x, gridDim.y)) return false;
+      for (u32 element = threadIdx.x; element < count; element += THREADS) {
+        Acc sum = 0;
 #pragma unroll 8
-        for (u32 split = 0; split < gridDim.y; ++split) sum = add(sum, load_fresh(partials + split * count + place));
-        *Results::at(place / COLUMNS, place % COLUMNS) = sum;
+        for (u32 split = 0; split < gridDim.y; ++split) sum = add(sum, load_l2(partials + split * count + element));
+        *Output::at(element / TILE_N, element % TILE_N) = sum;
       }
     }
     __syncthreads();

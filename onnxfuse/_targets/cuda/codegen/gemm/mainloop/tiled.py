@@ -1,0 +1,50 @@
+"""Instantiates tiled.cuh, for the mainloops that stage A and B in shared memory."""
+
+from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
+from onnxfuse._targets.cuda.arithmetic import Math
+from onnxfuse._targets.cuda.codegen.builder import KernelBuilder, SizeClass
+from onnxfuse._targets.cuda.codegen.emitter import declare_sizes
+from onnxfuse._targets.cuda.codegen.gemm.frame import Frame
+from onnxfuse._targets.cuda.codegen.gemm.mainloop.interface import MainloopCode, split_k_arguments
+from onnxfuse._targets.cuda.codegen.gemm.operands import OperandTile
+from onnxfuse._targets.cuda.codegen.gemm.problem import GemmConfig
+from onnxfuse._targets.cuda.codegen.gemm.zero_points import zero_point_lines
+from onnxfuse._targets.cuda.codegen.mma.operands import math_words
+from onnxfuse._targets.cuda.codegen.template import Template
+
+
+class TiledGemm:
+    def __init__(self, template: Template[GemmKernel], size_class: SizeClass) -> None:
+        self.kernel, self.arch, self.fastest_math = template.kernel, template.arch, template.fastest_math
+        self._frame = Frame(self.kernel, self.kernel.n)
+        self.tile_k = self._frame.tile_k
+        self.a, self.b = OperandTile(template, size_class, "a"), OperandTile(template, size_class, "b")
+
+    def include_headers(self, builder: KernelBuilder) -> None:
+        builder.include("gemm/mainloop/sm80_mma", "gemm/mainloop/tiled")  # the first has the thread loader
+        if self.fastest_math is Math.BYTE:
+            builder.include("gemm/zero_points")
+
+    def emit(self, builder: KernelBuilder, config: GemmConfig, mainloop: str, *, tma: bool) -> MainloopCode:
+        """`mainloop` is the C++ type. With `tma`, each operand that has a tensor map is loaded by TMA."""
+        split_k = split_k_arguments(builder, self.kernel)
+        loaders = declare_sizes(builder, {"k_tiles": self._frame.k_tile.extent})
+        for operand, extent in ((self.a, config.tile_m), (self.b, config.tile_n)):
+            loaders += operand.lines(builder, extent, config.threads, by_tma=tma and bool(operand.tensor_map))
+        warp = f"{config.tile_m // config.warps_m}, {config.tile_n // config.warps_n}"
+        shape = f"{config.tile_m}, {config.tile_n}, {config.warps_m}, {config.warps_n}"
+        run = [
+            f"using Warp = WarpMma<{config.math(self.fastest_math).cuda}, TileA, TileB, {warp}>;",
+            f"using Mainloop = {mainloop};",
+            *zero_point_lines(builder, self.kernel),
+            f"TiledGemm<Warp, Mainloop, Output, {shape}>::run(",
+            f"    M, N, k_tiles, {split_k}, loader_a, loader_b, zeros, finish);",
+        ]
+        return MainloopCode(loaders=loaders, run=run)
+
+    def words(self, config: GemmConfig) -> list[str]:
+        return [
+            f"{config.tile_m}x{config.tile_n}x{self.tile_k} tiles",
+            f"{config.stages} stages",
+            math_words(config.math(self.fastest_math), self.kernel.dtype),
+        ]

@@ -1,0 +1,114 @@
+"""The records that the choice of a GEMM kernel works on: the problem, and a config that tiles it."""
+
+import enum
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from onnxfuse._codegen.launch import PACKED_ROW_BYTES
+from onnxfuse._targets.cuda.arithmetic import Math
+from onnxfuse._targets.cuda.codegen.template import ceil_div
+
+K_TILE_BYTES = PACKED_ROW_BYTES
+GEMV_LOADS_IN_FLIGHT = 8  # per lane
+_MBARRIER_BYTES = 8
+
+
+class Mainloop(enum.StrEnum):
+    """The values are part of the tuning file's format."""
+
+    MMA = "mma"  # mma.sync, or SIMT
+    SPLIT_MMA = "split_mma"  # mma.sync on split tf32 operands
+    WGMMA = "wgmma"
+    GEMV = "thin"
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmConfig:
+    """A block's tile, warps and pipeline. A GEMV has no stages, and its `warps_m` warps split K."""
+
+    tile_m: int
+    tile_n: int
+    warps_m: int
+    warps_n: int
+    stages: int
+    mainloop: Mainloop = Mainloop.MMA
+
+    def settings(self) -> dict[str, int | str]:
+        """These keys and values are part of the tuning file's format."""
+        return {
+            "rows": self.tile_m,
+            "columns": self.tile_n,
+            "warps_down": self.warps_m,
+            "warps_across": self.warps_n,
+            "stages": self.stages,
+            "loop": self.mainloop.value,
+        }
+
+    def math(self, fastest: Math) -> Math:
+        """The arithmetic of this config, where the types and the precision allow `fastest`."""
+        return fastest if self.mainloop is Mainloop.SPLIT_MMA else fastest.unsplit
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps_m * self.warps_n
+
+    @property
+    def acc_per_thread(self) -> int:
+        return self.tile_m * self.tile_n // self.threads
+
+    def for_k_tiles(self, k_tiles: int) -> "GemmConfig":
+        """Drops the stages that a short K would never fill, since they only lower the occupancy."""
+        stages = max(k_tiles, 3 if self.mainloop is Mainloop.WGMMA else 2)
+        return replace(self, stages=stages) if stages < self.stages else self
+
+    def tile_bytes(self, acc_bytes: int) -> int:
+        """The shared memory of the pipeline's stages, or of the output tile that reuses it."""
+        output = (self.tile_m + 8) * (self.tile_n + 8) * acc_bytes
+        if self.mainloop is Mainloop.GEMV:
+            return output + self.warps_m * self.tile_m * (self.tile_n + 4) * acc_bytes
+        return max(self.stages * (self.tile_m + self.tile_n) * K_TILE_BYTES, output)
+
+    def shared_bytes(self, acc_bytes: int) -> int:
+        mbarriers = self.stages if self.mainloop is Mainloop.WGMMA else 0
+        return self.tile_bytes(acc_bytes) + mbarriers * _MBARRIER_BYTES
+
+
+class GemvProblem(NamedTuple):
+    """The GEMV mainloop has its own k-tile and arithmetic."""
+
+    k_tiles: int
+    math: Math
+
+
+class GemmProblem(NamedTuple):
+    batch: int
+    m: int
+    n: int
+    k_tiles: int
+    k_tile_fill: float  # the fraction of a k-tile that K fills, if K is shorter than one
+    fastest_math: Math
+    is_fp8: bool
+    acc_bytes: int
+    copies: tuple[int, int]  # copy instructions per 16 bytes of A and of B
+    has_plain_loaders: bool  # they need so few registers that 128 are left for accumulators
+    is_copied: bool  # both operands are copied unchanged, in 16-byte vectors
+    epilogue_instructions: int  # per output element
+    group: tuple[int, int]  # the rows and columns that must lie in one tile
+    supports_wgmma: bool
+    gemv: GemvProblem | None
+
+    def tiles(self, config: GemmConfig) -> int:
+        return self.batch * ceil_div(self.m, config.tile_m) * ceil_div(self.n, config.tile_n)
+
+    def iterations(self, config: GemmConfig) -> int:
+        """The mainloop's trip count without split-K."""
+        if config.mainloop is not Mainloop.GEMV:
+            return self.k_tiles
+        assert self.gemv
+        unroll = max(8 * GEMV_LOADS_IN_FLIGHT // config.tile_n, 1)
+        return ceil_div(self.gemv.k_tiles, config.warps_m * unroll)
+
+    def acc_registers(self, config: GemmConfig) -> int:
+        """Per thread. Promotion takes a second set of accumulators."""
+        promotes = self.is_fp8 or config.mainloop is Mainloop.SPLIT_MMA
+        return config.acc_per_thread * (2 if promotes else 1)
