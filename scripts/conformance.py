@@ -135,20 +135,21 @@ def check(name: str, device: str) -> Outcome:
 
 def table(outcomes: list[Outcome], device: str) -> str:
     counts = Counter(
-        (x.op, "other" if x.ours != PASSED else "island" if x.fallback_nodes else "ours") for x in outcomes
+        (x.op, "other" if x.ours != PASSED else "fallback" if x.fallback_nodes else "ours") for x in outcomes
     )
     ops = sorted({x.op for x in outcomes} - {""})
     total = {
         column: sum(n for (_, own), n in counts.items() if own == column)
-        for column in ("ours", "island", "other")
+        for column in ("ours", "fallback", "other")
     }
     with_kernels = [op for op in ops if counts[op, "ours"]]
     stock, missed = (sum(x.stock == PASSED and x.ours != but for x in outcomes) for but in (None, PASSED))
     paragraphs = [
-        f"`python -m scripts.conformance --table docs/conformance.md` writes this page, from the "
-        f"{len(outcomes):,} node, simple and light real cases of onnx {onnx.__version__}, on `{device}` at "
-        f"`fp32`. {total['ours']:,} pass with no node left to ONNX Runtime, and {total['island']:,} with "
-        f"some. Stock ONNX Runtime passes {stock:,} in all, and {missed} of our other {total['other']}.",
+        f"These are the results of ONNX's own test suite: the {len(outcomes):,} node, simple and light real "
+        f"cases of onnx {onnx.__version__}, run on `{device}` at `fp32`. {total['ours']:,} cases pass with "
+        f"no node left to ONNX Runtime, and {total['fallback']:,} pass with some. Of the other "
+        f"{total['other']}, stock ONNX Runtime passes {missed}. It passes {stock:,} in all. "
+        "`python -m scripts.conformance --table docs/conformance.md` writes this page.",
         "The table counts the cases that are one op. [Fusions](fusions.md#ops-with-kernels) says why an op "
         "with kernels may still fall back.",
         f"No case of these ran on our kernels: {', '.join(op for op in ops if op not in with_kernels)}.",

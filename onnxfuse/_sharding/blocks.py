@@ -65,7 +65,7 @@ def require_divisible(blocks: list[Block], ranks: int) -> None:
         reason = f"the feed-forward block that ends at {block.last.name!r} has a width of {block.divisor}"
     else:
         reason = f"the attention that ends at {block.last.name!r} has {counted(block.heads, 'head')}"
-        reason += f", which share {block.divisor} key heads" * (block.divisor != block.heads)
+        reason += f", which share {block.divisor} KV heads" * (block.divisor != block.heads)
     common = math.gcd(*(x.divisor for x in blocks))
     counts = [str(x) for x in range(2, min(common, 64) + 1) if not common % x]
     raise InputError(
@@ -130,12 +130,8 @@ class _Finder:
     def _producers(self, node: ir.Node, strategy: Strategy) -> Iterator[int]:
         """Those of its sharded operands, as negated positions: a node is popped after all its consumers."""
         for value, spec in zip(node.inputs, strategy.operands, strict=False):
-            if (
-                value
-                and spec
-                and (producer := value.producer()) in self._positions
-                and producer not in self._taken
-            ):
+            producer = value.producer() if value and spec else None
+            if producer in self._positions and producer not in self._taken:
                 yield -self._positions[producer]
 
     def _strategy(self, node: ir.Node, strategies: Mapping[ir.Node, Strategy]) -> Strategy | None:
@@ -150,7 +146,6 @@ class _Finder:
                 return None
             wanted.append(next(iter(requests), None))
         strategy = strategy_for(node, self._trace, wanted)
-        shown = zip(node.outputs, strategy.results if strategy else (), strict=False)
-        return (
-            strategy if all(spec.is_contiguous for x, spec in shown if spec and x.is_graph_output()) else None
-        )
+        results = zip(node.outputs, strategy.results if strategy else (), strict=False)
+        gathered = [spec for value, spec in results if spec and value.is_graph_output()]
+        return strategy if all(x.is_contiguous for x in gathered) else None

@@ -223,11 +223,11 @@ def _attention(traced: TracedNode, spec: ShardSpec) -> Strategy | None:
     if not _is_by_heads(traced, spec):
         return None
     is_flat = len(traced.shape) == 3
-    heads, key_heads = (
+    heads, kv_heads = (
         traced.attribute(name, 0) if is_flat else shape[1]
         for name, shape in zip(("q_num_heads", "kv_num_heads"), traced.shapes, strict=False)
     )
-    sizes = [x for x in (heads, key_heads, *(x[spec.axis] for x in traced.shapes[:3])) if isinstance(x, int)]
+    sizes = [x for x in (heads, kv_heads, *(x[spec.axis] for x in traced.shapes[:3])) if isinstance(x, int)]
     if len(sizes) < 5:
         return None  # a dynamic size might not divide among the ranks
     scores, cache, query, key, value = (
@@ -235,13 +235,13 @@ def _attention(traced: TracedNode, spec: ShardSpec) -> Strategy | None:
     )
     mask = _broadcast(scores, (*traced.shapes, ())[3], (0, heads, 0, 0))
 
-    def per_key_head(sharded: ShardSpec) -> ShardSpec | None:
-        return None if key_heads == 1 else sharded  # a single key head is replicated
+    def per_kv_head(sharded: ShardSpec) -> ShardSpec | None:
+        return None if kv_heads == 1 else sharded  # a single KV head is replicated
 
-    counts = ["q_num_heads"] if key_heads == 1 else ["q_num_heads", "kv_num_heads"]
+    counts = ["q_num_heads"] if kv_heads == 1 else ["q_num_heads", "kv_num_heads"]
     return Strategy(
-        operands=[query, per_key_head(key), per_key_head(value), mask, *[per_key_head(cache)] * 2],
-        results=[spec, *[per_key_head(cache)] * 2, scores],
+        operands=[query, per_kv_head(key), per_kv_head(value), mask, *[per_kv_head(cache)] * 2],
+        results=[spec, *[per_kv_head(cache)] * 2, scores],
         divided_attributes=[x for x in counts if traced.attribute(x, 0)],
         heads=scores.sections[0],
         broadcast=[3],

@@ -52,7 +52,7 @@ def test_each_rank_may_have_a_folder_of_its_own(cli):
     ("body", "options", "words"),
     [
         (SPELLINGS["separate"], [4], "the attention that ends at 'o' has 6 heads. Counts that do: 2, 3, 6"),
-        (SPELLINGS["the op, with key heads merged in"], [2], "has 6 heads, which share 3 key heads"),
+        (SPELLINGS["the op, with key heads merged in"], [2], "has 6 heads, which share 3 KV heads"),
         (SPELLINGS["Gemm"], [5], "the feed-forward block that ends at 'd' has a width of 24"),
         ("g = MatMul(x, wq) h = Softmax(g) o = MatMul(h, wo)", [2], "no attention or feed-forward block"),
         (SPELLINGS["Gemm"], [1], "2<=x<=1024"),
