@@ -7,21 +7,29 @@ Divisors are always positive, and division rounds down.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
-from typing import Any, Self, TypeAlias
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, ParamSpec, Self, TypeAlias, TypeVar
 
 Dim: TypeAlias = "int | Expr"
 Monomial: TypeAlias = "tuple[Atom, ...]"
+Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
 Range: TypeAlias = "tuple[Dim, Dim]"
+
+_MOST_MEMOIZED = 4096  # results of each function
+_Operands = ParamSpec("_Operands")
+_Result = TypeVar("_Result")
 
 
 class Atom(str):
     """An indivisible factor. Its text is its identity, so it hashes and sorts at C speed."""
 
     variables: frozenset[Variable] = frozenset()
+    has_lookup = False
 
     @property
     def expr(self) -> Expr:
@@ -57,6 +65,7 @@ class Lookup(Atom):
     extent: Dim
     guard: tuple[Dim, ...]
     problem: int
+    has_lookup = True
 
     def __new__(cls, number: int, source: Any, extent: Dim, guard: tuple[Dim, ...], problem: int) -> Self:
         self = super().__new__(cls, f"l{number:04}<{id(source)},{extent},{guard},{problem}>")
@@ -76,9 +85,10 @@ class Division(Atom):
         digest = hashlib.blake2b(f"{numerator},{divisor}".encode(), digest_size=12).hexdigest()
         self = super().__new__(cls, f"{cls.__name__}.{digest}")
         self.numerator, self.divisor, self.variables = numerator, divisor, variables_of(numerator)
+        self.has_lookup = any(isinstance(x, Expr) and x.has_lookup for x in (numerator, divisor))
         return self
 
-    @cached_property
+    @functools.cached_property
     def bounds(self) -> Range | None:
         if isinstance(self, Remainder):
             return 0, self.divisor - 1
@@ -87,7 +97,7 @@ class Division(Atom):
         count = divide_exactly(inner[1] + 1, self.divisor)
         return inner[0] // self.divisor, inner[1] // self.divisor if count is None else count - 1
 
-    @cached_property
+    @functools.cached_property
     def least_size(self) -> int | None:
         """For a division of sizes, 1 or 0 if it can be shown to be at least that."""
         if isinstance(self, Remainder):
@@ -106,32 +116,35 @@ class Remainder(Division):
 
 
 class Expr:
-    """A polynomial that is not a constant."""
+    """A polynomial that is not a constant.
 
-    __slots__ = ("_hash", "terms")
+    Equal polynomials are one object, so they hash and compare by identity.
+    """
 
-    def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
+    __slots__ = ("__weakref__", "has_lookup", "terms", "variables")
+
+    terms: Terms
+    variables: frozenset[Variable]
+    has_lookup: bool
+
+    def __new__(cls, terms: Terms) -> Expr:
+        if (known := _interned.get(terms)) is not None:
+            return known
+        self, atoms = super().__new__(cls), [atom for monomial, _ in terms for atom in monomial]
         self.terms = terms
-        self._hash: int | None = None
-
-    def __hash__(self) -> int:
-        if self._hash is None:
-            self._hash = hash(self.terms)
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self.terms == other.terms
+        self.variables = frozenset().union(*[atom.variables for atom in atoms])
+        self.has_lookup = any(atom.has_lookup for atom in atoms)
+        with _interning:
+            return _interned.setdefault(terms, self)
 
     def __repr__(self) -> str:
         return "+".join("*".join([str(factor), *monomial]) for monomial, factor in self.terms)
 
     def __add__(self, other: Dim) -> Dim:
-        return self if other == 0 else from_terms((*self.terms, *terms_of(other)))
+        return self if other == 0 else _sum(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
-        if isinstance(other, int):
-            return Expr(tuple((monomial, factor * other) for monomial, factor in self.terms)) if other else 0
-        return from_terms((tuple(sorted(a + b)), x * y) for a, x in self.terms for b, y in other.terms)
+        return self if other == 1 else _product(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -158,7 +171,38 @@ class Expr:
         return _remainder(numerator, self)
 
 
-def terms_of(x: Dim) -> tuple[tuple[Monomial, int], ...]:
+_interned: weakref.WeakValueDictionary[Terms, Expr] = weakref.WeakValueDictionary()
+_interning = threading.Lock()
+
+
+def _memoized(function: Callable[_Operands, _Result]) -> Callable[_Operands, _Result]:
+    """Cache a function of expressions, since a model's layers repeat the same arithmetic.
+
+    An expression with a lookup bypasses the cache, where it would keep its model's tensors alive.
+    """
+    cached: Any = functools.lru_cache(maxsize=_MOST_MEMOIZED)(function)
+
+    @functools.wraps(function)
+    def call(*operands: _Operands.args, **keywords: _Operands.kwargs) -> _Result:
+        for x in operands:
+            if type(x) is Expr and x.has_lookup:
+                return function(*operands, **keywords)
+        return cached(*operands, **keywords)
+
+    return call
+
+
+@_memoized
+def _sum(a: Expr, b: Dim) -> Dim:
+    return from_terms((*a.terms, *terms_of(b)))
+
+
+@_memoized
+def _product(a: Expr, b: Dim) -> Dim:
+    return from_terms((tuple(sorted(p + q)), x * y) for p, x in a.terms for q, y in terms_of(b))
+
+
+def terms_of(x: Dim) -> Terms:
     if isinstance(x, Expr):
         return x.terms
     return (((), x),) if x else ()
@@ -193,7 +237,7 @@ def lone_atom(x: Dim) -> Atom | None:
 
 
 def variables_of(*expressions: Dim) -> frozenset[Variable]:
-    return frozenset().union(*(atom.variables for x in expressions for atom in atoms_of(x)))
+    return frozenset().union(*[x.variables for x in expressions if isinstance(x, Expr)])
 
 
 def leaves_of(*expressions: Dim) -> list[Atom]:
@@ -251,6 +295,7 @@ def _evaluate(x: Dim, values: Mapping[Atom, int], done: dict[Atom, int]) -> int:
     return total
 
 
+@_memoized
 def divide_exactly(x: Dim, divisor: Dim) -> Dim | None:
     """Polynomial long division; None unless nothing is left over."""
 
@@ -298,6 +343,7 @@ def _atom_range(atom: Atom) -> Range | None:
     return atom.bounds
 
 
+@_memoized
 def value_range(x: Dim) -> Range | None:
     """Inclusive bounds in terms of sizes alone, or None if there are none to show."""
     low: Dim = 0
@@ -318,6 +364,7 @@ def value_range(x: Dim) -> Range | None:
     return low, high
 
 
+@_memoized
 def _size_is_nonnegative(x: Dim) -> bool:
     if isinstance(x, int):
         return x >= 0
@@ -342,6 +389,7 @@ def is_nonnegative(x: Dim) -> bool:
     return bounds is not None and _size_is_nonnegative(bounds[0])
 
 
+@_memoized
 def is_within(x: Dim, extent: Dim) -> bool:
     bounds = value_range(x)
     return (
@@ -390,6 +438,7 @@ def _low_digit(x: Dim, divisor: Dim) -> tuple[Dim, Dim, Dim, Dim] | None:
     return None
 
 
+@_memoized
 def _quotient(x: Dim, divisor: Dim) -> Dim:
     if divisor == 1:
         return x
@@ -406,6 +455,7 @@ def _quotient(x: Dim, divisor: Dim) -> Dim:
     return whole + Quotient(rest, divisor).expr
 
 
+@_memoized
 def _remainder(x: Dim, divisor: Dim) -> Dim:
     if divisor == 1:
         return 0
@@ -421,6 +471,7 @@ def _remainder(x: Dim, divisor: Dim) -> Dim:
     return Remainder(rest, divisor).expr
 
 
+@_memoized
 def recombine(x: Dim) -> Dim:
     """Put digits back together: x // d * d + x % d is x, and x // d % e * d + x % d is x % (d * e)."""
     if isinstance(x, int) or len(x.terms) < 2:

@@ -10,13 +10,13 @@ from tests.ops import (
     test_prefused,
     test_prefused_attention,
     test_quantization,
-    test_quantized_products,
+    test_quantized_matmul,
     test_rotary,
 )
 from tests.ops.tables import Table, below
 from tests.support import assert_close, assert_matches_reference, random_feeds, reference_outputs, regions
 
-FAMILIES = (test_prefused, test_prefused_attention, test_quantization, test_quantized_products, test_rotary)
+FAMILIES = (test_prefused, test_prefused_attention, test_quantization, test_quantized_matmul, test_rotary)
 TABLES = {
     name: dataclasses.replace(table, cases=cases)
     for family in FAMILIES
