@@ -4,6 +4,7 @@ An *owned* node belongs to exactly one region. A *free* node (a view, a dequanti
 input) belongs to none and is recomputed by each region that needs it. Shape arithmetic is the host's.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from types import MappingProxyType
@@ -65,6 +66,7 @@ class Dataflow:
         return _joined(self._origins.get(value, (value,)) for value in values)
 
     def outputs(self, members: Collection[ir.Node]) -> list[ir.Value]:
+        """The values that a region of `members` must store."""
         inside, stored, readers = frozenset(members), self.stored, self.readers
         return [
             value
@@ -166,4 +168,4 @@ class Dataflow:
 
 
 def _joined(groups: Iterable[Iterable[ir.Value]]) -> tuple[ir.Value, ...]:
-    return tuple(dict.fromkeys(value for group in groups for value in group))
+    return tuple(dict.fromkeys(itertools.chain.from_iterable(groups)))

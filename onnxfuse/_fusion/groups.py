@@ -1,5 +1,6 @@
 """Groups of nodes, kept in a topological order while they merge."""
 
+import operator
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ from onnxfuse._ir.tensor import Tensor
 
 # A search gives up past this many groups, which keeps planning linear in the graph.
 _FARTHEST = 512
+_rank, _before, _after = map(operator.attrgetter, ("rank", "before", "after"))
 
 
 @dataclass(eq=False)
@@ -42,7 +44,7 @@ class Span:
 
 
 def in_order(groups: Iterable[Group]) -> list[Group]:
-    return sorted(set(groups), key=lambda group: group.rank)
+    return sorted(set(groups), key=_rank)
 
 
 class GroupGraph:
@@ -60,7 +62,7 @@ class GroupGraph:
 
     def span(self, groups: Collection[Group]) -> Span | None:
         """None if the groups are too far apart to tell."""
-        first, last = min(group.rank for group in groups), max(group.rank for group in groups)
+        first, last = min(map(_rank, groups)), max(map(_rank, groups))
 
         def reach(neighbours: Callable[[Group], set[Group]]) -> set[Group]:
             found: set[Group] = set()
@@ -72,7 +74,7 @@ class GroupGraph:
                         pending.append(group)
             return found
 
-        span = Span(reach(lambda group: group.before), reach(lambda group: group.after))
+        span = Span(reach(_before), reach(_after))
         return span if max(len(span.ancestors), len(span.descendants)) <= _FARTHEST else None
 
     def merge(self, groups: set[Group], span: Span, found: Estimated) -> Group:

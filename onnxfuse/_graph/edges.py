@@ -29,7 +29,7 @@ def nested_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
     """`graph` and every graph inside it, each before those that it holds."""
     yield graph
     for node in graph:
-        for inner in subgraphs(node):
+        for inner in subgraphs(node) if node.attributes.data else ():
             yield from nested_graphs(inner)
 
 

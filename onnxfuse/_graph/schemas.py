@@ -37,7 +37,7 @@ def _find_schema(op_type: str, version: int, domain: str) -> onnx.defs.OpSchema 
 
 
 def is_op(node: ir.Node, *op_types: str) -> bool:
-    return node.domain == "" and node.op_type in op_types
+    return node.op_type in op_types and node.domain == ""
 
 
 def is_pure(node: ir.Node, opsets: Mapping[str, int]) -> bool:

@@ -19,7 +19,7 @@ def byte_count(dtype: ir.DataType, dimensions: Sequence[int]) -> int:
 
 def size_of(tensor: ir.TensorProtocol) -> int:
     """The tensor's size in bytes. Unlike `nbytes`, it is defined for strings."""
-    if isinstance(tensor, ir.StringTensor):
+    if tensor.dtype == ir.DataType.STRING and isinstance(tensor, ir.StringTensor):
         return sum(len(text) + 8 for text in tensor.string_data())
     return byte_count(tensor.dtype, tensor.shape.numpy())
 
@@ -115,7 +115,7 @@ def _holders(model: ir.Model) -> Iterator[ir.Value | ir.Node | ir.Function]:
     for root in root_graphs(model):
         for graph in nested_graphs(root):
             yield from graph.initializers.values()
-            yield from graph
+            yield from (node for node in graph if node.attributes.data)
 
 
 def _tensor_attributes(holder: ir.Node | ir.Function) -> list[ir.Attr]:

@@ -9,6 +9,7 @@ from onnx import numpy_helper
 
 import onnxfuse
 from onnxfuse._graph.io import encode
+from onnxfuse._graph.io.load import MappedPath
 from tests.support import parse, random
 
 WEIGHT = random(40, 40)
@@ -70,6 +71,16 @@ def test_a_model_that_was_taken_out_no_longer_needs_the_file(optimized, tmp_path
     assert result.model.graph.initializer
     overwrite(file)
     assert_saves_the_first_weights(result, tmp_path / "out.onnx")
+
+
+def test_a_mapped_model_file_that_changed_is_an_error(tmp_path):
+    copied, file = optimize(tmp_path), tmp_path / "model.onnx"
+    mapped = onnxfuse.optimize(MappedPath(file))
+    assert (mapped.model, mapped.report) == (copied.model, copied.report)
+    mapped = onnxfuse.optimize(MappedPath(file))
+    overwrite(file)
+    with pytest.raises(onnxfuse.InputError, match=f"{file.name} has changed"):
+        mapped.save(tmp_path / "out.onnx")
 
 
 def test_weights_inside_the_model_are_kept(tmp_path):

@@ -121,9 +121,11 @@ def optimize(
         # A missing model is the better thing to complain of, and loading it will.
         if all(map(Path.exists, files)):
             _check_destinations(files)
+        from onnxfuse._graph.io.load import MappedPath
+
         results = {
             destination: onnxfuse.optimize(
-                source,
+                MappedPath(source),
                 device=chosen,
                 precision=precision,
                 shapes=shapes or None,

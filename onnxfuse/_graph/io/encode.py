@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxfuse._graph.copying import copy_model
 from onnxfuse._graph.io.external_data import DataFiles, release_mapped_pages, require_unchanged_files
 from onnxfuse._graph.io.foreign_types import reveal
-from onnxfuse._graph.io.wire import field_header
+from onnxfuse._graph.io.wire import SMALLEST_SPLIT_BYTES, field_header
 from onnxfuse._graph.tensors import all_tensors, labelled_like, raw_bytes, replace_tensors, size_of
 from onnxfuse._support.errors import InputError
 
@@ -33,12 +33,14 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
 
 
 def encode_inline(model: ir.Model) -> list[Piece]:
-    """The bytes of `to_proto(model)`, with the main graph's weights left as tensors."""
+    """The bytes of `to_proto(model)`, with the main graph's larger weights left as tensors."""
     model = _writable_copy(model)
     weights = {}
     for name, value in model.graph.initializers.items():
         tensor = value.const_value
-        if tensor is not None and tensor.dtype != ir.DataType.STRING:
+        if tensor is None or tensor.dtype == ir.DataType.STRING:
+            continue
+        if size_of(tensor) >= SMALLEST_SPLIT_BYTES:
             weights[name] = tensor
             value.const_value = _reference(tensor, "", 0)
     proto = _serialize(model)

@@ -7,9 +7,11 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -17,7 +19,7 @@ from onnxfuse._graph.copying import copy_model
 from onnxfuse._graph.edges import nested_graphs, root_graphs
 from onnxfuse._graph.io.densify import densified
 from onnxfuse._graph.io.encode import first_cause
-from onnxfuse._graph.io.external_data import FILES_KEY, DataFiles, external_files
+from onnxfuse._graph.io.external_data import FILES_KEY, DataFiles, external_files, release_mapped_pages
 from onnxfuse._graph.io.foreign_types import disguised
 from onnxfuse._graph.io.limits import require_within_limits
 from onnxfuse._graph.io.read_file import Parsed, parse_bytes, read_file
@@ -26,7 +28,22 @@ from onnxfuse._graph.names import make_names_unique
 from onnxfuse._graph.tensors import labelled_like, replace_tensors, unpacked
 from onnxfuse._support.errors import InputError
 
-__all__ = ["external_files", "load_model"]
+__all__ = ["MappedPath", "external_files", "load_model"]
+
+_LARGE_BYTES = 2**18
+
+
+@dataclass(frozen=True)
+class MappedPath:
+    """A model file whose weights are read where they lie, as external data always is.
+
+    That saves copying them, but the file must not change while the model is in use.
+    """
+
+    path: Path
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
 
 
 def load_model(source: Any) -> ir.Model:
@@ -52,9 +69,9 @@ def load_model(source: Any) -> ir.Model:
 
 def _parse(source: Any, path: Path | None) -> Parsed:
     if path is not None:
-        return read_file(path)
+        return read_file(path) if isinstance(source, MappedPath) else _with_copied_weights(*read_file(path))
     if isinstance(source, bytes | bytearray | memoryview):
-        return parse_bytes(memoryview(source).cast("B"))
+        return _with_copied_weights(*parse_bytes(memoryview(source).cast("B")))
     if isinstance(source, onnx.ModelProto):
         return source, {}
     # Whoever holds such a graph has imported the package already.
@@ -67,6 +84,16 @@ def _parse(source: Any, path: Path | None) -> Parsed:
     raise InputError(
         f"expected a path, bytes, a ModelProto, an ir.Model or a gs.Graph, not {type(source).__name__}"
     )
+
+
+def _with_copied_weights(proto: onnx.ModelProto, weights: dict[str, memoryview]) -> Parsed:
+    """A copy is aligned, is freed on its own, and stays as it is if the file is rewritten."""
+    copies = {}
+    for name, content in weights.items():
+        copies[name] = np.frombuffer(content, np.uint8).copy().data.toreadonly()
+        if len(content) >= _LARGE_BYTES:
+            release_mapped_pages()
+    return proto, copies
 
 
 def _deserialize(proto: onnx.ModelProto, weights: dict[str, memoryview]) -> ir.Model:

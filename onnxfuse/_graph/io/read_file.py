@@ -24,6 +24,7 @@ _FIRST_FIELD = rf'[<{{]?\s*"?({"|".join(_FIELDS)})"?\s*[:{{]'
 
 
 def read_file(path: Path) -> Parsed:
+    """The raw data are views of the mapped file."""
     if "\0" in str(path):
         raise InputError("it is not a valid path")
     try:
@@ -33,7 +34,7 @@ def read_file(path: Path) -> Parsed:
             raise InputError("it is a device, not an ONNX file")
         with path.open("rb") as file:
             try:
-                content = mapped(file)
+                content = mapped(file, path)
             except (OSError, ValueError):
                 # Pipes, empty files and some network file systems cannot be mapped.
                 content = memoryview(file.read())

@@ -6,13 +6,10 @@ of loading or saving a model.
 
 from collections.abc import Iterator
 
-import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from onnxfuse._graph.io.external_data import release_mapped_pages
-
-_LARGE_BYTES = 2**18
+SMALLEST_SPLIT_BYTES = 2**12  # a smaller tensor is quicker to leave in its message
 _VARINT, _DELIMITED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
 _PATH_TO_WEIGHTS = (
@@ -28,7 +25,7 @@ def field_header(number: int, length: int) -> bytes:
 
 
 def split_weights(model: memoryview) -> tuple[bytes, list[memoryview | None]]:
-    """An encoded model without its initializers' raw data, and a copy of that data for each in turn."""
+    """The encoded model without its larger initializers' raw data, and each initializer's view of that."""
     weights: list[memoryview | None] = []
     return _stripped(model, 0, weights), weights
 
@@ -39,10 +36,10 @@ def _stripped(message: memoryview, depth: int, weights: list[memoryview | None])
         if number != _PATH_TO_WEIGHTS[depth] or content is None:
             kept.append(whole)
         elif depth == 2:
-            # A copy is aligned, is freed on its own, and stays as it is if the file is rewritten.
-            weights[-1] = np.frombuffer(content, np.uint8).copy().data.toreadonly()
-            if len(content) >= _LARGE_BYTES:
-                release_mapped_pages()
+            weights[-1] = content
+        elif depth == 1 and len(content) < SMALLEST_SPLIT_BYTES:
+            weights.append(None)
+            kept.append(whole)
         else:
             if depth == 1:
                 weights.append(None)
@@ -73,6 +70,8 @@ def _fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview |
 
 
 def _decode_varint(message: memoryview, start: int) -> tuple[int, int]:
+    if start < len(message) and message[start] < 0x80:
+        return message[start], start + 1
     number = 0
     for index, byte in enumerate(message[start : start + 10]):
         number |= (byte & 0x7F) << 7 * index

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 import onnx_ir as ir
 
 from onnxfuse._graph.passes.constants import Constants, constant_values
+from onnxfuse._graph.rewrite import is_used
 from onnxfuse._graph.schemas import is_op
 from onnxfuse._graph.tracing.example_bodies import AssumedTrace, Given, Path, assume_flow
 from onnxfuse._graph.tracing.fit_sizes import Misfit, OnMisfit, WatchedAssumptions, with_fitting_sizes
@@ -127,7 +128,7 @@ class _Tracer:
                 outputs = self._without_a_kernel(place, node)
             for value, tensor in zip(node.outputs, outputs, strict=True):
                 self._define(value, tensor)
-                self._exact &= tensor is not None or not _is_used(value)
+                self._exact &= tensor is not None or not is_used(value)
         return AssumedTrace(trace, self._exact, bodies, paths, self._misfits, self._needs_probe)
 
     def _note(self, place: int, misfits: Iterable[Misfit | None]) -> None:
@@ -162,7 +163,7 @@ class _Tracer:
         symbolic = guess_outputs(self._model, self._trace, node, self._name)
         sampled = guess_outputs(self._model, self._trace, node, self._shape_env.hint)
         # What is only declared says nothing of whether the node can run these sizes.
-        self._exact &= all(x in sampled for x in node.outputs if _is_used(x))
+        self._exact &= all(x in sampled for x in node.outputs if is_used(x))
         guesses = {x: symbolic.get(x) or declared(x) or self._reshaped(node) for x in node.outputs}
         if any(guess is None and value.uses() for value, guess in guesses.items()):
             self._needs_probe = True
@@ -179,7 +180,7 @@ class _Tracer:
         return Guess(x.dtype, [None] * rank)
 
     def _declared(self, value: ir.Value) -> Tensor | None:
-        self._exact &= not _is_used(value)
+        self._exact &= not is_used(value)
         return self._guessed(value, declared(value), None)
 
     def _define(self, value: ir.Value, tensor: Tensor | None) -> None:
@@ -235,7 +236,7 @@ class _Tracer:
             else:
                 size = self._likely_size(value, axis, len(samples))
                 shape.append(self._shape_env.symbol((value, axis), size, made_up=True))
-                self._exact &= not _is_used(value)
+                self._exact &= not is_used(value)
         return Placeholder(guess.dtype, tuple(shape))
 
     def _likely_size(self, value: ir.Value, axis: int, rank: int) -> int:
@@ -248,10 +249,6 @@ class _Tracer:
             if is_op(node, "Reshape"):
                 return self._shape_env.hint(x.size) if axis == rank - 1 else 1
         return _MADE_UP_LENGTH
-
-
-def _is_used(value: ir.Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()
 
 
 def require_fitting_shapes(model: ir.Model, shapes: Shapes) -> None:

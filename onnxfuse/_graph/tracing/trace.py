@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxfuse._graph.control_flow import WHAT_IS_DRIVEN, ControlFlow, If, control_flow
 from onnxfuse._graph.edges import reads
 from onnxfuse._graph.ranks import ranks_of
+from onnxfuse._graph.rewrite import is_used
 from onnxfuse._graph.schemas import fits_types, is_op
 from onnxfuse._graph.tracing.shape_values import host_value
 from onnxfuse._ir.dtypes import SUPPORTED
@@ -18,6 +19,7 @@ from onnxfuse._ir.tensor import Placeholder, ShapeTensor, Tensor
 from onnxfuse._ops.compose import reshape
 from onnxfuse._ops.registry import NEWEST_OPSET, OLDEST_OPSET, OPS, Call, Op, Ranks, UnsupportedError, find_op
 from onnxfuse._symbolic.expression import Dim
+from onnxfuse._symbolic.indexing import Shape
 from onnxfuse._symbolic.shape_env import ShapeEnv
 
 # Each input is a kernel parameter, and those may total 4 KiB.
@@ -75,7 +77,7 @@ def context_of(model: ir.Model, constants: Mapping[ir.Value, ir.TensorProtocol])
 
 
 def _unfolded(graph: ir.Graph, constants: Mapping[ir.Value, ir.TensorProtocol]) -> list[ir.Node]:
-    return [node for node in graph if not any(value in constants for value in node.outputs)]
+    return [node for node in graph if constants.keys().isdisjoint(node.outputs)]
 
 
 def is_size_list(dtype: ir.DataType, shape: Sequence[Dim]) -> bool:
@@ -124,6 +126,7 @@ class Trace:
         self._outside = outside
         self._data_outputs: dict[ir.Node, tuple[ir.Value, ...]] = {}
         self._data_inputs: dict[ir.Node, tuple[ir.Value, ...]] = {}
+        self._nbytes: dict[tuple[ir.DataType, Shape], int] = {}
 
     def __getitem__(self, value: ir.Value) -> Tensor:
         tensor = self.find(value)
@@ -185,9 +188,11 @@ class Trace:
 
     def nbytes(self, value: ir.Value) -> int:
         """At the sample sizes, or 0 if that is unknown."""
-        tensor = self.find(value)
-        is_counted = tensor is not None and tensor.dtype != ir.DataType.STRING
-        return self.shape_env.hint(tensor.size) * tensor.dtype.bitwidth // 8 if tensor and is_counted else 0
+        if (tensor := self.find(value)) is None or tensor.dtype == ir.DataType.STRING:
+            return 0
+        if (kind := (tensor.dtype, tensor.shape)) not in self._nbytes:
+            self._nbytes[kind] = self.shape_env.hint(tensor.size) * tensor.dtype.bitwidth // 8
+        return self._nbytes[kind]
 
     def data_inputs(self, node: ir.Node) -> tuple[ir.Value, ...]:
         """The values whose elements `node` needs from memory."""
@@ -224,7 +229,7 @@ class Trace:
         tensors = [described] if isinstance(described, Tensor) else list(described)
         if call.unread_attributes:
             raise UnsupportedError(f"no kernel takes its attribute {min(call.unread_attributes)}")
-        if any(value.uses() or value.is_graph_output() for value in node.outputs[len(tensors) :]):
+        if any(map(is_used, node.outputs[len(tensors) :])):
             raise UnsupportedError("no kernel writes its optional outputs")
 
         operands = [x for slot, x in enumerate(inputs) if x is not None and slot not in op.shape_inputs]
