@@ -23,7 +23,7 @@ _LONGEST_CHEAP_CHAIN, _LONGEST_FREE_CHAIN = 8, 24
 
 
 class Dataflow:
-    """`in_front` has for a collective the dequantization that its ring is to take in."""
+    """`in_front` maps a collective to the dequantization before it that its ring is to absorb."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Dataflow:
         return node in self._owned
 
     def is_opaque(self, node: ir.Node | None) -> bool:
-        """Whether it shares no kernel, and finds its inputs in memory."""
+        """Whether the node shares its kernel with no other, so that its inputs must be in memory."""
         return node in self.trace.unsupported or node in self._apart
 
     def sources(self, node: ir.Node) -> tuple[ir.Value, ...]:
@@ -62,7 +62,7 @@ class Dataflow:
         return self._node_sources[node]
 
     def origins(self, values: Iterable[ir.Value]) -> tuple[ir.Value, ...]:
-        """Like `sources`, but through shape arithmetic too: what must exist first in the file."""
+        """Like `sources`, but also through shape arithmetic, which orders nodes in the file as well."""
         return _joined(self._origins.get(value, (value,)) for value in values)
 
     def outputs(self, members: Collection[ir.Node]) -> list[ir.Value]:
@@ -76,7 +76,7 @@ class Dataflow:
         ]
 
     def boundary(self, members: Collection[ir.Node]) -> Callable[[Tensor], bool]:
-        """Tells the tensors that a region of `members` finds in memory."""
+        """A test for the tensors that a region of `members` reads from memory."""
 
         def is_outside(tensor: Tensor) -> bool:
             value = self.trace.values.get(tensor)
@@ -98,7 +98,7 @@ class Dataflow:
         )
 
     def _is_dequantize(self, node: ir.Node) -> bool:
-        """Cheap work that makes floats of narrow elements, which are better read than their results."""
+        """Whether the node cheaply widens narrow elements to floats. Recomputing that saves traffic."""
         op, result = op_of(node), self.trace[node.outputs[0]]
         inputs = [self.trace[value] for value in self.trace.data_inputs(node)]
         return (

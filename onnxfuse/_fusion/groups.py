@@ -20,7 +20,7 @@ _rank, _before, _after = map(operator.attrgetter, ("rank", "before", "after"))
 class Group:
     members: frozenset[ir.Node]
     rank: int
-    estimate: Estimate | None = None  # none for an island, or for one node that has to be taken apart
+    estimate: Estimate | None = None  # None for a fallback, or a node that is several kernels
     multiplied: frozenset[Tensor] = frozenset()
     seconds: float = 0
     before: set["Group"] = field(default_factory=set)
@@ -33,7 +33,7 @@ class Group:
 
 @dataclass
 class Span:
-    """What lies around some groups, between the first and the last of them."""
+    """The ancestors and descendants of some groups that are ranked between their first and last."""
 
     ancestors: set[Group]
     descendants: set[Group]
@@ -61,7 +61,7 @@ class GroupGraph:
         return in_order(self.group_of.values())
 
     def span(self, groups: Collection[Group]) -> Span | None:
-        """None if the groups are too far apart to tell."""
+        """The groups' span, or None if it is too large to search."""
         first, last = min(map(_rank, groups)), max(map(_rank, groups))
 
         def reach(neighbours: Callable[[Group], set[Group]]) -> set[Group]:

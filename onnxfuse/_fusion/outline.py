@@ -69,7 +69,7 @@ def live_values(graph: ir.Graph, regions: Sequence[Region]) -> set[ir.Value]:
 
 
 def _body(flow: Dataflow, members: Collection[ir.Node]) -> list[ir.Node]:
-    """The members, the free nodes they read through, and the shape arithmetic on their own tensors."""
+    """The members, the free nodes that they read through, and shape arithmetic on their own tensors."""
     body = set(members)
 
     def take(needs: Callable[[ir.Node], Sequence[ir.Value]], is_wanted: Callable[[ir.Value], bool]) -> None:

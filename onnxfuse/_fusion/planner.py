@@ -1,4 +1,7 @@
-"""Grow regions from their anchors. Groups merge if the result is acyclic, is one kernel, and pays."""
+"""The region planner, which grows regions greedily from their anchors.
+
+Groups of nodes merge if the result is acyclic, lowers to one kernel, and is estimated to be faster.
+"""
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -17,9 +20,9 @@ from onnxfuse._lowering.moves import moved_pieces
 from onnxfuse._lowering.region import NotOneKernelError
 
 _MOST_NODES, _SHORTEST_RUN = 64, 16
-_NEAREST_SIBLINGS = 4  # that each group tries, which keeps planning linear in the graph
-_PRODUCTS = ("gemm", "conv")
-_BENEFIT_ORDER = (("attention",), (*_PRODUCTS, "pool"), ("reduce",), ("pointwise",))
+_NEAREST_SIBLINGS = 4  # how many each group tries, which keeps planning linear in the graph
+_GEMM_KINDS = ("gemm", "conv")
+_BENEFIT_ORDER = (("attention",), (*_GEMM_KINDS, "pool"), ("reduce",), ("pointwise",))
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,11 @@ class Refusal:
 
 @dataclass
 class Grouping:
+    """The planner's result."""
+
     groups: list[Group]  # in an order they can run in
     refusals: list[Refusal]
-    alone: dict[ir.Node, Group]  # what each node would be by itself
+    alone: dict[ir.Node, Group]  # each node's group before any merge
     graph: GroupGraph
 
 
@@ -50,7 +55,7 @@ def plan_regions(
     for kinds in _BENEFIT_ORDER:
         planner.grow(kinds)
     planner.merge_across_stored_tensors()
-    planner.merge_siblings(_PRODUCTS)
+    planner.merge_siblings(_GEMM_KINDS)
     planner.merge_siblings(("pointwise", "reduce"))
     planner.take_in_prologues()
     planner.bundle_neighbours()
@@ -63,7 +68,7 @@ def is_only_a_reshape(flow: Dataflow, members: Collection[ir.Node]) -> bool:
 
 
 def traffic_saved(flow: Dataflow, *groups: Collection[ir.Node]) -> int:
-    """If the groups were one kernel."""
+    """The bytes of memory traffic that merging the groups into one kernel would save."""
 
     def traffic(members: Collection[ir.Node]) -> int:
         read = {value for node in members for value in flow.sources(node) if value.producer() not in members}
@@ -94,7 +99,7 @@ class _Planner:
             self._other_refusals.append(Refusal("pattern", owned[0].name or "", f"{name}: {reason}"))
 
     def capture_attention(self) -> None:
-        """No part of attention is a kernel by itself, so it cannot be grown a node at a time."""
+        """Merge each attention whole. Its parts do not lower by themselves, so it cannot be grown."""
         for first, softmax, second in attention_candidates(self._flow):
             groups = self._groups([first, softmax, second])
             if self.graph.group_of[softmax].kind != "attention":
@@ -114,14 +119,14 @@ class _Planner:
         self._grow(kinds, lambda group: [*self._flow.outputs(group.members), *self._inputs(group)])
 
     def _take_runs(self) -> None:
-        """A long chain is tried whole, since growing it a node at a time lowers each node many times."""
+        """Try each long pointwise chain whole, since growing it would lower each node many times."""
         for node in self._flow.owned:
             run = list(itertools.islice(self._run_from(node), _MOST_NODES))
             while len(run) >= _SHORTEST_RUN and self._try_merge(self._groups(run)):
                 del run[len(run) * 3 // 4 :]
 
     def _run_from(self, node: ir.Node) -> Iterator[ir.Node]:
-        """Lone pointwise nodes of one shape, each of which is the only reader of the last."""
+        """A chain of unmerged pointwise nodes of one shape, each the only reader of the one before."""
         flow, shape = self._flow, None
         while (group := self.graph.group_of[node]).kind == "pointwise" and len(group.members) == 1:
             value, *others = flow.trace.data_outputs(node)
@@ -146,16 +151,19 @@ class _Planner:
                     break
 
     def merge_siblings(self, kinds: Collection[str]) -> None:
-        """Groups that read the same tensor can share the pass over it."""
+        """Fuse horizontally: groups that read the same tensor can share the pass over it."""
         for value, readers in list(self._flow.readers.items()):
             tensor = self._flow.trace.find(value)
             if tensor is not None and tensor.size != 1 and value not in self._flow.trace.context.constants:
-                if kinds == _PRODUCTS:
+                if kinds == _GEMM_KINDS:
                     readers = [x for x in readers if tensor in self.graph.group_of[x].multiplied]
                 self._merge_nearest([x for x in readers if self.graph.group_of[x].kind in kinds])
 
     def take_in_prologues(self) -> None:
-        """Last, since a producer's epilogue or a norm would do the same work only once."""
+        """Fuse pointwise producers into GEMM operands.
+
+        This comes late, since a prologue recomputes for each tile what an epilogue or a norm computes once.
+        """
         for group in self._each_group():
             for value in self._inputs(group) if group.multiplied else ():
                 if self._flow.trace.find(value) in group.multiplied and self._take_in(value, group):
@@ -190,9 +198,9 @@ class _Planner:
                     reader = next(node for node in self._flow.readers[value] if node in group.members)
                     saved = traffic_saved(self._flow, producer.members, group.members)
                     found.append(Refusal(f"{producer.kind} + {group.kind}", reader.name or "", reason, saved))
-        products = {group for group in groups if group.kind in _PRODUCTS}
+        gemms = {group for group in groups if group.kind in _GEMM_KINDS}
         for pair, reason in self._refused.items():
-            if len(pair) == 2 and pair <= products:
+            if len(pair) == 2 and pair <= gemms:
                 first, second = in_order(pair)
                 if first not in second.before:
                     saved = traffic_saved(self._flow, first.members, second.members)
@@ -202,7 +210,7 @@ class _Planner:
         return list(dict.fromkeys(found))
 
     def _each_group(self) -> Iterator[Group]:
-        """In order, and again each time the caller has merged it into a new one."""
+        """Each group in order. When the caller merges one, the merged group is visited too."""
         seen: set[Group] = set()
         for node in self._flow.owned:
             while (group := self.graph.group_of[node]) not in seen:

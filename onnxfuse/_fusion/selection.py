@@ -13,7 +13,7 @@ _NONE = "none"  # among the fallbacks, it drops those that a fused file has
 
 @dataclass(frozen=True)
 class Selection:
-    """`only` holds kinds; the other two hold kinds and ids."""
+    """The user's choice of fusions. `only` holds kinds; `skip` and `fallback` hold kinds and ids."""
 
     only: tuple[str, ...] = ()
     skip: tuple[str, ...] = ()
@@ -27,7 +27,7 @@ class Selection:
                 raise InputError(f"only: {kind!r} is not a kind; the kinds are {', '.join(KINDS)}")
 
     def keeping(self, earlier: Collection[FusedOp]) -> "Selection":
-        """A fallback goes with its nodes, since other options or shapes may group them under other ids."""
+        """Keep a fused file's fallbacks. They follow their nodes, which may now be grouped otherwise."""
         return self if _NONE in self.fallback else replace(self, kept=_left_to_onnx_runtime(earlier))
 
     def reason_to_skip(self, region: Region) -> str | None:
@@ -44,7 +44,7 @@ class Selection:
         return min((self.kept[x] for x in names if x in self.kept), default=None)
 
     def reason_to_block(self, ring: Region) -> str | None:
-        """Why a windowed op is taken apart into its collective and its products."""
+        """Why a windowed op is taken apart into its collective and its GEMMs, or None if it stays."""
         if name := _match(self.fallback, ring):
             raise InputError(f"fallback: ONNX Runtime cannot run the collective in {name}; skip it instead")
         of_parts = (
@@ -52,10 +52,10 @@ class Selection:
             for x in ring.parts
         )
         name = next(filter(None, of_parts), None)
-        return self.reason_to_skip(ring) or (name and f"its product was left out on request ({name})")
+        return self.reason_to_skip(ring) or (name and f"its GEMM was left out on request ({name})")
 
     def require_known(self, ids: Collection[str]) -> None:
-        """A mistyped id would otherwise change nothing, and say nothing."""
+        """Refuse an unknown id, since a mistyped one would otherwise be ignored silently."""
         for option, names in (("skip", self.skip), ("fallback", [x for x in self.fallback if x != _NONE])):
             for name in names:
                 if name not in KINDS and name not in ids:
@@ -70,7 +70,7 @@ def _match(names: Iterable[str], region: Region) -> str | None:
 
 
 def _left_to_onnx_runtime(fused_ops: Collection[FusedOp]) -> dict[str, str]:
-    """A node that a fused op on our kernels recomputes does not count."""
+    """The reasons for fallbacks, by id and node name, without nodes that our kernels recompute too."""
     ours = {node.name for x in fused_ops if not x.fallback for node in x.nodes}
     return {
         name: x.fallback

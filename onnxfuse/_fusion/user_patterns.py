@@ -42,7 +42,7 @@ def _nodes(mapping: Any) -> Iterator[Any]:
 
 
 def _mirror(graph: ir.Graph, gs: Any) -> Any:
-    """graphsurgeon's own import would copy every weight, and fails on some valid models."""
+    """A copy for matching. graphsurgeon's own import copies all weights, and fails on some valid models."""
     tensors: dict[ir.Value | None, Any] = {}
 
     def tensor(value: ir.Value | None) -> Any:

@@ -1,4 +1,4 @@
-"""The one door to ONNX Runtime, which is imported only when first needed."""
+"""Every use of ONNX Runtime, which is imported only when first needed."""
 
 import contextlib
 import ctypes
@@ -50,7 +50,7 @@ _open_sessions: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _keep_inherited_sessions() -> None:
-    """For ever, since closing one waits for its threads, and a forked child has none of them."""
+    """Leak a forked child's sessions, since closing one waits for threads that the child lacks."""
     for session in _open_sessions:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
 

@@ -25,7 +25,7 @@ def stated_rank(model: ir.Model) -> int | None:
 
 
 def stated_count(model: ir.Model) -> int | None:
-    """From the metadata, or a collective's `group_size`. An AllReduce has none."""
+    """The rank count in the metadata or in a collective's `group_size`, which an AllReduce lacks."""
     sizes = (node.attributes.get("group_size") for node in collectives_in(model))
     counts = [x.value for x in sizes if x is not None and not x.is_ref()]
     counts += [] if (count := _number(model, COUNT_KEY)) is None else [count]
@@ -48,7 +48,7 @@ def state_count(model: ir.Model, count: int) -> None:
 
 
 def ranks_of(model: ir.Model) -> Ranks:
-    """With what is not stated assumed."""
+    """The model's rank and rank count. Unless its file says otherwise, it is rank 0 of 2."""
     if not collectives_in(model):
         return Ranks()
     ranks = Ranks(stated_rank(model) or 0, stated_count(model) or _ASSUMED_COUNT)

@@ -41,7 +41,7 @@ class Options:
     patterns: Mapping[str, Any] = field(default_factory=dict)
     inline: bool = False
     windows: str | None = None
-    leaves_windows_open: bool = False  # every ring that is possible, for a session to use where it pays
+    leaves_windows_open: bool = False  # form every possible windowed op, for a session to use if it pays
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def plan_fusion(
 
     normalize(model, note)
     assumed = _trace(model, shapes)
-    # Its bodies repeat the nodes that they share, so only the record knows the original's figures.
+    # A fused file repeats the nodes that its ops share, so only its record has the original's figures.
     before = (
         UnfusedWork(earlier.kernels_before, earlier.bytes_before, earlier.peak_bytes_before)
         if earlier

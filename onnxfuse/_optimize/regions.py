@@ -22,7 +22,7 @@ from onnxfuse._support.kinds import WINDOWED
 def choose_regions(
     model: ir.Model, assumed: AssumedTrace, selection: Selection, matches: Sequence[Match], windows: str
 ) -> tuple[Regions, list[Refusal]]:
-    """The regions come outlined."""
+    """The outlined regions of each graph, and the fusions that were refused."""
     plans = [_plan(x.trace, matches, windows) for x in assumed.nested()]
     groupings = {flow: grouping for flow, grouping, _ in plans}
     regions = {flow: within for flow, _, within in plans}
@@ -90,7 +90,7 @@ def _without_skipped(
 ) -> Iterator[Region]:
     for region in regions:
         reason = selection.reason_to_skip(region)
-        # What is handed over whole is not taken apart first.
+        # A region that falls back to ONNX Runtime stays whole.
         if (
             reason is None
             or region.parts

@@ -78,7 +78,7 @@ def optimize(
     What the graphsurgeon `patterns` match is fused even if that does not pay.
     `inline` writes a file without local functions.
 
-    In one rank's file of a tensor-parallel model, `windows` says when a collective overlaps its products:
+    In one rank's file of a tensor-parallel model, `windows` says when a collective overlaps its GEMMs:
     "auto" where that pays, "always" or "never". `ranks` is their count, if the file does not state it.
     """
     if windows not in (None, *WINDOWS):

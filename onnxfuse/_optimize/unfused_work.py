@@ -37,6 +37,7 @@ def unfused_work(assumed: AssumedTrace) -> UnfusedWork:
 
 
 def is_free(trace: Trace, node: ir.Node) -> bool:
+    """Whether `node` needs no kernel, being only a reshape or shape arithmetic."""
     outputs, is_input = (trace[value] for value in trace.data_outputs(node)), trace.made_outside([node])
     return node not in trace.unsupported and all(reshaped_from(x, is_input) for x in outputs)
 
@@ -53,7 +54,7 @@ def node_traffic(trace: Trace, node: ir.Node) -> int:
 
 
 def _peak_bytes(trace: Trace, free: set[ir.Node]) -> int:
-    """In the nodes' order, with each result freed after its last reader. Inputs and outputs stay."""
+    """Peak activation memory if each result is freed after its last reader. Inputs and outputs stay."""
     context, end = trace.context, len(trace.context.nodes)
     inputs = [value for value in context.graph.inputs if value not in context.constants]
     owner = {value: value for value in inputs}

@@ -1,4 +1,4 @@
-"""Nodes that a run gives kernels, though nothing before a run can tell their shapes."""
+"""Nodes that get kernels at run time, although their shapes cannot be known before it."""
 
 import onnx_ir as ir
 
@@ -11,24 +11,24 @@ _RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
 def unplanned_nodes(trace: Trace) -> dict[ir.Node, int]:
-    """Each has an input of unknown rank, or sizes that the host reads from a feed or an earlier stage.
+    """The launch count of each such node.
 
-    No fused op holds one, so it is taken to be one launch, or none if it looks like a reshape or like
-    shape arithmetic.
+    It has an input of unknown rank, or sizes that the host reads from a feed or an earlier partition. It is
+    in no fused op, so it counts as one launch, or as none if it looks like a reshape or shape arithmetic.
     """
     launches: dict[ir.Node, int] = {}
-    in_this_stage: set[ir.Value] = set()
-    worked_out: set[ir.Value] = set()  # by the host
+    in_this_partition: set[ir.Value] = set()
+    host_results: set[ir.Value] = set()
 
     def is_known(value: ir.Value) -> bool:
         return value in trace.context.constants or isinstance(trace.find(value), ShapeTensor)
 
     def is_on_host(value: ir.Value) -> bool:
         tensor = trace.find(value)
-        is_read = value in trace.context.shape_deciders and value not in in_this_stage
+        is_read = value in trace.context.shape_deciders and value not in in_this_partition
         return (
             is_known(value)
-            or value in worked_out
+            or value in host_results
             or (is_read and (tensor is None or is_size_list(tensor.dtype, tensor.shape)))
         )
 
@@ -45,19 +45,19 @@ def unplanned_nodes(trace: Trace) -> dict[ir.Node, int]:
     for node in trace.context.nodes if trace.unsupported else ():
         inputs = {slot: x for slot, x in enumerate(node.inputs) if x}
         if node in trace.unsupported and not waits_for_a_run(node, inputs):
-            in_this_stage.clear()
+            in_this_partition.clear()
             continue
         is_arithmetic = is_op(node, "Shape", "Size") or (
             _is_simple(node) and all(map(is_on_host, inputs.values()))
         )
-        (worked_out if is_arithmetic else in_this_stage).update(node.outputs)
+        (host_results if is_arithmetic else in_this_partition).update(node.outputs)
         if node in trace.unsupported:
             launches[node] = int(not is_arithmetic and not is_op(node, *_RESHAPES))
     return launches
 
 
 def _is_simple(node: ir.Node) -> bool:
-    """Whether the host would work it out from a few numbers."""
+    """Whether the host would evaluate the node if it knew its few input elements."""
     op = op_of(node)
     is_exact = op.cheap or op.kind == Kind.VIEW or is_op(node, "Div", "Mod", "ReduceProd")
     return is_exact and not is_op(node, "ConstantOfShape", "Expand", "Range")

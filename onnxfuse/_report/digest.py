@@ -24,7 +24,7 @@ class Change(NamedTuple):
 
 
 class Layers(NamedTuple):
-    """Fused ops that are alike."""
+    """Fused ops that differ only in their layer."""
 
     first: FusedOp
     repeats: int
@@ -32,7 +32,7 @@ class Layers(NamedTuple):
 
 
 class Miss(NamedTuple):
-    """Refusals, or nodes left to ONNX Runtime, that are alike. Reads as "{subject} at {node}: {reason}"."""
+    """Refusals or fallbacks that differ only in their layer. Reads as "{subject} at {node}: {reason}"."""
 
     subject: str
     node: str
@@ -132,7 +132,7 @@ def _tally(counts: Mapping[str, int], at_most: int | None = None) -> str:
 
 
 def layers(report: Report) -> list[Layers]:
-    """Those that move the most come first."""
+    """The groups of fused ops, those with the most traffic first."""
     total = max(sum(op["bytes"] for op in report["fused_ops"]), 1)
     groups = _folded(
         report["fused_ops"], lambda op: (op["kind"], op_list(op), op["schedule"], op["bytes"], op["flops"])

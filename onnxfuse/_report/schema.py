@@ -18,7 +18,7 @@ class Summary(TypedDict):
     ]
     peak_bytes_before: NotRequired[Annotated[int, "The most activations that the original holds at once."]]
     peak_bytes_after: NotRequired[Annotated[int, "The session's arena, with inputs, outputs and workspaces."]]
-    flops: Annotated[int, "Twice the multiply-adds of the products, convolutions and attention."]
+    flops: Annotated[int, "Twice the multiply-adds of the GEMMs, convolutions and attention."]
     fusions: Annotated[dict[str, int], "Fused ops by kind."]
 
 

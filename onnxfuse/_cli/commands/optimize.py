@@ -75,7 +75,7 @@ _WHY_THIS_DEVICE = {
 @click.option(
     "--windows",
     type=click.Choice(WINDOWS),
-    help="When a collective overlaps its products. [default: auto, which is where that pays]",
+    help="When a collective overlaps its GEMMs. [default: auto, which is where that pays]",
 )
 @click.option(
     "--ranks",

@@ -76,7 +76,7 @@ def encode_external(model: ir.Model, location: str) -> tuple[list[Piece], list[P
 
 
 def contents(pieces: Sequence[Piece]) -> Iterator[bytes | memoryview]:
-    """In chunks, so that weights which are mapped from a file never fill the memory."""
+    """The pieces' bytes in chunks, so that mapped weights never fill the memory."""
     held = 0
     for piece in pieces:
         content = memoryview(piece if isinstance(piece, bytes) else raw_bytes(piece))

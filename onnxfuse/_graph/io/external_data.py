@@ -22,7 +22,7 @@ LFS_POINTER = b"version https://git-lfs"
 
 
 class _Mapping(mmap.mmap):
-    """It shows whatever is in its file now, so it remembers what the file was."""
+    """A mapping that remembers its file's status, since it would show any later change to the file."""
 
     origin: tuple[Path, os.stat_result] | None = None
 
@@ -47,20 +47,20 @@ _maps: weakref.WeakSet[_Mapping] = weakref.WeakSet()
 
 
 def release_mapped_pages() -> None:
-    """What has been read of a data file counts as this process's memory until then. It can be read again."""
+    """Drop mapped pages from this process's resident memory. They are read again when needed."""
     for mapping in list(_maps) if hasattr(mmap, "MADV_DONTNEED") else ():
         mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def mapped(file: IO[bytes], path: Path | None = None) -> memoryview:
-    """`path` is the file's, if others can write to it."""
+    """Map `file` read-only. Give its `path` if others can write to it, so that a change is noticed."""
     _maps.add(mapping := _Mapping(file.fileno(), 0, access=mmap.ACCESS_READ))
     mapping.origin = (path.resolve(), os.fstat(file.fileno())) if path else None
     return memoryview(mapping)
 
 
 def require_unchanged_files(tensors: Iterable[ir.TensorProtocol]) -> None:
-    """Ask before reading mapped weights, since a shortened file would end the process, and again after."""
+    """Call before reading mapped weights, since a truncated file would end the process, and again after."""
     mappings = set()
     for tensor in tensors:
         memory = tensor.raw
@@ -73,7 +73,7 @@ def require_unchanged_files(tensors: Iterable[ir.TensorProtocol]) -> None:
 
 
 def _most_maps() -> int:
-    """Each holds a file descriptor, and a model may have a file for each of thousands of tensors."""
+    """A mapping holds a file descriptor, and a model may have a file for each of thousands of tensors."""
     return os.sysconf("SC_OPEN_MAX") // 2 if hasattr(os, "sysconf") else sys.maxsize
 
 

@@ -14,7 +14,7 @@ _MARK = "onnxfuse.type:"
 
 
 def disguised(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy, if anything has to change."""
+    """`model` itself if it has no such type, else a copy with each one disguised."""
     if not any(_is_foreign(x.type) for x in _declarations(model.graph)):
         return model
     (copy := onnx.ModelProto()).CopyFrom(model)
@@ -36,7 +36,7 @@ def reveal(model: onnx.ModelProto) -> None:
 
 
 def real_type(kind: Any) -> onnx.TypeProto | None:
-    """Of a type of onnx's or of onnx-ir's, if that is a disguise."""
+    """The real type behind a disguised onnx or onnx-ir type, or None for any other."""
     text = getattr(kind, "denotation", None)
     if not isinstance(text, str) or not text.startswith(_MARK):
         return None

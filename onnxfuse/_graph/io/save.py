@@ -139,7 +139,7 @@ def _write(path: Path, pieces: list[Piece], like: Path) -> None:
 
 
 def _hand_over(model: ir.Model, path: Path, scratches: dict[Path, Path], data_file: Path) -> None:
-    """Two renames are not one, so a model that reads the new data under a second name stands in between.
+    """Replace a model and its data file, by way of an interim model that reads the new data by another name.
 
     Killed at any point, this leaves a whole model, the earlier or the new one.
     """
@@ -174,7 +174,7 @@ def _hand_over(model: ir.Model, path: Path, scratches: dict[Path, Path], data_fi
 
 
 def _remove_interim_data(model: ir.Model, data_file: Path) -> None:
-    """Also what a killed process has left."""
+    """Remove interim data files, including any that a killed process has left."""
     inputs = {x.resolve() for x in external_files(model)}
     with contextlib.suppress(OSError):
         for leftover in data_file.parent.glob(glob.escape(data_file.name + _INTERIM) + "?" * 8):

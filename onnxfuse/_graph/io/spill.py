@@ -30,7 +30,7 @@ _LEFT_FREE_BYTES = 2**28  # for the compiler, which cannot do without the tempor
 
 
 def spilled(model: ir.Model, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    """For a weight that was computed, which matters only if the model has external data."""
+    """A computed weight, moved to a temporary file if it is large and the model has external data."""
     if (
         not model.meta.get(FILES_KEY)
         or tensor.dtype == ir.DataType.STRING
@@ -44,7 +44,7 @@ def spilled(model: ir.Model, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
 
 
 def set_weights_aside(model: ir.Model) -> None:
-    """Make them all `owned`, but out of the way of their packed copies, which will be in this same memory."""
+    """Give the model its own copy of each weight, in temporary files, to leave memory for packed ones."""
     if sum(map(size_of, all_tensors(model))) > _KEPT_ORIGINAL_BYTES:
         gc.collect()  # what fusing has left would keep the originals alive
     spill = _Spill(_KEPT_ORIGINAL_BYTES)

@@ -1,4 +1,4 @@
-"""Refuse a malformed model at the door, so that no later stage has to doubt its structure.
+"""Refuse a malformed model on load, so that later steps can rely on its structure.
 
 `onnx.checker` does not fit: it copies the weights, and refuses unsorted nodes and the ops that ONNX
 Runtime adds to the default domain.

@@ -1,4 +1,4 @@
-"""Trace the bodies of an If or Loop before any input is seen, and guess which of them runs how often."""
+"""Trace the bodies of an If or Loop at example shapes, and guess which of them runs how often."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxfuse._graph.control_flow import ControlFlow, If, Loop, scalar_shape
 from onnxfuse._graph.edges import reads
 from onnxfuse._graph.schemas import is_op
-from onnxfuse._graph.tracing.fit_sizes import Misfit, WatchedAssumptions
+from onnxfuse._graph.tracing.fit_sizes import ExampleShapeEnv, Violation
 from onnxfuse._graph.tracing.trace import Trace, is_size_list
 from onnxfuse._ir.tensor import Placeholder, ShapeTensor, Tensor
 from onnxfuse._ops.registry import known_integers
@@ -23,7 +23,7 @@ _MOST_COUNTED_TRIPS = 2**31 - 2
 
 @dataclass
 class Path:
-    """What the figures take an If or Loop to do."""
+    """The body of an If or Loop that the report counts, and how often it runs."""
 
     body: ir.Graph
     runs: int
@@ -32,11 +32,13 @@ class Path:
 
 @dataclass
 class AssumedTrace:
+    """A whole graph's trace at example shapes, with the traces of its bodies."""
+
     trace: Trace
     exact: bool  # the model can run these sizes, and no shape and no path had to be guessed
     bodies: dict[ir.Graph, AssumedTrace]
     paths: dict[ir.Node, Path]
-    misfits: list[Misfit]
+    violations: list[Violation]
     needs_probe: bool  # some shape can only be learned by running a node
 
     def nested(self) -> Iterator[AssumedTrace]:
@@ -47,30 +49,30 @@ class AssumedTrace:
 
 
 Given = Mapping[ir.Value, Tensor | None]
-# Traces a body from its inputs and captures, which it asks for anew whenever the assumptions change.
-TraceBody = Callable[[ir.Graph, WatchedAssumptions, Callable[[], Given]], AssumedTrace]
+# Traces a body from its inputs and captures, which it asks for anew whenever the shape environment changes.
+TraceBody = Callable[[ir.Graph, ExampleShapeEnv, Callable[[], Given]], AssumedTrace]
 
 
 @dataclass
-class AssumedFlow:
+class ExampleFlow:
     bodies: dict[ir.Graph, AssumedTrace]
     path: Path
     outputs: list[Tensor | None]
     exact: bool
-    misfits: list[Misfit]  # of the sizes outside
+    violations: list[Violation]  # in the outer graph's symbols
 
 
-def assume_flow(flow: ControlFlow, outer: Trace, trace_body: TraceBody) -> AssumedFlow:
+def trace_flow(flow: ControlFlow, outer: Trace, trace_body: TraceBody) -> ExampleFlow:
     if isinstance(flow, If):
-        return _assume_if(flow, outer, trace_body)
-    return _assume_loop(flow, outer, trace_body)
+        return _trace_if(flow, outer, trace_body)
+    return _trace_loop(flow, outer, trace_body)
 
 
 class _Scope:
-    """A body has symbols of its own, since what one branch needs of the sizes, the other may not allow."""
+    """Translates sizes into and out of a body, which has its own symbols since branches may disagree."""
 
     def __init__(self, node: ir.Node, outer: Trace) -> None:
-        self.shape_env, self._node, self._outer = WatchedAssumptions(), node, outer
+        self.shape_env, self._node, self._outer = ExampleShapeEnv(), node, outer
         self._origins: dict[Atom, Dim] = {}
 
     def captures(self) -> dict[ir.Value, Tensor | None]:
@@ -82,25 +84,27 @@ class _Scope:
 
     def outward(self, value: ir.Value, tensor: Tensor | None, varying: Collection[int] = ()) -> Tensor | None:
         def outer(place: int, size: Dim) -> Dim:
-            sample, spelled = self.shape_env.hint(size), self._outer_spelling(size)
+            hint, outer_size = self.shape_env.hint(size), self._in_outer_symbols(size)
             is_outer = place not in varying and self._origins.keys() >= set(leaves_of(size))
-            if is_outer and self._outer.shape_env.hint(spelled) == sample:
-                return spelled
-            return self._outer.shape_env.symbol((value, place, sample), sample)
+            if is_outer and self._outer.shape_env.hint(outer_size) == hint:
+                return outer_size
+            return self._outer.shape_env.symbol((value, place, hint), hint)
 
         return self._passed(value, tensor, outer)
 
-    def misfits(self, body: AssumedTrace) -> list[Misfit]:
-        """What the body needs of the sizes outside: those that it changed, and what it still lacks."""
+    def violations(self, body: AssumedTrace) -> list[Violation]:
+        """The body's constraints on outer sizes: the hints that it changed, and those still violated."""
         changed = [
-            Misfit((-1, number), self._node.op_type, size - self._outer_spelling(self._inner(size)), True)
+            Violation(
+                (-1, number), self._node.op_type, size - self._in_outer_symbols(self._inner(size)), True
+            )
             for number, size in enumerate(list(self._origins.values()))
             if self.shape_env.hint(self._inner(size)) != self._outer.shape_env.hint(size)
         ]
-        return changed + [x._replace(excess=self._outer_spelling(x.excess)) for x in body.misfits]
+        return changed + [x._replace(excess=self._in_outer_symbols(x.excess)) for x in body.violations]
 
-    def _outer_spelling(self, size: Dim) -> Dim:
-        """Sizes that only the body has become their samples."""
+    def _in_outer_symbols(self, size: Dim) -> Dim:
+        """`size` for the outer graph. Symbols that only the body has are replaced by their hints."""
         return substitute(size, {x: self._origins.get(x, self.shape_env.hints[x]) for x in leaves_of(size)})
 
     def _inner(self, size: Dim) -> Dim:
@@ -112,15 +116,15 @@ class _Scope:
         return substitute(size, symbols)
 
     def _passed(
-        self, value: ir.Value, tensor: Tensor | None, respell: Callable[[int, Dim], Dim]
+        self, value: ir.Value, tensor: Tensor | None, convert: Callable[[int, Dim], Dim]
     ) -> Tensor | None:
         """`tensor` as a session meets it in `value`: in memory, unless it is a list that decides a shape."""
         if tensor is None:
             return None
         is_read = value in self._outer.context.shape_deciders and is_size_list(tensor.dtype, tensor.shape)
         if is_read and (elements := known_integers(tensor)):
-            return _respelled(ShapeTensor(tensor.dtype, tensor.shape, tuple(elements)), respell)
-        return _respelled(Placeholder(tensor.dtype, tensor.shape), respell)
+            return _converted(ShapeTensor(tensor.dtype, tensor.shape, tuple(elements)), convert)
+        return _converted(Placeholder(tensor.dtype, tensor.shape), convert)
 
 
 def _sizes(tensor: Tensor | None) -> list[Dim]:
@@ -133,8 +137,8 @@ def _sizes(tensor: Tensor | None) -> list[Dim]:
     ]
 
 
-def _respelled(tensor: Tensor, respell: Callable[[int, Dim], Dim]) -> Tensor:
-    sizes = tuple(respell(place, size) for place, size in enumerate(_sizes(tensor)))
+def _converted(tensor: Tensor, convert: Callable[[int, Dim], Dim]) -> Tensor:
+    sizes = tuple(convert(place, size) for place, size in enumerate(_sizes(tensor)))
     shape, elements = sizes[: tensor.rank], sizes[tensor.rank :]
     return (
         ShapeTensor(tensor.dtype, shape, elements)
@@ -153,14 +157,14 @@ def _host_scalar(trace: Trace, value: ir.Value) -> Any:
     return tensor.values[0] if isinstance(tensor, ShapeTensor) else None
 
 
-def _assume_if(flow: If, outer: Trace, trace_body: TraceBody) -> AssumedFlow:
+def _trace_if(flow: If, outer: Trace, trace_body: TraceBody) -> ExampleFlow:
     scopes = {branch: _Scope(flow.node, outer) for branch in flow.bodies}
     bodies = {branch: trace_body(branch, scope.shape_env, scope.captures) for branch, scope in scopes.items()}
     condition = _host_scalar(outer, flow.condition)
-    misfits = {branch: scope.misfits(bodies[branch]) for branch, scope in scopes.items()}
-    # Sizes are made up to suit the first branch. The other is taken only if it alone can run them.
+    violations = {branch: scope.violations(bodies[branch]) for branch, scope in scopes.items()}
+    # Sizes are guessed to suit the first branch. The other is taken only if it alone can run them.
     taken = wanted = flow.then_branch if condition is None or condition else flow.else_branch
-    if condition is None and misfits[wanted] and not misfits[flow.else_branch]:
+    if condition is None and violations[wanted] and not violations[flow.else_branch]:
         taken = flow.else_branch
     scope, body = scopes[taken], bodies[taken]
     outputs = [
@@ -168,11 +172,11 @@ def _assume_if(flow: If, outer: Trace, trace_body: TraceBody) -> AssumedFlow:
         for value, result in zip(flow.node.outputs, taken.outputs, strict=True)
     ]
     path = Path(taken, 1, is_known=condition is not None)
-    return AssumedFlow(bodies, path, outputs, path.is_known and body.exact, misfits[wanted])
+    return ExampleFlow(bodies, path, outputs, path.is_known and body.exact, violations[wanted])
 
 
-def _assume_loop(loop: Loop, outer: Trace, trace_body: TraceBody) -> AssumedFlow:
-    # For each carried value, the sizes that change on the way round, and what they first become.
+def _trace_loop(loop: Loop, outer: Trace, trace_body: TraceBody) -> ExampleFlow:
+    # For each carried value, the sizes that change between iterations, and their second values.
     varying: dict[ir.Value, dict[int, int]] = {taken: {} for taken, _ in loop.carried}
     while True:
         scope = _Scope(loop.node, outer)
@@ -199,7 +203,7 @@ def _assume_loop(loop: Loop, outer: Trace, trace_body: TraceBody) -> AssumedFlow
         outputs.append(row and Placeholder(row.dtype, (rows, *row.shape)))
     is_uniform = not count and loop.body.inputs[0] not in outer.context.shape_deciders
     exact = path.is_known and is_uniform and body.exact
-    return AssumedFlow({loop.body: body}, path, outputs, exact, scope.misfits(body))
+    return ExampleFlow({loop.body: body}, path, outputs, exact, scope.violations(body))
 
 
 def _trace_iteration(
@@ -209,19 +213,19 @@ def _trace_iteration(
     varying: Mapping[ir.Value, Mapping[int, int]],
     trace_body: TraceBody,
 ) -> AssumedTrace:
-    """At the sizes of the second iteration, since the first often starts from nothing."""
+    """Trace the body at the sizes of the second iteration, since the first often starts out empty."""
     number, condition = loop.body.inputs[:2]
     most = None if loop.most_trips is None else _host_scalar(outer, loop.most_trips)
     has_second = most is None or outer.shape_env.hint(most) > 1
 
-    def loosened(value: ir.Value, tensor: Tensor | None, samples: Mapping[int, int]) -> Tensor | None:
-        def respell(place: int, size: Dim) -> Dim:
-            if place not in samples:
+    def loosened(value: ir.Value, tensor: Tensor | None, hints: Mapping[int, int]) -> Tensor | None:
+        def convert(place: int, size: Dim) -> Dim:
+            if place not in hints:
                 return size
-            return scope.shape_env.symbol((value, place), samples[place], made_up=True)
+            return scope.shape_env.symbol((value, place), hints[place], made_up=True)
 
         tensor = scope.inward(value, tensor)
-        return tensor and _respelled(tensor, respell)
+        return tensor and _converted(tensor, convert)
 
     def given() -> Given:
         shape = scalar_shape(number)

@@ -1,4 +1,4 @@
-"""Trace a whole model before any input is seen, at stated or made-up sizes."""
+"""Trace a whole model before any input is seen, at example shapes that are stated or guessed."""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -8,8 +8,8 @@ import onnx_ir as ir
 from onnxfuse._graph.passes.constants import Constants, constant_values
 from onnxfuse._graph.rewrite import is_used
 from onnxfuse._graph.schemas import is_op
-from onnxfuse._graph.tracing.example_bodies import AssumedTrace, Given, Path, assume_flow
-from onnxfuse._graph.tracing.fit_sizes import Misfit, OnMisfit, WatchedAssumptions, with_fitting_sizes
+from onnxfuse._graph.tracing.example_bodies import AssumedTrace, Given, Path, trace_flow
+from onnxfuse._graph.tracing.fit_sizes import ExampleShapeEnv, OnViolation, Violation, with_fitting_sizes
 from onnxfuse._graph.tracing.infer import Guess, declared, guess_outputs
 from onnxfuse._graph.tracing.shape_rules import gathered_extents, outputs_by_rule
 from onnxfuse._graph.tracing.trace import Context, Trace, context_of
@@ -18,8 +18,8 @@ from onnxfuse._ops.registry import Kind, UnsupportedError, find_op
 from onnxfuse._support.errors import InputError
 from onnxfuse._symbolic.expression import Dim, leaves_of, lone_atom
 
-# What a symbolic dimension is taken to be: a batch on the first axis, a length on any other.
-_MADE_UP_BATCH, _MADE_UP_LENGTH = 1, 128
+# The first guess at a symbolic dimension: a batch on the first axis, a length on any other.
+_DEFAULT_BATCH, _DEFAULT_LENGTH = 1, 128
 _MOST_AXES = 16
 
 Shapes = Mapping[str, Sequence[int]]
@@ -30,7 +30,7 @@ Probe = Callable[[Trace, ir.Node], Mapping[ir.Value, Guess]]
 def default_context(
     model: ir.Model, constants: Constants | None = None, fed: Collection[ir.Value] = ()
 ) -> Context:
-    """The model with each overridable initializer that is not `fed` as a constant like any other."""
+    """The main graph's context, in which each overridable initializer that is not `fed` is a constant."""
     defaults = {x: x.const_value for x in model.graph.inputs if x.const_value is not None and x not in fed}
     return context_of(model, {**(constant_values(model) if constants is None else constants), **defaults})
 
@@ -38,12 +38,12 @@ def default_context(
 def assumed_trace(
     model: ir.Model, context: Context, shapes: Shapes, probe: Probe = lambda *_: {}
 ) -> AssumedTrace:
-    """Sizes that `shapes` leaves open are made up, so that the model can run them where that is possible."""
+    """Trace `model`. Sizes that `shapes` leaves open are guessed, as ones that it can run if possible."""
     inputs = _inputs(context)
     stated = _stated_sizes(inputs, shapes)
 
-    def build(shape_env: WatchedAssumptions, on_misfit: OnMisfit) -> AssumedTrace:
-        tracer = _Tracer(model, context, shape_env, probe, on_misfit)
+    def build(shape_env: ExampleShapeEnv, on_violation: OnViolation) -> AssumedTrace:
+        tracer = _Tracer(model, context, shape_env, probe, on_violation)
         given = {value: tracer.input(value, shapes.get(value.name or ""), stated) for value in inputs}
         assumed = tracer.run(given)
         assumed.exact &= None not in given.values()
@@ -94,14 +94,14 @@ class _Tracer:
         self,
         model: ir.Model,
         context: Context,
-        shape_env: WatchedAssumptions,
+        shape_env: ExampleShapeEnv,
         probe: Probe,
-        on_misfit: OnMisfit,
+        on_violation: OnViolation,
     ) -> None:
-        self._model, self._shape_env, self._probe, self._on_misfit = model, shape_env, probe, on_misfit
+        self._model, self._shape_env, self._probe, self._on_violation = model, shape_env, probe, on_violation
         self._trace = Trace(context, shape_env, outside=lambda _: None)
         self._named: dict[str, Dim] = {}
-        self._misfits: list[Misfit] = []
+        self._violations: list[Violation] = []
         self._exact, self._needs_probe = True, False
 
     def run(self, given: Given) -> AssumedTrace:
@@ -111,13 +111,13 @@ class _Tracer:
         for value, tensor in given.items():
             self._define(value, tensor)
         for place, node in enumerate(trace.context.nodes):
-            self._shape_env.forget_demands()
+            self._shape_env.forget_constraints()
             if trace.add(node):
                 self._note(place, self._out_of_range(node))
                 continue
             if node in trace.context.control_flow:
-                flow = assume_flow(trace.context.control_flow[node], trace, self._trace_body)
-                self._note(place, flow.misfits)
+                flow = trace_flow(trace.context.control_flow[node], trace, self._trace_body)
+                self._note(place, flow.violations)
                 bodies |= flow.bodies
                 paths[node] = flow.path
                 self._exact &= flow.exact
@@ -129,15 +129,15 @@ class _Tracer:
             for value, tensor in zip(node.outputs, outputs, strict=True):
                 self._define(value, tensor)
                 self._exact &= tensor is not None or not is_used(value)
-        return AssumedTrace(trace, self._exact, bodies, paths, self._misfits, self._needs_probe)
+        return AssumedTrace(trace, self._exact, bodies, paths, self._violations, self._needs_probe)
 
-    def _note(self, place: int, misfits: Iterable[Misfit | None]) -> None:
-        for misfit in filter(None, misfits):
-            self._misfits.append(misfit._replace(place=(place, *misfit.place)))
-            self._on_misfit(self._misfits[-1])
-            self._exact &= not misfit.is_fatal
+    def _note(self, place: int, violations: Iterable[Violation | None]) -> None:
+        for violation in filter(None, violations):
+            self._violations.append(violation._replace(place=(place, *violation.place)))
+            self._on_violation(self._violations[-1])
+            self._exact &= not violation.is_fatal
 
-    def _out_of_range(self, node: ir.Node) -> Iterable[Misfit | None]:
+    def _out_of_range(self, node: ir.Node) -> Iterable[Violation | None]:
         shape_env = self._shape_env
         for extent, reach in gathered_extents(self._trace, node):
             # An axis with a size of its own, read up to some other size, is meant to be read whole.
@@ -145,10 +145,10 @@ class _Tracer:
                 shape_env.match(extent, reach)
             else:
                 shape_env.at_least(extent, reach)
-            yield shape_env.misfit(node.op_type, is_fatal=shape_env.hint(reach - extent) > 0)
+            yield shape_env.violation(node.op_type, is_fatal=shape_env.hint(reach - extent) > 0)
 
     def _trace_body(
-        self, body: ir.Graph, shape_env: WatchedAssumptions, given: Callable[[], Given]
+        self, body: ir.Graph, shape_env: ExampleShapeEnv, given: Callable[[], Given]
     ) -> AssumedTrace:
         context = self._trace.context.inside(body)
         return shape_env.settle(
@@ -159,19 +159,19 @@ class _Tracer:
         with contextlib.suppress(UnsupportedError):
             ruled = outputs_by_rule(self._trace, node)
             return [ruled[slot] if slot < len(ruled) else None for slot in range(len(node.outputs))]
-        self._note(place, [self._shape_env.misfit(node.op_type)])
+        self._note(place, [self._shape_env.violation(node.op_type)])
         symbolic = guess_outputs(self._model, self._trace, node, self._name)
-        sampled = guess_outputs(self._model, self._trace, node, self._shape_env.hint)
+        at_hints = guess_outputs(self._model, self._trace, node, self._shape_env.hint)
         # What is only declared says nothing of whether the node can run these sizes.
-        self._exact &= all(x in sampled for x in node.outputs if is_used(x))
+        self._exact &= all(x in at_hints for x in node.outputs if is_used(x))
         guesses = {x: symbolic.get(x) or declared(x) or self._reshaped(node) for x in node.outputs}
         if any(guess is None and value.uses() for value, guess in guesses.items()):
             self._needs_probe = True
-            sampled |= self._probe(self._trace, node)
-        return [self._guessed(value, x, sampled.get(value)) for value, x in guesses.items()]
+            at_hints |= self._probe(self._trace, node)
+        return [self._guessed(value, x, at_hints.get(value)) for value, x in guesses.items()]
 
     def _reshaped(self, node: ir.Node) -> Guess | None:
-        """A shape that is data still has a length."""
+        """The rank of a Reshape whose shape depends on data."""
         if not is_op(node, "Reshape") or len(node.inputs) != 2:
             return None
         x, shape = (self._trace.find(value) if value else None for value in node.inputs)
@@ -185,7 +185,7 @@ class _Tracer:
 
     def _define(self, value: ir.Value, tensor: Tensor | None) -> None:
         self._trace.define(value, tensor)
-        # A session reads such a value before it plans, and may then need no island.
+        # A session reads such a value before it plans, and may then need no fallback.
         self._exact &= value not in self._trace.context.shape_deciders or isinstance(tensor, ShapeTensor)
 
     def _name(self, size: Dim) -> int | str:
@@ -207,40 +207,38 @@ class _Tracer:
                 shape.append(dim)
                 continue
             stated = sizes.get(dim or "") if given is None else given[axis]
-            sample = (
-                (_MADE_UP_LENGTH if axis or len(guess.shape) == 1 else _MADE_UP_BATCH)
+            hint = (
+                (_DEFAULT_LENGTH if axis or len(guess.shape) == 1 else _DEFAULT_BATCH)
                 if stated is None
                 else stated
             )
-            shape.append(
-                self._shape_env.symbol((dim or (value, axis), stated), sample, made_up=stated is None)
-            )
+            shape.append(self._shape_env.symbol((dim or (value, axis), stated), hint, made_up=stated is None))
             if dim:
                 self._named[dim] = shape[-1]
         return Placeholder(guess.dtype, tuple(shape))
 
-    def _guessed(self, value: ir.Value, guess: Guess | None, sampled: Guess | None) -> Tensor | None:
-        if guess is None and sampled is not None:
-            guess = Guess(sampled.dtype, [None] * len(sampled.shape))
+    def _guessed(self, value: ir.Value, guess: Guess | None, at_hints: Guess | None) -> Tensor | None:
+        if guess is None and at_hints is not None:
+            guess = Guess(at_hints.dtype, [None] * len(at_hints.shape))
         if guess is None:
             return None
-        samples = sampled.shape if sampled and len(sampled.shape) == len(guess.shape) else guess.shape
+        hints = at_hints.shape if at_hints and len(at_hints.shape) == len(guess.shape) else guess.shape
         shape: list[Dim] = []
-        for axis, (dim, sample) in enumerate(zip(guess.shape, samples, strict=True)):
+        for axis, (dim, hint) in enumerate(zip(guess.shape, hints, strict=True)):
             if isinstance(dim, int):
                 shape.append(dim)
             elif dim in self._named:
                 shape.append(self._named[dim])
-            elif isinstance(sample, int):
-                shape.append(self._shape_env.symbol((value, axis, sample), sample))
+            elif isinstance(hint, int):
+                shape.append(self._shape_env.symbol((value, axis, hint), hint))
             else:
-                size = self._likely_size(value, axis, len(samples))
+                size = self._likely_size(value, axis, len(hints))
                 shape.append(self._shape_env.symbol((value, axis), size, made_up=True))
                 self._exact &= not is_used(value)
         return Placeholder(guess.dtype, tuple(shape))
 
     def _likely_size(self, value: ir.Value, axis: int, rank: int) -> int:
-        """Of an axis that depends on data. A slice, a pad or a resize leaves most axes as they were."""
+        """A hint for an axis that depends on data. A slice, pad or resize leaves most axes as they were."""
         node = value.producer()
         is_view = node and (op := find_op(node)) and op.kind == Kind.VIEW
         if node and is_view and (source := node.inputs[0]) and (x := self._trace.find(source)):
@@ -248,7 +246,7 @@ class _Tracer:
                 return self._shape_env.hint(x.shape[axis])
             if is_op(node, "Reshape"):
                 return self._shape_env.hint(x.size) if axis == rank - 1 else 1
-        return _MADE_UP_LENGTH
+        return _DEFAULT_LENGTH
 
 
 def require_fitting_shapes(model: ir.Model, shapes: Shapes) -> None:

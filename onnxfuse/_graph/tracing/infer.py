@@ -1,4 +1,4 @@
-"""ONNX's own guess at the outputs of a node that has no entry in the op table.
+"""ONNX's shape inference for a node that has no entry in the op table.
 
 A guess steers planning and the report only: a session works from the shapes it really meets.
 """
@@ -37,20 +37,20 @@ def declared(value: ir.Value) -> Guess | None:
 
 
 def guess_outputs(
-    model: ir.Model, trace: Trace, node: ir.Node, spell: Callable[[Dim], int | str]
+    model: ir.Model, trace: Trace, node: ir.Node, dim_of: Callable[[Dim], int | str]
 ) -> dict[ir.Value, Guess]:
-    """`spell` writes each input dimension as a number or a name."""
+    """The outputs that ONNX can infer. `dim_of` gives each input dimension as a number or a name."""
     types: dict[str, onnx.TypeProto] = {}
     data: dict[str, onnx.TensorProto] = {}
     for value in reads(node):
         tensor, name = trace.find(value), value.name or ""
         if tensor is None:
             return {}
-        types[name] = onnx.helper.make_tensor_type_proto(tensor.dtype, list(map(spell, tensor.shape)))
+        types[name] = onnx.helper.make_tensor_type_proto(tensor.dtype, list(map(dim_of, tensor.shape)))
         if isinstance(tensor, Placeholder) and tensor.data is not None and tensor.data.size <= MOST_ELEMENTS:
             data[name] = onnx.numpy_helper.from_array(tensor.data.numpy(), name)
         elif isinstance(tensor, ShapeTensor) and tensor.dtype.is_integer() and tensor.values:
-            numbers = [number for number in map(spell, tensor.values) if isinstance(number, int)]
+            numbers = [number for number in map(dim_of, tensor.values) if isinstance(number, int)]
             if len(numbers) == len(tensor.values):
                 data[name] = onnx.helper.make_tensor(
                     name, tensor.dtype, list(map(trace.shape_env.hint, tensor.shape)), numbers

@@ -1,4 +1,4 @@
-"""Learn the shapes that nothing else tells, by running a node in ONNX Runtime on made-up inputs.
+"""Learn the shapes that nothing else tells, by running a node in ONNX Runtime on example inputs.
 
 What ONNX Runtime can run differs between builds, so this serves the report and never the fused file.
 """
@@ -32,7 +32,7 @@ class Prober:
         return any(self._found.values())
 
     def outputs(self, trace: Trace, node: ir.Node) -> dict[ir.Value, Guess]:
-        """Those that are tensors, or none if the node cannot be run."""
+        """The types and shapes of the node's tensor outputs, or nothing if it cannot be run."""
         nodes = _with_unknown_sources(trace, node)
         if not nodes or not self._failed.isdisjoint(nodes) or any(map(_may_not_end, nodes)):
             return {}
@@ -52,7 +52,7 @@ class Prober:
         types = {value: ir.TensorType(trace[value].dtype) for value in fed}
         model = extract(self._model, nodes, types, outputs, trace.context.constants)
         session = open_session(model, optimize=False, threads=1)
-        results = run_session(session, None, {x.name or "": _made_up(trace, x) for x in fed})
+        results = run_session(session, None, {x.name or "": _example_input(trace, x) for x in fed})
         return {
             value: Guess(ir.DataType.from_numpy(x.dtype), list(x.shape))
             for value, x in zip(outputs, results, strict=True)
@@ -61,7 +61,7 @@ class Prober:
 
 
 def _with_unknown_sources(trace: Trace, last: ir.Node) -> list[ir.Node]:
-    """`last`, after the nodes that make those of its inputs that are not known tensors. Or else nothing."""
+    """`last` and the producers of its inputs that are not known tensors, or nothing if one is missing."""
     nodes, pending = {last}, [last]
     while pending:
         for value in (x for x in reads(pending.pop()) if trace.find(x) is None):
@@ -77,11 +77,11 @@ def _may_not_end(node: ir.Node) -> bool:
     return is_op(node, "Loop") or any(is_op(x, "Loop") for body in subgraphs(node) for x in body.all_nodes())
 
 
-def _made_up(trace: Trace, value: ir.Value) -> np.ndarray:
-    """Ones, which serve as a count, a size, a scale and a divisor."""
-    tensor, sample = trace[value], trace.shape_env.hint
-    shape, dtype = tuple(map(sample, tensor.shape)), tensor.dtype
+def _example_input(trace: Trace, value: ir.Value) -> np.ndarray:
+    """An array of ones, which are valid as a count, a size, a scale and a divisor."""
+    tensor, hint = trace[value], trace.shape_env.hint
+    shape, dtype = tuple(map(hint, tensor.shape)), tensor.dtype
     if isinstance(tensor, ShapeTensor):
-        numbers = list(map(sample, tensor.values)) if dtype.is_integer() else tensor.values
+        numbers = list(map(hint, tensor.values)) if dtype.is_integer() else tensor.values
         return np.array(numbers, dtype.numpy()).reshape(shape)
     return np.full(shape, "1" if dtype == ir.DataType.STRING else 1, dtype.numpy())

@@ -1,6 +1,6 @@
-"""What nodes need of their inputs' sizes and make of them, where neither the op table nor ONNX says.
+"""Shape rules for the nodes that neither the op table nor ONNX's inference covers.
 
-Like a guess, a rule steers planning and the report only.
+Like an inferred shape, a rule steers planning and the report only.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _MOST_INLINED = 48  # tensors, in one index
 
 
 def outputs_by_rule(trace: Trace, node: ir.Node) -> Sequence[Tensor]:
-    """Of a node without a kernel. Raises UnsupportedError unless it has a rule and fits that."""
+    """The outputs of a node without a kernel. Raises UnsupportedError unless a rule accepts it."""
     rule = _RULES.get((node.domain, node.op_type))
     inputs = [trace.find(value) if value else None for value in node.inputs]
     if rule is None or any(value and not x for value, x in zip(node.inputs, inputs, strict=True)):

@@ -40,7 +40,7 @@ class Context:
 
     @cached_property
     def nodes(self) -> list[ir.Node]:
-        """Those that are not folded on load."""
+        """The graph's nodes, without those that are folded on load."""
         return _unfolded(self.graph, self.constants)
 
     def inside(self, body: ir.Graph) -> "Context":
@@ -113,7 +113,10 @@ def _why_no_entry(node: ir.Node) -> str:
 
 
 class Trace:
-    """`outside` describes the values that no traced node makes; None means not a usable tensor."""
+    """The tensor of each value that has been traced so far.
+
+    `outside` describes the values that no traced node makes, or gives None if one is not a usable tensor.
+    """
 
     def __init__(
         self, context: Context, shape_env: ShapeEnv, outside: Callable[[ir.Value], Tensor | None]
@@ -182,12 +185,12 @@ class Trace:
         )
 
     def made_outside(self, nodes: Iterable[ir.Node]) -> Callable[[Tensor], bool]:
-        """Tells the tensors that `nodes` find in memory."""
+        """A test for the tensors that `nodes` read from memory."""
         made = {self._tensors.get(value) for node in nodes for value in node.outputs}
         return lambda x: x in self.values and x not in made
 
     def nbytes(self, value: ir.Value) -> int:
-        """At the sample sizes, or 0 if that is unknown."""
+        """The value's size at the hints, or 0 if it is unknown."""
         if (tensor := self.find(value)) is None or tensor.dtype == ir.DataType.STRING:
             return 0
         if (kind := (tensor.dtype, tensor.shape)) not in self._nbytes:
@@ -209,7 +212,7 @@ class Trace:
         return self._data_inputs[node]
 
     def data_outputs(self, node: ir.Node) -> tuple[ir.Value, ...]:
-        """The outputs of a traced node that the host does not know. None, for shape arithmetic."""
+        """The outputs of a traced node that the host does not know. Shape arithmetic has none."""
         if (found := self._data_outputs.get(node)) is None:
             found = tuple(x for x in node.outputs if not isinstance(self._tensors.get(x), ShapeTensor | None))
             self._data_outputs[node] = found

@@ -25,7 +25,7 @@ function drawTraffic() {
       bar(row, "before", place * pitch + 1), bar(row, "after", place * pitch + thickness + 3)))));
 }
 
-// The least that its launches, and its traffic or its products, can take.
+// The roofline bound: its launches, plus the longer of its traffic and its GEMM arithmetic.
 function nanoseconds(op, gpu) {
   const multiplying = op.flops / (gpu.flops[op.arithmetic] ?? gpu.flops.tf32);
   return op.kernels.length * data.launchNanoseconds + Math.max(multiplying, op.bytes / gpu.bytes);

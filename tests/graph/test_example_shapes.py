@@ -1,4 +1,4 @@
-"""Made-up sizes are ones that the model can run, and exact only then."""
+"""Guessed example shapes are ones that the model can run, and are exact only then."""
 
 import numpy as np
 import pytest
