@@ -12,7 +12,7 @@ from onnx.backend import base
 
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._support.errors import InputError, OnnxfuseError
-from onnxfuse._targets import cuda_available
+from onnxfuse._targets.registry import cuda_available
 from onnxfuse._toolchain import find_c_compiler, nvrtc_version
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]

@@ -23,7 +23,7 @@ import onnx
 
 import onnxfuse
 from onnxfuse._graph.onnx_runtime import open_session
-from onnxfuse._targets import cuda_available
+from onnxfuse._targets.registry import cuda_available
 from onnxfuse._verify.comparison import compare
 from onnxfuse._verify.data.golden_data import read_values
 from onnxfuse._verify.reference import input_signature, signature

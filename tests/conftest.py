@@ -2,9 +2,9 @@ import pytest
 
 from benchmarks.host.fake_cupy import standing_in
 from onnxfuse._runtime import engine
-from onnxfuse._targets import cuda_available
 from onnxfuse._targets.cpu.runtime.device import CpuDevice
 from onnxfuse._targets.cuda.runtime.device import require_gpu
+from onnxfuse._targets.registry import cuda_available
 from tests.kernels import sanitizing
 
 
@@ -12,12 +12,12 @@ from tests.kernels import sanitizing
 def kernels_must_compile(request, monkeypatch):
     """A session's fallback to ONNX Runtime would hide a kernel that does not."""
     if not request.node.get_closest_marker("uncompilable"):
-        monkeypatch.setattr(engine, "_nodes_to_leave", lambda stage, sizes, error: pytest.fail(str(error)))
+        monkeypatch.setattr(engine, "_nodes_to_leave", lambda partitions, error: pytest.fail(str(error)))
 
 
 @pytest.fixture(autouse=sanitizing.IS_ON)
 def guarded_buffers(monkeypatch):
-    monkeypatch.setattr(CpuDevice, "batch", lambda *arguments: sanitizing.GuardedBatch(*arguments))
+    monkeypatch.setattr(CpuDevice, "command_list", lambda *arguments: sanitizing.GuardedCommands(*arguments))
 
 
 def _usable(name):

@@ -11,7 +11,7 @@ from benchmarks import options
 from benchmarks.workloads.reference import relative_error
 from onnxfuse._bench.inputs import named_outputs
 from onnxfuse._graph.onnx_runtime import open_session
-from onnxfuse._targets import cuda_available
+from onnxfuse._targets.registry import cuda_available
 
 # Any tokens will do, since both sides are given the same.
 _PROMPT = np.array([[504, 23112, 436, 6326, 338, 5738]], np.int64)

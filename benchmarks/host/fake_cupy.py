@@ -23,7 +23,7 @@ import numpy as np
 
 from onnxfuse._emulator import Machine, Pointer
 from onnxfuse._emulator.ptx.storage import LOWEST_ADDRESS
-from onnxfuse._targets import compiling
+from onnxfuse._targets.cuda import target
 from onnxfuse._toolchain import compile_cuda, nvrtc_version
 
 _TO_DEVICE, _TO_HOST, _ON_DEVICE = 1, 2, 3
@@ -60,6 +60,7 @@ class Driver:
         self.kernels: weakref.WeakValueDictionary[int, _Kernel] = weakref.WeakValueDictionary()
         self.graphs: dict[int, list[tuple[Any, ...]]] = {}  # executable or not
         self._ends: dict[int, int] = {}
+        self._any_block = _Block(256, 2**62, 0)  # for all arrays, where nothing is emulated
 
     def current_gpu(self) -> int:
         """Like any call that needs a context, this opens one."""
@@ -86,6 +87,8 @@ class Driver:
 
     def from_pool(self, nbytes: int) -> _Block:
         """It reuses a block only if that is large enough, and frees none while there is memory."""
+        if not self.machine:
+            return self._any_block
         self.calls["pool"] += 1
         if fitting := [x for x in self.pool if x.size >= nbytes]:
             self.pool.remove(block := min(fitting, key=lambda x: x.size))
@@ -176,6 +179,7 @@ class _Event:
 
 class _Array:
     driver: Driver
+    flags = SimpleNamespace(c_contiguous=True)
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype, memptr: _Block | None = None) -> None:
         if dtype.kind == "O" or (dtype.type.__module__ == "ml_dtypes" and dtype.name != "bfloat16"):
@@ -262,6 +266,8 @@ def _bindings(driver: Driver) -> SimpleNamespace:
     """For cuda.bindings.driver, whose structure for a kernel's node stays the real one."""
     from cuda.bindings import driver as real
 
+    templates: dict[int, int] = {}  # of each executable graph
+
     def retain(gpu: int) -> int:
         driver.contexts.add(gpu)
         return gpu
@@ -271,9 +277,23 @@ def _bindings(driver: Driver) -> SimpleNamespace:
         return handle
 
     def add_node(graph: int, dependencies: list[int], count: int, node: Any) -> int:
-        nodes, kernel = driver.graphs[graph], driver.kernels[int(node.func)]
+        nodes = driver.graphs[graph]
         # Nodes with no path between them would run at the same time.
         assert len(dependencies) == count and dependencies == [len(nodes)][: len(nodes)]
+        nodes.append(copied(node))
+        return len(nodes)
+
+    def update_node(executable: int, number: int, node: Any) -> None:
+        driver.calls["update"] += 1
+        assert templates[executable] in driver.graphs, "a node's handle dies with its graph"
+        driver.graphs[executable][number - 1] = copied(node)
+
+    def instantiate(graph: int, flags: int) -> int:
+        templates[executable := new_graph(list(driver.graphs[graph]))] = graph
+        return executable
+
+    def copied(node: Any) -> tuple[Any, ...]:
+        kernel = driver.kernels[int(node.func)]
         sizes = [x.size for x in kernel.emulated.program.parameters] if kernel.emulated else []
         pointers = (ctypes.c_void_p * len(sizes)).from_address(node.kernelParams)
         arguments = [
@@ -281,8 +301,7 @@ def _bindings(driver: Driver) -> SimpleNamespace:
             for x, size in zip(pointers, sizes, strict=True)
         ]
         grid, block = ([getattr(node, f"{what}Dim{x}") for x in "XYZ"] for what in ("grid", "block"))
-        nodes.append((kernel.ptr, grid, block, arguments, node.sharedMemBytes))
-        return len(nodes)
+        return kernel.ptr, grid, block, arguments, node.sharedMemBytes
 
     def launch(graph: int, stream: int) -> None:
         driver.calls["graph"] += 1
@@ -297,7 +316,8 @@ def _bindings(driver: Driver) -> SimpleNamespace:
         "cuCtxPopCurrent": lambda: driver.thread.gpus.pop(),
         "cuGraphCreate": lambda flags: new_graph([]),
         "cuGraphAddKernelNode": add_node,
-        "cuGraphInstantiate": lambda graph, flags: new_graph(list(driver.graphs[graph])),
+        "cuGraphInstantiate": instantiate,
+        "cuGraphExecKernelNodeSetParams": update_node,
         "cuGraphLaunch": launch,
         "cuGraphDestroy": driver.graphs.pop,
         "cuGraphExecDestroy": driver.graphs.pop,
@@ -321,7 +341,7 @@ def standing_in(emulates: bool) -> Iterator[Driver]:
     sys.modules["cupy"] = _cupy(driver)
     try:
         with (
-            mock.patch.object(compiling, "compile_cuda", compile_and_note),
+            mock.patch.object(target, "compile_cuda", compile_and_note),
             mock.patch("cuda.bindings.driver", _bindings(driver)),
         ):
             yield driver

@@ -13,7 +13,6 @@ from onnxfuse._graph.onnx_runtime import cuda_provider_listed, listed_providers,
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._support.errors import InputError
 from onnxfuse._support.precision import keeps_float32
-from onnxfuse._targets.cuda.runtime.device import CudaDevice
 
 _CPU, _CUDA, _TENSORRT = (f"{name}ExecutionProvider" for name in ("CPU", "CUDA", "Tensorrt"))
 _RUNS_TO_CAPTURE = 3
@@ -35,10 +34,10 @@ def gpu_rivals(
     path: Path, ours: InferenceSession, feeds: Feeds, like: Mapping[str, Any], threads: int | None
 ) -> Iterator[Rival]:
     """Each provider that works here, with CUDA graphs if it can capture the model. `like` are the outputs."""
-    gpu, precision = ours._device, ours.precision
-    assert isinstance(gpu, CudaDevice)
-    cuda = {"device_id": str(gpu.id), "use_tf32": str(int(not keeps_float32(precision)))}
-    tensorrt = {"device_id": str(gpu.id)} | {
+    gpu, precision = ours._device and ours._device.ort_provider, ours.precision
+    assert gpu
+    cuda = {"device_id": str(gpu.device_id), "use_tf32": str(int(not keeps_float32(precision)))}
+    tensorrt = {"device_id": str(gpu.device_id)} | {
         f"trt_{x}_enable": "True" for x in ("fp16", "bf16") if x == precision
     }
     settings = {
@@ -79,7 +78,7 @@ def bound_rival(
     """Its inputs and outputs stay in fixed buffers on our session's device."""
     inputs = on_device(ours, {key: np.ascontiguousarray(x).reshape(x.shape) for key, x in feeds.items()})
     outputs = on_device(ours, {key: np.zeros_like(x) for key, x in like.items()})
-    binding, gpu = session.io_binding(), ours._device
+    binding, gpu = session.io_binding(), ours._device and ours._device.ort_provider
 
     def run(buffers: object = (inputs, outputs)) -> None:  # the binding keeps no reference to them
         session.run_with_iobinding(binding)
@@ -87,14 +86,8 @@ def bound_rival(
     try:
         for bind, arrays in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
             for key, x in arrays.items():
-                place, address = (
-                    (("cuda", gpu.id), x.data.ptr)
-                    if isinstance(gpu, CudaDevice)
-                    else (("cpu", 0), x.ctypes.data)
-                )
+                place, address = (("cuda", gpu.device_id), x.data.ptr) if gpu else (("cpu", 0), x.ctypes.data)
                 bind(key, *place, x.dtype.type, x.shape, address)
-        if isinstance(gpu, CudaDevice):
-            gpu.cupy.cuda.get_current_stream().synchronize()
         for _ in range(_RUNS_TO_CAPTURE):
             run()
     except Exception as error:

@@ -12,7 +12,6 @@ from onnxfuse._bench.baselines import cpu_rival, gpu_rivals
 from onnxfuse._bench.inputs import Feeds, disagreement, named_outputs, on_device
 from onnxfuse._bench.timing import KernelTime, interleaved_microseconds, kernel_times
 from onnxfuse._runtime.session import InferenceSession
-from onnxfuse._targets.cuda.runtime.device import CudaDevice
 
 FORMAT_VERSION = 1
 
@@ -50,7 +49,7 @@ def benchmark(
     session: InferenceSession, original: Path, feeds: Feeds, seconds: float, threads: int | None
 ) -> Benchmark:
     ours = named_outputs(session, session.run(None, feeds))
-    gpu = session._device if isinstance(session._device, CudaDevice) else None
+    gpu = session._device.target.machine if session._device and session._device.ort_provider else None
     if gpu is None:
         rivals = [cpu_rival(original, feeds, threads)]
     elif not (rivals := list(gpu_rivals(original, session, feeds, ours, threads))):
@@ -70,7 +69,7 @@ def benchmark(
     names = [("onnxfuse", None), *((x.name, disagreement(ours, x.outputs, precision)) for x in rivals)]
     return Benchmark(
         session.device,
-        f"{gpu.target.name}, {gpu.target.arch}" if gpu else platform.machine(),
+        f"{gpu.name}, {gpu.arch}" if gpu else platform.machine(),
         precision,
         {name: list(x.shape) for name, x in feeds.items() if hasattr(x, "shape")},
         session.stats.launches,

@@ -12,7 +12,6 @@ from onnxfuse._graph.tracing.example_shapes import Shapes, assumed_trace, defaul
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._runtime.values import on_host
 from onnxfuse._support.errors import InputError
-from onnxfuse._targets.cuda.runtime.device import CudaDevice
 from onnxfuse._verify.comparison import compare
 from onnxfuse._verify.data import golden_data
 from onnxfuse._verify.data.generated_inputs import guess_inputs
@@ -51,10 +50,11 @@ def stored_inputs(path: Path, session: InferenceSession, data: Path) -> list[Fee
 
 
 def on_device(session: InferenceSession, feeds: Feeds) -> Feeds:
-    if not isinstance(device := session._device, CudaDevice):
+    if (device := session._device) is None:
         return feeds
+    plain = {name: x for name, x in feeds.items() if is_plain_array(x)}
     with device.active():
-        return {name: device.cupy.asarray(x) if is_plain_array(x) else x for name, x in feeds.items()}
+        return feeds | dict(zip(plain, device.to_device(list(plain.values())), strict=True))
 
 
 def is_plain_array(x: Any) -> bool:

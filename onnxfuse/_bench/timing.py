@@ -3,36 +3,18 @@
 import itertools
 import statistics
 import time
-import timeit
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from onnxfuse._plan.launch_plan import LaunchPlan
+from onnxfuse._plan_ir.launches import text_at
+from onnxfuse._runtime.debug.replay import Replay, replays_of
+from onnxfuse._runtime.interpreter import Run
 from onnxfuse._runtime.session import InferenceSession
-from onnxfuse._target_api.device import Command, Device
-from onnxfuse._targets.cuda.runtime.device import CudaDevice
 
-_WARM_UPS, _REPLAYS, _REPEATS = 3, 30, 10
-_ROUNDS = 15
-
-
-def replay_microseconds(device: Device, commands: Sequence[Command], plan: LaunchPlan) -> float:
-    """The median time of the commands as one plan: on a GPU, a CUDA graph with the queue kept full."""
-    batch = device.batch(commands, plan)
-    if not isinstance(device, CudaDevice):
-        return 1e6 * statistics.median(timeit.repeat(batch.run, number=1, repeat=_WARM_UPS))
-    cuda = device.cupy.cuda
-    for _ in range(_WARM_UPS):
-        batch.run()
-    events = [(cuda.Event(), cuda.Event()) for _ in range(_REPLAYS)]
-    for start, end in events:
-        start.record(device.stream)
-        batch.run()
-        end.record(device.stream)
-    device.synchronize()
-    return 1000 * statistics.median(cuda.get_elapsed_time(start, end) for start, end in events)
+_WARM_UPS, _REPEATS, _ROUNDS = 3, 10, 15
 
 
 @dataclass
@@ -48,23 +30,29 @@ class KernelTime:
 
 def kernel_times(session: InferenceSession, feeds: Mapping[str, Any]) -> list[KernelTime]:
     """Each on its real inputs, with a warm cache. Repeating it in one graph hides the graph's own cost."""
-    found = []
-    with session._after_a_run(feeds) as (executor, visits):
-        for stage, sizes, _, values in visits:
-            prepared = executor.prepare(stage, sizes)
-            plan, commands = prepared.plan, prepared.placed.commands
-            untimed = Counter(command.call for command in commands)
-            executor.start(prepared, values)
-            for launch, command in zip(plan.arrangement.launches, commands, strict=True):
-                executor.device.batch([command], plan).run()
-                if count := untimed.pop(command.call, 0):
-                    call, place = plan.calls[command.call], stage.steps[launch.step].twins.place(sizes)
-                    microseconds = replay_microseconds(executor.device, [command] * _REPEATS, plan) / _REPEATS
-                    found.append(
-                        KernelTime(call.code.name, list(place.extents), call.schedule, count, microseconds)
-                    )
-            executor.device.synchronize()
+    found: list[KernelTime] = []
+    with replays_of(session, feeds) as replays:
+        for x in replays:
+            x.interpreter.run(x.binding, x.inputs, to_host=True, launch=partial(_time_each, x, found))
     return found
+
+
+def _time_each(replay: Replay, found: list[KernelTime], run: Run) -> None:
+    partition, binding = replay.partition, replay.binding
+    untimed = Counter(command.launch for command in binding.linked.commands)
+    for command in binding.linked.commands:
+        run.only([command]).run(run.addresses)
+        if count := untimed.pop(command.launch, 0):
+            launch, repeated = binding.launches[command.launch], run.only([command] * _REPEATS)
+            place = partition.specializers[partition.plan.steps[command.step].dispatch].place(binding.sizes)
+            timed = KernelTime(
+                name=launch.name,
+                extents=list(place.extents),
+                schedule=text_at(launch.schedule, binding.sizes),
+                launches=count,
+                microseconds=run.device.microseconds(partial(repeated.run, run.addresses)) / _REPEATS,
+            )
+            found.append(timed)
 
 
 def interleaved_microseconds(runs: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:

@@ -14,7 +14,7 @@ import onnx
 from onnxfuse._graph.onnx_runtime import cuda_provider_works, listed_providers
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._support.errors import OnnxfuseError
-from onnxfuse._targets.cuda.runtime.device import CudaDevice
+from onnxfuse._targets.registry import open_device
 from onnxfuse._toolchain import (
     build_shared_library,
     cache_folder,
@@ -92,7 +92,7 @@ def findings() -> list[Finding]:
 
 def _gpu(major: int) -> tuple[str, list[Lack]]:
     try:
-        target = CudaDevice().target
+        gpu = open_device("cuda").target.machine
     except OnnxfuseError as error:
         lacks = []
         if isinstance(error.__cause__, ImportError):
@@ -107,7 +107,7 @@ def _gpu(major: int) -> tuple[str, list[Lack]]:
         return "a GPU", lacks or [
             Lack(f"{error}. CUDA 13 needs driver 580 or later; this shows yours", "nvidia-smi")
         ]
-    return f"{target.name} ({target.arch})", _lack(_launch_a_kernel, "")
+    return f"{gpu.name} ({gpu.arch})", _lack(_launch_a_kernel, "")
 
 
 def _launch_a_kernel() -> None:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from onnxfuse._codegen.launch import GlobalScratch
 from onnxfuse._codegen.parameters import Parameters
 from onnxfuse._ir.scalar import IndexValue, Predicate, Read, Scalar, walk
 from onnxfuse._ir.tensor import Tensor
+from onnxfuse._plan_ir.launches import GlobalScratch
 from onnxfuse._symbolic.expression import (
     Atom,
     Dim,

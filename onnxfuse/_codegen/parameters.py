@@ -3,8 +3,9 @@
 import itertools
 from collections.abc import Mapping
 
-from onnxfuse._codegen.launch import GlobalScratch, TensorLayout
+from onnxfuse._codegen.generator import TensorLayout
 from onnxfuse._ir.tensor import Tensor
+from onnxfuse._plan_ir.launches import GlobalScratch
 from onnxfuse._symbolic.expression import Atom, Symbol
 
 

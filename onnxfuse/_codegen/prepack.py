@@ -8,7 +8,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from onnxfuse._codegen.launch import TensorLayout
+from onnxfuse._codegen.generator import TensorLayout
 from onnxfuse._codegen.weights import Rows, Weight
 from onnxfuse._ir.dtypes import NIBBLES
 from onnxfuse._ir.scalar import Read, Scalar, bit_field, cast

@@ -1,35 +1,48 @@
-"""A transfer's call. It has no code, since MPI or NCCL carries it out."""
+"""The launch of a transfer between ranks. It has no source, and is the same on every target."""
 
-from onnxfuse._codegen.launch import Choice, Code, KernelCall, Message, Sizes, Transfer
+from functools import cached_property
+from typing import Any
+
+from onnxfuse._codegen.generator import Generator, Schedule
+from onnxfuse._codegen.guards import SizeGuards
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._lowering.kernel_ir.transfer import Piece, TransferKernel
-from onnxfuse._symbolic.expression import Symbol, evaluate, leaves_of
+from onnxfuse._plan_ir.host_expr import HostExpr, host
+from onnxfuse._plan_ir.launches import Launch, Message, Text, Transfer, Variant
+from onnxfuse._symbolic.expression import Atom, nested_atoms
 
 
-class TransferGenerator:
-    def __init__(self, kernel: TransferKernel) -> None:
-        self._kernel, self._buffers = kernel, tuple(dict.fromkeys([*kernel.inputs, *kernel.outputs]))
-        sizes = [size for x in (*kernel.sent, *kernel.received) for size in (x.start, x.length)]
-        sizes += [size for x in kernel.terms if not isinstance(x, str) for size in x]
-        self.symbols = [x for x in leaves_of(*sizes) if isinstance(x, Symbol)]
+class TransferGenerator(Generator[TransferKernel, None]):
+    def select(self, sizes: SizeGuards, tuned: Schedule[Any] | None = None) -> None:
+        return None
 
-    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
-        def message(piece: Piece) -> Message:
-            start, nbytes = (
-                evaluate(x, sizes) * byte_size(piece.tensor.dtype) for x in (piece.start, piece.length)
-            )
-            return Message(self._buffers.index(piece.tensor), start, nbytes, piece.peer)
-
-        kernel = self._kernel
-        terms = " ".join(
-            x if isinstance(x, str) else str([evaluate(y, sizes) for y in x]) for x in kernel.terms
+    def generate(self, key: None) -> Variant:
+        kernel, description = self.kernel, self._description()
+        transfer = Transfer(
+            pattern=kernel.kind,
+            dtype=kernel.inputs[0].dtype,
+            sent=tuple(map(self._message, kernel.sent)),
+            received=tuple(map(self._message, kernel.received)),
+            description=description,
         )
-        sent, received = (tuple(map(message, x)) for x in (kernel.sent, kernel.received))
-        transfer = Transfer(kernel.kind, kernel.inputs[0].dtype, sent, received, terms)
-        code = Code(kernel.kind, "")
-        return [
-            KernelCall(code, kernel.kind, terms, (0, 0, 0), 0, 0, self._buffers, (), (), {}, None, transfer)
-        ]
+        buffers = tuple(range(len(self.operands)))
+        return Variant((Launch(kernel=None, buffers=buffers, transfer=transfer, schedule=description),))
 
-    def candidates(self, sizes: Sizes) -> list[Choice]:
-        return []
+    @cached_property
+    def atoms(self) -> list[Atom]:
+        kernel = self.kernel
+        sizes = [size for x in (*kernel.sent, *kernel.received) for size in (x.start, x.length)]
+        return nested_atoms(*sizes, *(size for x in kernel.terms if not isinstance(x, str) for size in x))
+
+    def _message(self, piece: Piece) -> Message[HostExpr]:
+        start, nbytes = (host(x * byte_size(piece.tensor.dtype)) for x in (piece.start, piece.length))
+        return Message(self.operands.index(piece.tensor), start, nbytes, piece.peer)
+
+    def _description(self) -> Text:
+        pieces: list[str | HostExpr] = []
+        for term in self.kernel.terms:
+            if isinstance(term, str):
+                pieces += [" ", term]
+            else:
+                pieces += [" ", "[", *[x for size in term for x in (", ", host(size))][1:], "]"]
+        return tuple(pieces[1:])

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxfuse._codegen.launch import Transfer
+from onnxfuse._distributed.streamed_commands import Deferred, located
 from onnxfuse._distributed.world import World
-from onnxfuse._lowering.collectives.ring import Stream
-from onnxfuse._plan.launch_plan import LaunchPlan
-from onnxfuse._target_api.device import Batch, Command, Device
+from onnxfuse._plan_ir.launches import Launch, Transfer
+from onnxfuse._plan_ir.plan import Stream
+from onnxfuse._target_api.device import Addresses, BoundCommands, Command, Device
 from onnxfuse._target_api.host_memory import array_at
 
 BYTE = np.dtype(np.uint8)
@@ -25,11 +25,6 @@ class Event(NamedTuple):
     name: str
     start: float
     end: float
-
-
-@dataclass
-class Deferred:
-    run: Callable[[], None]
 
 
 @dataclass
@@ -46,24 +41,27 @@ class MpiStreams:
         self.timeline: list[Event] | None = None  # if set, runs add to it
         self._flight: _Flight | None = None  # a stream's transfers take turns, so there is only one
 
-    def kernels(self, commands: Sequence[Command], plan: LaunchPlan, stream: Stream) -> Batch:
-        batch, name = self._device.batch(commands, plan), " ".join(plan.calls[x.call].kind for x in commands)
+    def kernels(
+        self, commands: Sequence[Command], launches: Sequence[Launch[int]], nbytes: Sequence[int]
+    ) -> BoundCommands:
+        bound = self._device.command_list(commands).bind(launches, nbytes)
+        name = " ".join(launches[x.launch].kind for x in commands)
 
-        def run() -> None:
+        def run(addresses: Addresses) -> None:
             start = time.perf_counter()
-            batch.run()
+            bound.run(addresses)
             self._note("kernels", name, start)
 
         return Deferred(run)
 
-    def transfer(self, command: Command, plan: LaunchPlan, stream: Stream) -> Batch:
-        transfer = plan.calls[command.call].transfer
-        assert transfer
+    def transfer(
+        self, command: Command, transfer: Transfer[int], nbytes: Sequence[int], addresses: Addresses
+    ) -> None:
         sent, received = (
-            [array_at(command.buffers[x.buffer].address + x.start, BYTE, (x.nbytes,)) for x in messages]
-            for messages in (transfer.sent, transfer.received)
+            [array_at(address, BYTE, (length,)) for address, length, _ in located(x, command, addresses)]
+            for x in (transfer.sent, transfer.received)
         )
-        return Deferred(partial(self._start, transfer, sent, received, stream))
+        self._start(transfer, sent, received, command.stream)
 
     def mark(self, stream: Stream) -> Any:
         return self._flight if stream == Stream.TRANSFERS else None
@@ -86,7 +84,7 @@ class MpiStreams:
 
     def _start(
         self,
-        transfer: Transfer,
+        transfer: Transfer[int],
         sent: Sequence[np.ndarray],
         received: Sequence[np.ndarray],
         stream: Stream,
@@ -99,7 +97,7 @@ class MpiStreams:
             self._land()
 
     def _requests(
-        self, transfer: Transfer, sent: Sequence[np.ndarray], received: Sequence[np.ndarray]
+        self, transfer: Transfer[int], sent: Sequence[np.ndarray], received: Sequence[np.ndarray]
     ) -> list[Any]:
         communicator = self.world.communicator
         match transfer.pattern:

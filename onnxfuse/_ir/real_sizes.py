@@ -5,6 +5,7 @@ which is the same for almost every size.
 """
 
 import math
+import sys
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
@@ -46,9 +47,17 @@ def real(size: Dim) -> Scalar:
     return cast(position(size), DataType.FLOAT)
 
 
-def applied(x: Apply, *numbers: Any) -> Any:
+def applied(function: str, dtype: DataType, *numbers: Any) -> Any:
     with np.errstate(all="ignore"):
-        return constant(EXACT[x.function](*numbers), x.dtype).value
+        return constant(EXACT[function](*numbers), dtype).value
+
+
+def bits_of(number: np.generic) -> int:
+    return int.from_bytes(number.tobytes(), sys.byteorder)
+
+
+def from_bits(bits: int, dtype: DataType) -> Any:
+    return np.frombuffer(bits.to_bytes(dtype.numpy().itemsize, sys.byteorder), dtype.numpy())[0]
 
 
 def value_at(root: Scalar, sizes: Mapping[Atom, int]) -> Any:
@@ -56,7 +65,7 @@ def value_at(root: Scalar, sizes: Mapping[Atom, int]) -> Any:
     values: dict[Scalar, Any] = {}
     for x in walk([root]):
         if isinstance(x, Apply):
-            values[x] = applied(x, *map(values.__getitem__, x.operands))
+            values[x] = applied(x.function, x.dtype, *map(values.__getitem__, x.operands))
         else:
             assert isinstance(x, Constant | IndexValue)
             values[x] = x.value if isinstance(x, Constant) else np.int64(evaluate(x.value, sizes))
@@ -65,8 +74,9 @@ def value_at(root: Scalar, sizes: Mapping[Atom, int]) -> Any:
 
 def decided(shape_env: ShapeEnv, x: Scalar) -> Any:
     """The value of `x`, for all the sizes that give it that value."""
-    # As bytes, since NaN equals nothing.
-    return np.frombuffer(shape_env.decided(lambda sizes: value_at(x, sizes).tobytes()), x.dtype.numpy())[0]
+    value = value_at(x, shape_env.hints)
+    shape_env.fixed_bits[x] = bits_of(value)  # as bits, since NaN equals nothing
+    return value
 
 
 def truncated(shape_env: ShapeEnv, x: Scalar) -> Dim:
@@ -74,7 +84,8 @@ def truncated(shape_env: ShapeEnv, x: Scalar) -> Dim:
     numerator, denominator = _fraction(x, shape_env)
     fits = all(shape_env.at_least(_LARGEST_INDEX, y) for y in (numerator, -numerator, denominator))
     near, whole = numerator // denominator if fits else 0, cast(x, DataType.INT64)
-    return near + shape_env.decided(lambda sizes: int(value_at(whole, sizes)) - evaluate(near, sizes))
+    decided(shape_env, whole - cast(position(near), DataType.INT64))
+    return near + int(value_at(whole, shape_env.hints)) - shape_env.hint(near)
 
 
 def _fraction(x: Scalar, shape_env: ShapeEnv) -> tuple[Dim, Dim]:

@@ -26,7 +26,8 @@ from onnxfuse._optimize.pipeline import Fusion, plan_fusion
 from onnxfuse._optimize.platform import Platform, gpu_platform, platform_of
 from onnxfuse._optimize.tally import Tally, empty_row
 from onnxfuse._optimize.unfused_work import UnfusedWork, unfused_work
-from onnxfuse._plan.partition import CompileOptions
+from onnxfuse._plan.options import CompileOptions
+from onnxfuse._plan.partition import Partition
 from onnxfuse._plan.program import Program
 from onnxfuse._report import schema
 from onnxfuse._report.baseline import Regression, compare_reports
@@ -34,6 +35,7 @@ from onnxfuse._report.storage import read_report
 from onnxfuse._support.errors import InputError
 from onnxfuse._support.gc import collector_paused
 from onnxfuse._support.precision import checked_precision
+from onnxfuse._target_api.target import precision_on
 from onnxfuse._targets.cuda.arch import DEFAULT_ARCH
 
 
@@ -41,6 +43,7 @@ from onnxfuse._targets.cuda.arch import DEFAULT_ARCH
 class Description:
     report: schema.Report
     kernels: dict[str, str]  # source by kernel name
+    partitions: list[Partition]
 
 
 @collector_paused()
@@ -95,10 +98,10 @@ def describe_fused(
     shapes = shapes or record.shapes
     assumed, before = _example(model, record, shapes, fusion.example if fusion else None)
     context = assumed.trace.context
-    is_cpu = platform.device == "cpu"
-    windows = "always" if always_windows(model) else "never" if is_cpu else "auto"
-    setting = CompileOptions(platform.hardware, "fp32" if is_cpu else precision, windows=windows)
-    tally = Tally(setting, {fused_op: empty_row(fused_op) for fused_op in fused_ops})
+    setting = CompileOptions(
+        platform.target, precision_on(platform.target, precision), always_overlaps=always_windows(model)
+    )
+    tally = Tally({fused_op: empty_row(fused_op) for fused_op in fused_ops})
     # A session's own example trace has neither stated shapes nor probed ones.
     is_as_in_a_session = not shapes and not any(x.needs_probe for x in assumed.nested())
     program = Program(model, fused_ops, context, setting, (lambda: assumed) if is_as_in_a_session else None)
@@ -139,7 +142,7 @@ def describe_fused(
     )
     if not record.peak_bytes_before:
         del report["summary"]["peak_bytes_before"]
-    return Description(report, tally.kernels)
+    return Description(report, tally.kernels, tally.partitions)
 
 
 def _example(

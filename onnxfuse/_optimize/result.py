@@ -16,8 +16,8 @@ from onnxfuse._graph.io.load import load_model
 from onnxfuse._graph.io.save import save_model, to_proto
 from onnxfuse._graph.ranks import state_count
 from onnxfuse._optimize.describe import describe_fused, name_of
-from onnxfuse._optimize.hardware import platform_for
 from onnxfuse._optimize.pipeline import Options, plan_fusion
+from onnxfuse._optimize.platform import platform_for
 from onnxfuse._report.schema import Report
 from onnxfuse._report.storage import report_path
 from onnxfuse._support.errors import InputError

@@ -2,32 +2,32 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import cast
 
 import onnx_ir as ir
 
-from onnxfuse._codegen.launch import GpuGenerator, Sizes
 from onnxfuse._fusion.format.file_format import FusedOp
 from onnxfuse._graph.tracing.example_bodies import AssumedTrace
 from onnxfuse._graph.tracing.trace import Trace
 from onnxfuse._ir.tensor import ShapeTensor
 from onnxfuse._optimize.unfused_work import is_free, node_traffic
 from onnxfuse._optimize.unplanned import unplanned_nodes
-from onnxfuse._plan.partition import CompileOptions, Partition
+from onnxfuse._plan.partition import Partition
 from onnxfuse._plan.program import Program
 from onnxfuse._plan.signature import TensorSpec
+from onnxfuse._plan_ir.host_expr import Evaluator, Sizes
+from onnxfuse._plan_ir.launches import Variant, text_at
+from onnxfuse._plan_ir.plan import BufferKind, ExecutionPlan
 from onnxfuse._report import schema
 from onnxfuse._symbolic.expression import evaluate
-from onnxfuse._targets.cuda.arch import GpuArch
 
 
 @dataclass
 class Tally:
     """A row has the figures of one run of its fused op; the totals count each as often as it runs."""
 
-    setting: CompileOptions
     rows: dict[FusedOp, schema.FusedOp]
     kernels: dict[str, str] = field(default_factory=dict)
+    partitions: list[Partition] = field(default_factory=list)
     fallbacks: dict[ir.Node, schema.Fallback] = field(default_factory=dict)
     launched: dict[ir.Node, int] = field(default_factory=dict)  # outside fused ops, with how often each runs
     launches: int = 0
@@ -50,18 +50,16 @@ class Tally:
                     self.add_graph(program.inside(body), assumed.bodies[body], inner_runs)
                 position += 1
                 continue
-            stage = program.stage(position, facts)
-            sizes = stage.signature.bind(facts)
-            assert sizes is not None
-            self._add_stage(stage, sizes, runs)
-            for node, reason in stage.island.reasons.items() if stage.island else ():
+            partition = program.partition(position, facts)
+            self._add_partition(partition, runs)
+            for node, reason in partition.fallback.reasons.items() if partition.fallback else ():
                 if node not in unplanned:
                     self._add_fallback(assumed.trace, node, reason, runs)
                 elif unplanned[node]:
                     self.launched[node] = runs
                     self.launches += runs
                     self.moved += runs * node_traffic(assumed.trace, node)
-            position = stage.end
+            position = partition.end
 
     def _add_fallback(self, trace: Trace, node: ir.Node, reason: str, runs: int) -> None:
         moved = node_traffic(trace, node)
@@ -73,31 +71,43 @@ class Tally:
         self.launches_left += runs * (not is_free(trace, node))
         self.moved += runs * moved
 
-    def _add_stage(self, stage: Partition, sizes: Sizes, runs: int) -> None:
-        self.peak = max(self.peak, stage.plan(sizes).arrangement.arena_bytes)
-        for fused_op in stage.stored_in_place:
+    def _add_partition(self, partition: Partition, runs: int) -> None:
+        graph, sizes = partition.graph, partition.trace.shape_env.hints
+        variants = [x.variant_at(sizes) for x in partition.specializers]
+        schedules = [text_at(x.launches[0].schedule, sizes) for x in variants]
+        self.partitions.append(partition)
+        self.peak = max(self.peak, _peak_bytes(partition.plan, variants, sizes))
+        self.kernels.update((x.name, x.kernel.source) for one in variants for x in one.launches if x.kernel)
+        for fused_op in graph.stored_in_place:
             self.rows[fused_op]["schedule"] = "no launch: its producers store in place"
-        for fused_op, words in stage.rings.items():
+        for fused_op, words in graph.rings.items():
             self.rows[fused_op]["schedule"] = words
-        for step in stage.steps:
-            calls = step.twins.calls(sizes)
-            moved, flops = stage.traffic(step, sizes), evaluate(step.kernel.gemm_flops, sizes)
-            self.launches += runs * len(calls)
+        for step, dispatch in zip(graph.steps, (x.dispatch for x in partition.plan.steps), strict=True):
+            variant = variants[dispatch]
+            moved, flops = partition.traffic(step, sizes), evaluate(step.kernel.gemm_flops, sizes)
+            self.launches += runs * len(variant.launches)
             self.moved += runs * moved
             self.flops += runs * flops
-            self.kernels.update((call.code.name, call.code.source) for call in calls if not call.transfer)
             if not step.fused_op:
                 self.launched.update(dict.fromkeys(step.nodes, runs))
                 continue
-            row, is_gpu = self.rows[step.fused_op], isinstance(self.setting.target, GpuArch)
-            row["kernels"] += [call.code.name for call in calls]
-            if step.fused_op not in stage.rings:
-                schedule = ", ".join(filter(None, [calls[0].schedule, step.precision.reason * is_gpu]))
+            row = self.rows[step.fused_op]
+            row["kernels"] += [x.name for x in variant.launches]
+            if step.fused_op not in graph.rings:
+                schedule = ", ".join(filter(None, [schedules[dispatch], step.precision_reason]))
                 row["schedule"] = "; ".join(filter(None, [row["schedule"], schedule]))
             row["bytes"] += moved
             row["flops"] += flops
-            if flops and is_gpu:
-                row["arithmetic"] = str(cast(GpuGenerator, step.twins.generator).math_at(sizes))
+            if flops and variant.arithmetic:
+                row["arithmetic"] = variant.arithmetic
+
+
+def _peak_bytes(plan: ExecutionPlan, variants: list[Variant], sizes: Sizes) -> int:
+    """All of a run's memory but its weights."""
+    interface = sum(x.nbytes for x in plan.buffers if x.kind in (BufferKind.INPUT, BufferKind.OUTPUT))
+    scratch = (sum(nbytes for _, nbytes in x.scratch) for x in variants)
+    fixed, *scratch_bytes = Evaluator([interface + plan.temporary_bytes, *scratch])(sizes)
+    return fixed + max(scratch_bytes, default=0)
 
 
 def empty_row(fused_op: FusedOp) -> schema.FusedOp:

@@ -1,18 +1,38 @@
-"""Kernels that differ only in their tensors, as a model's layers do, are scheduled and written once."""
+"""Kernel deduplication: steps that differ only in their tensors, as a model's layers do, share a dispatch."""
 
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from onnxfuse._codegen.launch import Choice, Generator, KernelCall, Sizes, TensorLayout
+from onnxfuse._codegen.generator import TensorLayout
+from onnxfuse._codegen.transfer import TransferGenerator
 from onnxfuse._ir.scalar import Constant, Scalar, walk
 from onnxfuse._ir.tensor import Tensor
-from onnxfuse._lowering.kernel_ir.kernels import Kernel, extent_of
-from onnxfuse._plan.tuning import Place, Tuning
-from onnxfuse._symbolic.expression import evaluate
+from onnxfuse._lowering.kernel_ir.kernels import Kernel
+from onnxfuse._lowering.kernel_ir.transfer import TransferKernel
+from onnxfuse._plan.kernel_graph import KernelGraph
+from onnxfuse._plan.options import CompileOptions
+from onnxfuse._plan.specializer import Specializer
 
 
-def likeness(kernel: Kernel, layouts: Mapping[Tensor, TensorLayout]) -> tuple[Hashable, list[Tensor]]:
-    """All that a generator can learn about `kernel`, with its tensors as their places in the list."""
+def specializers_for(graph: KernelGraph, options: CompileOptions) -> list[Specializer]:
+    """Each step's."""
+    known: dict[Hashable, Specializer] = {}
+    found = []
+    for step in graph.steps:
+        function = step.fused_op.function if step.fused_op else None
+        if (specializer := known.get(key := (_structural_key(step.kernel, graph.layouts), function))) is None:
+            generator = (
+                TransferGenerator(step.kernel, graph.layouts)
+                if isinstance(step.kernel, TransferKernel)
+                else options.target.generator(step.kernel, graph.layouts)
+            )
+            specializer = known[key] = Specializer(generator, function, options.tuning)
+        found.append(specializer)
+    return found
+
+
+def _structural_key(kernel: Kernel, layouts: Mapping[Tensor, TensorLayout]) -> Hashable:
+    """All that a generator can learn about `kernel`, with its tensors numbered in the order they appear."""
     scalars: dict[Scalar, int] = {}
     tensors: dict[Tensor, int] = {}
     described: list[Hashable] = []
@@ -36,36 +56,4 @@ def likeness(kernel: Kernel, layouts: Mapping[Tensor, TensorLayout]) -> tuple[Ha
         return parts_of(x) if hasattr(x, "__dataclass_fields__") else x
 
     whole = describe((kernel, *kernel.inputs))  # an input may be read only in a store's index
-    return (whole, *described, *((x.dtype, x.shape, layouts.get(x)) for x in tensors)), list(tensors)
-
-
-class Twins:
-    """One generator for all the steps that are alike. Its calls name the tensors of the first."""
-
-    def __init__(
-        self,
-        kernel: Kernel,
-        tensors: list[Tensor],
-        generator: Generator,
-        function: str | None,
-        tuning: Tuning,
-    ) -> None:
-        self.kernel, self.tensors, self.generator, self.function = kernel, tensors, generator, function
-        self._tuning = tuning if function in tuning.functions else None
-        self._last: tuple[list[int], list[KernelCall]] | None = None
-
-    def place(self, sizes: Sizes) -> Place:
-        extents = tuple(evaluate(extent_of(axes), sizes) for axes in self.kernel.loops)
-        return Place(self.function or "", self.kernel.kind, extents)
-
-    def calls(self, sizes: Sizes) -> list[KernelCall]:
-        """Most of a decoder's kernels ignore the one size that changes from step to step."""
-        own = [sizes[symbol] for symbol in self.generator.symbols]
-        if self._last is None or self._last[0] != own:
-            self._last = own, self.generator.calls(sizes, self._tuned(sizes))
-        return self._last[1]
-
-    def _tuned(self, sizes: Sizes) -> Choice | None:
-        if self._tuning is None:
-            return None
-        return self._tuning.choice(self.place(sizes), lambda: self.generator.candidates(sizes))
+    return whole, *described, *((x.dtype, x.shape, layouts.get(x)) for x in tensors)

@@ -1,7 +1,7 @@
 """A fused model, cut at its islands, Ifs and Loops into stages that are planned when first reached."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property, partial
 from types import MappingProxyType
 
 import onnx_ir as ir
@@ -16,7 +16,9 @@ from onnxfuse._graph.tracing.trace import Context, Trace, is_size_list, op_for
 from onnxfuse._ir.tensor import ShapeTensor, Tensor
 from onnxfuse._ops.contrib.collectives import is_collective
 from onnxfuse._ops.registry import UnsupportedError
-from onnxfuse._plan.partition import CompileOptions, Fallback, Partition
+from onnxfuse._plan.kernel_graph import PassContext
+from onnxfuse._plan.options import CompileOptions
+from onnxfuse._plan.partition import Fallback, Partition, plan_partition
 from onnxfuse._plan.passes.positions import Positions, find_positions
 from onnxfuse._plan.signature import Signature, TensorSpecs
 from onnxfuse._support.errors import InputError
@@ -38,7 +40,7 @@ class Program:
         setting: CompileOptions,
         assume: Callable[[], AssumedTrace] | None = None,
         uncompilable: Mapping[ir.Node, str] = MappingProxyType({}),
-        positions: Positions | None = None,
+        positions: Callable[[], Positions] | None = None,
     ) -> None:
         self.model, self.context, self._setting = model, context, setting
         self._fused_ops, self._assume = fused_ops, assume
@@ -47,7 +49,7 @@ class Program:
         self._last_use.update(dict.fromkeys(context.graph.outputs, len(context.nodes)))
         self._inputs = set(model.graph.inputs)
         self._uncompilable = uncompilable  # with the reasons; a session adds to it
-        self.positions = positions or find_positions(context)
+        self.positions = positions or cache(partial(find_positions, context))
         self._bodies: dict[ir.Graph, Program] = {}
 
     @cached_property
@@ -79,7 +81,7 @@ class Program:
     def control_flow_at(self, position: int) -> ControlFlow | None:
         return self.context.control_flow.get(self.context.nodes[position])
 
-    def stage(self, start: int, facts: TensorSpecs) -> Partition:
+    def partition(self, start: int, facts: TensorSpecs) -> Partition:
         """The nodes from `start` up to the next If, Loop or island, and that island.
 
         The stage suits values like those in `facts`.
@@ -119,17 +121,8 @@ class Program:
         end = stop + len(reasons)
         island = Fallback(reasons, self._results(nodes[stop:end], end)) if reasons else None
         traced = nodes[start:stop]
-        return Partition(
-            trace,
-            signature,
-            traced,
-            self._results(traced, stop),
-            self._fused_op_of,
-            island,
-            end,
-            self._setting,
-            self.positions,
-        )
+        context, results = PassContext(trace, self._setting, self.positions), self._results(traced, stop)
+        return plan_partition(context, signature.tensors, traced, results, self._fused_op_of, island, end)
 
     def _results(self, nodes: Collection[ir.Node], end: int) -> list[ir.Value]:
         return [value for node in nodes for value in node.outputs if self.is_needed(value, end)]

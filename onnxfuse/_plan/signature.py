@@ -1,4 +1,4 @@
-"""The symbolic shapes of the values that a stage starts from, and matching real ones against them."""
+"""The symbolic shapes of the values that a partition starts from."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from onnxfuse._ir.tensor import Placeholder, ShapeTensor, Tensor
-from onnxfuse._symbolic.expression import Atom, Dim, Symbol, evaluate, lone_atom
+from onnxfuse._symbolic.expression import Dim
 from onnxfuse._symbolic.indexing import Shape
 from onnxfuse._symbolic.shape_env import ShapeEnv
 
@@ -28,17 +28,17 @@ class Signature:
         self.tensors: dict[ir.Value, Tensor | None] = {}
         self._shapes: dict[Shape, Shape] = {}
 
-    def add(self, value: ir.Value, fact: TensorSpec | None, expected: Sequence[Hashable]) -> Tensor | None:
+    def add(self, value: ir.Value, spec: TensorSpec | None, expected: Sequence[Hashable]) -> Tensor | None:
         """A tensor in memory. `expected` has for each axis its static size, a name, or None."""
-        shape = self._sizes(value, fact.shape, expected) if fact else ()
-        self.tensors[value] = Placeholder(fact.dtype, self._shapes.setdefault(shape, shape)) if fact else None
+        shape = self._sizes(value, spec.shape, expected) if spec else ()
+        self.tensors[value] = Placeholder(spec.dtype, self._shapes.setdefault(shape, shape)) if spec else None
         return self.tensors[value]
 
-    def add_list(self, value: ir.Value, fact: TensorSpec, expected: Sequence[Hashable]) -> Tensor:
+    def add_list(self, value: ir.Value, spec: TensorSpec, expected: Sequence[Hashable]) -> Tensor:
         """A list of sizes that the host reads. `expected` is about its elements."""
-        assert fact.elements
+        assert spec.elements
         self.tensors[value] = known = ShapeTensor(
-            fact.dtype, fact.shape, self._sizes(value, fact.elements(), expected)
+            spec.dtype, spec.shape, self._sizes(value, spec.elements(), expected)
         )
         return known
 
@@ -53,31 +53,3 @@ class Signature:
             )
             for place, (name, size) in enumerate(zip(names, sizes, strict=True))
         )
-
-    def bind(self, facts: TensorSpecs) -> dict[Atom, int] | None:
-        """The value of each symbol, if the facts fit and every guard holds."""
-        pairs: list[tuple[Dim, int]] = []
-        # The tensors of a decoder's cache all have one shape, which is then matched once.
-        matched: dict[int, tuple[int, ...]] = {}
-        for value, tensor in self.tensors.items():
-            fact = facts(value)
-            if fact is None or tensor is None:
-                if fact is not tensor:
-                    return None
-                continue
-            if fact.dtype != tensor.dtype or len(fact.shape) != tensor.rank:
-                return None
-            if matched.get(id(tensor.shape)) != fact.shape:
-                matched[id(tensor.shape)] = fact.shape
-                pairs += zip(tensor.shape, fact.shape, strict=True)
-            if isinstance(tensor, ShapeTensor):
-                if fact.shape != tensor.shape or fact.elements is None:
-                    return None
-                pairs += zip(tensor.values, fact.elements(), strict=True)
-        sizes: dict[Atom, int] = {
-            atom: size for dim, size in pairs if isinstance(atom := lone_atom(dim), Symbol)
-        }
-        fits = min(sizes.values(), default=1) >= 1 and all(
-            evaluate(dim, sizes) == size for dim, size in pairs
-        )
-        return sizes if fits and self._shape_env.hold_for(sizes) else None

@@ -1,12 +1,17 @@
 """What `onnxfuse tune` measured to be faster than the defaults, as a plan uses it."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from onnxfuse._codegen.launch import Choice
+from onnxfuse._codegen.generator import Generator, Schedule
+from onnxfuse._codegen.guards import SizeGuards
+from onnxfuse._lowering.kernel_ir.kernels import extent_of
+from onnxfuse._plan_ir.host_expr import equal, host
 
 Settings = Mapping[str, object]
 
@@ -27,14 +32,30 @@ class Tuning:
     used: set[Place] = field(default_factory=set, compare=False, init=False)  # by the plans so far
 
     @cached_property
-    def functions(self) -> frozenset[str]:
-        return frozenset(place.function for place in self.schedules)
+    def places(self) -> dict[str | None, list[Place]]:
+        """By function."""
+        found: dict[str | None, list[Place]] = defaultdict(list)
+        for place in self.schedules:
+            found[place.function].append(place)
+        return dict(found)
 
-    def choice(self, place: Place, candidates: Callable[[], list[Choice]]) -> Choice | None:
-        """A file can only pick among the legal schedules, so it cannot make a kernel wrong."""
-        if (settings := self.schedules.get(place)) is None:
-            return None
-        found = next((x for x in candidates() if x.settings() == settings), None)
+    def schedule(
+        self, function: str | None, generator: Generator[Any, Any], sizes: SizeGuards
+    ) -> Schedule[Any] | None:
+        """The one point at which a schedule is imposed on a kernel. None leaves the choice to `generator`.
+
+        A file can only pick among the legal schedules, so it cannot make a kernel wrong.
+        """
+        kernel = generator.kernel
+        for place in self.places.get(function, ()):
+            if (place.kind, len(place.extents)) == (kernel.kind, len(kernel.loops)):
+                extents = (host(extent_of(axes)) for axes in kernel.loops)
+                if sizes.at_least(math.prod(map(equal, extents, place.extents)), 1):
+                    return self._among(generator.candidates(sizes.sizes), place)
+        return None
+
+    def _among(self, candidates: Sequence[Schedule[Any]], place: Place) -> Schedule[Any] | None:
+        found = next((x for x in candidates if x.settings() == self.schedules[place]), None)
         if found is None:
             logging.getLogger("onnxfuse").warning(
                 "the tuned schedule of %s is not one that this onnxfuse has for it; tune the model again",

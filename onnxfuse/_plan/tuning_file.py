@@ -9,6 +9,7 @@ from typing import TypedDict
 from onnxfuse._plan.tuning import Place, Tuning
 from onnxfuse._support.errors import InputError
 from onnxfuse._support.json_files import read_versioned
+from onnxfuse._target_api.target import Target
 
 FORMAT_VERSION = 1
 _MOST_BYTES = 2**26
@@ -65,8 +66,11 @@ def tuning_in(file: TuningFile) -> Tuning:
     return Tuning(schedules, frozenset(file["left_to_onnx_runtime"]), file["shapes"])
 
 
-def tuning_for(file: TuningFile, arch: str, precision: str, functions: Collection[str]) -> Tuning:
+def tuning_for(file: TuningFile | None, target: Target, precision: str, functions: Collection[str]) -> Tuning:
     """A file that does not fit costs only speed, so a deployment that moves to another GPU goes on."""
+    if file is None or not target.is_tunable:
+        return Tuning()
+    arch = target.machine.arch
     tuning = tuning_in(file)
     if (file["arch"], file["precision"]) != (arch, precision):
         _log.warning(
@@ -74,7 +78,7 @@ def tuning_for(file: TuningFile, arch: str, precision: str, functions: Collectio
             *(file["arch"], file["precision"], arch, precision),
         )
         return Tuning()
-    named = tuning.functions | tuning.left_to_onnx_runtime
+    named = tuning.places.keys() | tuning.left_to_onnx_runtime
     if named and named.isdisjoint(functions):
         _log.warning("the tuning file names none of this model's fused ops; tune the model again")
     return tuning

@@ -17,7 +17,7 @@ class Summary(TypedDict):
         int, "Traffic if each kernel reads what it needs once and writes its results once."
     ]
     peak_bytes_before: NotRequired[Annotated[int, "The most activations that the original holds at once."]]
-    peak_bytes_after: NotRequired[Annotated[int, "The session's arena, with inputs, outputs and workspaces."]]
+    peak_bytes_after: NotRequired[Annotated[int, "A run's workspace, inputs and outputs."]]
     flops: Annotated[int, "Twice the multiply-adds of the GEMMs, convolutions and attention."]
     fusions: Annotated[dict[str, int], "Fused ops by kind."]
 

@@ -1,9 +1,8 @@
-"""Take a model through its stages, islands, Ifs and Loops on one device."""
+"""Take a model through its partitions, fallbacks, Ifs and Loops on one device."""
 
 import logging
 import os
-from collections import defaultdict, deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
@@ -11,47 +10,45 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse._codegen.launch import Sizes
-from onnxfuse._distributed.streamed_batch import Streams
 from onnxfuse._emulator.errors import SanitizerError
 from onnxfuse._fusion.format.file_format import always_windows, expand_fused_ops
 from onnxfuse._graph.control_flow import ControlFlow
 from onnxfuse._graph.edges import reads
 from onnxfuse._graph.passes.constants import constant_values
 from onnxfuse._graph.tracing.example_shapes import default_context
-from onnxfuse._ir.tensor import Placeholder
 from onnxfuse._ops.contrib.collectives import is_collective
-from onnxfuse._plan.partition import CompileOptions, Partition
+from onnxfuse._plan.options import CompileOptions
+from onnxfuse._plan.partition import Fallback, Partition
 from onnxfuse._plan.program import Program
-from onnxfuse._plan.signature import TensorSpec
-from onnxfuse._plan.tuning import Tuning
 from onnxfuse._plan.tuning_file import TuningFile, tuning_for
+from onnxfuse._plan_ir.host_expr import Sizes
 from onnxfuse._report.render.wording import counted
 from onnxfuse._runtime.control_flow import drive
-from onnxfuse._runtime.executor import Executor, Prepared, UncompilableError
+from onnxfuse._runtime.debug.headroom import Headroom
+from onnxfuse._runtime.executable import Binding
+from onnxfuse._runtime.interpreter import Interpreter
+from onnxfuse._runtime.loader import UncompilableError
 from onnxfuse._runtime.ort_fallback import FallbackRunner
-from onnxfuse._runtime.values import fact_about
-from onnxfuse._target_api.device import Device
-from onnxfuse._targets.cuda.arch import GpuArch
+from onnxfuse._runtime.partition_cache import LoadedPartition, PartitionCache
+from onnxfuse._support.caches import LruCache
 
-_MOST_VARIANTS = 32  # of one stage; past that the oldest is planned again when it is next needed
-_MOST_REPEATS = 1024
 _MOST_PROGRAMS = 16  # each for one choice of the overridable initializers that are fed
 _LEFT_BY_TUNING = "ONNX Runtime ran it faster when the model was tuned"
 
 
 class Visit(NamedTuple):
-    """A stage that ran, and the values that it could read."""
+    """A partition that ran."""
 
-    stage: Partition
-    sizes: Sizes
-    prepared: Prepared
-    values: Mapping[ir.Value, Any]
+    partition: Partition
+    binding: Binding
 
 
 @dataclass
 class Outcome:
-    values: dict[ir.Value, Any] = field(default_factory=dict)  # the outputs
+    """The state of one run."""
+
+    to_host: bool
+    values: list[Any] = field(default_factory=list)  # the outputs
     visits: list[Visit] = field(default_factory=list)  # of the main graph
     launches: int = 0
     fallback_nodes: set[ir.Node] = field(default_factory=set)
@@ -61,210 +58,181 @@ class Outcome:
 class Watcher(Protocol):
     """Told what a run does, in bodies too."""
 
-    def stage_ran(self, stage: Partition, sizes: Sizes) -> None: ...
+    def partition_ran(self, visit: Visit, inputs: Sequence[Any]) -> None: ...
 
     def graph_ran(self, program: Program, values: Mapping[ir.Value, Any]) -> None:
-        """`values` has all that went into or came out of its stages, islands, Ifs and Loops."""
+        """`values` has all that went into or came out of its partitions, fallbacks, Ifs and Loops."""
 
 
 class Engine:
+    """Several threads may run it at once. It plans and compiles under the interpreter's build lock."""
+
     def __init__(
         self,
         model: ir.Model,
-        device: Device,
+        interpreter: Interpreter,
         precision: str,
         threads: int | None,
         file: TuningFile | None,
-        streams: Streams | None = None,
     ) -> None:
-        self.fused_ops = expand_fused_ops(model)
-        functions = [x.function for x in self.fused_ops]
-        tuning = Tuning()
-        if file and isinstance(device.target, GpuArch):
-            tuning = tuning_for(file, device.target.arch, precision, functions)
-        # A processor copies its own messages, so there windows have nothing to hide a transfer behind.
-        windows = (
-            "always" if always_windows(model) else "auto" if isinstance(device.target, GpuArch) else "never"
-        )
-        self._model, self._threads = model, threads
-        self._setting = CompileOptions(device.target, precision, tuning, windows)
-        self.tuning = tuning
+        self.fused_ops, target = expand_fused_ops(model), interpreter.device.target
+        self.tuning = tuning_for(file, target, precision, [x.function for x in self.fused_ops])
         for fused_op in self.fused_ops:
-            if fused_op.function in tuning.left_to_onnx_runtime:
+            if fused_op.function in self.tuning.left_to_onnx_runtime:
                 fused_op.fallback = fused_op.fallback or _LEFT_BY_TUNING
-        self._constants = constant_values(model)
-        self.executor = Executor(device, streams)
-        self.keeps_values = False  # in each visit, so that its stage can be run again
+        self.interpreter, self._model, self._threads = interpreter, model, threads
+        self._options = CompileOptions(target, precision, self.tuning, always_windows(model))
+        self._constants, self._reads = constant_values(model), cache(reads)
         self.watcher: Watcher | None = None
+        self.headroom: Headroom | None = None  # if set, runs measure it
         self.uncompilable: dict[ir.Node, str] = {}  # with the reasons
-        self._programs: dict[frozenset[ir.Value], Program] = {}
-        self._stages: dict[tuple[Program, int], deque[Partition]] = defaultdict(
-            lambda: deque(maxlen=_MOST_VARIANTS)
-        )
-        self._islands: dict[tuple[Program, int, int, int], FallbackRunner] = {}
-        self._spent: dict[tuple[Program, int, int], list[ir.Value]] = {}
-        self._reads = cache(reads)
-        self._repeats: dict[Hashable, tuple[Partition, Sizes]] = {}
+        self._graphs: LruCache[frozenset[ir.Value], _Graph] = LruCache(_MOST_PROGRAMS)
 
     def run(self, feeds: Mapping[ir.Value, Any], to_host: bool) -> Outcome:
-        shapes = (*feeds, *[getattr(x, "shape", None) for x in feeds.values()])
-        if self.watcher is None and (repeat := self._repeats.get(shapes)):
-            prepared = self.executor.prepare(*repeat)
-            values = self._launch(repeat[0], prepared, feeds, to_host)
-            return Outcome(values, [Visit(*repeat, prepared, feeds)], len(prepared.placed.commands))
-        program, outcome = self.program(frozenset(feeds)), Outcome()
-        results = self._run_graph(program, dict(feeds), outcome, to_host)
-        if outcome.visits and self._is_all_there_is(program, outcome.visits[0].stage):
-            if len(self._repeats) == _MOST_REPEATS:
-                self._repeats.clear()
-            self._repeats[shapes] = outcome.visits[0][:2]
-        # An output may be an input or another output that was only handed on.
-        owned = set(map(id, feeds.values()))
-        for value, x in zip(self._model.graph.outputs, results, strict=True):
-            outcome.values[value] = x.copy() if id(x) in owned and hasattr(x, "copy") else x
-            owned.add(id(x))
+        outcome = Outcome(to_host)
+        outcome.values = self._run_graph(self._main_graph(feeds), dict(feeds), outcome)
         return outcome
 
-    def first_stage(self, feeds: Mapping[ir.Value, Any]) -> tuple[Partition, Sizes]:
+    def first_partition(self, feeds: Mapping[ir.Value, Any]) -> tuple[Partition, Sizes]:
         """As a run would plan it, without compiling or running anything."""
-        return self._stage(self.program(frozenset(feeds)), 0, feeds, {})
+        partition = self._main_graph(feeds).partitions.plan(0, feeds, {}).partition
+        return partition, partition.trace.shape_env.hints
 
-    def _is_all_there_is(self, program: Program, stage: Partition) -> bool:
-        """Whether the feeds' shapes alone lead to this stage, and its results are just the outputs."""
-        outputs = self._model.graph.outputs
-        return (
-            stage.island is None
-            and stage.end == len(program.context.nodes)
-            and all(isinstance(x.type, ir.TensorType) for x in self._model.graph.inputs)
-            and all(isinstance(x, Placeholder) for x in stage.signature.tensors.values())
-            and not program.context.control_flow
-            and set(outputs) == stage.results.keys()
-        )
+    def _main_graph(self, feeds: Mapping[ir.Value, Any]) -> "_Graph":
+        if (graph := self._graphs.get(fed := frozenset(feeds))) is None:
+            with self.interpreter.build_lock:
+                if (graph := self._graphs.get(fed)) is None:
+                    context = default_context(self._model, self._constants, fed)
+                    program = Program(
+                        self._model, self.fused_ops, context, self._options, uncompilable=self.uncompilable
+                    )
+                    graph = self._graphs[fed] = _Graph(program, self.interpreter)
+        return graph
 
-    def _run_graph(
-        self, program: Program, values: dict[ir.Value, Any], outcome: Outcome, to_host: bool
-    ) -> list[Any]:
-        position, end = 0, len(program.context.nodes)
+    def _run_graph(self, graph: "_Graph", values: dict[ir.Value, Any], outcome: Outcome) -> list[Any]:
+        program, position, end = graph.program, 0, graph.length
+        handed_on = set(map(id, values.values())) if graph.is_main and graph.may_hand_on else set()
         while position < end:
             start = position
             if flow := program.control_flow_at(position):
-                values |= zip(flow.node.outputs, self._drive(program, flow, values, outcome), strict=True)
+                values |= zip(flow.node.outputs, self._drive(graph, flow, values, outcome), strict=True)
                 position += 1
             else:
-                position = self._run_stage(program, position, values, outcome, to_host)
-            if self.watcher is None:
-                for value in self._spent_by(program, start, position):
+                position = self._run_partition(graph, position, values, outcome)
+            if position < end and self.watcher is None:
+                for value in graph.dead_after(start, position):
                     values.pop(value, None)
         if self.watcher:
             self.watcher.graph_ran(program, values)
-        return [_operand(program, values, value) for value in program.context.graph.outputs]
-
-    def _spent_by(self, program: Program, start: int, end: int) -> list[ir.Value]:
-        """What these nodes use or make, and no later one needs."""
-        if (program, start, end) not in self._spent:
-            used = (x for node in program.context.nodes[start:end] for x in (*reads(node), *node.outputs))
-            self._spent[program, start, end] = [x for x in set(used) if not program.is_needed(x, end)]
-        return self._spent[program, start, end]
+        results = [values[x] if x in values else _constant(program, x) for x in graph.outputs]
+        if graph.is_main and graph.may_hand_on:
+            for number, x in enumerate(results):
+                results[number] = x.copy() if id(x) in handed_on and hasattr(x, "copy") else x
+                handed_on.add(id(x))
+        return results
 
     def _drive(
-        self, program: Program, flow: ControlFlow, values: Mapping[ir.Value, Any], outcome: Outcome
+        self, graph: "_Graph", flow: ControlFlow, values: Mapping[ir.Value, Any], outcome: Outcome
     ) -> list[Any]:
         captured = {value: values[value] for value in self._reads(flow.node) if value in values}
 
         def run_body(body: ir.Graph, arguments: Sequence[Any]) -> list[Any]:
             scope = captured | dict(zip(body.inputs, arguments, strict=True))
-            return self._run_graph(program.inside(body), scope, outcome, to_host=False)
+            return self._run_graph(graph.inside(body), scope, outcome)
 
-        return drive(flow, partial(_operand, program, values), run_body, program, self.executor.device)
+        operand = partial(_operand, graph.program, values)
+        return drive(flow, operand, run_body, graph.program, self.interpreter.device)
 
-    def _run_stage(
-        self, program: Program, position: int, values: dict[ir.Value, Any], outcome: Outcome, to_host: bool
+    def _run_partition(
+        self, graph: "_Graph", position: int, values: dict[ir.Value, Any], outcome: Outcome
     ) -> int:
-        """Add the results of the stage at `position` and of its island to `values`, and return its end."""
-        stage, sizes = self._stage(program, position, values, outcome.sequence_types)
-        self.executor.later_stages = len(self._stages) - 1
+        """Adds the results of the partition and of its fallback to `values`, and returns its end."""
         try:
-            prepared = self.executor.prepare(stage, sizes)
+            loaded, binding, inputs = graph.partitions.bind(position, values, outcome.sequence_types)
         except UncompilableError as error:
-            self.uncompilable |= _nodes_to_leave(stage, sizes, error)
-            self._stages[program, position].remove(stage)
-            self._repeats.clear()
-            return self._run_stage(program, position, values, outcome, to_host)
-        # Tensors that others will read stay on the GPU.
-        is_last = stage.island is None and stage.end == len(program.context.nodes)
-        if program.context.graph is self._model.graph:
-            outcome.visits.append(Visit(stage, sizes, prepared, dict(values) if self.keeps_values else {}))
-        values |= self._launch(stage, prepared, values, to_host and is_last)
+            with self.interpreter.build_lock:
+                if dropped := graph.partitions.drop(position):  # unless another thread has seen to it
+                    self.uncompilable |= _nodes_to_leave(dropped, error)
+            return self._run_partition(graph, position, values, outcome)
+        partition, visit = loaded.partition, Visit(loaded.partition, binding)
+        # Tensors that others will read stay on the device.
+        to_host = (
+            outcome.to_host and graph.is_main and not partition.fallback and partition.end == graph.length
+        )
+        values |= zip(partition.graph.results, self._launch(loaded, binding, inputs, to_host), strict=True)
+        outcome.launches += len(binding.linked.commands)
+        if graph.is_main:
+            outcome.visits.append(visit)
         if self.watcher:
-            self.watcher.stage_ran(stage, sizes)
-        outcome.launches += len(prepared.placed.commands)
-        if stage.island:
-            # A forked child opens its own, since it has none of the threads of ONNX Runtime's sessions.
-            key = (program, stage.end, len(stage.island.reasons), os.getpid())
-            if key not in self._islands:
-                self._islands[key] = FallbackRunner(
-                    program, stage.island, self.executor.device, self._setting.precision, self._threads
-                )
-            values |= self._islands[key].run(values, outcome.sequence_types)
-            outcome.fallback_nodes.update(stage.island.reasons)
-        return stage.end
+            self.watcher.partition_ran(visit, inputs)
+        if fallback := partition.fallback:
+            values |= self._fallback_runner(graph, fallback).run(values, outcome.sequence_types)
+            outcome.fallback_nodes.update(fallback.reasons)
+        return partition.end
 
     def _launch(
-        self, stage: Partition, prepared: Prepared, values: Mapping[ir.Value, Any], to_host: bool
-    ) -> dict[ir.Value, Any]:
+        self, loaded: LoadedPartition, binding: Binding, inputs: Sequence[Any], to_host: bool
+    ) -> list[Any]:
+        launch = partial(self.headroom.measure, loaded.partition) if self.headroom else None
         try:
-            return self.executor.run(prepared, values, to_host)
+            return self.interpreter.run(binding, inputs, to_host, launch)
         except SanitizerError as error:
-            plan = prepared.plan
-            steps = (x.step for x in plan.arrangement.launches if plan.calls[x.call].code.name in str(error))
-            if fused_op := next(filter(None, (stage.steps[x].fused_op for x in steps)), None):
+            steps = (x.step for x in binding.linked.commands if binding.launches[x.launch].name in str(error))
+            if fused_op := next(
+                filter(None, (loaded.partition.graph.steps[x].fused_op for x in steps)), None
+            ):
                 option = "--skip" if any(map(is_collective, fused_op.nodes)) else "--fallback"
                 error.detail += f"; `optimize {option} {fused_op.id}` avoids that fused op"
             raise
 
-    def program(self, fed: frozenset[ir.Value]) -> Program:
-        if fed not in self._programs:
-            if len(self._programs) == _MOST_PROGRAMS:
-                for kept in (self._programs, self._stages, self._islands, self._spent):
-                    kept.clear()
-            context = default_context(self._model, self._constants, fed)
-            self._programs[fed] = Program(
-                self._model, self.fused_ops, context, self._setting, uncompilable=self.uncompilable
+    def _fallback_runner(self, graph: "_Graph", fallback: Fallback) -> FallbackRunner:
+        # A forked child opens its own, since it has none of the threads of ONNX Runtime's sessions.
+        if (key := (next(iter(fallback.reasons)), len(fallback.reasons), os.getpid())) not in graph.fallbacks:
+            provider, precision = self.interpreter.device.ort_provider, self._options.precision
+            graph.fallbacks[key] = FallbackRunner(graph.program, fallback, provider, precision, self._threads)
+        return graph.fallbacks[key]
+
+
+class _Graph:
+    """The main graph or a body, with all that has been built to run it."""
+
+    def __init__(self, program: Program, interpreter: Interpreter) -> None:
+        graph, self.program, self._interpreter = program.context.graph, program, interpreter
+        self.length, self.outputs = len(program.context.nodes), list(graph.outputs)
+        self.is_main = graph is program.model.graph
+        # An output may be an input, or another output, that no kernel copied.
+        self.may_hand_on = len(set(self.outputs)) < len(self.outputs) or any(
+            (node := x.producer()) is None or node in program.context.control_flow for x in self.outputs
+        )
+        self.partitions = PartitionCache(program, interpreter)
+        self.fallbacks: dict[tuple[ir.Node, int, int], FallbackRunner] = {}
+        self._bodies: dict[ir.Graph, _Graph] = {}
+        self._dead: dict[tuple[int, int], list[ir.Value]] = {}
+
+    def inside(self, body: ir.Graph) -> "_Graph":
+        if body not in self._bodies:
+            with self._interpreter.build_lock:
+                self._bodies.setdefault(body, _Graph(self.program.inside(body), self._interpreter))
+        return self._bodies[body]
+
+    def dead_after(self, start: int, end: int) -> list[ir.Value]:
+        """What these nodes use or make, and no later one needs."""
+        if (start, end) not in self._dead:
+            used = (
+                x for node in self.program.context.nodes[start:end] for x in (*reads(node), *node.outputs)
             )
-        return self._programs[fed]
-
-    def _stage(
-        self,
-        program: Program,
-        position: int,
-        values: Mapping[ir.Value, Any],
-        sequence_types: Mapping[ir.Value, Any],
-    ) -> tuple[Partition, Sizes]:
-        def facts(value: ir.Value) -> TensorSpec | None:
-            # An optional that holds a tensor looks just like that tensor.
-            is_tensor = (
-                isinstance(value.type, ir.TensorType)
-                if program.is_input(value)
-                else value not in sequence_types
-            )
-            return fact_about(values.get(value)) if is_tensor else None
-
-        variants = self._stages[program, position]
-        for stage in variants:
-            if (sizes := stage.signature.bind(facts)) is not None:
-                return stage, sizes
-        variants.appendleft(stage := program.stage(position, facts))
-        sizes = stage.signature.bind(facts)
-        assert sizes is not None, "a stage fits the values it was made for"
-        return stage, sizes
+            self._dead[start, end] = [x for x in set(used) if not self.program.is_needed(x, end)]
+        return self._dead[start, end]
 
 
-def _nodes_to_leave(stage: Partition, sizes: Sizes, error: UncompilableError) -> dict[ir.Node, str]:
+def _nodes_to_leave(partitions: Sequence[Partition], error: UncompilableError) -> dict[ir.Node, str]:
     """The fused ops, or else the nodes, whose kernels did not compile."""
     reasons: dict[ir.Node, str] = {}
-    for step in stage.steps:
-        for name in (x.code.name for x in step.twins.calls(sizes) if x.code.name in error.failures):
-            reasons |= dict.fromkeys(step.nodes, f"its kernel does not compile ({error.failures[name]})")
+    for partition in partitions:
+        for step, planned in zip(partition.graph.steps, partition.plan.steps, strict=True):
+            variants = partition.specializers[planned.dispatch].dispatch.variants
+            for name in {x.name for variant in variants for x in variant.launches} & error.failures.keys():
+                reasons |= dict.fromkeys(step.nodes, f"its kernel does not compile ({error.failures[name]})")
     if not reasons:
         raise error
     logging.getLogger("onnxfuse").warning(
@@ -277,12 +245,11 @@ def _nodes_to_leave(stage: Partition, sizes: Sizes, error: UncompilableError) ->
 
 
 def _operand(program: Program, values: Mapping[ir.Value, Any], value: ir.Value) -> Any:
-    if value in values:
-        return values[value]
+    return values[value] if value in values else _constant(program, value)
+
+
+def _constant(program: Program, value: ir.Value) -> np.ndarray:
     constant = program.context.constants[value]
     array = constant.numpy()
-    return (
-        np.char.decode(array.astype(bytes)).astype(object)
-        if constant.dtype == ir.DataType.STRING
-        else array.copy()
-    )
+    is_text = constant.dtype == ir.DataType.STRING
+    return np.char.decode(array.astype(bytes)).astype(object) if is_text else array.copy()

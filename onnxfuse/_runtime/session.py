@@ -1,10 +1,8 @@
 """`onnxfuse.InferenceSession`."""
 
 import contextlib
-import logging
 import os
-import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,19 +19,15 @@ from onnxfuse._optimize.pipeline import Options, fuse
 from onnxfuse._plan.tuning_file import TuningFile, read_tuning_file
 from onnxfuse._runtime.debug.headroom import Headroom
 from onnxfuse._runtime.engine import Engine, Outcome, Visit
-from onnxfuse._runtime.executor import Executor
 from onnxfuse._runtime.feeds import Inputs
-from onnxfuse._runtime.rank_devices import open_for_rank
+from onnxfuse._runtime.interpreter import Interpreter
 from onnxfuse._runtime.values import ValueInfo, is_on_gpu, on_host, value_info
-from onnxfuse._support.errors import ExhaustedError, InputError, UnavailableError
+from onnxfuse._support.errors import InputError
+from onnxfuse._support.locks import ProcessLock
 from onnxfuse._support.precision import checked_precision
 from onnxfuse._target_api.device import Device
-from onnxfuse._targets import open_device, resolve_device
-from onnxfuse._targets.cuda.arch import arch_named
-from onnxfuse._targets.cuda.runtime.device import CudaDevice
-from onnxfuse._toolchain import CompileError
-
-_log = logging.getLogger("onnxfuse")
+from onnxfuse._target_api.target import precision_on
+from onnxfuse._targets.registry import gpu_target, open_rank, open_session_device, resolve_device
 
 
 @dataclass(frozen=True)
@@ -48,7 +42,7 @@ class InferenceSession:
 
     `device` is "cuda", "emulator", "cpu" or "auto". `precision` overrides the fused file's default.
     `threads` limits the cpu device's threads, and ONNX Runtime's.
-    Threads may share a session; their runs take turns.
+    Threads may share a session. On "cpu" with `threads=1` their runs proceed side by side.
     `arch` is the architecture to emulate, or "sm_90a" for Hopper's own kernels. `tuning` is the path of a
     file from `onnxfuse tune`.
 
@@ -70,7 +64,7 @@ class InferenceSession:
         if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
             raise InputError(f"threads must be a whole number from 1 up, not {threads!r}")
         if arch is not None:
-            arch_named(arch)
+            gpu_target(arch)
         tuning_file = None if tuning is None else read_tuning_file(tuning)
         if not isinstance(rank_timeout, int | float) or not rank_timeout > 0:
             raise InputError(f"rank_timeout must be a number of seconds above 0, not {rank_timeout!r}")
@@ -89,9 +83,9 @@ class InferenceSession:
     ) -> None:
         self._device: Device | None
         if self._world:
-            self._device, streams = open_for_rank(self.device, arch, threads, self._world)
+            self._device, streams = open_rank(self.device, arch, threads, self._world)
         else:
-            self._device, streams = _opened(self.device, arch, threads), None
+            self._device, streams = open_session_device(self.device, arch, threads), None
         if not is_fused(model):
             fuse(model, None, {}, Options(leaves_windows_open=True))
         self.precision = checked_precision(default_precision(model) if precision is None else precision)
@@ -99,29 +93,28 @@ class InferenceSession:
             self._world.agree([f"the precision {self._arithmetic}"])
         self.stats = Stats()
         self._expanded_model, self._graph = model, model.graph
-        self._locks: dict[int, threading.Lock] = {}
+        self._last_visits: list[Visit] = []
         if self._device is None:
             expand_fused_ops(model)
             # Its optimizations change the results of some valid models.
             self._onnx_runtime = open_session(model, optimize=False, threads=threads)
         else:
             # Weights are packed when a plan first needs them, which may be days from now.
-            if self.device == "cpu":
+            if self._device.shares_host_memory:
                 set_weights_aside(model)
             else:
                 replace_tensors(model, owned)
-            self._engine = Engine(model, self._device, self._arithmetic, threads, tuning_file, streams)
+            interpreter = Interpreter(self._device, streams)
+            self._engine = Engine(model, interpreter, self._arithmetic, threads, tuning_file)
+            # Ranks must meet each other's runs in one order.
+            takes_turns = self._world or not self._device.runs_concurrently
+            self._turn = ProcessLock() if takes_turns else contextlib.nullcontext()
         self._inputs, self._all_outputs = Inputs(model.graph.inputs, self._device), list(model.graph.outputs)
-
-    @property
-    def _lock(self) -> threading.Lock:
-        """One for each process, since a forked child may inherit one that a thread it lacks was holding."""
-        return self._locks.get(process := os.getpid()) or self._locks.setdefault(process, threading.Lock())
 
     @property
     def _arithmetic(self) -> str:
         """The precision that the device really computes at."""
-        return "fp32" if self.device == "cpu" else self.precision
+        return precision_on(self._device.target, self.precision) if self._device else "fp32"
 
     def get_inputs(self) -> list[ValueInfo]:
         return [value_info(value) for value in self._graph.inputs if value.const_value is None]
@@ -155,14 +148,17 @@ class InferenceSession:
             self.stats = Stats(fallback_nodes=sum(node.op_type != "Constant" for node in self._graph))
             return results
         to_host = not any(map(is_on_gpu, input_feed.values()))
-        with self._lock, self._device.active():
-            values = self._run(input_feed, to_host).values
-            results = [values[value] for value in outputs]
-            return list(map(on_host, results)) if to_host else self._on_gpu(results)
+        with self._turn, self._device.active():
+            outcome = self._run(input_feed, to_host)
+            results = outcome.values
+            if outputs is not self._all_outputs:
+                results = [results[self._all_outputs.index(value)] for value in outputs]
+            return list(map(on_host, results)) if to_host else self._device.to_device(results)
 
     def _run(self, input_feed: Mapping[str, Any], to_host: bool) -> Outcome:
         outcome = self._engine.run(self._inputs.checked(input_feed), to_host)
-        self.stats = Stats(outcome.launches, len(outcome.fallback_nodes), len(self._engine.executor.kernels))
+        self._last_visits, kernels = outcome.visits, self._engine.interpreter.loader.kernels
+        self.stats = Stats(outcome.launches, len(outcome.fallback_nodes), len(kernels))
         return outcome
 
     def _outputs(self, names: Sequence[str]) -> list[ir.Value]:
@@ -176,31 +172,9 @@ class InferenceSession:
                 )
         return [by_name[name] for name in names] or self._all_outputs
 
-    def _on_gpu(self, results: list[Any]) -> list[Any]:
-        assert isinstance(self._device, CudaDevice)
-        return self._device.on_gpu(results)
-
     def _measure_headroom(self) -> Headroom | None:
         """What later runs will note their largest float16 value in. bfloat16 has float32's range."""
-        if self._arithmetic != "fp16":
+        if self._arithmetic != "fp16" or self._world:
             return None
-        self._engine.executor.headroom = headroom = Headroom()
+        self._engine.headroom = headroom = Headroom()
         return headroom
-
-    @contextlib.contextmanager
-    def _after_a_run(self, input_feed: Mapping[str, Any]) -> Iterator[tuple[Executor, list[Visit]]]:
-        """For timing: the stages of the main graph, each with what it takes to run it again."""
-        assert self._device is not None
-        with self._lock, self._device.active():
-            self._engine.keeps_values = True
-            yield self._engine.executor, self._run(input_feed, to_host=True).visits
-
-
-def _opened(name: str, arch: str | None, threads: int | None) -> Device | None:
-    try:
-        return open_device(name, arch, threads)
-    except (UnavailableError, CompileError) as error:
-        if name != "cpu" or isinstance(error, ExhaustedError):
-            raise
-        _log.warning("ONNX Runtime runs the whole model, since the cpu device has no kernels: %s", error)
-        return None

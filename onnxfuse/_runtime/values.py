@@ -1,6 +1,5 @@
 """The values that go in and out of a session: describing them, and finding where they are."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,25 +59,22 @@ def on_host(array: Any) -> Any:
     return array.get() if is_on_gpu(array) else array
 
 
-def dense(array: Any) -> np.ndarray:
-    """Row-major and aligned. `np.require` is slow to find that it already is."""
-    is_dense = type(array) is np.ndarray and (flags := array.flags).c_contiguous and flags.aligned
-    return array if is_dense else np.array(array, order="C")
+class _OnnxTypes(dict[np.dtype[Any], ir.DataType | None]):
+    def __missing__(self, dtype: np.dtype[Any]) -> ir.DataType | None:
+        try:
+            return self.setdefault(dtype, ir.DataType.from_numpy(dtype))
+        except TypeError:
+            return None
+
+
+ONNX_TYPES = _OnnxTypes()  # a lookup, since a run asks for each of its inputs
 
 
 def dtype_of(array: Any) -> ir.DataType | None:
-    return _onnx_type(array.dtype)
+    return ONNX_TYPES[array.dtype]
 
 
-@functools.cache
-def _onnx_type(dtype: np.dtype[Any]) -> ir.DataType | None:
-    try:
-        return ir.DataType.from_numpy(dtype)
-    except TypeError:
-        return None
-
-
-def fact_about(array: Any) -> TensorSpec | None:
+def spec_of(array: Any) -> TensorSpec | None:
     """None for a sequence, a map or an absent optional."""
     dtype = dtype_of(array) if hasattr(array, "shape") else None
     if dtype is None:

@@ -3,8 +3,8 @@
 Whatever was built on these decisions is valid for all sizes that pass the guards.
 """
 
-from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Collection, Hashable
+from typing import Any, TypeVar
 
 from onnxfuse._symbolic.expression import (
     Atom,
@@ -30,10 +30,14 @@ class ShapeEnv:
         self._symbols: dict[Hashable, Symbol] = {}
         self._made_up: set[Atom] = set()
         self._equalities: dict[Atom, Dim] = {}
-        self._nonnegative: set[Dim] = set()
-        self._zero: set[Dim] = set()
-        self._nonzero: set[Dim] = set()
-        self._decisions: list[tuple[Callable[[Mapping[Atom, int]], object], object]] = []
+        self._forget_guards()
+
+    def _forget_guards(self) -> None:
+        # The guards. These are dicts for their order, so that a plan is the same in every process.
+        self.nonnegative: dict[Dim, None] = {}
+        self.zero: dict[Dim, None] = {}
+        self.nonzero: dict[Dim, None] = {}
+        self.fixed_bits: dict[Any, int] = {}  # typed scalars of sizes, where no polynomial can tell the value
 
     def symbol(self, label: Hashable, sample: int, made_up: bool = False) -> Dim:
         """The size called `label`. A sample below 1 is no symbol, but that constant."""
@@ -50,24 +54,13 @@ class ShapeEnv:
         """Build again while symbols turn out to be equal, so that equal sizes end up spelled alike."""
         while True:
             known = len(self._equalities)
-            self._nonnegative, self._zero, self._nonzero, self._decisions = set(), set(), set(), []
+            self._forget_guards()
             try:
                 built = build()
             except _SampleChangedError:
                 continue
             if len(self._equalities) == known:
                 return built
-
-    def hold_for(self, sizes: Mapping[Atom, int]) -> bool:
-        try:
-            return (
-                all(evaluate(x, sizes) >= 0 for x in self._nonnegative)
-                and all(evaluate(x, sizes) == 0 for x in self._zero)
-                and all(evaluate(x, sizes) != 0 for x in self._nonzero)
-                and all(question(sizes) == answer for question, answer in self._decisions)
-            )
-        except ZeroDivisionError:
-            return False
 
     def hint(self, x: Dim) -> int:
         """The value at the sample sizes. It records no guard, so it may steer speed but not results."""
@@ -77,7 +70,7 @@ class ShapeEnv:
         holds = self.hint(a - b) >= 0
         fact = a - b if holds else b - a - 1
         if not is_nonnegative(fact):
-            self._nonnegative.add(fact)
+            self.nonnegative[fact] = None
         return holds
 
     def equal(self, a: Dim, b: Dim) -> bool:
@@ -85,11 +78,11 @@ class ShapeEnv:
         if isinstance(difference, int):
             return difference == 0
         if self.hint(difference) == 0:
-            self._zero.add(difference)
+            self.zero[difference] = None
             self._solve(difference, self.hints)
             return True
         if not is_nonnegative(difference - 1) and not is_nonnegative(-difference - 1):
-            self._nonzero.add(difference)
+            self.nonzero[difference] = None
         return False
 
     def match(self, a: Dim, b: Dim) -> bool:
@@ -102,12 +95,6 @@ class ShapeEnv:
         value = self.hint(x)
         self.equal(x, value)
         return value
-
-    def decided(self, question: Callable[[Mapping[Atom, int]], _Built]) -> _Built:
-        """The answer at the sample sizes, where no polynomial can tell it."""
-        answer = question(self.hints)
-        self._decisions.append((question, answer))
-        return answer
 
     def minimum(self, a: Dim, b: Dim) -> Dim:
         # On a tie the symbolic side wins, since it also serves the sizes next to the sample.

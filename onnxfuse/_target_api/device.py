@@ -1,39 +1,44 @@
-"""What a device must do."""
+"""The run-time half of a back end: memory, kernels and launches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from onnxfuse._plan.launch_plan import LaunchPlan
-from onnxfuse._targets.generate import Hardware
+from onnxfuse._plan_ir.launches import KernelSource, Launch
+from onnxfuse._plan_ir.plan import Stream
+from onnxfuse._target_api.target import Target
 
 # An address, and the type and shape of the array there.
-Located = tuple[int, np.dtype[Any], tuple[int, ...]]
+Located: TypeAlias = tuple[int, np.dtype[Any], tuple[int, ...]]
+# One uint64 for each buffer of a run. Commands refer to buffers by their position in it.
+Addresses: TypeAlias = np.ndarray
 
 
-class Span(NamedTuple):
-    address: int
-    nbytes: int = 0
-    writable: bool = False
-    measure: int | None = None  # if set, the plan's `nbytes` has its size
+class Command(NamedTuple):
+    """One launch of one step, without the numbers that depend on sizes and without addresses."""
+
+    step: int
+    kernel: Any  # from `Device.load`; None for a transfer
+    launch: int  # its position among the launches that a command list is bound to
+    buffers: tuple[int, ...]
+    writes: frozenset[int]
+    defines: tuple[int, ...]  # buffers that it is the first to use, so that what their memory held is void
+    stream: Stream
+    waits: tuple[int, ...]  # commands on other streams that must finish first
 
 
-@dataclass(frozen=True)
-class Command:
-    """One launch of an arrangement, with real addresses. Its grid and sizes are those of a plan's call."""
+class BoundCommands(Protocol):
+    def run(self, addresses: Addresses) -> None:
+        """The launches may still be under way when this returns."""
 
-    kernel: Any
-    call: int
-    buffers: tuple[Span, ...]
-    claims: tuple[Span, ...]  # memory whose earlier contents are void from here on
 
-    @cached_property
-    def pointers(self) -> tuple[np.uint64, ...]:
-        return tuple(np.uint64(x.address) for x in self.buffers)
+class CommandList(Protocol):
+    """Commands in the form that a device launches fastest. It serves all sizes and all runs."""
+
+    def bind(self, launches: Sequence[Launch[int]], nbytes: Sequence[int]) -> BoundCommands:
+        """For one set of sizes. `nbytes` has the size of each buffer."""
 
 
 class Memory(Protocol):
@@ -42,23 +47,45 @@ class Memory(Protocol):
     address: int
 
 
-class Batch(Protocol):
-    """Commands that are run together, perhaps many times."""
+class OrtProvider(Protocol):
+    """The execution provider with which ONNX Runtime works in a device's own memory."""
 
-    def run(self) -> None: ...
+    device_id: int
+
+    def open(self, model: Any, may_round: bool, **settings: Any) -> Any:
+        """An ONNX Runtime session. It may round float32 operands to tf32 only if `may_round`."""
+
+    def can_bind(self, session: Any) -> bool: ...
+
+    def run(self, session: Any, feeds: Mapping[str, Any]) -> list[Any]:
+        """The outputs stay on the device. Only for a session that `can_bind`."""
 
 
 class Device(Protocol):
+    runs_concurrently: bool  # if not, a session's callers take turns
+    shares_host_memory: bool  # packed weights then compete with the model's own copy of them
+
     @property
-    def target(self) -> Hardware: ...
+    def target(self) -> Target: ...
+
+    @property
+    def ort_provider(self) -> OrtProvider | None:
+        """None where fallbacks run on ONNX Runtime's CPU provider."""
 
     def active(self) -> AbstractContextManager[Any]:
         """Every other call is made inside this, which also turns the device's errors into ours."""
 
     def allocate(self, nbytes: int) -> Memory: ...
 
-    def adopt(self, tensor: Any) -> Any:
-        """Another library's tensor on this device, as an array that `write` takes."""
+    def load(self, kernel: KernelSource, compiled: Any, shared_bytes: int) -> Any:
+        """`compiled` is from `Target.compile`."""
+
+    def command_list(self, commands: Sequence[Command]) -> CommandList: ...
+
+    def synchronize(self) -> None: ...
+
+    def microseconds(self, launch: Callable[[], None]) -> float:
+        """The median time that the device takes for what `launch` starts."""
 
     def write(self, arrays: Sequence[tuple[int, Any]]) -> None:
         """Copies each array to its address. It must stay as it is until the next `read` or `synchronize`."""
@@ -66,12 +93,19 @@ class Device(Protocol):
     def read(self, arrays: Sequence[Located], to_host: bool) -> list[Any]:
         """New copies, once all earlier work has finished."""
 
-    def read_into(self, address: int, array: np.ndarray) -> None:
-        """Complete after the next `read` or `synchronize`."""
+    def adopt(self, tensor: Any) -> Any:
+        """Another library's tensor on a GPU, as an array of this device."""
 
-    def synchronize(self) -> None: ...
+    def to_device(self, values: Sequence[Any]) -> list[Any]:
+        """With each NumPy array that the device can hold as an array of its own."""
 
-    def load(self, name: str, compiled: Any, shared_bytes: int) -> Any:
-        """`compiled` is what `compile_for` gives for this device."""
+    def bind_inputs(self, arrays: list[Any]) -> list[int | None]:
+        """The address of each array that kernels can read where it lies. It may replace one with a copy."""
 
-    def batch(self, commands: Sequence[Command], plan: LaunchPlan) -> Batch: ...
+    def new_outputs(
+        self, specs: Sequence[tuple[np.dtype[Any], tuple[int, ...]]], to_host: bool
+    ) -> list[tuple[Any, int] | None]:
+        """For each, a new array that kernels can write, and its address. Else None, to `read` it."""
+
+    def follow_caller(self) -> None:
+        """Later work waits for what the caller has queued, which may still use a bound array."""

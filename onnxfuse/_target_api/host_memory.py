@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxfuse._support.errors import UnavailableError
+from onnxfuse._support.locks import ProcessLock
 
 _ALIGNMENT, _HUGE_PAGE = 256, 2**21
 _LEAST_MAPPED, _REGION_BYTES = 2**17, 2**25
@@ -26,6 +27,7 @@ class Allocator:
 
     def __init__(self) -> None:
         self._free = np.empty(0, np.uint8)  # the rest of the latest region
+        self._lock = ProcessLock()
 
     def allocate(self, nbytes: int) -> HostMemory:
         room = nbytes + -nbytes % _ALIGNMENT
@@ -34,8 +36,9 @@ class Allocator:
         elif nbytes > _REGION_BYTES // 2:
             owner = _region(room)
         else:
-            free = self._free if room <= len(self._free) else _region(_REGION_BYTES)
-            owner, self._free = free[:room], free[room:]
+            with self._lock:
+                free = self._free if room <= len(self._free) else _region(_REGION_BYTES)
+                owner, self._free = free[:room], free[room:]
         return HostMemory(owner.ctypes.data, owner)
 
 
@@ -51,11 +54,15 @@ def address_of(array: Any) -> int:
         return array.ctypes.data
 
 
+def out_of_memory(nbytes: int) -> UnavailableError:
+    return UnavailableError(f"out of memory: {nbytes:,} bytes cannot be had")
+
+
 def _region(nbytes: int) -> np.ndarray:
     try:
         mapping = mmap.mmap(-1, nbytes + _HUGE_PAGE, mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:
-        raise UnavailableError(f"out of memory: {nbytes:,} bytes cannot be had") from error
+        raise out_of_memory(nbytes) from error
     with contextlib.suppress(AttributeError, OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
     return aligned(np.frombuffer(mapping, np.uint8), _HUGE_PAGE)

@@ -14,12 +14,12 @@ from onnxfuse._bench.timing import interleaved_microseconds
 from onnxfuse._graph.onnx_runtime import cuda_provider_works
 from onnxfuse._plan.tuning import Place, Settings, Tuning
 from onnxfuse._plan.tuning_file import TuningFile, as_file
+from onnxfuse._runtime.debug.replay import replays_of
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._support.errors import InputError
 from onnxfuse._support.json_files import json_bytes
 from onnxfuse._support.scratch import temporary_folder
-from onnxfuse._targets.cuda.arch import GpuArch
-from onnxfuse._tuning.schedule_search import StageSearch, compiled_in_turn
+from onnxfuse._tuning.schedule_search import PartitionSearch, compiled_in_turn
 
 _ANCHORS = ("attention", "conv", "gemm")
 _SHARE_FOR_SCHEDULES = 0.7  # of the budget, if anchors are to be tried too
@@ -57,17 +57,16 @@ class Tuner:
 
     def file(self, tuning: Tuning | None = None) -> TuningFile:
         assert self.session._device
-        target = self.session._device.target
-        assert isinstance(target, GpuArch)
-        return as_file(tuning or self.tuning, target.name, target.arch, self.session.precision)
+        machine = self.session._device.target.machine
+        return as_file(tuning or self.tuning, machine.name, machine.arch, self.session.precision)
 
     def _has_time(self, seconds: float) -> bool:
         self.on_progress(spent := time.monotonic() - self._start)
         return spent < seconds
 
     def _tune_schedules(self, feeds: Feeds, seconds: float) -> None:
-        with self.session._after_a_run(feeds) as (executor, visits):
-            searches = [StageSearch(executor, x, self.session.precision) for x in visits if x.stage.steps]
+        with replays_of(self.session, feeds) as replays:
+            searches = [PartitionSearch(x, self.session.precision) for x in replays if x.partition.plan.steps]
             count, trials = compiled_in_turn(searches, self.tuning)
             self.schedules.of += count
             measured: set[Place] = set()
@@ -83,7 +82,7 @@ class Tuner:
         }
         for search in searches:
             self.wrong += search.wrong
-            schedules |= {site.place: choice.settings() for site, choice in search.best.items()}
+            schedules |= {site.place: schedule.settings() for site, schedule in search.best.items()}
             for site in (x for x in search.sites if x.place.kind in _ANCHORS):
                 self._anchor_seconds[site.place.function] += site.estimated_seconds
         shapes = {name: list(x.shape) for name, x in feeds.items() if hasattr(x, "shape")}

@@ -20,7 +20,7 @@ from onnxfuse._runtime.debug.observation import Recording
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._support.errors import InputError, OnnxfuseError
 from onnxfuse._support.files import RANK_FIELD, for_rank, is_rank_pattern
-from onnxfuse._targets import cuda_available, open_device, resolve_device
+from onnxfuse._targets.registry import cuda_available, open_device, resolve_device
 from onnxfuse._verify.comparison import Comparison, compare
 from onnxfuse._verify.coverage import Coverage
 from onnxfuse._verify.data.data_sets import DataSets
@@ -143,9 +143,9 @@ class _Verifier:
     def _open(self) -> InferenceSession:
         options = self._options
         device = resolve_device(options.device or ("cuda" if cuda_available() else "emulator"))
-        if device == "cpu" and not self._is_a_rank:
+        if not self._is_a_rank:
             # A session that lacks a compiler would go on in ONNX Runtime, and be compared with itself.
-            open_device(device)
+            open_device(device, options.arch)
         return InferenceSession(
             self._fused,
             device,

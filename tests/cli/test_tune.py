@@ -1,17 +1,17 @@
 """onnxfuse tune, on a stand-in GPU whose clock counts instructions, and the sessions that load its file."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
 import pytest
 
 from onnxfuse import InferenceSession, InputError
-from onnxfuse._bench import timing
-from onnxfuse._codegen.launch import Code
 from onnxfuse._targets.cuda.codegen.gemm import config as gemm_config
 from onnxfuse._targets.cuda.codegen.gemm.problem import GemmConfig
 from onnxfuse._targets.cuda.codegen.gemm.template import GemmTemplate
+from onnxfuse._targets.cuda.runtime import device
 from onnxfuse._tuning import tune
 from tests.kernels.inspection import last_calls
 from tests.support import assert_close, parse, random, reference_outputs
@@ -29,7 +29,7 @@ SMALL, LARGE = (
 @pytest.fixture(autouse=True)
 def small_search(cli, monkeypatch):
     onnx.save(MODEL, "model.onnx")
-    monkeypatch.setattr(timing, "_REPLAYS", 1)
+    monkeypatch.setattr(device, "_TIMED_RUNS", 1)
     monkeypatch.setattr(tune, "cuda_provider_works", lambda: False)
     monkeypatch.setattr(gemm_config, "GEMM_CONFIGS", (LARGE, SMALL))
     gemm_config.choose.cache_clear()
@@ -44,15 +44,15 @@ def stored():
 def schedule_with(tuning, **options):
     session = InferenceSession("model.onnx", "emulator", tuning=tuning, **options)
     assert_close(session.run(None, FEEDS), reference_outputs(MODEL, FEEDS), "tf32")
-    return last_calls(session)[0].choice.schedule
+    return last_calls(session)[0].settings
 
 
 def test_the_faster_schedule_is_written_and_a_session_uses_it(cli, driver):
     outcome = cli(*TUNE)
     assert (outcome.status, outcome.stderr) == (0, "")
     assert "Wrote model.tuning.json" in outcome.stdout and "CUDA provider is not active" in outcome.stdout
-    assert schedule_with(None).tile_m == SMALL.tile_m
-    assert schedule_with("model.tuning.json").tile_m > SMALL.tile_m
+    assert schedule_with(None)["rows"] == SMALL.tile_m
+    assert schedule_with("model.tuning.json")["rows"] > SMALL.tile_m
     verified = cli("verify", "model.onnx", "--tuning", "model.tuning.json")
     assert verified.status == 0 and "1 of 1 tuned schedule ran" in verified.stdout
     assert (
@@ -63,18 +63,15 @@ def test_the_faster_schedule_is_written_and_a_session_uses_it(cli, driver):
 
 @pytest.mark.parametrize("fault", ["return;", "if (threadIdx.x > 0) return; out0[0] = 1; return;"])
 def test_a_faster_schedule_that_is_wrong_is_dropped(cli, driver, monkeypatch, fault):
-    calls = GemmTemplate.calls
+    write = GemmTemplate._write
 
-    def broken(self, sizes, choice=None):
-        (call,) = calls(self, sizes, choice)
-        source = call.code.source.replace("  const Index M =", f"{fault}\n  const Index M =")
-        return [
-            call._replace(code=Code(call.code.name, source))
-            if choice and choice.schedule != SMALL.for_k_tiles(2)
-            else call
-        ]
+    def broken(self, builder, config, **rest):
+        function = write(self, builder, config=config, **rest)
+        source = function.source.source.replace("  const Index M =", f"{fault}\n  const Index M =")
+        is_default = config == SMALL.for_k_tiles(2)
+        return function if is_default else replace(function, source=replace(function.source, source=source))
 
-    monkeypatch.setattr(GemmTemplate, "calls", broken)
+    monkeypatch.setattr(GemmTemplate, "_write", broken)
     outcome = cli(*TUNE)
     assert outcome.status == 0 and "dropped for its wrong results" in outcome.stderr
     assert stored()["schedules"] == []
@@ -125,7 +122,7 @@ def test_a_file_that_does_not_fit_costs_only_a_warning(cli, driver, caplog, chan
     cli(*TUNE)
     change(file := stored())
     Path("changed.json").write_text(json.dumps(file), encoding="utf-16")
-    assert schedule_with("changed.json") == SMALL.for_k_tiles(2)
+    assert schedule_with("changed.json") == SMALL.for_k_tiles(2).settings() | {"splits": 1}
     assert words in caplog.text
 
 

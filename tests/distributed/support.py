@@ -7,6 +7,7 @@ from onnx.reference import ReferenceEvaluator
 
 import onnxfuse
 from onnxfuse._ops.contrib.collectives import OWN_DOMAIN
+from tests.kernels.inspection import last_calls
 from tests.support import assert_close, parse, random
 
 _DOMAINS = dict.fromkeys(["AllReduce", "AllGather", "AllToAll"], "com.microsoft") | {
@@ -91,8 +92,7 @@ def run_rank(rank, models, runs, device, precision="fp32"):
     session, found = onnxfuse.InferenceSession(models[rank], device, precision), []
     for feeds in runs:
         outputs = [session.run(None, feeds[rank]) for _ in range(2)]
-        plan = next(reversed(session._engine.executor._prepared.values())).plan
-        calls = [plan.calls[x.call] for x in plan.arrangement.launches]
+        calls = last_calls(session)
         assert session.stats.fallback_nodes == 0
         found.append((outputs, session.stats.launches, [x.kind for x in calls if x.transfer]))
     return found

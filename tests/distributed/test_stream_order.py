@@ -9,7 +9,7 @@ import onnxfuse
 from onnxfuse._emulator.errors import SanitizerError
 from onnxfuse._emulator.streams import Access, StreamOrder
 from onnxfuse._lowering.collectives.ring import Stream
-from onnxfuse._plan import arranging
+from onnxfuse._plan import emit
 from tests.distributed.support import rank_feeds, rank_models
 
 LOW, HIGH = Access(0, 8), Access(8, 8)
@@ -47,8 +47,8 @@ def run_without_waiting_for(rank, models, feeds, stream):
         uses = list(uses)
         return (tuple(x for x in waits if uses[x].stream != stream) for waits in waits_of(uses))
 
-    waits_of = arranging.waits_of
-    with mock.patch.object(arranging, "waits_of", forgetful):
+    waits_of = emit.waits_of
+    with mock.patch.object(emit, "waits_of", forgetful):
         return onnxfuse.InferenceSession(models[rank], "emulator", rank_timeout=30).run(None, feeds[rank])
 
 

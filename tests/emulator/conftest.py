@@ -1,6 +1,6 @@
 import pytest
 
-from onnxfuse._targets import cuda_available
+from onnxfuse._targets.registry import cuda_available
 from tests.emulator.devices import emulate, run_on_gpu
 
 

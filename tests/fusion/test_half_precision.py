@@ -6,7 +6,7 @@ import pytest
 
 import onnxfuse
 from onnxfuse._verify.verify_model import verify_model
-from tests.kernels.inspection import last_calls
+from tests.kernels.inspection import last_calls, weights_of
 from tests.support import assert_matches_reference, parse, random
 
 HALVES = {"fp16": "f16", "bf16": "bf16"}
@@ -15,7 +15,7 @@ each_half = pytest.mark.parametrize("precision", HALVES)
 
 def stored_types(session):
     """The element type of each launch's first output."""
-    sources = (call.code.source for call in last_calls(session))
+    sources = (call.source for call in last_calls(session))
     return [source[: source.index("* __restrict__ out0")].split()[-1] for source in sources]
 
 
@@ -36,7 +36,7 @@ def two_layers(first=1.0):
 def test_a_tensor_between_products_and_their_weights_are_held_in_half_width(ptx_device, precision):
     session = assert_matches_reference(two_layers(), ptx_device, precision, launches=2, M=[1, 33])
     assert stored_types(session) == [HALVES[precision], "float"]
-    assert [weight.nbytes for weight in session._engine.executor._weights] == [64 * 128, 32 * 128]
+    assert [weight.nbytes for weight in weights_of(session)] == [64 * 128, 32 * 128]
 
 
 def test_the_report_counts_the_narrower_traffic():
@@ -170,4 +170,4 @@ def test_statistics_that_start_in_an_epilogue_stay_float32():
     )
     first, *_ = last_calls(assert_matches_reference(model, precision="fp16", launches=3))
     assert "groups reduced across tiles" in first.schedule
-    assert "f16* __restrict__ out" not in first.code.source
+    assert "f16* __restrict__ out" not in first.source

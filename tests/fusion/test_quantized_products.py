@@ -7,7 +7,7 @@ import onnxfuse
 from onnxfuse._optimize import describe
 from onnxfuse._targets.cuda.codegen.gemm.config import GEMM_CONFIGS, WGMMA_GEMM_CONFIGS, gemv_config
 from onnxfuse._toolchain import compile_cuda
-from tests.kernels.inspection import assert_scheduled, forced_tiling, last_calls, last_schedules
+from tests.kernels.inspection import assert_scheduled, forced_tiling, last_calls, last_schedules, weights_of
 from tests.ops.codes import E4M3, E5M2, INT4, UINT4, any_codes, codes, scales
 from tests.support import assert_matches_reference, parse, random, refusals, regions
 
@@ -100,7 +100,7 @@ def test_codes_pass_from_one_convolution_to_the_next(device):
 
 def test_the_next_convolution_reads_them_by_asynchronous_copies(ptx_device):
     session = assert_matches_reference(two_convolutions(), ptx_device, feeds={"x": any_codes(np.uint8)})
-    assert "copy_or_fill<16>(to" in last_calls(session)[1].code.source
+    assert "copy_or_fill<16>(to" in last_calls(session)[1].source
 
 
 def siblings(second=np.uint8, constant=True):
@@ -228,14 +228,14 @@ FOUR_BIT_MODELS = {"int4": blocked(INT4), "uint4": blocked(UINT4, zeros=True), "
 @pytest.mark.parametrize("model", FOUR_BIT_MODELS.values(), ids=list(FOUR_BIT_MODELS))
 def test_four_bit_weights_stay_two_to_a_byte(device, model, precision):
     session = assert_matches_reference(model, device, precision, launches=1, M=[1, 20])
-    assert max(weight.nbytes for weight in session._engine.executor._weights) == 512 * 64 // 2
+    assert max(weight.nbytes for weight in weights_of(session)) == 512 * 64 // 2
 
 
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
 @pytest.mark.parametrize("model", FOUR_BIT_MODELS.values(), ids=list(FOUR_BIT_MODELS))
 def test_neighbouring_four_bit_weights_share_a_load(ptx_device, model, precision):
     (call,) = last_calls(assert_matches_reference(model, ptx_device, precision, M=20))
-    body = call.code.source.partition("__global__")[2]
+    body = call.source.partition("__global__")[2]
     assert "[lane / 2]" in body or "dequantize_int4<" in body
 
 

@@ -6,6 +6,7 @@ from onnxfuse._graph.io.load import load_model
 from onnxfuse._graph.passes.simplify import normalize
 from onnxfuse._graph.tracing.example_shapes import assumed_trace, default_context
 from onnxfuse._ir.tensor import ShapeTensor
+from tests.kernels.inspection import guards_hold
 from tests.ops.tables import Table
 from tests.support import assert_matches_reference, parse
 
@@ -20,7 +21,7 @@ def traced(case, rows=6, columns=4):
     assert not trace.unsupported
 
     def serves(*shape):
-        return trace.shape_env.hold_for(dict(zip(trace.shape_env.hints, shape, strict=True)))
+        return guards_hold(trace.shape_env, dict(zip(trace.shape_env.hints, shape, strict=True)))
 
     return trace[model.graph.outputs[0]], trace[model.graph.inputs[0]].shape, serves
 

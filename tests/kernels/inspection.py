@@ -1,16 +1,20 @@
 """Force a schedule on a template, and see what a session launched."""
 
 import contextlib
+from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import ml_dtypes
 import numpy as np
 
 from onnxfuse import InferenceSession
-from onnxfuse._codegen.launch import Choice
-from onnxfuse._targets import compiling
-from onnxfuse._targets.cuda.codegen.attention import config as attention_config
-from onnxfuse._targets.cuda.codegen.gemm import config as gemm_config
+from onnxfuse._codegen.generator import Schedule
+from onnxfuse._plan.emit import guards_of
+from onnxfuse._plan_ir.conditions import Matcher
+from onnxfuse._plan_ir.launches import text_at
+from onnxfuse._runtime import engine
+from onnxfuse._targets.cuda import target
 from onnxfuse._toolchain import compile_cuda
 
 # An element type in ONNX's text syntax and in NumPy, and the precision to run it at.
@@ -25,10 +29,33 @@ ARITHMETICS = {
 }
 
 
+def calls_of(partition, sizes):
+    """What the partition launches at these sizes, in order."""
+    variants = [partition.specializers[step.dispatch].variant_at(sizes) for step in partition.plan.steps]
+    return [
+        SimpleNamespace(
+            name=launch.name,
+            kind=launch.kind,
+            source=launch.kernel and launch.kernel.source,
+            schedule=text_at(launch.schedule, sizes),
+            settings=variant.settings_at(sizes),
+            grid=launch.grid,
+            transfer=launch.transfer,
+        )
+        for variant in variants
+        for launch in variant.at(sizes).launches
+    ]
+
+
 def last_calls(session):
-    """The kernel calls of the plan that ran last."""
-    *_, prepared = session._engine.executor._prepared.values()
-    return [prepared.plan.calls[launch.call] for launch in prepared.plan.arrangement.launches]
+    """The launches of the last partition of the last run."""
+    partition, binding = session._last_visits[-1]
+    return calls_of(partition, binding.sizes)
+
+
+def weights_of(session):
+    """The packed weights that it has loaded."""
+    return list(session._engine.interpreter.loader.weights)
 
 
 class IllegalSchedule(AssertionError):
@@ -36,39 +63,47 @@ class IllegalSchedule(AssertionError):
 
 
 @contextlib.contextmanager
-def _forcing(module, schedule, pick):
-    default, picked, loop = module.choose, [], schedule.settings()["loop"]
+def _forcing(config, pick):
+    """Sessions that are opened meanwhile take `config` as they would a tuned one."""
+    picked = []
 
-    def choose(problem, target, *rest):
-        if loop == "wgmma" and not target.has_wgmma:  # a report is for the default architecture
-            return default(problem, target, *rest)
-        picked.append(pick(list(module.candidates(problem, target, *rest))))
-        if not picked[-1]:
-            raise IllegalSchedule(f"{schedule} is not legal for {problem}")
-        return picked[-1]
+    def schedule(function, generator, sizes):
+        candidates = generator.candidates(sizes.sizes)
+        if not candidates or type(candidates[0].config) is not type(config):
+            return None
+        for symbol in generator.symbols:  # so that it is asked again at any other size
+            sizes.at_least(symbol.expr, sizes.sizes[symbol]), sizes.at_most(symbol.expr, sizes.sizes[symbol])
+        if (splits := pick(candidates)) is None:
+            raise IllegalSchedule(f"{config} is not legal at {sizes.sizes}")
+        picked.append(splits)
+        return Schedule(config, splits)
 
-    with mock.patch.object(module, "choose", side_effect=choose):
+    tuning = SimpleNamespace(schedule=schedule, left_to_onnx_runtime=())
+    with mock.patch.object(engine, "tuning_for", return_value=tuning):
         yield
     assert picked
 
 
-def forced_tiling(tiling, split=False):
-    """Without `split` the depth is whole. With it, it is split in about three."""
+def forced_tiling(config, split=False):
+    """Without `split` there is no split-K. With it, K is split in about three."""
 
     def pick(candidates):
-        counts = [count for one, count in candidates if one == tiling and (count > 1) == split]
-        return counts and Choice(tiling, min(counts, key=lambda count: abs(count - 3)))
+        # A short K leaves a candidate fewer stages.
+        alike = [
+            x for x in candidates if x.config == replace(config, stages=min(x.config.stages, config.stages))
+        ]
+        return min(
+            (x.splits for x in alike if (x.splits > 1) == split), key=lambda x: (abs(x - 3), x), default=None
+        )
 
-    return _forcing(gemm_config, tiling, pick)
+    return _forcing(config, pick)
 
 
-def forced_attention(schedule):
-    """The keys are split as many ways as the schedule allows."""
-
-    def pick(candidates):
-        return next((choice for choice in reversed(candidates) if choice[0] == schedule), None)
-
-    return _forcing(attention_config, schedule, pick)
+def forced_attention(config):
+    """The keys are split as many ways as the config allows."""
+    return _forcing(
+        config, lambda candidates: max((x.splits for x in candidates if x.config == config), default=None)
+    )
 
 
 def last_schedules(session):
@@ -78,20 +113,24 @@ def last_schedules(session):
 def assert_scheduled(session, words, cpu_define):
     """A CUDA schedule has the `words`. A cpu schedule has only block sizes, so its C has the `cpu_define`."""
     if session.device == "cpu":
-        assert any(f"#define {cpu_define}\n" in call.code.source for call in last_calls(session))
+        assert any(f"#define {cpu_define}\n" in call.source for call in last_calls(session))
     else:
         assert words in last_schedules(session)
 
 
 def counters_of(session):
     """Of all that the emulator has run for it."""
-    return session._engine.executor.device.counters
+    return session._device.counters
 
 
 def planned(model, feeds, **options):
-    """The one stage that the feeds lead to, and its sizes. Nothing is compiled."""
+    """The one partition that the feeds lead to, and its sizes. Nothing is compiled."""
     session = InferenceSession(model, "emulator", **options)
-    return session._engine.first_stage(session._inputs.checked(feeds))
+    return session._engine.first_partition(session._inputs.checked(feeds))
+
+
+def guards_hold(shape_env, sizes):
+    return Matcher([guards_of(shape_env)]).first(sizes) is not None
 
 
 def planted(right, wrong, also=""):
@@ -101,4 +140,4 @@ def planted(right, wrong, also=""):
         headers, start, body = source.partition('extern "C"')
         return compile_cuda(headers + start + (body.replace(right, wrong) if also in body else body), arch)
 
-    return mock.patch.object(compiling, "compile_cuda", compile_wrongly)
+    return mock.patch.object(target, "compile_cuda", compile_wrongly)

@@ -4,14 +4,13 @@ import ctypes
 import os
 import shlex
 import subprocess
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from onnxfuse._target_api.host_memory import HostMemory
-from onnxfuse._targets.cpu.runtime.device import CpuDevice
+from onnxfuse._targets.cpu.runtime.device import CpuCommands
 from onnxfuse._toolchain import find_c_compiler
 
 IS_ON = "-fsanitize=address" in os.environ.get("CC", "")
-_plain_batch = CpuDevice.batch
 
 
 def environment():
@@ -30,36 +29,34 @@ def environment():
     }
 
 
-class GuardedBatch:
-    def __init__(self, device, commands, plan):
-        self.device, self.commands, self.plan = device, commands, plan
+@dataclass
+class GuardedCommands:
+    device: object
+    commands: list
+    launches: list = ()
+    nbytes: list = ()
 
-    def run(self):
+    def bind(self, launches, nbytes):
+        return replace(self, launches=launches, nbytes=nbytes)
+
+    def run(self, addresses):
         for command in self.commands:
-            self.launch(command)
+            self.launch(command, addresses)
 
-    def launch(self, command):
-        device, plan = self.device, self.plan
-        sizes = {
-            x.address: x.nbytes if x.measure is None else plan.nbytes[x.measure] for x in command.buffers
-        }
-        copies = {address: _allocated(nbytes) for address, nbytes in sizes.items()}
-        for address, copy in copies.items():
-            ctypes.memmove(copy, address, sizes[address])
-        spans = tuple(x._replace(address=copies[x.address]) for x in command.buffers)
-        batch = _plain_batch(device, [replace(command, buffers=spans)], plan)
-        nbytes = plan.calls[command.call].shared_bytes
-        batch._scratch_bytes = device._scratch_bytes = nbytes + (
-            -nbytes % 64 if device.target.threads > 1 else 0
-        )
-        device._scratch = HostMemory(
-            scratch := _allocated(device._scratch_bytes * device.target.threads), None
-        )
-        batch.run()
-        for x in command.buffers:
-            if x.writable:
-                ctypes.memmove(x.address, copies[x.address], sizes[x.address])
-        for address in (scratch, *copies.values()):
+    def launch(self, command, addresses):
+        device, guarded = self.device, addresses.copy()
+        for x in set(command.buffers):
+            guarded[x] = ctypes.memmove(_allocated(self.nbytes[x]), int(addresses[x]), self.nbytes[x])
+        threads, nbytes = device.target.arch.threads, self.launches[command.launch].shared_bytes
+        nbytes += -nbytes % 64 if threads > 1 else 0
+        bound = CpuCommands(device, [command]).bind(self.launches, self.nbytes)
+        bound._scratch_bytes = nbytes
+        device._idle.append(pool := device._take_pool())
+        pool.scratch, pool.scratch_bytes = HostMemory(scratch := _allocated(nbytes * threads), None), nbytes
+        bound.run(guarded)
+        for x in command.writes:
+            ctypes.memmove(int(addresses[x]), int(guarded[x]), self.nbytes[x])
+        for address in (scratch, *(int(guarded[x]) for x in set(command.buffers))):
             ctypes.CDLL(None).free(ctypes.c_void_p(address))
 
 

@@ -142,9 +142,11 @@ def test_every_template_runs_on_every_architecture(arch, arithmetic):
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_no_candidate_asks_for_more_shared_memory_than_the_architecture_has(arch):
     feeds = {"image": np.zeros((32, 8, 33, 33), np.float32), "tokens": np.zeros((32, 1024), np.int64)}
-    stage, sizes = planned(every_template(head=128), feeds, arch=arch)
-    generators = [step.twins.generator for step in stage.steps]
-    calls = [call for x in generators for choice in x.candidates(sizes) for call in x.calls(sizes, choice)]
+    partition, sizes = planned(every_template(head=128), feeds, arch=arch)
+    dispatches = [
+        x.forced(sizes, one) for x in partition.specializers for one in x.generator.candidates(sizes)
+    ]
+    calls = [call for x in dispatches for call in x.select(sizes).launches]
     most = 1024 * SHARED_KIB_PER_BLOCK[arch.removesuffix("a")]
     assert most / 4 < max(call.shared_bytes for call in calls) <= most
 

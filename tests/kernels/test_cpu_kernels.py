@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from onnxfuse import InferenceSession
-from onnxfuse._targets.cpu.runtime import cores
+from onnxfuse._support import cores
 from onnxfuse._toolchain import find_c_compiler
 from tests.kernels import sanitizing
 from tests.kernels.inspection import last_calls, last_schedules
@@ -76,14 +76,14 @@ def test_bytes_never_saturate(instructions, weights):
         return [((a.astype(int) - 3) @ (b.astype(int) - codes(np.int8, 35))).astype(np.int32)]
 
     session = assert_matches_reference(model, "cpu", feeds=feeds, reference=reference, M=[1, 14])
-    assert ("GEMM_TYPE GEMM_U8S7" in last_calls(session)[0].code.source) == (weights == "seven bits")
+    assert ("GEMM_TYPE GEMM_U8S7" in last_calls(session)[0].source) == (weights == "seven bits")
 
 
 @pytest.mark.parametrize("spelling", FOUR_BIT_SPELLINGS[::3])
 def test_a_few_rows_multiply_four_bit_codes_as_they_are_read(instructions, spelling):
     model = four_bit_siblings(spelling, depth=1088)
     session = assert_matches_reference(model, "cpu", M=[5, 1, 2, 3, 4])
-    assert "#define GEMV_M 4" in last_calls(session)[0].code.source
+    assert "#define GEMV_M 4" in last_calls(session)[0].source
 
 
 def convolution(channels, columns, attributes="pads = [1, 1, 1, 1]", before="Identity"):
@@ -190,11 +190,11 @@ def test_a_read_one_past_the_end(request, monkeypatch):
     """Ends the process, for the test above."""
     if not sanitizing.IS_ON or "one_past" not in request.config.option.keyword:
         pytest.skip("is only run to see the sanitizer stop it")
-    from onnxfuse._targets import compiling
+    from onnxfuse._targets.cpu import target
 
-    build = compiling.load_shared_library
+    build = target.load_shared_library
     monkeypatch.setattr(
-        compiling,
+        target,
         "load_shared_library",
         lambda sources, flags: build({"k.c": sources["kernel.c"].replace("(in0 + (", "(in0 + 1 + (")}, flags),
     )

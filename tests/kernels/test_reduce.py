@@ -88,7 +88,7 @@ def test_variance_is_accurate_beside_a_large_mean(device, layout):
     checks = {"launches": 1, "cpu_launches": 3 if mode == "split" else 1}
     session = assert_matches_reference(model, device, feeds=feeds, reference=moments, **checks)
     assert_mode(session, mode)
-    kernel = last_calls(session)[0].code.source.partition('extern "C"')[2]
+    kernel = last_calls(session)[0].source.partition('extern "C"')[2]
     assert ("Welford<" in kernel) == (device != "cpu" and mode != "persistent")
 
 

@@ -46,7 +46,7 @@ def test_every_template_works_with_64_bit_indices(ptx_device, monkeypatch):
     monkeypatch.setattr(template, "_INT32_INDEX_LIMIT", 1)
     calls = last_calls(assert_matches_reference(every_template(), ptx_device, N=2, H=6, S=11))
     assert {call.kind for call in calls} == {"conv", "pool", "pointwise", "attention", "gemm", "reduce"}
-    assert all("using Index = long long;" in call.code.source for call in calls)
+    assert all("using Index = long long;" in call.source for call in calls)
 
 
 def test_indices_widen_before_a_tensor_outgrows_32_bits():

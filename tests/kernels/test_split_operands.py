@@ -12,7 +12,14 @@ from onnxfuse._targets.cuda.codegen.gemm.config import GEMM_CONFIGS
 from onnxfuse._targets.cuda.codegen.gemm.problem import Mainloop
 from onnxfuse._toolchain import compile_cuda
 from tests.kernels import test_attention
-from tests.kernels.inspection import counters_of, forced_attention, forced_tiling, last_schedules, planned
+from tests.kernels.inspection import (
+    calls_of,
+    counters_of,
+    forced_attention,
+    forced_tiling,
+    last_schedules,
+    planned,
+)
 from tests.kernels.test_attention import assert_attends, attention
 from tests.kernels.test_matmul import product
 from tests.support import assert_close, assert_matches_reference, parse, random
@@ -128,8 +135,7 @@ def test_ieee_keeps_all_24_bits_of_each_product(ptx_device):
 
 def default_call(model, arch, **shapes):
     feeds = {name: np.broadcast_to(np.float32(0), shape) for name, shape in shapes.items()}
-    stage, sizes = planned(model, feeds, arch=arch)
-    return stage.steps[-1].twins.calls(sizes)[0]
+    return calls_of(*planned(model, feeds, arch=arch))[-1]
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_90a"])
@@ -144,7 +150,7 @@ def test_large_products_convolutions_and_attention_split_by_default_and_do_not_s
         default_call(convolution, arch, x=(32, 64, 56, 56)),
         default_call(attention("float", 64, 64), arch, **heads, bias=(4096, 4096)),
     ):
-        compiled = compile_cuda(call.code.source, arch)
+        compiled = compile_cuda(call.source, arch)
         types = re.findall(r"mma\.sync\S+\.f32\.(\w+)\.", compiled.ptx)
         assert types.count("tf32") == types.count("bf16") > 0
         assert compiled.spill_bytes == 0

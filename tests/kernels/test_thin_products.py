@@ -91,7 +91,7 @@ def test_four_bit_siblings_share_a_gemv(device, spelling, element, precision):
 def test_four_bit_siblings_become_one_weight(ptx_device, spelling, element, precision):
     model = four_bit_siblings(spelling, element)
     (call,) = last_calls(assert_matches_reference(model, ptx_device, precision, 1, M=1))
-    assert call.code.source.partition("__global__")[2].count("dequantize_int4<") == 1
+    assert call.source.partition("__global__")[2].count("dequantize_int4<") == 1
 
 
 @pytest.mark.parametrize("block", [16, 128])

@@ -11,7 +11,7 @@ import pytest
 import onnxfuse
 from onnxfuse._graph.onnx_runtime import run_session
 from onnxfuse._optimize import describe
-from onnxfuse._optimize.hardware import platform_for
+from onnxfuse._optimize.platform import platform_for
 from onnxfuse._verify.comparison import compare
 from onnxfuse._verify.data import golden_data
 from onnxfuse._verify.reference import input_signature, signature
@@ -70,8 +70,8 @@ def assert_report_tells_the_run(path, session, feeds):
     if not report["fallbacks"] and all(x["kind"] != "control" for x in report["graph"]):
         calls = last_calls(session)
         for op in (x for x in report["fused_ops"] if x["kernels"]):
-            assert set(op["kernels"]) <= {x.code.name for x in calls}
-            assert any(x.schedule in op["schedule"] for x in calls if x.code.name == op["kernels"][0])
+            assert set(op["kernels"]) <= {x.name for x in calls}
+            assert any(x.schedule in op["schedule"] for x in calls if x.name == op["kernels"][0])
 
 
 def test_the_models_are_found():

@@ -67,6 +67,6 @@ def test_a_new_file_has_the_newest_version_and_keeps_a_choice_of_tf32():
 def test_a_tuning_file_of_format_1_is_used_whole(caplog, name, precision):
     session = InferenceSession(RELEASED / "encoder-1.onnx", "emulator", precision, tuning=RELEASED / name)
     session.run(None, {x.name: np.ones((2, 32), np.int64) for x in session.get_inputs()})
-    used = [call.choice.settings() for call in last_calls(session) if call.choice]
+    used = [call.settings for call in last_calls(session) if call.settings]
     stored = [x["settings"] for x in json.loads((RELEASED / name).read_text())["schedules"]]
     assert stored and all(x in used for x in stored) and not caplog.records

@@ -2,17 +2,13 @@
 
 import numpy as np
 
+from tests.kernels.inspection import weights_of
 from tests.support import assert_matches_reference, parse, random
 
 
-def only_stage(session):
-    ((stage,),) = session._engine._stages.values()
-    return stage
-
-
 def output_strides(session):
-    stage = only_stage(session)
-    return [stage.layout.layouts[x].strides for step in stage.steps for x in step.kernel.outputs]
+    ((partition, _),) = session._last_visits
+    return [partition.graph.layouts[x].strides for kernel in partition.graph.kernels for x in kernel.outputs]
 
 
 def test_channels_last_spreads_from_one_convolution_to_the_next_without_a_copy():
@@ -81,7 +77,7 @@ def test_a_weight_is_packed_once_for_all_that_read_it_alike():
         }""",
         w=w,
     )
-    (weight,) = assert_matches_reference(model, launches=2)._engine.executor._weights
+    (weight,) = weights_of(assert_matches_reference(model, launches=2))
     np.testing.assert_array_equal(weight.array().view(np.float32), np.pad(w.T, [(0, 0), (0, 12)]))
 
 

@@ -133,9 +133,9 @@ def test_a_position_is_stored_wide_though_a_product_rounds_it_too(ptx_device):
 
 def precisions(model):
     """Of each product, by its node's name, at fp16."""
-    stage, _ = planned(model, random_feeds(model), precision=ROUNDED)
-    products = (x for x in stage.steps if x.kernel.gemm_flops != 0)
-    return {node.name: x.precision.name for x in products for node in x.nodes if node.op_type == "MatMul"}
+    partition, _ = planned(model, random_feeds(model), precision=ROUNDED)
+    products = (x for x in partition.graph.steps if x.kernel.gemm_flops != 0)
+    return {node.name: x.kernel.precision for x in products for node in x.nodes if node.op_type == "MatMul"}
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from onnxfuse._optimize import describe
-from onnxfuse._optimize.hardware import platform_for
+from onnxfuse._optimize.platform import platform_for
 from onnxfuse._report.render.html import report_html
 from onnxfuse._report.storage import read_report
 from tests.report.hostile import SHOWN, hostile_model

@@ -116,7 +116,7 @@ def test_the_device_changes_the_report_and_not_the_model():
 
 def test_the_cuda_device_is_counted_as_the_gpu_that_is_there(driver):
     assumed = onnxfuse.optimize(TOP, device="cuda").report["assumptions"]
-    assert platform_of(assumed).hardware == onnxfuse.InferenceSession(TOP, "cuda")._device.target
+    assert platform_of(assumed).target == onnxfuse.InferenceSession(TOP, "cuda")._device.target
 
 
 @pytest.mark.parametrize("damage", [{"cores": 0}, {"memory": 0}, {"name": "abacus"}])

@@ -28,15 +28,23 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, uns
 }
 
 // Every kernel takes a pointer, a tensor map and an int.
-CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* after, size_t count, const CUDA_KERNEL_NODE_PARAMS* p) {
-  static long nodes = 30;
-  *node = (CUgraphNode)nodes++;
+static CUresult describe(const char* what, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* p) {
   unsigned long long pointer, map[16];
   int number;
   memcpy(&pointer, p->kernelParams[0], 8), memcpy(map, p->kernelParams[1], 128), memcpy(&number, p->kernelParams[2], 4);
-  return SAY("node after %d: kernel %d, grid %u %u %u, block %u %u %u, shared %u, extra %d, arguments %llu %llu %d",
-             count ? NUMBER(after[0]) : 0, NUMBER(p->func), p->gridDimX, p->gridDimY, p->gridDimZ, p->blockDimX, p->blockDimY,
+  return SAY("%s %d: kernel %d, grid %u %u %u, block %u %u %u, shared %u, extra %d, arguments %llu %llu %d",
+             what, NUMBER(node), NUMBER(p->func), p->gridDimX, p->gridDimY, p->gridDimZ, p->blockDimX, p->blockDimY,
              p->blockDimZ, p->sharedMemBytes, NUMBER(p->extra), pointer, map[15], number);
+}
+
+CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* after, size_t count, const CUDA_KERNEL_NODE_PARAMS* p) {
+  static long nodes = 30;
+  *node = (CUgraphNode)nodes++;
+  return describe("node after", count ? after[0] : 0, p);
+}
+
+CUresult cuGraphExecKernelNodeSetParams(CUgraphExec graph, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* p) {
+  return NUMBER(graph) == 21 ? describe("update", node, p) : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* address, const cuuint64_t* extents,

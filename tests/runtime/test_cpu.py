@@ -16,7 +16,7 @@ import pytest
 
 from onnxfuse import InferenceSession, UnavailableError
 from onnxfuse._graph.io import spill
-from onnxfuse._targets.cpu.runtime import cores
+from onnxfuse._support import cores
 from tests.support import assert_close, parse, random
 
 WEIGHT, X = random(256, 256), random(300, 256)
@@ -124,7 +124,7 @@ def test_a_forked_child_gets_threads_and_memory_of_its_own(four_cores):
 def test_a_child_that_is_forked_during_a_run_does_not_wait_for_it():
     session = InferenceSession(MODEL, "cpu", threads=np.int64(2))
     expected, context = run(session), multiprocessing.get_context("fork")
-    with session._lock:
+    with session._turn, session._engine.interpreter.build_lock:
         (process := context.Process(target=lambda: os._exit(run(session) != expected), daemon=True)).start()
     process.join(120)
     assert process.exitcode == 0

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnxfuse import InferenceSession, InputError
-from onnxfuse._targets import cuda_available
+from onnxfuse._targets.registry import cuda_available
 from tests.support import assert_close, parse, random, reference_outputs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not cuda_available(), reason="no CUDA GPU")]
@@ -77,8 +77,8 @@ def test_a_shape_gets_a_graph_only_when_it_comes_again(model):
     for seed in range(3):
         feeds = layer_feeds(5, seed)
         assert_close(session.run(None, feeds), reference_outputs(model, feeds))
-        (prepared,) = session._engine.executor._prepared.values()
-        captured.append(prepared.batch._graph is not None)
+        ((_, binding),) = session._last_visits
+        captured.append(binding.commands._graph is not None)
     assert captured == [False, True, True]
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import onnxfuse
 from onnxfuse import InferenceSession, InputError, UnavailableError
-from onnxfuse._targets import cuda_available
+from onnxfuse._targets.registry import cuda_available
 from tests.support import assert_close, parse, random, reference_outputs
 
 LINEAR = """

@@ -1,7 +1,5 @@
 """What the cuda device asks of the driver, seen through a stand-in for CuPy."""
 
-import dataclasses
-import gc
 import importlib.metadata
 import subprocess
 import sys
@@ -24,6 +22,7 @@ from onnxfuse._graph import onnx_runtime
 from onnxfuse._graph.onnx_runtime import open_session
 from onnxfuse._runtime import ort_fallback
 from onnxfuse._targets.cuda.codegen.gemm.config import WGMMA_GEMM_CONFIGS
+from onnxfuse._targets.cuda.runtime import commands, ort_provider
 from onnxfuse._targets.cuda.runtime import device as cuda
 from onnxfuse._toolchain import build_shared_library, nvrtc_version
 from tests.kernels.inspection import forced_tiling
@@ -47,11 +46,32 @@ def test_a_repeated_shape_is_one_graph_launch_and_allocates_only_its_outputs(dri
         fed = on_device(session, feeds) if on_gpu else feeds
         driver.calls.clear()
         outputs = session.run(None, fed)
+        # A node is updated where the caller's arrays have moved.
+        assert driver.calls.pop("update", 0) <= 2 * on_gpu
         assert seed == 0 or driver.calls == {"graph": 1, **({"pool": 2} if on_gpu else {})}
         assert_close([y.get() if on_gpu else y for y in outputs], reference_outputs(LAYER, feeds))
 
 
-def test_graphs_are_built_again_once_the_arena_has_moved(driver):
+def test_arrays_on_the_gpu_are_read_and_written_where_they_lie(driver, monkeypatch):
+    session, feeds = InferenceSession(LAYER, "cuda", "fp32"), [{"x": random(5, 16, seed=x)} for x in range(4)]
+    session.run(None, feeds[0])
+    # All are alive at once, so each is at another address.
+    tensors = [on_device(session, fed) for fed in feeds]
+    with mock.patch.object(session._device._runtime, "memcpyAsync") as copy:
+        results = [session.run(None, fed) for fed in tensors]
+    assert not copy.called and driver.calls["update"] > 0
+    assert_close([[y.get() for y in x] for x in results], [reference_outputs(LAYER, fed) for fed in feeds])
+
+
+def test_an_array_on_the_gpu_that_is_not_aligned_is_copied(driver):
+    session, x = InferenceSession(LAYER, "cuda", "fp32"), random(81)
+    whole = on_device(session, {"x": x})["x"]
+    view = type(whole)((5, 16), x.dtype, SimpleNamespace(ptr=whole.data.ptr + 4, size=320, gpu=0))
+    outputs = session.run(None, {"x": view})
+    assert_close([y.get() for y in outputs], reference_outputs(LAYER, {"x": x[1:].reshape(5, 16)}))
+
+
+def test_graphs_follow_the_workspace_when_it_moves(driver):
     session = InferenceSession(LAYER, "cuda", "fp32")
     for seed, rows in enumerate([5, 5, 5, 900, 5, 5, 900, 900]):
         feeds = {"x": random(rows, 16, seed=seed)}
@@ -93,14 +113,18 @@ def test_an_architecture_must_be_known_and_be_the_gpus_own(driver):
 
 
 def test_tensor_maps_are_passed_between_pointers_and_sizes(monkeypatch):
-    monkeypatch.setattr(cuda, "encoded", encoded := mock.Mock(return_value=np.zeros(1, "V128")))
+    monkeypatch.setattr(commands, "encoded", encoded := mock.Mock(return_value=np.zeros(1, "V128")))
     model = parse("g (float[M, 40] x) => (float[M, 64] y) { y = MatMul(x, w) }", w=random(40, 64))
-    session, kernel = InferenceSession(model, "emulator", "tf32", arch="sm_90a"), mock.Mock()
-    with forced_tiling(WGMMA_GEMM_CONFIGS[-2]), session._after_a_run({"x": random(70, 40)}) as (_, (visit,)):
-        (command,) = visit.prepared.placed.commands
-    cuda.CudaBatch(None, None, [dataclasses.replace(command, kernel=kernel)], visit.prepared.plan).run()
+    with forced_tiling(WGMMA_GEMM_CONFIGS[-2]):
+        (session := InferenceSession(model, "emulator", "tf32", arch="sm_90a")).run(
+            None, {"x": random(70, 40)}
+        )
+    ((_, binding),), kernel = session._last_visits, mock.Mock()
+    (command,), addresses = binding.linked.commands, np.arange(len(binding.nbytes), dtype=np.uint64) + 1000
+    bound = commands.CudaCommands(None, None, [command._replace(kernel=kernel)]).bind(binding.launches, ())
+    bound.run(addresses)
     boxes, address = encoded.call_args_list[0].args
-    assert (boxes.rounds_to_tf32, address) == (True, command.buffers[0].address)
+    assert (boxes.rounds_to_tf32, address) == (True, 1000 + command.buffers[0])
     assert (boxes.extents, boxes.strides, boxes.box) == ((40, 70), (160,), (32, 64))
     assert [x.nbytes for x in kernel.resource.call_args.args[2]] == [8] * len(command.buffers) + [128, 128, 4]
 
@@ -116,8 +140,9 @@ from onnxfuse._targets.cuda.runtime import tensor_maps
 boxes = Mock(start=16, element_bytes=4, extents=(40, 70), strides=(160,), box=(32, 64), rounds_to_tf32=True)
 *_, tensor_map = [tensor_maps.encoded.__wrapped__(boxes, 1024) for _ in range(4)]
 arguments = numpy.uint64(2**40), tensor_map, numpy.int32(-7)
-launches = [(Mock(ptr=5), (2, 3, 4), 128, arguments, 64), (Mock(ptr=6), (0, 1, 1), 32, arguments, 0)]
+launches = [(Mock(ptr=5), (2, 3, 4), (128,), arguments, 64), (Mock(ptr=6), (0, 1, 1), (32,), arguments, 0)]
 graph = driver.Graph(driver.Context(cupy.cuda, 1), launches)
+graph.update(1, launches[0])
 graph.launch(Mock(ptr=9))
 try:
     graph.launch(Mock(ptr=0))
@@ -141,10 +166,10 @@ def test_a_driver_gets_what_we_mean_through_the_real_bindings():
         *["map of tf32 at 1040: 40 x 70, stride 160, box 32 x 64, swizzle 128"] * 4,
         f"node after 0: kernel 5, grid 2 3 4, block 128 1 1, shared 64, {arguments}",
         f"node after 30: kernel 6, grid 1 1 1, block 32 1 1, shared 0, {arguments}",
-        "destroy 20",
+        f"update 31: kernel 5, grid 2 3 4, block 128 1 1, shared 64, {arguments}",
         "launch 21 on 9",
         "the GPU failed: CUDA_ERROR_INVALID_VALUE",
-        *("push 11", "destroy 21", "pop"),
+        *("push 11", "destroy 21", "destroy 20", "pop"),
     ]
 
 
@@ -183,7 +208,6 @@ def test_a_thread_opens_no_context_on_its_own_gpu_and_a_closed_session_leaves_no
             sessions[0].run(None, {"x": random(5, 16)})
         assert driver.kernels and driver.graphs and driver.used_bytes
         sessions.clear()
-        gc.collect()
         return driver.thread.gpus
 
     with ThreadPoolExecutor(1) as worker:
@@ -203,7 +227,7 @@ def test_results_that_grow_at_each_run_do_not_fill_the_pool(driver):
     assert sum(x.size for x in driver.pool) < 8 * 4000
 
 
-def test_the_pools_free_blocks_make_room_for_the_arena(driver):
+def test_the_pools_free_blocks_make_room_for_the_workspace(driver):
     session, x = InferenceSession(NEGATION, "cuda"), random(5000)
     on_device(session, {"x": random(100_000)})
     driver.capacity = driver.used_bytes
@@ -264,7 +288,7 @@ def test_doctor_launches_a_kernel(driver, monkeypatch):
 def test_an_island_rounds_to_tf32_only_if_asked_to_and_never_an_angle(
     driver, monkeypatch, precision, use, use_tf32
 ):
-    monkeypatch.setattr(ort_fallback, "open_cuda_session", opened := mock.Mock(side_effect=UnavailableError))
+    monkeypatch.setattr(ort_provider, "open_cuda_session", opened := mock.Mock(side_effect=UnavailableError))
     model = parse(f"g (float[2, 2] x) => (float y) {{ d = Det(x) y = {use}(d) }}")
     InferenceSession(model, "cuda", precision).run(None, {"x": random(2, 2)})
     assert opened.call_args.args[1]["use_tf32"] == use_tf32

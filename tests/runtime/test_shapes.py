@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from onnxfuse import InferenceSession
-from onnxfuse._runtime import engine, executor
+from onnxfuse._runtime import executable, loader, partition_cache
 from tests.support import assert_close, assert_matches_reference, parse, random, reference_outputs, regions
 
 
@@ -25,7 +25,7 @@ def test_a_new_length_in_a_known_class_compiles_nothing(device, monkeypatch):
     model = layer()
     session = assert_matches_reference(model, device, M=3)
     kernels = session.stats.kernels
-    monkeypatch.delattr(executor, "compile_all")
+    monkeypatch.delattr(type(session._device.target), "compile")
     for rows in (1, 2, 5, 7, 11):
         feeds = {"x": random(rows, 16)}
         assert_close(session.run(None, feeds), reference_outputs(model, feeds))
@@ -95,21 +95,27 @@ def test_a_product_over_nothing_is_zero(device):
     assert_matches_reference(model, device, K=[3, 0])
 
 
-def test_earlier_shapes_still_run_after_the_arena_has_grown(device):
-    model = layer()
+def test_earlier_shapes_still_run_after_the_workspace_has_grown(device):
+    model = parse(
+        "g (float[M, 16] x) => (float[M, 16] y) { p = MatMul(x, v) y = MatMul(p, w) }",
+        v=random(16, 256) / 4,
+        w=random(256, 16) / 16,
+    )
     session = assert_matches_reference(model, device, M=3)
-    small = session._engine.executor._arena_bytes
+    (workspace,) = session._engine.interpreter.workspaces.idle
+    small = workspace.nbytes
     for rows in (301, 3, 3, 302, 301):
         feeds = {"x": random(rows, 16)}
         assert_close(session.run(None, feeds), reference_outputs(model, feeds))
-    assert session._engine.executor._arena_bytes > 20 * small
+    assert workspace.nbytes > small + 298 * 256 * 4
 
 
 def test_plans_are_bounded_and_made_again_when_needed(device, monkeypatch):
-    monkeypatch.setattr(executor, "_MOST_PLANS", 2)
-    monkeypatch.setattr(engine, "_MOST_VARIANTS", 1)
+    monkeypatch.setattr(executable, "_MOST_BINDINGS", 2)
+    monkeypatch.setattr(partition_cache, "_MOST_PLANS", 1)
     session = assert_matches_reference(layer(), device, M=[7, 0, 5, 3, 1, 7])
-    assert len(session._engine.executor._prepared) == 2
+    (loaded,) = session._engine._main_graph(session._graph.inputs).partitions.loaded[0]
+    assert len(loaded._executable.bindings) == 2
 
 
 def test_threads_that_share_a_session_each_get_their_own_answer(device):
@@ -122,7 +128,7 @@ def test_threads_that_share_a_session_each_get_their_own_answer(device):
 
 
 def test_kernels_are_bounded_and_loaded_again_when_needed(monkeypatch):
-    monkeypatch.setattr(executor, "_MOST_KERNELS", 2)
+    monkeypatch.setattr(loader, "_MOST_KERNELS", 2)
     model = parse(
         "g (float[9] x, int64[1] s) => (float[?] y) { y = Slice(x, zero, nine, zero, s) }", zero=[0], nine=[9]
     )

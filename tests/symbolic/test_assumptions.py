@@ -7,6 +7,7 @@ import pytest
 
 from onnxfuse._symbolic.expression import evaluate, lone_atom
 from onnxfuse._symbolic.shape_env import ShapeEnv
+from tests.kernels.inspection import guards_hold
 
 DECISIONS = {"at_least": operator.ge, "equal": operator.eq, "minimum": min, "maximum": max}
 
@@ -18,7 +19,7 @@ def test_a_decision_holds_wherever_its_guards_do_and_serves_other_sizes(decision
     a, b = shape_env.symbol("a", samples[0]), shape_env.symbol("b", samples[1])
     decided, allowed = getattr(shape_env, decision)(2 * a, b + 1), []
     for x, y in itertools.product(range(1, 9), repeat=2):
-        if shape_env.hold_for(sizes := {lone_atom(a): x, lone_atom(b): y}):
+        if guards_hold(shape_env, sizes := {lone_atom(a): x, lone_atom(b): y}):
             assert evaluate(decided, sizes) == DECISIONS[decision](2 * x, y + 1)
             allowed.append((x, y))
     assert samples in allowed

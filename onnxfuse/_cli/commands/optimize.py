@@ -110,13 +110,13 @@ def optimize(
       onnxfuse optimize model.onnx --shape input_ids=1x128 --verify
     """
     import onnxfuse
-    from onnxfuse._optimize.hardware import device_to_verify_on
+    from onnxfuse._targets.registry import default_verify_device
 
     if model.is_dir():
         raise InputError(f"{model} is a folder: name an .onnx file")
     output = output or outputs.beside(model, ".fused.onnx")
     files = _rank_files(model, output, ranks, verify) if is_rank_pattern(model) else {model: output}
-    chosen = device or (device_to_verify_on() if verify else None)
+    chosen = device or (default_verify_device() if verify else None)
     with terminal.progress(f"Optimizing {model}"), collector_paused(is_last_work=not verify):
         # A missing model is the better thing to complain of, and loading it will.
         if all(map(Path.exists, files)):

@@ -22,7 +22,9 @@ from onnxfuse._support.errors import InputError
 from onnxfuse._support.json_files import json_bytes
 
 if TYPE_CHECKING:
+    from onnxfuse._optimize.describe import Description
     from onnxfuse._optimize.platform import Platform
+    from onnxfuse._plan.partition import Partition
 
 _FORMATS_BY_SUFFIX = {".json": "json", ".md": "markdown", ".html": "html"}
 
@@ -37,6 +39,7 @@ _FORMATS_BY_SUFFIX = {".json": "json", ".md": "markdown", ".html": "html"}
 )
 @click.option("-o", "--output", type=PATH, metavar="FILE", help="Write the report here, not to stdout.")
 @click.option("--explain", metavar="NODE", help="Say only where this node went, and why it went no further.")
+@click.option("--plan", is_flag=True, help="Print the execution plan instead: buffers, launches and guards.")
 @click.option(
     "--kernels", type=PATH, metavar="DIR", help="Write each kernel to DIR as a self-contained .cu or .c."
 )
@@ -55,6 +58,7 @@ def report(
     form: str | None,
     output: Path | None,
     explain: str | None,
+    plan: bool,
     kernels: Path | None,
     device: str | None,
     arch: str | None,
@@ -80,8 +84,10 @@ def report(
         _deliver(json_bytes(storage.report_schema()).decode(), output)
         return Status.FINE
     form = form or _FORMATS_BY_SUFFIX.get(output.suffix.lower() if output else "", "text")
-    if explain is not None and form != "text":
-        raise InputError(f"--explain answers in text, not in {form}")
+    if (explain is not None or plan) and form != "text":
+        raise InputError(f"{'--plan' if plan else '--explain'} answers in text, not in {form}")
+    if explain is not None and plan:
+        raise InputError("--explain and --plan each replace the report: choose one")
     if gpu is not None and form != "html":
         raise InputError(f"--gpu is for the roofline of the html format, and this is {form}")
     if source is None:
@@ -95,23 +101,26 @@ def report(
     regression = None if baseline is None else _regression(model, saved, baseline)
 
     sources: dict[str, str] = {}
+    partitions: list[Partition] = []
     own = saved and saved["assumptions"]
     is_as_saved = own and device in (None, own.get("device", "cuda")) and arch in (None, own["arch"])
-    if saved is not None and kernels is None and is_as_saved:
+    if saved is not None and kernels is None and not plan and is_as_saved:
         content = saved
         if form == "html" and model.is_file():
             with contextlib.suppress(InputError):  # the page says which sources it lacks
-                sources = _describe(model, _platform(None, None, saved), saved)[1]
+                sources = _describe(model, _platform(None, None, saved), saved).kernels
     else:
         if saved is not None and not model.is_file():
             raise InputError(
-                f"--kernels, --device and --arch need a model, and {source} has none beside it: name one"
+                f"--plan, --kernels, --device and --arch need a model, "
+                f"and {source} has none beside it: name one"
             )
         if is_as_saved:
             platform = _platform(None, None, saved)
         else:
             platform = _platform(device or (gpu and "cuda"), arch, saved or _report_beside(model))
-        content, sources = _describe(model, platform, saved)
+        described = _describe(model, platform, saved)
+        content, sources, partitions = described.report, described.kernels, described.partitions
     if gpu is not None and is_for_cpu(content):
         raise InputError("--gpu is for a GPU's roofline, and these figures are for cpu: add --device cuda")
     if kernels is not None:
@@ -119,7 +128,10 @@ def report(
 
     verdict = list(regression_lines(regression)) if regression else []
     if form == "text":
-        lines = list(report_lines(content)) if explain is None else explanation(content, explain)
+        if plan:
+            lines = _plan_lines(partitions)
+        else:
+            lines = list(report_lines(content)) if explain is None else explanation(content, explain)
         _deliver([*lines, "", *verdict] if verdict else lines, output)
     else:
         _deliver(_rendered(form, content, sources, gpu, regression), output)
@@ -167,8 +179,7 @@ def _report_beside(model: Path) -> Report | None:
 
 
 def _platform(device: str | None, arch: str | None, saved: Report | None) -> "Platform":
-    from onnxfuse._optimize.hardware import platform_for
-    from onnxfuse._optimize.platform import gpu_platform, platform_of
+    from onnxfuse._optimize.platform import gpu_platform, platform_for, platform_of
 
     if arch is None:
         return platform_of(saved["assumptions"]) if saved and device is None else platform_for(device)
@@ -177,14 +188,24 @@ def _platform(device: str | None, arch: str | None, saved: Report | None) -> "Pl
     return gpu_platform(arch, device or "cuda")
 
 
-def _describe(model: Path, platform: "Platform", saved: Report | None) -> tuple[Report, dict[str, str]]:
+def _describe(model: Path, platform: "Platform", saved: Report | None) -> "Description":
     from onnxfuse._optimize import describe
 
     # The cpu device's fp32 says nothing of the model's own precision.
     precision = saved["assumptions"]["precision"] if saved and not is_for_cpu(saved) else None
     with terminal.progress(f"Planning {model}"):
-        description = describe(model, platform, precision, saved["assumptions"]["shapes"] if saved else None)
-    return description.report, description.kernels
+        return describe(model, platform, precision, saved["assumptions"]["shapes"] if saved else None)
+
+
+def _plan_lines(partitions: "list[Partition]") -> list[Line]:
+    from onnxfuse._plan_ir.printer import plan_text
+
+    lines: list[Line] = []
+    for partition in partitions:
+        lines += plan_text(partition.complete_plan()).split("\n")
+        if partition.fallback:
+            lines.append(f"ONNX Runtime runs {counted(len(partition.fallback.reasons), 'node')}")
+    return lines
 
 
 def _write_kernels(sources: dict[str, str], suffix: str, folder: Path, model: Path) -> None:

@@ -47,6 +47,7 @@ class FusedOp:
     function: str
     nodes: list[ir.Node]
     fallback: str | None = None  # why ONNX Runtime runs it, if it does
+    precision: str | None = None  # None for the session's
 
 
 def is_fused(model: ir.Model) -> bool:

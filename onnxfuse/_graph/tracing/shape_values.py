@@ -102,7 +102,7 @@ class _HostReader(Reader):
         elif any(isinstance(number, Expr) for number in numbers):
             result = self._symbolic(x, *map(_as_size, numbers))
         else:
-            return applied(x, *numbers)
+            return applied(x.function, x.dtype, *numbers)
         if isinstance(result, Scalar):
             return result
         if not isinstance(result, Expr):

@@ -1,6 +1,5 @@
 """What the two kinds of ring share: chunks, streams, and the decision to overlap at all."""
 
-import enum
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -10,18 +9,13 @@ from onnxfuse._lowering.collectives.collective import Collective
 from onnxfuse._lowering.collectives.ring_cost import RingEstimate
 from onnxfuse._lowering.kernel_ir.kernels import Kernel, MapKernel, Store
 from onnxfuse._lowering.region import NotOneKernelError, axes_of
+from onnxfuse._plan_ir.plan import Stream
 from onnxfuse._symbolic.expression import Dim
 from onnxfuse._symbolic.indexing import Index, element_count, loop_index
 
 MOST_RANKS = 32  # a ring is unrolled, and each chunk has code of its own
 
 _Found = TypeVar("_Found")
-
-
-class Stream(enum.IntEnum):
-    MAIN = 0
-    SECOND = 1  # for every other chunk, which can then start while the one before ends
-    TRANSFERS = 2
 
 
 class Queued(NamedTuple):

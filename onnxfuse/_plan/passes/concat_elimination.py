@@ -9,9 +9,18 @@ from onnxfuse._lowering.cost import MOST_TENSORS
 from onnxfuse._lowering.kernel_ir.kernels import Kernel
 from onnxfuse._lowering.kernel_ir.transfer import TransferKernel
 from onnxfuse._lowering.moves import moved_pieces
+from onnxfuse._plan.kernel_graph import KernelGraph, PassContext
 
 
-def store_in_place(kernels: Sequence[Kernel], kept: Collection[Tensor]) -> dict[int, Kernel]:
+def eliminate_concats(graph: KernelGraph, context: PassContext) -> KernelGraph:
+    kernels = _store_in_place(graph.kernels, graph.exposed)
+    steps = [replace(graph.steps[number], kernel=kernel) for number, kernel in kernels.items()]
+    launched = {x.fused_op for x in steps}
+    gone = [x.fused_op for x in graph.steps if x.fused_op and x.fused_op not in launched]
+    return replace(graph, steps=steps, stored_in_place=gone)
+
+
+def _store_in_place(kernels: Sequence[Kernel], kept: Collection[Tensor]) -> dict[int, Kernel]:
     """The kernels that remain, by their place in `kernels`. `kept` tensors are needed afterwards."""
     remaining = dict(enumerate(kernels))
     writers: dict[Tensor, set[int]] = defaultdict(set)

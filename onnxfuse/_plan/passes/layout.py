@@ -6,13 +6,11 @@ input is stored. A convolution makes its channels last, so that layout spreads b
 
 import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from onnx_ir import DataType
-
-from onnxfuse._codegen.launch import Sizes, TensorLayout
-from onnxfuse._codegen.prepack import Packer, data_of, static
+from onnxfuse._codegen.generator import TensorLayout
+from onnxfuse._codegen.prepack import data_of, static
 from onnxfuse._codegen.weights import Rows, Weight
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
@@ -26,12 +24,8 @@ from onnxfuse._lowering.kernel_ir.kernels import (
     loaded,
 )
 from onnxfuse._lowering.kernel_ir.transfer import TransferKernel
-from onnxfuse._plan.passes.mixed_precision import (
-    HALF_TYPES,
-    half_width_tensors,
-    rounded_operands,
-    with_half_operands,
-)
+from onnxfuse._plan.kernel_graph import KernelGraph, PassContext
+from onnxfuse._plan_ir.host_expr import Sizes
 from onnxfuse._symbolic.expression import (
     Atom,
     Dim,
@@ -43,62 +37,40 @@ from onnxfuse._symbolic.expression import (
     variables_of,
 )
 from onnxfuse._symbolic.indexing import Index, dense_strides, offset_of
+from onnxfuse._target_api.target import Target
 
 _LONG_RUN = 16  # elements
 
 
-class Layout:
-    """`dense` are the tensors that someone else reads or writes in row-major order.
+def assign_layouts(graph: KernelGraph, context: PassContext) -> KernelGraph:
+    """Also prepacks the constant operands of GEMMs."""
+    assignment = _Assignment(graph, context.options.target, context.trace.shape_env.hints)
+    steps = [replace(step, kernel=assignment.place(step.kernel)) for step in graph.steps]
+    return replace(graph, steps=steps, layouts=assignment.layouts, weights=assignment.weights)
 
-    `own_precisions` has each kernel's, if not all have `precision`. `wide` tensors are never stored narrow.
-    """
 
-    def __init__(
-        self,
-        kernels: Sequence[Kernel],
-        dense: Collection[Tensor],
-        samples: Sizes,
-        precision: str,
-        packer_for: Callable[[dict[Tensor, TensorLayout], dict[Tensor, Weight], str], Packer],
-        own_precisions: Sequence[str] = (),
-        wide: Collection[Tensor] = (),
-    ) -> None:
+class _Assignment:
+    def __init__(self, graph: KernelGraph, target: Target, hints: Sizes) -> None:
         self.layouts: dict[Tensor, TensorLayout] = {}
         self.weights: dict[Tensor, Weight] = {}
-        self._samples = samples
-        self._packer_for = packer_for
-        precisions = own_precisions or [precision] * len(kernels)
-        self._types: dict[Tensor, DataType] = {}
-        self._half = half = HALF_TYPES.get(precision)
-        if half:
-            kernels = [
-                with_half_operands(kernel, half) if own == precision else kernel
-                for kernel, own in zip(kernels, precisions, strict=True)
-            ]
-            self._types = dict.fromkeys(half_width_tensors(kernels, [*dense, *wide], half), half)
-        for tensor in dense:
+        self._target, self._hints, self._types = target, hints, graph.downcast
+        for tensor in graph.exposed:
             self._assign(tensor, range(tensor.rank))
-        # A product's left operand is best stored in the order that the product reads it.
+        # A GEMM's A is best stored in the order that the GEMM reads it.
         self._wishes = {
-            left.tensor: (self._order(left.index, kernel.batch + kernel.m + kernel.k), kernel.kind)
-            for kernel in reversed(kernels)
-            if isinstance(kernel, GemmKernel) and (left := loaded(kernel.a))
+            a.tensor: (self._order(a.index, kernel.batch + kernel.m + kernel.k), kernel.kind)
+            for kernel in reversed(graph.kernels)
+            if isinstance(kernel, GemmKernel) and (a := loaded(kernel.a))
         }
-        self.kernels = list(map(self._place, kernels, precisions))
 
-    def narrowed_inputs(self, kernel: Kernel) -> list[Tensor]:
-        """The float32 tensors that `kernel` finds in half width, or rounds to it."""
-        rounded = rounded_operands(kernel, self._half) if self._half else set()
-        return [x for x in kernel.inputs if x in self._types or x in rounded]
-
-    def _place(self, kernel: Kernel, precision: str) -> Kernel:
+    def place(self, kernel: Kernel) -> Kernel:
+        """`kernel` with its loops in their best order. All its tensors then have a layout."""
         if isinstance(kernel, TransferKernel):
             return kernel
         if isinstance(kernel, BundleKernel):
-            members = (self._place(member, precision) for member in kernel.members)
-            return replace(kernel, domains=tuple(member.loops[0] for member in members))
+            return replace(kernel, domains=tuple(self.place(member).loops[0] for member in kernel.members))
         if isinstance(kernel, GemmKernel):
-            kernel = self._packer_for(self.layouts, self.weights, precision).pack(kernel)
+            kernel = self._target.prepack(kernel, self.layouts, self.weights)
         for one in kernel.reads:
             if one.tensor not in self.layouts:
                 if isinstance(kernel, MapKernel) and data_of(one.tensor) and set(kernel.taps) & one.variables:
@@ -144,7 +116,7 @@ class Layout:
 
     def _by_stride(self, axes: Axes, offset: Dim) -> Axes:
         """`axes` from the longest stride in `offset` to the shortest. Those it ignores keep their places."""
-        origin: dict[Atom, int] = {**self._samples, **dict.fromkeys(variables_of(offset), 0)}
+        origin: dict[Atom, int] = {**self._hints, **dict.fromkeys(variables_of(offset), 0)}
         strides: dict[Variable, float] = {}
         for axis in axes:
             most = max(evaluate(axis.extent, origin) - 1, 1)
@@ -157,7 +129,7 @@ class Layout:
 
     def _order(self, index: Index, loops: Axes) -> list[int]:
         """The tensor's axes, from the one that changes most slowly as `loops` run to the fastest."""
-        extents = [evaluate(axis.extent, self._samples) for axis in loops]
+        extents = [evaluate(axis.extent, self._hints) for axis in loops]
         periods: dict[Atom, float] = {
             axis: math.prod(extents[place + 1 :]) for place, axis in enumerate(loops)
         }
@@ -169,7 +141,7 @@ class Layout:
         def atom_period(atom: Atom) -> float:
             if isinstance(atom, Division):
                 return period(atom.numerator) * (
-                    evaluate(atom.divisor, self._samples) if isinstance(atom, Quotient) else 1
+                    evaluate(atom.divisor, self._hints) if isinstance(atom, Quotient) else 1
                 )
             return periods.get(atom, math.inf)
 

@@ -1,36 +1,57 @@
-"""Buffers share one allocation, but never while both are needed."""
+"""Give temporaries offsets in one workspace, as expressions that are valid at every size.
+
+First fit at the hinted sizes decides only which buffer lies above which. Each then starts where the highest
+of those below it ends, so buffers that are live together never overlap, whatever their sizes.
+"""
 
 import bisect
-from collections.abc import Hashable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TypeVar
 
-_ALIGNMENT = 256
+from onnxfuse._plan_ir.host_expr import HostExpr, host, maximum
+from onnxfuse._plan_ir.plan import ALIGNMENT
+from onnxfuse._symbolic.expression import Dim
+
+_Buffer = TypeVar("_Buffer", bound=Hashable)
 
 
-def lay_out_arena(
-    sizes: Mapping[Hashable, int],
-    uses: Sequence[Sequence[Hashable]],
-    first: Sequence[Hashable],
-    kept: Sequence[Hashable],
-) -> tuple[dict[Hashable, int], int]:
-    """An offset for each buffer, from its first use (or the start) to its last (or the end), by first fit."""
+def plan_memory(
+    nbytes: Mapping[_Buffer, Dim], uses: Sequence[Sequence[_Buffer]], hint: Callable[[Dim], int]
+) -> tuple[dict[_Buffer, HostExpr], HostExpr]:
+    """The offsets and the total. A buffer lives from the first to the last step of `uses` that has it."""
+    padded = {x: (x + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT for x in set(nbytes.values())}
+    hints = {x: max(hint(size), 1) for x, size in padded.items()}
+    starts, below = _first_fit({buffer: hints[x] for buffer, x in nbytes.items()}, uses)
+    offsets: dict[_Buffer, HostExpr] = {}
+    ends: dict[_Buffer, HostExpr] = {}
+    for buffer in sorted(starts, key=starts.__getitem__):
+        offsets[buffer] = maximum(*[ends[x] for x in below[buffer]] or [0])
+        ends[buffer] = offsets[buffer] + host(padded[nbytes[buffer]])
+    covered = {x for lower in below.values() for x in lower}
+    return offsets, maximum(*[end for buffer, end in ends.items() if buffer not in covered] or [0])
+
+
+def _first_fit(
+    sizes: Mapping[_Buffer, int], uses: Sequence[Sequence[_Buffer]]
+) -> tuple[dict[_Buffer, int], dict[_Buffer, list[_Buffer]]]:
+    """Each buffer's offset, and the buffers that lie directly below it at some step."""
     last_use = {buffer: step for step, buffers in enumerate(uses) for buffer in buffers}
-    last_use.update(dict.fromkeys([*first, *kept], len(uses)))
-    offsets: dict[Hashable, int] = {}
-    taken: list[tuple[int, int]] = []
-    top = 0
-    for step, buffers in enumerate([first, *uses], -1):
-        for buffer in buffers:
-            if buffer not in offsets:
-                start, size = 0, sizes[buffer] + -sizes[buffer] % _ALIGNMENT
-                for begin, end in taken:
-                    if begin - start >= size:
-                        break
-                    start = end if end > start else start
-                offsets[buffer] = start
-                bisect.insort(taken, (start, start + size))
-                top = max(top, start + sizes[buffer])
+    starts: dict[_Buffer, int] = {}
+    below: dict[_Buffer, list[_Buffer]] = defaultdict(list)
+    live: list[_Buffer] = []  # from the bottom up
+    for step, buffers in enumerate(uses):
+        for buffer in (x for x in buffers if x not in starts):
+            place = start = 0
+            while place < len(live) and starts[live[place]] - start < sizes[buffer]:
+                start, place = starts[live[place]] + sizes[live[place]], place + 1
+            if place:
+                below[buffer].append(live[place - 1])
+            if place < len(live):
+                below[live[place]].append(buffer)
+            starts[buffer] = start
+            live.insert(place, buffer)
         for buffer in dict.fromkeys(buffers):
             if last_use[buffer] == step:
-                start = offsets[buffer]
-                taken.remove((start, start + sizes[buffer] + -sizes[buffer] % _ALIGNMENT))
-    return offsets, top
+                del live[bisect.bisect_left(live, starts[buffer], key=starts.__getitem__)]
+    return starts, below

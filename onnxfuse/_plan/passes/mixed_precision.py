@@ -1,4 +1,4 @@
-"""At half precision: which float32 products run in half width, and which tensors are stored in it."""
+"""Mixed precision: which float32 GEMMs take half operands, and which tensors are stored in a half type."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -21,15 +21,34 @@ from onnxfuse._lowering.kernel_ir.kernels import (
     values_of,
 )
 from onnxfuse._lowering.reductions import need_results
+from onnxfuse._plan.kernel_graph import KernelGraph, PassContext
 
 HALF_TYPES = {"fp16": DataType.FLOAT16, "bf16": DataType.BFLOAT16}
 # Their results are about as large as their operands, and about as exact. A logarithm's are not.
 _PROPORTIONATE = {"add", "sub", "mul", "neg", "abs", "min", "max", "select"}
 
 
-def with_half_operands(kernel: Kernel, half: DataType) -> Kernel:
-    """A product keeps tf32 if its weights are outside the half type's range."""
-    if not isinstance(kernel, GemmKernel | AttentionKernel) or kernel.dtype != DataType.FLOAT:
+def downcast_to_half(graph: KernelGraph, context: PassContext) -> KernelGraph:
+    halves = [half for name, half in HALF_TYPES.items() if any(x.precision == name for x in graph.kernels)]
+    if not halves:
+        return graph
+    graph = replace(graph, steps=[replace(x, kernel=_with_half_operands(x.kernel)) for x in graph.steps])
+    positions = context.positions().values
+    wide = [*graph.exposed, *(tensor for tensor, value in context.trace.values.items() if value in positions)]
+    return replace(graph, downcast={x: half for half in halves for x in _downcast(graph.kernels, wide, half)})
+
+
+def downcast_inputs(graph: KernelGraph, kernel: Kernel) -> list[Tensor]:
+    """The float32 tensors that `kernel` finds in a half type, or rounds to one."""
+    half = HALF_TYPES.get(kernel.precision)
+    rounded = _rounded_operands(kernel, half) if half else set()
+    return [x for x in kernel.inputs if x in graph.downcast or x in rounded]
+
+
+def _with_half_operands(kernel: Kernel) -> Kernel:
+    """A GEMM keeps tf32 if its weights are outside the half type's range."""
+    half = HALF_TYPES.get(kernel.precision)
+    if not half or not isinstance(kernel, GemmKernel | AttentionKernel) or kernel.dtype != DataType.FLOAT:
         return kernel
     limits = ml_dtypes.finfo(half.numpy())
     sizes = filter(None, map(_largest, kernel.operands))
@@ -38,7 +57,7 @@ def with_half_operands(kernel: Kernel, half: DataType) -> Kernel:
 
 
 def _largest(x: Scalar) -> float | None:
-    """A bound on the magnitude of a weight or of a dequantized code. None if only the data can tell."""
+    """A bound on the magnitude of a weight or of a dequantized value. None if only the data can tell."""
     if isinstance(x, Constant):
         return abs(float(x.value))
     if isinstance(x, Read):
@@ -58,25 +77,32 @@ def _largest(x: Scalar) -> float | None:
     return None
 
 
-def rounded_operands(kernel: Kernel, half: DataType) -> set[Tensor]:
+def _rounded_operands(kernel: Kernel, half: DataType) -> set[Tensor]:
     """The float32 tensors that `kernel` rounds to `half` before it does anything else with them."""
     if not isinstance(kernel, GemmKernel | AttentionKernel) or kernel.dtype != half:
         return set()
     return {x.tensor for x in kernel.operands if isinstance(x, Read) and x.tensor.dtype == DataType.FLOAT}
 
 
-def half_width_tensors(kernels: Sequence[Kernel], exposed: Collection[Tensor], half: DataType) -> set[Tensor]:
-    """Those that a product would round anyway, and results of products that are only mixed into such tensors.
+def _downcast(kernels: Sequence[Kernel], exposed: Collection[Tensor], half: DataType) -> set[Tensor]:
+    """Those that a GEMM would round anyway, and results of GEMMs that are only mixed into such tensors.
 
     All else stays float32. That spares masks, norm statistics and unnormalized residual sums, without having
     to know them by sight. Only a norm's result may also be an epilogue's residual and still be narrow.
     """
     from_anchors = {x for kernel in kernels if kernel.gemm_flops != 0 for x in kernel.outputs}
-    beside_folds = [(x, folds) for kernel in kernels if (folds := _row_folds(kernel)) for x in kernel.stores]
+    beside_reductions = [
+        (x, reductions)
+        for kernel in kernels
+        if (reductions := _row_reductions(kernel))
+        for x in kernel.stores
+    ]
     normalized = {
-        x.tensor for x, folds in beside_folds if x.part != REDUCED and need_results([x.value], folds)
+        x.tensor
+        for x, reductions in beside_reductions
+        if x.part != REDUCED and need_results([x.value], reductions)
     }
-    statistics_and_their_inputs = {x.tensor for x, _ in beside_folds} - normalized
+    statistics_and_their_inputs = {x.tensor for x, _ in beside_reductions} - normalized
     wanted: set[Tensor] = set()
     wide = set(exposed)
     chosen: set[Tensor] = set()
@@ -87,7 +113,7 @@ def half_width_tensors(kernels: Sequence[Kernel], exposed: Collection[Tensor], h
         if isinstance(kernel, ReduceKernel):
             wide.update(kernel.inputs)
             continue
-        rounded = rounded_operands(kernel, half)
+        rounded = _rounded_operands(kernel, half)
         wanted |= rounded
         exact = [x for x in kernel.operands if not (isinstance(x, Read) and x.tensor in rounded)]
         if isinstance(kernel, AttentionKernel):
@@ -103,15 +129,15 @@ def half_width_tensors(kernels: Sequence[Kernel], exposed: Collection[Tensor], h
     return chosen
 
 
-def _row_folds(kernel: Kernel) -> Sequence[ReduceOp]:
+def _row_reductions(kernel: Kernel) -> Sequence[ReduceOp]:
     return kernel.reductions if isinstance(kernel, ReduceKernel | GemmKernel) else ()
 
 
 def _epilogue_inputs(kernel: Kernel, narrow: Collection[Tensor]) -> Iterator[tuple[Tensor, bool]]:
-    """Each tensor behind a store or a fold, and whether it is there only mixed into a `narrow` one."""
+    """Each tensor behind a store or a reduction, and whether it is there only mixed into a `narrow` one."""
     window = kernel.reduction if isinstance(kernel, MapKernel) else None
     pending = [(x.value, x.tensor in narrow) for x in kernel.stores]
-    pending += [(x, False) for x in values_of(_row_folds(kernel))]
+    pending += [(x, False) for x in values_of(_row_reductions(kernel))]
     seen = set()
     while pending:
         x, is_mixed = step = pending.pop()
@@ -119,7 +145,7 @@ def _epilogue_inputs(kernel: Kernel, narrow: Collection[Tensor]) -> Iterator[tup
             continue
         seen.add(step)
         if window and x is window.result:
-            # A depthwise convolution may round its input as any other product does.
+            # A depthwise convolution may round its input as any other GEMM does.
             pending.append((window.value, is_mixed or kernel.kind == "conv"))
         elif isinstance(x, Read):
             yield x.tensor, is_mixed

@@ -1,10 +1,10 @@
-"""Which launches wait for which, in a plan that has several streams."""
+"""Which steps wait for which, in a plan that has several streams."""
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from onnxfuse._lowering.collectives.ring import Stream
+from onnxfuse._plan_ir.plan import Stream
 
 
 class Use(NamedTuple):
@@ -14,18 +14,18 @@ class Use(NamedTuple):
     writes: Collection[Hashable]
 
 
-def waits_of(launches: Iterable[Use]) -> Iterator[tuple[int, ...]]:
-    """For each launch, the places of those on other streams that must finish first.
+def waits_of(steps: Iterable[Use]) -> Iterator[tuple[int, ...]]:
+    """For each step, the places of those on other streams that must finish first.
 
     All streams meet where a ring starts and where it ends. Inside one, no two buffers share memory and no
-    byte is written twice, so a launch waits only for those that write what it reads.
+    byte is written twice, so a step waits only for those that write what it reads.
     """
     latest: dict[Stream, int] = {}
     at_the_edge: dict[Stream, int] = {}
     writers: dict[Hashable, dict[Stream, int]] = defaultdict(dict)
     awaited: dict[tuple[Stream, Stream], int] = {}
     ring: Hashable = None
-    for number, use in enumerate(launches):
+    for number, use in enumerate(steps):
         if use.ring != ring:
             ring, at_the_edge = use.ring, dict(latest)
             writers.clear()

@@ -12,6 +12,14 @@ MAX_KC = 1024  # in elements
 PACK_LD = MAX_KC + 16
 
 _AVX512 = {"__AVX512F__", "__AVX512BW__", "__AVX512DQ__", "__AVX512VL__"}
+# For each family of CPUs that kernels differ on, the macros that tell it. Reports keep these names.
+FAMILIES: dict[str, set[str]] = {
+    "AVX-512": _AVX512,
+    "AMD AVX-512": _AVX512 | {"__SSE4A__"},
+    "AVX2": {"__AVX2__", "__FMA__"},
+    "NEON": {"__aarch64__"},
+    "other": set(),
+}
 
 
 class MicroTile(NamedTuple):

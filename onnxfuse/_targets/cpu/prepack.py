@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from onnx_ir import DataType
 
-from onnxfuse._codegen.launch import TensorLayout
+from onnxfuse._codegen.generator import TensorLayout
 from onnxfuse._codegen.prepack import Packer, unpack_int4
 from onnxfuse._codegen.weights import Rows, Weight
 from onnxfuse._ir.dtypes import BYTES, NIBBLES, byte_size

@@ -1,18 +1,34 @@
 """Shared terms of the kernel time estimates. docs/performance.md has the model and its error."""
 
 import math
+from dataclasses import replace
 
-from onnxfuse._targets.cuda.arch import GpuArch
+from onnxfuse._lowering.cost import REFERENCE, CostModel
+from onnxfuse._targets.cuda.arch import GPUS, GpuArch
 from onnxfuse._targets.cuda.arithmetic import Math
 
-# From one kernel's last store to the next one's first loaded value, within a CUDA graph.
-LAUNCH_NANOSECONDS = 2500
+LAUNCH_NANOSECONDS = REFERENCE.launch_ns  # within a CUDA graph
 MEMORY_NANOSECONDS = 550  # for a load that misses every cache
 _ACHIEVED_BANDWIDTH = 0.9
+_A100 = GPUS["A100"]  # which the reference cost model describes
 # Relative to the tensor cores' float16 rate.
 _TENSOR_CORE_RATES = {Math.HALF: 1, Math.TF32: 0.5, Math.SPLIT_TF32: 0.25, Math.BYTE: 2}
 SPLITTING_INSTRUCTIONS = 4  # to split one fragment element into high and low parts
 _TYPICAL_ERROR = 1.2  # of a kernel's estimate, as a factor
+
+
+def cost_model_of(arch: GpuArch) -> CostModel:
+    """The reference's sustained rates, in proportion to the peaks of `arch`."""
+    return replace(
+        REFERENCE,
+        memory_bytes_per_ns=round(
+            REFERENCE.memory_bytes_per_ns * arch.gigabytes_per_second / _A100.gigabytes_per_second
+        ),
+        gemm_flops_per_ns=round(REFERENCE.gemm_flops_per_ns * arch.half_teraflops / _A100.half_teraflops),
+        instructions_per_ns=round(
+            REFERENCE.instructions_per_ns * arch.float_teraflops / _A100.float_teraflops
+        ),
+    )
 
 
 def peak_flops_per_nanosecond(arch: GpuArch, math: Math) -> float:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from onnx_ir import DataType
 
-from onnxfuse._codegen.launch import PACKED_ROW_BYTES, TensorLayout
+from onnxfuse._codegen.generator import TensorLayout
 from onnxfuse._codegen.prepack import Packer, StridedForm, static, unpack_int4
 from onnxfuse._codegen.weights import Weight
 from onnxfuse._ir.dtypes import CODES, NIBBLES, byte_size
@@ -15,18 +15,19 @@ from onnxfuse._lowering.kernel_ir.kernels import Axes, extent_of, position_in
 from onnxfuse._support.precision import keeps_float32
 from onnxfuse._symbolic.expression import Dim
 from onnxfuse._symbolic.indexing import dense_strides
-from onnxfuse._targets.cuda.weights import Concatenated, InterleavedRows, PackedInt4, RowSums, Transposed
+from onnxfuse._targets.cuda.weights import (
+    PACKED_ROW_BYTES,
+    Concatenated,
+    InterleavedRows,
+    PackedInt4,
+    RowSums,
+    Transposed,
+)
 
 _MIN_SCALE_BLOCK = 8  # a shorter k block is not a scale's, but sub-byte values that share a byte
 
 
 class CudaPacker(Packer):
-    def __init__(
-        self, layouts: dict[Tensor, TensorLayout], weights: dict[Tensor, Weight], precision: str
-    ) -> None:
-        super().__init__(layouts, weights)
-        self._precision = precision
-
     def pack(self, kernel: GemmKernel) -> GemmKernel:
         kernel = replace(kernel, a=self._pack_operand(kernel, kernel.a, kernel.m, kernel.dtype))
         if not kernel.is_single and (fused := self._fuse_b(kernel)):
@@ -110,7 +111,7 @@ class CudaPacker(Packer):
         pitch = form.rows.row_length
         if not _holds_scales(form):
             pitch += -pitch % (PACKED_ROW_BYTES // byte_size(form.rows.dtype))
-        tf32 = operand_dtype == DataType.FLOAT and not keeps_float32(self._precision)
+        tf32 = operand_dtype == DataType.FLOAT and not keeps_float32(kernel.precision)
         return form._replace(rows=replace(form.rows, pitch=pitch, tf32=tf32))
 
     def _packed_load(self, kernel: GemmKernel, form: StridedForm, weight: Weight, outer: Axes) -> Scalar:

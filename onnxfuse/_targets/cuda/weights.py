@@ -9,6 +9,8 @@ from onnxfuse._codegen.weights import Rows, Weight
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._lowering.kernel_ir.gemm import INTERLEAVED_COLUMNS
 
+PACKED_ROW_BYTES = 128  # rows of a packed operand are padded with zeros to a multiple of this
+
 
 @dataclass(frozen=True)
 class InterleavedRows:

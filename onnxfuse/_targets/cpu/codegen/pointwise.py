@@ -1,10 +1,13 @@
 """Kernels whose points are independent: elementwise ops, pooling windows and scatter index maps."""
 
 from functools import cached_property
+from typing import Any
 
 from onnx_ir import DataType
 
-from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
+from onnxfuse._codegen.function import KernelFunction
+from onnxfuse._codegen.generator import Schedule
+from onnxfuse._codegen.guards import SizeGuards
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.scalar import Apply
 from onnxfuse._ir.tensor import identity_of
@@ -15,26 +18,32 @@ from onnxfuse._lowering.kernel_ir.kernels import (
     ScatterIndexKernel,
     extent_of,
 )
-from onnxfuse._symbolic.expression import Variable, evaluate
+from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, host
+from onnxfuse._plan_ir.launches import Variant
+from onnxfuse._symbolic.expression import Variable
 from onnxfuse._targets.cpu.codegen import printer
-from onnxfuse._targets.cpu.codegen.builder import KernelBuilder, KernelFunction
+from onnxfuse._targets.cpu.codegen.builder import KernelBuilder
 from onnxfuse._targets.cpu.codegen.emitter import ExprEmitter, Loop
-from onnxfuse._targets.cpu.codegen.template import Template, ceil_div, grain_size, task_range
+from onnxfuse._targets.cpu.codegen.template import Template, grain_size, task_range
 from onnxfuse._targets.cpu.codegen.vector_loop import VectorLoop
 
 
-class MapTemplate(Template[MapKernel | BundleKernel]):
+class MapTemplate(Template[MapKernel | BundleKernel, None]):
     """Each member of a bundle takes a range of the tasks."""
 
-    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
-        tasks, settings = 0, {}
+    def select(self, sizes: SizeGuards, tuned: Schedule[Any] | None = None) -> None:
+        return None
+
+    def generate(self, key: None) -> Variant:
+        tasks: HostExpr = 0
+        settings = {}
         for number, member in enumerate(self._members):
-            points, taps = (evaluate(extent_of(axes), sizes) for axes in (member.axes, member.taps))
+            points, taps = (host(extent_of(axes)) for axes in (member.axes, member.taps))
             settings[f"grain{number}"] = grain = grain_size(points, taps, self.arch.lanes)
             settings[f"tasks{number}"] = ceil_div(points, grain)
             tasks += ceil_div(points, grain)
-        function = self.function(None, self._write)
-        return [function.call(sizes, f"vectors of {self.arch.lanes}", tasks, 0, None, **settings)]
+        function = self._write(self.builder())
+        return self.variant(function.launch(f"vectors of {self.arch.lanes}", tasks, settings=settings))
 
     @cached_property
     def _members(self) -> list[MapKernel]:
@@ -86,11 +95,14 @@ def _window(builder: KernelBuilder, simd: VectorLoop, kernel: MapKernel, reducti
     return [f"v{printer.lane_type(value.dtype)} acc = {start};", *emitter.lines()]
 
 
-class ScatterIndexTemplate(Template[ScatterIndexKernel]):
+class ScatterIndexTemplate(Template[ScatterIndexKernel, None]):
     """A single task in index order, so that the last update of each element wins."""
 
-    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
-        return [self.function(None, self._write).call(sizes, "the last writer of each element", 1)]
+    def select(self, sizes: SizeGuards, tuned: Schedule[Any] | None = None) -> None:
+        return None
+
+    def generate(self, key: None) -> Variant:
+        return self.variant(self._write(self.builder()).launch("the last writer of each element", 1))
 
     def _write(self, builder: KernelBuilder) -> KernelFunction:
         kernel, (store,) = self.kernel, self.kernel.stores

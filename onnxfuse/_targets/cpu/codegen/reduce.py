@@ -4,24 +4,29 @@ A task takes some rows through all their passes. A few long rows are split among
 launch for each pass. Sums are accumulated in chunks, which keeps long ones accurate.
 """
 
+import enum
 from collections.abc import Sequence
-from functools import cached_property, partial
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from onnx_ir import DataType
 
-from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
+from onnxfuse._codegen.function import KernelFunction
+from onnxfuse._codegen.generator import Schedule
+from onnxfuse._codegen.guards import SizeGuards
 from onnxfuse._codegen.reduce_passes import Pass, held_values, plan_passes
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.scalar import Apply, Read, Scalar, walk
 from onnxfuse._ir.tensor import identity_of
 from onnxfuse._lowering.kernel_ir.kernels import REDUCED, ReduceKernel, ReduceOp, Store, extent_of
-from onnxfuse._symbolic.expression import Variable, evaluate
+from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, host, minimum, round_up
+from onnxfuse._plan_ir.launches import Text, Variant
+from onnxfuse._symbolic.expression import Variable
 from onnxfuse._targets.cpu.codegen import printer
-from onnxfuse._targets.cpu.codegen.builder import KernelBuilder, KernelFunction
+from onnxfuse._targets.cpu.codegen.builder import KernelBuilder
 from onnxfuse._targets.cpu.codegen.emitter import ExprEmitter, Frame, Loop, nested
 from onnxfuse._targets.cpu.codegen.printer import lane_type
-from onnxfuse._targets.cpu.codegen.template import Template, ceil_div, grain_size, task_range
+from onnxfuse._targets.cpu.codegen.template import Template, grain_size, task_range
 from onnxfuse._targets.cpu.codegen.vector_loop import VectorLoop, stride_along
 
 _CHUNK = 128  # elements in each lane
@@ -41,39 +46,68 @@ class _Phase(NamedTuple):
     caches: bool = False  # costly values are kept in scratch memory for the later passes
 
 
-class ReduceTemplate(Template[ReduceKernel]):
-    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
-        kernel, lanes, passes = self.kernel, self.arch.lanes, len(self._passes)
-        rows, columns = (evaluate(extent_of(axes), sizes) for axes in kernel.loops)
-        rows_per_vector = lanes if self._is_across else 1
-        splits = min(columns * rows_per_vector // _MIN_SPLIT_LENGTH, _MAX_SPLITS)
-        if splits < 2 or rows >= _FEW_ROWS * rows_per_vector:
-            grain, split_length, splits = grain_size(rows, columns, rows_per_vector), columns, 1
-            caches = bool(self._cached) and columns <= _MAX_CACHED_ROW
-            launches = [(_Phase(first=0, end=passes, is_last=True, caches=caches), ceil_div(rows, grain))]
-        else:
-            grain, split_length = rows, ceil_div(columns, splits * lanes) * lanes
+class _Strategy(enum.Enum):
+    ROWS = enum.auto()  # each task takes whole rows
+    CACHED_ROWS = enum.auto()  # and keeps costly values between the passes
+    SPLIT = enum.auto()
+
+
+class ReduceTemplate(Template[ReduceKernel, _Strategy]):
+    def select(self, sizes: SizeGuards, tuned: Schedule[Any] | None = None) -> _Strategy:
+        rows, columns = map(extent_of, self.kernel.loops)
+        if sizes.at_least(self._most_splits, 2) and sizes.at_most(
+            rows, _FEW_ROWS * self._rows_per_vector - 1
+        ):
+            return _Strategy.SPLIT
+        return (
+            _Strategy.CACHED_ROWS
+            if self._cached and sizes.at_most(columns, _MAX_CACHED_ROW)
+            else _Strategy.ROWS
+        )
+
+    def generate(self, key: _Strategy) -> Variant:
+        kernel, passes = self.kernel, len(self._passes)
+        rows, columns = (host(extent_of(axes)) for axes in kernel.loops)
+        description: Text = (f"lanes {'across' if self._is_across else 'along'} the rows",)
+        splits: HostExpr = 1
+        if key == _Strategy.SPLIT:
+            grain, split_length = rows, round_up(ceil_div(columns, self._most_splits), self.arch.lanes)
             splits = ceil_div(columns, split_length)
-            launches = [(_Phase(first=x, end=x + 1, is_last=False), splits) for x in range(passes)]
-            launches += [(_Phase(first=passes, end=passes, is_last=True), 1)] * bool(
-                self._row_stores or kernel.totals
-            )
-        row_tasks = ceil_div(rows, grain)
-        workspaces = {
-            "partials": len(self._reductions) * splits * rows * _SLOT_BYTES,
-            "totals": len(kernel.totals) * row_tasks * _SLOT_BYTES,
-        } | self.workspaces(sizes)
+            description += (", in ", splits, " splits")
+            phases = [(_Phase(first=x, end=x + 1, is_last=False), splits) for x in range(passes)]
+            if self._row_stores or kernel.totals:
+                phases.append((_Phase(first=passes, end=passes, is_last=True), 1))
+        else:
+            grain, split_length = grain_size(rows, columns, self._rows_per_vector), columns
+            whole = _Phase(first=0, end=passes, is_last=True, caches=key == _Strategy.CACHED_ROWS)
+            phases = [(whole, ceil_div(rows, grain))]
+        row_tasks = 1 if key == _Strategy.SPLIT else ceil_div(rows, grain)
         settings = {"grain": grain, "split_length": split_length, "splits": splits, "row_tasks": row_tasks}
-        description = f"lanes {'across' if self._is_across else 'along'} the rows"
-        description += f", in {splits} splits" * (splits > 1)
-        functions = [(self.function(x, partial(self._write, x)), tasks, x.caches) for x, tasks in launches]
-        functions += [(self.function(None, self._write_totals), 1, False)] * bool(kernel.totals)
-        return [
-            function.call(
-                sizes, description, tasks, caches * len(self._cached) * columns * 4, workspaces, **settings
+        launches = [
+            self._write(phase, self.builder()).launch(
+                description,
+                tasks,
+                shared_bytes=columns * (4 * phase.caches * len(self._cached)),
+                settings=settings,
             )
-            for function, tasks, caches in functions
+            for phase, tasks in phases
         ]
+        if kernel.totals:
+            launches.append(self._write_totals(self.builder()).launch(description, 1, settings=settings))
+        return self.variant(
+            *launches,
+            partials=splits * rows * (len(self._reductions) * _SLOT_BYTES),
+            totals=row_tasks * (len(kernel.totals) * _SLOT_BYTES),
+        )
+
+    @property
+    def _rows_per_vector(self) -> int:
+        return self.arch.lanes if self._is_across else 1
+
+    @property
+    def _most_splits(self) -> HostExpr:
+        columns = host(extent_of(self.kernel.columns))
+        return minimum(columns * self._rows_per_vector // _MIN_SPLIT_LENGTH, _MAX_SPLITS)
 
     @property
     def _row_stores(self) -> list[Store]:

@@ -1,25 +1,32 @@
 """The scan template. Loads and stores are vectorized, and the running value is carried lane by lane."""
 
-from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
+from typing import Any
+
+from onnxfuse._codegen.function import KernelFunction
+from onnxfuse._codegen.generator import Schedule
+from onnxfuse._codegen.guards import SizeGuards
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.tensor import identity_of
 from onnxfuse._lowering.kernel_ir.kernels import ScanKernel, extent_of
-from onnxfuse._symbolic.expression import Variable, evaluate
+from onnxfuse._plan_ir.host_expr import ceil_div, host
+from onnxfuse._plan_ir.launches import Variant
+from onnxfuse._symbolic.expression import Variable
 from onnxfuse._targets.cpu.codegen import printer
-from onnxfuse._targets.cpu.codegen.builder import KernelBuilder, KernelFunction
-from onnxfuse._targets.cpu.codegen.template import Template, ceil_div, grain_size, task_range
+from onnxfuse._targets.cpu.codegen.builder import KernelBuilder
+from onnxfuse._targets.cpu.codegen.template import Template, grain_size, task_range
 from onnxfuse._targets.cpu.codegen.vector_loop import VectorLoop
 
 
-class ScanTemplate(Template[ScanKernel]):
-    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
-        rows, columns = (evaluate(extent_of(axes), sizes) for axes in self.kernel.loops)
-        grain = grain_size(rows, columns)
-        return [
-            self.function(None, self._write).call(
-                sizes, "scan of whole rows", ceil_div(rows, grain), grain=grain
-            )
-        ]
+class ScanTemplate(Template[ScanKernel, None]):
+    def select(self, sizes: SizeGuards, tuned: Schedule[Any] | None = None) -> None:
+        return None
+
+    def generate(self, key: None) -> Variant:
+        rows, columns = (host(extent_of(axes)) for axes in self.kernel.loops)
+        function, grain = self._write(self.builder()), grain_size(rows, columns)
+        return self.variant(
+            function.launch("scan of whole rows", ceil_div(rows, grain), settings={"grain": grain})
+        )
 
     def _write(self, builder: KernelBuilder) -> KernelFunction:
         kernel, (reduction,) = self.kernel, self.kernel.reductions

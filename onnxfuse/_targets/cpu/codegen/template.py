@@ -1,16 +1,18 @@
 """The base of the CPU templates. Sizes and block sizes are arguments, so one kernel serves all shapes."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Generic, TypeVar
+from typing import TypeVar
 
-from onnxfuse._codegen.launch import Choice, KernelCall, Sizes, TensorLayout
+from onnxfuse._codegen.function import KernelFunction
+from onnxfuse._codegen.generator import Generator, TensorLayout
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.scalar import Scalar, walk
 from onnxfuse._ir.tensor import Tensor
-from onnxfuse._lowering.kernel_ir.kernels import Kernel, Store, extent_of
-from onnxfuse._symbolic.expression import Symbol, evaluate, nested_atoms
+from onnxfuse._lowering.kernel_ir.kernels import Kernel, Store
+from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, host, maximum, round_up
+from onnxfuse._plan_ir.launches import Launch, Variant
 from onnxfuse._targets.cpu.arch import CpuArch, MicroTile
-from onnxfuse._targets.cpu.codegen.builder import KernelBuilder, KernelFunction
+from onnxfuse._targets.cpu.codegen.builder import KernelBuilder
 from onnxfuse._targets.cpu.codegen.emitter import Frame
 from onnxfuse._targets.cpu.codegen.vector_loop import Access
 
@@ -18,16 +20,19 @@ from onnxfuse._targets.cpu.codegen.vector_loop import Access
 _MIN_POINTS_PER_TASK, _MAX_TASKS = 8192, 256
 
 _Kernel = TypeVar("_Kernel", bound=Kernel)
+_Key = TypeVar("_Key", bound=Hashable)
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def grain_size(units: int, points_each: int = 1, multiple: int = 1) -> int:
+def grain_size(units: HostExpr, points_each: HostExpr = 1, multiple: int = 1) -> HostExpr:
     """How many `units` one task takes. It ignores the thread count, so results do not depend on that."""
-    grain = max(ceil_div(_MIN_POINTS_PER_TASK, max(points_each, 1)), ceil_div(units, _MAX_TASKS))
-    return ceil_div(grain, multiple) * multiple
+    grain = maximum(ceil_div(_MIN_POINTS_PER_TASK, maximum(points_each, 1)), ceil_div(units, _MAX_TASKS))
+    return round_up(grain, multiple)
+
+
+def even_block(count: HostExpr, limit: HostExpr, unit: int) -> HostExpr:
+    """The size of the fewest equal blocks of whole `unit`s that cover `count` and do not exceed `limit`."""
+    blocks = maximum(ceil_div(count, maximum(limit // unit, 1) * unit), 1)
+    return round_up(ceil_div(count, blocks), unit)
 
 
 def task_range(builder: KernelBuilder, first: str, end: str, grain: str, count: str) -> str:
@@ -38,36 +43,25 @@ def task_range(builder: KernelBuilder, first: str, end: str, grain: str, count: 
     )
 
 
-class Template(Generic[_Kernel]):
+class Template(Generator[_Kernel, _Key]):
     def __init__(self, kernel: _Kernel, layouts: Mapping[Tensor, TensorLayout], arch: CpuArch) -> None:
-        self.kernel, self.layouts, self.arch = kernel, layouts, arch
-        self.frame = Frame()
+        super().__init__(kernel, layouts)
+        self.arch, self.frame = arch, Frame()
         self.temporaries: dict[Tensor, str] = {}
-        counts = [x.size for x in (*kernel.inputs, *kernel.outputs)] + list(map(extent_of, kernel.loops))
-        atoms = nested_atoms(*counts, *(index for scalar in kernel.scalars for index in scalar.indices))
-        self.symbols = sorted(atom for atom in atoms if isinstance(atom, Symbol))
-        self._functions: dict[Hashable, KernelFunction] = {}
-
-    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
-        raise NotImplementedError
-
-    def candidates(self, sizes: Sizes) -> list[Choice]:
-        return []
 
     @property
     def tile(self) -> MicroTile:
         return self.arch.tiles[0]
 
-    def workspaces(self, sizes: Sizes) -> dict[str, int]:
-        return {name: evaluate(x.size, sizes) * byte_size(x.dtype) for x, name in self.temporaries.items()}
+    def variant(self, *launches: Launch[HostExpr], **scratch: HostExpr) -> Variant:
+        temporaries = {name: host(x.size * byte_size(x.dtype)) for x, name in self.temporaries.items()}
+        return Variant.of(launches, scratch | temporaries)
 
     def builder(self) -> KernelBuilder:
-        return KernelBuilder(self.layouts, self.arch, self.tile, self.temporaries)
+        return KernelBuilder(self.layouts, self.operands, self.arch, self.tile, self.temporaries)
 
-    def function(self, variant: Hashable, write: Callable[[KernelBuilder], KernelFunction]) -> KernelFunction:
-        if variant not in self._functions:
-            self._functions[variant] = write(self.builder())
-        return self._functions[variant]
+    def function(self, key: Hashable, write: Callable[[KernelBuilder], KernelFunction]) -> KernelFunction:
+        return self.cached(key, lambda: write(self.builder()))
 
     def accesses(self, scalars: Iterable[Scalar], stores: Iterable[Store] = ()) -> list[Access]:
         """The stores, and the loads and index expressions that `scalars` and `stores` depend on."""

@@ -1,43 +1,46 @@
-"""The processor as a device: compiled C kernels, and a pool of threads that runs a whole plan in one call."""
+"""The CPU as a device: compiled C kernels, and a pool of threads that runs a whole plan in one call."""
 
 import _ctypes
-import contextlib
 import ctypes
 import itertools
+import math
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from onnxfuse._plan.launch_plan import LaunchPlan
-from onnxfuse._support.errors import InputError, UnavailableError
-from onnxfuse._target_api.device import Command, Located, Span
-from onnxfuse._target_api.host_memory import Allocator, HostMemory, address_of, array_at
+from onnxfuse._distributed.mpi_streams import MpiStreams
+from onnxfuse._distributed.world import World
+from onnxfuse._plan_ir.host_expr import round_up
+from onnxfuse._plan_ir.launches import KernelSource, Launch
+from onnxfuse._support import cores
+from onnxfuse._support.errors import UnavailableError
+from onnxfuse._target_api.device import Addresses, Command, Located
+from onnxfuse._target_api.host_device import HostDevice
+from onnxfuse._target_api.host_memory import Allocator, HostMemory, address_of, array_at, out_of_memory
 from onnxfuse._targets.cpu.arch import arch_with
 from onnxfuse._targets.cpu.codegen.builder import runtime_sources
-from onnxfuse._targets.cpu.runtime import cores
+from onnxfuse._targets.cpu.target import CpuTarget
 from onnxfuse._toolchain import INTERRUPTS_HEADER, interruptible, load_shared_library, predefined_macros
 
 _PAGE = 4096
+_PLAN_FIELDS = (
+    "count",
+    "launches",
+    "buffers",
+    "scalars",
+    "microkernels",
+    "addresses",
+    "scratch",
+    "scratch_bytes",
+)
 
 
 class _Plan(ctypes.Structure):
     """As in pool.c."""
 
-    _fields_ = tuple(
-        (name, ctypes.c_int64)
-        for name in (
-            "count",
-            "launches",
-            "buffers",
-            "addresses",
-            "numbers",
-            "scratch",
-            "scratch_bytes",
-            "microkernels",
-        )
-    )
+    _fields_ = tuple((name, ctypes.c_int64) for name in _PLAN_FIELDS)
 
 
 class _Kernel:
@@ -48,53 +51,46 @@ class _Kernel:
         weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
 
 
-class _Launches:
-    """The part of a plan that no size changes."""
+class _ThreadPool:
+    """It serves one run at a time, and has each thread's scratch memory."""
 
-    def __init__(self, commands: Sequence[Command]) -> None:
-        self.commands = commands
-        self.places: dict[tuple[int, int | None], int] = {}
-        buffers = [
-            self.places.setdefault((x.address, x.measure), len(self.places))
-            for one in commands
-            for x in one.buffers
-        ]
-        firsts = itertools.accumulate((len(x.buffers) for x in commands), initial=0)
-        self.launches = _words(
-            (x.kernel.address, x.call, first) for x, first in zip(commands, firsts, strict=False)
+    def __init__(self, library: ctypes.CDLL, threads: int, allocator: Allocator) -> None:
+        self.handle, self._threads, self._allocator = (
+            ctypes.c_void_p(library.open_pool(threads)),
+            threads,
+            allocator,
         )
-        self.buffers, self.addresses = _words(buffers), _words(address for address, _ in self.places)
+        if not self.handle:
+            raise MemoryError
+        weakref.finalize(self, library.close_pool, self.handle).atexit = False
+        self.scratch, self.scratch_bytes = allocator.allocate(0), 0
+
+    def reserve(self, scratch_bytes: int) -> None:
+        if scratch_bytes > self.scratch_bytes:
+            nbytes = round_up(max(scratch_bytes, 2 * self.scratch_bytes), _PAGE)
+            self.scratch, self.scratch_bytes = self._allocator.allocate(nbytes * self._threads), nbytes
 
 
-class CpuDevice:
+class CpuDevice(HostDevice):
+    shares_host_memory = True
+
     def __init__(self, threads: int | None = None) -> None:
         if ctypes.sizeof(ctypes.c_void_p) != 8:
             raise UnavailableError("native kernels need a 64-bit Python")
-        self.target = arch_with(predefined_macros(), cores.cache_bytes(), cores.thread_count(threads))
-        library = load_shared_library(
-            runtime_sources(self.target) | INTERRUPTS_HEADER, [*self.target.flags, "-pthread"]
+        arch = arch_with(predefined_macros(), cores.cache_bytes(), cores.thread_count(threads))
+        self.target = CpuTarget(arch)
+        # With one thread each caller does its own work. With more, one run already has all that are allowed.
+        self.runs_concurrently = arch.threads == 1
+        self._library = load_shared_library(
+            runtime_sources(arch) | INTERRUPTS_HEADER, [*arch.flags, "-pthread"]
         )
-        library.open_pool.restype = ctypes.c_void_p
-        self._pool = ctypes.c_void_p(library.open_pool(self.target.threads))
-        if not self._pool:
-            raise MemoryError
-        weakref.finalize(self, library.close_pool, self._pool).atexit = False
-        self._run_plan, self.microkernels = (
-            interruptible(library, "run_plan"),
-            _symbol_address(library.microkernels),
-        )
-        self._allocator = Allocator()
-        self._scratch, self._scratch_bytes = self.allocate(0), 0
-        self._latest: _Launches | None = None
-
-    def active(self) -> contextlib.nullcontext[None]:
-        return contextlib.nullcontext()
+        self._library.open_pool.restype = ctypes.c_void_p
+        self._run_plan = interruptible(self._library, "run_plan")
+        self._microkernels = _symbol_address(self._library.microkernels)
+        self._allocator, self._idle = Allocator(), list[_ThreadPool]()
 
     def allocate(self, nbytes: int) -> HostMemory:
         return self._allocator.allocate(nbytes)
-
-    def adopt(self, tensor: Any) -> Any:
-        raise InputError("a tensor on a GPU needs the cuda device; give the cpu device a NumPy array")
 
     def write(self, arrays: Sequence[tuple[int, Any]]) -> None:
         for address, array in arrays:
@@ -103,49 +99,79 @@ class CpuDevice:
     def read(self, arrays: Sequence[Located], to_host: bool) -> list[Any]:
         return [array_at(*x).copy() for x in arrays]
 
-    def read_into(self, address: int, array: np.ndarray) -> None:
-        array[...] = array_at(address, array.dtype, array.shape)
+    def bind_inputs(self, arrays: list[Any]) -> list[int | None]:
+        for place, x in enumerate(arrays):
+            # np.require is slow to find that an array is already dense.
+            if not (type(x) is np.ndarray and (flags := x.flags).c_contiguous and flags.aligned):
+                arrays[place] = np.array(x, order="C")
+        return list(map(address_of, arrays))
 
-    def synchronize(self) -> None:
-        """Launches finish before they return."""
+    def new_outputs(
+        self, specs: Sequence[tuple[np.dtype[Any], tuple[int, ...]]], to_host: bool
+    ) -> list[tuple[Any, int] | None]:
+        try:
+            return [(array := np.empty(shape, dtype), address_of(array)) for dtype, shape in specs]
+        except MemoryError as error:
+            raise out_of_memory(sum(math.prod(shape) * dtype.itemsize for dtype, shape in specs)) from error
 
-    def load(self, name: str, compiled: Any, shared_bytes: int) -> _Kernel:
-        return _Kernel(name, compiled)
+    def load(self, kernel: KernelSource, compiled: ctypes.CDLL, shared_bytes: int) -> _Kernel:
+        return _Kernel(kernel.name, compiled)
 
-    def batch(self, commands: Sequence[Command], plan: LaunchPlan) -> "CpuBatch":
-        if self._latest is None or self._latest.commands is not commands:
-            self._latest = _Launches(commands)
-        return CpuBatch(self, self._latest, plan)
+    def command_list(self, commands: Sequence[Command]) -> "CpuCommands":
+        return CpuCommands(self, commands)
 
-    def run(self, plan: _Plan, scratch_bytes: int) -> None:
-        if scratch_bytes > self._scratch_bytes:
-            nbytes = max(scratch_bytes, 2 * self._scratch_bytes)
-            nbytes += -nbytes % _PAGE
-            self._scratch, self._scratch_bytes = self.allocate(nbytes * self.target.threads), nbytes
-        plan.scratch, plan.scratch_bytes = self._scratch.address, self._scratch_bytes
-        self._run_plan(self._pool, ctypes.byref(plan))
+    def run(self, tables: Sequence[int], addresses: Addresses, scratch_bytes: int) -> None:
+        """`tables` are the first fields of a plan."""
+        pool = self._take_pool()
+        try:
+            pool.reserve(scratch_bytes)
+            plan = _Plan(
+                *tables, self._microkernels, address_of(addresses), pool.scratch.address, pool.scratch_bytes
+            )
+            self._run_plan(pool.handle, ctypes.byref(plan))
+        finally:
+            self._idle.append(pool)
+
+    def _take_pool(self) -> _ThreadPool:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return _ThreadPool(self._library, self.target.arch.threads, self._allocator)
 
 
-class CpuBatch:
-    def __init__(self, device: CpuDevice, launches: _Launches, plan: LaunchPlan) -> None:
-        self._device, self._launches = device, launches
-        own = [(call.grid[0], *call.numbers) for call in plan.calls]
-        starts = itertools.accumulate(map(len, own[:-1]), initial=len(own))
-        self._numbers = _words(itertools.chain(starts, *own))
-        self._scratch_bytes = max((call.shared_bytes for call in plan.calls), default=0)
-        tables = (
-            x.ctypes.data for x in (launches.launches, launches.buffers, launches.addresses, self._numbers)
+def open_cpu_rank(threads: int | None, world: World) -> tuple[CpuDevice, MpiStreams]:
+    device = CpuDevice(threads or max(cores.thread_count(None) // world.sharing_cores, 1))
+    return device, MpiStreams(device, world)
+
+
+class CpuCommands:
+    """The tables that the thread pool walks."""
+
+    def __init__(self, device: CpuDevice, commands: Sequence[Command]) -> None:
+        self.device, self.commands = device, commands  # which keep their kernels loaded
+        firsts = itertools.accumulate((len(x.buffers) for x in commands), initial=0)
+        self.launches = _words(
+            (x.kernel.address, x.launch, first) for x, first in zip(commands, firsts, strict=False)
         )
-        self._plan = _Plan(len(launches.commands), *tables, 0, 0, device.microkernels)
+        self.buffers = _words(buffer for x in commands for buffer in x.buffers)
 
-    def run(self, stand_ins: Iterable[tuple[Span, np.ndarray]] = ()) -> None:
-        """Each of the `stand_ins` is a dense array that the kernels use in the place of a span."""
-        places, addresses = self._launches.places, self._launches.addresses.copy()
-        for span, array in stand_ins:
-            if (place := places.get((span.address, span.measure))) is not None:
-                addresses[place] = address_of(array)
-        self._plan.addresses = addresses.ctypes.data
-        self._device.run(self._plan, self._scratch_bytes)
+    def bind(self, launches: Sequence[Launch[int]], nbytes: Sequence[int]) -> "BoundCpuCommands":
+        return BoundCpuCommands(self, launches)
+
+
+class BoundCpuCommands:
+    def __init__(self, commands: CpuCommands, launches: Sequence[Launch[int]]) -> None:
+        own = [(*x.grid[:1], *x.scalars) for x in launches]
+        starts = itertools.accumulate(map(len, own[:-1]), initial=len(own))
+        self._commands, self._scalars = commands, _words(itertools.chain(starts, *own))
+        self._scratch_bytes = max((x.shared_bytes for x in launches), default=0)
+        self._tables = (
+            len(commands.commands),
+            *map(address_of, (commands.launches, commands.buffers, self._scalars)),
+        )
+
+    def run(self, addresses: Addresses) -> None:
+        self._commands.device.run(self._tables, addresses, self._scratch_bytes)
 
 
 def _words(numbers: Iterable[Any]) -> np.ndarray:

@@ -16,18 +16,19 @@
 
 typedef struct {
   Kernel* kernel;
-  Index call, first_buffer;
+  Index bound, first_buffer;  // its places in the plan's `scalars` and `buffers`
 } Launch;
 
 typedef struct {
   Index launch_count;
   const Launch* launches;
   const Index* buffers;
-  char* const* addresses;
-  const Index* numbers;  // where each call's own begin, and then for each its count of tasks and its own
-  char* scratch;
-  Index scratch_bytes;   // of one thread
+  const Index* scalars;  // where each bound launch's begin, and then for each its task count and its arguments
   const Microkernels* const* microkernels;
+  // The rest belongs to one run.
+  char* const* addresses;
+  char* scratch;
+  Index scratch_bytes;  // of one thread
 } Plan;
 
 typedef struct Pool Pool;
@@ -83,8 +84,8 @@ static void work(Pool* pool, const Plan* plan, int self, Caller* caller) {
   Index due = 0;
   for (Index number = 0; number < plan->launch_count; ++number) {
     const Launch* launch = plan->launches + number;
-    const Index *numbers = plan->numbers + plan->numbers[launch->call], tasks = numbers[0];
-    call.buffers = plan->buffers + launch->first_buffer, call.scalars = numbers + 1;
+    const Index *scalars = plan->scalars + plan->scalars[launch->bound], tasks = scalars[0];
+    call.buffers = plan->buffers + launch->first_buffer, call.scalars = scalars + 1;
     Index done = 0;
     for (int turn = 0; turn < (tasks > 1 ? pool->started : 1); ++turn)
       for (Index task; (task = claim(pool, (self + turn) % pool->started, number, tasks)) >= 0; ++done) {
@@ -151,7 +152,7 @@ Pool* open_pool(int size) {
 void run_plan(Pool* pool, const Plan* plan, const Python* python) {
   Caller caller = leave_python(python);
   int is_shared = 0;
-  for (Index i = 0; i < plan->launch_count; ++i) is_shared |= plan->numbers[plan->numbers[plan->launches[i].call]] > 1;
+  for (Index i = 0; i < plan->launch_count; ++i) is_shared |= plan->scalars[plan->scalars[plan->launches[i].bound]] > 1;
   if (is_shared && pool->process != getpid()) start(pool);
   pool->finished = pool->is_stopped = 0;
   for (int i = 0; i < pool->size; ++i) pool->members[i].cursor = 0;

@@ -1,29 +1,26 @@
 """Assembles one kernel's source from its parameters, headers and body."""
 
 import functools
-import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 
-import numpy as np
 from onnx_ir import DataType
 
-from onnxfuse._codegen.launch import (
-    Boxes,
-    Buffer,
-    Choice,
-    Code,
-    GlobalScratch,
-    KernelCall,
-    Sizes,
-    TensorLayout,
-)
+from onnxfuse._codegen.function import KernelFunction, kernel_name
+from onnxfuse._codegen.generator import TensorLayout
 from onnxfuse._codegen.parameters import Parameters
 from onnxfuse._codegen.text import braced, indented
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.tensor import Tensor
-from onnxfuse._symbolic.expression import Atom, Dim, Symbol, evaluate
+from onnxfuse._plan_ir.host_expr import HostExpr, host
+from onnxfuse._plan_ir.launches import (
+    BufferRef,
+    GlobalScratch,
+    KernelSource,
+    TensorMap,
+)
+from onnxfuse._symbolic.expression import Atom, Dim
 from onnxfuse._targets.cuda.codegen.printer import TYPES
 
 
@@ -36,8 +33,8 @@ class SizeClass:
 
 
 @dataclass(frozen=True)
-class BoxedTensor:
-    """A TMA tensor map with symbolic extents and strides, counted in elements."""
+class TmaTensor:
+    """The view of a tensor that TMA copies from, counted in elements."""
 
     tensor: Tensor
     dtype: DataType
@@ -47,55 +44,26 @@ class BoxedTensor:
     box: tuple[int, ...]
     rounds_to_tf32: bool
 
-    def at(self, sizes: Sizes, buffer: int) -> Boxes:
+    def tensor_map(self, buffer: int) -> TensorMap[HostExpr]:
         width = byte_size(self.dtype)
-        extents = tuple(evaluate(x, sizes) for x in self.extents)
-        start, *strides = (evaluate(x, sizes) * width for x in (self.start, *self.strides))
-        return Boxes(buffer, start, width, extents, tuple(strides), self.box, self.rounds_to_tf32)
-
-
-@dataclass(frozen=True)
-class Function:
-    """A generated kernel, and what each of its parameters is bound to."""
-
-    code: Code
-    kind: str
-    buffers: tuple[Buffer, ...]
-    boxed: tuple[BoxedTensor, ...]
-    symbols: tuple[Symbol, ...]
-    wide: bool
-
-    def call(
-        self,
-        sizes: Sizes,
-        schedule: str,
-        grid: tuple[int, int, int],
-        threads: int,
-        shared_bytes: int = 0,
-        workspaces: Mapping[str, int] | None = None,
-        choice: Choice | None = None,
-    ) -> KernelCall:
-        number = np.int64 if self.wide else np.int32
-        return KernelCall(
-            self.code,
-            self.kind,
-            schedule,
-            grid,
-            threads,
-            shared_bytes,
-            self.buffers,
-            tuple(x.at(sizes, self.buffers.index(x.tensor)) for x in self.boxed),
-            tuple(number(sizes[x]) for x in self.symbols),
-            {name: nbytes for name, nbytes in (workspaces or {}).items() if name in self.buffers},
-            choice,
+        return TensorMap(
+            buffer=buffer,
+            start=host(self.start * width),
+            element_bytes=width,
+            extents=tuple(map(host, self.extents)),
+            strides=tuple(host(x * width) for x in self.strides),
+            box=self.box,
+            rounds_to_tf32=self.rounds_to_tf32,
         )
 
 
 class KernelBuilder(Parameters):
-    def __init__(self, layouts: Mapping[Tensor, TensorLayout], size_class: SizeClass) -> None:
+    def __init__(
+        self, layouts: Mapping[Tensor, TensorLayout], operands: Sequence[Tensor], size_class: SizeClass
+    ) -> None:
         super().__init__(layouts, dict(size_class.multiples))
-        self._wide = size_class.wide
-        self._boxed: dict[BoxedTensor, str] = {}
+        self._operands, self._wide = operands, size_class.wide
+        self._mapped: dict[TmaTensor, str] = {}
         self._others: dict[GlobalScratch | str, str] = {}
         self._headers = ["common"]
 
@@ -111,32 +79,39 @@ class KernelBuilder(Parameters):
         self._others[name] = f"{element}* {name}"
         return name
 
-    def tensor_map(self, boxed: BoxedTensor) -> str:
-        self.input(boxed.tensor)
-        return self._boxed.setdefault(boxed, f"map{len(self._boxed)}")
+    def tensor_map(self, mapped: TmaTensor) -> str:
+        self.input(mapped.tensor)
+        return self._mapped.setdefault(mapped, f"map{len(self._mapped)}")
 
-    def finish(self, kind: str, bounds: str, body: Iterable[str], prelude: Sequence[str] = ()) -> Function:
+    def finish(
+        self, kind: str, bounds: str, body: Iterable[str], prelude: Sequence[str] = ()
+    ) -> KernelFunction:
         """`bounds` are the launch bounds, and `prelude` has declarations at file scope."""
-        buffers: dict[Buffer, str] = {}
+        buffers: dict[BufferRef, str] = {}
         for qualifier, tensors in (("const ", self._inputs), ("", self._outputs)):
             for tensor, pointer in tensors.items():
                 element = TYPES[self.layouts[tensor].dtype]
-                buffers[tensor] = f"{qualifier}{element}* __restrict__ {pointer}"
+                buffers[self._operands.index(tensor)] = f"{qualifier}{element}* __restrict__ {pointer}"
         buffers.update(self._others.items())
         parameters = [
             *buffers.values(),
-            *(f"const __grid_constant__ TensorMap {name}" for name in self._boxed.values()),
+            *(f"const __grid_constant__ TensorMap {name}" for name in self._mapped.values()),
             *(f"Index {size}" for size in self._sizes.values()),
         ]
         index = f"using Index = {'long long' if self._wide else 'int'};\n"
         rest = "(\n    " + ",\n    ".join(parameters) + ") {\n" + "\n".join(indented(body)) + "\n}\n"
-        digest = hashlib.sha256("".join([index, *prelude, bounds, rest]).encode()).hexdigest()
-        name = f"{kind}_{digest[:10]}"
+        name = kernel_name(kind, "".join([index, *prelude, bounds, rest]))
         kernel = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}{rest}'
         title = "// Generated by onnxfuse. The kernel itself is at the end.\n"
         text = "\n".join([title, index, *map(_header, self._headers), *prelude, kernel])
-        return Function(
-            Code(name, text), kind, tuple(buffers), tuple(self._boxed), tuple(self._sizes), self._wide
+        places = list(buffers)
+        return KernelFunction(
+            source=KernelSource(name=name, kind=kind, source=text, index_bits=64 if self._wide else 32),
+            buffers=tuple(places),
+            scalars=tuple(x.expr for x in self._sizes),
+            tensor_maps=tuple(
+                x.tensor_map(places.index(self._operands.index(x.tensor))) for x in self._mapped
+            ),
         )
 
 

@@ -1,20 +1,24 @@
 """The base of the CUDA templates: specialization, vector widths, estimates and a code cache."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Generic, TypeVar
+from functools import cached_property
+from typing import TypeVar
 
 from onnxfuse._codegen.expressions import Coordinates
-from onnxfuse._codegen.launch import Choice, KernelCall, Sizes, TensorLayout
+from onnxfuse._codegen.function import KernelFunction
+from onnxfuse._codegen.generator import Generator, TensorLayout
+from onnxfuse._codegen.guards import SizeGuards
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.scalar import Read, Scalar, walk
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering import cost
-from onnxfuse._lowering.kernel_ir.kernels import Kernel, Store, extent_of
-from onnxfuse._symbolic.expression import Dim, Division, Symbol, Variable, evaluate, leaves_of, nested_atoms
+from onnxfuse._lowering.kernel_ir.kernels import Kernel, Store
+from onnxfuse._plan_ir.host_expr import HostExpr, Number, Sizes, ceil_div, host, maximum
+from onnxfuse._symbolic.expression import Dim, Division, Symbol, Variable, evaluate, is_nonnegative, leaves_of
 from onnxfuse._targets.cuda import cost_model
 from onnxfuse._targets.cuda.arch import GpuArch
 from onnxfuse._targets.cuda.arithmetic import Math
-from onnxfuse._targets.cuda.codegen.builder import Function, KernelBuilder, SizeClass
+from onnxfuse._targets.cuda.codegen.builder import KernelBuilder, SizeClass
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter
 
 VECTOR_BYTES = 16
@@ -22,50 +26,42 @@ VECTOR_BYTES = 16
 _INT32_INDEX_LIMIT = 2**30
 
 _Kernel = TypeVar("_Kernel", bound=Kernel)
-_Cached = TypeVar("_Cached")
+_Key = TypeVar("_Key", bound=Hashable)
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def busy_splits(steps: Number, limit: Number) -> Number:
+    """The most splits of a loop, up to `limit`, that leave no block without a step."""
+    return ceil_div(steps, ceil_div(steps, limit))
 
 
 def next_power_of_two(x: int) -> int:
     return 1 << max(x - 1, 0).bit_length()
 
 
-class Template(Generic[_Kernel]):
-    def __init__(
-        self, kernel: _Kernel, layouts: Mapping[Tensor, TensorLayout], arch: GpuArch, precision: str
-    ) -> None:
-        self.kernel, self.layouts, self.arch, self.precision = kernel, layouts, arch, precision
-        counts = [x.size for x in (*kernel.inputs, *kernel.outputs)] + list(map(extent_of, kernel.loops))
-        atoms = nested_atoms(*counts, *(index for scalar in kernel.scalars for index in scalar.indices))
-        self.symbols = sorted(atom for atom in atoms if isinstance(atom, Symbol))
-        # Everything that an Index must hold, the steps of arithmetic on sizes included.
-        self._counts = {*counts, *(symbol.expr for symbol in self.symbols)}
-        for x in atoms:
-            if isinstance(x, Division) and all(isinstance(leaf, Symbol) for leaf in leaves_of(x.expr)):
-                self._counts |= {x.numerator, -x.numerator, x.divisor}
-        self._cache: dict[Hashable, object] = {}
+def _undominated(counts: Iterable[Dim]) -> list[Dim]:
+    """Those that no other is known to exceed, which keeps a plan's conditions short."""
+    kept: list[Dim] = []
+    for x in dict.fromkeys(counts):
+        if not any(is_nonnegative(other - x) for other in kept):
+            kept = [*(other for other in kept if not is_nonnegative(x - other)), x]
+    return kept
 
-    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
-        raise NotImplementedError
 
-    def candidates(self, sizes: Sizes) -> list[Choice]:
-        return []
+class Template(Generator[_Kernel, _Key]):
+    def __init__(self, kernel: _Kernel, layouts: Mapping[Tensor, TensorLayout], arch: GpuArch) -> None:
+        super().__init__(kernel, layouts)
+        self.arch = arch
 
     @property
     def fastest_math(self) -> Math:
         """The fastest arithmetic that the types and the precision allow. A config may use a slower one."""
         return Math.SIMT
 
-    def math_at(self, sizes: Sizes) -> Math:
-        """The arithmetic of the default config."""
-        return self.fastest_math
-
     def estimated_seconds(self, sizes: Sizes) -> float:
         moving = cost_model.traffic_nanoseconds(self.arch, self._traffic(sizes))
-        launching = len(self.calls(sizes)) * cost_model.LAUNCH_NANOSECONDS
+        launching = (
+            len(self.generate(self.select(SizeGuards(sizes))).launches) * cost_model.LAUNCH_NANOSECONDS
+        )
         return 1e-9 * (launching + cost_model.overlapped(moving, self.compute_nanoseconds(sizes)))
 
     def compute_nanoseconds(self, sizes: Sizes) -> float:
@@ -81,27 +77,35 @@ class Template(Generic[_Kernel]):
     def _traffic(self, sizes: Sizes) -> int:
         return cost.traffic(self.kernel, lambda x: evaluate(x, sizes), lambda x: self.layouts[x].dtype)
 
-    def size_class(self, sizes: Sizes) -> SizeClass:
-        multiples = tuple((x, next(n for n in (8, 4, 1) if sizes[x] % n == 0)) for x in self.symbols)
+    def size_class(self, sizes: SizeGuards) -> SizeClass:
+        multiples = tuple(
+            (x, next((n for n in (8, 4) if sizes.is_multiple(x.expr, n)), 1)) for x in self.symbols
+        )
         return SizeClass(
-            multiples=multiples, wide=any(evaluate(x, sizes) >= _INT32_INDEX_LIMIT for x in self._counts)
+            multiples=multiples, wide=not sizes.at_most(self._largest_index, _INT32_INDEX_LIMIT - 1)
         )
 
-    def cached(self, key: Hashable, make: Callable[[], _Cached]) -> _Cached:
-        if key not in self._cache:
-            self._cache[key] = make()
-        return self._cache[key]  # type: ignore[return-value]
+    @cached_property
+    def _largest_index(self) -> HostExpr:
+        """Of all that an Index must hold, the steps of arithmetic on sizes included."""
+        counts = [*self.element_counts, *(symbol.expr for symbol in self.symbols)]
+        for x in self.atoms:
+            if isinstance(x, Division) and all(isinstance(leaf, Symbol) for leaf in leaves_of(x.expr)):
+                counts += [x.numerator, -x.numerator, x.divisor]
+        return maximum(*map(host, _undominated(counts)))
 
     def function(
-        self, size_class: SizeClass, schedule: Hashable, write: Callable[[KernelBuilder], Function]
-    ) -> Function:
-        return self.cached((size_class, schedule), lambda: write(KernelBuilder(self.layouts, size_class)))
+        self, size_class: SizeClass, schedule: Hashable, write: Callable[[KernelBuilder], KernelFunction]
+    ) -> KernelFunction:
+        return self.cached(
+            (size_class, schedule), lambda: write(KernelBuilder(self.layouts, self.operands, size_class))
+        )
 
     def probe(
         self, size_class: SizeClass, coordinates: Coordinates, along: Variable, width: int
     ) -> ExprEmitter:
         """A throwaway emitter, for analysing strides and alignment."""
-        return ExprEmitter(KernelBuilder(self.layouts, size_class), coordinates, along, width)
+        return ExprEmitter(KernelBuilder(self.layouts, self.operands, size_class), coordinates, along, width)
 
     def has_unit_stride(self, size_class: SizeClass, access: Read | Store, axis: Variable) -> bool:
         """Whether the access has unit stride along `axis`."""

@@ -1,23 +1,29 @@
-"""A GPU, through CuPy: one stream, kernels, and CUDA graphs for plans that repeat."""
+"""A GPU, through CuPy: its memory, its kernels and one stream."""
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+import statistics
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from onnxfuse._plan.launch_plan import LaunchPlan
+from onnxfuse._plan_ir.host_expr import round_up
+from onnxfuse._plan_ir.launches import KernelSource
 from onnxfuse._support.errors import InputError, UnavailableError
 from onnxfuse._support.extras import cuda_advice, install_command
 from onnxfuse._target_api.device import Command, Located
 from onnxfuse._target_api.host_memory import address_of
 from onnxfuse._targets.cuda.arch import arch_of_device
-from onnxfuse._targets.cuda.runtime.driver import Context, Graph, KernelLaunch, Owned
-from onnxfuse._targets.cuda.runtime.tensor_maps import encoded
+from onnxfuse._targets.cuda.runtime.commands import CudaCommands
+from onnxfuse._targets.cuda.runtime.driver import Context, Owned
+from onnxfuse._targets.cuda.runtime.ort_provider import CudaProvider
+from onnxfuse._targets.cuda.target import CudaTarget
 from onnxfuse._toolchain import CompiledKernel, nvrtc_version
 
 _OLDEST_CAPABILITY = 75
+_POINTER_ALIGNMENT = 16  # that vector loads and TMA need
+_WARM_UPS, _TIMED_RUNS = 3, 30
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 # The two builds of CuPy overwrite each other, so both must go.
 _CUDA13_FILES = "nvidia-cuda-nvrtc nvidia-cuda-runtime cupy-cuda13x cupy-cuda12x"
@@ -61,6 +67,14 @@ def _cupy_holds(dtype: np.dtype[Any]) -> bool:
     return dtype.name == "bfloat16" or (dtype.type.__module__ == "numpy" and dtype.kind in "biufc")
 
 
+def _block_bytes(dtype: np.dtype[Any], shape: tuple[int, ...]) -> int:
+    """One of four sizes in each doubling. CuPy's pool keeps every block that it has had, so a result that
+    grows a little at each run would otherwise leave one behind each time.
+    """
+    nbytes = math.prod(shape) * dtype.itemsize
+    return round_up(nbytes, 1 << max(nbytes.bit_length() - 3, 0))
+
+
 class _Memory(Owned):
     def __init__(self, context: Context, memory: Any) -> None:
         super().__init__(context, memory)
@@ -68,22 +82,28 @@ class _Memory(Owned):
 
 
 class CudaDevice:
+    runs_concurrently = shares_host_memory = False
+
     def __init__(self, arch: str | None = None) -> None:
         self.cupy = cupy = require_gpu()
         device, self._runtime = cupy.cuda.Device(), cupy.cuda.runtime
         self.id, own = device.id, f"sm_{device.compute_capability}"
         if arch is not None and arch.removesuffix("a") != own:
             raise UnavailableError(f"{arch} was asked for, but this GPU is {own}")
-        self.target = arch_of_device(
+        gpu = arch_of_device(
             self._runtime.getDeviceProperties(self.id)["name"].decode(errors="replace"),
             arch or own,
             device.attributes["MultiProcessorCount"],
             device.attributes["MaxSharedMemoryPerBlockOptin"],
         )
-        self._context = Context(cupy.cuda, self.id)
+        self.target, self._context = CudaTarget(gpu), Context(cupy.cuda, self.id)
         with self.active():
             self.stream = cupy.cuda.Stream(non_blocking=True)
             self._caller = cupy.cuda.Event(disable_timing=True)
+
+    @property
+    def ort_provider(self) -> CudaProvider:
+        return CudaProvider(self)
 
     def active(self) -> Context:
         return self._context
@@ -129,11 +149,12 @@ class CudaDevice:
     def read(self, arrays: Sequence[Located], to_host: bool) -> list[Any]:
         """A type that CuPy lacks always goes to the host."""
         runtime, stream = self._runtime, self.stream.ptr
+        specs = [(dtype, shape) for _, dtype, shape in arrays]
+        made = self.new_outputs(specs, to_host)
         copies = [
-            np.empty(shape, dtype) if to_host or not _cupy_holds(dtype) else self._empty(shape, dtype)
-            for _, dtype, shape in arrays
+            x[0] if x else np.empty(shape, dtype) for x, (dtype, shape) in zip(made, specs, strict=True)
         ]
-        if not to_host:
+        if any(made):
             self.follow_caller()
         for (address, _, _), copy in zip(arrays, copies, strict=True):
             if isinstance(copy, np.ndarray):
@@ -145,27 +166,35 @@ class CudaDevice:
         self.stream.synchronize()
         return copies
 
-    def _empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-        """From a block of one of four sizes in each doubling. CuPy's pool keeps every block that it has had,
-        so a result that grows a little at each run would otherwise leave one behind each time.
-        """
-        nbytes = math.prod(shape) * dtype.itemsize
-        step = 1 << max(nbytes.bit_length() - 3, 0)
-        return self.cupy.ndarray(shape, dtype, self.cupy.cuda.alloc(nbytes + -nbytes % step))
+    def bind_inputs(self, arrays: list[Any]) -> list[int | None]:
+        on_gpu = self.cupy.ndarray
+        return [
+            address
+            if isinstance(x, on_gpu)
+            and x.flags.c_contiguous
+            and not (address := x.data.ptr) % _POINTER_ALIGNMENT
+            else None
+            for x in arrays
+        ]
 
-    def on_gpu(self, values: Sequence[Any]) -> list[Any]:
-        """With each NumPy array of a type that CuPy has made one of its own."""
+    def new_outputs(
+        self, specs: Sequence[tuple[np.dtype[Any], tuple[int, ...]]], to_host: bool
+    ) -> list[tuple[Any, int] | None]:
+        if to_host:
+            return [None] * len(specs)
+        array, allocate = self.cupy.ndarray, self.cupy.cuda.alloc
+        sizes = {spec: _block_bytes(*spec) for spec in set(specs) if _cupy_holds(spec[0])}
+        return [
+            (array(spec[1], spec[0], memory := allocate(sizes[spec])), memory.ptr) if spec in sizes else None
+            for spec in specs
+        ]
+
+    def to_device(self, values: Sequence[Any]) -> list[Any]:
         moved = [
             self.cupy.asarray(x) if isinstance(x, np.ndarray) and _cupy_holds(x.dtype) else x for x in values
         ]
         self.cupy.cuda.get_current_stream().synchronize()
         return moved
-
-    def read_into(self, address: int, array: np.ndarray) -> None:
-        runtime = self._runtime
-        runtime.memcpyAsync(
-            address_of(array), address, array.nbytes, runtime.memcpyDeviceToHost, self.stream.ptr
-        )
 
     def follow_caller(self) -> None:
         """Wait for the caller's stream, which may still be writing an input or using a recycled block."""
@@ -175,42 +204,27 @@ class CudaDevice:
     def synchronize(self) -> None:
         self.stream.synchronize()
 
-    def load(self, name: str, compiled: CompiledKernel, shared_bytes: int) -> Owned:
+    def load(self, kernel: KernelSource, compiled: CompiledKernel, shared_bytes: int) -> Owned:
         # Not a RawModule, which CuPy would keep loaded until the process ends.
         (module := self.cupy.cuda.Module()).load(compiled.cubin)
-        function, driver = module.get_function(name), self.cupy.cuda.driver
+        function, driver = module.get_function(kernel.name), self.cupy.cuda.driver
         driver.funcSetAttribute(
             function.ptr, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes
         )
         return Owned(self._context, function)
 
-    def batch(self, commands: Sequence[Command], plan: LaunchPlan) -> "CudaBatch":
-        return CudaBatch(self._context, self.stream, commands, plan)
+    def command_list(self, commands: Sequence[Command], stream: Any = None) -> CudaCommands:
+        return CudaCommands(self._context, stream or self.stream, commands)
 
-
-class CudaBatch:
-    """Launched directly the first time, since many shapes never come again, and as a graph after that."""
-
-    def __init__(self, context: Context, stream: Any, commands: Sequence[Command], plan: LaunchPlan) -> None:
-        self._context, self._stream, self._commands, self._plan = context, stream, commands, plan
-        self._has_run = False
-        self._graph: Graph | None = None
-
-    def run(self) -> None:
-        if self._has_run and self._commands:
-            self._graph = self._graph or Graph(self._context, self._launches())
-            self._graph.launch(self._stream)
-            return
-        for function, grid, threads, arguments, shared_bytes in self._launches():
-            function(grid, (threads,), arguments, shared_bytes, self._stream)
-        self._has_run = True
-
-    def _launches(self) -> Iterator[KernelLaunch]:
-        calls = [(x.grid, x.threads, x.boxes, x.numbers, x.shared_bytes) for x in self._plan.calls]
-        for command in self._commands:
-            grid, threads, boxes, numbers, shared_bytes = calls[command.call]
-            # A NumPy scalar is passed by value at its own width, so an address goes as a uint64.
-            arguments: tuple[Any, ...] = command.pointers
-            if boxes:
-                arguments += tuple(encoded(x, command.buffers[x.buffer].address) for x in boxes)
-            yield command.kernel.resource, grid, threads, arguments + numbers, shared_bytes
+    def microseconds(self, launch: Callable[[], None]) -> float:
+        """Between events, with the queue kept full."""
+        cuda = self.cupy.cuda
+        for _ in range(_WARM_UPS):
+            launch()
+        events = [(cuda.Event(), cuda.Event()) for _ in range(_TIMED_RUNS)]
+        for start, end in events:
+            start.record(self.stream)
+            launch()
+            end.record(self.stream)
+        self.synchronize()
+        return 1000 * statistics.median(cuda.get_elapsed_time(start, end) for start, end in events)

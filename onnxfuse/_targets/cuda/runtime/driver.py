@@ -3,13 +3,13 @@
 import contextlib
 import ctypes
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from onnxfuse._support.errors import OnnxfuseError
 
-# CuPy's function, the grid, the threads of a block, the arguments as NumPy values, and the shared bytes.
-KernelLaunch = tuple[Any, tuple[int, int, int], int, tuple[Any, ...], int]
+# CuPy's function, the grid, the block, the arguments as NumPy values, and the shared bytes.
+KernelLaunch = tuple[Any, tuple[int, ...], tuple[int], tuple[Any, ...], int]
 
 
 def checked(returned: tuple[Any, ...]) -> Any:
@@ -69,25 +69,37 @@ class Graph(Owned):
     """
 
     def __init__(self, context: Context, launches: Iterable[KernelLaunch]) -> None:
-        driver, earlier = context.driver, list[Any]()
-        graph = checked(driver.cuGraphCreate(0))
-        try:
-            for launch in launches:
-                earlier = [_add_node(driver, graph, earlier, launch)]
-            super().__init__(context, checked(driver.cuGraphInstantiate(graph, 0)))
-        finally:
-            driver.cuGraphDestroy(graph)
+        driver = context.driver
+        # The template is kept, since an update names its nodes.
+        super().__init__(context, checked(driver.cuGraphCreate(0)))
+        self._executable, self._nodes = None, list[Any]()
+        for launch in launches:
+            earlier = self._nodes[-1:]
+            with _node_parameters(driver, launch) as node:
+                self._nodes.append(
+                    checked(driver.cuGraphAddKernelNode(self.resource, earlier, len(earlier), node))
+                )
+        self._executable = checked(driver.cuGraphInstantiate(self.resource, 0))
+
+    def update(self, number: int, launch: KernelLaunch) -> None:
+        """Later launches of the graph run `launch` in that place. Those already queued are not affected."""
+        driver = self._context.driver
+        with _node_parameters(driver, launch) as node:
+            checked(driver.cuGraphExecKernelNodeSetParams(self._executable, self._nodes[number], node))
 
     def launch(self, stream: Any) -> None:
-        checked(self._context.driver.cuGraphLaunch(self.resource, stream.ptr))
+        checked(self._context.driver.cuGraphLaunch(self._executable, stream.ptr))
 
     def _release(self) -> None:
-        self._context.driver.cuGraphExecDestroy(self.resource)
+        if self._executable is not None:
+            self._context.driver.cuGraphExecDestroy(self._executable)
+        self._context.driver.cuGraphDestroy(self.resource)
 
 
-def _add_node(driver: Any, graph: Any, earlier: list[Any], launch: KernelLaunch) -> Any:
-    function, grid, threads, arguments, shared_bytes = launch
-    # The driver copies each argument before it returns, as many bytes as the kernel declares.
+@contextlib.contextmanager
+def _node_parameters(driver: Any, launch: KernelLaunch) -> Iterator[Any]:
+    """They point into buffers that last as long as the block. The driver copies each argument."""
+    function, grid, (threads,), arguments, shared_bytes = launch
     values = [x.tobytes() for x in arguments]
     packed = ctypes.create_string_buffer(b"".join(values))
     starts = itertools.accumulate(map(len, values), initial=ctypes.addressof(packed))
@@ -97,4 +109,4 @@ def _add_node(driver: Any, graph: Any, earlier: list[Any], launch: KernelLaunch)
     node.gridDimX, node.gridDimY, node.gridDimZ = (max(x, 1) for x in grid)  # as CuPy launches it
     node.blockDimX, node.blockDimY, node.blockDimZ = threads, 1, 1
     node.sharedMemBytes = shared_bytes
-    return checked(driver.cuGraphAddKernelNode(graph, earlier, len(earlier), node))
+    yield node

@@ -1,20 +1,21 @@
 """The emulator as a device, with its sanitizer on."""
 
-import contextlib
 import math
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from onnxfuse._codegen.launch import Boxes
 from onnxfuse._emulator import Counters, Machine, Pointer, TensorMap
-from onnxfuse._plan.launch_plan import LaunchPlan
-from onnxfuse._support.errors import InputError
-from onnxfuse._target_api.device import Command, Located, Span
+from onnxfuse._plan_ir import launches
+from onnxfuse._plan_ir.launches import KernelSource, Launch
+from onnxfuse._target_api.device import Addresses, Command, Located
+from onnxfuse._target_api.host_device import HostDevice
 from onnxfuse._targets.cuda.arch import DEFAULT_ARCH, arch_named
+from onnxfuse._targets.cuda.runtime.commands import scalar_arguments
+from onnxfuse._targets.cuda.target import CudaTarget
 from onnxfuse._toolchain import CompiledKernel, nvrtc_version
 
 
@@ -23,16 +24,15 @@ class _Memory:
     address: int
 
 
-class EmulatedDevice:
+class EmulatedDevice(HostDevice):
+    runs_concurrently = shares_host_memory = False
+
     def __init__(self, arch: str = DEFAULT_ARCH) -> None:
         nvrtc_version()  # names the missing extra now, not at the first run
-        self.target = arch_named(arch)
+        self.target = CudaTarget(arch_named(arch))
         self.machine = Machine(arch)
         self.counters = Counters()  # of all launches so far
         self._unused: list[int] = []
-
-    def active(self) -> contextlib.nullcontext[None]:
-        return contextlib.nullcontext()
 
     def allocate(self, nbytes: int) -> _Memory:
         # Freed here and not by the collector itself, which may run in the middle of another call.
@@ -42,8 +42,11 @@ class EmulatedDevice:
         weakref.finalize(memory, self._unused.append, memory.address)
         return memory
 
-    def adopt(self, tensor: Any) -> Any:
-        raise InputError("a tensor on a GPU needs the cuda device; give the emulator a NumPy array")
+    def bind_inputs(self, arrays: list[Any]) -> list[int | None]:
+        return [None] * len(arrays)
+
+    def new_outputs(self, specs: Sequence[object], to_host: bool) -> list[tuple[Any, int] | None]:
+        return [None] * len(specs)
 
     def write(self, arrays: Sequence[tuple[int, Any]]) -> None:
         for address, array in arrays:
@@ -55,57 +58,57 @@ class EmulatedDevice:
             for address, dtype, shape in arrays
         ]
 
-    def read_into(self, address: int, array: np.ndarray) -> None:
-        (array[...],) = self.read([(address, array.dtype, array.shape)], to_host=True)
+    def load(self, kernel: KernelSource, compiled: CompiledKernel, shared_bytes: int) -> Any:
+        return self.machine.load(compiled.ptx, kernel.name)
 
-    def synchronize(self) -> None:
-        """Launches finish before they return."""
-
-    def load(self, name: str, compiled: CompiledKernel, shared_bytes: int) -> Any:
-        return self.machine.load(compiled.ptx, name)
-
-    def batch(self, commands: Sequence[Command], plan: LaunchPlan) -> "_Batch":
-        return _Batch(self, commands, plan)
+    def command_list(self, commands: Sequence[Command]) -> "EmulatedCommands":
+        return EmulatedCommands(self, commands)
 
 
-def launch_arguments(command: Command, plan: LaunchPlan) -> list[Pointer | TensorMap | np.generic]:
-    call, pointers = plan.calls[command.call], [pointer_to(x, plan) for x in command.buffers]
-    return [*pointers, *(_tensor_map(x, pointers[x.buffer]) for x in call.boxes), *call.numbers]
-
-
-def pointer_to(span: Span, plan: LaunchPlan) -> Pointer:
-    """To the tensor's own bytes, and not to the room that it has for growing."""
-    return Pointer(
-        span.address, span.nbytes if span.measure is None else plan.nbytes[span.measure], span.writable
-    )
-
-
-def _tensor_map(boxes: Boxes, whole: Pointer) -> TensorMap:
-    tensor = Pointer(whole.address + boxes.start, whole.nbytes - boxes.start, writable=False)
-    swizzle_bytes = boxes.box[0] * boxes.element_bytes
-    return TensorMap(
-        tensor,
-        boxes.element_bytes,
-        boxes.extents,
-        boxes.strides,
-        boxes.box,
-        swizzle_bytes,
-        boxes.rounds_to_tf32,
-    )
-
-
-@dataclass
-class _Batch:
+@dataclass(frozen=True)
+class EmulatedCommands:
     device: EmulatedDevice
     commands: Sequence[Command]
-    plan: LaunchPlan
+    launches: Sequence[Launch[int]] = ()
+    nbytes: Sequence[int] = ()
 
-    def run(self) -> None:
-        machine = self.device.machine
+    def bind(self, launches: Sequence[Launch[int]], nbytes: Sequence[int]) -> "EmulatedCommands":
+        return replace(self, launches=launches, nbytes=nbytes)
+
+    def run(self, addresses: Addresses) -> None:
         for command in self.commands:
-            for claimed in (pointer_to(x, self.plan) for x in command.claims):
-                machine.forget(claimed.address, claimed.nbytes)
-            call, arguments = self.plan.calls[command.call], launch_arguments(command, self.plan)
-            self.device.counters += machine.launch(
-                command.kernel, call.grid, (call.threads,), arguments, call.shared_bytes
-            )
+            self.forget_defined(command, addresses)
+            self.launch(command, addresses)
+
+    def forget_defined(self, command: Command, addresses: Addresses) -> None:
+        """So that the sanitizer catches a read of what an earlier buffer left in the same memory."""
+        for buffer in command.defines:
+            self.device.machine.forget(int(addresses[buffer]), self.nbytes[buffer])
+
+    def launch(self, command: Command, addresses: Addresses) -> None:
+        launch, arguments = self.launches[command.launch], self.arguments(command, addresses)
+        self.device.counters += self.device.machine.launch(
+            command.kernel, launch.grid, (launch.threads,), arguments, launch.shared_bytes
+        )
+
+    def pointers(self, command: Command, addresses: Addresses) -> list[Pointer]:
+        return [Pointer(int(addresses[x]), self.nbytes[x], x in command.writes) for x in command.buffers]
+
+    def arguments(self, command: Command, addresses: Addresses) -> list[Pointer | TensorMap | np.generic]:
+        launch, pointers = self.launches[command.launch], self.pointers(command, addresses)
+        tensor_maps = (_tensor_map(x, pointers[x.buffer]) for x in launch.tensor_maps)
+        return [*pointers, *tensor_maps, *scalar_arguments(launch)]
+
+
+def _tensor_map(layout: launches.TensorMap[int], whole: Pointer) -> TensorMap:
+    tensor = Pointer(whole.address + layout.start, whole.nbytes - layout.start, writable=False)
+    width = layout.element_bytes
+    return TensorMap(
+        tensor,
+        width,
+        layout.extents,
+        layout.strides,
+        layout.box,
+        layout.box[0] * width,
+        layout.rounds_to_tf32,
+    )

@@ -1,36 +1,55 @@
 """The emulator's streams. Launches run one at a time, and are checked against all that could overlap them."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from onnxfuse._codegen.launch import GlobalScratch
-from onnxfuse._distributed.mpi_streams import BYTE, Deferred, MpiStreams
+from onnxfuse._distributed.mpi_streams import BYTE, MpiStreams
+from onnxfuse._distributed.streamed_commands import Deferred, describe, located
 from onnxfuse._distributed.world import World
 from onnxfuse._emulator.streams import Access, StreamOrder
-from onnxfuse._ir.tensor import Tensor
-from onnxfuse._lowering.collectives.ring import Stream
-from onnxfuse._plan.launch_plan import LaunchPlan
-from onnxfuse._target_api.device import Batch, Command
-from onnxfuse._targets.cuda.runtime.emulated import EmulatedDevice, pointer_to
+from onnxfuse._plan_ir.launches import GlobalScratch, Launch, Transfer
+from onnxfuse._plan_ir.plan import Stream
+from onnxfuse._target_api.device import Addresses, BoundCommands, Command
+from onnxfuse._targets.cuda.runtime.emulated import EmulatedCommands, EmulatedDevice
 
 
 class EmulatedStreams(MpiStreams):
     def __init__(self, device: EmulatedDevice, world: World) -> None:
         super().__init__(device, world)
-        self._machine, self._order = device.machine, StreamOrder()
+        self._emulator, self._machine, self._order = device, device.machine, StreamOrder()
 
-    def kernels(self, commands: Sequence[Command], plan: LaunchPlan, stream: Stream) -> Batch:
-        def run() -> None:
+    def kernels(
+        self, commands: Sequence[Command], launches: Sequence[Launch[int]], nbytes: Sequence[int]
+    ) -> BoundCommands:
+        bound = self._emulator.command_list(commands).bind(launches, nbytes)
+
+        def run(addresses: Addresses) -> None:
             for command in commands:
-                self._launch(command, plan, stream)
+                self._launch(bound, command, addresses)
 
         return Deferred(run)
 
-    def transfer(self, command: Command, plan: LaunchPlan, stream: Stream) -> Batch:
-        return Deferred(partial(self._send, command, plan, stream))
+    def transfer(
+        self, command: Command, transfer: Transfer[int], nbytes: Sequence[int], addresses: Addresses
+    ) -> None:
+        reads, writes = (
+            [Access(address, length) for address, length, _ in located(x, command, addresses)]
+            for x in (transfer.sent, transfer.received)
+        )
+        self._order.add(
+            f"the transfer of {describe(transfer)}", command.stream, reads, writes, is_transfer=True
+        )
+        self._land()
+        self._emulator.command_list([command]).bind((), nbytes).forget_defined(command, addresses)
+        sent = [self._machine.read(*x[:2]) for x in reads]
+        received = [np.empty(x.nbytes, BYTE) for x in writes]
+
+        def deliver() -> None:
+            self._device.write([(x.address, array) for x, array in zip(writes, received, strict=True)])
+
+        self._start(transfer, sent, received, command.stream, deliver)
 
     def mark(self, stream: Stream) -> Any:
         return super().mark(stream), self._order.mark(stream)
@@ -43,53 +62,27 @@ class EmulatedStreams(MpiStreams):
         super().finish()
         self._order = StreamOrder()
 
-    def _launch(self, command: Command, plan: LaunchPlan, stream: Stream) -> None:
-        machine, call = self._machine, plan.calls[command.call]
-        pointers = [
-            (x, pointer_to(span, plan)) for x, span in zip(call.buffers, command.buffers, strict=True)
-        ]
+    def _launch(self, bound: EmulatedCommands, command: Command, addresses: Addresses) -> None:
+        machine, launch = self._machine, bound.launches[command.launch]
+        pointers = list(zip(launch.buffers, bound.pointers(command, addresses), strict=True))
         reads = [Access(x.address, x.nbytes) for _, x in pointers if not x.writable]
-        name = f"kernel {call.code.name}"
-        self._order.check(name, stream, reads, ())
-        self._claim(command, plan)
-        # Windows write different parts of one tensor, so there it counts which bytes change.
+        name = f"kernel {launch.name}"
+        self._order.check(name, command.stream, reads, ())
+        bound.forget_defined(command, addresses)
+        # Chunks write different parts of one tensor, so there it counts which bytes change.
         before = {
             x: machine.snapshot(x.address, x.nbytes)
-            for kind, x in pointers
-            if x.writable and isinstance(kind, Tensor)
+            for ref, x in pointers
+            if x.writable and isinstance(ref, int)
         }
-        self._device.batch([command], plan).run()
+        bound.launch(command, addresses)
         writes = [
             Access(
                 x.address,
                 x.nbytes,
                 machine.snapshot(x.address, x.nbytes) != before[x] if x in before else None,
             )
-            for kind, x in pointers
-            if x.writable and kind is not GlobalScratch.STATUS
+            for ref, x in pointers
+            if x.writable and ref is not GlobalScratch.STATUS
         ]
-        self._order.add(name, stream, reads, writes)
-
-    def _send(self, command: Command, plan: LaunchPlan, stream: Stream) -> None:
-        transfer = plan.calls[command.call].transfer
-        assert transfer
-        reads, writes = (
-            [Access(command.buffers[x.buffer].address + x.start, x.nbytes) for x in messages]
-            for messages in (transfer.sent, transfer.received)
-        )
-        self._order.add(f"the transfer of {transfer.terms}", stream, reads, writes, is_transfer=True)
-        self._land()
-        self._claim(command, plan)
-        sent, received = (
-            [self._machine.read(*x[:2]) for x in reads],
-            [np.empty(x.nbytes, BYTE) for x in writes],
-        )
-
-        def deliver() -> None:
-            self._device.write([(x.address, array) for x, array in zip(writes, received, strict=True)])
-
-        self._start(transfer, sent, received, stream, deliver)
-
-    def _claim(self, command: Command, plan: LaunchPlan) -> None:
-        for claimed in (pointer_to(x, plan) for x in command.claims):
-            self._machine.forget(claimed.address, claimed.nbytes)
+        self._order.add(name, command.stream, reads, writes)

@@ -2,20 +2,19 @@
 
 import warnings
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from onnx_ir import DataType
 
-from onnxfuse._codegen.launch import Transfer
-from onnxfuse._distributed.mpi_streams import Deferred
+from onnxfuse._distributed.streamed_commands import located
 from onnxfuse._distributed.world import World
 from onnxfuse._ir.dtypes import byte_size
-from onnxfuse._lowering.collectives.ring import Stream
-from onnxfuse._plan.launch_plan import LaunchPlan
+from onnxfuse._plan_ir.launches import Launch, Transfer
+from onnxfuse._plan_ir.plan import Stream
 from onnxfuse._support.errors import OnnxfuseError, UnavailableError
-from onnxfuse._target_api.device import Batch, Command
-from onnxfuse._targets.cuda.runtime.device import CudaBatch, CudaDevice
+from onnxfuse._target_api.device import Addresses, BoundCommands, Command
+from onnxfuse._targets.cuda.runtime.device import CudaDevice, require_gpu
 
 _SUMMED_TYPES = {
     DataType.FLOAT: "NCCL_FLOAT32",
@@ -26,10 +25,10 @@ _SUMMED_TYPES = {
 
 
 class NcclStreams:
-    """Stretches of kernels become CUDA graphs. Transfers do not, as all ranks would have to capture alike."""
+    """Runs of kernels become CUDA graphs. Transfers do not, as all ranks would have to capture alike."""
 
     def __init__(self, device: CudaDevice, world: World) -> None:
-        self.world, self._cuda, self._context = world, device.cupy.cuda, device.active()
+        self.world, self._cuda, self._device = world, device.cupy.cuda, device
         with warnings.catch_warnings(action="ignore"):
             from cupy.cuda import nccl
         if not nccl.available:
@@ -42,24 +41,21 @@ class NcclStreams:
             urgent = self._cuda.Stream(non_blocking=True, priority=-1)
             self._streams = device.stream, self._cuda.Stream(non_blocking=True), urgent
 
-    def kernels(self, commands: Sequence[Command], plan: LaunchPlan, stream: Stream) -> Batch:
-        return CudaBatch(self._context, self._streams[stream], commands, plan)
+    def kernels(
+        self, commands: Sequence[Command], launches: Sequence[Launch[int]], nbytes: Sequence[int]
+    ) -> BoundCommands:
+        return self._device.command_list(commands, self._streams[commands[0].stream]).bind(launches, nbytes)
 
-    def transfer(self, command: Command, plan: LaunchPlan, stream: Stream) -> Batch:
-        transfer = plan.calls[command.call].transfer
-        assert transfer
-        sent, received = (
-            [(command.buffers[x.buffer].address + x.start, x.nbytes, x.peer) for x in messages]
-            for messages in (transfer.sent, transfer.received)
-        )
+    def transfer(
+        self, command: Command, transfer: Transfer[int], nbytes: Sequence[int], addresses: Addresses
+    ) -> None:
+        sent, received = (located(x, command, addresses) for x in (transfer.sent, transfer.received))
         if transfer.pattern == "all_to_all":
             size, chunk = self.world.ranks.size, sent[0][1] // self.world.ranks.size
             sent, received = (
                 [(x[0][0] + rank * chunk, chunk, rank) for rank in range(size)] for x in (sent, received)
             )
-        return Deferred(
-            partial(self._checked, self._queue, transfer, sent, received, self._streams[stream].ptr)
-        )
+        self._checked(self._queue, transfer, sent, received, self._streams[command.stream].ptr)
 
     def mark(self, stream: Stream) -> Any:
         event = self._cuda.Event(disable_timing=True)
@@ -78,7 +74,7 @@ class NcclStreams:
 
     def _queue(
         self,
-        transfer: Transfer,
+        transfer: Transfer[int],
         sent: Sequence[tuple[int, ...]],
         received: Sequence[tuple[int, ...]],
         stream: int,
@@ -109,6 +105,13 @@ class NcclStreams:
             if isinstance(error, self._nccl.NcclError):
                 raise OnnxfuseError(f"NCCL failed: {error}") from error
             raise
+
+
+def open_cuda_rank(arch: str | None, world: World) -> tuple[CudaDevice, NcclStreams]:
+    cuda = require_gpu().cuda
+    # A caller that has chosen a GPU keeps it. To go back to GPU 0 would open a context there.
+    cuda.Device(cuda.runtime.getDevice() or world.place_on_host % cuda.runtime.getDeviceCount()).use()
+    return (gpu := CudaDevice(arch)), NcclStreams(gpu, world)
 
 
 @cache

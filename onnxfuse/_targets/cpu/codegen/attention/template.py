@@ -2,20 +2,25 @@
 
 import math
 from functools import cached_property
+from typing import Any
 
 from onnx_ir import DataType
 
 from onnxfuse._codegen.attention_weights import bind_unnormalized
-from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
+from onnxfuse._codegen.function import KernelFunction
+from onnxfuse._codegen.generator import Schedule
+from onnxfuse._codegen.guards import SizeGuards
 from onnxfuse._ir.scalar import Apply, Constant, Scalar, constant, walk
 from onnxfuse._lowering.kernel_ir.kernels import AttentionKernel, extent_of
-from onnxfuse._symbolic.expression import Variable, evaluate
+from onnxfuse._plan_ir.host_expr import ceil_div, host, round_up
+from onnxfuse._plan_ir.launches import Variant
+from onnxfuse._symbolic.expression import Variable
 from onnxfuse._targets.cpu.arch import PACK_LD, MicroTile
 from onnxfuse._targets.cpu.codegen import printer
-from onnxfuse._targets.cpu.codegen.builder import KernelBuilder, KernelFunction, functor
+from onnxfuse._targets.cpu.codegen.builder import KernelBuilder, functor
 from onnxfuse._targets.cpu.codegen.emitter import ExprEmitter, Frame
 from onnxfuse._targets.cpu.codegen.gemm.packing import pack_panel, pack_row
-from onnxfuse._targets.cpu.codegen.template import Template, ceil_div
+from onnxfuse._targets.cpu.codegen.template import Template, even_block
 from onnxfuse._targets.cpu.codegen.vector_loop import VectorLoop
 
 _BLOCK_KEYS, _MAX_BLOCK_QUERIES = 256, 768
@@ -28,39 +33,36 @@ def _number(value: float) -> str:
     return printer.number(constant(value, _FLOAT))
 
 
-class AttentionTemplate(Template[AttentionKernel]):
-    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
-        batch, queries, _, head_dim, v_head_dim = (
-            evaluate(extent_of(axes), sizes) for axes in self.kernel.loops
-        )
-        mr, nr, lanes = self.tile.mr, self.tile.nr, self.arch.lanes
+class AttentionTemplate(Template[AttentionKernel, int]):
+    """A variant's key is the most queries that one task takes."""
+
+    def select(self, sizes: SizeGuards, tuned: Schedule[Any] | None = None) -> int:
+        batch, queries = (sizes.upper_bound(extent_of(x)) for x in (self.kernel.batch, self.kernel.queries))
         threads, fewest = self.arch.threads, ceil_div(queries, _MAX_BLOCK_QUERIES)
 
         def time(block_queries: int) -> int:
-            return ceil_div(batch * ceil_div(queries, block_queries), threads) * (
-                min(block_queries, queries) + _PACKING_COST
-            )
+            rounds = ceil_div(batch * ceil_div(queries, block_queries), threads)
+            return rounds * (min(block_queries, queries) + _PACKING_COST)
 
-        block_queries = min(
-            (ceil_div(queries, count * mr) * mr for count in range(fewest, fewest + threads)), key=time
-        )
+        counts = range(fewest, fewest + threads)
+        return min((round_up(ceil_div(queries, count), self.tile.mr) for count in counts), key=time)
+
+    def generate(self, key: int) -> Variant:
+        batch, queries, _, head_dim, v_head_dim = (host(extent_of(axes)) for axes in self.kernel.loops)
+        mr, nr, lanes = self.tile.mr, self.tile.nr, self.arch.lanes
+        block_queries = even_block(queries, key, mr)
         # Must match the scratch layout in attention.h.
-        columns = ceil_div(v_head_dim, nr) * nr
+        columns = round_up(v_head_dim, nr)
         floats = nr * PACK_LD + _BLOCK_KEYS * (mr + head_dim + lanes + columns + len(self._per_key))
-        floats += block_queries * (ceil_div(head_dim, lanes) * lanes + columns + 2 * lanes)
-        description = f"{block_queries} queries x {_BLOCK_KEYS} keys" + ", hidden keys skipped" * bool(
-            self.kernel.causal_bound
+        floats += block_queries * (round_up(head_dim, lanes) + columns + 2 * lanes)
+        skipping = ", hidden keys skipped" if self.kernel.causal_bound else ""
+        launch = self.function(None, self._write).launch(
+            (block_queries, f" queries x {_BLOCK_KEYS} keys{skipping}"),
+            batch * ceil_div(queries, block_queries),
+            shared_bytes=4 * floats,
+            settings={"block_queries": block_queries},
         )
-        function = self.function(None, self._write)
-        return [
-            function.call(
-                sizes,
-                description,
-                batch * ceil_div(queries, block_queries),
-                4 * floats,
-                block_queries=block_queries,
-            )
-        ]
+        return self.variant(launch)
 
     @cached_property
     def tile(self) -> MicroTile:

@@ -3,8 +3,9 @@
 import functools
 from typing import NamedTuple
 
+from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, evaluate, maximum, minimum
 from onnxfuse._targets.cpu.arch import MAX_KC, CpuArch, MicroTile
-from onnxfuse._targets.cpu.codegen.template import ceil_div
+from onnxfuse._targets.cpu.codegen.template import even_block
 
 _MAX_MC = 384
 # For the MC x KC block of A: its fraction of L2, and the MC that KC must leave room for.
@@ -30,44 +31,47 @@ class GemmProblem(NamedTuple):
 class Blocking(NamedTuple):
     mc: int
     nc_panels: int  # NC / NR
-    kc: int  # in elements
-    tasks: int
+
+
+def kc_for(m: HostExpr, k: HostExpr, element_bytes: int, arch: CpuArch, tile: MicroTile) -> HostExpr:
+    """In elements. It ignores the thread count, so that the order of accumulation does not depend on that."""
+    budget, typical_mc = _a_block(element_bytes, arch, tile)
+    max_kc = minimum(maximum(budget // minimum(m, typical_mc), 256), MAX_KC)
+    return maximum(even_block(k, max_kc, _KC_UNIT), _KC_UNIT)
+
+
+def _a_block(element_bytes: int, arch: CpuArch, tile: MicroTile) -> tuple[int, int]:
+    fraction, typical_mc = _A_BLOCK_WIDE_NR if tile.nr > 16 else _A_BLOCK_NARROW_NR
+    return int(arch.cache_bytes * fraction) // element_bytes, typical_mc
 
 
 @functools.lru_cache(maxsize=4096)
 def choose(problem: GemmProblem, arch: CpuArch, tile: MicroTile) -> Blocking:
     batch, m, n_panels, operands, k, element_bytes, is_b_packed, is_a_in_place = problem
-    fraction, typical_mc = _A_BLOCK_WIDE_NR if tile.nr > 16 else _A_BLOCK_NARROW_NR
-    budget = int(arch.cache_bytes * fraction) // element_bytes
-    # KC ignores the thread count, so that the order of accumulation does not depend on it.
-    max_kc = min(max(budget // min(m, typical_mc), 256), MAX_KC)
-    kc = max(_even_block(k, max_kc, _KC_UNIT), _KC_UNIT)
+    budget, _ = _a_block(element_bytes, arch, tile)
+    kc = evaluate(kc_for(m, k, element_bytes, arch, tile), {})
     max_mc = min(max(budget // kc, tile.mr), _MAX_MC)
     vectors = tile.nr * operands / arch.lanes
     is_a_reused = is_a_in_place and kc >= k  # by the next task
 
     def cost(blocking: Blocking) -> float:
+        tasks = batch * ceil_div(m, blocking.mc) * ceil_div(n_panels, blocking.nc_panels)
         per_b_vector = max(blocking.mc + (_FETCH_COST if is_b_packed else _PACK_COST), _STREAM_COST)
         fetching_a = blocking.mc * _PACK_COST / arch.lanes
         if is_a_reused:
-            fetching_a *= max(blocking.nc_panels / n_panels, arch.threads / blocking.tasks)
+            fetching_a *= max(blocking.nc_panels / n_panels, arch.threads / tasks)
         task = (blocking.nc_panels * vectors * per_b_vector + fetching_a) * k + _TASK_COST
         # Threads seldom finish together, so part of a task's time is lost at the end.
-        return task * (ceil_div(blocking.tasks, arch.threads) + (arch.threads > 1) * _IMBALANCE)
+        return task * (ceil_div(tasks, arch.threads) + (arch.threads > 1) * _IMBALANCE)
 
     candidates = []
     for mc in _block_sizes(m, max_mc, tile.mr, arch.threads):
         # With several KC blocks, the accumulators must stay in L2 too.
         max_panels = n_panels if kc >= k else max(budget // 2 // (mc * tile.nr * operands), 1)
-        for nc_panels in _block_sizes(n_panels, max_panels, 1, arch.threads):
-            tasks = batch * ceil_div(m, mc) * ceil_div(n_panels, nc_panels)
-            candidates.append(Blocking(mc=mc, nc_panels=nc_panels, kc=kc, tasks=tasks))
+        candidates += [
+            Blocking(mc=mc, nc_panels=x) for x in _block_sizes(n_panels, max_panels, 1, arch.threads)
+        ]
     return min(candidates, key=cost)
-
-
-def _even_block(count: int, limit: int, unit: int) -> int:
-    parts = max(ceil_div(count, max(limit // unit, 1) * unit), 1)
-    return ceil_div(count, parts * unit) * unit
 
 
 def _block_sizes(count: int, limit: int, unit: int, threads: int) -> list[int]:

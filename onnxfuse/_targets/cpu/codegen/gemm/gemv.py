@@ -2,6 +2,7 @@
 
 from onnx_ir import DataType
 
+from onnxfuse._codegen.guards import SizeGuards
 from onnxfuse._ir.scalar import Scalar, walk
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import Axes, extent_of
@@ -14,11 +15,11 @@ _MAX_M = 4
 _K_UNROLL = 16  # no quantization block is shorter, so an unrolled group has one scale
 
 
-def gemv_m(kernel: GemmKernel, m: int) -> int:
+def gemv_m(kernel: GemmKernel, sizes: SizeGuards) -> int:
     """The M to generate a GEMV for, or 0 if the kernel needs the microkernel."""
-    k = extent_of(kernel.k)
+    m, k = extent_of(kernel.m), extent_of(kernel.k)
     suits = kernel.acc_dtype == DataType.FLOAT and isinstance(k, int) and k > 0 and k % _K_UNROLL == 0
-    return 0 if not suits or m > _MAX_M else 1 if m == 1 else _MAX_M
+    return 0 if not suits or not sizes.at_most(m, _MAX_M) else 1 if sizes.at_most(m, 1) else _MAX_M
 
 
 def gemv_body(builder: KernelBuilder, frame: Frame, k_axes: Axes, n_axes: Axes, b: Scalar) -> list[str]:

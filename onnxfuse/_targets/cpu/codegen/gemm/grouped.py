@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-from onnxfuse._codegen.launch import Choice, KernelCall, Sizes, TensorLayout
+from onnxfuse._codegen.generator import Schedule, TensorLayout
+from onnxfuse._codegen.guards import SizeGuards
 from onnxfuse._ir.scalar import Read, Scalar, read, walk
 from onnxfuse._ir.tensor import Placeholder, Tensor
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
@@ -16,6 +18,7 @@ from onnxfuse._lowering.kernel_ir.kernels import (
     values_of,
 )
 from onnxfuse._lowering.reductions import need_results
+from onnxfuse._plan_ir.launches import Variant
 from onnxfuse._symbolic.expression import Dim, Variable, divide_exactly
 from onnxfuse._symbolic.indexing import dense_strides
 from onnxfuse._targets.cpu.arch import CpuArch
@@ -25,7 +28,7 @@ from onnxfuse._targets.cpu.codegen.reduce import ReduceTemplate
 from onnxfuse._targets.cpu.codegen.template import Template
 
 
-class GemmReduceTemplate(Template[GemmKernel]):
+class GemmReduceTemplate(Template[GemmKernel, tuple[Any, Any]]):
     def __init__(self, kernel: GemmKernel, layouts: Mapping[Tensor, TensorLayout], arch: CpuArch) -> None:
         super().__init__(kernel, layouts, arch)
         assert kernel.groups
@@ -75,9 +78,14 @@ class GemmReduceTemplate(Template[GemmKernel]):
         self._reduction = _GroupReduction(reduction, layouts, arch)
         self._reduction.frame, self._reduction.group_stores = frame, reduced
         self._gemm.temporaries = self._reduction.temporaries = temporaries
+        self._gemm.operands = self._reduction.operands = self.operands
 
-    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
-        return self._gemm.calls(sizes) + self._reduction.calls(sizes)
+    def select(self, sizes: SizeGuards, tuned: Schedule[Any] | None = None) -> tuple[Any, Any]:
+        return self._gemm.select(sizes), self._reduction.select(sizes)
+
+    def generate(self, key: tuple[Any, Any]) -> Variant:
+        gemm, reduction = self._gemm.generate(key[0]), self._reduction.generate(key[1])
+        return Variant.of(gemm.launches + reduction.launches, dict(gemm.scratch + reduction.scratch))
 
 
 class _GroupReduction(ReduceTemplate):

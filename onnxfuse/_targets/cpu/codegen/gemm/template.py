@@ -1,29 +1,35 @@
 """Generates the functors of gemm.h. The panels of a horizontally fused GEMM are numbered across its parts."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 from onnx_ir import DataType
 
-from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
+from onnxfuse._codegen.function import KernelFunction
+from onnxfuse._codegen.generator import Schedule
+from onnxfuse._codegen.guards import SizeGuards
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.dtypes import BYTES, byte_size
 from onnxfuse._ir.scalar import Read, Scalar
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel, GemmPart
 from onnxfuse._lowering.kernel_ir.kernels import extent_of
-from onnxfuse._symbolic.expression import Dim, Variable, divide_exactly, evaluate, substitute, variables_of
+from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, host, maximum, minimum
+from onnxfuse._plan_ir.launches import Launch, Variant
+from onnxfuse._symbolic.expression import Dim, Variable, divide_exactly, substitute, variables_of
 from onnxfuse._targets.cpu.arch import PACK_LD, CpuArch, MicroTile
 from onnxfuse._targets.cpu.codegen import printer
-from onnxfuse._targets.cpu.codegen.builder import KernelBuilder, KernelFunction, functor
+from onnxfuse._targets.cpu.codegen.builder import KernelBuilder, functor
 from onnxfuse._targets.cpu.codegen.emitter import ExprEmitter, Frame, Loop
 from onnxfuse._targets.cpu.codegen.gemm import blocking
 from onnxfuse._targets.cpu.codegen.gemm.blocking import Blocking, GemmProblem
 from onnxfuse._targets.cpu.codegen.gemm.gemv import gemv_body, gemv_m
 from onnxfuse._targets.cpu.codegen.gemm.packing import pack_panel, pack_rows
-from onnxfuse._targets.cpu.codegen.template import Template, ceil_div
+from onnxfuse._targets.cpu.codegen.template import Template, even_block
 from onnxfuse._targets.cpu.codegen.vector_loop import VectorLoop
 
+_K_GRANULE = 32  # a K that grows, as a cache does, keeps its blocking for at least this long
 _GEMM_TYPES = {"f32": "GEMM_F32", "f64": "GEMM_F64", "i64": "GEMM_I64", "u64": "GEMM_I64"}
 _PANEL_PARAMETERS = "Index batch, Index panel, int operand, Index k0, Index k1"
 _EPILOGUE_ARGS = "typedef struct { Index operand_stride; const Element *a_sums, *b_sums; } EpilogueArgs;"
@@ -33,58 +39,58 @@ def tile_of(kernel: GemmKernel, arch: CpuArch) -> MicroTile:
     return arch.tile_for([extent_of(part.n) for part in kernel.parts])
 
 
-class GemmTemplate(Template[GemmKernel]):
+class GemmKey(NamedTuple):
+    blocking: Blocking  # upper limits; a launch evens its blocks out
+    gemv_rows: int = 0
+    winograd: bool = False
+
+
+class GemmTemplate(Template[GemmKernel, GemmKey]):
     """An 8-bit GEMM arrives with an unsigned A and a signed B."""
 
-    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
-        is_unpacked = not any(self._is_packed(x) for part in self.kernel.parts for x in part.b_operands)
-        gemv_rows = gemv_m(self.kernel, evaluate(extent_of(self.kernel.m), sizes)) if is_unpacked else 0
-        function = self.function(gemv_rows, lambda builder: self.write(builder, gemv_rows=gemv_rows))
-        return [self.call_of(function, sizes, self.workspaces(sizes))]
-
-    def call_of(
-        self, function: KernelFunction, sizes: Sizes, workspaces: Mapping[str, int], **settings: int
-    ) -> KernelCall:
-        kernel, nr = self.kernel, self.tile.nr
-        batch, m, k = (evaluate(extent_of(x), sizes) for x in (kernel.batch, kernel.m, kernel.k))
+    def select(self, sizes: SizeGuards, tuned: Schedule[Any] | None = None) -> GemmKey:
+        kernel, is_packed = (
+            self.kernel,
+            [self._is_packed(x) for part in self.kernel.parts for x in part.b_operands],
+        )
         problem = GemmProblem(
-            batch=batch,
-            m=m,
-            n_panels=evaluate(self._starts[-1], sizes),
+            batch=sizes.upper_bound(extent_of(kernel.batch)),
+            m=sizes.upper_bound(extent_of(kernel.m)),
+            n_panels=sizes.upper_bound(self._starts[-1]),
             operands=self._max_operands,
-            k=ceil_div(k, self._k_pack),
+            k=ceil_div(sizes.upper_bound(extent_of(kernel.k), _K_GRANULE), self._k_pack),
             element_bytes=byte_size(self._acc_dtype),
-            is_b_packed=all(self._is_packed(x) for part in kernel.parts for x in part.b_operands),
+            is_b_packed=all(is_packed),
             is_a_in_place=self._lda != 0,
         )
-        blocks = blocking.choose(problem, self.arch, self.tile)
-        kc = blocks.kc * self._k_pack
-        return function.call(
-            sizes,
-            f"blocks of {blocks.mc} x {blocks.nc_panels * nr} x {kc}",
-            blocks.tasks,
-            self._scratch_elements(problem, blocks) * problem.element_bytes,
-            workspaces,
-            mc=blocks.mc,
-            nc_panels=blocks.nc_panels,
-            kc=kc,
-            **settings,
+        gemv_rows = 0 if any(is_packed) else gemv_m(kernel, sizes)
+        return GemmKey(blocking.choose(problem, self.arch, self.tile), gemv_rows)
+
+    def generate(self, key: GemmKey) -> Variant:
+        function = self.function(key.gemv_rows, partial(self.write, gemv_rows=key.gemv_rows))
+        return self.variant(self.launch(function, key.blocking))
+
+    def launch(self, function: KernelFunction, limits: Blocking, **settings: HostExpr) -> Launch[HostExpr]:
+        kernel, (mr, nr, _), element_bytes = self.kernel, self.tile, byte_size(self._acc_dtype)
+        batch, m, k = (host(extent_of(x)) for x in (kernel.batch, kernel.m, kernel.k))
+        n_panels, k = host(self._starts[-1]), ceil_div(k, self._k_pack)
+        mc = minimum(even_block(m, limits.mc, 1 if limits.mc % mr else mr), m)
+        nc_panels = even_block(n_panels, limits.nc_panels, 1)
+        kc = blocking.kc_for(m, k, element_bytes, self.arch, self.tile)
+        # Must match the scratch layout in gemm.h. Only with several KC blocks are all accumulators kept.
+        acc_rows = maximum(minimum((k - 1) // kc, 1) * (mc + 1) * nc_panels, mr + 1)
+        packed_rows = mc + (self.arch.lanes + (1 + self._max_operands) * nr)
+        elements = packed_rows * PACK_LD + mc + (1 + self._max_operands * acc_rows) * nr
+        return function.launch(
+            ("blocks of ", mc, " x ", nc_panels * nr, " x ", kc * self._k_pack),
+            batch * ceil_div(m, mc) * ceil_div(n_panels, nc_panels),
+            shared_bytes=elements * element_bytes,
+            settings={"mc": mc, "nc_panels": nc_panels, "kc": kc * self._k_pack, **settings},
         )
 
     @cached_property
     def tile(self) -> MicroTile:
         return tile_of(self.kernel, self.arch)
-
-    def _scratch_elements(self, problem: GemmProblem, blocks: Blocking) -> int:
-        """Must match the scratch layout in gemm.h."""
-        nr, operands = self.tile.nr, problem.operands
-        one_k_block = problem.k <= blocks.kc
-        acc_rows = self.tile.mr + 1 if one_k_block else (blocks.mc + 1) * blocks.nc_panels
-        return (
-            (blocks.mc + self.arch.lanes + (1 + operands) * nr) * PACK_LD
-            + blocks.mc
-            + (1 + operands * acc_rows) * nr
-        )
 
     @cached_property
     def _starts(self) -> list[Dim]:

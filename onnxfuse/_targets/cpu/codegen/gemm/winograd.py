@@ -1,21 +1,25 @@
 """Generates the functors of winograd.h. A second launch redoes the convolution directly if a task failed."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from onnx_ir import DataType
 
-from onnxfuse._codegen.launch import Choice, KernelCall, Sizes, TensorLayout
+from onnxfuse._codegen.function import KernelFunction
+from onnxfuse._codegen.generator import Schedule, TensorLayout
+from onnxfuse._codegen.guards import SizeGuards
 from onnxfuse._ir.scalar import Read, walk
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import extent_of
+from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, host, minimum, round_up
+from onnxfuse._plan_ir.launches import Variant
 from onnxfuse._symbolic.expression import Variable, evaluate, substitute, variables_of
 from onnxfuse._targets.cpu.arch import CpuArch
-from onnxfuse._targets.cpu.codegen.builder import KernelBuilder, KernelFunction, functor
+from onnxfuse._targets.cpu.codegen.builder import KernelBuilder, functor
 from onnxfuse._targets.cpu.codegen.emitter import ExprEmitter
 from onnxfuse._targets.cpu.codegen.gemm.packing import pack_row
-from onnxfuse._targets.cpu.codegen.gemm.template import GemmTemplate
-from onnxfuse._targets.cpu.codegen.template import ceil_div
+from onnxfuse._targets.cpu.codegen.gemm.template import GemmKey, GemmTemplate
 from onnxfuse._targets.cpu.codegen.vector_loop import stride_along
 
 _POINTS, _CHANNEL_UNIT = 16, 16
@@ -45,36 +49,38 @@ def suits_winograd(kernel: GemmKernel) -> bool:
 
 
 class WinogradTemplate(GemmTemplate):
-    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
-        kernel, tile, threads = self.kernel, self.tile, self.arch.threads
-        height, width = (evaluate(axis.extent, sizes) for axis in kernel.m[-2:])
-        tiles = evaluate(extent_of(kernel.m[:-2]), sizes) * ceil_div(height, 2) * ceil_div(width, 2)
-        if tiles < _MIN_TILES or min(height, width) < 4:
-            return super().calls(sizes)
-        channels, panels = evaluate(kernel.k[-1].extent, sizes), evaluate(self._starts[-1], sizes)
-        fitting = int(self.arch.cache_bytes * _L2_FRACTION) // (4 * _POINTS * (channels + tile.nr // 2))
-        limit = min(max(fitting, _MIN_TILES + 1), _MAX_TILES)
-        m_blocks = ceil_div(tiles, limit)
-        block_tiles = ceil_div(
-            tiles, ceil_div(m_blocks, threads) * threads if m_blocks >= threads else m_blocks
-        )
+    def select(self, sizes: SizeGuards, tuned: Schedule[Any] | None = None) -> GemmKey:
+        is_large = all(sizes.at_least(axis.extent, 4) for axis in self.kernel.m[-2:])
+        return super().select(sizes)._replace(winograd=is_large and sizes.at_least(self._tiles, _MIN_TILES))
+
+    def generate(self, key: GemmKey) -> Variant:
+        if not key.winograd:
+            return super().generate(key)
+        tiles, nr, threads = self._tiles, self.tile.nr, self.arch.threads
+        channels, panels = evaluate(self.kernel.k[-1].extent, {}), host(self._starts[-1])
+        fitting = int(self.arch.cache_bytes * _L2_FRACTION) // (4 * _POINTS * (channels + nr // 2))
+        m_blocks = ceil_div(tiles, min(max(fitting, _MIN_TILES + 1), _MAX_TILES))
+        # Once every thread has a block, all get equally many.
+        m_blocks = minimum(round_up(m_blocks, threads), m_blocks + m_blocks // threads * threads)
+        block_tiles = ceil_div(tiles, m_blocks)
         m_blocks = ceil_div(tiles, block_tiles)
         nc_panels = ceil_div(panels, ceil_div(threads, m_blocks))
         tasks = m_blocks * ceil_div(panels, nc_panels)
         # Must match the scratch layout in winograd.h.
-        floats = _POINTS * (block_tiles * (channels + tile.nr) + 2 * self.arch.lanes + channels) + channels
-        workspaces = self.workspaces(sizes) | {"valid": tasks}
-        first = self.function("winograd", self._write_winograd).call(
-            sizes,
-            f"Winograd, blocks of {block_tiles} tiles x {nc_panels * tile.nr}",
+        floats = _POINTS * (block_tiles * (channels + nr) + 2 * self.arch.lanes + channels) + channels
+        first = self.function("winograd", self._write_winograd).launch(
+            ("Winograd, blocks of ", block_tiles, " tiles x ", nc_panels * nr),
             tasks,
-            4 * floats,
-            workspaces,
-            block_tiles=block_tiles,
-            nc_panels=nc_panels,
+            shared_bytes=4 * floats,
+            settings={"block_tiles": block_tiles, "nc_panels": nc_panels},
         )
         fallback = self.function("fallback", self._write_fallback)
-        return [first, self.call_of(fallback, sizes, workspaces, winograd_tasks=tasks)]
+        return self.variant(first, self.launch(fallback, key.blocking, winograd_tasks=tasks), valid=tasks)
+
+    @property
+    def _tiles(self) -> HostExpr:
+        height, width = (host(axis.extent) for axis in self.kernel.m[-2:])
+        return host(extent_of(self.kernel.m[:-2])) * ceil_div(height, 2) * ceil_div(width, 2)
 
     def _write_fallback(self, builder: KernelBuilder) -> KernelFunction:
         valid, tasks = builder.workspace("valid", "u8"), builder.setting("winograd_tasks")

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from onnxfuse._codegen.launch import Choice
+from onnxfuse._codegen.generator import Schedule
+from onnxfuse._plan_ir.host_expr import HostExpr, Number, ceil_div, maximum, minimum
 from onnxfuse._targets.cuda import cost_model
 from onnxfuse._targets.cuda.arch import GpuArch
 from onnxfuse._targets.cuda.arithmetic import Math
 from onnxfuse._targets.cuda.codegen.mma.operands import tile_bytes
-from onnxfuse._targets.cuda.codegen.template import ceil_div
+from onnxfuse._targets.cuda.codegen.template import busy_splits
 
 
 class AttentionLoop(enum.StrEnum):
@@ -60,6 +61,9 @@ class AttentionConfig:
     def keys(self) -> int:
         return self.key_warps * self.warp_keys
 
+    def tiles(self, batch: Number, queries: Number) -> Number:
+        return batch * ceil_div(queries, self.queries)
+
     @property
     def needs_full_gpu(self) -> bool:
         return self.queries > 64
@@ -107,7 +111,7 @@ class AttentionProblem(NamedTuple):
     loads_per_score: float  # in score_mod and weight; one that all queries share counts half
 
     def tiles(self, config: AttentionConfig) -> int:
-        return self.batch * ceil_div(self.queries, config.queries)
+        return config.tiles(self.batch, self.queries)
 
     def warp_columns(self, config: AttentionConfig) -> int:
         # wgmma reads whole panels of the values.
@@ -163,28 +167,29 @@ def _fitting(problem: AttentionProblem, arch: GpuArch) -> Iterator[AttentionConf
             yield config
 
 
-def max_splits(problem: AttentionProblem, config: AttentionConfig, arch: GpuArch) -> int:
+def max_splits(config: AttentionConfig, tiles: Number, arch: GpuArch) -> Number:
     """The largest split-KV factor, for any number of keys, at which all blocks run in one wave."""
     if config.needs_full_gpu:
         return 1
-    return max(min(2 * arch.multiprocessors // problem.tiles(config), _MAX_SPLITS), 1)
+    return maximum(minimum(2 * arch.multiprocessors // tiles, _MAX_SPLITS), 1)
 
 
-@functools.lru_cache(maxsize=4096)
-def _split_counts(steps: int, limit: int) -> list[int]:
-    """The split counts that leave no block without a step."""
-    return sorted({ceil_div(steps, ceil_div(steps, count)) for count in range(1, limit + 1)})
+def default_splits(config: AttentionConfig, limit: HostExpr, queries: HostExpr, keys: HostExpr) -> HostExpr:
+    # Each block should read far more than the partial that it writes.
+    min_keys = maximum(4 * minimum(queries, config.queries), _MIN_KEYS_PER_SPLIT)
+    return busy_splits(ceil_div(keys, config.keys), maximum(minimum(limit, keys // min_keys), 1))
 
 
-def candidates(problem: AttentionProblem, arch: GpuArch, keys: int) -> Iterator[Choice]:
+def candidates(problem: AttentionProblem, arch: GpuArch, keys: int) -> Iterator[Schedule[AttentionConfig]]:
     """Each legal config, with each useful split-KV factor."""
     for config in _fitting(problem, arch):
-        counts = _split_counts(ceil_div(keys, config.keys), max_splits(problem, config, arch))
-        yield from (Choice(config, count) for count in counts)
+        steps, limit = ceil_div(keys, config.keys), max_splits(config, problem.tiles(config), arch)
+        counts = {busy_splits(steps, count) for count in range(1, limit + 1)}
+        yield from (Schedule(config, count) for count in sorted(counts))
 
 
 @functools.lru_cache(maxsize=4096)
-def _first_worthwhile(problem: AttentionProblem, arch: GpuArch) -> AttentionConfig:
+def choose(problem: AttentionProblem, arch: GpuArch) -> AttentionConfig:
     """The first config that fits and that the queries fill. It uses split tf32 only if that pays."""
 
     def is_worthwhile(config: AttentionConfig) -> bool:
@@ -206,14 +211,6 @@ def _first_worthwhile(problem: AttentionProblem, arch: GpuArch) -> AttentionConf
     return min(
         worthwhile[0], next(x for x in worthwhile if x.loop is not AttentionLoop.SPLIT_MMA), key=ranking
     )
-
-
-def choose(problem: AttentionProblem, arch: GpuArch, keys: int) -> Choice:
-    config = _first_worthwhile(problem, arch)
-    # Each block should read far more than the partial that it writes.
-    min_keys = max(_MIN_KEYS_PER_SPLIT, 4 * min(problem.queries, config.queries))
-    counts = _split_counts(ceil_div(keys, config.keys), max_splits(problem, config, arch))
-    return Choice(config, max(count for count in counts if count == 1 or count * min_keys <= keys))
 
 
 _SOFTMAX_INSTRUCTIONS, _BLOCK_NANOSECONDS, _STEP_NANOSECONDS = 7, 1500, 400  # per score; per block; per step

@@ -5,26 +5,33 @@ from functools import cached_property
 from typing import Any
 
 from onnxfuse._codegen.expressions import Coordinates
-from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
+from onnxfuse._codegen.function import KernelFunction
+from onnxfuse._codegen.generator import Schedule
+from onnxfuse._codegen.guards import SizeGuards
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.scalar import Apply
 from onnxfuse._ir.tensor import identity_of
 from onnxfuse._lowering.kernel_ir.kernels import BundleKernel, MapKernel, ReduceOp, extent_of, spread
-from onnxfuse._symbolic.expression import Variable, evaluate
+from onnxfuse._plan_ir.host_expr import ceil_div, host
+from onnxfuse._plan_ir.launches import Variant
+from onnxfuse._symbolic.expression import Variable
 from onnxfuse._symbolic.indexing import unflatten
-from onnxfuse._targets.cuda.codegen.builder import Function, KernelBuilder, SizeClass
+from onnxfuse._targets.cuda.codegen.builder import KernelBuilder, SizeClass
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter, declare_sizes
 from onnxfuse._targets.cuda.codegen.printer import TYPES, application, literal
-from onnxfuse._targets.cuda.codegen.template import Template, ceil_div
+from onnxfuse._targets.cuda.codegen.template import Template
 
 _THREADS = 128
 _MAX_UNROLLED_TAPS = 27
 
 
-class MapTemplate(Template[MapKernel]):
-    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
-        return [_call(self, [self], sizes)]
+class MapTemplate(Template[MapKernel, SizeClass]):
+    def select(self, sizes: SizeGuards, tuned: Schedule[Any] | None = None) -> SizeClass:
+        return self.size_class(sizes)
+
+    def generate(self, key: SizeClass) -> Variant:
+        return _variant(self, [self], key)
 
     def width(self, size_class: SizeClass) -> int:
         kernel = self.kernel
@@ -116,23 +123,25 @@ class MapTemplate(Template[MapKernel]):
         ]
 
 
-class BundleTemplate(Template[BundleKernel]):
+class BundleTemplate(Template[BundleKernel, SizeClass]):
     """Horizontally fused pointwise kernels. Each member takes a range of the blocks."""
 
-    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
-        return [_call(self, self._members, sizes)]
+    def select(self, sizes: SizeGuards, tuned: Schedule[Any] | None = None) -> SizeClass:
+        return self.size_class(sizes)
+
+    def generate(self, key: SizeClass) -> Variant:
+        return _variant(self, self._members, key)
 
     @cached_property
     def _members(self) -> list[MapTemplate]:
-        return [MapTemplate(x, self.layouts, self.arch, self.precision) for x in self.kernel.members]
+        return [MapTemplate(x, self.layouts, self.arch) for x in self.kernel.members]
 
 
-def _call(template: Template[Any], members: Sequence[MapTemplate], sizes: Sizes) -> KernelCall:
-    kind, size_class = template.kernel.kind, template.size_class(sizes)
-    widths = template.cached(size_class, lambda: tuple(x.width(size_class) for x in members))
+def _variant(template: Template[Any, Any], members: Sequence[MapTemplate], size_class: SizeClass) -> Variant:
+    kind, widths = template.kernel.kind, [x.width(size_class) for x in members]
     counts = [extent_of(member.kernel.axes) for member in members]
 
-    def write(builder: KernelBuilder) -> Function:
+    def write(builder: KernelBuilder) -> KernelFunction:
         if len(members) == 1:
             body = members[0].body(builder, size_class, widths[0], "Index(blockIdx.x)")
             return builder.finish(kind, str(_THREADS), body)
@@ -145,9 +154,8 @@ def _call(template: Template[Any], members: Sequence[MapTemplate], sizes: Sizes)
             body += braced("", [*blocks, *work, "block -= blocks;"])
         return builder.finish(kind, str(_THREADS), body)
 
-    function = template.function(size_class, widths, write)
-    blocks = sum(
-        ceil_div(evaluate(x, sizes), _THREADS * width) for x, width in zip(counts, widths, strict=True)
+    function = template.function(size_class, None, write)
+    blocks = sum(ceil_div(host(x), _THREADS * width) for x, width in zip(counts, widths, strict=True))
+    return Variant.of(
+        [function.launch(f"{', '.join(map(str, widths))} per thread", blocks, threads=_THREADS)]
     )
-    schedule = f"{', '.join(map(str, widths))} per thread"
-    return function.call(sizes, schedule, (blocks, 1, 1), _THREADS)

@@ -8,13 +8,16 @@ import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from onnxfuse._codegen.launch import LAST_COUNTER, Choice
+from onnxfuse._codegen.generator import Schedule
+from onnxfuse._plan_ir.launches import (
+    LAST_COUNTER,
+)
 from onnxfuse._targets.cuda import cost_model
 from onnxfuse._targets.cuda.arch import GpuArch
 from onnxfuse._targets.cuda.arithmetic import Math
 from onnxfuse._targets.cuda.codegen.gemm.cost import estimated_nanoseconds
 from onnxfuse._targets.cuda.codegen.gemm.problem import GemmConfig, GemmProblem, Mainloop
-from onnxfuse._targets.cuda.codegen.template import ceil_div
+from onnxfuse._targets.cuda.codegen.template import busy_splits
 
 GEMM_CONFIGS = (
     GemmConfig(tile_m=128, tile_n=128, warps_m=2, warps_n=2, stages=3),
@@ -86,7 +89,7 @@ def _fits_registers(problem: GemmProblem, config: GemmConfig) -> bool:
     return problem.acc_registers(config) <= 128
 
 
-def candidates(problem: GemmProblem, arch: GpuArch) -> Iterator[Choice]:
+def candidates(problem: GemmProblem, arch: GpuArch) -> Iterator[Schedule[GemmConfig]]:
     """Each legal config, with each useful split-K factor."""
     max_blocks = min(4 * arch.multiprocessors, LAST_COUNTER)
     height, width = problem.group
@@ -97,17 +100,16 @@ def candidates(problem: GemmProblem, arch: GpuArch) -> Iterator[Choice]:
             and _fits_registers(problem, config)
             and config.shared_bytes(problem.acc_bytes) <= arch.shared_bytes
         ):
-            # No split may be left without work.
             tiles, trips = problem.tiles(config), problem.iterations(config)
-            splits = {ceil_div(trips, ceil_div(trips, n)) for n in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)}
-            yield from (Choice(config, n) for n in sorted(splits) if n == 1 or tiles * n <= max_blocks)
+            splits = {busy_splits(trips, n) for n in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)}
+            yield from (Schedule(config, n) for n in sorted(splits) if n == 1 or tiles * n <= max_blocks)
 
 
-def ranked(problem: GemmProblem, arch: GpuArch) -> list[Choice]:
+def ranked(problem: GemmProblem, arch: GpuArch) -> list[Schedule[GemmConfig]]:
     """The candidates, fastest first. A legal GEMV always leads, since nothing reads B with less work."""
 
-    def order(choice: Choice) -> tuple[bool, float]:
-        config, splits = choice
+    def order(schedule: Schedule[GemmConfig]) -> tuple[bool, float]:
+        config, splits = schedule
         nanoseconds, math = (
             estimated_nanoseconds(problem, arch, config, splits),
             config.math(problem.fastest_math),
@@ -118,5 +120,5 @@ def ranked(problem: GemmProblem, arch: GpuArch) -> list[Choice]:
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(problem: GemmProblem, arch: GpuArch) -> Choice:
+def choose(problem: GemmProblem, arch: GpuArch) -> Schedule[GemmConfig]:
     return ranked(problem, arch)[0]

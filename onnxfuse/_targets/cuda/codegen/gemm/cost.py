@@ -1,5 +1,6 @@
 """The fitted model of a GEMM kernel's time, which ranks the configs."""
 
+from onnxfuse._plan_ir.host_expr import ceil_div
 from onnxfuse._targets.cuda import cost_model
 from onnxfuse._targets.cuda.arch import GPUS, GpuArch
 from onnxfuse._targets.cuda.arithmetic import Math
@@ -10,7 +11,6 @@ from onnxfuse._targets.cuda.codegen.gemm.problem import (
     GemmProblem,
     Mainloop,
 )
-from onnxfuse._targets.cuda.codegen.template import ceil_div
 
 # Nanoseconds on one SM of an H200, fitted to the timings of benchmarks/gpu/schedules.py.
 # Other GPUs get them in proportion to their clocks.

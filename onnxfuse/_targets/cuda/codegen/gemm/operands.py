@@ -3,16 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
-from onnxfuse._codegen.launch import PACKED_ROW_BYTES
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.scalar import Read, Scalar
 from onnxfuse._lowering.kernel_ir.gemm import INTERLEAVED_COLUMNS, GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import Axes, extent_of, loaded
 from onnxfuse._symbolic.expression import Dim, Variable
 from onnxfuse._targets.cuda.arithmetic import Math
-from onnxfuse._targets.cuda.codegen.builder import BoxedTensor, KernelBuilder, SizeClass, flag, functor
+from onnxfuse._targets.cuda.codegen.builder import KernelBuilder, SizeClass, TmaTensor, flag, functor
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter
 from onnxfuse._targets.cuda.codegen.gemm.frame import Frame, dispatch_on_column
 from onnxfuse._targets.cuda.codegen.mma.operands import (
@@ -25,6 +24,7 @@ from onnxfuse._targets.cuda.codegen.mma.operands import (
 from onnxfuse._targets.cuda.codegen.mma.tma import tensor_map_layout
 from onnxfuse._targets.cuda.codegen.printer import TYPES
 from onnxfuse._targets.cuda.codegen.template import VECTOR_BYTES, Template, next_power_of_two
+from onnxfuse._targets.cuda.weights import PACKED_ROW_BYTES
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class OperandTile:
 
     def __init__(
         self,
-        template: Template[GemmKernel],
+        template: Template[GemmKernel, Any],
         size_class: SizeClass,
         side: Literal["a", "b"],
         tile_k: int = 0,
@@ -178,7 +178,7 @@ class OperandTile:
         (start, groups, strides), side, frame = self.tensor_map, self._side, self._frame
         box = (frame.tile_k, extent, *(1 for _ in groups[2:]))
         rounds = self._template.fastest_math is Math.TF32 and not self._is_packed(read)
-        boxed = BoxedTensor(
+        mapped = TmaTensor(
             tensor=read.tensor,
             dtype=self._dtype,
             start=start,
@@ -196,7 +196,7 @@ class OperandTile:
                 [*emitter.lines(), f"return Pack<int, 4>{{{coordinates}}};"],
             ),
             f"const auto loader_{side} = tma_loader<Tile{side.upper()}, {len(groups)}>(",
-            f"    {builder.tensor_map(boxed)}, batch_coordinates_{side});",
+            f"    {builder.tensor_map(mapped)}, batch_coordinates_{side});",
         ]
 
     def _is_packed(self, operand: Scalar) -> bool:

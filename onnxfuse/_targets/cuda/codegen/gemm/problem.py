@@ -4,9 +4,9 @@ import enum
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from onnxfuse._codegen.launch import PACKED_ROW_BYTES
+from onnxfuse._plan_ir.host_expr import Number, ceil_div
 from onnxfuse._targets.cuda.arithmetic import Math
-from onnxfuse._targets.cuda.codegen.template import ceil_div
+from onnxfuse._targets.cuda.weights import PACKED_ROW_BYTES
 
 K_TILE_BYTES = PACKED_ROW_BYTES
 GEMV_LOADS_IN_FLIGHT = 8  # per lane
@@ -56,6 +56,15 @@ class GemmConfig:
     def acc_per_thread(self) -> int:
         return self.tile_m * self.tile_n // self.threads
 
+    def tiles(self, batch: Number, m: Number, n: Number) -> Number:
+        return batch * ceil_div(m, self.tile_m) * ceil_div(n, self.tile_n)
+
+    def iterations(self, k_tiles: Number) -> Number:
+        """The mainloop's trip count without split-K, given its own k-tiles."""
+        if self.mainloop is not Mainloop.GEMV:
+            return k_tiles
+        return ceil_div(k_tiles, self.warps_m * max(8 * GEMV_LOADS_IN_FLIGHT // self.tile_n, 1))
+
     def for_k_tiles(self, k_tiles: int) -> "GemmConfig":
         """Drops the stages that a short K would never fill, since they only lower the occupancy."""
         stages = max(k_tiles, 3 if self.mainloop is Mainloop.WGMMA else 2)
@@ -98,15 +107,11 @@ class GemmProblem(NamedTuple):
     gemv: GemvProblem | None
 
     def tiles(self, config: GemmConfig) -> int:
-        return self.batch * ceil_div(self.m, config.tile_m) * ceil_div(self.n, config.tile_n)
+        return config.tiles(self.batch, self.m, self.n)
 
     def iterations(self, config: GemmConfig) -> int:
-        """The mainloop's trip count without split-K."""
-        if config.mainloop is not Mainloop.GEMV:
-            return self.k_tiles
-        assert self.gemv
-        unroll = max(8 * GEMV_LOADS_IN_FLIGHT // config.tile_n, 1)
-        return ceil_div(self.gemv.k_tiles, config.warps_m * unroll)
+        is_gemv = config.mainloop is Mainloop.GEMV
+        return config.iterations(self.gemv.k_tiles if self.gemv and is_gemv else self.k_tiles)
 
     def acc_registers(self, config: GemmConfig) -> int:
         """Per thread. Promotion takes a second set of accumulators."""

@@ -3,16 +3,25 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any, NamedTuple
 
-from onnxfuse._codegen.launch import Choice, KernelCall, Sizes, TensorLayout
+from onnxfuse._codegen.function import KernelFunction
+from onnxfuse._codegen.generator import Schedule, TensorLayout
+from onnxfuse._codegen.guards import ExactSizes, SizeGuards
 from onnxfuse._ir.dtypes import FLOAT8S, byte_size
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import extent_of
+from onnxfuse._plan_ir import host_expr
+from onnxfuse._plan_ir.host_expr import HostExpr, Sizes, ceil_div, host
+from onnxfuse._plan_ir.launches import (
+    Text,
+    Variant,
+)
 from onnxfuse._symbolic.expression import evaluate
 from onnxfuse._targets.cuda.arch import GpuArch
 from onnxfuse._targets.cuda.arithmetic import Math, fastest_math_for, operand_dtype
-from onnxfuse._targets.cuda.codegen.builder import Function, KernelBuilder, SizeClass, flag
+from onnxfuse._targets.cuda.codegen.builder import KernelBuilder, SizeClass, flag
 from onnxfuse._targets.cuda.codegen.emitter import declare_sizes
 from onnxfuse._targets.cuda.codegen.gemm import config as gemm_config
 from onnxfuse._targets.cuda.codegen.gemm.cost import estimated_nanoseconds
@@ -27,13 +36,17 @@ from onnxfuse._targets.cuda.codegen.gemm.mainloop.tiled import TiledGemm
 from onnxfuse._targets.cuda.codegen.gemm.problem import GemmConfig, GemmProblem, GemvProblem, Mainloop
 from onnxfuse._targets.cuda.codegen.gemm.zero_points import needed_operand_sums
 from onnxfuse._targets.cuda.codegen.printer import TYPES
-from onnxfuse._targets.cuda.codegen.template import Template, ceil_div
+from onnxfuse._targets.cuda.codegen.template import Template, busy_splits
+
+_TILE_GRANULE = (
+    16  # the cost model sees M and N only through tile counts, and every tile is a multiple of this
+)
 
 
 class _Emitters:
     """The mainloops and the elementwise epilogue of one size class."""
 
-    def __init__(self, template: Template[GemmKernel], size_class: SizeClass) -> None:
+    def __init__(self, template: Template[GemmKernel, Any], size_class: SizeClass) -> None:
         self._template, self._size_class = template, size_class
         self.tiled = TiledGemm(template, size_class)
         self.sm80, self.sm90 = MainloopSm80(self.tiled), MainloopSm90(self.tiled)
@@ -54,80 +67,102 @@ class _Emitters:
                 return self.gemv
 
 
-class GemmTemplate(Template[GemmKernel]):
-    def __init__(
-        self, kernel: GemmKernel, layouts: Mapping[Tensor, TensorLayout], arch: GpuArch, precision: str
-    ) -> None:
-        if (dtype := operand_dtype(kernel.dtype, precision, arch)) != kernel.dtype:
-            kernel = replace(kernel, dtype=dtype, b_quantized_dtype=kernel.b_quantized_dtype and dtype)
-        super().__init__(kernel, layouts, arch, precision)
-        self._extents = list(map(extent_of, kernel.loops))
+class _Key(NamedTuple):
+    size_class: SizeClass
+    config: GemmConfig
+    splits: HostExpr
+    group_threads: GroupThreads | None
 
-    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
-        size_class, emitters, problem = self._problem(sizes)
-        config, splits = self._trimmed(choice or gemm_config.choose(problem, self.arch), problem)
-        group_threads, state_bytes, blocks = (
-            self._spanning.plan(config, sizes) if self._spanning else (None, 0, 0)
-        )
+
+class GemmTemplate(Template[GemmKernel, _Key]):
+    def __init__(self, kernel: GemmKernel, layouts: Mapping[Tensor, TensorLayout], arch: GpuArch) -> None:
+        if (dtype := operand_dtype(kernel.dtype, kernel.precision, arch)) != kernel.dtype:
+            kernel = replace(kernel, dtype=dtype, b_quantized_dtype=kernel.b_quantized_dtype and dtype)
+        super().__init__(kernel, layouts, arch)
+        self._batch, self._m, self._n, self._k = map(extent_of, kernel.loops)
+
+    def select(self, sizes: SizeGuards, tuned: Schedule[GemmConfig] | None = None) -> _Key:
+        size_class = self.size_class(sizes)
+        emitters, problem = self._emitters(size_class), self._problem(size_class, sizes)
+        config, limit = self._trimmed(tuned or gemm_config.choose(problem, self.arch), problem)
+        is_gemv = config.mainloop is Mainloop.GEMV
+        tile_k = emitters.gemv.tile_k if is_gemv and emitters.gemv else emitters.tiled.tile_k
+        # K may lie below the bound that the limit was chosen for.
+        splits = busy_splits(config.iterations(ceil_div(host(self._k), tile_k)), limit) if limit > 1 else 1
+        group_threads = self._spanning.group_threads(config, sizes) if self._spanning else None
+        return _Key(size_class, config, splits, group_threads)
+
+    def generate(self, key: _Key) -> Variant:
+        size_class, config, splits, group_threads = key
+        emitters, acc_bytes = self._emitters(size_class), byte_size(self.kernel.acc_dtype)
         write = partial(self._write, emitters=emitters, config=config, group_threads=group_threads)
-        function, tiles = self.function(size_class, (config, group_threads), write), problem.tiles(config)
-        partial_bytes = (
-            tiles * splits * config.tile_m * config.tile_n * problem.acc_bytes if splits > 1 else 0
-        )
-        workspaces = {"partials": partial_bytes, "state_bytes": state_bytes}
-        grid, shared_bytes = (tiles, splits, 1), config.shared_bytes(problem.acc_bytes)
-        words = self._words(emitters.mainloop(config), config, splits)
-        calls = [
-            function.call(
-                sizes, words, grid, config.threads, shared_bytes, workspaces, Choice(config, splits)
+        tiles = config.tiles(host(self._batch), host(self._m), host(self._n))
+        launches = [
+            self.function(size_class, (config, group_threads), write).launch(
+                self._words(emitters.mainloop(config), config, splits),
+                tiles,
+                splits=splits,
+                threads=config.threads,
+                shared_bytes=config.shared_bytes(acc_bytes),
             )
         ]
-        if self._spanning and group_threads and group_threads.needs_launch:
-            write = partial(self._spanning.final_function, config=config, group_threads=group_threads)
-            function = self.function(size_class, ("final", config, group_threads), write)
-            calls.append(
-                function.call(sizes, "the groups of all tiles", (blocks, 1, 1), config.threads, 0, workspaces)
-            )
-        return calls
+        scratch = {
+            "partials": 0 if splits == 1 else tiles * splits * (config.tile_m * config.tile_n * acc_bytes)
+        }
+        if self._spanning and group_threads:
+            scratch["state_bytes"] = self._spanning.state_bytes(config)
+            if group_threads.needs_launch:
+                write = partial(self._spanning.final_function, config=config, group_threads=group_threads)
+                final = self.function(size_class, ("final", config, group_threads), write)
+                blocks = self._spanning.final_blocks(config, group_threads)
+                launches.append(final.launch("the groups of all tiles", blocks, threads=config.threads))
+        return Variant.of(
+            launches,
+            scratch,
+            settings=(*config.settings().items(), ("splits", splits)),
+            arithmetic=config.math(self.fastest_math).value,
+        )
 
-    def candidates(self, sizes: Sizes) -> list[Choice]:
-        *_, problem = self._problem(sizes)
+    def candidates(self, sizes: Sizes) -> list[Schedule[GemmConfig]]:
+        problem = self._problem(self.size_class(exact := ExactSizes(sizes)), exact)
         return list(dict.fromkeys(self._trimmed(x, problem) for x in gemm_config.ranked(problem, self.arch)))
 
-    def _trimmed(self, choice: Choice, problem: GemmProblem) -> Choice:
+    def _trimmed(self, schedule: Schedule[GemmConfig], problem: GemmProblem) -> Schedule[GemmConfig]:
         """Drops unused stages if K is static. A dynamic K keeps them all, so that one kernel serves it."""
-        is_static = isinstance(self._extents[-1], int)
-        return Choice(choice.schedule.for_k_tiles(problem.k_tiles), choice.splits) if is_static else choice
+        config, splits = schedule
+        return Schedule(config.for_k_tiles(problem.k_tiles), splits) if isinstance(self._k, int) else schedule
 
     @property
     def fastest_math(self) -> Math:
-        return fastest_math_for(self.kernel.dtype, self.precision, self.arch)
-
-    def math_at(self, sizes: Sizes) -> Math:
-        *_, problem = self._problem(sizes)
-        config: GemmConfig = gemm_config.choose(problem, self.arch).schedule
-        return config.math(self.fastest_math)
+        return fastest_math_for(self.kernel.dtype, self.kernel.precision, self.arch)
 
     def compute_nanoseconds(self, sizes: Sizes) -> float:
-        *_, problem = self._problem(sizes)
-        return estimated_nanoseconds(problem, self.arch, *gemm_config.choose(problem, self.arch))
+        size_class, config, splits, _ = self.select(SizeGuards(sizes))
+        problem = self._problem(size_class, ExactSizes(sizes))
+        return estimated_nanoseconds(problem, self.arch, config, host_expr.evaluate(splits, sizes))
 
     @cached_property
     def _spanning(self) -> SpanningGroups | None:
         groups = self.kernel.groups
         return SpanningGroups(self.kernel, groups) if groups and not groups.fits_a_tile else None
 
-    def _problem(self, sizes: Sizes) -> tuple[SizeClass, _Emitters, GemmProblem]:
-        kernel, size_class = self.kernel, self.size_class(sizes)
-        emitters = self.cached(size_class, lambda: _Emitters(self, size_class))
+    def _emitters(self, size_class: SizeClass) -> _Emitters:
+        return self.cached(size_class, lambda: _Emitters(self, size_class))
+
+    def _problem(self, size_class: SizeClass, sizes: SizeGuards) -> GemmProblem:
+        """At the top of each extent's bucket. What is legal there is legal below."""
+        kernel, emitters = self.kernel, self._emitters(size_class)
         a, b, tile_k = emitters.tiled.a, emitters.tiled.b, emitters.tiled.tile_k
-        batch, m, n, k = (evaluate(x, sizes) for x in self._extents)
+        is_small_m = sizes.at_most(self._m, gemm_config.GEMV_TILE_M)
+        gemv = emitters.gemv if is_small_m else None
+        batch, n = sizes.upper_bound(self._batch), sizes.upper_bound(self._n, _TILE_GRANULE)
+        m = sizes.upper_bound(self._m, 1 if is_small_m else _TILE_GRANULE)
+        k = sizes.upper_bound(self._k, min(tile_k, gemv.tile_k) if gemv else tile_k)
         is_lean = not size_class.wide and not any(needed_operand_sums(kernel))
         group = 1, 1
         if (groups := kernel.groups) and groups.fits_a_tile:
             group = evaluate(groups.height, {}), evaluate(groups.width, {}) * kernel.parts[0].interleave
-        gemv = emitters.gemv if m <= gemm_config.GEMV_TILE_M else None
-        problem = GemmProblem(
+        return GemmProblem(
             batch=batch,
             m=m,
             n=n,
@@ -144,18 +179,16 @@ class GemmTemplate(Template[GemmKernel]):
             supports_wgmma=emitters.sm90.can_implement,
             gemv=GemvProblem(k_tiles=ceil_div(k, gemv.tile_k), math=gemv.math) if gemv else None,
         )
-        return size_class, emitters, problem
 
-    def _words(self, mainloop: MainloopEmitter, config: GemmConfig, splits: int) -> str:
+    def _words(self, mainloop: MainloopEmitter, config: GemmConfig, splits: HostExpr) -> Text:
         words = mainloop.words(config)
         math = mainloop.math if isinstance(mainloop, MainloopGemv) else config.math(self.fastest_math)
-        if math is Math.TF32 and self.precision != "tf32":
-            words.append(f"as its weights do not fit {self.precision}")
-        if splits > 1:
-            words.append(f"split-K {splits} ways")
+        if math is Math.TF32 and self.kernel.precision != "tf32":
+            words.append(f"as its weights do not fit {self.kernel.precision}")
+        text: Text = (", ".join(words), *(() if splits == 1 else (", split-K ", splits, " ways")))
         if self.kernel.groups:
-            words.append("groups reduced across tiles" if self._spanning else "groups reduced in the tile")
-        return ", ".join(words)
+            text += (", groups reduced across tiles" if self._spanning else ", groups reduced in the tile",)
+        return text
 
     def _write(
         self,
@@ -163,7 +196,7 @@ class GemmTemplate(Template[GemmKernel]):
         emitters: _Emitters,
         config: GemmConfig,
         group_threads: GroupThreads | None,
-    ) -> Function:
+    ) -> KernelFunction:
         kernel, column_major = self.kernel, flag(emitters.epilogues.column_major)
         builder.include("mma/tiles", "mma/warp_mma", "gemm/epilogue/epilogue")
         output = (

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from onnx_ir import DataType
 
-from onnxfuse._codegen.launch import TensorLayout
+from onnxfuse._codegen.generator import TensorLayout
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.scalar import Read, Scalar, unrounded, walk
 from onnxfuse._ir.tensor import Tensor

@@ -7,8 +7,11 @@ launch in which several blocks share a row, and the last to finish combines thei
 
 from dataclasses import dataclass
 
+from onnxfuse._codegen.guards import SizeGuards
+from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, maximum, minimum
+from onnxfuse._plan_ir.launches import Text
 from onnxfuse._targets.cuda.arch import GpuArch
-from onnxfuse._targets.cuda.codegen.template import ceil_div, next_power_of_two
+from onnxfuse._targets.cuda.codegen.template import next_power_of_two
 
 _MAX_PERSISTENT_ELEMENTS, _MAX_PERSISTENT_REGISTERS = 32, 64  # per thread
 _MAX_THREADS_PER_ROW, _ACROSS_ROWS_THREADS, _MIN_THREADS = 512, 256, 128
@@ -28,35 +31,34 @@ class ReduceConfig:
     def threads(self) -> int:
         return self.threads_per_row * self.rows
 
-    def words(self, splits: int) -> str:
-        looping = f"split over {splits} blocks" if self.split else "looped"
-        return f"{self.threads_per_row} threads per row, {'persistent' if self.items else looping}"
+    def words(self, splits: HostExpr) -> Text:
+        looping: Text = ("split over ", splits, " blocks") if self.split else ("looped",)
+        return f"{self.threads_per_row} threads per row, ", *(("persistent",) if self.items else looping)
 
 
 @dataclass(frozen=True)
 class ReduceProblem:
-    rows: int
-    columns: int
-    # Where a size is symbolic, one config must serve a whole class of its values.
-    rows_are_static: bool
-    columns_are_static: bool
+    rows: HostExpr
+    columns: HostExpr
     across_rows: bool
     width: int
     persistent_registers: int  # per element
 
 
-def choose(problem: ReduceProblem, arch: GpuArch) -> tuple[ReduceConfig, int]:
+def choose(problem: ReduceProblem, arch: GpuArch, sizes: SizeGuards) -> tuple[ReduceConfig, HostExpr]:
     """The config, and the number of blocks that share a row."""
     across_rows, width = problem.across_rows, problem.width
-    vectors = problem.columns // width
-    if not problem.columns_are_static:
-        vectors = max(next_power_of_two(vectors), 32)
+    length = problem.columns // width
+    # A symbolic length is rounded up, so that one config serves many.
+    vectors = (
+        length if isinstance(length, int) else sizes.power_of_two_bound(maximum(problem.columns // width, 32))
+    )
     max_elements = min(
         _MAX_PERSISTENT_ELEMENTS, _MAX_PERSISTENT_REGISTERS // max(problem.persistent_registers, 1)
     )
     max_items = max(max_elements // width, 1)
     if across_rows:
-        rows = min(next_power_of_two(problem.rows), 32) if problem.rows_are_static else 32
+        rows = min(next_power_of_two(problem.rows), 32) if isinstance(problem.rows, int) else 32
         threads_per_row = max(min(next_power_of_two(vectors), _ACROSS_ROWS_THREADS // rows), 32 // rows)
     else:
         # Few loads per thread keep the latency low. The largest group takes more if it must.
@@ -71,8 +73,9 @@ def choose(problem: ReduceProblem, arch: GpuArch) -> tuple[ReduceConfig, int]:
     if not across_rows:
         threads_per_row, rows = _MAX_THREADS_PER_ROW, 1
     wanted = _BLOCKS_PER_MULTIPROCESSOR * arch.multiprocessors // ceil_div(problem.rows, rows)
-    splits = max(min(wanted, problem.columns // (threads_per_row * width * 4)), 1)
+    splits = minimum(wanted, problem.columns // (threads_per_row * width * 4))
+    split = sizes.at_least(splits, 2)
     config = ReduceConfig(
-        threads_per_row=threads_per_row, rows=rows, across_rows=across_rows, width=width, split=splits > 1
+        threads_per_row=threads_per_row, rows=rows, across_rows=across_rows, width=width, split=split
     )
-    return config, splits
+    return config, splits if split else 1

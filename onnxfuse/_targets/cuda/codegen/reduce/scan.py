@@ -6,18 +6,25 @@ chunk's total, and a second scans each chunk from the totals before it.
 
 import enum
 from functools import partial
+from typing import Any, NamedTuple
 
-from onnxfuse._codegen.launch import Choice, KernelCall, Sizes
+from onnxfuse._codegen.function import KernelFunction
+from onnxfuse._codegen.generator import Schedule
+from onnxfuse._codegen.guards import SizeGuards
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.tensor import identity_of
 from onnxfuse._lowering.kernel_ir.kernels import ScanKernel, extent_of, spread
-from onnxfuse._symbolic.expression import Variable, evaluate
-from onnxfuse._targets.cuda.codegen.builder import Function, KernelBuilder, SizeClass
+from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, host, minimum
+from onnxfuse._plan_ir.launches import (
+    Variant,
+)
+from onnxfuse._symbolic.expression import Variable
+from onnxfuse._targets.cuda.codegen.builder import KernelBuilder, SizeClass
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter, declare_sizes
 from onnxfuse._targets.cuda.codegen.printer import TYPES, literal
 from onnxfuse._targets.cuda.codegen.reduce.state import COMBINERS
-from onnxfuse._targets.cuda.codegen.template import Template, ceil_div
+from onnxfuse._targets.cuda.codegen.template import Template
 
 _THREADS, _WARP = 256, 32
 _SHORT_ROW, _WARP_ROW, _MIN_CHUNK = 8, 512, 8192
@@ -29,44 +36,52 @@ class _Phase(enum.Enum):
     CHUNKS = "chunks"
 
 
-class ScanTemplate(Template[ScanKernel]):
-    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
-        kernel, size_class = self.kernel, self.size_class(sizes)
-        rows, columns = (evaluate(extent_of(axes), sizes) for axes in (kernel.rows, kernel.columns))
-        group_size = self._group_size(size_class, rows, columns)
-        chunks = 1
-        if group_size == _THREADS:
-            chunks = max(min(columns // _MIN_CHUNK, 2 * self.arch.multiprocessors // rows), 1)
-        workspaces = {"totals": rows * chunks * byte_size(kernel.reductions[0].value.dtype)}
-        grid, calls = (ceil_div(rows, _THREADS // group_size), chunks, 1), []
-        for phase in [_Phase.WHOLE] if chunks == 1 else [_Phase.TOTALS, _Phase.CHUNKS]:
-            function = self.function(
-                size_class, (group_size, phase), partial(self._write, size_class, group_size, phase)
-            )
-            calls.append(
-                function.call(
-                    sizes,
-                    f"scan of {phase.value}, {group_size} threads per row",
-                    grid,
-                    _THREADS,
-                    0,
-                    workspaces,
-                )
-            )
-        return calls
+class _Key(NamedTuple):
+    size_class: SizeClass
+    group_size: int
+    is_chunked: bool
 
-    def _group_size(self, size_class: SizeClass, rows: int, columns: int) -> int:
-        kernel = self.kernel
-        many_rows = rows >= _WARP * self.arch.multiprocessors
-        if columns <= _SHORT_ROW:
+
+class ScanTemplate(Template[ScanKernel, _Key]):
+    def select(self, sizes: SizeGuards, tuned: Schedule[Any] | None = None) -> _Key:
+        group_size = self._group_size(size_class := self.size_class(sizes), sizes)
+        return _Key(size_class, group_size, group_size == _THREADS and sizes.at_least(self._chunks, 2))
+
+    def generate(self, key: _Key) -> Variant:
+        size_class, group_size, is_chunked = key
+        rows, chunks = host(extent_of(self.kernel.rows)), self._chunks if is_chunked else 1
+        launches = (
+            self.function(
+                size_class, (group_size, phase), partial(self._write, size_class, group_size, phase)
+            ).launch(
+                f"scan of {phase.value}, {group_size} threads per row",
+                ceil_div(rows, _THREADS // group_size),
+                splits=chunks,
+                threads=_THREADS,
+            )
+            for phase in ([_Phase.TOTALS, _Phase.CHUNKS] if is_chunked else [_Phase.WHOLE])
+        )
+        return Variant.of(
+            launches, {"totals": rows * chunks * byte_size(self.kernel.reductions[0].value.dtype)}
+        )
+
+    @property
+    def _chunks(self) -> HostExpr:
+        rows, columns = (host(extent_of(axes)) for axes in (self.kernel.rows, self.kernel.columns))
+        return minimum(columns // _MIN_CHUNK, 2 * self.arch.multiprocessors // rows)
+
+    def _group_size(self, size_class: SizeClass, sizes: SizeGuards) -> int:
+        kernel, columns = self.kernel, extent_of(self.kernel.columns)
+        if sizes.at_most(columns, _SHORT_ROW):
             return 1
+        many_rows = sizes.at_least(extent_of(kernel.rows), _WARP * self.arch.multiprocessors)
         if many_rows and self.has_unit_stride(size_class, kernel.stores[0], kernel.rows[-1]):
             return 1  # adjacent threads then take rows that are adjacent in memory
-        return _WARP if many_rows or columns <= _WARP_ROW else _THREADS
+        return _WARP if many_rows or sizes.at_most(columns, _WARP_ROW) else _THREADS
 
     def _write(
         self, size_class: SizeClass, group_size: int, phase: _Phase, builder: KernelBuilder
-    ) -> Function:
+    ) -> KernelFunction:
         kernel, (reduction,) = self.kernel, self.kernel.reductions
         rows, columns = extent_of(kernel.rows), extent_of(kernel.columns)
         width = self.dividing_width(size_class, columns, min(self.max_vector_width(kernel.outputs), 4))

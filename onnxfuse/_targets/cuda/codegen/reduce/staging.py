@@ -4,6 +4,7 @@ A block then loads it once for all its rows, and the load overlaps the first pas
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from onnxfuse._codegen.reduce_passes import Pass
 from onnxfuse._codegen.text import braced
@@ -23,7 +24,7 @@ _MAX_BYTES = 2**14  # more would lower the occupancy
 class StagedReads:
     def __init__(
         self,
-        template: Template[ReduceKernel],
+        template: Template[ReduceKernel, Any],
         size_class: SizeClass,
         config: ReduceConfig,
         passes: Sequence[Pass],

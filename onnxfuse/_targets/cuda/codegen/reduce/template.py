@@ -3,68 +3,84 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, NamedTuple
 
-from onnxfuse._codegen.launch import LAST_COUNTER, Choice, GlobalScratch, KernelCall, Sizes
+from onnxfuse._codegen.function import KernelFunction
+from onnxfuse._codegen.generator import Schedule
+from onnxfuse._codegen.guards import SizeGuards
 from onnxfuse._codegen.reduce_passes import Accumulation, Pass, held_values, plan_passes
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.scalar import Scalar
 from onnxfuse._lowering.kernel_ir.kernels import REDUCED, Axes, ReduceKernel, extent_of, spread
-from onnxfuse._symbolic.expression import Variable, evaluate
-from onnxfuse._targets.cuda.codegen.builder import Function, KernelBuilder, SizeClass, flag
+from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, host
+from onnxfuse._plan_ir.launches import (
+    LAST_COUNTER,
+    GlobalScratch,
+    Variant,
+)
+from onnxfuse._symbolic.expression import Variable
+from onnxfuse._targets.cuda.codegen.builder import KernelBuilder, SizeClass, flag
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter, declare_sizes
 from onnxfuse._targets.cuda.codegen.printer import TYPES
 from onnxfuse._targets.cuda.codegen.reduce import config as reduce_config
-from onnxfuse._targets.cuda.codegen.reduce.config import ReduceProblem
+from onnxfuse._targets.cuda.codegen.reduce.config import ReduceConfig, ReduceProblem
 from onnxfuse._targets.cuda.codegen.reduce.rows import RowEmitter
 from onnxfuse._targets.cuda.codegen.reduce.staging import StagedReads
 from onnxfuse._targets.cuda.codegen.reduce.state import JointState, state_of
-from onnxfuse._targets.cuda.codegen.template import Template, ceil_div
+from onnxfuse._targets.cuda.codegen.template import Template
 
 _MOMENTS = 3  # values in the largest state, Welford's
 
 
-class ReduceTemplate(Template[ReduceKernel]):
-    def calls(self, sizes: Sizes, choice: Choice | None = None) -> list[KernelCall]:
-        kernel, size_class = self.kernel, self.size_class(sizes)
-        problem = self._problem(size_class, sizes)
-        config, splits = reduce_config.choose(problem, self.arch)
-        passes, persistent = (
-            (self._persistent_passes, self._persistent) if config.items else (self._looped_passes, {})
-        )
-        workspaces = {
-            f"{name}{number}": problem.rows * count * byte_size(reduction.value.dtype)
+class _Key(NamedTuple):
+    size_class: SizeClass
+    config: ReduceConfig
+    splits: HostExpr
+
+
+class ReduceTemplate(Template[ReduceKernel, _Key]):
+    def select(self, sizes: SizeGuards, tuned: Schedule[Any] | None = None) -> _Key:
+        size_class = self.size_class(sizes)
+        return _Key(size_class, *reduce_config.choose(self._problem(size_class), self.arch, sizes))
+
+    def generate(self, key: _Key) -> Variant:
+        kernel, (size_class, config, splits) = self.kernel, key
+        passes = self._persistent_passes if config.items else self._looped_passes
+        rows = host(extent_of(kernel.rows))
+        blocks, numbers = ceil_div(rows, config.rows), range(len(passes))
+        scratch = {
+            f"{name}{number}": rows * count * byte_size(reduction.value.dtype)
             for number, reduction in enumerate(kernel.reductions)
             for name, count in (("partials", _MOMENTS * splits), ("results", 1))
         }
-        grid, numbers = (ceil_div(problem.rows, config.rows), splits, 1), range(len(passes))
-        workspaces["state_bytes"] = grid[0] * splits * JointState(passes[-1].totals).nbytes
-        rows, calls = (
-            RowEmitter(
-                config=config,
-                reductions=kernel.reductions,
-                passes=passes,
-                persistent=persistent,
-                length=extent_of(kernel.columns),
-            ),
-            [],
+        scratch["state_bytes"] = blocks * splits * JointState(passes[-1].totals).nbytes
+        emitter = RowEmitter(
+            config=config,
+            reductions=kernel.reductions,
+            passes=passes,
+            persistent=self._persistent if config.items else {},
+            length=extent_of(kernel.columns),
         )
-        staged = self.cached((size_class, config), lambda: StagedReads(self, size_class, config, passes))
+        staged, launches = StagedReads(self, size_class, config, passes), []
         for chosen in [[number] for number in numbers] if config.split else [numbers]:
-            launch = _LaunchEmitter(kernel=kernel, rows=rows, chosen=chosen, staged=staged)
-            function = self.function(size_class, (config, *chosen), launch.write)
-            words = config.words(splits)
-            calls.append(function.call(sizes, words, grid, config.threads, staged.nbytes, workspaces))
-        return calls
+            write = _LaunchEmitter(kernel=kernel, rows=emitter, chosen=chosen, staged=staged).write
+            launches.append(
+                self.function(size_class, (config, *chosen), write).launch(
+                    config.words(splits),
+                    blocks,
+                    splits=splits,
+                    threads=config.threads,
+                    shared_bytes=staged.nbytes,
+                )
+            )
+        return Variant.of(launches, scratch)
 
-    def _problem(self, size_class: SizeClass, sizes: Sizes) -> ReduceProblem:
-        rows, columns = extent_of(self.kernel.rows), extent_of(self.kernel.columns)
+    def _problem(self, size_class: SizeClass) -> ReduceProblem:
         across_rows, width = self.cached(size_class, lambda: self._access(size_class))
         return ReduceProblem(
-            rows=evaluate(rows, sizes),
-            columns=evaluate(columns, sizes),
-            rows_are_static=isinstance(rows, int),
-            columns_are_static=isinstance(columns, int),
+            rows=host(extent_of(self.kernel.rows)),
+            columns=host(extent_of(self.kernel.columns)),
             across_rows=across_rows,
             width=width,
             # A double counts as four: twice for its width, and twice for the registers its math needs.
@@ -126,7 +142,7 @@ class _LaunchEmitter:
     def kind(self) -> str:
         return "split_reduce" if self.rows.config.split else "reduce"
 
-    def write(self, builder: KernelBuilder) -> Function:
+    def write(self, builder: KernelBuilder) -> KernelFunction:
         kernel, config, passes = self.kernel, self.rows.config, self.rows.passes
         builder.include("reduce/reduce")
         shape = f"{config.threads_per_row}, {config.rows}, {flag(config.across_rows)}"

@@ -1,6 +1,7 @@
 """The elementwise epilogue: functors that take a GEMM's accumulators to global memory."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from onnxfuse._ir.scalar import Scalar
 from onnxfuse._lowering.cost import instructions_per_point
@@ -16,7 +17,7 @@ from onnxfuse._targets.cuda.codegen.template import Template
 class Epilogues:
     """One epilogue per part. All vectorize along N or, if `column_major`, along M."""
 
-    def __init__(self, template: Template[GemmKernel], size_class: SizeClass) -> None:
+    def __init__(self, template: Template[GemmKernel, Any], size_class: SizeClass) -> None:
         self._template, self._size_class = template, size_class
         self._kernel = kernel = template.kernel
         stores = kernel.stores_of(0)

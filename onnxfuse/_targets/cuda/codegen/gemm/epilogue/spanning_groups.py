@@ -2,20 +2,25 @@
 
 from dataclasses import dataclass
 
-from onnxfuse._codegen.launch import LAST_COUNTER, GlobalScratch, Sizes
+from onnxfuse._codegen.function import KernelFunction
+from onnxfuse._codegen.guards import SizeGuards
 from onnxfuse._codegen.reduce_passes import plan_passes
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.scalar import Scalar, walk
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel, Groups
 from onnxfuse._lowering.kernel_ir.kernels import REDUCED, extent_of
-from onnxfuse._symbolic.expression import Dim, evaluate
-from onnxfuse._targets.cuda.codegen.builder import Function, KernelBuilder, functor
+from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, host
+from onnxfuse._plan_ir.launches import (
+    LAST_COUNTER,
+    GlobalScratch,
+)
+from onnxfuse._symbolic.expression import Dim
+from onnxfuse._targets.cuda.codegen.builder import KernelBuilder, functor
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter, declare_sizes
 from onnxfuse._targets.cuda.codegen.gemm.frame import Frame, bind_results
 from onnxfuse._targets.cuda.codegen.gemm.problem import GemmConfig
 from onnxfuse._targets.cuda.codegen.printer import TYPES
 from onnxfuse._targets.cuda.codegen.reduce.state import JointState
-from onnxfuse._targets.cuda.codegen.template import ceil_div
 
 # Each round of the last block's final reduction waits for memory. Past this many, a launch is faster.
 _MAX_ROUNDS, _LOADS_IN_FLIGHT = 8, 4
@@ -38,11 +43,10 @@ class SpanningGroups:
         self._state = JointState(only.accumulations)
         self.kept = self._common_value()
 
-    def plan(self, config: GemmConfig, sizes: Sizes) -> tuple[GroupThreads, int, int]:
-        """The thread counts, the bytes of the partial states, and the blocks of a separate final launch."""
-        batches, m, n, height, width = (evaluate(x, sizes) for x in self._sizes.values())
+    def group_threads(self, config: GemmConfig, sizes: SizeGuards) -> GroupThreads:
+        """Any choice is right at any size."""
+        count, height, width = map(sizes.upper_bound, (self._count, self._groups.height, self._groups.width))
         part_tile_n, threads = config.tile_n // self._part.interleave, config.threads
-        count = batches * (m // height) * (n // width)
         tiles = ceil_div(height, config.tile_m) * ceil_div(width, part_tile_n)
         overlapped = ceil_div(config.tile_m, height) * ceil_div(part_tile_n, width)
         per_tile = threads if overlapped == 1 else 1 if width == 1 or overlapped >= threads else 32
@@ -54,9 +58,22 @@ class SpanningGroups:
         needs_launch = count > 1 and rounds(final) > _MAX_ROUNDS
         if needs_launch:
             final = next((size for size in (1, 32) if tiles <= 2 * size * _LOADS_IN_FLIGHT), threads)
-        group_threads = GroupThreads(per_tile=per_tile, final=final, needs_launch=needs_launch)
+        return GroupThreads(per_tile=per_tile, final=final, needs_launch=needs_launch)
+
+    def state_bytes(self, config: GemmConfig) -> HostExpr:
+        """Of the partial states of all tiles."""
+        batches, m, n, height, width = map(host, self._sizes.values())
+        part_tile_n = config.tile_n // self._part.interleave
         slots = (ceil_div(m, config.tile_m) + m // height) * (ceil_div(n, part_tile_n) + n // width)
-        return group_threads, batches * slots * self._state.nbytes, ceil_div(count, threads // final)
+        return batches * slots * self._state.nbytes
+
+    def final_blocks(self, config: GemmConfig, group_threads: GroupThreads) -> HostExpr:
+        return ceil_div(host(self._count), config.threads // group_threads.final)
+
+    @property
+    def _count(self) -> Dim:
+        batches, m, n, height, width = self._sizes.values()
+        return batches * (m // height) * (n // width)
 
     def lines(self, builder: KernelBuilder, config: GemmConfig, group_threads: GroupThreads) -> list[str]:
         """The end of `finish`, after the elementwise epilogue has written `kept` back to the tile."""
@@ -94,7 +111,7 @@ class SpanningGroups:
 
     def final_function(
         self, builder: KernelBuilder, config: GemmConfig, group_threads: GroupThreads
-    ) -> Function:
+    ) -> KernelFunction:
         body = [
             *self._declarations(builder, config),
             *self._finish(builder, group_threads, "blockIdx.x, gridDim.x"),

@@ -1,6 +1,7 @@
 """Instantiates the GEMV mainloop, which streams B through registers for a small M."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
@@ -46,7 +47,7 @@ class MainloopGemv:
 
 
 def gemv_mainloop(
-    template: Template[GemmKernel], size_class: SizeClass, tiled_b: OperandTile
+    template: Template[GemmKernel, Any], size_class: SizeClass, tiled_b: OperandTile
 ) -> MainloopGemv | None:
     """None unless each lane can load 16 bytes of a column of B at once."""
     kernel, math = template.kernel, template.fastest_math.unsplit

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from onnxfuse._codegen.launch import GlobalScratch
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
+from onnxfuse._plan_ir.launches import (
+    GlobalScratch,
+)
 from onnxfuse._targets.cuda.codegen.builder import KernelBuilder
 from onnxfuse._targets.cuda.codegen.gemm.problem import GemmConfig
 from onnxfuse._targets.cuda.codegen.printer import TYPES

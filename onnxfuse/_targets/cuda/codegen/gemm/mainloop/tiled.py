@@ -1,5 +1,7 @@
 """Instantiates tiled.cuh, for the mainloops that stage A and B in shared memory."""
 
+from typing import Any
+
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._targets.cuda.arithmetic import Math
 from onnxfuse._targets.cuda.codegen.builder import KernelBuilder, SizeClass
@@ -14,7 +16,7 @@ from onnxfuse._targets.cuda.codegen.template import Template
 
 
 class TiledGemm:
-    def __init__(self, template: Template[GemmKernel], size_class: SizeClass) -> None:
+    def __init__(self, template: Template[GemmKernel, Any], size_class: SizeClass) -> None:
         self.kernel, self.arch, self.fastest_math = template.kernel, template.arch, template.fastest_math
         self._frame = Frame(self.kernel, self.kernel.n)
         self.tile_k = self._frame.tile_k

@@ -1,4 +1,4 @@
-"""Layers share their generators, and sizes their arrangements, without ever sharing too much."""
+"""Layers share their kernels, without ever sharing too much."""
 
 import numpy as np
 import pytest
@@ -23,8 +23,10 @@ def two_layers(first, second):
 
 
 def generators(model):
-    stage, _ = planned(model, {"x": random(5, 16), "i": np.zeros(5, np.int64), "j": np.zeros(5, np.int64)})
-    return len({step.twins for step in stage.steps})
+    partition, _ = planned(
+        model, {"x": random(5, 16), "i": np.zeros(5, np.int64), "j": np.zeros(5, np.int64)}
+    )
+    return len(partition.plan.dispatches)
 
 
 def test_layers_that_differ_only_in_their_weights_share_a_generator(device):
@@ -43,17 +45,3 @@ def test_layers_that_differ_only_in_their_weights_share_a_generator(device):
 )
 def test_layers_that_differ_in_anything_else_keep_their_own_results(device, first, second):
     assert_matches_reference(two_layers(first, second), device, M=[5, 40])
-
-
-def test_a_growing_length_is_arranged_only_now_and_then():
-    model = parse(
-        "g (float[T, 64] past, float[1, 64] new) => (float[U, 64] y)"
-        "{ c = Concat<axis = 0>(past, new) y = Exp(c) }"
-    )
-    stage, sizes = planned(model, {"past": random(9, 64), "new": random(1, 64)})
-    (length,) = sizes
-    plans = [stage.plan({length: past}) for past in range(9, 2000)]
-    assert len({plan.arrangement for plan in plans}) < 20
-    assert all(
-        need <= room for plan in plans for need, room in zip(plan.nbytes, plan.arrangement.room, strict=True)
-    )

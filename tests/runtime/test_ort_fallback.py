@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from onnxfuse import InferenceSession, InputError
-from onnxfuse._runtime import executor
 from tests.support import (
     assert_close,
     assert_matches_reference,
@@ -131,9 +130,7 @@ def test_inputs_of_the_wrong_type_are_refused(body):
     ],
     ids=["island", "if"],
 )
-def test_the_work_of_a_run_grows_no_faster_than_its_inputs(monkeypatch, step):
-    monkeypatch.setattr(executor, "_MOST_PLANS", 8)
-
+def test_the_work_of_a_run_grows_no_faster_than_its_inputs(step):
     def lines_run(count):
         inputs, outputs = (", ".join(f"float[2] {x}{i}" for i in range(count)) for x in "xz")
         model = parse(

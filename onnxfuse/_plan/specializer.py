@@ -1,0 +1,63 @@
+"""Builds one kernel's dispatch: a rule for each new range of sizes, and a variant for each new key."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+from onnxfuse._codegen.generator import Generator, Schedule
+from onnxfuse._codegen.guards import AnySizes, ExactSizes, SizeGuards
+from onnxfuse._lowering.kernel_ir.kernels import extent_of
+from onnxfuse._plan.tuning import Place, Tuning
+from onnxfuse._plan_ir.host_expr import Sizes
+from onnxfuse._plan_ir.launches import Dispatch, Rule, Variant
+from onnxfuse._symbolic.expression import evaluate
+
+_MOST_RULES = 512  # past that the oldest goes, and is made again if its sizes return
+
+
+class Specializer:
+    """The variant for given sizes never depends on which sizes came before. `function` is the fused op's."""
+
+    def __init__(self, generator: Generator[Any, Any], function: str | None, tuning: Tuning) -> None:
+        self.generator, self.function, self._tuning = generator, function, tuning
+        kernel = generator.kernel
+        self.dispatch = Dispatch(kernel.kind, kernel.precision, tuple(map(str, generator.symbols)))
+        self._variants: dict[Hashable, Variant] = {}
+
+    def variant_at(self, sizes: Sizes) -> Variant:
+        """Adds a rule to `dispatch` if none covers `sizes`."""
+        if (variant := self.dispatch.select(sizes)) is None:
+            guards = SizeGuards(sizes)
+            tuned = self._tuning.schedule(self.function, self.generator, guards)
+            variant = self._variant(self.generator.select(guards, tuned))
+            self.dispatch = _with_rule(self.dispatch, guards, variant)
+        return variant
+
+    def completed(self) -> Dispatch:
+        """`dispatch`, with a last rule that accepts any size."""
+        if self.dispatch.rules and not self.dispatch.rules[-1].conditions:
+            return self.dispatch
+        guards = AnySizes()
+        return _with_rule(self.dispatch, guards, self._variant(self.generator.select(guards)))
+
+    def forced(self, sizes: Sizes, schedule: Schedule[Any]) -> Dispatch:
+        """A dispatch that runs one of the generator's candidates at `sizes`."""
+        guards = ExactSizes(sizes)
+        variant = self._variant(self.generator.select(guards, schedule))
+        return _with_rule(replace(self.dispatch, variants=(), rules=()), guards, variant)
+
+    def place(self, sizes: Sizes) -> Place:
+        kernel = self.generator.kernel
+        extents = tuple(evaluate(extent_of(axes), sizes) for axes in kernel.loops)
+        return Place(self.function or "", kernel.kind, extents)
+
+    def _variant(self, key: Hashable) -> Variant:
+        if key not in self._variants:
+            self._variants[key] = self.generator.generate(key)
+        return self._variants[key]
+
+
+def _with_rule(dispatch: Dispatch, guards: SizeGuards, variant: Variant) -> Dispatch:
+    variants = dispatch.variants if variant in dispatch.variants else (*dispatch.variants, variant)
+    rule = Rule(guards.conditions, variants.index(variant))
+    return replace(dispatch, variants=variants, rules=(*dispatch.rules[1 - _MOST_RULES :], rule))

@@ -1,0 +1,66 @@
+"""What all runs of a session share: compiled kernels and packed weights. Neither ever changes."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from onnxfuse._codegen.weights import Weight
+from onnxfuse._graph.io.external_data import release_mapped_pages
+from onnxfuse._plan_ir.launches import Launch
+from onnxfuse._support.cores import thread_count
+from onnxfuse._target_api.device import Device, Memory
+from onnxfuse._toolchain import CompileError
+
+_MOST_KERNELS, _MOST_COMPILERS = 4096, 16
+
+
+class UncompilableError(CompileError):
+    def __init__(self, failures: dict[str, str]) -> None:
+        super().__init__(next(iter(failures.values())))
+        self.failures = failures  # the compiler's complaint about each kernel, by name
+
+
+class Loader:
+    """Its callers hold the session's build lock."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.kernels: dict[str, Any] = {}
+        self.weights: dict[Weight, Memory] = {}
+
+    def load_kernels(self, launches: Iterable[Launch[int]]) -> None:
+        if len(self.kernels) > _MOST_KERNELS:
+            self.kernels.clear()  # those that a command list launches live on in it
+        missing = {x.kernel: x.shared_bytes for x in launches if x.kernel and x.name not in self.kernels}
+        failures = {}
+        for kernel, compiled in zip(missing, self._compile([x.source for x in missing]), strict=True):
+            if isinstance(compiled, CompileError):
+                failures[kernel.name] = str(compiled)
+            else:
+                self.kernels[kernel.name] = self._device.load(kernel, compiled, missing[kernel])
+        if failures:
+            raise UncompilableError(failures)
+
+    def weight_address(self, weight: Weight) -> int:
+        if (memory := self.weights.get(weight)) is None:
+            memory, array = self._device.allocate(weight.nbytes), weight.array()
+            self._device.write([(memory.address, array)])
+            self._device.synchronize()
+            self.weights[weight] = memory
+            release_mapped_pages()
+        return memory.address
+
+    def _compile(self, sources: list[str]) -> list[Any]:
+        def attempt(source: str) -> Any:
+            try:
+                return self._device.target.compile(source)
+            except CompileError as error:
+                return error
+
+        if not sources:
+            return []
+        with ThreadPoolExecutor(min(thread_count(None), _MOST_COMPILERS)) as pool:
+            try:
+                return list(pool.map(attempt, sources))
+            except RuntimeError:  # once the main thread has returned, a pool takes no work
+                return list(map(attempt, sources))

@@ -1,0 +1,56 @@
+"""The compile-time half of a back end."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+from onnxfuse._codegen.generator import Generator, TensorLayout
+from onnxfuse._codegen.weights import Weight
+from onnxfuse._ir.tensor import Tensor
+from onnxfuse._lowering.cost import CostModel
+from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
+from onnxfuse._lowering.kernel_ir.kernels import Kernel
+
+
+class Machine(NamedTuple):
+    """All that a report must keep to get the same target again."""
+
+    arch: str
+    name: str
+    cores: int
+    memory: int  # bytes of a block's shared memory, or of a core's L2 cache
+
+
+class Target(Protocol):
+    """A kind of hardware to generate code for. Planning for it needs neither the hardware nor a compiler."""
+
+    @property
+    def machine(self) -> Machine: ...
+
+    @property
+    def cost_model(self) -> CostModel: ...
+
+    @property
+    def precisions(self) -> tuple[str, ...]:
+        """Those that it tells apart. It computes at fp32 when asked for any other."""
+
+    @property
+    def overlaps_transfers(self) -> bool:
+        """Whether kernels can run while a transfer between ranks is under way."""
+
+    @property
+    def is_tunable(self) -> bool: ...
+
+    def prepack(
+        self, kernel: GemmKernel, layouts: dict[Tensor, TensorLayout], weights: dict[Tensor, Weight]
+    ) -> GemmKernel:
+        """`kernel` with its constant operands packed. New tensors are entered in `layouts` and `weights`."""
+
+    def generator(self, kernel: Kernel, layouts: Mapping[Tensor, TensorLayout]) -> Generator[Any, Any]: ...
+
+    def compile(self, source: str) -> Any:
+        """What `Device.load` takes. It raises CompileError, and may be called from several threads."""
+
+
+def precision_on(target: Target, precision: str) -> str:
+    """The precision that `target` really computes at."""
+    return precision if precision in target.precisions else "fp32"

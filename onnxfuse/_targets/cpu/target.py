@@ -1,0 +1,86 @@
+"""The CPU target: generated C, compiled for the host."""
+
+import ctypes
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from onnxfuse._codegen.generator import Generator, TensorLayout
+from onnxfuse._codegen.weights import Weight
+from onnxfuse._ir.tensor import Tensor
+from onnxfuse._lowering.cost import CostModel
+from onnxfuse._lowering.kernel_ir import kernels
+from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
+from onnxfuse._support import cores
+from onnxfuse._support.errors import UnavailableError
+from onnxfuse._target_api.target import Machine
+from onnxfuse._targets.cpu.arch import FAMILIES, CpuArch, arch_with
+from onnxfuse._targets.cpu.codegen.attention.template import AttentionTemplate
+from onnxfuse._targets.cpu.codegen.gemm.grouped import GemmReduceTemplate
+from onnxfuse._targets.cpu.codegen.gemm.winograd import gemm_template
+from onnxfuse._targets.cpu.codegen.pointwise import MapTemplate, ScatterIndexTemplate
+from onnxfuse._targets.cpu.codegen.reduce import ReduceTemplate
+from onnxfuse._targets.cpu.codegen.scan import ScanTemplate
+from onnxfuse._targets.cpu.codegen.template import Template
+from onnxfuse._targets.cpu.cost_model import cost_model_of
+from onnxfuse._targets.cpu.prepack import CpuPacker
+from onnxfuse._toolchain import load_shared_library, predefined_macros
+
+_TEMPLATES: dict[type[kernels.Kernel], type[Template[Any, Any]]] = {
+    kernels.MapKernel: MapTemplate,
+    kernels.BundleKernel: MapTemplate,
+    kernels.ReduceKernel: ReduceTemplate,
+    kernels.ScanKernel: ScanTemplate,
+    kernels.ScatterIndexKernel: ScatterIndexTemplate,
+    kernels.AttentionKernel: AttentionTemplate,
+}
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    arch: CpuArch
+
+    precisions = ("fp32",)
+    overlaps_transfers = False  # its cores copy their own messages, so nothing hides a transfer
+    is_tunable = False
+
+    @classmethod
+    def of_host(cls) -> "CpuTarget":
+        """Without a compiler to ask, the most modest instruction set."""
+        try:
+            macros = predefined_macros()
+        except UnavailableError:
+            macros = set()
+        return cls(arch_with(macros, cores.cache_bytes(), cores.thread_count(None)))
+
+    @classmethod
+    def of_machine(cls, machine: Machine) -> "CpuTarget | None":
+        macros = FAMILIES.get(machine.name)
+        return None if macros is None else cls(arch_with(macros, machine.memory, machine.cores))
+
+    @property
+    def machine(self) -> Machine:
+        x = self.arch
+        family = next(
+            name for name, macros in FAMILIES.items() if arch_with(macros, x.cache_bytes, x.threads) == x
+        )
+        return Machine(arch=x.name, name=family, cores=x.threads, memory=x.cache_bytes)
+
+    @property
+    def cost_model(self) -> CostModel:
+        return cost_model_of(self.arch)
+
+    def prepack(
+        self, kernel: GemmKernel, layouts: dict[Tensor, TensorLayout], weights: dict[Tensor, Weight]
+    ) -> GemmKernel:
+        return CpuPacker(layouts, weights, self.arch).pack(kernel)
+
+    def generator(
+        self, kernel: kernels.Kernel, layouts: Mapping[Tensor, TensorLayout]
+    ) -> Generator[Any, Any]:
+        if isinstance(kernel, GemmKernel):
+            return (GemmReduceTemplate if kernel.groups else gemm_template)(kernel, layouts, self.arch)
+        return _TEMPLATES[type(kernel)](kernel, layouts, self.arch)
+
+    def compile(self, source: str) -> ctypes.CDLL:
+        return load_shared_library({"kernel.c": source}, self.arch.flags)

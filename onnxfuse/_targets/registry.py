@@ -1,0 +1,96 @@
+"""From the device names that users give to targets and devices."""
+
+import logging
+
+from onnxfuse._distributed.streamed_commands import Streams
+from onnxfuse._distributed.world import World
+from onnxfuse._support.errors import ExhaustedError, InputError, UnavailableError
+from onnxfuse._target_api.device import Device
+from onnxfuse._target_api.target import Machine, Target
+from onnxfuse._targets.cpu.runtime.device import CpuDevice, open_cpu_rank
+from onnxfuse._targets.cpu.target import CpuTarget
+from onnxfuse._targets.cuda.arch import DEFAULT_ARCH, arch_named
+from onnxfuse._targets.cuda.runtime.device import CudaDevice, require_gpu
+from onnxfuse._targets.cuda.runtime.emulated import EmulatedDevice
+from onnxfuse._targets.cuda.runtime.emulated_streams import EmulatedStreams
+from onnxfuse._targets.cuda.runtime.nccl_streams import open_cuda_rank
+from onnxfuse._targets.cuda.target import CudaTarget
+from onnxfuse._toolchain import CompileError, nvrtc_version
+
+DEVICES = ("auto", "cuda", "emulator", "cpu")
+
+
+def cuda_available() -> bool:
+    try:
+        require_gpu()
+    except UnavailableError:
+        return False
+    return True
+
+
+def resolve_device(name: str) -> str:
+    if name not in DEVICES:
+        raise InputError(f"unknown device {name!r}: choose one of {', '.join(DEVICES)}")
+    return name if name != "auto" else "cuda" if cuda_available() else "cpu"
+
+
+def default_report_device() -> str:
+    return "cuda" if _has_nvrtc() else "cpu"
+
+
+def default_verify_device() -> str:
+    return "cuda" if cuda_available() else "emulator" if _has_nvrtc() else "cpu"
+
+
+def open_device(name: str, arch: str | None = None, threads: int | None = None) -> Device:
+    if name == "cpu":
+        return CpuDevice(threads)
+    return CudaDevice(arch) if name == "cuda" else EmulatedDevice(arch or DEFAULT_ARCH)
+
+
+def open_session_device(name: str, arch: str | None, threads: int | None) -> Device | None:
+    """None for a CPU without a compiler, where ONNX Runtime can stand in for the whole device."""
+    try:
+        return open_device(name, arch, threads)
+    except (UnavailableError, CompileError) as error:
+        if name != "cpu" or isinstance(error, ExhaustedError):
+            raise
+        logging.getLogger("onnxfuse").warning(
+            "ONNX Runtime runs the whole model, since the cpu device has no kernels: %s", error
+        )
+        return None
+
+
+def open_rank(name: str, arch: str | None, threads: int | None, world: World) -> tuple[Device, Streams]:
+    """A rank's share of its machine, and the streams that suit its device."""
+    world.agree([f"the {name} device"])
+    if name == "cpu":
+        return open_cpu_rank(threads, world)
+    if name == "cuda":
+        return open_cuda_rank(arch, world)
+    return (device := EmulatedDevice(arch or DEFAULT_ARCH)), EmulatedStreams(device, world)
+
+
+def gpu_target(arch: str = DEFAULT_ARCH) -> Target:
+    """The GPU that stands for an architecture."""
+    return CudaTarget(arch_named(arch))
+
+
+def local_target(name: str, may_look_for_a_gpu: bool = True) -> Target:
+    """What the device of that name would run here. It takes neither a GPU nor a compiler."""
+    if name == "cpu":
+        return CpuTarget.of_host()
+    return CudaDevice().target if name == "cuda" and may_look_for_a_gpu and cuda_available() else gpu_target()
+
+
+def recorded_target(name: str, machine: Machine) -> Target | None:
+    """The target that gave `machine`, or None if none could have."""
+    return (CpuTarget if name == "cpu" else CudaTarget).of_machine(machine)
+
+
+def _has_nvrtc() -> bool:
+    try:
+        nvrtc_version()
+    except UnavailableError:
+        return False
+    return True
