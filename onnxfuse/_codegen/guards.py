@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from onnxfuse._plan_ir.conditions import Condition
-from onnxfuse._plan_ir.host_expr import HostExpr, Sizes, ceil_div, evaluate, host
+from onnxfuse._plan_ir.host_expr import HostExpr, Sizes, ceil_div, evaluate, gcd, host
 from onnxfuse._symbolic.expression import Dim, terms_of
 
 _BUCKET_BITS = 5  # 16 buckets for each doubling, so a bound is at most 6% too high
@@ -34,9 +35,10 @@ class SizeGuards:
     def at_least(self, x: Dim | HostExpr, limit: int) -> bool:
         return not self.at_most(x, limit - 1)
 
-    def is_multiple(self, x: Dim, factor: int) -> bool:
-        self._record(remainder := host(x) % factor, 0, None)
-        return self.at_most(remainder, 0)
+    def divisor_of(self, x: Dim, candidates: Sequence[int]) -> int:
+        """The first of the descending powers of two that divides `x`, or else 1."""
+        common = gcd(host(x), candidates[0])
+        return next((n for n in candidates if self.at_least(common, n)), 1)
 
     def upper_bound(self, x: Dim, granule: int = 1) -> int:
         """The top of the bucket that `x` lies in. Small buckets are one `granule` wide."""

@@ -7,6 +7,7 @@ Unlike the index algebra of `_symbolic`, they have min and max, and no normal fo
 from __future__ import annotations
 
 import functools
+import math
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -30,6 +31,7 @@ _INTEGER_OPS: dict[str, Callable[[int, int], int]] = {
     "%": operator.mod,
     "min": min,
     "max": max,
+    "gcd": math.gcd,
     "==": operator.eq,
 }
 _interned: weakref.WeakValueDictionary[tuple[str, tuple[Any, ...]], HostOp] = weakref.WeakValueDictionary()
@@ -91,14 +93,18 @@ def round_up(a: Number, multiple: Number) -> Number:
 
 
 def minimum(*operands: Number) -> Number:
-    return _extreme("min", operands)
+    return _reduced("min", operands)
 
 
 def maximum(*operands: Number) -> Number:
-    return _extreme("max", operands)
+    return _reduced("max", operands)
 
 
-def _extreme(op: str, operands: Sequence[Any]) -> Any:
+def gcd(*operands: Number) -> Number:
+    return _reduced("gcd", operands)
+
+
+def _reduced(op: str, operands: Sequence[Any]) -> Any:
     constants = [x for x in operands if isinstance(x, int)]
     rest = [x for x in dict.fromkeys(operands) if not isinstance(x, int)]
     rest += [functools.reduce(_INTEGER_OPS[op], constants)] if constants else []

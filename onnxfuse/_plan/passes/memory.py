@@ -7,10 +7,11 @@ of those below it ends, so buffers that are live together never overlap, whateve
 import bisect
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from onnxfuse._plan_ir.host_expr import HostExpr, host, maximum
 from onnxfuse._plan_ir.plan import ALIGNMENT
+from onnxfuse._symbolic.bounds import undominated
 from onnxfuse._symbolic.expression import Dim
 
 _Buffer = TypeVar("_Buffer", bound=Hashable)
@@ -24,12 +25,32 @@ def plan_memory(
     hints = {x: max(hint(size), 1) for x, size in padded.items()}
     starts, below = _first_fit({buffer: hints[x] for buffer, x in nbytes.items()}, uses)
     offsets: dict[_Buffer, HostExpr] = {}
-    ends: dict[_Buffer, HostExpr] = {}
+    ends: dict[_Buffer, _Position] = {}
     for buffer in sorted(starts, key=starts.__getitem__):
-        offsets[buffer] = maximum(*[ends[x] for x in below[buffer]] or [0])
-        ends[buffer] = offsets[buffer] + host(padded[nbytes[buffer]])
+        start = _highest([ends[x] for x in below[buffer]])
+        offsets[buffer] = start.expr
+        ends[buffer] = _Position(start.base, start.extra + padded[nbytes[buffer]])
     covered = {x for lower in below.values() for x in lower}
-    return offsets, maximum(*[end for buffer, end in ends.items() if buffer not in covered] or [0])
+    return offsets, _highest([end for buffer, end in ends.items() if buffer not in covered]).expr
+
+
+class _Position(NamedTuple):
+    """`base + extra`. What stays a polynomial can be compared, which keeps the expressions short."""
+
+    base: HostExpr
+    extra: Dim
+
+    @property
+    def expr(self) -> HostExpr:
+        return self.base + host(self.extra)
+
+
+def _highest(positions: Sequence[_Position]) -> _Position:
+    by_base: dict[HostExpr, dict[Dim, None]] = defaultdict(dict)
+    for base, extra in positions or [_Position(0, 0)]:
+        by_base[base][extra] = None
+    tops = [_Position(base, x) for base, extras in by_base.items() for x in undominated(tuple(extras))]
+    return tops[0] if len(tops) == 1 else _Position(maximum(*(x.expr for x in tops)), 0)
 
 
 def _first_fit(

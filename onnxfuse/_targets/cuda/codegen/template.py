@@ -14,7 +14,8 @@ from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering import cost
 from onnxfuse._lowering.kernel_ir.kernels import Kernel, Store
 from onnxfuse._plan_ir.host_expr import HostExpr, Number, Sizes, ceil_div, host, maximum
-from onnxfuse._symbolic.expression import Dim, Division, Symbol, Variable, evaluate, is_nonnegative, leaves_of
+from onnxfuse._symbolic.bounds import undominated
+from onnxfuse._symbolic.expression import Dim, Division, Symbol, Variable, evaluate, leaves_of
 from onnxfuse._targets.cuda import cost_model
 from onnxfuse._targets.cuda.arch import GpuArch
 from onnxfuse._targets.cuda.arithmetic import Math
@@ -36,15 +37,6 @@ def busy_splits(steps: Number, limit: Number) -> Number:
 
 def next_power_of_two(x: int) -> int:
     return 1 << max(x - 1, 0).bit_length()
-
-
-def _undominated(counts: Iterable[Dim]) -> list[Dim]:
-    """Those that no other is known to exceed, which keeps a plan's conditions short."""
-    kept: list[Dim] = []
-    for x in dict.fromkeys(counts):
-        if not any(is_nonnegative(other - x) for other in kept):
-            kept = [*(other for other in kept if not is_nonnegative(x - other)), x]
-    return kept
 
 
 class Template(Generator[_Kernel, _Key]):
@@ -78,9 +70,7 @@ class Template(Generator[_Kernel, _Key]):
         return cost.traffic(self.kernel, lambda x: evaluate(x, sizes), lambda x: self.layouts[x].dtype)
 
     def size_class(self, sizes: SizeGuards) -> SizeClass:
-        multiples = tuple(
-            (x, next((n for n in (8, 4) if sizes.is_multiple(x.expr, n)), 1)) for x in self.symbols
-        )
+        multiples = tuple((x, sizes.divisor_of(x.expr, (8, 4))) for x in self.symbols)
         return SizeClass(
             multiples=multiples, wide=not sizes.at_most(self._largest_index, _INT32_INDEX_LIMIT - 1)
         )
@@ -92,7 +82,7 @@ class Template(Generator[_Kernel, _Key]):
         for x in self.atoms:
             if isinstance(x, Division) and all(isinstance(leaf, Symbol) for leaf in leaves_of(x.expr)):
                 counts += [x.numerator, -x.numerator, x.divisor]
-        return maximum(*map(host, _undominated(counts)))
+        return maximum(*map(host, undominated(tuple(counts))))
 
     def function(
         self, size_class: SizeClass, schedule: Hashable, write: Callable[[KernelBuilder], KernelFunction]
