@@ -3,6 +3,7 @@
 Estimates only steer the planner: a session lowers each region again by itself.
 """
 
+import itertools
 import math
 from collections import OrderedDict
 from collections.abc import Collection, Hashable, Iterable, Sequence
@@ -49,11 +50,17 @@ class _Refused(NamedTuple):
     reason: str
 
 
+class _Described(NamedTuple):
+    id: int  # shared by structurally equal nodes
+    values: list[ir.Value]  # its inputs and outputs
+    free: frozenset[ir.Node]  # the free nodes that it reads through
+
+
 class Estimator:
     def __init__(self, flow: Dataflow, cost_model: cost.CostModel = cost.REFERENCE) -> None:
         self._flow, self._cost_model = flow, cost_model
         self._numbers: dict[Hashable, int] = {}
-        self._nodes: dict[ir.Node, tuple[int, list[ir.Value], frozenset[ir.Node]]] = {}
+        self._nodes: dict[ir.Node, _Described] = {}
         # Each entry lists the tensors that it refers to, as positions among the set's values.
         self._cache: OrderedDict[Hashable, tuple[Estimate | _Refused, list[int]]] = OrderedDict()
 
@@ -97,18 +104,13 @@ class Estimator:
     def _structural_key(
         self, members: Collection[ir.Node], outputs: Sequence[ir.Value]
     ) -> tuple[Hashable, dict[ir.Value, int]]:
-        nodes = set(members)
-        for node in members:
-            nodes |= self._described(node)[2]
-        key, places = list[int](), dict[ir.Value, int]()
-        for node in sorted(nodes, key=self._flow.position.__getitem__):
-            number, values, _ = self._nodes[node]
-            key.append(number)
-            key += [places.setdefault(value, len(places)) for value in values]
-        return (tuple(key), *[places[value] for value in outputs]), places
+        nodes = set(members).union(*[self._described(node).free for node in members])
+        described = [self._nodes[node] for node in sorted(nodes, key=self._flow.position.__getitem__)]
+        values = [value for x in described for value in x.values]
+        places = dict(zip(dict.fromkeys(values), itertools.count(), strict=False))
+        return (tuple([x.id for x in described]), *map(places.__getitem__, [*values, *outputs])), places
 
-    def _described(self, node: ir.Node) -> tuple[int, list[ir.Value], frozenset[ir.Node]]:
-        """An id that structurally equal nodes share, its values, and the free nodes behind it."""
+    def _described(self, node: ir.Node) -> _Described:
         if (found := self._nodes.get(node)) is None:
             flow, host_inputs = self._flow, op_of(node).host_inputs
             node_key = (
@@ -121,10 +123,10 @@ class Estimator:
                 tuple(bool(x.name) for x in node.outputs),
             )
             free = {x for value in node.inputs if value and (x := value.producer()) and x in flow.free}
-            found = self._nodes[node] = (
+            found = self._nodes[node] = _Described(
                 self._numbers.setdefault(node_key, len(self._numbers)),
                 [*filter(None, node.inputs), *node.outputs],
-                frozenset(free.union(*(self._described(x)[2] for x in free))),
+                frozenset(free.union(*(self._described(x).free for x in free))),
             )
         return found
 

@@ -9,14 +9,13 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 from onnx_ir import DataType
 
 from onnxfuse._ir.dtypes import FLOATS, compute_type
-from onnxfuse._symbolic.expression import Dim, Lookup, Variable, leaves_of, variables_of
+from onnxfuse._symbolic.expression import Dim, Variable, lookups_in, variables_of
 from onnxfuse._symbolic.indexing import Index
 
 if TYPE_CHECKING:
@@ -40,13 +39,12 @@ class Scalar:
     def indices(self) -> tuple[Dim, ...]:
         return ()
 
-    @cached_property
-    def lookups(self) -> tuple[Lookup, ...]:
-        return tuple(atom for atom in leaves_of(*self.indices) if isinstance(atom, Lookup))
-
-    @cached_property
-    def variables(self) -> frozenset[Variable]:
-        return variables_of(*(index for scalar in walk([self]) for index in scalar.indices))
+    def __post_init__(self) -> None:
+        self.lookups = lookups_in(*self.indices)
+        self.dependencies: tuple[Scalar, ...] = self.arguments + tuple([x.source for x in self.lookups])
+        self.variables: frozenset[Variable] = variables_of(*self.indices).union(
+            *[x.variables for x in self.dependencies]
+        )
 
     def __add__(self, other: Operand) -> Scalar:
         return apply("add", self, other)
@@ -306,14 +304,19 @@ def with_indices(root: Scalar, change: Callable[[Dim], Dim]) -> Scalar:
 def walk(roots: Iterable[Scalar], stop: Callable[[Scalar], bool] = lambda _: False) -> Iterator[Scalar]:
     """The scalars that `roots` depend on, once each, in post-order. It does not descend past `stop`."""
     seen: set[Scalar] = set()
-    pending = [(root, False) for root in reversed(list(roots))]
-    while pending:
-        scalar, finished = pending.pop()
-        if finished:
-            yield scalar
-        elif scalar not in seen:
-            seen.add(scalar)
-            pending.append((scalar, True))
-            if not stop(scalar):
-                needs = [*scalar.arguments, *(lookup.source for lookup in scalar.lookups)]
-                pending += [(need, False) for need in reversed(needs)]
+    path: list[tuple[Scalar, Iterator[Scalar]]] = []
+    pending = iter(list(roots))
+    while True:
+        for scalar in pending:
+            if scalar not in seen:
+                seen.add(scalar)
+                if scalar.dependencies and not stop(scalar):
+                    path.append((scalar, pending))
+                    pending = iter(scalar.dependencies)
+                    break
+                yield scalar
+        else:
+            if not path:
+                return
+            finished, pending = path.pop()
+            yield finished

@@ -66,7 +66,8 @@ def elementwise(
     full = broadcast_shape(call, [*([] if shape is None else [shape]), *(x.shape for x in operands)])
     if shape is not None:
         call.require_equal(full, shape)
-    downs, links = list[Callable[[Index], Index]](), []
+    downs: list[Callable[[Index], Index]] = []
+    links = []
     for operand in operands:
         if operand.shape == full and 1 not in full:
             downs.append(tuple)

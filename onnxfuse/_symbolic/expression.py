@@ -245,6 +245,11 @@ def leaves_of(*expressions: Dim) -> list[Atom]:
     return [atom for atom in nested_atoms(*expressions) if not isinstance(atom, Division)]
 
 
+def lookups_in(*expressions: Dim) -> tuple[Lookup, ...]:
+    holders = [x for x in expressions if isinstance(x, Expr) and x.has_lookup]
+    return tuple(atom for atom in nested_atoms(*holders) if isinstance(atom, Lookup)) if holders else ()
+
+
 def nested_atoms(*expressions: Dim) -> list[Atom]:
     seen: dict[Atom, None] = {}
     pending = list(expressions)

@@ -1,5 +1,6 @@
 """Constant folding at load time, which also covers the results that are too large for the file."""
 
+import functools
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
 
@@ -12,7 +13,7 @@ from onnxfuse._graph.edges import reads
 from onnxfuse._graph.extract import extract
 from onnxfuse._graph.io.spill import spilled
 from onnxfuse._graph.onnx_runtime import open_session, run_session
-from onnxfuse._graph.passes.exact_ops import division_traps, evaluate_exactly
+from onnxfuse._graph.passes.exact_ops import division_traps, exact_arrays, row_major_tensor
 from onnxfuse._graph.passes.lift_constants import constant_node_tensor
 from onnxfuse._graph.passes.merge_duplicates import node_key
 from onnxfuse._graph.passes.stays_quantized import stays_quantized
@@ -71,8 +72,8 @@ def constant_values(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:
 def _evaluate(model: ir.Model, node: ir.Node, known: Constants, limit: int) -> Constants:
     operands = [None if value is None else known[value] for value in node.inputs]
     # These give the bits that ONNX Runtime would, without the cost of a session.
-    if (exact := evaluate_exactly(node, operands, model.opset_imports, limit)) is not None:
-        return {value: tensor for value, tensor in zip(node.outputs, exact, strict=True) if value.name}
+    if (exact := exact_arrays(node, operands, model.opset_imports, limit)) is not None:
+        return {value: _deferred(x) for value, x in zip(node.outputs, exact, strict=True) if value.name}
 
     outputs = [value for value in node.outputs if value.name]
     if is_op(node, "Div", "Mod") and division_traps(*(each.numpy() for each in operands if each is not None)):
@@ -87,6 +88,14 @@ def _evaluate(model: ir.Model, node: ir.Node, known: Constants, limit: int) -> C
     except InputError:
         return {}
     return {value: _tensor_of(array) for value, array in zip(outputs, arrays, strict=True)}
+
+
+def _deferred(array: np.ndarray) -> ir.TensorProtocol:
+    """A large view, such as a transposed weight, is copied when first read. Planning needs only its shape."""
+    if array.flags.c_contiguous or array.nbytes <= _FREE_BYTES:
+        return row_major_tensor(array)
+    dtype, shape = ir.DataType.from_numpy(array.dtype), ir.Shape(array.shape)
+    return ir.LazyTensor(functools.partial(row_major_tensor, array), dtype, shape, cache=True)
 
 
 def _predicted_size(

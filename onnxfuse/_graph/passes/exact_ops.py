@@ -32,6 +32,18 @@ def evaluate_exactly(
     node: ir.Node, operands: Sequence[ir.TensorProtocol | None], opsets: Mapping[str, int], limit: int
 ) -> list[ir.TensorProtocol] | None:
     """The node's outputs, or None unless they are exact, well defined and at most `limit` bytes."""
+    arrays = exact_arrays(node, operands, opsets, limit)
+    return None if arrays is None else list(map(row_major_tensor, arrays))
+
+
+def row_major_tensor(array: np.ndarray) -> ir.TensorProtocol:
+    return ir.Tensor(np.require(array, requirements="C"))
+
+
+def exact_arrays(
+    node: ir.Node, operands: Sequence[ir.TensorProtocol | None], opsets: Mapping[str, int], limit: int
+) -> list[np.ndarray] | None:
+    """As `evaluate_exactly`, but a result may be a strided view of an operand."""
     schema = schema_of(node, opsets)
     if node.domain != "" or node.op_type not in _OPS or schema is None or opsets[""] < _OLDEST_OPSET:
         return None
@@ -49,7 +61,7 @@ def evaluate_exactly(
         results = [np.asarray(each) for each in (result if isinstance(result, list) else [result])]
         if len(results) != len(node.outputs) or sum(each.nbytes for each in results) > limit:
             return None
-        return [ir.Tensor(np.require(each, requirements="C")) for each in results]
+        return results
     except (ValueError, TypeError, IndexError, ArithmeticError):
         # A malformed node stays in the graph, to fail where it always did.
         return None

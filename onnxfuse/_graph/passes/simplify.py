@@ -54,10 +54,10 @@ def normalize(model: ir.Model, observe: Observer = lambda *_: None) -> None:
 
     Only then can its types be followed, so this is where a model whose types disagree is refused.
     """
+    nodes = _nodes(model)
     for name, step in _NORMALIZATIONS:
-        before = _nodes(model)
         step(model)
-        if removed := _removed(before, model):
+        if removed := _removed(nodes, nodes := _nodes(model)):
             observe(name, removed)
     check_types(model)
 
@@ -65,14 +65,15 @@ def normalize(model: ir.Model, observe: Observer = lambda *_: None) -> None:
 def simplify(model: ir.Model, observe: Observer = lambda *_: None) -> dict[str, int]:
     """Simplify the graphs of a normalized model that a session runs, and count how often each step fired."""
     totals, nodes = {name: 0 for name, _ in _SIMPLIFICATIONS}, _nodes(model)
+    graphs = driven_graphs(model)
     for _ in range(_MOST_ROUNDS):
         before = dict(totals)
         for name, step in _SIMPLIFICATIONS:
             # Inner graphs first, so that no step works on a body that it has already removed.
-            if fired := sum(step(model, graph) for graph in reversed(driven_graphs(model))):
+            if fired := sum(step(model, graph) for graph in reversed(graphs)):
                 totals[name] += fired
-                observe(name, _removed(nodes, model))
-                nodes = _nodes(model)
+                observe(name, _removed(nodes, nodes := _nodes(model)))
+                graphs = driven_graphs(model)
         if totals == before:
             break
     return {name: count for name, count in totals.items() if count}
@@ -82,6 +83,6 @@ def _nodes(model: ir.Model) -> list[str]:
     return [node.name or "" for graph in nested_graphs(model.graph) for node in graph]
 
 
-def _removed(before: list[str], model: ir.Model) -> list[str]:
-    remaining = set(_nodes(model))
+def _removed(before: list[str], after: list[str]) -> list[str]:
+    remaining = set(after)
     return [name for name in before if name not in remaining]
