@@ -5,11 +5,11 @@ from pathlib import Path
 from unittest import mock
 
 import onnx
+from onnxfuse._codegen.launch import KernelCall
 
 from benchmarks.triton.side import Side
 from benchmarks.workloads.graph import Feeds
 from onnxfuse import InferenceSession
-from onnxfuse._codegen.launch import KernelCall
 from onnxfuse._emulator import Pointer
 from onnxfuse._targets.cuda.codegen.gemm.operands import OperandTile
 from onnxfuse._targets.cuda.runtime.emulated import launch_arguments

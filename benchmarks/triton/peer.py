@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import triton
+from onnxfuse._codegen.launch import KernelCall
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -16,7 +17,6 @@ from benchmarks.workloads.attention import Attention
 from benchmarks.workloads.gemm import GeluGemm, Int4Gemm
 from benchmarks.workloads.graph import Feeds
 from benchmarks.workloads.memory_bound import PointwiseChain, ResidualLayerNorm, RowSum, Softmax, Transpose
-from onnxfuse._codegen.launch import KernelCall
 from onnxfuse._emulator import Machine, Pointer, TensorMap
 from onnxfuse._targets.cuda.arch import GpuArch
 from onnxfuse._targets.cuda.codegen.gemm.problem import K_TILE_BYTES, Mainloop

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxfuse._fusion.format.file_format import expand_fused_ops, is_fused, read_record
 from onnxfuse._graph.io.load import load_model
-from onnxfuse._graph.tracing.example_shapes import Shapes, assumed_trace, default_context, input_shapes
+from onnxfuse._graph.tracing.example_shapes import Shapes, default_context, example_trace, input_shapes
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._runtime.values import on_host
 from onnxfuse._support.errors import InputError
@@ -33,7 +33,7 @@ def feeds_to_time(path: Path, session: InferenceSession, shapes: Shapes, data: P
         expand_fused_ops(model)
     complaint = "its outputs are constant or all NaN"
     for guess in guess_inputs(
-        model, input_shapes(assumed_trace(model, default_context(model), shapes).trace)
+        model, input_shapes(example_trace(model, default_context(model), shapes).trace)
     ):
         try:
             if shows_something(session.run(None, feeds := guess.feeds(0))):

@@ -1,4 +1,4 @@
-"""The report of a fused model. Its figures come from the launch plan that a session would run."""
+"""The report of a fused model. Its figures come from the execution plans that a session would run."""
 
 import itertools
 import os
@@ -18,8 +18,8 @@ from onnxfuse._fusion.format.file_format import (
     read_record,
 )
 from onnxfuse._graph.io.load import load_model
-from onnxfuse._graph.tracing.example_bodies import AssumedTrace
-from onnxfuse._graph.tracing.example_shapes import Shapes, assumed_trace, default_context, input_shapes
+from onnxfuse._graph.tracing.example_bodies import ExampleTrace
+from onnxfuse._graph.tracing.example_shapes import Shapes, default_context, example_trace, input_shapes
 from onnxfuse._graph.tracing.probe import Prober
 from onnxfuse._optimize.outline import other_nodes, vertices
 from onnxfuse._optimize.pipeline import Fusion, plan_fusion
@@ -53,8 +53,9 @@ def describe(
     precision: str | None = None,
     shapes: Shapes | None = None,
 ) -> Description:
-    """For a plain model this is a dry run. A fused one has its own shapes, unless others are given.
+    """Count a model's report. For a plain model, this is a dry run of `optimize`.
 
+    A fused model is counted at its own shapes, unless others are given.
     `platform` may be just the name of a GPU architecture.
     """
     model = load_model(source)
@@ -70,7 +71,7 @@ def describe(
 
 
 def compare_with_baseline(source: Any, path: Path) -> Regression:
-    """On the baseline's own assumptions, but for a precision that the model itself states."""
+    """Count on the baseline's assumptions, except for a precision that the model itself states."""
     baseline, model = read_report(path), load_model(source)
     assumed = baseline["assumptions"]
     try:
@@ -96,16 +97,16 @@ def describe_fused(
     """`fusion` is that of a model that is being optimized. Any other has its fused ops expanded in place."""
     record, fused_ops = read_record(model), fusion.fused_ops if fusion else expand_fused_ops(model)
     shapes = shapes or record.shapes
-    assumed, before = _example(model, record, shapes, fusion.example if fusion else None)
-    context = assumed.trace.context
-    setting = CompileOptions(
+    example, before = _example(model, record, shapes, fusion.example if fusion else None)
+    context = example.trace.context
+    options = CompileOptions(
         platform.target, precision_on(platform.target, precision), always_overlaps=always_windows(model)
     )
     tally = Tally({fused_op: empty_row(fused_op) for fused_op in fused_ops})
     # A session's own example trace has neither stated shapes nor probed ones.
-    is_as_in_a_session = not shapes and not any(x.needs_probe for x in assumed.nested())
-    program = Program(model, fused_ops, context, setting, (lambda: assumed) if is_as_in_a_session else None)
-    tally.add_graph(program, assumed, runs=1)
+    is_as_in_a_session = not shapes and not any(x.needs_probe for x in example.nested())
+    program = Program(model, fused_ops, context, options, (lambda: example) if is_as_in_a_session else None)
+    tally.add_graph(program, example, runs=1)
     for fused_op, row in tally.rows.items():
         if not row["kernels"] and not row["schedule"]:
             is_left = not tally.fallbacks.keys().isdisjoint(fused_op.nodes)
@@ -115,7 +116,7 @@ def describe_fused(
     report = schema.Report(
         format_version=schema.FORMAT_VERSION,
         model=name,
-        assumptions=platform.assumptions(input_shapes(assumed.trace), setting.precision, assumed.exact),
+        assumptions=platform.assumptions(input_shapes(example.trace), options.precision, example.exact),
         summary=schema.Summary(
             kernels_before=max(before.kernels - tally.launches_left, 0),
             kernels_after=tally.launches,
@@ -136,9 +137,9 @@ def describe_fused(
         fallbacks=list(tally.fallbacks.values()),
         other_nodes={
             **{f"Removed before fusion ({step}).": names for step, names in record.removed.items()},
-            **other_nodes(assumed, tally),
+            **other_nodes(example, tally),
         },
-        graph=vertices(assumed, tally),
+        graph=vertices(example, tally),
     )
     if not record.peak_bytes_before:
         del report["summary"]["peak_bytes_before"]
@@ -146,16 +147,16 @@ def describe_fused(
 
 
 def _example(
-    model: ir.Model, record: Record, shapes: Shapes, planned: AssumedTrace | None
-) -> tuple[AssumedTrace, UnfusedWork]:
+    model: ir.Model, record: Record, shapes: Shapes, planned: ExampleTrace | None
+) -> tuple[ExampleTrace, UnfusedWork]:
     """The trace to count on, and the original model's work. The planner's trace serves if it is complete."""
     before = UnfusedWork(record.kernels_before, record.bytes_before, record.peak_bytes_before)
     if planned and not any(x.needs_probe or x.trace.is_stale() for x in planned.nested()):
         return planned, before
     context, prober = planned.trace.context if planned else default_context(model), Prober(model)
-    example = assumed_trace(model, context, shapes, prober.outputs)
+    example = example_trace(model, context, shapes, prober.outputs)
     if prober.has_answered:
         # The record was made without the prober's answers.
-        known, blind = unfused_work(example), unfused_work(planned or assumed_trace(model, context, shapes))
+        known, blind = unfused_work(example), unfused_work(planned or example_trace(model, context, shapes))
         before = UnfusedWork(*(max(x + y - z, 0) for x, y, z in zip(before, known, blind, strict=True)))
     return example, before

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from onnxfuse._fusion.format.file_format import FusedOp
 from onnxfuse._graph.edges import reads
-from onnxfuse._graph.tracing.example_bodies import AssumedTrace
+from onnxfuse._graph.tracing.example_bodies import ExampleTrace
 from onnxfuse._ops.contrib.collectives import is_collective
 from onnxfuse._optimize.tally import Tally
 from onnxfuse._optimize.unfused_work import is_free
@@ -22,17 +22,17 @@ _FATES = {
 }
 
 
-def other_nodes(assumed: AssumedTrace, tally: Tally) -> dict[str, list[str]]:
+def other_nodes(example: ExampleTrace, tally: Tally) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     listed = {*tally.fallbacks, *(node for fused_op in tally.rows for node in fused_op.nodes)}
-    for inner in assumed.nested():
+    for inner in example.nested():
         for node in (x for x in inner.trace.context.graph if x not in listed):
             found.setdefault(_FATES[_role(inner, tally, node)], []).append(node.name or "")
     return found
 
 
-def vertices(assumed: AssumedTrace, tally: Tally) -> list[Vertex]:
-    trace, graph, found = assumed.trace, assumed.trace.context.graph, list[Vertex]()
+def vertices(example: ExampleTrace, tally: Tally) -> list[Vertex]:
+    trace, graph, found = example.trace, example.trace.context.graph, list[Vertex]()
     owner = {node: fused_op for fused_op in tally.rows for node in fused_op.nodes}
     makers: dict[ir.Value, set[int]] = {}
     places: dict[FusedOp | ir.Node, int] = {}
@@ -44,7 +44,7 @@ def vertices(assumed: AssumedTrace, tally: Tally) -> list[Vertex]:
     for value in (x for x in graph.inputs if x not in trace.context.constants):
         makers[value] = {added(value.name, "input", set())}
     for node in trace.context.nodes:
-        role = _role(assumed, tally, node)
+        role = _role(example, tally, node)
         used = reads(node) if role in ("fallback", "control") else trace.data_inputs(node)
         needs = {place for value in used for place in makers.get(value, ())}
         if fused_op := owner.get(node):
@@ -60,11 +60,11 @@ def vertices(assumed: AssumedTrace, tally: Tally) -> list[Vertex]:
     return found
 
 
-def _role(assumed: AssumedTrace, tally: Tally, node: ir.Node) -> str:
-    trace = assumed.trace
+def _role(example: ExampleTrace, tally: Tally, node: ir.Node) -> str:
+    trace = example.trace
     if node in tally.fallbacks:
         return "fallback"
-    if node in assumed.paths:
+    if node in example.paths:
         return "control"
     if all(value in trace.context.constants for value in node.outputs if value.name):
         return "constant"

@@ -26,8 +26,8 @@ from onnxfuse._fusion.selection import Selection
 from onnxfuse._fusion.user_patterns import find_matches
 from onnxfuse._graph.names import make_names_unique
 from onnxfuse._graph.passes.simplify import normalize, simplify
-from onnxfuse._graph.tracing.example_bodies import AssumedTrace
-from onnxfuse._graph.tracing.example_shapes import Shapes, assumed_trace, default_context
+from onnxfuse._graph.tracing.example_bodies import ExampleTrace
+from onnxfuse._graph.tracing.example_shapes import Shapes, default_context, example_trace
 from onnxfuse._graph.tracing.trace import context_of
 from onnxfuse._optimize.regions import choose_regions
 from onnxfuse._optimize.unfused_work import UnfusedWork, unfused_work
@@ -50,7 +50,7 @@ class Fusion:
 
     model: ir.Model
     calls: Sequence[FunctionCall]
-    example: AssumedTrace  # the trace that the regions were planned on
+    example: ExampleTrace  # the trace that the regions were planned on
     inline: bool
 
     @property
@@ -98,25 +98,25 @@ def plan_fusion(
             removed.setdefault(step, []).extend(nodes)
 
     normalize(model, note)
-    assumed = _trace(model, shapes)
+    example = _trace(model, shapes)
     # A fused file repeats the nodes that its ops share, so only its record has the original's figures.
     before = (
         UnfusedWork(earlier.kernels_before, earlier.bytes_before, earlier.peak_bytes_before)
         if earlier
-        else unfused_work(assumed)
+        else unfused_work(example)
     )
     # Users write patterns for the graph that they know, so those are matched before it is simplified.
     matches = find_matches(model, options.patterns)
     if simplifications := simplify(model, note):
-        assumed = _trace(model, shapes)
+        example = _trace(model, shapes)
     regions, refusals = choose_regions(
-        model, assumed, selection, matches, "always" if options.leaves_windows_open else windows
+        model, example, selection, matches, "always" if options.leaves_windows_open else windows
     )
     unmatched = options.patterns.keys() - dict(matches).keys()
     refusals += [Refusal("pattern", name, "it matches no nodes") for name in sorted(unmatched)]
     calls = form_fused_ops(model, regions)
-    context = context_of(model, assumed.trace.context.constants)
-    for trace in (x.trace for x in assumed.nested()):
+    context = context_of(model, example.trace.context.constants)
+    for trace in (x.trace for x in example.nested()):
         trace.move_to(context.inside(trace.context.graph))
     stated = {name: list(shape) for name, shape in sorted(shapes.items())}
     record = Record(
@@ -130,8 +130,8 @@ def plan_fusion(
         removed,
     )
     mark(model, precision or DEFAULT_PRECISION, record)
-    return Fusion(model, calls, assumed, options.inline)
+    return Fusion(model, calls, example, options.inline)
 
 
-def _trace(model: ir.Model, shapes: Shapes) -> AssumedTrace:
-    return assumed_trace(model, default_context(model), shapes)
+def _trace(model: ir.Model, shapes: Shapes) -> ExampleTrace:
+    return example_trace(model, default_context(model), shapes)

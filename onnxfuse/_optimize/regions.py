@@ -12,7 +12,7 @@ from onnxfuse._fusion.planner import Grouping, Refusal, is_only_a_reshape, plan_
 from onnxfuse._fusion.region_kind import region_kind
 from onnxfuse._fusion.selection import Selection
 from onnxfuse._fusion.user_patterns import Match
-from onnxfuse._graph.tracing.example_bodies import AssumedTrace
+from onnxfuse._graph.tracing.example_bodies import ExampleTrace
 from onnxfuse._graph.tracing.trace import Trace
 from onnxfuse._lowering.collectives.collective import dequantization
 from onnxfuse._ops.contrib.collectives import is_collective
@@ -20,10 +20,10 @@ from onnxfuse._support.kinds import WINDOWED
 
 
 def choose_regions(
-    model: ir.Model, assumed: AssumedTrace, selection: Selection, matches: Sequence[Match], windows: str
+    model: ir.Model, example: ExampleTrace, selection: Selection, matches: Sequence[Match], windows: str
 ) -> tuple[Regions, list[Refusal]]:
     """The outlined regions of each graph, and the fusions that were refused."""
-    plans = [_plan(x.trace, matches, windows) for x in assumed.nested()]
+    plans = [_plan(x.trace, matches, windows) for x in example.nested()]
     groupings = {flow: grouping for flow, grouping, _ in plans}
     regions = {flow: within for flow, _, within in plans}
     refusals = [refusal for grouping in groupings.values() for refusal in grouping.refusals]

@@ -1,4 +1,4 @@
-"""Count a model's work by going through its stages as a session does, with shapes in place of tensors."""
+"""Count a model's work by going through its partitions as a session does, with shapes in place of tensors."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -6,7 +6,7 @@ from functools import partial
 import onnx_ir as ir
 
 from onnxfuse._fusion.format.file_format import FusedOp
-from onnxfuse._graph.tracing.example_bodies import AssumedTrace
+from onnxfuse._graph.tracing.example_bodies import ExampleTrace
 from onnxfuse._graph.tracing.trace import Trace
 from onnxfuse._ir.tensor import ShapeTensor
 from onnxfuse._optimize.unfused_work import is_free, node_traffic
@@ -36,29 +36,29 @@ class Tally:
     flops: int = 0
     peak: int = 0
 
-    def add_graph(self, program: Program, assumed: AssumedTrace, runs: int) -> None:
-        position, facts = 0, partial(_fact, assumed.trace)
-        unplanned = unplanned_nodes(assumed.trace)
+    def add_graph(self, program: Program, example: ExampleTrace, runs: int) -> None:
+        position, specs = 0, partial(_spec, example.trace)
+        unplanned = unplanned_nodes(example.trace)
         for fused_op, row in self.rows.items():
             if fused_op.nodes and fused_op.nodes[0].graph is program.context.graph:
-                _add_nodes(row, fused_op, assumed.trace)
+                _add_nodes(row, fused_op, example.trace)
         while position < len(program.context.nodes):
             if flow := program.control_flow_at(position):
-                path = assumed.paths[flow.node]
+                path = example.paths[flow.node]
                 for body in flow.bodies:
                     inner_runs = runs * path.runs if body is path.body else 0
-                    self.add_graph(program.inside(body), assumed.bodies[body], inner_runs)
+                    self.add_graph(program.inside(body), example.bodies[body], inner_runs)
                 position += 1
                 continue
-            partition = program.partition(position, facts)
+            partition = program.partition(position, specs)
             self._add_partition(partition, runs)
             for node, reason in partition.fallback.reasons.items() if partition.fallback else ():
                 if node not in unplanned:
-                    self._add_fallback(assumed.trace, node, reason, runs)
+                    self._add_fallback(example.trace, node, reason, runs)
                 elif unplanned[node]:
                     self.launched[node] = runs
                     self.launches += runs
-                    self.moved += runs * node_traffic(assumed.trace, node)
+                    self.moved += runs * node_traffic(example.trace, node)
             position = partition.end
 
     def _add_fallback(self, trace: Trace, node: ir.Node, reason: str, runs: int) -> None:
@@ -133,11 +133,11 @@ def _add_nodes(row: schema.FusedOp, fused_op: FusedOp, trace: Trace) -> None:
             row["bytes_before"] += node_traffic(trace, node)
 
 
-def _fact(trace: Trace, value: ir.Value) -> TensorSpec | None:
-    tensor, sample = trace.find(value), trace.shape_env.hint
+def _spec(trace: Trace, value: ir.Value) -> TensorSpec | None:
+    tensor, hint = trace.find(value), trace.shape_env.hint
     if tensor is None:
         return None
-    shape = tuple(map(sample, tensor.shape))
+    shape = tuple(map(hint, tensor.shape))
     if isinstance(tensor, ShapeTensor) and tensor.dtype.is_integer():
-        return TensorSpec(tensor.dtype, shape, lambda: list(map(sample, tensor.values)))
+        return TensorSpec(tensor.dtype, shape, lambda: list(map(hint, tensor.values)))
     return TensorSpec(tensor.dtype, shape)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnxfuse._graph.edges import reads
-from onnxfuse._graph.tracing.example_bodies import AssumedTrace
+from onnxfuse._graph.tracing.example_bodies import ExampleTrace
 from onnxfuse._graph.tracing.trace import Trace
 from onnxfuse._lowering.lower import reshaped_from
 from onnxfuse._ops.registry import Kind, find_op
@@ -19,18 +19,18 @@ class UnfusedWork(NamedTuple):
     peak: int  # bytes of activations
 
 
-def unfused_work(assumed: AssumedTrace) -> UnfusedWork:
-    trace = assumed.trace
-    free = {node for node in trace.context.nodes if node not in assumed.paths and is_free(trace, node)}
+def unfused_work(example: ExampleTrace) -> UnfusedWork:
+    trace = example.trace
+    free = {node for node in trace.context.nodes if node not in example.paths and is_free(trace, node)}
     free |= {node for node, launches in unplanned_nodes(trace).items() if not launches}
-    working = [node for node in trace.context.nodes if node not in assumed.paths and node not in free]
+    working = [node for node in trace.context.nodes if node not in example.paths and node not in free]
     kernels, moved, peak = (
         len(working),
         sum(node_traffic(trace, x) for x in working),
         _peak_bytes(trace, free),
     )
-    for path in assumed.paths.values():
-        inner = unfused_work(assumed.bodies[path.body])
+    for path in example.paths.values():
+        inner = unfused_work(example.bodies[path.body])
         kernels, moved = kernels + path.runs * inner.kernels, moved + path.runs * inner.moved
         peak = max(peak, inner.peak)
     return UnfusedWork(kernels, moved, peak)

@@ -1,4 +1,4 @@
-"""A fused model, cut at its islands, Ifs and Loops into stages that are planned when first reached."""
+"""A fused model, cut at its fallbacks, Ifs and Loops into partitions that are planned when first reached."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import cache, cached_property, partial
@@ -9,8 +9,8 @@ import onnx_ir as ir
 from onnxfuse._fusion.format.file_format import FusedOp
 from onnxfuse._graph.control_flow import ControlFlow
 from onnxfuse._graph.edges import reads, subgraphs
-from onnxfuse._graph.tracing.example_bodies import AssumedTrace
-from onnxfuse._graph.tracing.example_shapes import assumed_trace
+from onnxfuse._graph.tracing.example_bodies import ExampleTrace
+from onnxfuse._graph.tracing.example_shapes import example_trace
 from onnxfuse._graph.tracing.infer import declared
 from onnxfuse._graph.tracing.trace import Context, Trace, is_size_list, op_for
 from onnxfuse._ir.tensor import ShapeTensor, Tensor
@@ -28,8 +28,8 @@ from onnxfuse._symbolic.shape_env import ShapeEnv
 class Program:
     """One graph of `model`, which has its fused ops expanded.
 
-    `assume` gives that graph's trace at made-up sizes. It tells which sizes are likely to change and which
-    to be equal, where a wrong guess costs only time.
+    `make_example` gives that graph's trace at example shapes. It tells which sizes are likely to change and
+    which to be equal, where a wrong guess costs only time.
     """
 
     def __init__(
@@ -37,13 +37,13 @@ class Program:
         model: ir.Model,
         fused_ops: Collection[FusedOp],
         context: Context,
-        setting: CompileOptions,
-        assume: Callable[[], AssumedTrace] | None = None,
+        options: CompileOptions,
+        make_example: Callable[[], ExampleTrace] | None = None,
         uncompilable: Mapping[ir.Node, str] = MappingProxyType({}),
         positions: Callable[[], Positions] | None = None,
     ) -> None:
-        self.model, self.context, self._setting = model, context, setting
-        self._fused_ops, self._assume = fused_ops, assume
+        self.model, self.context, self._options = model, context, options
+        self._fused_ops, self._make_example = fused_ops, make_example
         self._fused_op_of = {node: fused_op for fused_op in fused_ops for node in fused_op.nodes}
         self._last_use = {value: place for place, node in enumerate(context.nodes) for value in reads(node)}
         self._last_use.update(dict.fromkeys(context.graph.outputs, len(context.nodes)))
@@ -53,8 +53,8 @@ class Program:
         self._bodies: dict[ir.Graph, Program] = {}
 
     @cached_property
-    def assumed(self) -> AssumedTrace:
-        return self._assume() if self._assume else assumed_trace(self.model, self.context, {})
+    def example(self) -> ExampleTrace:
+        return self._make_example() if self._make_example else example_trace(self.model, self.context, {})
 
     def inside(self, body: ir.Graph) -> "Program":
         """The program of a body of one of this graph's nodes."""
@@ -63,8 +63,8 @@ class Program:
                 self.model,
                 self._fused_ops,
                 self.context.inside(body),
-                self._setting,
-                lambda: self.assumed.bodies[body],
+                self._options,
+                lambda: self.example.bodies[body],
                 self._uncompilable,
                 self.positions,
             )
@@ -81,34 +81,38 @@ class Program:
     def control_flow_at(self, position: int) -> ControlFlow | None:
         return self.context.control_flow.get(self.context.nodes[position])
 
-    def partition(self, start: int, facts: TensorSpecs) -> Partition:
-        """The nodes from `start` up to the next If, Loop or island, and that island.
+    def partition(self, start: int, specs: TensorSpecs) -> Partition:
+        """The nodes from `start` up to the next If, Loop or fallback, and that fallback.
 
-        The stage suits values like those in `facts`.
+        The partition is valid for the values in `specs`, and for all others that pass its guards.
         """
-        nodes, assume = self.context.nodes, ShapeEnv()
-        signature = Signature(assume)
+        nodes, shape_env = self.context.nodes, ShapeEnv()
+        signature = Signature(shape_env)
 
         def outside(value: ir.Value) -> Tensor | None:
-            fact = facts(value)
+            spec = specs(value)
             decides = value in self.context.shape_deciders
-            if fact and fact.elements and decides and is_size_list(fact.dtype, fact.shape):
-                return signature.add_list(value, fact, self._expected_elements(value))
-            return signature.add(value, fact, self._expected_shape(value) if fact else ())
+            if spec and spec.elements and decides and is_size_list(spec.dtype, spec.shape):
+                return signature.add_list(value, spec, self._expected_elements(value))
+            return signature.add(value, spec, self._expected_shape(value) if spec else ())
 
-        def trace_to_island() -> tuple[Trace, int]:
-            trace = Trace(self.context, assume, outside)
+        def trace_to_fallback() -> tuple[Trace, int]:
+            trace = Trace(self.context, shape_env, outside)
             for value in list(signature.tensors):
                 trace.find(value)
             stops = (
-                x for x in range(start, len(nodes)) if self._fallback(nodes[x]) or not trace.add(nodes[x])
+                x
+                for x in range(start, len(nodes))
+                if self._fallback_reason(nodes[x]) or not trace.add(nodes[x])
             )
             return trace, next(stops, len(nodes))
 
-        trace, stop = assume.settle(trace_to_island)
+        trace, stop = shape_env.settle(trace_to_fallback)
         reasons: dict[ir.Node, str] = {}
         for node in map(nodes.__getitem__, range(stop, len(nodes))):
-            reason = self._fallback(node) or trace.unsupported.get(node) or self._lack_of_a_kernel(node)
+            reason = (
+                self._fallback_reason(node) or trace.unsupported.get(node) or self._lack_of_a_kernel(node)
+            )
             if not reason or node in self.context.control_flow:
                 break
             if is_collective(node):
@@ -119,15 +123,15 @@ class Program:
                 )
             reasons[node] = reason
         end = stop + len(reasons)
-        island = Fallback(reasons, self._results(nodes[stop:end], end)) if reasons else None
+        fallback = Fallback(reasons, self._results(nodes[stop:end], end)) if reasons else None
         traced = nodes[start:stop]
-        context, results = PassContext(trace, self._setting, self.positions), self._results(traced, stop)
-        return plan_partition(context, signature.tensors, traced, results, self._fused_op_of, island, end)
+        context, results = PassContext(trace, self._options, self.positions), self._results(traced, stop)
+        return plan_partition(context, signature.tensors, traced, results, self._fused_op_of, fallback, end)
 
     def _results(self, nodes: Collection[ir.Node], end: int) -> list[ir.Value]:
         return [value for node in nodes for value in node.outputs if self.is_needed(value, end)]
 
-    def _fallback(self, node: ir.Node) -> str | None:
+    def _fallback_reason(self, node: ir.Node) -> str | None:
         fused_op = self._fused_op_of.get(node)
         return (fused_op.fallback if fused_op else None) or self._uncompilable.get(node)
 
@@ -141,8 +145,8 @@ class Program:
     def _expected_shape(self, value: ir.Value) -> Sequence[Hashable]:
         if self.is_input(value):
             return guess.shape if (guess := declared(value)) else ()
-        return tensor.shape if (tensor := self.assumed.trace.find(value)) else ()
+        return tensor.shape if (tensor := self.example.trace.find(value)) else ()
 
     def _expected_elements(self, value: ir.Value) -> Sequence[Hashable]:
-        tensor = None if self.is_input(value) else self.assumed.trace.find(value)
+        tensor = None if self.is_input(value) else self.example.trace.find(value)
         return tensor.values if isinstance(tensor, ShapeTensor) else ()

@@ -74,7 +74,7 @@ def _stacked(rows: Sequence[Any], node: ir.Node, device: Device) -> Any:
 
 def _no_rows(value: ir.Value, node: ir.Node, body: Program) -> np.ndarray:
     """A scan output after no iteration. Each dimension that is not static is 0."""
-    stated, traced = declared(value), body.assumed.trace.find(value)
+    stated, traced = declared(value), body.example.trace.find(value)
     shapes = [guess.shape for guess in (stated, traced) if guess]
     dtype = traced.dtype if traced else value.dtype
     if dtype is None:

@@ -6,7 +6,7 @@ from onnxfuse._fusion.format.file_format import is_fused
 from onnxfuse._graph.names import make_names_unique
 from onnxfuse._graph.passes.simplify import normalize, simplify
 from onnxfuse._graph.ranks import COUNT_KEY, RANK_KEY, collectives_in
-from onnxfuse._graph.tracing.example_shapes import assumed_trace, default_context
+from onnxfuse._graph.tracing.example_shapes import default_context, example_trace
 from onnxfuse._graph.tracing.trace import Trace
 from onnxfuse._ops.registry import Ranks
 from onnxfuse._sharding.blocks import find_blocks, require_divisible
@@ -46,4 +46,4 @@ class Sharder:
         return model
 
     def _traced(self) -> Trace:
-        return assumed_trace(self._model, default_context(self._model), {}).trace
+        return example_trace(self._model, default_context(self._model), {}).trace

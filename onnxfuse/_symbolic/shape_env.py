@@ -1,4 +1,4 @@
-"""Decisions about symbolic sizes, each taken on sample sizes and remembered as a guard.
+"""Decisions about symbolic sizes, each taken on their hints and remembered as a guard.
 
 Whatever was built on these decisions is valid for all sizes that pass the guards.
 """
@@ -20,15 +20,15 @@ from onnxfuse._symbolic.expression import (
 _Built = TypeVar("_Built")
 
 
-class _SampleChangedError(Exception):
-    """A made-up sample size did not fit the model."""
+class _RestartError(Exception):
+    """A symbol was replaced, so `settle` must build again."""
 
 
 class ShapeEnv:
     def __init__(self) -> None:
         self.hints: dict[Atom, int] = {}
         self._symbols: dict[Hashable, Symbol] = {}
-        self._made_up: set[Atom] = set()
+        self._guessed_symbols: set[Atom] = set()
         self._equalities: dict[Atom, Dim] = {}
         self._forget_guards()
 
@@ -39,38 +39,38 @@ class ShapeEnv:
         self.nonzero: dict[Dim, None] = {}
         self.fixed_bits: dict[Any, int] = {}  # typed scalars of sizes, where no polynomial can tell the value
 
-    def symbol(self, label: Hashable, sample: int, made_up: bool = False) -> Dim:
-        """The size called `label`. A sample below 1 is no symbol, but that constant."""
-        if sample < 1:
-            return sample
+    def symbol(self, label: Hashable, hint: int, is_guess: bool = False) -> Dim:
+        """The size called `label`. A hint below 1 gives that constant instead of a symbol."""
+        if hint < 1:
+            return hint
         if label not in self._symbols:
             symbol = self._symbols[label] = Symbol(len(self._symbols))
-            self.hints[symbol] = sample
-            if made_up:
-                self._made_up.add(symbol)
+            self.hints[symbol] = hint
+            if is_guess:
+                self._guessed_symbols.add(symbol)
         return self._equalities.get(self._symbols[label], self._symbols[label].expr)
 
     def settle(self, build: Callable[[], _Built]) -> _Built:
-        """Build again while symbols turn out to be equal, so that equal sizes end up spelled alike."""
+        """Build again while symbols turn out to be equal, so that equal sizes become one expression."""
         while True:
             known = len(self._equalities)
             self._forget_guards()
             try:
                 built = build()
-            except _SampleChangedError:
+            except _RestartError:
                 continue
             if len(self._equalities) == known:
                 return built
 
     def hint(self, x: Dim) -> int:
-        """The value at the sample sizes. It records no guard, so it may steer speed but not results."""
+        """The value at the hints. It records no guard, so it may steer speed but not results."""
         return evaluate(x, self.hints)
 
     def at_least(self, a: Dim, b: Dim) -> bool:
         holds = self.hint(a - b) >= 0
-        fact = a - b if holds else b - a - 1
-        if not is_nonnegative(fact):
-            self.nonnegative[fact] = None
+        guard = a - b if holds else b - a - 1
+        if not is_nonnegative(guard):
+            self.nonnegative[guard] = None
         return holds
 
     def equal(self, a: Dim, b: Dim) -> bool:
@@ -86,9 +86,9 @@ class ShapeEnv:
         return False
 
     def match(self, a: Dim, b: Dim) -> bool:
-        """`equal`, for sizes that the model expects to agree: a made-up sample gives way."""
-        if self.hint(a - b) != 0 and self._solve(a - b, self._made_up):
-            raise _SampleChangedError
+        """`equal`, for sizes that the model expects to agree: a guessed hint changes to fit."""
+        if self.hint(a - b) != 0 and self._solve(a - b, self._guessed_symbols):
+            raise _RestartError
         return self.equal(a, b)
 
     def fixed(self, x: Dim) -> int:
@@ -97,7 +97,7 @@ class ShapeEnv:
         return value
 
     def minimum(self, a: Dim, b: Dim) -> Dim:
-        # On a tie the symbolic side wins, since it also serves the sizes next to the sample.
+        # On a tie the symbolic side wins, since it also serves the sizes next to the hint.
         if isinstance(a, int):
             a, b = b, a
         return a if self.at_least(b, a) else b

@@ -4,7 +4,7 @@ import pytest
 import onnxfuse
 from onnxfuse._graph.io.load import load_model
 from onnxfuse._graph.passes.simplify import normalize
-from onnxfuse._graph.tracing.example_shapes import assumed_trace, default_context
+from onnxfuse._graph.tracing.example_shapes import default_context, example_trace
 from onnxfuse._ir.tensor import ShapeTensor
 from tests.kernels.inspection import guards_hold
 from tests.ops.tables import Table
@@ -17,7 +17,7 @@ def traced(case, rows=6, columns=4):
     """The tensor of `case` over x of a symbolic shape, and a test of whether it serves another shape."""
     model = load_model(Table("float[N, M] x", [case], sizes={"N": rows, "M": columns}).model())
     normalize(model)
-    trace = assumed_trace(model, default_context(model), {"x": [rows, columns]}).trace
+    trace = example_trace(model, default_context(model), {"x": [rows, columns]}).trace
     assert not trace.unsupported
 
     def serves(*shape):

@@ -31,17 +31,17 @@ class Path:
 
 
 @dataclass
-class AssumedTrace:
+class ExampleTrace:
     """A whole graph's trace at example shapes, with the traces of its bodies."""
 
     trace: Trace
     exact: bool  # the model can run these sizes, and no shape and no path had to be guessed
-    bodies: dict[ir.Graph, AssumedTrace]
+    bodies: dict[ir.Graph, ExampleTrace]
     paths: dict[ir.Node, Path]
     violations: list[Violation]
     needs_probe: bool  # some shape can only be learned by running a node
 
-    def nested(self) -> Iterator[AssumedTrace]:
+    def nested(self) -> Iterator[ExampleTrace]:
         """This trace and those of the bodies inside it, each before those that it holds."""
         yield self
         for body in self.bodies.values():
@@ -50,12 +50,12 @@ class AssumedTrace:
 
 Given = Mapping[ir.Value, Tensor | None]
 # Traces a body from its inputs and captures, which it asks for anew whenever the shape environment changes.
-TraceBody = Callable[[ir.Graph, ExampleShapeEnv, Callable[[], Given]], AssumedTrace]
+TraceBody = Callable[[ir.Graph, ExampleShapeEnv, Callable[[], Given]], ExampleTrace]
 
 
 @dataclass
 class ExampleFlow:
-    bodies: dict[ir.Graph, AssumedTrace]
+    bodies: dict[ir.Graph, ExampleTrace]
     path: Path
     outputs: list[Tensor | None]
     exact: bool
@@ -92,7 +92,7 @@ class _Scope:
 
         return self._passed(value, tensor, outer)
 
-    def violations(self, body: AssumedTrace) -> list[Violation]:
+    def violations(self, body: ExampleTrace) -> list[Violation]:
         """The body's constraints on outer sizes: the hints that it changed, and those still violated."""
         changed = [
             Violation(
@@ -110,7 +110,7 @@ class _Scope:
     def _inner(self, size: Dim) -> Dim:
         symbols = {}
         for atom in leaves_of(size):
-            symbols[atom] = self.shape_env.symbol(atom, self._outer.shape_env.hints[atom], made_up=True)
+            symbols[atom] = self.shape_env.symbol(atom, self._outer.shape_env.hints[atom], is_guess=True)
             if atom.expr not in self._origins.values() and (symbol := lone_atom(symbols[atom])):
                 self._origins[symbol] = atom.expr
         return substitute(size, symbols)
@@ -199,7 +199,7 @@ def _trace_loop(loop: Loop, outer: Trace, trace_body: TraceBody) -> ExampleFlow:
     ]
     for value, scanned in zip(loop.node.outputs[len(outputs) :], loop.scanned, strict=True):
         row = scope.outward(value, body.trace.find(scanned))
-        rows = outer.shape_env.symbol((loop.node, "trips"), 1, made_up=True) if trips is None else trips
+        rows = outer.shape_env.symbol((loop.node, "trips"), 1, is_guess=True) if trips is None else trips
         outputs.append(row and Placeholder(row.dtype, (rows, *row.shape)))
     is_uniform = not count and loop.body.inputs[0] not in outer.context.shape_deciders
     exact = path.is_known and is_uniform and body.exact
@@ -212,7 +212,7 @@ def _trace_iteration(
     scope: _Scope,
     varying: Mapping[ir.Value, Mapping[int, int]],
     trace_body: TraceBody,
-) -> AssumedTrace:
+) -> ExampleTrace:
     """Trace the body at the sizes of the second iteration, since the first often starts out empty."""
     number, condition = loop.body.inputs[:2]
     most = None if loop.most_trips is None else _host_scalar(outer, loop.most_trips)
@@ -222,7 +222,7 @@ def _trace_iteration(
         def convert(place: int, size: Dim) -> Dim:
             if place not in hints:
                 return size
-            return scope.shape_env.symbol((value, place), hints[place], made_up=True)
+            return scope.shape_env.symbol((value, place), hints[place], is_guess=True)
 
         tensor = scope.inward(value, tensor)
         return tensor and _converted(tensor, convert)

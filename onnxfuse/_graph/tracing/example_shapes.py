@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxfuse._graph.passes.constants import Constants, constant_values
 from onnxfuse._graph.rewrite import is_used
 from onnxfuse._graph.schemas import is_op
-from onnxfuse._graph.tracing.example_bodies import AssumedTrace, Given, Path, trace_flow
+from onnxfuse._graph.tracing.example_bodies import ExampleTrace, Given, Path, trace_flow
 from onnxfuse._graph.tracing.fit_sizes import ExampleShapeEnv, OnViolation, Violation, with_fitting_sizes
 from onnxfuse._graph.tracing.infer import Guess, declared, guess_outputs
 from onnxfuse._graph.tracing.shape_rules import gathered_extents, outputs_by_rule
@@ -35,19 +35,19 @@ def default_context(
     return context_of(model, {**(constant_values(model) if constants is None else constants), **defaults})
 
 
-def assumed_trace(
+def example_trace(
     model: ir.Model, context: Context, shapes: Shapes, probe: Probe = lambda *_: {}
-) -> AssumedTrace:
+) -> ExampleTrace:
     """Trace `model`. Sizes that `shapes` leaves open are guessed, as ones that it can run if possible."""
     inputs = _inputs(context)
     stated = _stated_sizes(inputs, shapes)
 
-    def build(shape_env: ExampleShapeEnv, on_violation: OnViolation) -> AssumedTrace:
+    def build(shape_env: ExampleShapeEnv, on_violation: OnViolation) -> ExampleTrace:
         tracer = _Tracer(model, context, shape_env, probe, on_violation)
         given = {value: tracer.input(value, shapes.get(value.name or ""), stated) for value in inputs}
-        assumed = tracer.run(given)
-        assumed.exact &= None not in given.values()
-        return assumed
+        example = tracer.run(given)
+        example.exact &= None not in given.values()
+        return example
 
     return with_fitting_sizes(build)
 
@@ -104,9 +104,9 @@ class _Tracer:
         self._violations: list[Violation] = []
         self._exact, self._needs_probe = True, False
 
-    def run(self, given: Given) -> AssumedTrace:
+    def run(self, given: Given) -> ExampleTrace:
         trace = self._trace
-        bodies: dict[ir.Graph, AssumedTrace] = {}
+        bodies: dict[ir.Graph, ExampleTrace] = {}
         paths: dict[ir.Node, Path] = {}
         for value, tensor in given.items():
             self._define(value, tensor)
@@ -129,7 +129,7 @@ class _Tracer:
             for value, tensor in zip(node.outputs, outputs, strict=True):
                 self._define(value, tensor)
                 self._exact &= tensor is not None or not is_used(value)
-        return AssumedTrace(trace, self._exact, bodies, paths, self._violations, self._needs_probe)
+        return ExampleTrace(trace, self._exact, bodies, paths, self._violations, self._needs_probe)
 
     def _note(self, place: int, violations: Iterable[Violation | None]) -> None:
         for violation in filter(None, violations):
@@ -149,7 +149,7 @@ class _Tracer:
 
     def _trace_body(
         self, body: ir.Graph, shape_env: ExampleShapeEnv, given: Callable[[], Given]
-    ) -> AssumedTrace:
+    ) -> ExampleTrace:
         context = self._trace.context.inside(body)
         return shape_env.settle(
             lambda: _Tracer(self._model, context, shape_env, self._probe, lambda _: None).run(given())
@@ -212,7 +212,9 @@ class _Tracer:
                 if stated is None
                 else stated
             )
-            shape.append(self._shape_env.symbol((dim or (value, axis), stated), hint, made_up=stated is None))
+            shape.append(
+                self._shape_env.symbol((dim or (value, axis), stated), hint, is_guess=stated is None)
+            )
             if dim:
                 self._named[dim] = shape[-1]
         return Placeholder(guess.dtype, tuple(shape))
@@ -233,7 +235,7 @@ class _Tracer:
                 shape.append(self._shape_env.symbol((value, axis, hint), hint))
             else:
                 size = self._likely_size(value, axis, len(hints))
-                shape.append(self._shape_env.symbol((value, axis), size, made_up=True))
+                shape.append(self._shape_env.symbol((value, axis), size, is_guess=True))
                 self._exact &= not is_used(value)
         return Placeholder(guess.dtype, tuple(shape))
 

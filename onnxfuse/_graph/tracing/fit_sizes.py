@@ -40,10 +40,10 @@ class ExampleShapeEnv(ShapeEnv):
         self._constraints = 0
         self._unmet: tuple[Dim, bool] | None = None
 
-    def symbol(self, label: Hashable, hint: int, made_up: bool = False) -> Dim:
+    def symbol(self, label: Hashable, hint: int, is_guess: bool = False) -> Dim:
         count = len(self.hints)
-        size = super().symbol(label, self._sizes.get(label, hint), made_up)
-        if made_up and len(self.hints) > count and (atom := lone_atom(size)):
+        size = super().symbol(label, self._sizes.get(label, hint), is_guess)
+        if is_guess and len(self.hints) > count and (atom := lone_atom(size)):
             self._labels[atom] = label
         return size
 

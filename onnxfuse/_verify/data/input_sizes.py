@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnxfuse._graph.tracing.example_shapes import Shapes, assumed_trace, default_context, input_shapes
+from onnxfuse._graph.tracing.example_shapes import Shapes, default_context, example_trace, input_shapes
 from onnxfuse._support.errors import InputError
 from onnxfuse._verify.data.input_roles import MASKS, Kind, Role
 
@@ -132,7 +132,7 @@ class Dimensions:
     def _traced(self) -> tuple[Sizes, Sizes]:
         """The sizes that a report assumes, and those of them that the model leaves no choice in."""
         with contextlib.suppress(InputError):
-            trace = assumed_trace(self._model, default_context(self._model), self._shapes).trace
+            trace = example_trace(self._model, default_context(self._model), self._shapes).trace
             tensors = {x.name: trace.find(x) for x in self._model.graph.inputs if x.name in self.declared}
             solved = {
                 dimension: size

@@ -40,7 +40,7 @@ def test_sizes_found_equal_end_up_spelled_alike():
 
 def test_a_made_up_size_gives_way_to_what_the_model_needs():
     shape_env = ShapeEnv()
-    assert shape_env.settle(lambda: shape_env.match(shape_env.symbol("a", 128, made_up=True), 7))
+    assert shape_env.settle(lambda: shape_env.match(shape_env.symbol("a", 128, is_guess=True), 7))
     assert shape_env.symbol("a", 128) == 7
 
 
