@@ -1,6 +1,6 @@
 """The attention weights under an online softmax, which divides by the row sum last."""
 
-from onnxfuse._codegen.expressions import Expressions
+from onnxfuse._codegen.expressions import ExprEmitterBase
 from onnxfuse._ir.scalar import Apply, walk
 from onnxfuse._lowering.kernel_ir.kernels import AttentionKernel
 
@@ -12,7 +12,9 @@ def weight_steps(kernel: AttentionKernel) -> list[Apply]:
     return [x for x in steps if isinstance(x, Apply) and x is not probability and probability in walk([x])]
 
 
-def bind_unnormalized(emitter: Expressions, kernel: AttentionKernel, exponential: str, false: str) -> None:
+def bind_unnormalized(
+    emitter: ExprEmitterBase, kernel: AttentionKernel, exponential: str, false: str
+) -> None:
     """Binds the kernel's probability to `exponential`, which the row sum has not yet divided."""
     emitter.bind(kernel.probability, exponential)
     steps = weight_steps(kernel)

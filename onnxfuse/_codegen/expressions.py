@@ -24,7 +24,7 @@ from onnxfuse._symbolic.lanes import Lanes
 Coordinates = dict[Atom, Dim]
 
 
-class Expressions:
+class ExprEmitterBase:
     """`coordinates` give the kernel's axes in terms of the generated code's variables.
 
     The `width` lanes take consecutive values of `along`. An index is *placed* once those are substituted.
@@ -70,23 +70,23 @@ class Expressions:
 
     def condition(self, conditions: Iterable[Dim], per_lane: bool = False) -> str:
         """A C condition that each of the placed `conditions` is >= 0."""
-        return self.tests((x for x in conditions if not is_nonnegative(x)), per_lane)
+        return self.bounds_checks((x for x in conditions if not is_nonnegative(x)), per_lane)
 
-    def tests(self, conditions: Iterable[Dim], per_lane: bool = False) -> str:
-        """Like `condition`, but keeps the tests that the variables' ranges already prove."""
-        tests, pending = [], list(dict.fromkeys(conditions))
+    def bounds_checks(self, conditions: Iterable[Dim], per_lane: bool = False) -> str:
+        """Like `condition`, but keeps the checks that the variables' ranges already prove."""
+        checks, pending = [], list(dict.fromkeys(conditions))
         while pending:
             x = pending.pop(0)
             other = next((y for y in pending if isinstance(span := x + y, int) and span >= 0), None)
             if other is not None:
                 # Both bounds in one comparison, since a negative index is a huge unsigned one.
                 pending.remove(other)
-                tests.append(f"Unsigned({self.index(x, per_lane)}) <= {x + other}")
+                checks.append(f"Unsigned({self.index(x, per_lane)}) <= {x + other}")
                 continue
             plus = [(monomial, factor) for monomial, factor in terms_of(x) if factor > 0]
             minus = [(monomial, -factor) for monomial, factor in terms_of(x) if factor < 0]
-            tests.append(f"{self._sum(plus, per_lane)} >= {self._sum(minus, per_lane)}")
-        return " & ".join(f"({test})" for test in tests) if len(tests) > 1 else "".join(tests) or "true"
+            checks.append(f"{self._sum(plus, per_lane)} >= {self._sum(minus, per_lane)}")
+        return " & ".join(f"({check})" for check in checks) if len(checks) > 1 else "".join(checks) or "true"
 
     def index(self, x: Dim, per_lane: bool = False) -> str:
         """Prints a placed index, for the current lane if `per_lane` and otherwise for the first."""
@@ -123,7 +123,7 @@ class Expressions:
             else:
                 assert isinstance(atom, Lookup)
                 is_used = self.condition(map(self.placed, atom.guard), per_lane)
-                status = self._builder.shared(GlobalScratch.STATUS)
+                status = self._builder.global_scratch(GlobalScratch.STATUS)
                 value, extent = self._element(atom.source, per_lane), self.index(atom.extent)
                 text = f"checked_index({value}, {extent}, {is_used}, {status}, {atom.problem:d})"
             self._atoms[atom, per_lane] = self._define_index(atom, text, per_lane)

@@ -28,5 +28,5 @@ class Parameters:
     def size(self, symbol: Symbol) -> str:
         return self._sizes.setdefault(symbol, f"size{len(self._sizes)}")
 
-    def shared(self, buffer: GlobalScratch) -> str:
+    def global_scratch(self, buffer: GlobalScratch) -> str:
         raise NotImplementedError

@@ -10,11 +10,11 @@ from onnx_ir import DataType
 
 from onnxfuse._codegen.generator import TensorLayout
 from onnxfuse._codegen.weights import Rows, Weight
-from onnxfuse._ir.dtypes import NIBBLES
+from onnxfuse._ir.dtypes import INT4S
 from onnxfuse._ir.scalar import Read, Scalar, bit_field, cast
 from onnxfuse._ir.tensor import Placeholder, Tensor
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
-from onnxfuse._lowering.kernel_ir.kernels import Axes, extent_of, position_in
+from onnxfuse._lowering.kernel_ir.kernels import Axes, extent_of, flat_index
 from onnxfuse._symbolic.expression import Atom, Dim, Quotient, evaluate, terms_of
 from onnxfuse._symbolic.indexing import dense_strides, offset_of
 
@@ -81,7 +81,7 @@ class Packer(ABC):
         rows = Rows(
             data=data,
             identity=id(data),
-            dtype=operand_dtype if operand_dtype and load.tensor.dtype not in NIBBLES else load.tensor.dtype,
+            dtype=operand_dtype if operand_dtype and load.tensor.dtype not in INT4S else load.tensor.dtype,
             shape=(*static([axis.extent for axis in outer]), *inner),
             strides=tuple(strides),
             offset=offset,
@@ -94,6 +94,6 @@ class Packer(ABC):
 def _k_block_of(monomial: tuple[Atom, ...], kernel: GemmKernel) -> int:
     """n, if `monomial` is the k index divided by n. Otherwise 0."""
     match monomial:
-        case (Quotient(divisor=int(block)) as quotient,) if quotient.numerator == position_in(kernel.k):
+        case (Quotient(divisor=int(block)) as quotient,) if quotient.numerator == flat_index(kernel.k):
             return block
     return 0

@@ -11,13 +11,13 @@ from onnxfuse._lowering.kernel_ir.kernels import ReduceOp, Store
 class Accumulation:
     """One reduction within a pass."""
 
-    fold: ReduceOp
+    reduction: ReduceOp
     number: int  # the reduction's position in its kernel
-    term: Scalar
+    value: Scalar
 
     @property
     def is_welford(self) -> bool:
-        return self.term is not self.fold.value
+        return self.value is not self.reduction.value
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Pass:
 
     @property
     def roots(self) -> list[Scalar]:
-        return [*(x.term for x in self.accumulations + self.totals), *(store.value for store in self.stores)]
+        return [*(x.value for x in self.accumulations + self.totals), *(store.value for store in self.stores)]
 
 
 def plan_passes(
@@ -44,9 +44,9 @@ def plan_passes(
         return number
 
     for position, reduction in enumerate(reductions):
-        term = reduction.variance_of if one_pass_variance and reduction.variance_of else reduction.value
-        number = pass_for(term)
-        passes[number].accumulations.append(Accumulation(fold=reduction, number=position, term=term))
+        value = reduction.variance_of if one_pass_variance and reduction.variance_of else reduction.value
+        number = pass_for(value)
+        passes[number].accumulations.append(Accumulation(reduction=reduction, number=position, value=value))
         usable_from[reduction.result] = number + 1
     for store in stores:
         number = pass_for(store.value)
@@ -54,7 +54,7 @@ def plan_passes(
     return passes
 
 
-def held_values(
+def reused_values(
     passes: Sequence[Pass], supplied: Collection[Scalar], varies: Callable[[Scalar], bool]
 ) -> dict[Scalar, int]:
     """The values that a later pass reuses, each with the pass that first computes it."""

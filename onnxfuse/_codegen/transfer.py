@@ -6,7 +6,7 @@ from typing import Any
 from onnxfuse._codegen.generator import Generator, Schedule
 from onnxfuse._codegen.guards import SizeGuards
 from onnxfuse._ir.dtypes import byte_size
-from onnxfuse._lowering.kernel_ir.transfer import Piece, TransferKernel
+from onnxfuse._lowering.kernel_ir.transfer import TransferKernel, TransferRange
 from onnxfuse._plan_ir.host_expr import HostExpr, host
 from onnxfuse._plan_ir.launches import Launch, Message, Text, Transfer, Variant
 from onnxfuse._symbolic.expression import Atom, nested_atoms
@@ -32,15 +32,15 @@ class TransferGenerator(Generator[TransferKernel, None]):
     def atoms(self) -> list[Atom]:
         kernel = self.kernel
         sizes = [size for x in (*kernel.sent, *kernel.received) for size in (x.start, x.length)]
-        return nested_atoms(*sizes, *(size for x in kernel.terms if not isinstance(x, str) for size in x))
+        return nested_atoms(*sizes, *(size for x in kernel.signature if not isinstance(x, str) for size in x))
 
-    def _message(self, piece: Piece) -> Message[HostExpr]:
+    def _message(self, piece: TransferRange) -> Message[HostExpr]:
         start, nbytes = (host(x * byte_size(piece.tensor.dtype)) for x in (piece.start, piece.length))
         return Message(self.operands.index(piece.tensor), start, nbytes, piece.peer)
 
     def _description(self) -> Text:
         pieces: list[str | HostExpr] = []
-        for term in self.kernel.terms:
+        for term in self.kernel.signature:
             if isinstance(term, str):
                 pieces += [" ", term]
             else:

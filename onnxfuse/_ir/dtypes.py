@@ -11,11 +11,11 @@ UNSIGNED = frozenset({DataType.UINT8, DataType.UINT16, DataType.UINT32, DataType
 INTEGERS = SIGNED | UNSIGNED
 # These only hold values: ONNX moves and converts them, and does no arithmetic in them.
 FLOAT8S = frozenset({DataType.FLOAT8E4M3FN, DataType.FLOAT8E5M2})
-NIBBLES = frozenset({DataType.INT4, DataType.UINT4})
-SUPPORTED = FLOATS | INTEGERS | FLOAT8S | NIBBLES | {DataType.BOOL}
+INT4S = frozenset({DataType.INT4, DataType.UINT4})
+SUPPORTED = FLOATS | INTEGERS | FLOAT8S | INT4S | {DataType.BOOL}
 
 BYTES = frozenset({DataType.INT8, DataType.UINT8})
-CODES = BYTES | NIBBLES | FLOAT8S  # the storage types of quantized operands
+QUANTIZED_TYPES = BYTES | INT4S | FLOAT8S  # the storage types of quantized operands
 
 _COMPUTED_IN = {
     **dict.fromkeys(HALVES | FLOAT8S, DataType.FLOAT),

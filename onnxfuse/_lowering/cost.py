@@ -9,9 +9,16 @@ from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.scalar import Apply, Read, Scalar, walk
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
-from onnxfuse._lowering.kernel_ir.kernels import Kernel, ReduceKernel, Work, extent_of, loaded, values_of
+from onnxfuse._lowering.kernel_ir.kernels import (
+    Kernel,
+    ReduceKernel,
+    Work,
+    as_plain_load,
+    extent_of,
+    values_of,
+)
 from onnxfuse._lowering.kernel_ir.transfer import TransferKernel
-from onnxfuse._lowering.reductions import need_results
+from onnxfuse._lowering.reductions import uses_results
 from onnxfuse._symbolic.expression import Dim, variables_of
 
 SizeOf = Callable[[Dim], int]
@@ -100,12 +107,12 @@ def seconds(kernel: Kernel, size_of: SizeOf, model: CostModel) -> float:
         + scalar_instructions(kernel, size_of) / model.instructions_per_ns
         + size_of(kernel.gemm_flops) / model.gemm_flops_per_ns
     )
-    if isinstance(kernel, GemmKernel) and not all(map(loaded, kernel.operands)):
+    if isinstance(kernel, GemmKernel) and not all(map(as_plain_load, kernel.operands)):
         stall_ns = size_of(extent_of(kernel.k)) * model.operand_stall_ns_per_k
         total_ns += min(stall_ns, model.longest_operand_stall_ns)
     if isinstance(kernel, ReduceKernel):
         total_ns += len(kernel.reductions) * model.reduction_ns
-        has_second_pass = need_results(values_of(kernel.element_stores), kernel.reductions)
+        has_second_pass = uses_results(values_of(kernel.element_stores), kernel.reductions)
         if has_second_pass and size_of(extent_of(kernel.columns)) > model.longest_persistent_row:
             total_ns += memory_ns / 2  # the input is read again
     return total_ns * 1e-9

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from onnxfuse._ir.tensor import Reduction
 from onnxfuse._lowering.kernel_ir.kernels import REDUCED, Kernel, ReduceKernel, ReduceOp
-from onnxfuse._lowering.reductions import barrier_after, need_results, reduce_op_of, split_reduced_index
+from onnxfuse._lowering.reductions import barrier_after, reduce_op_of, split_reduced_index, uses_results
 from onnxfuse._lowering.region import NotOneKernelError, Region, axes_of, place_of
 from onnxfuse._symbolic.expression import variables_of
 from onnxfuse._symbolic.indexing import loop_index
@@ -42,10 +42,10 @@ def lower_reductions(region: Region, reductions: Sequence[Reduction]) -> Kernel:
     )
     if totals:
         reason = "a reduction over all rows ends only with the kernel"
-        if need_results(operands, totals):
+        if uses_results(operands, totals):
             raise NotOneKernelError(reason)
         stores = tuple(replace(x, part=REDUCED) if x.tensor.size == 1 else x for x in stores)
-        if any(need_results([x.value], ops if x.part == REDUCED else totals) for x in stores):
+        if any(uses_results([x.value], ops if x.part == REDUCED else totals) for x in stores):
             raise NotOneKernelError(reason, barrier=barrier_after(region, totals))
     return ReduceKernel(
         kind="reduce", stores=stores, rows=rows, columns=columns, reductions=tuple(ops), totals=tuple(totals)

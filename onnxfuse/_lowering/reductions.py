@@ -38,7 +38,7 @@ def _variance_operand(value: Scalar, earlier: Sequence[ReduceOp], count: Dim) ->
     return None
 
 
-def need_results(scalars: Iterable[Scalar], ops: Sequence[ReduceOp]) -> bool:
+def uses_results(scalars: Iterable[Scalar], ops: Sequence[ReduceOp]) -> bool:
     return not {op.result for op in ops}.isdisjoint(walk(scalars))
 
 

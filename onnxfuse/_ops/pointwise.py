@@ -8,7 +8,7 @@ from functools import partial
 
 from onnx_ir import DataType
 
-from onnxfuse._ir.dtypes import FLOAT8S, FLOATS, INTEGERS, NIBBLES, SUPPORTED, finite_limits
+from onnxfuse._ir.dtypes import FLOAT8S, FLOATS, INT4S, INTEGERS, SUPPORTED, finite_limits
 from onnxfuse._ir.scalar import (
     Constant,
     Operand,
@@ -212,7 +212,7 @@ def clip(call: Call) -> Tensor:
 def convert(call: Call) -> Tensor:
     target = DataType(call.attribute("to")) if call.node.op_type == "Cast" else call[1].dtype
     call.require(target in SUPPORTED, f"no kernel writes {target.name.lower()}")
-    call.require(target not in NIBBLES, "runtimes disagree on how a cast to four bits rounds and overflows")
+    call.require(target not in INT4S, "runtimes disagree on how a cast to four bits rounds and overflows")
     call.attribute("round_mode")  # only for float8e8m0
     narrowed = saturated if call.attribute("saturate", 1) and target in FLOAT8S else cast
     return elementwise(call, partial(narrowed, dtype=target), call[0], dtype=target)

@@ -6,7 +6,7 @@ from functools import partial
 from onnx_ir import DataType
 
 from onnxfuse._ir import scalar
-from onnxfuse._ir.dtypes import BYTES, CODES, FLOAT8S, HALVES, limits
+from onnxfuse._ir.dtypes import BYTES, FLOAT8S, HALVES, QUANTIZED_TYPES, limits
 from onnxfuse._ir.scalar import Scalar, apply, cast, equal, maximum, minimum, select
 from onnxfuse._ir.tensor import Map, Placeholder, Reader, ShapeTensor, Tensor
 from onnxfuse._ops.compose import (
@@ -26,7 +26,7 @@ from onnxfuse._symbolic.expression import Dim, product
 from onnxfuse._symbolic.indexing import Index
 
 _REALS = HALVES | {DataType.FLOAT}
-_TARGETS = CODES | {DataType.INT16, DataType.UINT16}
+_TARGETS = QUANTIZED_TYPES | {DataType.INT16, DataType.UINT16}
 
 
 def centered(value: Scalar, zero: Scalar | None = None) -> Scalar:

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from onnxfuse._graph.passes.lift_constants import constant_node_tensor
 from onnxfuse._graph.schemas import is_op, optional_input
-from onnxfuse._ir.dtypes import CODES, HALVES
+from onnxfuse._ir.dtypes import HALVES, QUANTIZED_TYPES
 from onnxfuse._ops.registry import Kind, find_op
 
 _SCALES = HALVES | {ir.DataType.FLOAT}
@@ -15,7 +15,7 @@ def stays_quantized(node: ir.Node) -> bool:
     """Whether `node` widens a weight that a kernel can read as it is, so that folding would waste memory."""
     if node.op_type != "DequantizeLinear" or find_op(node) is None:
         return False
-    if _type_of(node.inputs[0]) not in CODES or _type_of(node.inputs[1]) not in _SCALES:
+    if _type_of(node.inputs[0]) not in QUANTIZED_TYPES or _type_of(node.inputs[1]) not in _SCALES:
         return False
     pending = list(node.outputs)
     while pending:

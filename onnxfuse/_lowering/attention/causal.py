@@ -72,7 +72,7 @@ def with_causal_bound(kernel: AttentionKernel) -> AttentionKernel:
     definitions = {x: _definition(x, key) for x in kernel.reads if key in x.variables}
     conditions = (x for scalar in walk([kernel.score, *definitions.values()]) for x in _conditions(scalar))
     # Scores and data are only assumed to stay some way below the largest value of their type.
-    ceiling = float(ml_dtypes.finfo(kernel.product.tensor.dtype.numpy()).max) / 8
+    ceiling = float(ml_dtypes.finfo(kernel.qk.tensor.dtype.numpy()).max) / 8
     for keys in dict.fromkeys(_first_hidden(x, key) for x in conditions):
         if keys is None or (queries := _with_position_first(kernel.queries, keys)) is None:
             continue
@@ -89,7 +89,7 @@ def with_causal_bound(kernel: AttentionKernel) -> AttentionKernel:
 
 
 def _reads_of(score: Scalar, kernel: AttentionKernel) -> set[Scalar]:
-    return {kernel.product, *(x for x in walk([score], lambda x: x is kernel.product) if isinstance(x, Read))}
+    return {kernel.qk, *(x for x in walk([score], lambda x: x is kernel.qk) if isinstance(x, Read))}
 
 
 def _definition(read: Read, key: Variable) -> Scalar:

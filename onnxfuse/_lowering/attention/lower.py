@@ -138,7 +138,7 @@ def _lower_over(
         query=query,
         key=key,
         value=value,
-        product=product,
+        qk=product,
         scale=query_scale * key_scale,
         score=score,
         probability=probability,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from onnxfuse._ir.scalar import Read, Scalar, read, with_indices, with_reads
 from onnxfuse._ir.tensor import Placeholder, Tensor
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
-from onnxfuse._lowering.kernel_ir.kernels import Axes, Kernel, Store, extent_of, position_in, spread
+from onnxfuse._lowering.kernel_ir.kernels import Axes, Kernel, Store, extent_of, flat_index, unflatten_axes
 from onnxfuse._lowering.region import NotOneKernelError, axes_of
 from onnxfuse._symbolic.expression import (
     Atom,
@@ -79,7 +79,7 @@ def chunkable_along(kernel: Kernel, sharded: ShardedAxis) -> ChunkableGemm:
         raise NotOneKernelError(_NO_LOOP)
     old = tuple(axis for axis in groups[dimension] if axis in used)
     digits = loop_index("digit", _digits(place, extent_of(old)))
-    places = spread(position_in(axes_of(digits)), old)
+    places = unflatten_axes(flat_index(axes_of(digits)), old)
     if not isinstance(along := lone_atom(digits[1]), Variable) or substitute(place, places) != digits[1]:
         raise NotOneKernelError(_NO_LOOP)
     return ChunkableGemm(_with_loops(kernel, old, axes_of(digits), places), along, dimension)

@@ -8,8 +8,8 @@ import onnx_ir as ir
 from onnxfuse._graph.tracing.trace import Trace
 from onnxfuse._ir.dtypes import BYTES, FLOAT8S, FLOATS
 from onnxfuse._ir.tensor import ShapeTensor, Tensor
-from onnxfuse._lowering.collectives.transfers import terms_about
-from onnxfuse._lowering.kernel_ir.transfer import Terms
+from onnxfuse._lowering.collectives.transfers import signature_of
+from onnxfuse._lowering.kernel_ir.transfer import TransferSignature
 from onnxfuse._ops.registry import Call, Kind, op_of
 
 _LONGEST_DEQUANTIZATION = 4  # nodes, as in Cast, Sub, Mul, Cast
@@ -41,13 +41,13 @@ class Collective:
         return Call(self.node, [], context.opset, self.trace.shape_env, context.ranks)
 
     @property
-    def terms(self) -> Terms:
-        operands = (x for value in self._carried(()) for x in terms_about(self.trace[value]))
+    def signature(self) -> TransferSignature:
+        operands = (x for value in self._carried(()) for x in signature_of(self.trace[value]))
         has_axis = self.node.op_type in ("AllGather", "ReduceScatter")
         return self.node.op_type, "of", *operands, *([f"on axis {self.axis}"] if has_axis else [])
 
     @property
-    def front_terms(self) -> Terms:
+    def front_signature(self) -> TransferSignature:
         """A rank dequantizes the others' values with its own nodes, so all must have the same."""
         numbers = {
             x: n for n, x in enumerate([*self._carried(self.front), *(x.outputs[0] for x in self.front)])

@@ -27,11 +27,11 @@ from onnxfuse._lowering.collectives.ring import (
     verdict,
 )
 from onnxfuse._lowering.collectives.ring_cost import RingEstimate, bytes_of, estimate
-from onnxfuse._lowering.collectives.transfers import in_memory, terms_about
+from onnxfuse._lowering.collectives.transfers import in_memory, signature_of
 from onnxfuse._lowering.gemm.quantized import with_quantized_operands
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import Kernel
-from onnxfuse._lowering.kernel_ir.transfer import Piece, TransferKernel
+from onnxfuse._lowering.kernel_ir.transfer import TransferKernel, TransferRange
 from onnxfuse._lowering.region import NotOneKernelError
 from onnxfuse._ops.compose import concatenate, part, reshape, strided
 from onnxfuse._symbolic.indexing import reshape_index
@@ -123,18 +123,23 @@ class _GatheringRing:
         """An AllGather hands the latest shard on to the next rank. An AllToAll reaches further each step."""
         distance = 1 if self._is_gather else step + 1
         to, origin = (self._own + distance) % self.count, (self._own - distance) % self.count
-        sent = [Piece.whole(x, to) for x in buffers[step if self._is_gather else 0]]
+        sent = [TransferRange.whole(x, to) for x in buffers[step if self._is_gather else 0]]
         if not self._is_gather:
             size = buffers[1][0].size
             sent[0] = sent[0]._replace(start=to * size, length=size)
-        received = tuple(Piece.whole(x, origin) for x in buffers[step + 1])
-        carried = (x for piece in received for x in terms_about(piece.tensor))
+        received = tuple(TransferRange.whole(x, origin) for x in buffers[step + 1])
+        carried = (x for piece in received for x in signature_of(piece.tensor))
         return TransferKernel(
             kind="exchange",
             stores=(),
             sent=tuple(sent),
             received=received,
-            terms=(*self._collective.terms, *self._collective.front_terms, "in chunks of", *carried),
+            signature=(
+                *self._collective.signature,
+                *self._collective.front_signature,
+                "in chunks of",
+                *carried,
+            ),
         )
 
     def _shard(self, buffers: Sequence[Tensor], origin: int) -> Tensor:

@@ -27,7 +27,7 @@ class Ring(NamedTuple):
     """A collective and its GEMMs as overlapping steps, in the order that they are queued."""
 
     steps: list[Queued]
-    words: str  # for the report
+    description: str  # for the report
 
 
 class Chunk(NamedTuple):

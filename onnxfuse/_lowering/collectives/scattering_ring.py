@@ -26,7 +26,7 @@ from onnxfuse._lowering.collectives.ring import (
 )
 from onnxfuse._lowering.collectives.ring_cost import RingEstimate, bytes_of, estimate
 from onnxfuse._lowering.kernel_ir.kernels import Kernel
-from onnxfuse._lowering.kernel_ir.transfer import Piece, TransferKernel
+from onnxfuse._lowering.kernel_ir.transfer import TransferKernel, TransferRange
 from onnxfuse._lowering.region import NotOneKernelError
 from onnxfuse._ops.contrib.collectives import padded, summed
 from onnxfuse._symbolic.expression import Dim
@@ -105,9 +105,11 @@ class _ScatteringRing:
                 yield Queued(self._chunk_kernel(chunks[to], piece, is_kept), stream_for_step(count - step))
                 is_summed = self._op_type != "AllToAll"
                 destination = (
-                    Piece.whole(partials[origin], origin) if is_summed else self._in_result(chunks, origin)
+                    TransferRange.whole(partials[origin], origin)
+                    if is_summed
+                    else self._in_result(chunks, origin)
                 )
-                yield self._exchange([Piece.whole(piece, to)], [destination])
+                yield self._exchange([TransferRange.whole(piece, to)], [destination])
             if self._op_type == "AllToAll":
                 yield Queued(self._chunk_kernel(chunks[own], result, is_kept))
                 continue
@@ -142,16 +144,16 @@ class _ScatteringRing:
         )
         return (*index[:first], *unflatten(start + index[first], shape), *index[first + 1 :])
 
-    def _in_result(self, chunks: Sequence[Chunk], rank: int) -> Piece:
+    def _in_result(self, chunks: Sequence[Chunk], rank: int) -> TransferRange:
         width, (start, length) = element_count(self._sharded.shape(1)), chunks[rank]
-        return Piece(self._collective.result, start * width, length * width, rank)
+        return TransferRange(self._collective.result, start * width, length * width, rank)
 
-    def _exchange(self, sent: Sequence[Piece], received: Sequence[Piece]) -> Queued:
+    def _exchange(self, sent: Sequence[TransferRange], received: Sequence[TransferRange]) -> Queued:
         shape = self._sharded.shape(self.chunks[0].length)
-        terms = (*self._collective.terms, f"after {len(self.chunks)} chunks of", shape)
+        signature = (*self._collective.signature, f"after {len(self.chunks)} chunks of", shape)
         return Queued(
             TransferKernel(
-                kind="exchange", stores=(), sent=tuple(sent), received=tuple(received), terms=terms
+                kind="exchange", stores=(), sent=tuple(sent), received=tuple(received), signature=signature
             ),
             Stream.TRANSFERS,
         )

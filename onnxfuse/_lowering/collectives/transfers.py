@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from onnxfuse._ir.tensor import CollectiveResult, ShapeTensor, Tensor
 from onnxfuse._lowering.kernel_ir.kernels import Kernel
-from onnxfuse._lowering.kernel_ir.transfer import Piece, Terms, TransferKernel
+from onnxfuse._lowering.kernel_ir.transfer import TransferKernel, TransferRange, TransferSignature
 from onnxfuse._lowering.lower import Boundary, lower, reshaped_from
 from onnxfuse._lowering.region import Region
 from onnxfuse._ops.compose import reshape
 
 
-def terms_about(tensor: Tensor) -> Terms:
+def signature_of(tensor: Tensor) -> TransferSignature:
     return tensor.dtype.name.lower(), tensor.shape
 
 
@@ -23,7 +23,9 @@ def in_memory(tensor: Tensor, boundary: Boundary, kernels: list[Kernel]) -> Tens
     return found
 
 
-def lower_blocking(outputs: Sequence[Tensor], boundary: Boundary, terms: Terms) -> list[Kernel]:
+def lower_blocking(
+    outputs: Sequence[Tensor], boundary: Boundary, signature: TransferSignature
+) -> list[Kernel]:
     """The steps of one collective node, each of which waits for the one before."""
     kernels: list[Kernel] = []
     stored: set[Tensor] = set()
@@ -38,9 +40,9 @@ def lower_blocking(outputs: Sequence[Tensor], boundary: Boundary, terms: Terms) 
             TransferKernel(
                 kind=result.pattern,
                 stores=(),
-                sent=(Piece.whole(source),),
-                received=(Piece.whole(target),),
-                terms=terms,
+                sent=(TransferRange.whole(source),),
+                received=(TransferRange.whole(target),),
+                signature=signature,
             )
         )
         stored.add(target)

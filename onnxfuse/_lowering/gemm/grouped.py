@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from onnxfuse._ir.tensor import Reduction, Tensor
 from onnxfuse._lowering.kernel_ir.gemm import Groups
-from onnxfuse._lowering.kernel_ir.kernels import REDUCED, Axes, ReduceOp, Store, extent_of, spread
-from onnxfuse._lowering.reductions import barrier_after, need_results, reduce_op_of, split_reduced_index
+from onnxfuse._lowering.kernel_ir.kernels import REDUCED, Axes, ReduceOp, Store, extent_of, unflatten_axes
+from onnxfuse._lowering.reductions import barrier_after, reduce_op_of, split_reduced_index, uses_results
 from onnxfuse._lowering.region import NotOneKernelError, Region, place_of
 from onnxfuse._symbolic.expression import (
     Atom,
@@ -66,7 +66,7 @@ def _ignores_place_in_group(loops: ResultLoops, index: Index, height: Dim, width
             return False
         group, member = Variable(f"{name}_group", count), Variable(f"{name}_member", size)
         place = (0 if count == 1 else group.expr * size) + (0 if size == 1 else member.expr)
-        places |= spread(place, axes)
+        places |= unflatten_axes(place, axes)
         inner.add(member)
     return inner.isdisjoint(variables_of(*(substitute(x, places) for x in index)))
 
@@ -117,9 +117,9 @@ def with_tile_fit(region: Region, groups: Groups, stores: Sequence[Store], inter
         f"with at most {_LARGEST_AREA} elements"
     )
     ops = groups.reductions
-    if need_results((op.variance_of or op.value for op in ops), ops):
+    if uses_results((op.variance_of or op.value for op in ops), ops):
         raise NotOneKernelError(reason)
-    if need_results((x.value for x in stores if x.part != REDUCED), ops):
+    if uses_results((x.value for x in stores if x.part != REDUCED), ops):
         # A norm over rows is as fast in one kernel of its own. Statistics over pixels are better begun here.
         are_statistics = height != 1 and all(x.combine == "add" or x.result.tensor.size == 1 for x in ops)
         raise NotOneKernelError(reason, barrier=barrier_after(region, ops) if are_statistics else ())

@@ -9,7 +9,7 @@ from onnxfuse._ir.tensor import Contraction, Map, Reduction, Tensor, View
 from onnxfuse._lowering.gemm.grouped import ResultLoops, lower_groups, with_tile_fit
 from onnxfuse._lowering.gemm.quantized import with_quantized_operands
 from onnxfuse._lowering.kernel_ir.gemm import MOST_COMBINED, GemmKernel, GemmPart, Groups
-from onnxfuse._lowering.kernel_ir.kernels import Axes, Store, extent_of, position_in, spread, values_of
+from onnxfuse._lowering.kernel_ir.kernels import Axes, Store, extent_of, flat_index, unflatten_axes, values_of
 from onnxfuse._lowering.region import NotOneKernelError, Region, axes_of, place_of
 from onnxfuse._symbolic.expression import Atom, Dim, is_within, substitute, variables_of
 from onnxfuse._symbolic.indexing import Index, loop_index
@@ -78,7 +78,7 @@ class _GemmLowering:
             ):
                 if extent_of(ours) != extent_of(theirs):
                     return False
-                places |= spread(position_in(ours), theirs)
+                places |= unflatten_axes(flat_index(ours), theirs)
             index, k = (tuple(substitute(x, places) for x in loops) for loops in (own.index, own.k))
             if self._operands(gemm, index, k)[0] is not first.a:
                 return False

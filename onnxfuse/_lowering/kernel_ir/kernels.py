@@ -27,13 +27,13 @@ def extent_of(*groups: Iterable[Variable]) -> Dim:
     return element_count(tuple(variable.extent for axes in groups for variable in axes))
 
 
-def spread(flat: Dim, axes: Axes) -> dict[Atom, Dim]:
+def unflatten_axes(flat: Dim, axes: Axes) -> dict[Atom, Dim]:
     """Each of `axes` in terms of one row-major index over them all."""
     return dict(zip(axes, unflatten(flat, [axis.extent for axis in axes]), strict=True))
 
 
-def position_in(axes: Axes) -> Dim:
-    """The row-major index over `axes`: the inverse of `spread`."""
+def flat_index(axes: Axes) -> Dim:
+    """The row-major index over `axes`: the inverse of `unflatten_axes`."""
     return offset_of([axis.expr for axis in axes], dense_strides([axis.extent for axis in axes]))
 
 
@@ -43,7 +43,7 @@ def tiles_over(axes: Axes) -> Dim:
     return (extent_of(axes) + _USUAL_TILE - 1) // _USUAL_TILE
 
 
-def loaded(operand: Scalar) -> Read | None:
+def as_plain_load(operand: Scalar) -> Read | None:
     """The Read that `operand` consists of, if it is a plain load or a load padded with one value.
 
     An indirect load does not count: its index must be loaded first, under the operand's own bounds.
@@ -51,7 +51,7 @@ def loaded(operand: Scalar) -> Read | None:
     match operand:
         case Apply(function="select", operands=(Predicate(conditions=conditions), Read() as read, fill)):
             is_padded = set(conditions) == set(read.guard) and not fill.variables
-            return loaded(read) if is_padded else None
+            return as_plain_load(read) if is_padded else None
     return operand if isinstance(operand, Read) and not operand.lookups else None
 
 
@@ -257,7 +257,7 @@ class CausalBound:
 
 @dataclass(frozen=True)
 class AttentionKernel(Kernel):
-    """product = scale * Q K^T; probability = softmax(score) over the keys; result = weight V."""
+    """qk = scale * Q K^T; probability = softmax(score) over the keys; result = weight V."""
 
     dtype: DataType
     batch: Axes
@@ -268,7 +268,7 @@ class AttentionKernel(Kernel):
     query: Scalar
     key: Scalar
     value: Scalar
-    product: Read
+    qk: Read
     scale: float
     score: Scalar
     probability: Scalar
@@ -299,7 +299,7 @@ class AttentionKernel(Kernel):
 
     @property
     def supplied(self) -> tuple[Scalar, ...]:
-        return self.product, self.probability, self.result
+        return self.qk, self.probability, self.result
 
     @property
     def gemm_flops(self) -> Dim:

@@ -10,10 +10,10 @@ from onnxfuse._symbolic.expression import Dim
 from onnxfuse._symbolic.indexing import Shape
 
 # Words and shapes that describe a transfer. Ranks compare them to check that their sends and receives match.
-Terms = tuple[str | Shape, ...]
+TransferSignature = tuple[str | Shape, ...]
 
 
-class Piece(NamedTuple):
+class TransferRange(NamedTuple):
     """A contiguous range of a row-major tensor, and the rank that it goes to or comes from."""
 
     tensor: Tensor
@@ -22,7 +22,7 @@ class Piece(NamedTuple):
     peer: int = 0
 
     @classmethod
-    def whole(cls, tensor: Tensor, peer: int = 0) -> "Piece":
+    def whole(cls, tensor: Tensor, peer: int = 0) -> "TransferRange":
         return cls(tensor, 0, tensor.size, peer)
 
 
@@ -30,9 +30,9 @@ class Piece(NamedTuple):
 class TransferKernel(Kernel):
     """Its `kind` is a collective over one range, or "exchange" for grouped sends and receives."""
 
-    sent: tuple[Piece, ...]
-    received: tuple[Piece, ...]
-    terms: Terms
+    sent: tuple[TransferRange, ...]
+    received: tuple[TransferRange, ...]
+    signature: TransferSignature
 
     @property
     def loops(self) -> list[Axes]:

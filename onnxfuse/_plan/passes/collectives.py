@@ -20,7 +20,7 @@ from onnxfuse._support.errors import InputError
 
 @dataclass
 class CollectiveLowering:
-    """`lower` gives the kernels for some nodes' `needed` results, and adds what those need."""
+    """`lower` returns the kernels for the `needed` results of some nodes, and adds their inputs to it."""
 
     trace: Trace
     needed: set[Tensor]
@@ -28,7 +28,7 @@ class CollectiveLowering:
     windows: str
 
     def steps(self, unit: Sequence[ir.Node]) -> Ring:
-        """They block if windows do not fit or do not pay."""
+        """A ring of chunks, or the blocking collective if a ring does not fit or does not pay."""
         node, *others = filter(is_collective, unit)
         if others:
             raise InputError(
@@ -42,24 +42,24 @@ class CollectiveLowering:
         later = self.lower([x for x in unit if x not in ancestors and x is not node])
         results = [x for x in results if x in needed]
         must_pay, reason = self.windows != "always", "this device does not overlap transfers"
-        may_window = self.windows != "never" and bool(results)
+        may_overlap = self.windows != "never" and bool(results)
 
-        if may_window and later:
+        if may_overlap and later:
             try:
                 ring = gathering_ring(collective, later, is_kept, must_pay)
                 needed.update(collective.carried)
-                return Ring([*map(Queued, self.lower(before)), *ring.steps], ring.words)
+                return Ring([*map(Queued, self.lower(before)), *ring.steps], ring.description)
             except NotOneKernelError as problem:
                 reason = str(problem)
         operands = [trace[x] for x in node.inputs if x]
         needed.update(operands if results else ())
         earlier = self.lower(before)
-        if may_window and earlier and not later:
+        if may_overlap and earlier and not later:
             try:
                 return scattering_ring(collective, earlier, is_operand_kept, must_pay)
             except NotOneKernelError as problem:
                 reason = str(problem)
-        own = lower_blocking(results, operands.__contains__, collective.terms)
+        own = lower_blocking(results, operands.__contains__, collective.signature)
         return Ring([Queued(x) for x in (*earlier, *own, *later)], f"blocking, since {reason}")
 
     def _ancestors(self, node: ir.Node, unit: Sequence[ir.Node]) -> set[ir.Node]:

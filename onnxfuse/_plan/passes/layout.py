@@ -1,7 +1,7 @@
-"""Choose how each tensor is stored, and the order of each kernel's loops to match.
+"""Layout assignment: choose each tensor's layout, and each kernel's loop order to match.
 
-A result is stored in the order its kernel makes it, and a kernel loops in the order its largest
-input is stored. A convolution makes its channels last, so that layout spreads by itself.
+A result is stored in its kernel's loop order, and a kernel loops in the order in which its largest input
+is stored. A convolution writes channels-last, so that layout propagates by itself.
 """
 
 import functools
@@ -21,7 +21,7 @@ from onnxfuse._lowering.kernel_ir.kernels import (
     Kernel,
     MapKernel,
     ReduceKernel,
-    loaded,
+    as_plain_load,
 )
 from onnxfuse._lowering.kernel_ir.transfer import TransferKernel
 from onnxfuse._plan.kernel_graph import KernelGraph, PassContext
@@ -57,10 +57,10 @@ class _Assignment:
         for tensor in graph.exposed:
             self._assign(tensor, range(tensor.rank))
         # A GEMM's A is best stored in the order that the GEMM reads it.
-        self._wishes = {
+        self._preferred = {
             a.tensor: (self._order(a.index, kernel.batch + kernel.m + kernel.k), kernel.kind)
             for kernel in reversed(graph.kernels)
-            if isinstance(kernel, GemmKernel) and (a := loaded(kernel.a))
+            if isinstance(kernel, GemmKernel) and (a := as_plain_load(kernel.a))
         }
 
     def place(self, kernel: Kernel) -> Kernel:
@@ -74,12 +74,12 @@ class _Assignment:
         for one in kernel.reads:
             if one.tensor not in self.layouts:
                 if isinstance(kernel, MapKernel) and data_of(one.tensor) and set(kernel.taps) & one.variables:
-                    # A depthwise weight goes channels-last, like the image it meets.
+                    # A depthwise weight goes channels-last, like its input.
                     self._assign(one.tensor, [*range(1, one.tensor.rank), 0])
                 else:
                     self._assign(one.tensor, range(one.tensor.rank))
         for tensor in kernel.outputs:
-            order, consumer = self._wishes.get(tensor, ((), ""))
+            order, consumer = self._preferred.get(tensor, ((), ""))
             if consumer == "conv" and tensor not in self.layouts:
                 self._assign(tensor, order)
 
@@ -87,8 +87,8 @@ class _Assignment:
         for store in kernel.stores:
             if store.tensor not in self.layouts:
                 order = self._order(store.index, loops)
-                wish, _ = self._wishes.get(store.tensor, (order, ""))
-                self._assign(store.tensor, wish if wish[-1:] == order[-1:] else order)
+                preferred, _ = self._preferred.get(store.tensor, (order, ""))
+                self._assign(store.tensor, preferred if preferred[-1:] == order[-1:] else order)
         return kernel
 
     def _with_ordered_loops(self, kernel: Kernel) -> tuple[Kernel, Axes]:
@@ -98,29 +98,31 @@ class _Assignment:
             return kernel, kernel.batch + kernel.queries + kernel.v_head_dim
         accesses = [(x.tensor, x.index) for x in kernel.reads if not x.lookups and not data_of(x.tensor)]
         if isinstance(kernel, MapKernel) and not kernel.reduction:
-            # Scattered stores cost more than scattered loads, which the cache softens.
+            # Scattered stores cost more than scattered loads, which the cache absorbs.
             accesses = [(x.tensor, x.index) for x in kernel.stores if x.tensor in self.layouts] + accesses
-        guide: Dim = 0
+        leading_offset: Dim = 0
         if accesses:
             tensor, index = max(accesses, key=lambda access: len(variables_of(*access[1])))
-            guide = offset_of(index, self.layouts[tensor].strides)
+            leading_offset = offset_of(index, self.layouts[tensor].strides)
         if isinstance(kernel, MapKernel):
-            axes = self._by_stride(kernel.axes, guide)
+            axes = self._by_stride(kernel.axes, leading_offset)
             return replace(kernel, axes=axes), axes
         assert isinstance(kernel, ReduceKernel)
-        loops = self._by_stride(tuple(sorted(kernel.rows + kernel.columns, key=_logical_place)), guide)
+        loops = self._by_stride(
+            tuple(sorted(kernel.rows + kernel.columns, key=_logical_order)), leading_offset
+        )
         rows, columns = (
             tuple(axis for axis in loops if axis in group) for group in (kernel.rows, kernel.columns)
         )
         return replace(kernel, rows=rows, columns=columns), loops
 
     def _by_stride(self, axes: Axes, offset: Dim) -> Axes:
-        """`axes` from the longest stride in `offset` to the shortest. Those it ignores keep their places."""
+        """`axes` from the longest stride in `offset` to the shortest. Unused ones keep their positions."""
         origin: dict[Atom, int] = {**self._hints, **dict.fromkeys(variables_of(offset), 0)}
         strides: dict[Variable, float] = {}
         for axis in axes:
             most = max(evaluate(axis.extent, origin) - 1, 1)
-            # An axis of joined heads jumps now and then, which matters little if it first runs on for long.
+            # An axis of merged heads is only piecewise contiguous, which matters little if the runs are long.
             for steps in (most, min(most, _LONG_RUN - 1)):
                 if distance := abs(evaluate(offset, {**origin, axis: steps}) - evaluate(offset, origin)):
                     strides[axis] = min(distance / steps, strides.get(axis, math.inf))
@@ -157,5 +159,5 @@ class _Assignment:
             self.weights[tensor] = Rows(data, id(data), dtype, shape, strides)
 
 
-def _logical_place(axis: Variable) -> tuple[int, str]:
+def _logical_order(axis: Variable) -> tuple[int, str]:
     return len(axis.name), axis.name

@@ -7,7 +7,7 @@ import ml_dtypes
 from onnx_ir import DataType
 
 from onnxfuse._codegen.prepack import data_of
-from onnxfuse._ir.dtypes import CODES, finite_limits
+from onnxfuse._ir.dtypes import QUANTIZED_TYPES, finite_limits
 from onnxfuse._ir.scalar import Apply, Constant, Read, Scalar, walk
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
@@ -20,12 +20,12 @@ from onnxfuse._lowering.kernel_ir.kernels import (
     ReduceOp,
     values_of,
 )
-from onnxfuse._lowering.reductions import need_results
+from onnxfuse._lowering.reductions import uses_results
 from onnxfuse._plan.kernel_graph import KernelGraph, PassContext
 
 HALF_TYPES = {"fp16": DataType.FLOAT16, "bf16": DataType.BFLOAT16}
-# Their results are about as large as their operands, and about as exact. A logarithm's are not.
-_PROPORTIONATE = {"add", "sub", "mul", "neg", "abs", "min", "max", "select"}
+# These keep their operands' magnitude and relative error, roughly. A logarithm does not.
+_SCALE_PRESERVING = {"add", "sub", "mul", "neg", "abs", "min", "max", "select"}
 
 
 def downcast_to_half(graph: KernelGraph, context: PassContext) -> KernelGraph:
@@ -39,7 +39,7 @@ def downcast_to_half(graph: KernelGraph, context: PassContext) -> KernelGraph:
 
 
 def downcast_inputs(graph: KernelGraph, kernel: Kernel) -> list[Tensor]:
-    """The float32 tensors that `kernel` finds in a half type, or rounds to one."""
+    """The float32 tensors that `kernel` reads in a half type, or rounds to one."""
     half = HALF_TYPES.get(kernel.precision)
     rounded = _rounded_operands(kernel, half) if half else set()
     return [x for x in kernel.inputs if x in graph.downcast or x in rounded]
@@ -51,17 +51,17 @@ def _with_half_operands(kernel: Kernel) -> Kernel:
     if not half or not isinstance(kernel, GemmKernel | AttentionKernel) or kernel.dtype != DataType.FLOAT:
         return kernel
     limits = ml_dtypes.finfo(half.numpy())
-    sizes = filter(None, map(_largest, kernel.operands))
+    sizes = filter(None, map(_magnitude_bound, kernel.operands))
     fits = all(float(limits.smallest_normal) <= size <= float(limits.max) for size in sizes)
     return replace(kernel, dtype=half) if fits else kernel
 
 
-def _largest(x: Scalar) -> float | None:
+def _magnitude_bound(x: Scalar) -> float | None:
     """A bound on the magnitude of a weight or of a dequantized value. None if only the data can tell."""
     if isinstance(x, Constant):
         return abs(float(x.value))
     if isinstance(x, Read):
-        if x.tensor.dtype in CODES:
+        if x.tensor.dtype in QUANTIZED_TYPES:
             return max(map(abs, finite_limits(x.tensor.dtype)))
         data = data_of(x.tensor)
         return None if data is None else max(float(data.numpy().max()), -float(data.numpy().min()))
@@ -69,9 +69,9 @@ def _largest(x: Scalar) -> float | None:
         case Apply(function="bit_field", operands=(_, _, Constant(value=bits))):
             return 2 ** int(bits)
         case Apply(function="cast", operands=(inner,)):
-            return _largest(inner)
-        case Apply(function="mul" | "sub", operands=(a, b)) if (first := _largest(a)) and (
-            second := _largest(b)
+            return _magnitude_bound(inner)
+        case Apply(function="mul" | "sub", operands=(a, b)) if (first := _magnitude_bound(a)) and (
+            second := _magnitude_bound(b)
         ):
             return first * second if x.function == "mul" else first + second
     return None
@@ -85,10 +85,10 @@ def _rounded_operands(kernel: Kernel, half: DataType) -> set[Tensor]:
 
 
 def _downcast(kernels: Sequence[Kernel], exposed: Collection[Tensor], half: DataType) -> set[Tensor]:
-    """Those that a GEMM would round anyway, and results of GEMMs that are only mixed into such tensors.
+    """The tensors to store in `half`: GEMM operands, and GEMM results that only feed those.
 
-    All else stays float32. That spares masks, norm statistics and unnormalized residual sums, without having
-    to know them by sight. Only a norm's result may also be an epilogue's residual and still be narrow.
+    All else stays float32. That spares masks, norm statistics and unnormalized residual sums, with no pattern
+    to match. Only a norm's result may be an epilogue's residual and still be downcast.
     """
     from_anchors = {x for kernel in kernels if kernel.gemm_flops != 0 for x in kernel.outputs}
     beside_reductions = [
@@ -100,7 +100,7 @@ def _downcast(kernels: Sequence[Kernel], exposed: Collection[Tensor], half: Data
     normalized = {
         x.tensor
         for x, reductions in beside_reductions
-        if x.part != REDUCED and need_results([x.value], reductions)
+        if x.part != REDUCED and uses_results([x.value], reductions)
     }
     statistics_and_their_inputs = {x.tensor for x, _ in beside_reductions} - normalized
     wanted: set[Tensor] = set()
@@ -134,23 +134,23 @@ def _row_reductions(kernel: Kernel) -> Sequence[ReduceOp]:
 
 
 def _epilogue_inputs(kernel: Kernel, narrow: Collection[Tensor]) -> Iterator[tuple[Tensor, bool]]:
-    """Each tensor behind a store or a reduction, and whether it is there only mixed into a `narrow` one."""
+    """Each tensor that an epilogue reads, and whether it only feeds a `narrow` one by plain arithmetic."""
     window = kernel.reduction if isinstance(kernel, MapKernel) else None
     pending = [(x.value, x.tensor in narrow) for x in kernel.stores]
     pending += [(x, False) for x in values_of(_row_reductions(kernel))]
     seen = set()
     while pending:
-        x, is_mixed = step = pending.pop()
+        x, feeds_narrow = step = pending.pop()
         if step in seen:
             continue
         seen.add(step)
         if window and x is window.result:
             # A depthwise convolution may round its input as any other GEMM does.
-            pending.append((window.value, is_mixed or kernel.kind == "conv"))
+            pending.append((window.value, feeds_narrow or kernel.kind == "conv"))
         elif isinstance(x, Read):
-            yield x.tensor, is_mixed
+            yield x.tensor, feeds_narrow
         elif isinstance(x, Apply):
-            is_kept = x.function in _PROPORTIONATE
+            is_kept = x.function in _SCALE_PRESERVING
             for place, operand in enumerate(x.operands):
-                pending.append((operand, is_mixed and (is_kept or (x.function == "div" and place == 0))))
+                pending.append((operand, feeds_narrow and (is_kept or (x.function == "div" and place == 0))))
         pending += [(lookup.source, False) for lookup in x.lookups]

@@ -9,11 +9,11 @@ from onnx_ir import DataType
 from onnxfuse._codegen.generator import TensorLayout
 from onnxfuse._codegen.prepack import Packer, unpack_int4
 from onnxfuse._codegen.weights import Rows, Weight
-from onnxfuse._ir.dtypes import BYTES, NIBBLES, byte_size
+from onnxfuse._ir.dtypes import BYTES, INT4S, byte_size
 from onnxfuse._ir.scalar import Read, Scalar, cast, constant, read, with_reads
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel, GemmPart
-from onnxfuse._lowering.kernel_ir.kernels import Axes, extent_of, position_in
+from onnxfuse._lowering.kernel_ir.kernels import Axes, extent_of, flat_index
 from onnxfuse._symbolic.expression import evaluate
 from onnxfuse._symbolic.indexing import dense_strides
 from onnxfuse._targets.cpu.arch import CpuArch
@@ -38,7 +38,7 @@ class Panels(Weight):
     def shape(self) -> tuple[int, int, int, int, int]:
         k = self.rows.row_length
         batch = math.prod(self.rows.shape) // (self.n * k)
-        pack_elements = 1 if self.rows.dtype in NIBBLES else self.k_pack
+        pack_elements = 1 if self.rows.dtype in INT4S else self.k_pack
         return batch, -(-self.n // self.nr), -(-k // self.k_pack), self.nr, pack_elements
 
     @property
@@ -56,7 +56,7 @@ class Panels(Weight):
         for panel in range(count):
             columns = rows[:, panel * nr : (panel + 1) * nr].reshape(batch, -1, packs, self.k_pack)
             panels[:, panel, :, : columns.shape[1]] = columns.swapaxes(1, 2)
-        return panels[..., 0] & 15 | panels[..., 1] << 4 if self.rows.dtype in NIBBLES else panels
+        return panels[..., 0] & 15 | panels[..., 1] << 4 if self.rows.dtype in INT4S else panels
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ class CpuPacker(Packer):
         dtype, nr = load.tensor.dtype, tile_of(kernel, self._arch).nr
         if form is None or not form.k_block or (k_pack > 1 and (form.k_block > 1 or dtype not in BYTES)):
             return None
-        flips_sign, is_int4 = k_pack > 1 and dtype == DataType.UINT8, dtype in NIBBLES
+        flips_sign, is_int4 = k_pack > 1 and dtype == DataType.UINT8, dtype in INT4S
         weight = Panels(
             rows=form.rows,
             n=evaluate(extent_of(n_axes), {}),
@@ -153,8 +153,8 @@ class CpuPacker(Packer):
             reduce_range=bool(values is not None and values.min() >= -64 and values.max() <= 64),
         )
         tensor = self._register(weight, layout, weight.shape)
-        n, k = position_in(n_axes), position_in(kernel.k) // form.k_block
-        index, within_pack = (position_in(batch), n // nr, k // weight.k_pack, n % nr), k % weight.k_pack
+        n, k = flat_index(n_axes), flat_index(kernel.k) // form.k_block
+        index, within_pack = (flat_index(batch), n // nr, k // weight.k_pack, n % nr), k % weight.k_pack
         if is_int4:
             return unpack_int4(read(tensor, (*index, 0)), within_pack, dtype)
         return read(tensor, (*index, within_pack))

@@ -4,7 +4,7 @@ import enum
 
 from onnx_ir import DataType
 
-from onnxfuse._ir.dtypes import CODES, FLOAT8S, HALVES
+from onnxfuse._ir.dtypes import FLOAT8S, HALVES, QUANTIZED_TYPES
 from onnxfuse._support.precision import PLAIN_FP32, keeps_float32
 from onnxfuse._targets.cuda.arch import GpuArch
 
@@ -40,7 +40,7 @@ def operand_dtype(dtype: DataType, precision: str, arch: GpuArch) -> DataType:
 def fastest_math_for(dtype: DataType, precision: str, arch: GpuArch) -> Math:
     if dtype in HALVES:
         return Math.HALF
-    if dtype in CODES:
+    if dtype in QUANTIZED_TYPES:
         return Math.BYTE
     if dtype != DataType.FLOAT or precision == PLAIN_FP32 or arch.is_turing:
         return Math.SIMT

@@ -7,11 +7,11 @@ from onnx_ir import DataType
 from onnxfuse._codegen.generator import TensorLayout
 from onnxfuse._codegen.prepack import Packer, StridedForm, static, unpack_int4
 from onnxfuse._codegen.weights import Weight
-from onnxfuse._ir.dtypes import CODES, NIBBLES, byte_size
+from onnxfuse._ir.dtypes import INT4S, QUANTIZED_TYPES, byte_size
 from onnxfuse._ir.scalar import Read, Scalar, read, walk, with_reads
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.kernel_ir.gemm import INTERLEAVED_COLUMNS, GemmKernel
-from onnxfuse._lowering.kernel_ir.kernels import Axes, extent_of, position_in
+from onnxfuse._lowering.kernel_ir.kernels import Axes, extent_of, flat_index
 from onnxfuse._support.precision import keeps_float32
 from onnxfuse._symbolic.expression import Dim
 from onnxfuse._symbolic.indexing import dense_strides
@@ -50,7 +50,7 @@ class CudaPacker(Packer):
             outer = tuple(axis for axis in kernel.batch + m_or_n if axis in load.variables)
             form = self._padded_form(kernel, load, outer, dtype if load is operand else None)
             if form is None or not (
-                load is operand or form.k_block > 1 or (form.k_block and load.tensor.dtype in CODES)
+                load is operand or form.k_block > 1 or (form.k_block and load.tensor.dtype in QUANTIZED_TYPES)
             ):
                 return load
             return self._packed_load(kernel, form, form.rows, outer)
@@ -116,13 +116,13 @@ class CudaPacker(Packer):
 
     def _packed_load(self, kernel: GemmKernel, form: StridedForm, weight: Weight, outer: Axes) -> Scalar:
         """A load from `weight`, which has a row like those of `form` for each point of `outer`."""
-        dtype, pitch, k = form.rows.dtype, form.rows.pitch, position_in(kernel.k)
+        dtype, pitch, k = form.rows.dtype, form.rows.pitch, flat_index(kernel.k)
         shape, index = [axis.extent for axis in outer], [axis.expr for axis in outer]
         if _holds_scales(form):
             # N-major, since adjacent columns are loaded together and each needs just one of its scales.
             tensor = self._dense(Transposed(rows=weight, length=pitch), dtype, (pitch, *shape), packed=False)
             return read(tensor, (k // form.k_block if form.k_block else 0, *index))
-        if dtype not in NIBBLES or form.k_block > 1:
+        if dtype not in INT4S or form.k_block > 1:
             return read(self._dense(weight, dtype, (*shape, pitch), packed=True), (*index, k // form.k_block))
         tensor = self._dense(PackedInt4(weight), DataType.UINT8, (*shape, pitch // 2), packed=True)
         return unpack_int4(read(tensor, (*index, k // 2)), k % 2, dtype)

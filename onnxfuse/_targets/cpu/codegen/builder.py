@@ -43,11 +43,11 @@ class KernelBuilder(Parameters):
         """A scalar argument that the schedule supplies, such as a block size."""
         return self._numbers.setdefault(name, name)
 
-    def shared(self, buffer: GlobalScratch) -> str:
+    def global_scratch(self, buffer: GlobalScratch) -> str:
         self._others[buffer] = "u32", buffer.name.lower()
         return buffer.name.lower()
 
-    def workspace(self, name: str, element: str) -> str:
+    def scratch(self, name: str, element: str) -> str:
         self._others[name] = element, name
         return name
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from onnx_ir import DataType
 
-from onnxfuse._codegen.expressions import Coordinates, Expressions
+from onnxfuse._codegen.expressions import Coordinates, ExprEmitterBase
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.scalar import Apply, Constant, IndexValue, Predicate, Read, Scalar, unrounded, walk
-from onnxfuse._lowering.kernel_ir.kernels import Axes, Store, spread
+from onnxfuse._lowering.kernel_ir.kernels import Axes, Store, unflatten_axes
 from onnxfuse._symbolic.expression import Atom, Dim, Lookup, Variable, leaves_of, substitute
 from onnxfuse._targets.cpu.codegen import printer
 from onnxfuse._targets.cpu.codegen.builder import KernelBuilder
@@ -31,7 +31,7 @@ class Frame:
 
     def at(self, position: Dim, axes: Axes) -> "Frame":
         """This frame, with `axes` at the linear index `position`."""
-        indices = spread(position, axes)
+        indices = unflatten_axes(position, axes)
         moved = {axis: substitute(x, indices) for axis, x in self.coordinates.items()}
         return replace(self, coordinates=moved | indices)
 
@@ -56,7 +56,7 @@ def nested(loops: Sequence[Loop], lines: Sequence[str]) -> list[str]:
     return list(lines)
 
 
-class ExprEmitter(Expressions):
+class ExprEmitter(ExprEmitterBase):
     """Every value is a vector, even one that is uniform across the lanes."""
 
     _builder: KernelBuilder
@@ -218,7 +218,7 @@ class ExprEmitter(Expressions):
         elif is_vector and None not in (steps := list(map(self.lanes.step, guard))):
             # The guard is affine, so if it holds in the first and last lanes it holds in all.
             last = [x + (self.width - 1) * (slope or 0) for x, slope in zip(guard, steps, strict=True)]
-            bits = self._scalarized(read, lanes, element, (self.tests(guard + last), vector_load()))
+            bits = self._scalarized(read, lanes, element, (self.bounds_checks(guard + last), vector_load()))
         else:
             bits = self._scalarized(read, lanes, element)
         return self._define(read, printer.decoded(bits, dtype))

@@ -14,7 +14,7 @@ from onnx_ir import DataType
 from onnxfuse._codegen.function import KernelFunction
 from onnxfuse._codegen.generator import Schedule
 from onnxfuse._codegen.guards import SizeGuards
-from onnxfuse._codegen.reduce_passes import Pass, held_values, plan_passes
+from onnxfuse._codegen.reduce_passes import Pass, plan_passes, reused_values
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.scalar import Apply, Read, Scalar, walk
 from onnxfuse._ir.tensor import identity_of
@@ -150,7 +150,7 @@ class ReduceTemplate(Template[ReduceKernel, _Strategy]):
             steps = walk([root], supplied.__contains__)
             return any(isinstance(x, Apply) and x.function not in _CHEAP and varies(x) for x in steps)
 
-        reused = held_values(self._passes, supplied, varies)
+        reused = reused_values(self._passes, supplied, varies)
         return {x: number for x, number in reused.items() if x.dtype == DataType.FLOAT and is_costly(x)}
 
     def _write(self, phase: _Phase, builder: KernelBuilder) -> KernelFunction:
@@ -175,7 +175,7 @@ class ReduceTemplate(Template[ReduceKernel, _Strategy]):
 
         lines, finished = [], list[int]()
         for number, pass_ in enumerate(self._passes[: phase.end]):
-            lines += [_declare(f"acc{x.number}", x.fold) for x in pass_.accumulations]
+            lines += [_declare(f"acc{x.number}", x.reduction) for x in pass_.accumulations]
             if number >= phase.first:
                 lines += self._one_pass(builder, frame, across, number, finished, phase.caches)
             for x in pass_.accumulations:
@@ -232,30 +232,32 @@ class ReduceTemplate(Template[ReduceKernel, _Strategy]):
         if along and caches:
             self._cache_values(emitter, along, number)
         for x in pass_.accumulations:
-            value = emitter.value(x.term)
-            value = along.mask_tail(value, lane_type(x.term.dtype), _identity(x.fold)) if along else value
-            emitter.add(_accumulate(f"chunk_acc{x.number}", x.fold, value))
+            value = emitter.value(x.value)
+            value = (
+                along.mask_tail(value, lane_type(x.value.dtype), _identity(x.reduction)) if along else value
+            )
+            emitter.add(_accumulate(f"chunk_acc{x.number}", x.reduction, value))
         for store in pass_.stores:
             emitter.store(store)
         step = f"{_CHUNK}{' * LANES' * (not across)}"
         chunk = [
             f"const Index chunk_end = index_min(chunk + {step}, end);",
-            *(_declare(f"chunk_acc{x.number}", x.fold) for x in pass_.accumulations),
+            *(_declare(f"chunk_acc{x.number}", x.reduction) for x in pass_.accumulations),
             *emitter.lines(),
         ]
         length, before, after = extent_of(axes), [], []
         is_short = isinstance(length, int) and length <= _MAX_FLOAT_SUM
         for x in pass_.accumulations:
             acc, part, wide = (f"{name}{x.number}" for name in ("acc", "chunk_acc", "wide_acc"))
-            if is_short or x.fold.combine != "add" or lane_type(x.fold.value.dtype) != "f32":
-                chunk.append(_accumulate(acc, x.fold, part))
+            if is_short or x.reduction.combine != "add" or lane_type(x.reduction.value.dtype) != "f32":
+                chunk.append(_accumulate(acc, x.reduction, part))
             else:
                 before.append(f"vf64 {wide} = CONVERT(f64, {acc});")
                 chunk.append(f"{wide} += CONVERT(f64, {part});")
                 after.append(f"{acc} = CONVERT(f32, {wide});")
         lines = [*before, *braced(f"for (Index chunk = first; chunk < end; chunk += {step})", chunk), *after]
         for x in () if across else pass_.accumulations:
-            lines += self._reduce_lanes(f"acc{x.number}", x.fold)
+            lines += self._reduce_lanes(f"acc{x.number}", x.reduction)
         return lines
 
     def _cache_values(self, emitter: ExprEmitter, along: VectorLoop, number: int) -> None:
@@ -273,7 +275,7 @@ class ReduceTemplate(Template[ReduceKernel, _Strategy]):
         reduction, name, splits = self._reductions[number], f"acc{number}", builder.setting("splits")
         lanes, rows = lane_type(reduction.value.dtype), builder.extent(extent_of(self.kernel.rows))
         row, count = (across.position, across.count) if across else ("row", "1")
-        slots = f"{builder.workspace('partials', 'i64')} + {number} * {splits} * {rows}"
+        slots = f"{builder.scratch('partials', 'i64')} + {number} * {splits} * {rows}"
         slot = f"({lanes}*)({slots}) + {'task' if is_writer else 'split'} * {rows} + {row}"
         if is_writer:
             return f"store_{lanes}({slot}, {name}, {count});"
@@ -319,5 +321,5 @@ def _accumulate(name: str, reduction: ReduceOp, value: str) -> str:
 
 def _totals(builder: KernelBuilder, number: int, total: ReduceOp) -> str:
     """The array of the tasks' partial results."""
-    start = f"{builder.workspace('totals', 'i64')} + {number} * {builder.setting('row_tasks')}"
+    start = f"{builder.scratch('totals', 'i64')} + {number} * {builder.setting('row_tasks')}"
     return f"(({lane_type(total.value.dtype)}*)({start}))"

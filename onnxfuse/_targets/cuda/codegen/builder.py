@@ -71,11 +71,11 @@ class KernelBuilder(Parameters):
         """Adds .cuh files to the source, each once and in the order of first mention."""
         self._headers += (x for x in headers if x not in self._headers)
 
-    def shared(self, buffer: GlobalScratch) -> str:
+    def global_scratch(self, buffer: GlobalScratch) -> str:
         self._others[buffer] = f"u32* {buffer.name.lower()}"
         return buffer.name.lower()
 
-    def workspace(self, name: str, element: str) -> str:
+    def scratch(self, name: str, element: str) -> str:
         self._others[name] = f"{element}* {name}"
         return name
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from onnx_ir import DataType
 
-from onnxfuse._codegen.expressions import Coordinates, Expressions
+from onnxfuse._codegen.expressions import Coordinates, ExprEmitterBase
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.dtypes import compute_type
 from onnxfuse._ir.scalar import Apply, Constant, IndexValue, Predicate, Read, Scalar, unrounded
@@ -22,7 +22,7 @@ from onnxfuse._targets.cuda.codegen.builder import KernelBuilder
 from onnxfuse._targets.cuda.codegen.printer import TYPES, application, function_of, literal
 
 
-class ExprEmitter(Expressions):
+class ExprEmitter(ExprEmitterBase):
     _builder: KernelBuilder
 
     def __init__(

@@ -74,9 +74,9 @@ class AttentionTemplate(Template[AttentionKernel, int]):
         kernel = self.kernel
 
         def is_per_key(x: Scalar) -> bool:
-            return x.variables.isdisjoint(kernel.queries) and kernel.product not in walk([x])
+            return x.variables.isdisjoint(kernel.queries) and kernel.qk not in walk([x])
 
-        found = walk([kernel.score], lambda x: x is kernel.product or is_per_key(x))
+        found = walk([kernel.score], lambda x: x is kernel.qk or is_per_key(x))
         return [
             x
             for x in found
@@ -164,15 +164,15 @@ class AttentionTemplate(Template[AttentionKernel, int]):
     def _score_mod(self, builder: KernelBuilder, frame: Frame) -> list[str]:
         kernel, simd = self.kernel, self._over_keys(builder, frame)
         emitter, scaling = simd.emitter(), f" * {_number(kernel.scale)}" * (kernel.scale != 1)
-        emitter.compute(kernel.product, f"load_f32(row + (key - first), LANES){scaling}")
+        emitter.compute(kernel.qk, f"load_f32(row + (key - first), LANES){scaling}")
         for number, x in enumerate(self._per_key):
             loaded = f"load_f32(per_key + {number} * BLOCK_KEYS + (key - first), LANES)"
             emitter.compute(x, f"(v{printer.lane_type(x.dtype)}){loaded}")
-        for x in walk([kernel.score], lambda x: x is kernel.product):
+        for x in walk([kernel.score], lambda x: x is kernel.qk):
             match x:
                 # Q * K^T is already inexact, and a true division would cost more than the exponential.
                 case Apply(function="div", operands=(numerator, Constant(value=divisor))):
-                    if numerator is kernel.product and 1e-30 < abs(divisor) < 1e30:
+                    if numerator is kernel.qk and 1e-30 < abs(divisor) < 1e30:
                         emitter.compute(x, f"{emitter.value(numerator)} * {_number(1 / float(divisor))}")
         scores = simd.mask_tail(emitter.value(kernel.score), "f32", "splat_f32(-INFINITE)")
         emitter.add(f"const vf32 scores = {scores};")

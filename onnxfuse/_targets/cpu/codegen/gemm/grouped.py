@@ -14,10 +14,10 @@ from onnxfuse._lowering.kernel_ir.kernels import (
     ReduceKernel,
     Store,
     extent_of,
-    position_in,
+    flat_index,
     values_of,
 )
-from onnxfuse._lowering.reductions import need_results
+from onnxfuse._lowering.reductions import uses_results
 from onnxfuse._plan_ir.launches import Variant
 from onnxfuse._symbolic.expression import Dim, Variable, divide_exactly
 from onnxfuse._symbolic.indexing import dense_strides
@@ -33,7 +33,7 @@ class GemmReduceTemplate(Template[GemmKernel, tuple[Any, Any]]):
         super().__init__(kernel, layouts, arch)
         assert kernel.groups
         (part,), reductions = kernel.parts, kernel.reductions
-        early = [x for x in kernel.stores_of(0) if not need_results([x.value], reductions)]
+        early = [x for x in kernel.stores_of(0) if not uses_results([x.value], reductions)]
         late = [x for x in kernel.stores_of(0) if x not in early]
         reduced = [replace(x, part=0) for x in kernel.stores_of(REDUCED)]
         materialized: dict[Scalar, Read] = {
@@ -50,7 +50,7 @@ class GemmReduceTemplate(Template[GemmKernel, tuple[Any, Any]]):
                 TensorLayout(dtype=tensor.dtype, strides=dense_strides(tensor.shape)),
                 f"results{number}",
             )
-            early.append(Store(tensor=tensor, index=tuple(map(position_in, loops)), value=result))
+            early.append(Store(tensor=tensor, index=tuple(map(flat_index, loops)), value=result))
             materialized[result] = read(tensor, early[-1].index)
 
         frame, groups, members = Frame(materialized=materialized), list(kernel.batch), []

@@ -83,7 +83,7 @@ class WinogradTemplate(GemmTemplate):
         return host(extent_of(self.kernel.m[:-2])) * ceil_div(height, 2) * ceil_div(width, 2)
 
     def _write_fallback(self, builder: KernelBuilder) -> KernelFunction:
-        valid, tasks = builder.workspace("valid", "u8"), builder.setting("winograd_tasks")
+        valid, tasks = builder.scratch("valid", "u8"), builder.setting("winograd_tasks")
         return self.write(builder, [f"if (!__builtin_memchr({valid}, 0, {tasks})) return;"])
 
     def _write_winograd(self, builder: KernelBuilder) -> KernelFunction:
@@ -103,7 +103,7 @@ class WinogradTemplate(GemmTemplate):
         sizes = map(builder.extent, (extent_of(kernel.m[:-2]), *(axis.extent for axis in kernel.m[-2:])))
         blocks = map(builder.setting, ("block_tiles", "nc_panels"))
         arguments = ", ".join([builder.input(kernel.winograd_b.tensor), *sizes, *blocks])
-        body = [f"{builder.workspace('valid', 'u8')}[task] = run_winograd(call, task, {arguments});"]
+        body = [f"{builder.scratch('valid', 'u8')}[task] = run_winograd(call, task, {arguments});"]
         return builder.finish(kernel.kind, body, functors, "gemm/winograd")
 
     def _load_pixel(self, builder: KernelBuilder) -> list[str]:

@@ -17,7 +17,7 @@ from onnxfuse._codegen.guards import ExactSizes, SizeGuards
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.scalar import Apply, Constant, Read, Scalar, constant, walk
 from onnxfuse._ir.tensor import Tensor
-from onnxfuse._lowering.kernel_ir.kernels import AttentionKernel, Axes, extent_of, spread
+from onnxfuse._lowering.kernel_ir.kernels import AttentionKernel, Axes, extent_of, unflatten_axes
 from onnxfuse._plan_ir import host_expr
 from onnxfuse._plan_ir.host_expr import HostExpr, Sizes, ceil_div, host
 from onnxfuse._plan_ir.launches import (
@@ -189,7 +189,7 @@ class AttentionTemplate(Template[AttentionKernel, _Key]):
         }
         coordinates: Coordinates = {}
         for name, axes in groups.items():
-            coordinates |= spread(positions.get(name, Variable(name, extent_of(axes)).expr), axes)
+            coordinates |= unflatten_axes(positions.get(name, Variable(name, extent_of(axes)).expr), axes)
         return coordinates
 
     def _write(self, builder: KernelBuilder, size_class: SizeClass, code: _Code) -> KernelFunction:
@@ -248,7 +248,9 @@ class AttentionTemplate(Template[AttentionKernel, _Key]):
         shape = *astuple(config)[:-1], code.warp_columns, attention_config.stages(self.arch), width
         fixup = "nullptr, nullptr"
         if code.may_split:
-            fixup = f"{builder.workspace('partials', 'float')}, {builder.shared(GlobalScratch.COUNTERS)}"
+            fixup = (
+                f"{builder.scratch('partials', 'float')}, {builder.global_scratch(GlobalScratch.COUNTERS)}"
+            )
         threshold = _literal(causal_bound.mask_threshold if causal_bound else 0)
         score_params = f"{_literal(self._qk_scale(unmasked))}, {flag(bool(causal_bound))}, {threshold}"
         settings = ", ".join([*map(str, shape), *map(flag, flags)])
@@ -312,7 +314,7 @@ class AttentionTemplate(Template[AttentionKernel, _Key]):
     def _qk_scale(self, score: Scalar) -> float:
         """The positive constant by which `score` is a multiple of Q K^T, or 0 if there is none."""
         qk_scale = self.kernel.scale
-        while score is not self.kernel.product:
+        while score is not self.kernel.qk:
             match score:
                 case Apply(
                     function="mul", operands=(score, Constant(value=value)) | (Constant(value=value), score)
@@ -331,7 +333,7 @@ class AttentionTemplate(Template[AttentionKernel, _Key]):
         )
 
     def _score_mod(self, emitter: ExprEmitter, score: Scalar) -> list[str]:
-        product = self.kernel.product
+        product = self.kernel.qk
         if self.kernel.scale != 1:
             emitter.for_each_lane(f"qk *= {_literal(self.kernel.scale)};")
         emitter.bind(product, "qk")

@@ -12,7 +12,7 @@ from onnxfuse._codegen.text import braced
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.scalar import Apply
 from onnxfuse._ir.tensor import identity_of
-from onnxfuse._lowering.kernel_ir.kernels import BundleKernel, MapKernel, ReduceOp, extent_of, spread
+from onnxfuse._lowering.kernel_ir.kernels import BundleKernel, MapKernel, ReduceOp, extent_of, unflatten_axes
 from onnxfuse._plan_ir.host_expr import ceil_div, host
 from onnxfuse._plan_ir.launches import Variant
 from onnxfuse._symbolic.expression import Variable
@@ -61,7 +61,7 @@ class MapTemplate(Template[MapKernel, SizeClass]):
         kernel = self.kernel
         point = Variable("point", extent_of(kernel.axes))
         if kernel.reduction:
-            coordinates = spread(point.expr, kernel.axes)
+            coordinates = unflatten_axes(point.expr, kernel.axes)
             window = self._window(builder, kernel.reduction, coordinates, point, width)
             return window + self.epilogue(
                 ExprEmitter(builder, coordinates, point, width), kernel.reduction.result, "window"
@@ -94,7 +94,7 @@ class MapTemplate(Template[MapKernel, SizeClass]):
                 *outer, patch_column, patch_row, line, position = unflatten(point.expr, shape)
                 patch = [*outer, patch_row * patch_rows + line, patch_column * patch_columns + position]
                 return dict(zip([*rest, other, axes[-1]], patch, strict=True))
-        return spread(point.expr, axes)
+        return unflatten_axes(point.expr, axes)
 
     def _window(
         self,
@@ -107,7 +107,7 @@ class MapTemplate(Template[MapKernel, SizeClass]):
         taps = extent_of(self.kernel.taps)
         assert isinstance(taps, int)
         emitter = ExprEmitter(
-            builder, coordinates | spread(Variable("tap", taps).expr, self.kernel.taps), point, width
+            builder, coordinates | unflatten_axes(Variable("tap", taps).expr, self.kernel.taps), point, width
         )
         total, value = f"window[{emitter.lane}]", reduction.value
         if reduction.combine == "add" and isinstance(value, Apply) and value.function == "mul":

@@ -6,7 +6,7 @@ from onnxfuse._codegen.function import KernelFunction
 from onnxfuse._codegen.generator import Schedule
 from onnxfuse._codegen.guards import SizeGuards
 from onnxfuse._codegen.text import braced
-from onnxfuse._lowering.kernel_ir.kernels import ScatterIndexKernel, extent_of, spread
+from onnxfuse._lowering.kernel_ir.kernels import ScatterIndexKernel, extent_of, unflatten_axes
 from onnxfuse._plan_ir.host_expr import ceil_div, host
 from onnxfuse._plan_ir.launches import Variant
 from onnxfuse._symbolic.expression import Dim, Variable
@@ -36,7 +36,7 @@ class ScatterIndexTemplate(Template[ScatterIndexKernel, SizeClass]):
 
     def _last_writer(self, builder: KernelBuilder) -> KernelFunction:
         (store,), points = self.kernel.stores, extent_of(self.kernel.axes)
-        emitter = ExprEmitter(builder, spread(Variable("point", points).expr, self.kernel.axes))
+        emitter = ExprEmitter(builder, unflatten_axes(Variable("point", points).expr, self.kernel.axes))
         offset, value = emitter.index(emitter.offset(store.tensor, store.index)), emitter.value(store.value)
         emitter.for_each_lane(f"atomicMax({builder.output(store.tensor)} + ({offset}), {value});")
         return self._for_each(builder, points, emitter.lines())

@@ -7,7 +7,7 @@ from onnxfuse._codegen.expressions import Coordinates
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._lowering.kernel_ir.gemm import INTERLEAVED_COLUMNS, GemmKernel, GemmPart
-from onnxfuse._lowering.kernel_ir.kernels import Axes, extent_of, spread
+from onnxfuse._lowering.kernel_ir.kernels import Axes, extent_of, unflatten_axes
 from onnxfuse._symbolic.expression import Variable
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter
 from onnxfuse._targets.cuda.codegen.gemm.problem import K_TILE_BYTES
@@ -26,10 +26,10 @@ class Frame:
         self.k = Variable("k", self.tile_k)
         self.global_k = self.k_tile.expr * self.tile_k + self.k.expr
         self.coordinates: Coordinates = (
-            spread(self.batch.expr, kernel.batch)
-            | spread(self.row.expr, kernel.m)
-            | spread(self.column.expr, n)
-            | spread(self.global_k, kernel.k)
+            unflatten_axes(self.batch.expr, kernel.batch)
+            | unflatten_axes(self.row.expr, kernel.m)
+            | unflatten_axes(self.column.expr, n)
+            | unflatten_axes(self.global_k, kernel.k)
         )
 
 

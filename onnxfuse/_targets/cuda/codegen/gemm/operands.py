@@ -8,7 +8,7 @@ from typing import Any, Literal
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.scalar import Read, Scalar
 from onnxfuse._lowering.kernel_ir.gemm import INTERLEAVED_COLUMNS, GemmKernel
-from onnxfuse._lowering.kernel_ir.kernels import Axes, extent_of, loaded
+from onnxfuse._lowering.kernel_ir.kernels import Axes, as_plain_load, extent_of
 from onnxfuse._symbolic.expression import Dim, Variable
 from onnxfuse._targets.cuda.arithmetic import Math
 from onnxfuse._targets.cuda.codegen.builder import KernelBuilder, SizeClass, TmaTensor, flag, functor
@@ -160,8 +160,8 @@ class OperandTile:
                 ]
             in_memory = emitter.condition(map(emitter.placed, operand.guard))
             inside = f"{in_memory} & (is_full || {emitter.condition(limits)})"
-            loaded = f"load_if<{self.width}>({inside}, {emitter.address(operand)})"
-            return [*emitter.lines(), f"return {loaded};"]
+            as_plain_load = f"load_if<{self.width}>({inside}, {emitter.address(operand)})"
+            return [*emitter.lines(), f"return {as_plain_load};"]
 
         lines = loading(self._sources[0]) if len(self._sources) == 1 else self._branches(loading)
         return functor(
@@ -231,7 +231,7 @@ class OperandTile:
         probe = self._template.probe(self._size_class, source.frame.coordinates, along, width)
         read = leading_read(source.operand)
         sharing = 1 if read is None else probe.lanes_per_element(read)
-        is_one_access = sharing == 1 or (sharing is not None and not loaded(source.operand))
+        is_one_access = sharing == 1 or (sharing is not None and not as_plain_load(source.operand))
         return is_one_access and probe.lanes.is_multiple(extent_of(axes))
 
     def _emitter(self, builder: KernelBuilder, source: _Source) -> ExprEmitter:

@@ -9,7 +9,7 @@ from onnxfuse._codegen.generator import TensorLayout
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.scalar import Read, Scalar, unrounded, walk
 from onnxfuse._ir.tensor import Tensor
-from onnxfuse._lowering.kernel_ir.kernels import loaded
+from onnxfuse._lowering.kernel_ir.kernels import as_plain_load
 from onnxfuse._symbolic.expression import Dim, Variable, from_terms, is_nonnegative, terms_of, variables_of
 from onnxfuse._targets.cuda.arithmetic import Math
 from onnxfuse._targets.cuda.codegen.builder import KernelBuilder
@@ -59,7 +59,7 @@ class Hoisted:
 
 def is_copied(operand: Scalar, layouts: Mapping[Tensor, TensorLayout], dtype: DataType) -> bool:
     """Whether the operand is a plain copy, which cp.async makes without registers or a wait."""
-    read = loaded(operand)
+    read = as_plain_load(operand)
     return read is not None and layouts[read.tensor].dtype == dtype
 
 
@@ -112,20 +112,20 @@ def copy_vector(
     if not is_copied(operand, builder.layouts, dtype):
         storing = f"shared_at<Pack<{TYPES[dtype]}, {emitter.width}>>(to) = vector;"
         return [*computed_vector(emitter, operand, dtype, limits, to_tf32), storing]
-    read = loaded(operand)
+    read = as_plain_load(operand)
     assert read is not None
     offset, guard = emitter.offset(read.tensor, read.index), list(map(emitter.placed, read.guard))
     fixed, moving = hoisted.split(offset) if hoisted else (0, offset)
     address = f"{builder.input(read.tensor)} + ({emitter.index(moving)})"
     address = address if fixed == 0 else f"pointer_add({address}, {emitter.index(fixed)})"
 
-    def tests(conditions: Iterable[Dim]) -> str:
+    def checks(conditions: Iterable[Dim]) -> str:
         open_ones = (x for x in conditions if not is_nonnegative(x))
-        return emitter.tests(sum(hoisted.split(x)) if hoisted else x for x in open_ones)
+        return emitter.bounds_checks(sum(hoisted.split(x)) if hoisted else x for x in open_ones)
 
     if read is operand:
-        copy = f"copy_async<{emitter.width}>(to, {address}, {tests([*guard, *limits])});"
+        copy = f"copy_async<{emitter.width}>(to, {address}, {checks([*guard, *limits])});"
     else:
         fill = f"narrow<{TYPES[dtype]}>({emitter.value(operand.arguments[2])})"
-        copy = f"copy_or_fill<{emitter.width}>(to, {address}, {tests(limits)}, {tests(guard)}, {fill});"
+        copy = f"copy_or_fill<{emitter.width}>(to, {address}, {checks(limits)}, {checks(guard)}, {fill});"
     return [*emitter.lines(), copy]

@@ -14,7 +14,7 @@ from onnxfuse._codegen.guards import SizeGuards
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.tensor import identity_of
-from onnxfuse._lowering.kernel_ir.kernels import ScanKernel, extent_of, spread
+from onnxfuse._lowering.kernel_ir.kernels import ScanKernel, extent_of, unflatten_axes
 from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, host, minimum
 from onnxfuse._plan_ir.launches import (
     Variant,
@@ -86,7 +86,7 @@ class ScanTemplate(Template[ScanKernel, _Key]):
         rows, columns = extent_of(kernel.rows), extent_of(kernel.columns)
         width = self.dividing_width(size_class, columns, min(self.max_vector_width(kernel.outputs), 4))
         row, column = Variable("row", rows), Variable("column", columns)
-        coordinates = spread(row.expr, kernel.rows) | spread(column.expr, kernel.columns)
+        coordinates = unflatten_axes(row.expr, kernel.rows) | unflatten_axes(column.expr, kernel.columns)
         element = TYPES[reduction.value.dtype]
         identity = literal(identity_of(reduction.combine, reduction.value.dtype))
         combiner, step = f"{COMBINERS[reduction.combine]}()", group_size * width
@@ -114,14 +114,14 @@ class ScanTemplate(Template[ScanKernel, _Key]):
             f"{element} carry = {identity};",
         ]
         if phase == _Phase.CHUNKS:
-            earlier = f"{builder.workspace('totals', element)}[row * gridDim.y + i]"
+            earlier = f"{builder.scratch('totals', element)}[row * gridDim.y + i]"
             body.append(f"for (u32 i = 0; i < blockIdx.y; ++i) carry = {combiner}(carry, {earlier});")
         body += [
             f"#pragma unroll {4 if group_size == 1 else 1}",
             *braced(f"for (Index first = start; first < end; first += {step})", loop),
         ]
         if phase == _Phase.TOTALS:
-            total = f"{builder.workspace('totals', element)}[row * gridDim.y + blockIdx.y]"
+            total = f"{builder.scratch('totals', element)}[row * gridDim.y + blockIdx.y]"
             body.append(f"if (threadIdx.x == 0) {total} = carry;")
         builder.include("reduce/reduce", "reduce/scan")
         return builder.finish(kernel.kind, f"{_THREADS}, 1", body)

@@ -10,7 +10,7 @@ from onnxfuse._codegen.reduce_passes import Pass
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.scalar import Read
-from onnxfuse._lowering.kernel_ir.kernels import ReduceKernel, extent_of, spread
+from onnxfuse._lowering.kernel_ir.kernels import ReduceKernel, extent_of, unflatten_axes
 from onnxfuse._symbolic.expression import Variable
 from onnxfuse._targets.cuda.codegen.builder import SizeClass
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter
@@ -33,7 +33,7 @@ class StagedReads:
         self._starts: dict[Read, int] = {}
         columns = template.kernel.columns
         column = Variable("column", extent_of(columns))
-        probe = template.probe(size_class, spread(column.expr, columns), column, config.width)
+        probe = template.probe(size_class, unflatten_axes(column.expr, columns), column, config.width)
         self._needed = first, *later = [template.reads_in(one.roots) for one in passes]
         for read in dict.fromkeys(x for reads in later for x in reads if x not in first):
             vector_bytes = self._vector_bytes(read)

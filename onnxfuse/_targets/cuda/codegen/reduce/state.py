@@ -22,7 +22,7 @@ class State(NamedTuple):
 
 
 def state_of(accumulation: Accumulation) -> State:
-    reduction, name = accumulation.fold, f"partial{accumulation.number}"
+    reduction, name = accumulation.reduction, f"partial{accumulation.number}"
     element = TYPES[reduction.value.dtype]
     if accumulation.is_welford:
         return State(
@@ -39,7 +39,7 @@ def state_of(accumulation: Accumulation) -> State:
 
 
 def accumulate(emitter: ExprEmitter, accumulation: Accumulation, owner: str = "") -> None:
-    state, term = state_of(accumulation), emitter.value(accumulation.term)
+    state, term = state_of(accumulation), emitter.value(accumulation.value)
     name = owner + state.name
     if accumulation.is_welford:
         emitter.for_each_lane(f"{name}.accumulate({term});")
@@ -52,15 +52,15 @@ class JointState:
 
     def __init__(self, accumulations: Sequence[Accumulation]) -> None:
         # Widest first and explicitly padded, so that no byte of a state is left unwritten.
-        self.accumulations = sorted(accumulations, key=lambda x: -byte_size(x.term.dtype))
-        widths = [byte_size(x.term.dtype) for x in accumulations]
+        self.accumulations = sorted(accumulations, key=lambda x: -byte_size(x.value.dtype))
+        widths = [byte_size(x.value.dtype) for x in accumulations]
         used = sum(width * (3 if x.is_welford else 1) for width, x in zip(widths, accumulations, strict=True))
         self._alignment = max([4, *widths])
         self._padding = -used % self._alignment
         self.nbytes = used + self._padding
 
     def declarations(self, builder: KernelBuilder) -> list[str]:
-        """Declares `State`, `identity`, `combine_op` and the workspace `states`."""
+        """Declares `State`, `identity`, `combine_op` and the scratch buffer `states`."""
         states = list(map(state_of, self.accumulations))
         both = ", ".join(f"{x.combiner}(a.{x.name}, b.{x.name})" for x in states)
         members = [f"{x.type} {x.name};" for x in states]
@@ -70,7 +70,7 @@ class JointState:
             f"struct alignas({self._alignment}) State {{ {' '.join(members)} }};",
             f"const State identity = {{{', '.join(x.identity for x in states)}}};",
             *functor("combine_op", "State a, State b", [f"return {{{both}}};"], "State"),
-            f"State* const states = reinterpret_cast<State*>({builder.workspace('state_bytes', 'u8')});",
+            f"State* const states = reinterpret_cast<State*>({builder.scratch('state_bytes', 'u8')});",
         ]
 
     def accumulate(self, emitter: ExprEmitter) -> None:
@@ -79,4 +79,6 @@ class JointState:
 
     def bind_results(self, emitter: ExprEmitter) -> None:
         for accumulation in self.accumulations:
-            emitter.bind(accumulation.fold.result, f"state.{state_of(accumulation).result}", varying=False)
+            emitter.bind(
+                accumulation.reduction.result, f"state.{state_of(accumulation).result}", varying=False
+            )

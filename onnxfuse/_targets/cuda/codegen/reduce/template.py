@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from onnxfuse._codegen.function import KernelFunction
 from onnxfuse._codegen.generator import Schedule
 from onnxfuse._codegen.guards import SizeGuards
-from onnxfuse._codegen.reduce_passes import Accumulation, Pass, held_values, plan_passes
+from onnxfuse._codegen.reduce_passes import Accumulation, Pass, plan_passes, reused_values
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.scalar import Scalar
-from onnxfuse._lowering.kernel_ir.kernels import REDUCED, Axes, ReduceKernel, extent_of, spread
+from onnxfuse._lowering.kernel_ir.kernels import REDUCED, Axes, ReduceKernel, extent_of, unflatten_axes
 from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, host
 from onnxfuse._plan_ir.launches import (
     LAST_COUNTER,
@@ -123,12 +123,12 @@ class ReduceTemplate(Template[ReduceKernel, _Key]):
     @cached_property
     def _persistent(self) -> dict[Scalar, int]:
         supplied, columns = set(self.kernel.supplied), self.kernel.columns
-        return held_values(self._persistent_passes, supplied, lambda x: not x.variables.isdisjoint(columns))
+        return reused_values(self._persistent_passes, supplied, lambda x: not x.variables.isdisjoint(columns))
 
 
 def _saved_result(builder: KernelBuilder, accumulation: Accumulation) -> str:
     """Where a split reduction stores a row's result for the next launch."""
-    return builder.workspace(f"results{accumulation.number}", TYPES[accumulation.term.dtype]) + "[row]"
+    return builder.scratch(f"results{accumulation.number}", TYPES[accumulation.value.dtype]) + "[row]"
 
 
 @dataclass
@@ -172,7 +172,7 @@ class _LaunchEmitter:
     def _emitter(self, builder: KernelBuilder, width: int) -> ExprEmitter:
         kernel = self.kernel
         row, column = Variable("row", extent_of(kernel.rows)), Variable("column", extent_of(kernel.columns))
-        coordinates = spread(row.expr, kernel.rows) | spread(column.expr, kernel.columns)
+        coordinates = unflatten_axes(row.expr, kernel.rows) | unflatten_axes(column.expr, kernel.columns)
         return ExprEmitter(builder, coordinates, column, width)
 
     def _pass(self, builder: KernelBuilder, number: int) -> list[str]:
@@ -201,17 +201,17 @@ class _LaunchEmitter:
         writing, reducing = [], []
         for accumulation in accumulations:
             state = state_of(accumulation)
-            row = builder.workspace(f"partials{accumulation.number}", state.type) + " + row * gridDim.y"
+            row = builder.scratch(f"partials{accumulation.number}", state.type) + " + row * gridDim.y"
             writing.append(f"if (is_leader) ({row})[blockIdx.y] = {state.name};")
             # An idle group reads the last row's partials, which are complete as that row is in this block.
             arguments = f"{row}, gridDim.y, {state.identity}, {state.combiner}"
             reducing.append(f"{state.name} = Group::reduce_partials({arguments});")
-        counter = f"{builder.shared(GlobalScratch.COUNTERS)} + blockIdx.x"
+        counter = f"{builder.global_scratch(GlobalScratch.COUNTERS)} + blockIdx.x"
         return [*writing, f"if (!is_last_block({counter}, gridDim.y)) return;", *reducing]
 
     def _totals(self, builder: KernelBuilder, totals: JointState) -> list[str]:
         emitter = ExprEmitter(builder, {})
-        counter = f"{builder.shared(GlobalScratch.COUNTERS)} + {LAST_COUNTER}"
+        counter = f"{builder.global_scratch(GlobalScratch.COUNTERS)} + {LAST_COUNTER}"
         totals.bind_results(emitter)
         for store in self.kernel.stores_of(REDUCED):
             emitter.store(store)

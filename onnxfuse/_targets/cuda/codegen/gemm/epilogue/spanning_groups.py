@@ -102,7 +102,7 @@ class SpanningGroups:
         ]
         if group_threads.needs_launch:
             return lines
-        counter = f"{builder.shared(GlobalScratch.COUNTERS)} + {LAST_COUNTER}"
+        counter = f"{builder.global_scratch(GlobalScratch.COUNTERS)} + {LAST_COUNTER}"
         return [
             *lines,
             f"if (!is_last_block({counter}, gridDim.x)) return;",
@@ -150,7 +150,7 @@ class SpanningGroups:
 
     def _common_value(self) -> Scalar | None:
         """The last value that fits an accumulator and through which alone the reductions use the result."""
-        values, results = [x.term for x in self._state.accumulations], set(self._part.results)
+        values, results = [x.value for x in self._state.accumulations], set(self._part.results)
         fitting = (x for x in walk(values) if byte_size(x.dtype) == byte_size(self._kernel.acc_dtype))
         common = [x for x in fitting if results.isdisjoint(walk(values, {x}.__contains__))]
         return common[-1] if common else None

@@ -1,6 +1,6 @@
 """The epilogue that reduces groups that lie within one tile. Each is a row for the reduction template."""
 
-from onnxfuse._codegen.reduce_passes import held_values, plan_passes
+from onnxfuse._codegen.reduce_passes import plan_passes, reused_values
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.scalar import walk
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel, Groups
@@ -62,7 +62,7 @@ def _row_emitter(kernel: GemmKernel, groups: Groups, height: int, width: int, th
     threads_per_row = 1 if width == 1 else min(height * width // lanes, 32)
     stores = kernel.stores_of(0)
     passes = plan_passes(groups.reductions, stores, one_pass_variance=False)
-    persistent = held_values(
+    persistent = reused_values(
         passes, supplied, lambda x: not results.isdisjoint(walk([x], supplied.__contains__))
     )
     items = height * width // (threads_per_row * lanes)

@@ -27,6 +27,6 @@ class MainloopEmitter(Protocol):
 
 
 def split_k_arguments(builder: KernelBuilder, kernel: GemmKernel) -> str:
-    """The workspace of the partials, and the tiles' arrival counters."""
-    partials = builder.workspace("partials", TYPES[kernel.acc_dtype])
-    return f"{partials}, {builder.shared(GlobalScratch.COUNTERS)}"
+    """The scratch buffer of the partials, and the tiles' arrival counters."""
+    partials = builder.scratch("partials", TYPES[kernel.acc_dtype])
+    return f"{partials}, {builder.global_scratch(GlobalScratch.COUNTERS)}"
