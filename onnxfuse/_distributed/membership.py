@@ -18,7 +18,7 @@ from onnxfuse._support.files import RANK_FIELD, for_rank, is_rank_pattern
 
 @contextlib.contextmanager
 def opening(source: Any, timeout: float) -> Iterator[tuple[ir.Model, World | None]]:
-    """The model, and the world if it is one rank's. What follows then fails on all ranks or on none."""
+    """Yield the model, and the world if it is one rank's. The block then fails on all ranks or on none."""
     pattern = (
         Path(source) if isinstance(source, str | os.PathLike) and is_rank_pattern(Path(source)) else None
     )
@@ -31,7 +31,7 @@ def opening(source: Any, timeout: float) -> Iterator[tuple[ir.Model, World | Non
         if pattern:
             model = _own_model(pattern, joined.ranks)
         assert model is not None
-        _take_place(model, joined.ranks)
+        _assign_rank(model, joined.ranks)
         name = model.metadata_props.get(SET_KEY)
         joined.agree([f"a file of the set {name!r}" if name else "a file of no stated set"])
         yield model, joined
@@ -47,7 +47,7 @@ def _own_model(pattern: Path, ranks: Ranks) -> ir.Model:
     return model
 
 
-def _take_place(model: ir.Model, ranks: Ranks) -> None:
+def _assign_rank(model: ir.Model, ranks: Ranks) -> None:
     own, count = stated_rank(model), stated_count(model)
     if count is None and ranks.size == 1 and collectives_in(model):
         raise InputError("the model has collectives, so start one process for each rank with mpiexec")

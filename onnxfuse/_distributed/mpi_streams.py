@@ -1,4 +1,4 @@
-"""Streams for a device whose kernels take turns. Only transfers, through MPI, run beside them."""
+"""Streams for a device that runs its kernels serially. Only MPI transfers overlap them."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ BYTE = np.dtype(np.uint8)
 
 
 class Event(NamedTuple):
-    """For a timeline. A "transfer" lasts until it is seen to be done, and a "wait" is its end."""
+    """A timeline entry. A "transfer" lasts until it is seen to be done, and ends with a "wait"."""
 
     kind: str
     name: str
@@ -28,7 +28,7 @@ class Event(NamedTuple):
 
 
 @dataclass
-class _Flight:
+class _PendingTransfer:
     requests: list[Any]
     on_arrival: Callable[[], None]
     name: str
@@ -39,7 +39,7 @@ class MpiStreams:
     def __init__(self, device: Device, world: World) -> None:
         self.world, self._device = world, device
         self.timeline: list[Event] | None = None  # if set, runs add to it
-        self._flight: _Flight | None = None  # a stream's transfers take turns, so there is only one
+        self._pending: _PendingTransfer | None = None  # transfers are serial, so there is at most one
 
     def kernels(
         self, commands: Sequence[Command], launches: Sequence[Launch[int]], nbytes: Sequence[int]
@@ -50,7 +50,7 @@ class MpiStreams:
         def run(addresses: Addresses) -> None:
             start = time.perf_counter()
             bound.run(addresses)
-            self._note("kernels", name, start)
+            self._record("kernels", name, start)
 
         return Deferred(run)
 
@@ -64,23 +64,23 @@ class MpiStreams:
         self._start(transfer, sent, received, command.stream)
 
     def mark(self, stream: Stream) -> Any:
-        return self._flight if stream == Stream.TRANSFERS else None
+        return self._pending if stream == Stream.TRANSFERS else None
 
     def wait(self, stream: Stream, mark: Any) -> None:
-        if mark is self._flight:
-            self._land()
+        if mark is self._pending:
+            self._complete_transfer()
 
     def finish(self) -> None:
-        self._land()
+        self._complete_transfer()
 
-    def _land(self) -> None:
-        flight, self._flight = self._flight, None
-        if flight:
+    def _complete_transfer(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
             start = time.perf_counter()
-            self.world.wait(partial(self.world.mpi.Request.Testall, flight.requests), "finish a transfer")
-            flight.on_arrival()
-            self._note("wait", flight.name, start)
-            self._note("transfer", flight.name, flight.start)
+            self.world.wait(partial(self.world.mpi.Request.Testall, pending.requests), "finish a transfer")
+            pending.on_arrival()
+            self._record("wait", pending.name, start)
+            self._record("transfer", pending.name, pending.start)
 
     def _start(
         self,
@@ -90,11 +90,11 @@ class MpiStreams:
         stream: Stream,
         on_arrival: Callable[[], None] = lambda: None,
     ) -> None:
-        self._land()
+        self._complete_transfer()
         start, requests = time.perf_counter(), self._requests(transfer, sent, received)
-        self._flight = _Flight(requests, on_arrival, transfer.pattern, start)
+        self._pending = _PendingTransfer(requests, on_arrival, transfer.pattern, start)
         if stream != Stream.TRANSFERS:
-            self._land()
+            self._complete_transfer()
 
     def _requests(
         self, transfer: Transfer[int], sent: Sequence[np.ndarray], received: Sequence[np.ndarray]
@@ -110,7 +110,7 @@ class MpiStreams:
                     communicator.Iallreduce if pattern == "all_reduce" else communicator.Ireduce_scatter_block
                 )
                 return [start(*(x[0].view(transfer.dtype.numpy()) for x in (sent, received)))]
-        # Messages between two ranks meet in the order that they are posted, so they need no tags.
+        # Messages between two ranks match in the order that they are posted, so they need no tags.
         return [
             *(
                 communicator.Irecv(array, x.peer)
@@ -119,6 +119,6 @@ class MpiStreams:
             *(communicator.Isend(array, x.peer) for array, x in zip(sent, transfer.sent, strict=True)),
         ]
 
-    def _note(self, kind: str, name: str, start: float) -> None:
+    def _record(self, kind: str, name: str, start: float) -> None:
         if self.timeline is not None:
             self.timeline.append(Event(kind, name, start, time.perf_counter()))

@@ -1,4 +1,4 @@
-"""Starting MPI, which would wait for ever for a rank that has ended before its own start."""
+"""Start MPI with a timeout, since MPI_Init waits for ever for a rank that has already exited."""
 
 import ctypes
 import os
@@ -46,7 +46,7 @@ def _initialize(mpi: Any) -> None:
 
 
 def _give_up(timeout: float) -> None:
-    """The start cannot be interrupted, so there is no way to raise."""
+    """Exit the process. MPI_Init cannot be interrupted, so there is no way to raise."""
     try:
         os.write(2, f"error: another rank did not start within {timeout:g} s\n".encode())
     finally:

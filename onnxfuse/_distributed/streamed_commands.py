@@ -1,4 +1,4 @@
-"""Commands among which are transfers: runs of kernels and single transfers, each on its stream."""
+"""A command list with transfers: split into runs of kernels and single transfers, each on its stream."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -12,28 +12,28 @@ from onnxfuse._target_api.device import Addresses, BoundCommands, Command
 
 
 class Streams(Protocol):
-    """What a device must do besides, to be a rank."""
+    """What a device must also provide to be a rank."""
 
     world: World
 
     def kernels(
         self, commands: Sequence[Command], launches: Sequence[Launch[int]], nbytes: Sequence[int]
     ) -> BoundCommands:
-        """For commands that are all on one stream."""
+        """Bind kernel commands that are all on one stream."""
 
     def transfer(
         self, command: Command, transfer: Transfer[int], nbytes: Sequence[int], addresses: Addresses
     ) -> None:
-        """Only starts it."""
+        """Start a transfer, without waiting for it."""
 
     def mark(self, stream: Stream) -> Any:
-        """Stands for all that is on the stream so far."""
+        """Record an event after the work that is on `stream` so far."""
 
     def wait(self, stream: Stream, mark: Any) -> None:
         """Nothing later on `stream` starts before `mark` is reached."""
 
     def finish(self) -> None:
-        """Returns when the main stream, which has waited for the others, has run dry."""
+        """Synchronize with the main stream, which has waited for the others."""
 
 
 class Deferred(NamedTuple):
@@ -47,7 +47,7 @@ def describe(transfer: Transfer[int]) -> str:
 def located(
     messages: Sequence[Message[int]], command: Command, addresses: Addresses
 ) -> list[tuple[int, int, int]]:
-    """The address, the length and the peer of each."""
+    """The address, the length and the peer of each message."""
     return [(int(addresses[command.buffers[x.buffer]]) + x.start, x.nbytes, x.peer) for x in messages]
 
 
@@ -74,14 +74,14 @@ class StreamedCommands:
             return self._streams.kernels(commands, launches, nbytes).run
 
         starters = [starter(self._commands[start:end]) for start, end in self._segments]
-        terms = [describe(transfer) for x in self._commands if (transfer := launches[x.launch].transfer)]
-        return Deferred(partial(self._run, starters, terms))
+        signatures = [describe(transfer) for x in self._commands if (transfer := launches[x.launch].transfer)]
+        return Deferred(partial(self._run, starters, signatures))
 
     def _run(
-        self, starters: Sequence[Callable[[Addresses], None]], terms: list[str], addresses: Addresses
+        self, starters: Sequence[Callable[[Addresses], None]], signatures: list[str], addresses: Addresses
     ) -> None:
         streams, marks = self._streams, dict[int, Any]()
-        streams.world.agree(terms)
+        streams.world.agree(signatures)
         with streams.world.exchanging():
             # Inputs are copied in, and outputs out, on the main stream.
             for stream in self._others:

@@ -1,8 +1,8 @@
-"""The processes that run a model together, and the meetings at which they find that one is out of step.
+"""The processes that run a model together, and the handshakes that detect one that is out of step.
 
-A transfer between ranks that disagree would hang, or mix up their data. So the ranks meet before each
-stretch of transfers and compare what they are about to do. A rank that fails, or ends, says so at the next
-meeting, and then all raise.
+A transfer between ranks that disagree would hang, or mix up their data. So before each sequence of
+transfers the ranks compare what they are about to do. A rank that fails or exits reports that at the next
+handshake, and then all raise.
 """
 
 import atexit
@@ -28,7 +28,7 @@ _FINE, _BAD_INPUT, _FAULT, _ENDED = "fine", "bad input", "fault", "ended"
 class World:
     def __init__(self, mpi: Any, timeout: float) -> None:
         self.mpi, self.timeout = mpi, timeout
-        # Its own communicator, so that the caller's messages never meet ours.
+        # Its own communicator, so that the caller's messages never match ours.
         self.communicator, request = mpi.COMM_WORLD.Idup()
         self.ranks = Ranks(mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size)
         self._lock, self._process = threading.RLock(), os.getpid()
@@ -43,7 +43,7 @@ class World:
 
     @contextlib.contextmanager
     def together(self, ending: str) -> Iterator[None]:
-        """Ends well on all ranks or on none. `ending` says in words what they have then done."""
+        """A block that succeeds on all ranks or on none. `ending` describes what they have then done."""
         with self._lock:
             if self._broken or os.getpid() != self._process:
                 raise OnnxfuseError(f"the ranks cannot go on: {self._broken or 'this process was forked'}")
@@ -54,7 +54,7 @@ class World:
                     self._known_to_all = error
                     state = _BAD_INPUT if isinstance(error, InputError) else _FAULT
                     with contextlib.suppress(OnnxfuseError):
-                        self._meet(state, [str(error) or type(error).__name__])
+                        self._handshake(state, [str(error) or type(error).__name__])
                 raise
             except BaseException:
                 self._break("this one was interrupted")
@@ -63,14 +63,14 @@ class World:
 
     def agree(self, plan: Sequence[str]) -> None:
         """Raises on every rank unless all have the same `plan`."""
-        reports = self._meet(_FINE, plan)
+        reports = self._handshake(_FINE, plan)
         if reports is not None:
             self._known_to_all = error = _error_from(reports)
             raise error
 
     @contextlib.contextmanager
     def exchanging(self) -> Iterator[None]:
-        """Messages are under way, so after a failure the ranks can no longer meet."""
+        """A block with messages in flight. After a failure in it, no further handshake is possible."""
         try:
             yield
         except BaseException as error:
@@ -80,7 +80,7 @@ class World:
             raise
 
     def wait(self, is_done: Callable[[], bool], purpose: str, is_patient: bool = False) -> None:
-        """Gives way to other processes, since ranks may outnumber cores."""
+        """Poll `is_done`, yielding the core, since ranks may outnumber cores."""
         start = time.monotonic()
         while not is_done():
             waited = time.monotonic() - start
@@ -89,8 +89,8 @@ class World:
                 raise OnnxfuseError(message)
             time.sleep(_NAP_SECONDS) if waited > _EAGER_SECONDS else os.sched_yield()
 
-    def _meet(self, state: str, lines: Sequence[str]) -> list[tuple[str, list[str]]] | None:
-        """None if all say the same. Only then is it as cheap as one small message."""
+    def _handshake(self, state: str, lines: Sequence[str]) -> list[tuple[str, list[str]]] | None:
+        """Every rank's report, or None if all agree, which costs only one small message."""
         text = "\n".join([state, *lines]).encode(errors="replace")
         own = hashlib.blake2b(text, digest_size=_DIGEST_BYTES).digest()
         digests = bytearray(_DIGEST_BYTES * self.ranks.size)
@@ -114,7 +114,7 @@ class World:
         if self._broken or os.getpid() != self._process or self.mpi.Is_finalized():
             return
         if self._lock.acquire(blocking=False):
-            self._meet(_ENDED, [])
+            self._handshake(_ENDED, [])
         else:
             self._break("a run was under way at exit")
 

@@ -1,4 +1,4 @@
-"""Drive an If or a Loop. Where ONNX leaves a corner open, this does as ONNX Runtime does."""
+"""Run an If or a Loop from the host. Where ONNX leaves a case unspecified, this follows ONNX Runtime."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -25,24 +25,28 @@ def drive(flow: ControlFlow, operand: Operand, run: RunBody, program: Program, d
         return run(flow.then_branch if holds else flow.else_branch, [])
     carried, scanned = _iterate(flow, operand, run)
     return carried + [
-        _stacked(rows, flow.node, device) if rows else _no_rows(value, flow.node, program.inside(flow.body))
+        _stacked(rows, flow.node, device)
+        if rows
+        else _empty_scan_output(value, flow.node, program.inside(flow.body))
         for value, rows in zip(flow.scanned, scanned, strict=True)
     ]
 
 
 def _iterate(loop: Loop, operand: Operand, run: RunBody) -> tuple[list[Any], list[list[Any]]]:
     number_shape, condition_shape = map(scalar_shape, loop.body.inputs[:2])
-    most = None if loop.most_trips is None else _scalar(operand(loop.most_trips), loop.node, "trip count")
-    goes_on = loop.condition is None or _scalar(operand(loop.condition), loop.node, "condition")
+    trip_count = (
+        None if loop.most_trips is None else _scalar(operand(loop.most_trips), loop.node, "trip count")
+    )
+    keep_going = loop.condition is None or _scalar(operand(loop.condition), loop.node, "condition")
     carried = list(map(operand, loop.initial))
     scanned: list[list[Any]] = [[] for _ in loop.scanned]
-    for number in itertools.count() if most is None else range(most):
-        if not goes_on:
+    for number in itertools.count() if trip_count is None else range(trip_count):
+        if not keep_going:
             break
         counters = [np.full(number_shape, number, np.int64), np.full(condition_shape, True)]
-        verdict, *results = run(loop.body, counters + carried)
-        # The body's verdict counts even if the node takes no condition.
-        goes_on, carried = _scalar(verdict, loop.node, "condition"), results[: len(carried)]
+        condition, *results = run(loop.body, counters + carried)
+        # The body's condition applies even if the node has no condition input.
+        keep_going, carried = _scalar(condition, loop.node, "condition"), results[: len(carried)]
         for rows, row in zip(scanned, results[len(carried) :], strict=True):
             rows.append(row)
     return carried, scanned
@@ -72,8 +76,8 @@ def _stacked(rows: Sequence[Any], node: ir.Node, device: Device) -> Any:
     return stacked
 
 
-def _no_rows(value: ir.Value, node: ir.Node, body: Program) -> np.ndarray:
-    """A scan output after no iteration. Each dimension that is not static is 0."""
+def _empty_scan_output(value: ir.Value, node: ir.Node, body: Program) -> np.ndarray:
+    """A scan output after zero iterations. Each dimension that is not static is 0."""
     stated, traced = declared(value), body.example.trace.find(value)
     shapes = [guess.shape for guess in (stated, traced) if guess]
     dtype = traced.dtype if traced else value.dtype

@@ -35,7 +35,7 @@ class Inputs:
     def blame_sizes(self, input_feed: Mapping[str, Any], error: InputError) -> None:
         """After a run that failed, raise a clearer error if the feeds disagree on a named dimension.
 
-        Only then, since exporters also give one name to sizes that may differ.
+        This is not checked beforehand, since exporters also give one name to sizes that may differ.
         """
         found: dict[str, dict[int, str]] = defaultdict(dict)
         for value, array in self.checked(input_feed).items():

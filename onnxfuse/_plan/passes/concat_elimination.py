@@ -21,7 +21,7 @@ def eliminate_concats(graph: KernelGraph, context: PassContext) -> KernelGraph:
 
 
 def _store_in_place(kernels: Sequence[Kernel], kept: Collection[Tensor]) -> dict[int, Kernel]:
-    """The kernels that remain, by their place in `kernels`. `kept` tensors are needed afterwards."""
+    """The kernels that remain, by their index in `kernels`. `kept` tensors are needed afterwards."""
     remaining = dict(enumerate(kernels))
     writers: dict[Tensor, set[int]] = defaultdict(set)
     moved: set[Tensor] = set()
@@ -46,7 +46,7 @@ def _store_in_place(kernels: Sequence[Kernel], kept: Collection[Tensor]) -> dict
 def _producers_storing_for(
     kernel: Kernel, kernels: dict[int, Kernel], writers: dict[Tensor, set[int]]
 ) -> dict[int, Kernel]:
-    """Earlier kernels, changed to do all of `kernel`'s work, if that is only to move their results."""
+    """If `kernel` only concatenates: its producers, changed to store straight into its results."""
     changed: dict[int, Kernel] = {}
     for move in moved_pieces(kernel, writers.__contains__):
         for number in sorted(writers[move.piece]):

@@ -1,7 +1,7 @@
 """Find the values that angles, coordinates and indices are made from, which no precision may round.
 
-An activation that is off by a thousandth is still good. A position that is off by as much is another
-position: at 8,000 radians that is more than a turn.
+An activation tolerates a relative error of a thousandth. A position does not: at 8,000 radians, that
+error is more than a full turn.
 """
 
 from collections import defaultdict
@@ -35,37 +35,37 @@ _POSITIONS = {
 _ROUNDINGS = {"Floor", "Ceil", "Round", "Mod"}
 _SHORT_TYPES = (DataType.INT16, DataType.UINT16)
 _INDEX_TYPES = (DataType.INT32, DataType.INT64, DataType.UINT32, DataType.UINT64)
-# The outputs that are picked by comparing scores. A whole network may lie behind those, as behind any output.
-_PICKS = {**_each("ArgMax ArgMin Hardmax NonZero NonMaxSuppression", 0), **_each("TopK", 1)}
+# Outputs that are selected by comparing scores. A whole network may lie behind those, as behind any output.
+_SELECTIONS = {**_each("ArgMax ArgMin Hardmax NonZero NonMaxSuppression", 0), **_each("TopK", 1)}
 _COMPARISONS = _each("Equal Greater GreaterOrEqual Less LessOrEqual IsInf IsNaN", 0)
 _QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 _SUMS = {"Add", "Sub", "Sum", "Mean", "Neg", "CumSum", "ReduceSum", "ReduceMean", "If", "Loop"}
-_PRODUCTS = {"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "FusedMatMul", "TransposeMatMul"}
-# With two operands that come from products, as in x * sigmoid(x), these are activations.
+_GEMMS = {"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "FusedMatMul", "TransposeMatMul"}
+# With two operands that come from GEMMs, as in x * sigmoid(x), these are activations.
 _SCALINGS = {"Mul", "Div", "Mod", "Where", "Cast", "CastLike", "Floor", "Ceil", "Round"}
-# Activations that leave whole numbers whole, as only plain arithmetic does.
+# Activations that map integers to integers, as plain arithmetic does.
 _CLAMPS = {"Relu", "Clip", "Abs", "Min", "Max", "ReduceMin", "ReduceMax"}
 
 
 @dataclass
 class Positions:
-    values: set[ir.Value] = field(default_factory=set)  # that are stored as the model types them
-    nodes: set[ir.Node] = field(default_factory=set)  # that keep float32's accuracy
-    direct: set[ir.Node] = field(default_factory=set)  # those of them with no activation on the way
+    values: set[ir.Value] = field(default_factory=set)  # these are stored in the model's own type
+    nodes: set[ir.Node] = field(default_factory=set)  # these keep float32's accuracy
+    direct: set[ir.Node] = field(default_factory=set)  # those with no activation between them and a position
 
 
 class _Path(NamedTuple):
     """What lies between a value and the position that it leads to."""
 
-    has_product: bool = False
-    has_activation: bool = False  # with a product after it
-    is_coarse: bool = False  # it ends in a pick or a rounded value, for which only the last products count
-    is_whole: bool = False  # it ends in an integer, and whole numbers would stay so all the way
+    has_gemm: bool = False
+    has_activation: bool = False  # with a GEMM after it
+    is_coarse: bool = False  # it ends in a selection or a rounding, so only the last GEMMs matter
+    is_integral: bool = False  # it ends in an integer, and every step maps integers to integers
 
 
 def find_positions(context: Context) -> Positions:
     flow, found = _Dataflow(context), Positions()
-    pending = [x for node in flow.nodes for x in _ends_at(node, context)]
+    pending = [x for node in flow.nodes for x in _positions_of(node, context)]
     seen: set[tuple[ir.Value, _Path]] = set()
     while pending:
         value, path = step = pending.pop()
@@ -75,12 +75,14 @@ def find_positions(context: Context) -> Positions:
         found.values.add(value)
         if node := value.producer():
             is_compared = _is_compared(node, value)
-            is_whole = path.is_whole and not is_compared and (node.op_type in _CLAMPS or flow.is_linear(node))
+            is_integral = (
+                path.is_integral and not is_compared and (node.op_type in _CLAMPS or flow.is_linear(node))
+            )
             path = _Path(
-                path.has_product or is_anchor(node),
-                path.has_activation or (path.has_product and not is_whole and not flow.is_linear(node)),
+                path.has_gemm or is_anchor(node),
+                path.has_activation or (path.has_gemm and not is_integral and not flow.is_linear(node)),
                 path.is_coarse or is_compared,
-                is_whole,
+                is_integral,
             )
             if node.op_type in _QUANTIZERS or (path.has_activation and path.is_coarse):
                 continue
@@ -91,18 +93,23 @@ def find_positions(context: Context) -> Positions:
     return found
 
 
-def _ends_at(node: ir.Node, context: Context) -> Iterator[tuple[ir.Value, _Path]]:
-    """The positions that `node` takes or makes."""
+def _positions_of(node: ir.Node, context: Context) -> Iterator[tuple[ir.Value, _Path]]:
+    """The positions among the inputs and outputs of `node`."""
     op_type, cast_type = node.op_type, _cast_type(node)
     for slot, value in enumerate(node.inputs):
         if value and slot in _POSITIONS.get(op_type, ()):
             yield value, _Path()
-    # A comparison with one constant is an activation or a threshold, and any other is a mask or a pick.
+    # A comparison with one constant is an activation or a threshold, and any other is a mask or a selection.
     is_mask = op_type in _COMPARISONS and sum(not _is_scalar(x, context) for x in node.inputs) > 1
     for slot, value in enumerate(node.outputs):
         if cast_type in _INDEX_TYPES:
-            yield value, _Path(is_whole=True)
-        elif slot in _PICKS.get(op_type, ()) or is_mask or op_type in _ROUNDINGS or cast_type in _SHORT_TYPES:
+            yield value, _Path(is_integral=True)
+        elif (
+            slot in _SELECTIONS.get(op_type, ())
+            or is_mask
+            or op_type in _ROUNDINGS
+            or cast_type in _SHORT_TYPES
+        ):
             yield value, _Path(is_coarse=True)
 
 
@@ -118,7 +125,7 @@ def _cast_type(node: ir.Node) -> int | None:
 
 
 def _is_compared(node: ir.Node, output: ir.Value) -> bool:
-    return output.index() in (_PICKS.get(node.op_type) or _COMPARISONS.get(node.op_type, ()))
+    return output.index() in (_SELECTIONS.get(node.op_type) or _COMPARISONS.get(node.op_type, ()))
 
 
 def is_anchor(node: ir.Node) -> bool:
@@ -126,45 +133,45 @@ def is_anchor(node: ir.Node) -> bool:
 
 
 class _Dataflow:
-    """The whole model's, through fallbacks and into and out of bodies."""
+    """The whole model's dataflow, through fallbacks and into and out of control-flow bodies."""
 
     def __init__(self, context: Context) -> None:
         self.nodes = [node for graph in nested_graphs(context.graph) for node in graph]
         self._constants = context.constants
-        self._handed: dict[ir.Value, list[ir.Value]] = defaultdict(list)  # what a body takes or gives
+        self._forwarded: dict[ir.Value, list[ir.Value]] = defaultdict(list)  # across a body's boundary
         for node in self.nodes:
             if isinstance(flow := context.control_flow.get(node), If):
                 for slot, value in enumerate(node.outputs):
-                    self._handed[value] += [flow.condition, *(x.outputs[slot] for x in flow.bodies)]
+                    self._forwarded[value] += [flow.condition, *(x.outputs[slot] for x in flow.bodies)]
             elif isinstance(flow, Loop):
                 for value, initial, (taken, given) in zip(
                     node.outputs, flow.initial, flow.carried, strict=False
                 ):
-                    self._handed[value] = self._handed[taken] = [initial, given]
+                    self._forwarded[value] = self._forwarded[taken] = [initial, given]
                 for value, given in zip(node.outputs[len(flow.initial) :], flow.scanned, strict=True):
-                    self._handed[value] = [given]
+                    self._forwarded[value] = [given]
             elif bodies := subgraphs(node):
                 everything = [*filter(None, node.inputs), *(x for body in bodies for x in body.outputs)]
                 for value in (*node.outputs, *(x for body in bodies for x in body.inputs)):
-                    self._handed[value] = everything
+                    self._forwarded[value] = everything
 
     def sources(self, value: ir.Value) -> list[ir.Value]:
         """The values whose elements go into `value`."""
-        if value in self._handed or (node := value.producer()) is None:
-            return self._handed.get(value, [])
+        if value in self._forwarded or (node := value.producer()) is None:
+            return self._forwarded.get(value, [])
         ignored = op.shape_inputs if (op := find_op(node)) else ()
         return [x for slot, x in enumerate(node.inputs) if x and slot not in ignored]
 
     def is_linear(self, node: ir.Node) -> bool:
         if node.op_type in _SCALINGS:
-            return sum(x in self._from_products for x in self.sources(node.outputs[0])) <= 1
+            return sum(x in self._from_gemms for x in self.sources(node.outputs[0])) <= 1
         is_view = (op := find_op(node)) is not None and op.kind == Kind.VIEW
-        return is_view or node.op_type in _SUMS or node.op_type in _PRODUCTS
+        return is_view or node.op_type in _SUMS or node.op_type in _GEMMS
 
     @cached_property
-    def _from_products(self) -> set[ir.Value]:
+    def _from_gemms(self) -> set[ir.Value]:
         readers = defaultdict(list)
-        for value in {*self._handed, *(x for node in self.nodes for x in node.outputs)}:
+        for value in {*self._forwarded, *(x for node in self.nodes for x in node.outputs)}:
             for source in self.sources(value):
                 readers[source].append(value)
         pending = [x for node in self.nodes if is_anchor(node) for x in node.outputs]

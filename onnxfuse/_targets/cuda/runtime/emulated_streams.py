@@ -41,7 +41,7 @@ class EmulatedStreams(MpiStreams):
         self._order.add(
             f"the transfer of {describe(transfer)}", command.stream, reads, writes, is_transfer=True
         )
-        self._land()
+        self._complete_transfer()
         self._emulator.command_list([command]).bind((), nbytes).forget_defined(command, addresses)
         sent = [self._machine.read(*x[:2]) for x in reads]
         received = [np.empty(x.nbytes, BYTE) for x in writes]
