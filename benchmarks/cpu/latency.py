@@ -12,7 +12,6 @@ from pathlib import Path
 import click
 import numpy as np
 import onnx
-from onnxfuse._targets.cpu.runtime.cores import thread_count
 
 import onnxfuse
 from benchmarks import options
@@ -25,6 +24,7 @@ from benchmarks.workloads.gemm import PlainGemm
 from benchmarks.workloads.reference import reference_outputs
 from onnxfuse._bench.interleaving import Spread, interleaved_rounds, median_seconds, spread
 from onnxfuse._bench.timing import kernel_times
+from onnxfuse._support.cores import thread_count
 
 _FLOAT_MODELS = (
     "minilm",

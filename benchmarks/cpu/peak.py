@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from onnxfuse._targets.cpu.codegen.builder import header
-from onnxfuse._targets.cpu.runtime.device import CpuDevice
+from onnxfuse._targets.cpu.target import CpuTarget
 from onnxfuse._toolchain import build_shared_library
 
 CHAINS, STEPS = 12, 4_000_000
@@ -23,7 +23,7 @@ f32 multiply_and_add(f32 factor) {{
 
 def fma_loop(threads: int) -> tuple[Callable[[], None], int]:
     """A function to time, and its FLOPs."""
-    arch = CpuDevice(threads).target
+    arch = CpuTarget.of_host().arch
     source = "\n".join([*arch.definitions(arch.tiles[0]), header("interface.h"), header("vectors.h"), LOOP])
     loop = ctypes.CDLL(str(build_shared_library({"peak.c": source}, arch.flags))).multiply_and_add
     pool = ThreadPoolExecutor(threads)

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 import onnxfuse
-from benchmarks import options
+from benchmarks import internals, options
 from benchmarks.distributed.estimate import estimate_lines
 from benchmarks.distributed.timeline import KEY, duration, timeline_lines
 from benchmarks.figures import ratio
@@ -103,7 +103,7 @@ def _open_variants(name: str, instance: Instance, device: str) -> dict[str, onnx
         sessions[variant] = onnxfuse.InferenceSession(fused, device)
     expected, *others = (named_outputs(x, x.run(None, instance.feeds)) for x in sessions.values())
     for outputs in others:
-        if problem := disagreement(outputs, expected, sessions["blocking"]._arithmetic):
+        if problem := disagreement(outputs, expected, internals.arithmetic_of(sessions["blocking"])):
             raise SystemExit(f"{name}: the variants disagree: {problem}")
     return sessions
 
@@ -118,9 +118,5 @@ def _turn(session: onnxfuse.InferenceSession, feeds: Feeds) -> float:
 
 
 def _median_timeline(session: onnxfuse.InferenceSession, feeds: Feeds) -> Sequence[Event]:
-    streams, runs = session._engine.executor.streams, []
-    for _ in range(_LEAST_ROUNDS):
-        streams.timeline = []
-        session.run(None, feeds)
-        runs.append(streams.timeline)
+    runs = [internals.timeline_of_a_run(session, feeds) for _ in range(_LEAST_ROUNDS)]
     return sorted(runs, key=duration)[len(runs) // 2]

@@ -1,13 +1,12 @@
 """python -m benchmarks roofline"""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import click
 
-from benchmarks import options
+from benchmarks import internals, options
 from benchmarks.workloads.case import Case
 from benchmarks.workloads.models import BERT_BASE, Bert, ResNet
 from onnxfuse import InferenceSession, optimize
@@ -49,18 +48,16 @@ def estimates(cases: list[Case], precision: str) -> Iterator[tuple[str, list[Est
         for arch, gpu in _GPUS.items():
             session = InferenceSession(fused, "emulator", arch=arch)
             for batch in (1, 32):
-                stage, sizes = session._engine.first_stage(
-                    session._inputs.checked({key: x[:batch] for key, x in instance.feeds.items()})
-                )
+                feeds = {name: x[:batch] for name, x in instance.feeds.items()}
                 found = [
                     Estimate(
-                        f"{x.kernel.kind} {'x'.join(map(str, x.place(sizes).extents))}",
-                        count,
-                        1e6 * x.generator.estimated_seconds(sizes),
-                        1e6 * x.generator.floor_seconds(sizes),
-                        x.calls(sizes)[0].schedule,
+                        kernel=x.title,
+                        count=x.count,
+                        microseconds=1e6 * x.estimated_seconds,
+                        floor=1e6 * x.floor_seconds,
+                        schedule=x.describe(x.launches()[0]),
                     )
-                    for x, count in Counter(step.twins for step in stage.steps).items()
+                    for x in internals.planned_kernels(session, feeds)
                 ]
                 yield f"{case.name}, batch {batch}, {precision}, {gpu}", found
 

@@ -1,24 +1,24 @@
 """python -m benchmarks schedules"""
 
-import dataclasses
+import functools
 import multiprocessing
 import statistics
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 import numpy as np
 
-from benchmarks import options
+from benchmarks import internals, options
 from benchmarks.workloads.attention import Attention
 from benchmarks.workloads.case import Case
 from benchmarks.workloads.convolution import Convolution
 from benchmarks.workloads.gemm import GeluGemm
 from benchmarks.workloads.reference import relative_error
-from onnxfuse import InferenceSession
-from onnxfuse._target_api.device import Span
+from onnxfuse import InferenceSession, UnavailableError
+from onnxfuse._targets.cuda.runtime.device import require_gpu
 from onnxfuse._toolchain import compile_cuda
 
 _LAUNCHES, _REPLAYS = 4, 3
@@ -54,70 +54,69 @@ def all_cases() -> Iterator[Case]:
             yield Case(f"{workload} {arithmetic}", workload, arithmetic)
 
 
+class WeightPool(NamedTuple):
+    """Random values on the GPU, far more than L2 holds. Launches read their weights from its first half."""
+
+    address: int
+    nbytes: int
+    flush_l2: Callable[[], object]  # reads its last quarter, on the current stream
+
+
+def weight_pool(dtype: np.dtype) -> WeightPool:
+    import cupy
+
+    values = (cupy.random.standard_normal(_POOL_BYTES // dtype.itemsize, np.float32) / 32).astype(dtype)
+    return WeightPool(
+        values.data.ptr, values.nbytes, lambda: values[-values.size // 4 :].view(np.int32).max()
+    )
+
+
 def compile_all(case: Case, arch: str) -> None:
     """Fills the kernel cache, in a process that never touches the GPU."""
     instance = case.instance()
     session = InferenceSession(instance.model, "emulator", case.precision, arch=arch)
-    stage, sizes = session._engine.first_stage(session._inputs.checked(instance.feeds))
-    (generator,) = (step.twins.generator for step in stage.steps)
-    for source in {
-        call.code.source for x in generator.candidates(sizes) for call in generator.calls(sizes, x)
-    }:
+    (kernel,) = internals.planned_kernels(session, instance.feeds)
+    for source in {launch.kernel.source for x in kernel.candidates for launch in kernel.launches(x)}:
         compile_cuda(source, arch)
 
 
-def time_all(case: Case, arch: str, pools: dict[np.dtype, Any]) -> Iterator[dict[str, Any]]:
+def time_all(case: Case, arch: str, pool: WeightPool) -> Iterator[dict[str, Any]]:
     instance = case.instance()
-    session, pool = (
-        InferenceSession(instance.model, "cuda", case.precision, arch=arch),
-        pools[case.float_type],
-    )
-    (expected,) = session.run(None, instance.feeds)
-    with session._after_a_run(instance.feeds) as (executor, ((stage, sizes, _, values),)):
-        (twins,) = (step.twins for step in stage.steps)
-        for rank, choice in enumerate(twins.generator.candidates(sizes)):
-            prepared = executor.place(stage.plan(sizes, {twins: choice}))
-            executor.spoil_arena()
-            (found,) = executor.run(prepared, values, to_host=True).values()
-            (call,), (command,) = prepared.plan.calls, prepared.placed.commands
-            weights = {memory.address for memory in executor._weights.values()}
-            commands = [_reading_from(pool, command, weights, turn) for turn in range(_LAUNCHES)]
-            compiled, batch = (
-                compile_cuda(call.code.source, arch),
-                executor.device.batch(commands, prepared.plan),
-            )
-            yield {
-                "case": case.name,
-                "settings": choice.settings(),
-                "is_default": rank == 0,
-                "agrees": relative_error([found], [expected]) < case.tolerance,
-                "registers": compiled.registers,
-                "spill_bytes": compiled.spill_bytes,
-                "microseconds": _microseconds(executor.device, batch, pool) / _LAUNCHES,
-            }
+    session = InferenceSession(instance.model, "cuda", case.precision, arch=arch)
+    expected = session.run(None, instance.feeds)
+    (kernel,) = internals.planned_kernels(session, instance.feeds)
+    for number, schedule in enumerate(kernel.candidates):
+        run = functools.partial(internals.run_with_schedule, session, instance.feeds, kernel, schedule)
+        (launch,), error, times = kernel.launches(schedule), relative_error(run(), expected), []
+        run(functools.partial(_time, pool, times))
+        compiled = compile_cuda(launch.kernel.source, arch)
+        yield {
+            "case": case.name,
+            "settings": schedule.settings(),
+            "is_default": number == 0,
+            "agrees": error < case.tolerance,
+            "registers": compiled.registers,
+            "spill_bytes": compiled.spill_bytes,
+            "microseconds": statistics.median(times),
+        }
 
 
-def _reading_from(pool: Any, command: Any, weights: set[int], turn: int) -> Any:
-    """The same launch on weights that no other launch has brought into the cache."""
-    moved = Span(pool.data.ptr + turn * _POOL_BYTES // (2 * _LAUNCHES), 0)
-    return dataclasses.replace(
-        command, buffers=tuple(moved if x.address in weights else x for x in command.buffers)
-    )
-
-
-def _microseconds(device: Any, batch: Any, pool: Any) -> float:
-    cuda = device.cupy.cuda
-    batch.run()
-    batch.run()
+def _time(pool: WeightPool, times: list[float], run: Any) -> None:
+    """Adds a launch's microseconds in each replay. Each launch reads weights that are not in L2."""
+    device, cuda = run.device, run.device.cupy.cuda
+    places = [pool.address + x * pool.nbytes // (2 * _LAUNCHES) for x in range(_LAUNCHES)]
+    replay = internals.with_other_weights(run, places)
+    replay()
+    replay()  # builds the CUDA graph
     events = [(cuda.Event(), cuda.Event()) for _ in range(_REPLAYS)]
     for start, end in events:
         with device.stream:
-            pool[-pool.size // 4 :].view(np.int32).max()  # pushes the weights out of L2
+            pool.flush_l2()
         start.record(device.stream)
-        batch.run()
+        replay()
         end.record(device.stream)
     device.synchronize()
-    return 1000 * statistics.median(cuda.get_elapsed_time(*pair) for pair in events)
+    times += (1000 * cuda.get_elapsed_time(*pair) / _LAUNCHES for pair in events)
 
 
 @click.command(short_help="Time every legal schedule on a GPU.")
@@ -132,20 +131,17 @@ def schedules(arch: str | None, only: tuple[str, ...], json_file: Path | None) -
     timings.
     """
     cases = options.selected(all_cases(), only)
-    import cupy
-
-    arch = arch or f"sm_{cupy.cuda.Device().compute_capability}"
-    pools = {
-        np.dtype(dtype): (
-            cupy.random.standard_normal(_POOL_BYTES // np.dtype(dtype).itemsize, np.float32) / 32
-        ).astype(dtype)
-        for dtype in (np.float32, np.float16)
-    }
+    try:
+        own = f"sm_{require_gpu().cuda.Device().compute_capability}"
+    except UnavailableError as error:
+        raise click.ClickException(str(error)) from error
+    arch = arch or own
+    pools = {dtype: weight_pool(dtype) for dtype in {x.float_type for x in cases}}
     rows, ratios = [], []
     with multiprocessing.get_context("spawn").Pool() as workers:
         for case, compiling in [(case, workers.apply_async(compile_all, (case, arch))) for case in cases]:
             compiling.get()
-            rows += (timed := list(time_all(case, arch, pools)))
+            rows += (timed := list(time_all(case, arch, pools[case.float_type])))
             best, default = (
                 min(timed, key=lambda row: row["microseconds"]),
                 next(row for row in timed if row["is_default"]),

@@ -2,12 +2,13 @@
 
 import traceback
 
+from benchmarks import internals
 from benchmarks.gpu import eager
 from benchmarks.gpu.results import Result
 from benchmarks.workloads.case import Case
 from benchmarks.workloads.reference import relative_error
 from onnxfuse import InferenceSession
-from onnxfuse._bench.timing import kernel_times, replay_microseconds
+from onnxfuse._bench.timing import kernel_times
 
 # Loose: it only has to show that both sides were timed on the same computation.
 _MOST_DISAGREEMENT = 3e-2
@@ -19,10 +20,7 @@ def add_timings(case: Case, results: list[Result], arch: str | None) -> None:
         session = InferenceSession(instance.model, device="cuda", precision=case.precision, arch=arch)
         for result, (_, feeds) in zip(results, case.runs(instance.feeds), strict=True):
             ours = session.run(None, feeds)
-            with session._after_a_run(feeds) as (executor, ((_, _, prepared, _),)):
-                result.microseconds = replay_microseconds(
-                    executor.device, prepared.placed.commands, prepared.plan
-                )
+            result.microseconds = internals.replay_microseconds(session, feeds)
             theirs, result.torch_microseconds = eager.run_and_time(case, instance.weights, feeds)
             result.profile = kernel_times(session, feeds)
             if case.workload.is_whole_model:

@@ -17,6 +17,7 @@ from onnx import numpy_helper
 
 import onnxfuse
 from benchmarks.figures import Figure, report
+from benchmarks.internals import emulator_of
 from benchmarks.workloads import chains
 from onnxfuse._report.render.wording import quantity
 
@@ -93,7 +94,8 @@ def indices(folder: Path, shrink: int) -> Iterator[Figure]:
     for body, expected in cases.items():
         text = f"g (uint8[R, C] x, int64[3] picks) => (uint8[A, B] y) <int64[1] one = {{1}}> {{ {body} }}"
         session = onnxfuse.InferenceSession(onnx.parser.parse_model(HEADER + text), "emulator")
-        session._device.machine.checks = False  # races would take 12 bytes for each one; bounds stay checked
+        # Race detection would take 12 bytes for each one. Bounds are still checked.
+        emulator_of(session).checks = False
         (y,) = session.run(None, {"x": x, "picks": picks})
         faults = session.stats.fallback_nodes + np.count_nonzero(y != expected())
         yield Figure(f"wrong values of {body} on {x.size:,} elements", faults, bound=0)

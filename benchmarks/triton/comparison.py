@@ -37,18 +37,20 @@ class Comparison:
 def compare(case: Case, arch: str) -> Comparison:
     instance = case.instance()
     model, feeds, gpu = instance.model, instance.feeds, arch_named(arch)
-    ours, call = our_side(model, feeds, case.precision, arch)
+    ours, launch = our_side(instance, case.precision, arch)
     y = np.zeros([x.dim_value for x in model.graph.output[0].type.tensor_type.shape.dim], case.float_type)
-    peer = peer_side(case.workload, instance.weights | feeds, y, call, gpu)
-    our_tiles = peer_tiles = None if is_memory_bound(case) else list(range(min(_SAMPLED_TILES, call.grid[0])))
+    peer = peer_side(case.workload, instance.weights | feeds, y, launch, gpu)
+    our_tiles = peer_tiles = (
+        None if is_memory_bound(case) else list(range(min(_SAMPLED_TILES, launch.grid[0])))
+    )
     if isinstance(case.workload, Attention):
         # The middle of the first head, which ours goes through backwards.
-        tiles = case.workload.length // call.choice.schedule.queries
+        tiles = case.workload.length // launch.config.queries
         peer_tiles = sorted({tiles // 2, (tiles - 1) // 2})
         our_tiles = [tiles - 1 - x for x in peer_tiles]
     figures = count(ours, gpu, our_tiles), count(peer, gpu, peer_tiles)
     _require_agreement(case, *(_result(side, y.dtype) for side in (ours, peer)))
-    return Comparison(case.name, arch, call.schedule, is_memory_bound(case), *figures)
+    return Comparison(case.name, arch, launch.description, is_memory_bound(case), *figures)
 
 
 def _result(side: Side, dtype: np.dtype) -> np.ndarray:

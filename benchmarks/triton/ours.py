@@ -2,54 +2,61 @@
 
 import re
 from pathlib import Path
+from typing import Any, NamedTuple
 from unittest import mock
 
-import onnx
-from onnxfuse._codegen.launch import KernelCall
-
+from benchmarks import internals
 from benchmarks.triton.side import Side
-from benchmarks.workloads.graph import Feeds
+from benchmarks.workloads.case import Instance
 from onnxfuse import InferenceSession
-from onnxfuse._emulator import Pointer
+from onnxfuse._codegen.generator import Schedule
 from onnxfuse._targets.cuda.codegen.gemm.operands import OperandTile
-from onnxfuse._targets.cuda.runtime.emulated import launch_arguments
 from onnxfuse._toolchain import compile_cuda
 
 
-def our_side(model: onnx.ModelProto, feeds: Feeds, precision: str, arch: str) -> tuple[Side, KernelCall]:
-    session = InferenceSession(model, "emulator", precision, arch=arch)
-    executor, values = session._engine.executor, session._inputs.checked(feeds)
-    stage, sizes = session._engine.first_stage(values)
-    (twins,) = (step.twins for step in stage.steps)
-    # Triton's tiles are powers of two, so where the default is not, the next choice is compared.
-    choices = (
-        x for x in twins.generator.candidates(sizes) if getattr(x.schedule, "tile_n", 1).bit_count() == 1
+class LaunchConfig(NamedTuple):
+    """What Triton's kernel is to copy from ours."""
+
+    config: Any  # the GEMM's, the attention's or the reduction's
+    splits: int
+    grid: tuple[int, ...]
+    threads: int
+    description: str
+
+
+def our_side(instance: Instance, precision: str, arch: str) -> tuple[Side, LaunchConfig]:
+    session = InferenceSession(instance.model, "emulator", precision, arch=arch)
+    (kernel,) = internals.planned_kernels(session, instance.feeds)
+    # Triton's tiles are powers of two, so where the default is not, the next candidate is compared.
+    schedule = next((x for x in kernel.candidates if getattr(x.config, "tile_n", 1).bit_count() == 1), None)
+    (launch,), found = kernel.launches(schedule), []
+    internals.run_with_schedule(
+        session, instance.feeds, kernel, schedule, lambda run: found.extend(internals.emulator_arguments(run))
     )
-    prepared = executor.place(stage.plan(sizes, {twins: choice} if (choice := next(choices, None)) else {}))
-    executor.start(prepared, values)
-    (command,), (call,), ((address, _, _),) = prepared.placed.commands, prepared.plan.calls, prepared.outputs
-    arguments, compiled = launch_arguments(command, prepared.plan), compile_cuda(call.code.source, arch)
-    output = next(x for x in arguments if isinstance(x, Pointer) and x.address == address and x.nbytes)
+    (arguments, output), compiled = found, compile_cuda(launch.kernel.source, arch)
+    config, splits = schedule or (kernel.default_config, 1)
+    description = kernel.describe(launch)
     side = Side(
-        executor.device.machine,
-        compiled.ptx,
-        compiled.cubin_path,
-        call.grid,
-        call.threads,
-        call.shared_bytes,
-        arguments,
-        output,
-        owner=executor,
+        machine=internals.emulator_of(session),
+        ptx=compiled.ptx,
+        cubin=compiled.cubin_path,
+        grid=launch.grid,
+        threads=launch.threads,
+        shared_bytes=launch.shared_bytes,
+        arguments=arguments,
+        output=output,
+        owner=session,
+        unrounded_cubin=_without_rounding(instance, arch, schedule) if "tf32" in description else None,
     )
-    if "tf32" in call.schedule:
-        side.unrounded_cubin = _without_rounding(model, feeds, arch, call)
-    return side, call
+    return side, LaunchConfig(
+        config=config, splits=splits, grid=launch.grid, threads=launch.threads, description=description
+    )
 
 
-def _without_rounding(model: onnx.ModelProto, feeds: Feeds, arch: str, call: KernelCall) -> Path:
+def _without_rounding(instance: Instance, arch: str, schedule: Schedule[Any] | None) -> Path:
     """Triton lets the tensor cores truncate."""
-    session = InferenceSession(model, "emulator", "tf32", arch=arch)
-    stage, sizes = session._engine.first_stage(session._inputs.checked(feeds))
+    session = InferenceSession(instance.model, "emulator", "tf32", arch=arch)
+    (kernel,) = internals.planned_kernels(session, instance.feeds)
     with mock.patch.object(OperandTile, "is_rounded", True):
-        (unrounded,) = stage.steps[0].twins.generator.calls(sizes, call.choice)
-    return compile_cuda(re.sub(r'asm\("cvt\.rna?\.tf32.*', "", unrounded.code.source), arch).cubin_path
+        (launch,) = kernel.launches(schedule)
+    return compile_cuda(re.sub(r'asm\("cvt\.rna?\.tf32.*', "", launch.kernel.source), arch).cubin_path

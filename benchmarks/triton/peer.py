@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import triton
-from onnxfuse._codegen.launch import KernelCall
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from benchmarks.triton import peer_gemm, peer_others
+from benchmarks.triton.ours import LaunchConfig
 from benchmarks.triton.side import Side
 from benchmarks.workloads.attention import Attention
 from benchmarks.workloads.gemm import GeluGemm, Int4Gemm
@@ -38,10 +38,10 @@ class _Launch:
     stages: int = 1
 
 
-def peer_side(workload: Any, tensors: Feeds, y: np.ndarray, call: KernelCall, arch: GpuArch) -> Side:
+def peer_side(workload: Any, tensors: Feeds, y: np.ndarray, ours: LaunchConfig, arch: GpuArch) -> Side:
     """`tensors` are the feeds and the weights, and `y` is like the output."""
-    launch = _launch(workload, tensors, y, call)
-    compiled, machine = _compiled(launch, call.threads // 32, arch), Machine(arch.arch, checks=False)
+    launch = _launch(workload, tensors, y, ours)
+    compiled, machine = _compiled(launch, ours.threads // 32, arch), Machine(arch.arch, checks=False)
 
     def uploaded(array: np.ndarray) -> Pointer:
         machine.write(address := machine.allocate(array.nbytes), array)
@@ -60,7 +60,7 @@ def peer_side(workload: Any, tensors: Feeds, y: np.ndarray, call: KernelCall, ar
     ptx = compiled.asm["ptx"]
     arguments += [Pointer(0, 0)] * (ptx.count(".param .") - len(arguments))  # Triton's own scratch pointers
     cubin = next(Path(x) for x in compiled.metadata_group.values() if x.endswith(".cubin"))
-    return Side(machine, ptx, cubin, call.grid, call.threads, compiled.metadata.shared, arguments, output)
+    return Side(machine, ptx, cubin, ours.grid, ours.threads, compiled.metadata.shared, arguments, output)
 
 
 def _compiled(launch: _Launch, warps: int, arch: GpuArch) -> Any:
@@ -81,66 +81,66 @@ def _compiled(launch: _Launch, warps: int, arch: GpuArch) -> Any:
     )
 
 
-def _launch(workload: Any, tensors: Feeds, y: np.ndarray, call: KernelCall) -> _Launch:
-    x, schedule = tensors.get("x"), call.choice and call.choice.schedule
+def _launch(workload: Any, tensors: Feeds, y: np.ndarray, ours: LaunchConfig) -> _Launch:
+    x, config = tensors.get("x"), ours.config
     match workload:
         case Attention(length=length, head_dim=head, is_causal=is_causal):
             constants = {
                 "LENGTH": length,
                 "HEAD": head,
-                "BM": schedule.queries,
-                "BN": schedule.keys,
+                "BM": config.queries,
+                "BN": config.keys,
                 "CAUSAL": is_causal,
             }
             return _Launch(
                 peer_others.attention,
-                [tensors["query"], tensors["key"], tensors["value"], y, np.int32(length // schedule.queries)],
+                [tensors["query"], tensors["key"], tensors["value"], y, np.int32(length // config.queries)],
                 constants,
                 2,
             )
         case ResidualLayerNorm(columns=columns):
             arguments = [x, tensors["residual"], tensors["norm.weight"], tensors["norm.bias"], y]
-            constants = {"N": columns, "BM": schedule.rows, "BN": triton.next_power_of_2(columns)}
+            constants = {"N": columns, "BM": config.rows, "BN": triton.next_power_of_2(columns)}
             return _Launch(peer_others.layer_norm, arguments, constants)
         case Softmax(columns=columns):
-            return _Launch(peer_others.softmax, [x, y], {"N": columns, "BM": schedule.rows})
+            return _Launch(peer_others.softmax, [x, y], {"N": columns, "BM": config.rows})
         case RowSum(rows=rows, columns=columns):
             splits, arguments = (
-                call.grid[1],
-                [x, y, np.zeros(math.prod(call.grid), np.float32), np.zeros(rows, np.int32)],
+                ours.grid[1],
+                [x, y, np.zeros(math.prod(ours.grid), np.float32), np.zeros(rows, np.int32)],
             )
             constants = {
                 "N": columns,
-                "BN": schedule.threads_per_row * schedule.width,
+                "BN": config.threads_per_row * config.width,
                 "SPLITS": splits,
                 "PADDED_SPLITS": triton.next_power_of_2(splits),
             }
             return _Launch(peer_others.split_row_sum, arguments, constants)
         case PointwiseChain(columns=columns):
-            constants = {"N": columns, "BLOCK": x.size // call.grid[0]}
+            constants = {"N": columns, "BLOCK": x.size // ours.grid[0]}
             return _Launch(peer_others.pointwise_chain, [x, tensors["gate"], tensors["shift"], y], constants)
         case Transpose(rows=rows, columns=columns):
-            points = x.size // call.grid[0]
+            points = x.size // ours.grid[0]
             height = 1 << points.bit_length() // 2
             return _Launch(
                 peer_others.transpose, [x, y], {"M": rows, "N": columns, "BM": height, "BN": points // height}
             )
-    launch = _gemm(workload, tensors, y, call)
+    launch = _gemm(workload, tensors, y, ours)
     k = launch.constants.get("K") or workload.inputs * workload.kernel**2
     return replace(launch, arguments=[*launch.arguments, np.int32(k // launch.constants["BK"])])
 
 
-def _gemm(workload: Any, tensors: Feeds, y: np.ndarray, call: KernelCall) -> _Launch:
-    x, (config, splits), columns = tensors["x"], call.choice, y.shape[-1]
+def _gemm(workload: Any, tensors: Feeds, y: np.ndarray, ours: LaunchConfig) -> _Launch:
+    x, config, splits, columns = tensors["x"], ours.config, ours.splits, y.shape[-1]
     partials = np.zeros(
-        math.prod(call.grid) * config.tile_m * config.tile_n if splits > 1 else 4,
+        math.prod(ours.grid) * config.tile_m * config.tile_n if splits > 1 else 4,
         np.int32 if x.dtype == np.int8 else np.float32,
     )
-    rest = [y, partials, np.zeros(call.grid[0], np.int32)]
+    rest = [y, partials, np.zeros(ours.grid[0], np.int32)]
     if isinstance(workload, Int4Gemm):
         values = (tensors["quantized"].astype(np.int8).T + 8).astype(np.uint8, order="C")
         words = (values[:, 0::2] | values[:, 1::2] << 4).view(np.int32)
-        tile_k = 2 * _GEMV_LOAD_BYTES * call.threads // config.tile_n
+        tile_k = 2 * _GEMV_LOAD_BYTES * ours.threads // config.tile_n
         constants = {
             "N": columns,
             "K": x.size,
@@ -162,7 +162,7 @@ def _gemm(workload: Any, tensors: Feeds, y: np.ndarray, call: KernelCall) -> _La
         [np.zeros(1, np.float32) if bias is None else bias, *rest],
     )
     if config.mainloop is Mainloop.GEMV:
-        tile_k = math.gcd(_GEMV_LOAD_BYTES * call.threads // config.tile_n // x.itemsize, k)
+        tile_k = math.gcd(_GEMV_LOAD_BYTES * ours.threads // config.tile_n // x.itemsize, k)
         constants = {
             "N": columns,
             "K": k,

@@ -3,32 +3,24 @@
 import functools
 import logging
 import platform
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from onnxfuse._bench.baselines import cpu_rival, gpu_rivals
 from onnxfuse._bench.inputs import Feeds, disagreement, named_outputs, on_device
+from onnxfuse._bench.interleaving import Spread, spread
 from onnxfuse._bench.timing import KernelTime, interleaved_microseconds, kernel_times
 from onnxfuse._runtime.session import InferenceSession
 
 FORMAT_VERSION = 1
-
-
-@dataclass
-class Spread:
-    """Over the rounds: the median, and the first and the last decile."""
-
-    median: float
-    low: float
-    high: float
+_spread = functools.partial(spread, quantiles=10)
 
 
 @dataclass
 class Latency:
     name: str
-    microseconds: Spread
+    microseconds: Spread  # over the rounds, with the first and the last decile
     over_ours: Spread  # of the ratios within each round
     disagreement: str | None  # with our outputs
 
@@ -85,8 +77,3 @@ def benchmark(
             key=lambda x: -x.launches * x.microseconds,
         ),
     )
-
-
-def _spread(values: list[float]) -> Spread:
-    low, *_, high = statistics.quantiles(values, n=10, method="inclusive")
-    return Spread(statistics.median(values), low, high)

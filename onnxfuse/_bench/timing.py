@@ -1,14 +1,13 @@
 """Time on the GPU itself, between events, and time on the host's clock."""
 
 import itertools
-import statistics
-import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from onnxfuse._bench.interleaving import interleaved_rounds, median_seconds
 from onnxfuse._plan_ir.launches import text_at
 from onnxfuse._runtime.debug.replay import Replay, replays_of
 from onnxfuse._runtime.interpreter import Run
@@ -59,12 +58,6 @@ def interleaved_microseconds(runs: Sequence[Callable[[], object]], seconds: floa
     """For each of `runs`, its median time in each round. They take turns, so that all meet the same noise."""
     for run in list(runs) * _WARM_UPS:
         run()
-    medians: list[list[float]] = [[] for _ in runs]
-    for number in range(_ROUNDS):
-        for place in (x % len(runs) for x in range(number, number + len(runs))):
-            marks = [time.perf_counter()]
-            while len(marks) < 2 or marks[-1] - marks[0] < seconds / _ROUNDS / len(runs):
-                runs[place]()
-                marks.append(time.perf_counter())
-            medians[place].append(1e6 * statistics.median(b - a for a, b in itertools.pairwise(marks)))
-    return medians
+    turns = {n: partial(median_seconds, run, seconds / _ROUNDS / len(runs)) for n, run in enumerate(runs)}
+    rounds = list(itertools.islice(interleaved_rounds(turns), _ROUNDS))
+    return [[1e6 * x[n] for x in rounds] for n in turns]

@@ -1,15 +1,25 @@
 """Every benchmark, at its smallest. No time is asserted, so a bound on one may be missed."""
 
+import importlib
+import itertools
 import json
 import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
 
 from benchmarks.figures import Figure, report
+from benchmarks.gpu import schedules
+from benchmarks.gpu.cases import all_cases
+from benchmarks.gpu.results import Result
 from benchmarks.host.concurrency import concurrency_figures
+from benchmarks.workloads.case import Case
+from benchmarks.workloads.gemm import GeluGemm
+from benchmarks.workloads.reference import reference_outputs
 from onnxfuse import InferenceSession
 
 ROOT = Path(__file__).parents[2]
@@ -72,6 +82,31 @@ def test_no_estimate_is_under_the_roofline(tmp_path):
     figures = json.loads((tmp_path / "figures.json").read_text())
     assert len(figures) == 6 and all(sum(x["count"] for x in rows) > 50 for rows in figures.values())
     assert all(x["microseconds"] >= x["floor"] > 0 for rows in figures.values() for x in rows)
+
+
+def test_a_gpu_case_is_timed_beside_its_peer(driver, monkeypatch):
+    """PyTorch needs a real GPU, so the reference stands in for it."""
+    (case,) = [x for x in all_cases(small=True) if x.name == "softmax fp32"]
+    expected = reference_outputs(case, case.instance())
+    monkeypatch.setitem(sys.modules, "torch", mock.MagicMock())
+    timing = importlib.import_module("benchmarks.gpu.timing")
+    for outputs, problems in ((expected, 0), ([2 * x for x in expected], 1)):
+        monkeypatch.setattr(timing.eager, "run_and_time", mock.Mock(return_value=(outputs, 7.0)))
+        timing.add_timings(case, [result := Result(case.name)], None)
+        assert len(result.problems) == problems, result.problems
+        assert (
+            result.microseconds == pytest.approx(result.profile[0].microseconds) and result.microseconds > 0
+        )
+
+
+def test_the_sweep_times_each_schedule_on_other_weights(driver):
+    case, flushes = Case("gemv", GeluGemm(1, 32, 256), "tf32"), []
+    values = sys.modules["cupy"].asarray(np.zeros(2**17, np.float32))
+    pool = schedules.WeightPool(values.data.ptr, values.nbytes, lambda: flushes.append(None))
+    default, other = itertools.islice(schedules.time_all(case, "sm_80", pool), 2)
+    assert default["is_default"] > other["is_default"] and default["settings"] != other["settings"]
+    assert all(x["agrees"] and x["microseconds"] > 0 for x in (default, other)) and len(flushes) == 6
+    assert driver.calls["graph"] == 2 * 4
 
 
 def test_the_gpu_cases_pass_on_the_emulator(tmp_path):

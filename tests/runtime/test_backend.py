@@ -1,9 +1,9 @@
-import conformance
 import numpy as np
 import onnx
 import pytest
 
 from onnxfuse import InputError, backend
+from scripts import conformance
 from tests.support import parse
 
 X = np.float32([-1, 2])
@@ -33,7 +33,7 @@ def test_the_interface_of_onnx(device):
 
 
 def test_a_sample_of_onnxs_own_cases(device):
-    """scripts/conformance.py runs them all."""
+    """`python -m scripts.conformance` runs them all."""
     names = [name for name, case in conformance.all_cases().items() if case.kind != "real"]
     chosen = {*names[::40], *(x for x in names if any(part in x for part in HARD))}
     outcomes = [conformance.check(name, device) for name in sorted(chosen)]

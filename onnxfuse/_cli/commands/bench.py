@@ -15,7 +15,8 @@ from onnxfuse._report.render.wording import aligned, counted, shape_text, shapes
 from onnxfuse._support.json_files import json_bytes
 
 if TYPE_CHECKING:
-    from onnxfuse._bench.bench import Benchmark, Spread
+    from onnxfuse._bench.bench import Benchmark
+    from onnxfuse._bench.interleaving import Spread
 
 
 @click.command(short_help="Time a model beside ONNX Runtime.")
