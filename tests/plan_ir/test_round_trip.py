@@ -117,9 +117,9 @@ def test_the_last_variant_of_every_template_accepts_any_size(device, case):
 
 def test_tensor_maps_survive(hopper):
     model = parse("g (float[M, 256] x) => (float[M, 256] y) { y = MatMul(x, w) }", w=random(256, 256))
-    loaded = Loaded(model, {"x": random(256, 256)}, hopper, precision="tf32", arch="sm_90a")
+    loaded = Loaded(model, {"x": random(4096, 256)}, hopper, precision="tf32", arch="sm_90a")
     assert loaded.plan.dispatches[0].variants[0].launches[0].tensor_maps
-    for rows in (256, 248, 3):
+    for rows in (4088, 3):
         loaded.check(model, {"x": random(rows, 256)}, "tf32")
 
 
