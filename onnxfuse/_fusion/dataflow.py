@@ -35,6 +35,7 @@ class Dataflow:
         self.trace, self.nodes, self.in_front = trace, nodes, in_front
         self._apart = set(filter(is_collective, nodes)).union(*in_front.values())
         self.position = {node: place for place, node in enumerate(nodes)}
+        self._values = {trace[value]: value for node in nodes for value in trace.data_outputs(node)}
         self.stored = set(results)  # values that must reach memory, however the rest is fused
         self.free: set[ir.Node] = set()
         self.owned: list[ir.Node] = []
@@ -52,6 +53,10 @@ class Dataflow:
     def is_opaque(self, node: ir.Node | None) -> bool:
         """Whether the node shares its kernel with no other, so that its inputs must be in memory."""
         return node in self.trace.unsupported or node in self._apart
+
+    def value_of(self, tensor: Tensor) -> ir.Value | None:
+        """The value that `tensor` describes. If copies of a node share it, this is the one in `nodes`."""
+        return self._values.get(tensor) or self.trace.values.get(tensor)
 
     def sources(self, node: ir.Node) -> tuple[ir.Value, ...]:
         """The values in memory that `node` reads, directly or through free nodes."""
@@ -79,7 +84,7 @@ class Dataflow:
         """A test for the tensors that a region of `members` reads from memory."""
 
         def is_outside(tensor: Tensor) -> bool:
-            value = self.trace.values.get(tensor)
+            value = self.value_of(tensor)
             return value is not None and value.producer() not in members and value.producer() not in self.free
 
         return is_outside

@@ -74,7 +74,7 @@ class Estimator:
             found, tensors = known[0], [trace[values[place]] for place in known[1]]
         else:
             found, tensors = self._lower_and_estimate(members, outputs)
-            named = [trace.values.get(x) for x in tensors]
+            named = [self._flow.value_of(x) for x in tensors]
             if all(x in places for x in named):
                 self._cache[key] = found, [places[x] for x in named if x]
                 if len(self._cache) > _CACHE_SIZE:

@@ -233,7 +233,7 @@ class _Planner:
         return bool(moved_pieces(kernels[0], self._comes_from_a_kernel))
 
     def _comes_from_a_kernel(self, tensor: Tensor) -> bool:
-        value = self._flow.trace.values.get(tensor)
+        value = self._flow.value_of(tensor)
         node = value.producer() if value else None
         return self._flow.is_owned(node) and not self._flow.is_opaque(node)
 
@@ -301,7 +301,8 @@ class _Planner:
         except NotOneKernelError as problem:
             if problem.unstorable is None:
                 raise
-            value = flow.trace.values[problem.unstorable]
+            value = flow.value_of(problem.unstorable)
+            assert value is not None
             reader = next((node for node in flow.readers[value] if node not in members), None)
             use = f"also read by {reader.name}" if reader else "a graph output"
             producer = value.producer()

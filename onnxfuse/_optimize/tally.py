@@ -38,7 +38,7 @@ class Tally:
 
     def add_graph(self, program: Program, example: ExampleTrace, runs: int) -> None:
         position, specs = 0, partial(_spec, example.trace)
-        unplanned = unplanned_nodes(example.trace)
+        unplanned, whole = unplanned_nodes(example.trace), program.single_partition(example.trace)
         for fused_op, row in self.rows.items():
             if fused_op.nodes and fused_op.nodes[0].graph is program.context.graph:
                 _add_nodes(row, fused_op, example.trace)
@@ -50,7 +50,7 @@ class Tally:
                     self.add_graph(program.inside(body), example.bodies[body], inner_runs)
                 position += 1
                 continue
-            partition = program.partition(position, specs)
+            partition = whole or program.partition(position, specs)
             self._add_partition(partition, runs)
             for node, reason in partition.fallback.reasons.items() if partition.fallback else ():
                 if node not in unplanned:

@@ -12,6 +12,7 @@ from onnxfuse._graph.edges import reads, subgraphs
 from onnxfuse._graph.tracing.example_bodies import ExampleTrace
 from onnxfuse._graph.tracing.example_shapes import example_trace
 from onnxfuse._graph.tracing.infer import declared
+from onnxfuse._graph.tracing.shape_rules import unify_gathered_sizes
 from onnxfuse._graph.tracing.trace import Context, Trace, is_size_list, op_for
 from onnxfuse._ir.tensor import ShapeTensor, Tensor
 from onnxfuse._ops.contrib.collectives import is_collective
@@ -88,6 +89,11 @@ class Program:
         """
         nodes, shape_env = self.context.nodes, ShapeEnv()
         signature = Signature(shape_env)
+        if start == 0 and self.context.graph is self.model.graph:
+            # Terms are ordered by their symbols, so the example trace's order gives the report's kernels.
+            for value in self.model.graph.inputs:
+                if spec := specs(value):
+                    signature.symbolic_sizes(value, spec.shape, self._expected_shape(value))
 
         def outside(value: ir.Value) -> Tensor | None:
             spec = specs(value)
@@ -100,12 +106,11 @@ class Program:
             trace = Trace(self.context, shape_env, outside)
             for value in list(signature.tensors):
                 trace.find(value)
-            stops = (
-                x
-                for x in range(start, len(nodes))
-                if self._fallback_reason(nodes[x]) or not trace.add(nodes[x])
-            )
-            return trace, next(stops, len(nodes))
+            for position in range(start, len(nodes)):
+                if self._fallback_reason(node := nodes[position]) or not trace.add(node):
+                    return trace, position
+                unify_gathered_sizes(trace, node)
+            return trace, len(nodes)
 
         trace, stop = shape_env.settle(trace_to_fallback)
         reasons: dict[ir.Node, str] = {}
@@ -127,6 +132,30 @@ class Program:
         traced = nodes[start:stop]
         context, results = PassContext(trace, self._options, self.positions), self._results(traced, stop)
         return plan_partition(context, signature.tensors, traced, results, self._fused_op_of, fallback, end)
+
+    def single_partition(self, example: Trace) -> Partition | None:
+        """The main graph as one partition, planned on its example trace, or None if it has several.
+
+        A session's trace at those shapes would be the same. After a fallback it would not, since a session
+        starts there from new symbols.
+        """
+        nodes = self.context.nodes
+        if (
+            self.context.graph is not self.model.graph
+            or example.unsupported
+            or any(map(self._fallback_reason, nodes))
+        ):
+            return None
+        fed = [x for x in self.model.graph.inputs if x.uses() and x not in self.context.constants]
+        return plan_partition(
+            PassContext(example, self._options, self.positions),
+            {value: example[value] for value in fed},
+            nodes,
+            self._results(nodes, len(nodes)),
+            self._fused_op_of,
+            fallback=None,
+            end=len(nodes),
+        )
 
     def _results(self, nodes: Collection[ir.Node], end: int) -> list[ir.Value]:
         return [value for node in nodes for value in node.outputs if self.is_needed(value, end)]

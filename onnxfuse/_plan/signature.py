@@ -30,7 +30,7 @@ class Signature:
 
     def add(self, value: ir.Value, spec: TensorSpec | None, expected: Sequence[Hashable]) -> Tensor | None:
         """A tensor in memory. `expected` has for each axis its static size, a name, or None."""
-        shape = self._sizes(value, spec.shape, expected) if spec else ()
+        shape = self.symbolic_sizes(value, spec.shape, expected) if spec else ()
         self.tensors[value] = Placeholder(spec.dtype, self._shapes.setdefault(shape, shape)) if spec else None
         return self.tensors[value]
 
@@ -38,12 +38,14 @@ class Signature:
         """A list of sizes that the host reads. `expected` is about its elements."""
         assert spec.elements
         self.tensors[value] = known = ShapeTensor(
-            spec.dtype, spec.shape, self._sizes(value, spec.elements(), expected)
+            spec.dtype, spec.shape, self.symbolic_sizes(value, spec.elements(), expected)
         )
         return known
 
-    def _sizes(self, value: ir.Value, sizes: Sequence[int], expected: Sequence[Hashable]) -> tuple[Dim, ...]:
-        """Those that are not as expected may change, and those of one name are likely to stay equal."""
+    def symbolic_sizes(
+        self, value: ir.Value, sizes: Sequence[int], expected: Sequence[Hashable]
+    ) -> tuple[Dim, ...]:
+        """A size that is not the expected constant gets a symbol, which equal sizes of one name share."""
         names = expected if len(expected) == len(sizes) else [None] * len(sizes)
         return tuple(
             size

@@ -91,6 +91,11 @@ class ShapeEnv:
             raise _RestartError
         return self.equal(a, b)
 
+    def unify(self, a: Dim, b: Dim) -> None:
+        """If the hints of two sizes agree, make them one expression, and restart the build at once."""
+        if self.hint(a - b) == 0 and self._solve(a - b, self.hints):
+            raise _RestartError
+
     def fixed(self, x: Dim) -> int:
         value = self.hint(x)
         self.equal(x, value)

@@ -11,12 +11,12 @@ from onnxfuse._graph.schemas import is_op
 from onnxfuse._graph.tracing.example_bodies import ExampleTrace, Given, Path, trace_flow
 from onnxfuse._graph.tracing.fit_sizes import ExampleShapeEnv, OnViolation, Violation, with_fitting_sizes
 from onnxfuse._graph.tracing.infer import Guess, declared, guess_outputs
-from onnxfuse._graph.tracing.shape_rules import gathered_extents, outputs_by_rule
+from onnxfuse._graph.tracing.shape_rules import gathered_extents, is_read_whole, outputs_by_rule
 from onnxfuse._graph.tracing.trace import Context, Trace, context_of
 from onnxfuse._ir.tensor import Placeholder, ShapeTensor, Tensor
 from onnxfuse._ops.registry import Kind, UnsupportedError, find_op
 from onnxfuse._support.errors import InputError
-from onnxfuse._symbolic.expression import Dim, leaves_of, lone_atom
+from onnxfuse._symbolic.expression import Dim
 
 # The first guess at a symbolic dimension: a batch on the first axis, a length on any other.
 _DEFAULT_BATCH, _DEFAULT_LENGTH = 1, 128
@@ -140,8 +140,8 @@ class _Tracer:
     def _out_of_range(self, node: ir.Node) -> Iterable[Violation | None]:
         shape_env = self._shape_env
         for extent, reach in gathered_extents(self._trace, node):
-            # An axis with a size of its own, read up to some other size, is meant to be read whole.
-            if (own := lone_atom(extent)) and (others := leaves_of(reach)) and own not in others:
+            if is_read_whole(extent, reach):
+                shape_env.unify(extent, reach)
                 shape_env.match(extent, reach)
             else:
                 shape_env.at_least(extent, reach)

@@ -15,7 +15,7 @@ from onnxfuse._graph.tracing.trace import Trace
 from onnxfuse._ir.scalar import Apply, Constant, IndexValue, Scalar
 from onnxfuse._ir.tensor import Map, Placeholder, Reader, Tensor
 from onnxfuse._ops.registry import Call, UnsupportedError, known_integers
-from onnxfuse._symbolic.expression import Dim, Symbol, leaves_of
+from onnxfuse._symbolic.expression import Dim, Symbol, leaves_of, lone_atom
 
 _ARITHMETIC: dict[str, Callable[..., Dim]] = {
     "add": operator.add,
@@ -116,6 +116,19 @@ def gathered_extents(trace: Trace, node: ir.Node) -> list[tuple[Dim, Dim]]:
     reader: Reader = Reader(lambda _: len(reader.elements) > _MOST_INLINED)
     found = {axis: _as_size(reader(indices, place)) for axis, place in places.items()}
     return [(table.shape[axis], index + 1) for axis, index in found.items() if index is not None]
+
+
+def is_read_whole(extent: Dim, reach: Dim) -> bool:
+    """An axis with a symbol of its own, which a gather reads up to another size, is meant to be that size."""
+    own, others = lone_atom(extent), leaves_of(reach)
+    return own is not None and bool(others) and own not in others
+
+
+def unify_gathered_sizes(trace: Trace, node: ir.Node) -> None:
+    """Give an axis that `node` reads whole the size that it reads, which also proves its indices in range."""
+    for extent, reach in gathered_extents(trace, node):
+        if is_read_whole(extent, reach):
+            trace.shape_env.unify(extent, reach)
 
 
 def _as_size(x: Scalar) -> Dim | None:

@@ -52,12 +52,14 @@ class _Lowering:
 
     def lower(self, unit: Sequence[ir.Node]) -> list[Kernel]:
         """The kernels for the `needed` results of `unit`. What they read becomes needed in turn."""
-        trace, needed = self._trace, self.needed
-        outputs = [value for node in unit for value in trace.data_outputs(node) if trace[value] in needed]
+        trace, needed, is_outside = self._trace, self.needed, self._trace.made_outside(unit)
+        # A copied node shares the original's tensors, but is not the one that other units read them from.
+        wanted = (value for node in unit for value in trace.data_outputs(node) if trace[value] in needed)
+        outputs = [x for x in wanted if trace.values[trace[x]] is x or _is_read_outside(x, unit)]
         kernels = self._kernels(unit, outputs) if outputs else []
         checks = [x for node in unit for x in trace.checks[node]]
-        kernels = with_checks(kernels, checks, trace.made_outside(unit))
-        needed.update(x for kernel in kernels for x in kernel.inputs)
+        kernels = with_checks(kernels, checks, is_outside)
+        needed.update(x for kernel in kernels for x in kernel.inputs if is_outside(x))
         needed.update(self.aliases[trace[value]] for value in outputs if trace[value] in self.aliases)
         return kernels
 
@@ -81,3 +83,7 @@ class _Lowering:
             except NotOneKernelError:
                 kernels += lower_apart(stored, flow.boundary(group.members))
         return kernels
+
+
+def _is_read_outside(value: ir.Value, unit: Sequence[ir.Node]) -> bool:
+    return value.is_graph_output() or any(use.node not in unit for use in value.uses())
