@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from onnxfuse._plan_ir.conditions import Condition
-from onnxfuse._plan_ir.host_expr import HostExpr, Sizes, ceil_div, evaluate, gcd, host
-from onnxfuse._symbolic.expression import Dim, terms_of
+from onnxfuse._plan_ir.host_expr import HostExpr, Sizes, ceil_div, evaluate, gcd, host, round_up
+from onnxfuse._symbolic.expression import Dim
 
 _BUCKET_BITS = 5  # 16 buckets for each doubling, so a bound is at most 6% too high
 _UNBOUNDED = 2**31
@@ -42,12 +42,14 @@ class SizeGuards:
 
     def upper_bound(self, x: Dim, granule: int = 1) -> int:
         """The top of the bucket that `x` lies in. Small buckets are one `granule` wide."""
-        value = evaluate(host(x), self.sizes)
-        step = granule << max((ceil_div(value, granule) - 1).bit_length() - _BUCKET_BITS, 0)
-        top = ceil_div(value, step) * step
+        if isinstance(x, int):
+            return x
+        # A count of pixels goes by whole images, so that a round batch is the top of its bucket.
+        unit, value = max(granule, math.gcd(*(factor for _, factor in x.terms))), evaluate(host(x), self.sizes)
+        step = unit << max((ceil_div(value, unit) - 1).bit_length() - _BUCKET_BITS, 0)
+        top = round_up(value, step)
         self._record(host(x), top - step + 1, top)
-        # The largest value in the bucket that `x` can take, such as a whole number of images.
-        return top - top % math.gcd(*(factor for _, factor in terms_of(x))) if not isinstance(x, int) else x
+        return top
 
     def power_of_two_bound(self, x: Dim | HostExpr) -> int:
         """The least power of two that is at least `x`."""

@@ -117,8 +117,8 @@ def test_earlier_steps_are_rescaled_as_the_largest_score_moves(device, slope):
 def test_tensor_cores_take_operands_unsplit_only_at_the_precisions_that_allow_it(arithmetic):
     element, _, precision = ARITHMETICS[arithmetic]
     model = attention(element)
-    session = onnxfuse.InferenceSession(model, "emulator", precision)
     with forced_attention(ATTENTION_CONFIGS[3]):
+        session = onnxfuse.InferenceSession(model, "emulator", precision)
         session.run(None, random_feeds(model, S=19, T=3))
     count = counters_of(session).tensor_core_instructions
     assert (count > 0) == (arithmetic != "fp32")

@@ -116,8 +116,8 @@ def test_about_half_the_products_are_left_out():
     counts = []
     for fill in (LOWEST, -5):
         model = causal(SPELLINGS["where"], fill)
-        session = onnxfuse.InferenceSession(model, "emulator", "tf32")
         with forced_attention(ATTENTION_CONFIGS[0]):
+            session = onnxfuse.InferenceSession(model, "emulator", "tf32")
             session.run(None, random_feeds(model, S=1024, T=1024))
         counts.append(counters_of(session).tensor_core_instructions)
     assert 0.5 < counts[0] / counts[1] < 0.62

@@ -189,8 +189,8 @@ def test_rounding_to_tf32_never_turns_a_nan_into_a_number(device, is_constant):
 def test_tensor_cores_take_operands_unsplit_only_at_the_precisions_that_allow_it(arithmetic):
     element, _, precision = ARITHMETICS[arithmetic]
     model, _ = product(element)
-    session = onnxfuse.InferenceSession(model, "emulator", precision)
     with forced_tiling(SMALLEST):
+        session = onnxfuse.InferenceSession(model, "emulator", precision)
         session.run(None, random_feeds(model, M=37, N=19, K=75))
     count = counters_of(session).tensor_core_instructions
     assert (count > 0) == (arithmetic in ("tf32", "fp16", "bf16"))

@@ -55,7 +55,7 @@ class AttentionTemplate(Template[AttentionKernel, int]):
         columns = round_up(v_head_dim, nr)
         floats = nr * PACK_LD + _BLOCK_KEYS * (mr + head_dim + lanes + columns + len(self._per_key))
         floats += block_queries * (round_up(head_dim, lanes) + columns + 2 * lanes)
-        skipping = ", hidden keys skipped" if self.kernel.causal_bound else ""
+        skipping = ", masked keys skipped" if self.kernel.causal_bound else ""
         launch = self.function(None, self._write).launch(
             (block_queries, f" queries x {_BLOCK_KEYS} keys{skipping}"),
             batch * ceil_div(queries, block_queries),
