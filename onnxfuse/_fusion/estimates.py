@@ -6,7 +6,7 @@ Estimates only steer the planner: a session lowers each region again by itself.
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from onnxfuse._ir.scalar import Read, walk
 from onnxfuse._ir.tensor import Placeholder, ShapeTensor, Tensor
 from onnxfuse._lowering import cost
 from onnxfuse._lowering.kernel_ir.kernels import Kernel
-from onnxfuse._lowering.lower import lower_in_steps
+from onnxfuse._lowering.lower import lower_in_steps, reshaped_from
 from onnxfuse._lowering.moves import moved_pieces
 from onnxfuse._lowering.region import NotOneKernelError
 from onnxfuse._ops.registry import op_of
@@ -39,6 +39,7 @@ class Estimate:
     seconds: float
     would_spill: bool
     only_concatenates: bool
+    only_reshapes: bool  # its outputs are already in memory, under another shape
 
 
 class Estimated(NamedTuple):
@@ -66,14 +67,14 @@ class Estimator:
 
     def estimate(self, members: Collection[ir.Node]) -> Estimated:
         """Raises NotOneKernelError."""
-        trace, outputs = self._flow.trace, self._flow.outputs(members)
-        key, places = self._structural_key(members, outputs)
+        trace = self._flow.trace
+        key, places = self._structural_key(members)
         if known := self._cache.get(key):
             self._cache.move_to_end(key)
             values = list(places)
             found, tensors = known[0], [trace[values[place]] for place in known[1]]
         else:
-            found, tensors = self._lower_and_estimate(members, outputs)
+            found, tensors = self._lower_and_estimate(members)
             named = [self._flow.value_of(x) for x in tensors]
             if all(x in places for x in named):
                 self._cache[key] = found, [places[x] for x in named if x]
@@ -83,32 +84,30 @@ class Estimator:
             raise NotOneKernelError(found.reason, next(iter(tensors), None))
         return Estimated(found, frozenset(tensors))
 
-    def _lower_and_estimate(
-        self, members: Collection[ir.Node], outputs: Sequence[ir.Value]
-    ) -> tuple[Estimate | _Refused, list[Tensor]]:
-        trace = self._flow.trace
+    def _lower_and_estimate(self, members: Collection[ir.Node]) -> tuple[Estimate | _Refused, list[Tensor]]:
+        trace, boundary = self._flow.trace, self._flow.boundary(members)
+        outputs = [trace[value] for value in self._flow.outputs(members)]
         try:
-            kernels = lower_in_steps([trace[value] for value in outputs], self._flow.boundary(members))
+            kernels = lower_in_steps(outputs, boundary)
         except NotOneKernelError as problem:
             return _Refused(str(problem)), [problem.unstorable] if problem.unstorable else []
         by_kind = {kernel.kind: kernel for kernel in kernels}
         estimate = Estimate(
-            next(by_kind[kind] for kind in (*_KINDS_BY_WEIGHT, *by_kind) if kind in by_kind),
-            len(kernels),
-            sum(cost.seconds(kernel, trace.shape_env.hint, self._cost_model) for kernel in kernels),
-            any(map(_would_spill, kernels)),
-            len(kernels) == 1 and bool(moved_pieces(kernels[0], lambda _: True)),
+            like=next(by_kind[kind] for kind in (*_KINDS_BY_WEIGHT, *by_kind) if kind in by_kind),
+            launches=len(kernels),
+            seconds=sum(cost.seconds(kernel, trace.shape_env.hint, self._cost_model) for kernel in kernels),
+            would_spill=any(map(_would_spill, kernels)),
+            only_concatenates=len(kernels) == 1 and bool(moved_pieces(kernels[0], lambda _: True)),
+            only_reshapes=all(reshaped_from(x, boundary) for x in outputs),
         )
         return estimate, _multiplied(kernels)
 
-    def _structural_key(
-        self, members: Collection[ir.Node], outputs: Sequence[ir.Value]
-    ) -> tuple[Hashable, dict[ir.Value, int]]:
+    def _structural_key(self, members: Collection[ir.Node]) -> tuple[Hashable, dict[ir.Value, int]]:
         nodes = set(members).union(*[self._described(node).free for node in members])
         described = [self._nodes[node] for node in sorted(nodes, key=self._flow.position.__getitem__)]
         values = [value for x in described for value in x.values]
         places = dict(zip(dict.fromkeys(values), itertools.count(), strict=False))
-        return (tuple([x.id for x in described]), *map(places.__getitem__, [*values, *outputs])), places
+        return (tuple([x.id for x in described]), *map(places.__getitem__, values)), places
 
     def _described(self, node: ir.Node) -> _Described:
         if (found := self._nodes.get(node)) is None:
@@ -120,7 +119,9 @@ class Estimator:
                     x and _operand_key(flow.trace[x], slot in host_inputs)
                     for slot, x in enumerate(node.inputs)
                 ),
-                tuple(bool(x.name) for x in node.outputs),
+                # With the set's own edges, these tell which outputs it must store.
+                tuple([(bool(x.name), x in flow.stored, len(flow.readers.get(x, ()))) for x in node.outputs]),
+                node in flow.free,
             )
             free = {x for value in node.inputs if value and (x := value.producer()) and x in flow.free}
             found = self._nodes[node] = _Described(

@@ -15,7 +15,7 @@ from onnxfuse._fusion.find_attention import attention_candidates
 from onnxfuse._fusion.groups import Group, GroupGraph, in_order
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.cost import REFERENCE, CostModel
-from onnxfuse._lowering.lower import lower_in_steps, reshaped_from
+from onnxfuse._lowering.lower import lower_in_steps
 from onnxfuse._lowering.moves import moved_pieces
 from onnxfuse._lowering.region import NotOneKernelError
 
@@ -62,11 +62,6 @@ def plan_regions(
     return Grouping(planner.graph.groups, planner.refusals(), alone, planner.graph)
 
 
-def is_only_a_reshape(flow: Dataflow, members: Collection[ir.Node]) -> bool:
-    """Whether the group's outputs are already in memory, under another shape."""
-    return all(reshaped_from(flow.trace[value], flow.boundary(members)) for value in flow.outputs(members))
-
-
 def traffic_saved(flow: Dataflow, *groups: Collection[ir.Node]) -> int:
     """The bytes of memory traffic that merging the groups into one kernel would save."""
 
@@ -91,7 +86,7 @@ class _Planner:
                 except NotOneKernelError as problem:
                     self._other_refusals.append(Refusal(node.op_type.lower(), node.name or "", str(problem)))
                     continue
-                group.seconds = 0 if is_only_a_reshape(flow, group.members) else group.estimate.seconds
+                group.seconds = 0 if group.estimate.only_reshapes else group.estimate.seconds
 
     def force(self, name: str, nodes: Collection[ir.Node]) -> None:
         owned = sorted(filter(self._flow.is_owned, nodes), key=self._flow.position.__getitem__)

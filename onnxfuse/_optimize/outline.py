@@ -27,7 +27,9 @@ def other_nodes(example: ExampleTrace, tally: Tally) -> dict[str, list[str]]:
     listed = {*tally.fallbacks, *(node for fused_op in tally.rows for node in fused_op.nodes)}
     for inner in example.nested():
         for node in (x for x in inner.trace.context.graph if x not in listed):
-            found.setdefault(_FATES[_role(inner, tally, node)], []).append(node.name or "")
+            if (role := _role(inner, tally, node)) == "idle" and is_free(inner.trace, node):
+                role = "view"
+            found.setdefault(_FATES[role], []).append(node.name or "")
     return found
 
 
@@ -74,4 +76,4 @@ def _role(example: ExampleTrace, tally: Tally, node: ir.Node) -> str:
         return "kernel" if tally.launched[node] else "untaken"
     if node not in trace.unsupported and not trace.data_outputs(node):
         return "shape"
-    return "view" if is_free(trace, node) else "idle"
+    return "idle"

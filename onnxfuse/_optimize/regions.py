@@ -8,7 +8,7 @@ from onnxfuse._fusion.collective_overlap import find_windowed
 from onnxfuse._fusion.dataflow import Dataflow
 from onnxfuse._fusion.groups import Group
 from onnxfuse._fusion.outline import Region, Regions, outline_regions
-from onnxfuse._fusion.planner import Grouping, Refusal, is_only_a_reshape, plan_regions, traffic_saved
+from onnxfuse._fusion.planner import Grouping, Refusal, plan_regions, traffic_saved
 from onnxfuse._fusion.region_kind import region_kind
 from onnxfuse._fusion.selection import Selection
 from onnxfuse._fusion.user_patterns import Match
@@ -106,8 +106,8 @@ def _without_skipped(
 
 
 def _regions(flow: Dataflow, groups: Sequence[Group]) -> list[Region]:
-    kept = [x for x in groups if not (x.estimate and is_only_a_reshape(flow, x.members))]
+    estimates = {group.estimate for group in groups}
     kinds = {
-        x: region_kind(x.like, flow.trace.shape_env.hint) for x in {group.estimate for group in kept} if x
+        x: region_kind(x.like, flow.trace.shape_env.hint) for x in estimates if x and not x.only_reshapes
     }
-    return [Region(kinds[group.estimate], group.members) for group in kept if group.estimate]
+    return [Region(kinds[group.estimate], group.members) for group in groups if group.estimate in kinds]

@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+import onnx_ir as ir
+
 from onnxfuse._codegen.generator import TensorLayout
 from onnxfuse._codegen.transfer import TransferGenerator
 from onnxfuse._ir.scalar import Constant, Scalar, walk
@@ -12,6 +14,10 @@ from onnxfuse._lowering.kernel_ir.transfer import TransferKernel
 from onnxfuse._plan.kernel_graph import KernelGraph
 from onnxfuse._plan.options import CompileOptions
 from onnxfuse._plan.specializer import Specializer
+from onnxfuse._symbolic.expression import Expr, Variable
+
+# Most fields have these types, which are their own keys.
+_PLAIN_TYPES = frozenset({int, bool, str, type(None), ir.DataType, Expr, Variable})
 
 
 def specializers_for(graph: KernelGraph, options: CompileOptions) -> list[Specializer]:
@@ -41,6 +47,8 @@ def _structural_key(kernel: Kernel, layouts: Mapping[Tensor, TensorLayout]) -> H
         return type(x), *[describe(getattr(x, name)) for name in x.__dataclass_fields__]
 
     def describe(x: Any) -> Hashable:
+        if type(x) in _PLAIN_TYPES:
+            return x
         if isinstance(x, Scalar):
             for one in () if x in scalars else walk([x], scalars.__contains__):
                 if one not in scalars:
@@ -52,7 +60,7 @@ def _structural_key(kernel: Kernel, layouts: Mapping[Tensor, TensorLayout]) -> H
         if isinstance(x, Tensor):
             return Tensor, tensors.setdefault(x, len(tensors))
         if isinstance(x, tuple):
-            return tuple(map(describe, x))
+            return x if _PLAIN_TYPES.issuperset(map(type, x)) else tuple(map(describe, x))
         return parts_of(x) if hasattr(x, "__dataclass_fields__") else x
 
     whole = describe((kernel, *kernel.inputs))  # an input may be read only in a store's index

@@ -109,20 +109,19 @@ def optimize(
     Example:
       onnxfuse optimize model.onnx --shape input_ids=1x128 --verify
     """
-    import onnxfuse
-    from onnxfuse._targets.registry import default_verify_device
-
     if model.is_dir():
         raise InputError(f"{model} is a folder: name an .onnx file")
     output = output or outputs.beside(model, ".fused.onnx")
-    files = _rank_files(model, output, ranks, verify) if is_rank_pattern(model) else {model: output}
-    chosen = device or (default_verify_device() if verify else None)
     with terminal.progress(f"Optimizing {model}"), collector_paused(is_last_work=not verify):
+        import onnxfuse
+        from onnxfuse._graph.io.load import MappedPath
+        from onnxfuse._targets.registry import default_verify_device
+
+        files = _rank_files(model, output, ranks, verify) if is_rank_pattern(model) else {model: output}
+        chosen = device or (default_verify_device() if verify else None)
         # A missing model is the better thing to complain of, and loading it will.
         if all(map(Path.exists, files)):
             _check_destinations(files)
-        from onnxfuse._graph.io.load import MappedPath
-
         results = {
             destination: onnxfuse.optimize(
                 MappedPath(source),

@@ -54,6 +54,7 @@ class _Assignment:
         self.layouts: dict[Tensor, TensorLayout] = {}
         self.weights: dict[Tensor, Weight] = {}
         self._target, self._hints, self._types = target, hints, graph.downcast
+        self._order = functools.cache(functools.partial(_axis_order, hints))
         for tensor in graph.exposed:
             self._assign(tensor, range(tensor.rank))
         # A GEMM's A is best stored in the order that the GEMM reads it.
@@ -129,26 +130,6 @@ class _Assignment:
         moved = iter(sorted(strides, key=lambda axis: -strides[axis]))
         return tuple(next(moved) if axis in strides else axis for axis in axes)
 
-    def _order(self, index: Index, loops: Axes) -> list[int]:
-        """The tensor's axes, from the one that changes most slowly as `loops` run to the fastest."""
-        extents = [evaluate(axis.extent, self._hints) for axis in loops]
-        periods: dict[Atom, float] = {
-            axis: math.prod(extents[place + 1 :]) for place, axis in enumerate(loops)
-        }
-
-        def period(x: Dim) -> float:
-            return min(map(atom_period, atoms_of(x)), default=math.inf)
-
-        @functools.cache
-        def atom_period(atom: Atom) -> float:
-            if isinstance(atom, Division):
-                return period(atom.numerator) * (
-                    evaluate(atom.divisor, self._hints) if isinstance(atom, Quotient) else 1
-                )
-            return periods.get(atom, math.inf)
-
-        return sorted(range(len(index)), key=lambda axis: -period(index[axis]))
-
     def _assign(self, tensor: Tensor, order: Sequence[int]) -> None:
         dtype = self._types.get(tensor, tensor.dtype)
         self.layouts[tensor] = TensorLayout(dtype, dense_strides(tensor.shape, order))
@@ -161,3 +142,22 @@ class _Assignment:
 
 def _logical_order(axis: Variable) -> tuple[int, str]:
     return len(axis.name), axis.name
+
+
+def _axis_order(hints: Sizes, index: Index, loops: Axes) -> Sequence[int]:
+    """The tensor's axes, from the one that changes most slowly as `loops` run to the fastest."""
+    extents = [evaluate(axis.extent, hints) for axis in loops]
+    periods: dict[Atom, float] = {axis: math.prod(extents[place + 1 :]) for place, axis in enumerate(loops)}
+
+    def period(x: Dim) -> float:
+        return min(map(atom_period, atoms_of(x)), default=math.inf)
+
+    @functools.cache
+    def atom_period(atom: Atom) -> float:
+        if isinstance(atom, Division):
+            return period(atom.numerator) * (
+                evaluate(atom.divisor, hints) if isinstance(atom, Quotient) else 1
+            )
+        return periods.get(atom, math.inf)
+
+    return sorted(range(len(index)), key=lambda axis: -period(index[axis]))
