@@ -45,7 +45,10 @@ class SizeGuards:
         if isinstance(x, int):
             return x
         # A count of pixels goes by whole images, so that a round batch is the top of its bucket.
-        unit, value = max(granule, math.gcd(*(factor for _, factor in x.terms))), evaluate(host(x), self.sizes)
+        unit, value = (
+            max(granule, math.gcd(*(factor for _, factor in x.terms))),
+            evaluate(host(x), self.sizes),
+        )
         step = unit << max((ceil_div(value, unit) - 1).bit_length() - _BUCKET_BITS, 0)
         top = round_up(value, step)
         self._record(host(x), top - step + 1, top)

@@ -1,5 +1,6 @@
 """Checks what a caller feeds against what the model declares."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse._runtime.values import dtype_of, is_on_gpu, value_info
+from onnxfuse._runtime.values import ONNX_TYPES, is_on_gpu, value_info
 from onnxfuse._support.errors import InputError
 from onnxfuse._target_api.device import Device
 
@@ -18,11 +19,9 @@ class Inputs:
 
     def checked(self, input_feed: Mapping[str, Any]) -> dict[ir.Value, Any]:
         by_name, feeds = self._by_name, {}
-        for name in input_feed:
-            if name not in by_name:
-                raise InputError(
-                    f"there is no input {name!r}; the inputs are {', '.join(map(repr, by_name))}"
-                )
+        if not by_name.keys() >= set(input_feed):
+            name = next(name for name in input_feed if name not in by_name)
+            raise InputError(f"there is no input {name!r}; the inputs are {', '.join(map(repr, by_name))}")
         for name, one in by_name.items():
             if name in input_feed:
                 feeds[one.value] = one.checked(input_feed[name])
@@ -56,30 +55,34 @@ class _Input:
         self.value, self._device, self._name = value, device, repr(value.name)
         self._dtype = value.type.dtype if isinstance(value.type, ir.TensorType) else None
         self._shape = None if value.shape is None else value_info(value).shape
-        self._static = [(axis, size) for axis, size in enumerate(self._shape or ()) if isinstance(size, int)]
+        static = [axis for axis, size in enumerate(self._shape or ()) if isinstance(size, int)]
+        self._static_sizes = operator.itemgetter(*static) if static else len
+        self._expected = self._static_sizes(self._shape or ())
 
     def checked(self, fed: Any) -> Any:
         """`fed` as an array of the input's type and a shape that it allows."""
         if self._dtype is None:
             return fed
-        array = fed if type(fed) is np.ndarray and fed.dtype.isnative else self._as_array(fed, self._dtype)
-        if dtype_of(array) != self._dtype:
+        if type(fed) is np.ndarray and fed.dtype.isnative:
+            array = fed
+        elif self._device and (type(fed) is self._device.array_type or is_on_gpu(fed)):
+            array = self._device.adopt(fed)
+        else:
+            array = self._as_array(fed, self._dtype)
+        if ONNX_TYPES[array.dtype] != self._dtype:
             raise InputError(
                 f"input {self._name} must be {np.dtype(self._dtype.numpy()).name}, not {array.dtype}"
             )
         shape = array.shape
         if self._shape is not None and (
-            len(shape) != len(self._shape)
-            or (self._static and any(shape[axis] != size for axis, size in self._static))
+            len(shape) != len(self._shape) or self._static_sizes(shape) != self._expected
         ):
             raise InputError(f"input {self._name} must have shape {self._shape}, not {list(shape)}")
         return array
 
     def _as_array(self, fed: Any, wanted: ir.DataType) -> Any:
         if is_on_gpu(fed):
-            if self._device is None:
-                raise InputError(f"input {self._name} is on a GPU, but the session's device is cpu")
-            return self._device.adopt(fed)
+            raise InputError(f"input {self._name} is on a GPU, but the session's device is cpu")
         try:
             array = np.asarray(fed)
             if not hasattr(fed, "dtype"):  # Python numbers have no width of their own

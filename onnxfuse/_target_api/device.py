@@ -64,6 +64,7 @@ class OrtProvider(Protocol):
 class Device(Protocol):
     runs_concurrently: bool  # if not, a session's callers take turns
     shares_host_memory: bool  # packed weights then compete with the model's own copy of them
+    array_type: Any  # of the arrays in its own memory; None if those are NumPy's, or if it has none
 
     @property
     def target(self) -> Target: ...

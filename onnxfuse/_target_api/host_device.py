@@ -12,7 +12,7 @@ _TIMED_RUNS = 3
 
 
 class HostDevice:
-    ort_provider = None
+    array_type = ort_provider = None
 
     def active(self) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()

@@ -42,7 +42,7 @@ def product(element, transposed_a=False, transposed_b=False, **weights):
 
 @pytest.mark.parametrize(
     ("tiling", "arithmetic"),
-    [(LARGEST, "fp16"), *itertools.product(SMALLER, ["tf32", "fp16", "fp32"])],
+    [(LARGEST, "fp16"), (LARGEST, "tf32"), *itertools.product(SMALLER, ["tf32", "fp16", "fp32"])],
     ids=shown,
 )
 def test_every_tiling_handles_ragged_edges_with_whole_and_split_depth(ptx_device, tiling, arithmetic):
@@ -93,7 +93,6 @@ def test_every_tiling_convolves_with_packed_weights_and_stores_channels_first(pt
 @pytest.mark.parametrize(
     ("check", "arguments"),
     [
-        (test_every_tiling_handles_ragged_edges_with_whole_and_split_depth, ["tf32"]),
         (test_every_tiling_handles_ragged_edges_with_whole_and_split_depth, ["fp32"]),
         (test_every_tiling_reads_operands_whose_depth_is_the_outer_axis, ["tf32"]),
         (test_every_tiling_reads_operands_whose_depth_is_the_outer_axis, ["fp16"]),

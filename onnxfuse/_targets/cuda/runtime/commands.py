@@ -2,8 +2,8 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,10 @@ from onnxfuse._plan_ir.launches import Launch
 from onnxfuse._target_api.device import Addresses, Command
 from onnxfuse._targets.cuda.runtime.driver import Context, Graph, KernelLaunch
 from onnxfuse._targets.cuda.runtime.tensor_maps import encoded
+
+
+# A CuPy function, its position among the bound launches, and what picks its pointers from a run's.
+_Launcher = tuple[Any, int, Any]
 
 
 class CudaCommands:
@@ -45,39 +49,50 @@ class BoundCudaCommands:
         self._addresses = b""  # that the graph holds
 
     def run(self, addresses: Addresses) -> None:
-        stream = self._list.stream
         if self._has_run and self._list.commands:
-            self._graph_at(addresses).launch(stream)
+            self._graph_at(addresses).launch(self._list.stream)
             return
-        for function, grid, block, arguments, shared_bytes in self._filled(self._list.launchers, addresses):
-            function(grid, block, arguments, shared_bytes, stream)
+        self._each(self._list.launchers, addresses)
         self._has_run = True
 
     def _graph_at(self, addresses: Addresses) -> Graph:
         launchers, graph, now = self._list.launchers, self._graph, addresses.tobytes()
         if graph is None:
-            graph = Graph(self._list.context, self._filled(launchers, addresses))
+            graph = Graph(self._list.context, self._recorded(launchers, addresses))
         elif now != self._addresses:
             self._graph = None  # lest an update that fails halfway be taken for whole
             moved = np.flatnonzero(addresses != np.frombuffer(self._addresses, np.uint64)).tolist()
             stale = sorted({number for buffer in moved for number in self._list.users.get(buffer, ())})
             for number, launch in zip(
-                stale, self._filled([launchers[x] for x in stale], addresses), strict=True
+                stale, self._recorded([launchers[x] for x in stale], addresses), strict=True
             ):
                 graph.update(number, launch)
         self._addresses, self._graph = now, graph
         return graph
 
-    def _filled(
-        self, launchers: Iterable[tuple[Any, int, Any]], addresses: Addresses
-    ) -> Iterator[KernelLaunch]:
-        pointers, launches = (*addresses,), self._launches
+    def _each(self, launchers: Iterable[_Launcher], addresses: Addresses) -> None:
+        """Calls each function as CuPy takes it. A decoder spends a third of its host time in this loop."""
+        pointers, launches, stream = (*addresses,), self._launches, self._list.stream
         for function, launch, getter in launchers:
             grid, block, tensor_maps, scalars, shared_bytes = launches[launch]
-            arguments = getter(pointers)
             if tensor_maps:
-                arguments += tuple([encoded(x, int(arguments[x.buffer])) for x in tensor_maps])
-            yield function, grid, block, arguments + scalars, shared_bytes
+                buffers = getter(pointers)
+                scalars = (*[encoded(x, int(buffers[x.buffer])) for x in tensor_maps], *scalars)
+            function(grid, block, getter(pointers) + scalars, shared_bytes, stream)
+
+    def _recorded(self, launchers: Iterable[_Launcher], addresses: Addresses) -> list[KernelLaunch]:
+        """The launches that `_each` would make."""
+        found: list[KernelLaunch] = []
+
+        def record(
+            function: Any, grid: Any, block: Any, arguments: Any, shared_bytes: int, stream: Any
+        ) -> None:
+            found.append((function, grid, block, arguments, shared_bytes))
+
+        self._each(
+            [(partial(record, function), launch, getter) for function, launch, getter in launchers], addresses
+        )
+        return found
 
 
 def scalar_arguments(launch: Launch[int]) -> tuple[np.generic, ...]:

@@ -1,6 +1,7 @@
 """A GPU, through CuPy: its memory, its kernels and one stream."""
 
 import functools
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Sequence
@@ -86,6 +87,7 @@ class CudaDevice:
 
     def __init__(self, arch: str | None = None) -> None:
         self.cupy = cupy = require_gpu()
+        self.array_type = cupy.ndarray
         device, self._runtime = cupy.cuda.Device(), cupy.cuda.runtime
         self.id, own = device.id, f"sm_{device.compute_capability}"
         if arch is not None and arch.removesuffix("a") != own:
@@ -183,13 +185,20 @@ class CudaDevice:
         if to_host:
             return [None] * len(specs)
         array, allocate = self.cupy.ndarray, self.cupy.cuda.alloc
-        sizes = {spec: _block_bytes(*spec) for spec in set(specs) if _cupy_holds(spec[0])}
-        return [
-            (array(spec[1], spec[0], memory := allocate(sizes[spec])), memory.ptr) if spec in sizes else None
-            for spec in specs
-        ]
+        made: list[tuple[Any, int] | None] = []
+        previous = None
+        for spec in specs:
+            if spec is not previous:  # the tensors of a decoder's cache share one
+                dtype, shape = previous = spec
+                nbytes = _block_bytes(dtype, shape) if _cupy_holds(dtype) else None
+            made.append(
+                None if nbytes is None else (array(shape, dtype, memory := allocate(nbytes)), memory.ptr)
+            )
+        return made
 
     def to_device(self, values: Sequence[Any]) -> list[Any]:
+        if not any(map(isinstance, values, itertools.repeat(np.ndarray))):
+            return list(values)
         moved = [
             self.cupy.asarray(x) if isinstance(x, np.ndarray) and _cupy_holds(x.dtype) else x for x in values
         ]
