@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from onnxfuse._codegen.generator import TensorLayout
 from onnxfuse._codegen.parameters import Parameters
 from onnxfuse._ir.scalar import IndexValue, Predicate, Read, Scalar, walk
 from onnxfuse._ir.tensor import Tensor
@@ -15,6 +16,7 @@ from onnxfuse._symbolic.expression import (
     Symbol,
     Variable,
     is_nonnegative,
+    memoized,
     substitute,
     terms_of,
 )
@@ -22,6 +24,17 @@ from onnxfuse._symbolic.indexing import Index, offset_of
 from onnxfuse._symbolic.lanes import Lanes
 
 Coordinates = dict[Atom, Dim]
+
+
+# A kernel's variants differ in what they know of alignment, and share all of this arithmetic.
+@memoized
+def _offset(layout: TensorLayout, *index: Dim) -> Dim:
+    return offset_of(index, layout.strides) + layout.offset
+
+
+@memoized
+def _substituted(x: Dim, axes: tuple[Atom, ...], *positions: Dim) -> Dim:
+    return substitute(x, dict(zip(axes, positions, strict=True)))
 
 
 class ExprEmitterBase:
@@ -56,8 +69,7 @@ class ExprEmitterBase:
         return self._texts[root]
 
     def offset(self, tensor: Tensor, index: Index) -> Dim:
-        layout = self._builder.layouts[tensor]
-        return self.placed(offset_of(index, layout.strides) + layout.offset)
+        return self.placed(_offset(self._builder.layouts[tensor], *index))
 
     def address(self, read: Read) -> str:
         """The address of the first lane's element."""
@@ -65,7 +77,7 @@ class ExprEmitterBase:
 
     def placed(self, x: Dim) -> Dim:
         if x not in self._placed:
-            self._placed[x] = substitute(x, self._coordinates)
+            self._placed[x] = _substituted(x, tuple(self._coordinates), *self._coordinates.values())
         return self._placed[x]
 
     def condition(self, conditions: Iterable[Dim], per_lane: bool = False) -> str:

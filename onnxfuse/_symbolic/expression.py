@@ -175,7 +175,7 @@ _interned: weakref.WeakValueDictionary[Terms, Expr] = weakref.WeakValueDictionar
 _interning = threading.Lock()
 
 
-def _memoized(function: Callable[_Operands, _Result]) -> Callable[_Operands, _Result]:
+def memoized(function: Callable[_Operands, _Result]) -> Callable[_Operands, _Result]:
     """Cache a function of expressions, since a model's layers repeat the same arithmetic.
 
     An expression with a lookup bypasses the cache, where it would keep its model's tensors alive.
@@ -192,12 +192,12 @@ def _memoized(function: Callable[_Operands, _Result]) -> Callable[_Operands, _Re
     return call
 
 
-@_memoized
+@memoized
 def _sum(a: Expr, b: Dim) -> Dim:
     return from_terms((*a.terms, *terms_of(b)))
 
 
-@_memoized
+@memoized
 def _product(a: Expr, b: Dim) -> Dim:
     return from_terms((tuple(sorted(p + q)), x * y) for p, x in a.terms for q, y in terms_of(b))
 
@@ -300,7 +300,7 @@ def _evaluate(x: Dim, values: Mapping[Atom, int], done: dict[Atom, int]) -> int:
     return total
 
 
-@_memoized
+@memoized
 def divide_exactly(x: Dim, divisor: Dim) -> Dim | None:
     """Polynomial long division; None unless nothing is left over."""
 
@@ -348,7 +348,7 @@ def _atom_range(atom: Atom) -> Range | None:
     return atom.bounds
 
 
-@_memoized
+@memoized
 def value_range(x: Dim) -> Range | None:
     """Inclusive bounds in terms of sizes alone, or None if there are none to show."""
     low: Dim = 0
@@ -369,7 +369,7 @@ def value_range(x: Dim) -> Range | None:
     return low, high
 
 
-@_memoized
+@memoized
 def _size_is_nonnegative(x: Dim) -> bool:
     if isinstance(x, int):
         return x >= 0
@@ -394,7 +394,7 @@ def is_nonnegative(x: Dim) -> bool:
     return bounds is not None and _size_is_nonnegative(bounds[0])
 
 
-@_memoized
+@memoized
 def is_within(x: Dim, extent: Dim) -> bool:
     bounds = value_range(x)
     return (
@@ -443,7 +443,7 @@ def _low_digit(x: Dim, divisor: Dim) -> tuple[Dim, Dim, Dim, Dim] | None:
     return None
 
 
-@_memoized
+@memoized
 def _quotient(x: Dim, divisor: Dim) -> Dim:
     if divisor == 1:
         return x
@@ -460,7 +460,7 @@ def _quotient(x: Dim, divisor: Dim) -> Dim:
     return whole + Quotient(rest, divisor).expr
 
 
-@_memoized
+@memoized
 def _remainder(x: Dim, divisor: Dim) -> Dim:
     if divisor == 1:
         return 0
@@ -476,7 +476,7 @@ def _remainder(x: Dim, divisor: Dim) -> Dim:
     return Remainder(rest, divisor).expr
 
 
-@_memoized
+@memoized
 def recombine(x: Dim) -> Dim:
     """Put digits back together: x // d * d + x % d is x, and x // d % e * d + x % d is x % (d * e)."""
     if isinstance(x, int) or len(x.terms) < 2:

@@ -13,7 +13,6 @@ from onnxfuse._target_api.device import Addresses, Command
 from onnxfuse._targets.cuda.runtime.driver import Context, Graph, KernelLaunch
 from onnxfuse._targets.cuda.runtime.tensor_maps import encoded
 
-
 # A CuPy function, its position among the bound launches, and what picks its pointers from a run's.
 _Launcher = tuple[Any, int, Any]
 
