@@ -21,9 +21,9 @@ from onnxfuse._graph.io.load import load_model
 from onnxfuse._graph.tracing.example_bodies import ExampleTrace
 from onnxfuse._graph.tracing.example_shapes import Shapes, default_context, example_trace, input_shapes
 from onnxfuse._graph.tracing.probe import Prober
-from onnxfuse._optimize.outline import other_nodes, vertices
 from onnxfuse._optimize.pipeline import Fusion, plan_fusion
 from onnxfuse._optimize.platform import Platform, gpu_platform, platform_of
+from onnxfuse._optimize.report_graph import other_nodes, vertices
 from onnxfuse._optimize.tally import Tally, empty_row
 from onnxfuse._optimize.unfused_work import UnfusedWork, unfused_work
 from onnxfuse._plan.options import CompileOptions
@@ -94,7 +94,7 @@ def describe_fused(
     shapes: Shapes | None = None,
     fusion: Fusion | None = None,
 ) -> Description:
-    """`fusion` is that of a model that is being optimized. Any other has its fused ops expanded in place."""
+    """Count the report on `fusion` if there is one. Otherwise `model`'s fused ops are expanded in place."""
     record, fused_ops = read_record(model), fusion.fused_ops if fusion else expand_fused_ops(model)
     shapes = shapes or record.shapes
     example, before = _example(model, record, shapes, fusion.example if fusion else None)

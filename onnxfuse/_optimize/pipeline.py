@@ -118,16 +118,15 @@ def plan_fusion(
     context = context_of(model, example.trace.context.constants)
     for trace in (x.trace for x in example.nested()):
         trace.move_to(context.inside(trace.context.graph))
-    stated = {name: list(shape) for name, shape in sorted(shapes.items())}
     record = Record(
-        stated,
-        before.kernels,
-        before.moved,
-        simplifications,
-        [[x.kind, x.node, x.reason] for x in refusals],
-        [x.nbytes for x in refusals],
-        before.peak,
-        removed,
+        shapes={name: list(shape) for name, shape in sorted(shapes.items())},
+        kernels_before=before.kernels,
+        bytes_before=before.moved,
+        simplifications=simplifications,
+        refusals=[[x.kind, x.node, x.reason] for x in refusals],
+        refusal_bytes=[x.nbytes for x in refusals],
+        peak_bytes_before=before.peak,
+        removed=removed,
     )
     mark(model, precision or DEFAULT_PRECISION, record)
     return Fusion(model, calls, example, options.inline)

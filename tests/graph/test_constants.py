@@ -27,6 +27,16 @@ def test_constants_flow_through_any_standard_op_but_not_from_inputs_or_defaults(
     np.testing.assert_allclose(found["p"], np.exp(2 * w).T, rtol=1e-6, strict=True)
 
 
+def test_a_large_transposed_weight_is_copied_only_when_it_is_read(monkeypatch):
+    w, copies = random(1025, 1024), []
+    monkeypatch.setattr(np, "require", lambda x, requirements: copies.append(x) or np.ascontiguousarray(x))
+    model = load_model(parse("g (float x) => (float y) { t = Transpose(w)  y = Neg(x) }", w=w))
+    (transposed,) = (tensor for value, tensor in constant_values(model).items() if value.name == "t")
+    assert (transposed.shape.numpy(), len(copies)) == ((1024, 1025), 0)
+    np.testing.assert_array_equal(transposed.numpy(), w.T, strict=True)
+    assert (transposed.numpy().flags.c_contiguous, len(copies)) == (True, 1)
+
+
 def test_int4_weights_are_dequantized():
     q = (np.arange(1501 * 1001).reshape(1501, 1001) % 16 - 8).astype(ml_dtypes.int4)
     found = constants("d = DequantizeLinear(q, s)", q=q, s=np.float32(0.5))

@@ -1,12 +1,15 @@
 """Seeded random index expressions, against plain integer arithmetic at every point."""
 
+import gc
 import itertools
 import operator
 import random
+import weakref
 
 import pytest
 
 from onnxfuse._symbolic.expression import (
+    Lookup,
     Symbol,
     Variable,
     divide_exactly,
@@ -123,3 +126,19 @@ def test_exact_division_leaves_nothing_over():
     assert divide_exactly((S.expr + 1) * (2 * T.expr + 3), S.expr + 1) == 2 * T.expr + 3
     assert divide_exactly(S.expr * T.expr + 1, S.expr) is None
     assert divide_exactly(6 * S.expr, 4) is None
+
+
+def test_equal_expressions_are_one_object():
+    assert (S.expr + 1) * (S.expr - 1) is S.expr * S.expr - 1
+
+
+def test_cached_arithmetic_does_not_keep_the_source_of_a_lookup_alive():
+    class Source:
+        variables = frozenset([ROW])
+
+    alive = weakref.ref(source := Source())
+    index = (Lookup(0, source, 100, (), 1).expr * 3 + ROW.expr) // 7 % 5
+    assert is_within(index, 5)
+    del source, index
+    gc.collect()
+    assert alive() is None
