@@ -94,7 +94,7 @@ class BoundCudaCommands:
         return found
 
 
-def scalar_arguments(launch: Launch[int]) -> tuple[np.generic, ...]:
+def scalar_arguments(launch: Launch[int]) -> tuple[Any, ...]:
     """A NumPy scalar is passed by value at its own width."""
     index: Any = np.int64 if launch.kernel and launch.kernel.index_bits == 64 else np.int32
     return (*map(index, launch.scalars),)
