@@ -51,28 +51,32 @@ class _Refused(NamedTuple):
     reason: str
 
 
-class _Described(NamedTuple):
-    id: int  # shared by structurally equal nodes
-    values: list[ir.Value]  # its inputs and outputs
-    free: frozenset[ir.Node]  # the free nodes that it reads through
-
-
 class Estimator:
     def __init__(self, flow: Dataflow, cost_model: cost.CostModel = cost.REFERENCE) -> None:
         self._flow, self._cost_model = flow, cost_model
-        self._numbers: dict[Hashable, int] = {}
-        self._nodes: dict[ir.Node, _Described] = {}
         # Each entry lists the tensors that it refers to, as positions among the set's values.
         self._cache: OrderedDict[Hashable, tuple[Estimate | _Refused, list[int]]] = OrderedDict()
+        self._closures: dict[ir.Node | None, set[int]] = {}  # the positions of a node and its free sources
+        self._ids: dict[int, int] = {}  # by position. Structurally equal nodes share one.
+        self._values: dict[int, list[ir.Value]] = {}  # by position: the inputs, then the outputs
+        ids: dict[Hashable, int] = {}
+        for position, node in enumerate(flow.nodes):
+            if node in flow.free or (flow.is_owned(node) and not flow.is_opaque(node)):
+                inputs = list(filter(None, node.inputs))
+                free = [self._closures[x] for value in inputs if (x := value.producer()) in flow.free]
+                self._closures[node] = {position}.union(*free)
+                self._ids[position] = ids.setdefault(_node_key(flow, node), len(ids))
+                self._values[position] = [*inputs, *node.outputs]
 
     def estimate(self, members: Collection[ir.Node]) -> Estimated:
         """Raises NotOneKernelError."""
-        trace = self._flow.trace
-        key, places = self._structural_key(members)
-        if known := self._cache.get(key):
+        positions = sorted(set.union(*map(self._closures.__getitem__, members)))
+        values = list(itertools.chain.from_iterable(map(self._values.__getitem__, positions)))
+        places: dict[ir.Value, int] = {}
+        edges = tuple(map(places.setdefault, values, itertools.count()))
+        if known := self._cache.get(key := (tuple(map(self._ids.__getitem__, positions)), edges)):
             self._cache.move_to_end(key)
-            values = list(places)
-            found, tensors = known[0], [trace[values[place]] for place in known[1]]
+            found, tensors = known[0], [self._flow.trace[values[place]] for place in known[1]]
         else:
             found, tensors = self._lower_and_estimate(members)
             named = [self._flow.value_of(x) for x in tensors]
@@ -102,34 +106,17 @@ class Estimator:
         )
         return estimate, _multiplied(kernels)
 
-    def _structural_key(self, members: Collection[ir.Node]) -> tuple[Hashable, dict[ir.Value, int]]:
-        nodes = set(members).union(*[self._described(node).free for node in members])
-        described = [self._nodes[node] for node in sorted(nodes, key=self._flow.position.__getitem__)]
-        values = [value for x in described for value in x.values]
-        places = dict(zip(dict.fromkeys(values), itertools.count(), strict=False))
-        return (tuple([x.id for x in described]), *map(places.__getitem__, values)), places
 
-    def _described(self, node: ir.Node) -> _Described:
-        if (found := self._nodes.get(node)) is None:
-            flow, host_inputs = self._flow, op_of(node).host_inputs
-            node_key = (
-                node.op_identifier(),
-                *((name, attribute_key(x)) for name, x in node.attributes.items()),
-                *(
-                    x and _operand_key(flow.trace[x], slot in host_inputs)
-                    for slot, x in enumerate(node.inputs)
-                ),
-                # With the set's own edges, these tell which outputs it must store.
-                tuple([(bool(x.name), x in flow.stored, len(flow.readers.get(x, ()))) for x in node.outputs]),
-                node in flow.free,
-            )
-            free = {x for value in node.inputs if value and (x := value.producer()) and x in flow.free}
-            found = self._nodes[node] = _Described(
-                self._numbers.setdefault(node_key, len(self._numbers)),
-                [*filter(None, node.inputs), *node.outputs],
-                frozenset(free.union(*(self._described(x).free for x in free))),
-            )
-        return found
+def _node_key(flow: Dataflow, node: ir.Node) -> Hashable:
+    host_inputs = op_of(node).host_inputs
+    return (
+        node.op_identifier(),
+        *[(name, attribute_key(x)) for name, x in node.attributes.data.items()],
+        *[x and _operand_key(flow.trace[x], slot in host_inputs) for slot, x in enumerate(node.inputs)],
+        # With a set's own edges, these tell which outputs it must store.
+        tuple([(bool(x.name), x in flow.stored, len(flow.readers.get(x, ()))) for x in node.outputs]),
+        node in flow.free,
+    )
 
 
 def _operand_key(tensor: Tensor, is_read_by_host: bool) -> Hashable:
@@ -137,16 +124,16 @@ def _operand_key(tensor: Tensor, is_read_by_host: bool) -> Hashable:
     if isinstance(tensor, ShapeTensor):
         content = tensor.values
     elif isinstance(tensor, Placeholder) and tensor.data is not None:
-        is_float = tensor.dtype.is_floating_point()
-        if is_read_by_host or (not is_float and tensor.data.size <= _LONGEST_LIST):
+        is_float, size = tensor.dtype.is_floating_point(), tensor.data.size
+        if is_read_by_host or (not is_float and size <= _LONGEST_LIST):
             content = tensor.data.tobytes()
-        elif tensor.data.size == 1:
+        elif size == 1:
             x = float(tensor.data.numpy().item())
             is_special = not math.isfinite(x) or (x.is_integer() and abs(x) <= _LARGEST_SPECIAL)
             content = repr(x) if is_special else (x > 0, abs(x) > 1, x.is_integer())
         else:
             # A scale or a zero point that is one number throughout is lowered as that number.
-            elements = tensor.data.numpy().reshape(-1) if tensor.data.size <= _MOST_SCALES else None
+            elements = tensor.data.numpy().reshape(-1) if size <= _MOST_SCALES else None
             content = "weights", elements is not None and bool((elements == elements[0]).all())
     return tensor.dtype, tensor.shape, content
 

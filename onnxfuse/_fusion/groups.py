@@ -1,5 +1,7 @@
 """Groups of nodes, kept in a topological order while they merge."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
@@ -23,8 +25,8 @@ class Group:
     estimate: Estimate | None = None  # None for a fallback, or a node that is several kernels
     multiplied: frozenset[Tensor] = frozenset()
     seconds: float = 0
-    before: set["Group"] = field(default_factory=set)
-    after: set["Group"] = field(default_factory=set)
+    before: set[Group] = field(default_factory=set)
+    after: set[Group] = field(default_factory=set)
 
     @property
     def kind(self) -> str | None:

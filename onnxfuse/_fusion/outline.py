@@ -1,5 +1,7 @@
 """A region's outline: the nodes of its body, its inputs and outputs, and its id."""
 
+from __future__ import annotations
+
 import hashlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +20,7 @@ _LONGEST_EMBEDDED_LIST = 16  # of integers, such as axes or a shape
 class Region:
     kind: str
     members: Collection[ir.Node]
-    parts: Sequence["Region"] = ()  # of a windowed op: the regions that are left without its collective
+    parts: Sequence[Region] = ()  # of a windowed op: the regions that are left without its collective
     fallback: str | None = None  # why ONNX Runtime is to run it, if it is
     # Set by `outline_regions`.
     id: str = ""

@@ -3,6 +3,8 @@
 Groups of nodes merge if the result is acyclic, lowers to one kernel, and is estimated to be faster.
 """
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass

@@ -8,7 +8,7 @@ import onnx_ir as ir
 def reads(node: ir.Node) -> list[ir.Value]:
     """The node's inputs, then the outer values that its subgraphs read, each once."""
     found = {value: None for value in node.inputs if value is not None}
-    for graph in subgraphs(node):
+    for graph in subgraphs(node) if node.attributes.data else ():
         local = set(defined_values(graph))
         used = [value for inner in graph for value in reads(inner)] + list(graph.outputs)
         found.update(dict.fromkeys(value for value in used if value not in local))
