@@ -11,9 +11,8 @@ import onnx
 from onnx.backend import base
 
 from onnxfuse._runtime.session import InferenceSession
-from onnxfuse._support.errors import InputError, OnnxfuseError
-from onnxfuse._targets.registry import cuda_available
-from onnxfuse._toolchain import find_c_compiler, nvrtc_version
+from onnxfuse._support.errors import InputError
+from onnxfuse._targets.registry import is_available
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -60,12 +59,7 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        if (name := _device_of(device)) != "emulator":
-            return name == "cpu" or (name == "cuda" and cuda_available())
-        try:
-            return bool(nvrtc_version() and find_c_compiler())
-        except OnnxfuseError:
-            return False
+        return is_available(_device_of(device))
 
 
 def _by_name(inputs: Any, names: list[str]) -> Mapping[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 from onnxfuse._bench.interleaving import interleaved_rounds, median_seconds
 from onnxfuse._plan_ir.launches import text_at
 from onnxfuse._runtime.debug.replay import Replay, replays_of
-from onnxfuse._runtime.interpreter import Run
+from onnxfuse._runtime.run import Run
 from onnxfuse._runtime.session import InferenceSession
 
 _WARM_UPS, _REPEATS, _ROUNDS = 3, 10, 15

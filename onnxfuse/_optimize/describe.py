@@ -36,7 +36,7 @@ from onnxfuse._support.errors import InputError
 from onnxfuse._support.gc import collector_paused
 from onnxfuse._support.precision import checked_precision
 from onnxfuse._target_api.target import precision_on
-from onnxfuse._targets.cuda.arch import DEFAULT_ARCH
+from onnxfuse._targets.registry import DEFAULT_ARCH
 
 
 @dataclass

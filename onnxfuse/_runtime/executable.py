@@ -16,7 +16,7 @@ from onnxfuse._runtime.loader import Loader
 from onnxfuse._runtime.workspace import HEADER_BYTES
 from onnxfuse._support.caches import LruCache
 from onnxfuse._support.errors import InputError
-from onnxfuse._target_api.device import BoundCommands, Command, CommandList
+from onnxfuse._target_api.device import ArraySpec, BoundCommands, Command, CommandList
 from onnxfuse._target_api.host_memory import out_of_memory
 
 _MOST_BINDINGS, _MOST_LINKED = 256, 64
@@ -45,7 +45,8 @@ class Binding:
     nbytes: list[int]  # of each buffer
     offsets: np.ndarray  # of each buffer in the workspace, or else its address
     workspace_bytes: int
-    outputs: list[tuple[np.dtype[Any], tuple[int, ...]]]
+    outputs: list[ArraySpec]
+    owned_outputs: list[ArraySpec]  # those that have a buffer to themselves
     host_outputs: dict[int, np.ndarray]
 
 
@@ -55,16 +56,11 @@ class Interface:
     def __init__(self, plan: ExecutionPlan) -> None:
         self.plan = plan
         self.inputs = [number for number, x in enumerate(plan.inputs) if x.buffer is not None]
-        owners: dict[int, int] = {}
-        self.copied: list[tuple[int, int]] = []  # outputs that repeat an input, a weight or another output
-        for number, x in enumerate(plan.outputs):
-            if x.buffer is None:
-                continue
-            if (
-                plan.buffers[x.buffer].kind != BufferKind.OUTPUT
-                or owners.setdefault(x.buffer, number) != number
-            ):
-                self.copied.append((number, x.buffer))
+        self.stored = [(number, x.buffer) for number, x in enumerate(plan.outputs) if x.buffer is not None]
+        owners: dict[int, int] = {}  # the first output in each output buffer
+        for number, buffer in self.stored:
+            if plan.buffers[buffer].kind == BufferKind.OUTPUT:
+                owners.setdefault(buffer, number)
         self.outputs = list(owners.values())
         self.buffers = [*(x.buffer for x in plan.inputs if x.buffer is not None), *owners]
         self.buffer_array = np.array(self.buffers, np.intp)
@@ -137,6 +133,7 @@ class Executable:
             offsets=offsets,
             workspace_bytes=end,
             outputs=outputs,
+            owned_outputs=[outputs[x] for x in self._interface.outputs],
             host_outputs={
                 number: np.array([values[x] for x in elements], outputs[number][0]).reshape(
                     outputs[number][1]

@@ -152,7 +152,7 @@ class InferenceSession:
             outcome = self._run(input_feed, to_host)
             results = outcome.values
             if outputs is not self._all_outputs:
-                results = [results[self._all_outputs.index(value)] for value in outputs]
+                results = list(map(dict(zip(self._all_outputs, results, strict=True)).__getitem__, outputs))
             return list(map(on_host, results)) if to_host else self._device.to_device(results)
 
     def _run(self, input_feed: Mapping[str, Any], to_host: bool) -> Outcome:
@@ -174,7 +174,7 @@ class InferenceSession:
 
     def _measure_headroom(self) -> Headroom | None:
         """What later runs will note their largest float16 value in. bfloat16 has float32's range."""
-        if self._arithmetic != "fp16" or self._world:
+        if self._arithmetic != "fp16":
             return None
         self._engine.headroom = headroom = Headroom()
         return headroom

@@ -10,6 +10,7 @@ from onnxfuse._plan_ir.launches import KernelSource, Launch
 from onnxfuse._plan_ir.plan import Stream
 from onnxfuse._target_api.target import Target
 
+ArraySpec: TypeAlias = tuple[np.dtype[Any], tuple[int, ...]]
 # An address, and the type and shape of the array there.
 Located: TypeAlias = tuple[int, np.dtype[Any], tuple[int, ...]]
 # One uint64 for each buffer of a run. Commands refer to buffers by their position in it.
@@ -103,10 +104,8 @@ class Device(Protocol):
     def bind_inputs(self, arrays: list[Any]) -> list[int | None]:
         """The address of each array that kernels can read where it lies. It may replace one with a copy."""
 
-    def new_outputs(
-        self, specs: Sequence[tuple[np.dtype[Any], tuple[int, ...]]], to_host: bool
-    ) -> list[tuple[Any, int] | None]:
-        """For each, a new array that kernels can write, and its address. Else None, to `read` it."""
+    def new_outputs(self, specs: Sequence[ArraySpec], to_host: bool) -> tuple[list[Any], list[int | None]]:
+        """New arrays that kernels can write, and their addresses. Both are None for one that must be `read`."""
 
     def follow_caller(self) -> None:
         """Later work waits for what the caller has queued, which may still use a bound array."""

@@ -4,18 +4,19 @@ import logging
 
 from onnxfuse._distributed.streamed_commands import Streams
 from onnxfuse._distributed.world import World
-from onnxfuse._support.errors import ExhaustedError, InputError, UnavailableError
+from onnxfuse._support.errors import ExhaustedError, InputError, OnnxfuseError, UnavailableError
 from onnxfuse._target_api.device import Device
 from onnxfuse._target_api.target import Machine, Target
 from onnxfuse._targets.cpu.runtime.device import CpuDevice, open_cpu_rank
 from onnxfuse._targets.cpu.target import CpuTarget
-from onnxfuse._targets.cuda.arch import DEFAULT_ARCH, arch_named
+from onnxfuse._targets.cuda.arch import DEFAULT_ARCH, GPUS, arch_named
+from onnxfuse._targets.cuda.cost_model import Roofline, roofline_of
 from onnxfuse._targets.cuda.runtime.device import CudaDevice, require_gpu
 from onnxfuse._targets.cuda.runtime.emulated import EmulatedDevice
 from onnxfuse._targets.cuda.runtime.emulated_streams import EmulatedStreams
 from onnxfuse._targets.cuda.runtime.nccl_streams import open_cuda_rank
 from onnxfuse._targets.cuda.target import CudaTarget
-from onnxfuse._toolchain import CompileError, nvrtc_version
+from onnxfuse._toolchain import CompileError, find_c_compiler, nvrtc_version
 
 DEVICES = ("auto", "cuda", "emulator", "cpu")
 
@@ -26,6 +27,16 @@ def cuda_available() -> bool:
     except UnavailableError:
         return False
     return True
+
+
+def is_available(name: str) -> bool:
+    """Whether a session can be opened on the device of that name."""
+    if name != "emulator":
+        return name == "cpu" or (name == "cuda" and cuda_available())
+    try:
+        return bool(nvrtc_version() and find_c_compiler())
+    except OnnxfuseError:
+        return False
 
 
 def resolve_device(name: str) -> str:
@@ -74,6 +85,10 @@ def open_rank(name: str, arch: str | None, threads: int | None, world: World) ->
 def gpu_target(arch: str = DEFAULT_ARCH) -> Target:
     """The GPU that stands for an architecture."""
     return CudaTarget(arch_named(arch))
+
+
+def gpu_rooflines() -> list[Roofline]:
+    return list(map(roofline_of, GPUS.values()))
 
 
 def local_target(name: str, may_look_for_a_gpu: bool = True) -> Target:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from onnxfuse import InferenceSession, InputError
-from onnxfuse._runtime.interpreter import Run
+from onnxfuse._runtime.run import Run
 from tests.support import parse, random
 
 MODEL = parse(

@@ -10,13 +10,12 @@ from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
+from onnxfuse._lowering.cost import REFERENCE
 from onnxfuse._report import digest
 from onnxfuse._report.render.wording import printable
 from onnxfuse._report.schema import Report
 from onnxfuse._support.errors import InputError
-from onnxfuse._targets.cuda import cost_model
-from onnxfuse._targets.cuda.arch import GPUS, GpuArch
-from onnxfuse._targets.cuda.arithmetic import Math
+from onnxfuse._targets.registry import gpu_rooflines
 
 _SCRIPTS = ("elements", "graph", "charts", "details", "page")
 
@@ -42,9 +41,9 @@ def report_html(report: Report, sources: Mapping[str, str], gpu: str | None = No
         "opLists": list(map(digest.op_list, report["fused_ops"])),
         "leftOps": digest.left_ops(report),
         "language": "C" if digest.is_for_cpu(report) else "CUDA",
-        "gpus": [] if digest.is_for_cpu(report) else list(map(_rates, GPUS.values())),
+        "gpus": [] if digest.is_for_cpu(report) else [x._asdict() for x in gpu_rooflines()],
         "gpu": _gpu_named(gpu, report["assumptions"]["arch"]),
-        "launchNanoseconds": cost_model.LAUNCH_NANOSECONDS,
+        "launchNanoseconds": REFERENCE.launch_ns,
     }
     data = json.dumps(
         _printable(shown) | {"kernels": kernels, "paragraphs": list(paragraphs)}, separators=(",", ":")
@@ -64,21 +63,12 @@ def report_html(report: Report, sources: Mapping[str, str], gpu: str | None = No
 
 
 def _gpu_named(name: str | None, arch: str) -> str:
+    gpus = gpu_rooflines()
     if name is None:
-        return next((x.name for x in GPUS.values() if x.arch == arch.removesuffix("a")), "A100")
-    if found := next((x for x in GPUS if x.casefold() == name.casefold()), None):
+        return next((x.name for x in gpus if x.arch == arch.removesuffix("a")), "A100")
+    if found := next((x.name for x in gpus if x.name.casefold() == name.casefold()), None):
         return found
-    raise InputError(f"--gpu {name} is not one of {', '.join(GPUS)}")
-
-
-def _rates(gpu: GpuArch) -> dict[str, object]:
-    """For each nanosecond."""
-    peaks = {math.value: cost_model.peak_flops_per_nanosecond(gpu, math) for math in Math}
-    return {
-        "name": gpu.name,
-        "bytes": gpu.gigabytes_per_second,
-        "flops": peaks | (dict.fromkeys(["split tf32", "tf32"], peaks["float"]) if gpu.is_turing else {}),
-    }
+    raise InputError(f"--gpu {name} is not one of {', '.join(x.name for x in gpus)}")
 
 
 def _printable(value: Any) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxfuse._plan.partition import Partition
 from onnxfuse._plan.passes.mixed_precision import downcast_inputs
-from onnxfuse._runtime.interpreter import Run
+from onnxfuse._runtime.run import Run
 
 FLOAT16_LIMIT = float(np.finfo(np.float16).max)
 

@@ -10,7 +10,8 @@ from onnxfuse._plan.partition import Partition
 from onnxfuse._plan.program import Program
 from onnxfuse._runtime.engine import Visit
 from onnxfuse._runtime.executable import Binding
-from onnxfuse._runtime.interpreter import Interpreter, Run
+from onnxfuse._runtime.interpreter import Interpreter
+from onnxfuse._runtime.run import Run
 from onnxfuse._runtime.session import InferenceSession
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from onnxfuse._lowering.cost import REFERENCE, CostModel
 from onnxfuse._targets.cuda.arch import GPUS, GpuArch
@@ -35,6 +36,21 @@ def peak_flops_per_nanosecond(arch: GpuArch, math: Math) -> float:
     return 1000 * (
         arch.float_teraflops if math is Math.SIMT else arch.half_teraflops * _TENSOR_CORE_RATES[math]
     )
+
+
+class Roofline(NamedTuple):
+    """A GPU's peaks, for each nanosecond."""
+
+    name: str
+    arch: str
+    bytes: float
+    flops: dict[str, float]  # by the report's name for the arithmetic
+
+
+def roofline_of(arch: GpuArch) -> Roofline:
+    lacking = (Math.SPLIT_TF32, Math.TF32) if arch.is_turing else ()
+    flops = {x.value: peak_flops_per_nanosecond(arch, Math.SIMT if x in lacking else x) for x in Math}
+    return Roofline(arch.name, arch.arch, arch.gigabytes_per_second, flops)
 
 
 def traffic_nanoseconds(arch: GpuArch, nbytes: float) -> float:

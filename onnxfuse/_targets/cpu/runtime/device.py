@@ -16,7 +16,7 @@ from onnxfuse._plan_ir.host_expr import round_up
 from onnxfuse._plan_ir.launches import KernelSource, Launch
 from onnxfuse._support import cores
 from onnxfuse._support.errors import UnavailableError
-from onnxfuse._target_api.device import Addresses, Command, Located
+from onnxfuse._target_api.device import Addresses, ArraySpec, Command, Located
 from onnxfuse._target_api.host_device import HostDevice
 from onnxfuse._target_api.host_memory import Allocator, HostMemory, address_of, array_at, out_of_memory
 from onnxfuse._targets.cpu.arch import arch_with
@@ -106,13 +106,12 @@ class CpuDevice(HostDevice):
                 arrays[place] = np.array(x, order="C")
         return list(map(address_of, arrays))
 
-    def new_outputs(
-        self, specs: Sequence[tuple[np.dtype[Any], tuple[int, ...]]], to_host: bool
-    ) -> list[tuple[Any, int] | None]:
+    def new_outputs(self, specs: Sequence[ArraySpec], to_host: bool) -> tuple[list[Any], list[int | None]]:
         try:
-            return [(array := np.empty(shape, dtype), address_of(array)) for dtype, shape in specs]
+            arrays = [np.empty(shape, dtype) for dtype, shape in specs]
         except MemoryError as error:
             raise out_of_memory(sum(math.prod(shape) * dtype.itemsize for dtype, shape in specs)) from error
+        return arrays, list(map(address_of, arrays))
 
     def load(self, kernel: KernelSource, compiled: ctypes.CDLL, shared_bytes: int) -> _Kernel:
         return _Kernel(kernel.name, compiled)

@@ -13,7 +13,7 @@ from onnxfuse._plan_ir.host_expr import round_up
 from onnxfuse._plan_ir.launches import KernelSource
 from onnxfuse._support.errors import InputError, UnavailableError
 from onnxfuse._support.extras import cuda_advice, install_command
-from onnxfuse._target_api.device import Command, Located
+from onnxfuse._target_api.device import ArraySpec, Command, Located
 from onnxfuse._target_api.host_memory import address_of
 from onnxfuse._targets.cuda.arch import arch_of_device
 from onnxfuse._targets.cuda.runtime.commands import CudaCommands
@@ -151,13 +151,7 @@ class CudaDevice:
     def read(self, arrays: Sequence[Located], to_host: bool) -> list[Any]:
         """A type that CuPy lacks always goes to the host."""
         runtime, stream = self._runtime, self.stream.ptr
-        specs = [(dtype, shape) for _, dtype, shape in arrays]
-        made = self.new_outputs(specs, to_host)
-        copies = [
-            x[0] if x else np.empty(shape, dtype) for x, (dtype, shape) in zip(made, specs, strict=True)
-        ]
-        if any(made):
-            self.follow_caller()
+        copies = [np.empty(shape, dtype) for _, dtype, shape in arrays] if to_host else self._empty(arrays)
         for (address, _, _), copy in zip(arrays, copies, strict=True):
             if isinstance(copy, np.ndarray):
                 runtime.memcpyAsync(
@@ -167,6 +161,14 @@ class CudaDevice:
                 runtime.memcpyAsync(copy.data.ptr, address, copy.nbytes, runtime.memcpyDeviceToDevice, stream)
         self.stream.synchronize()
         return copies
+
+    def _empty(self, arrays: Sequence[Located]) -> list[Any]:
+        made, _ = self.new_outputs([(dtype, shape) for _, dtype, shape in arrays], to_host=False)
+        self.follow_caller()
+        return [
+            np.empty(shape, dtype) if x is None else x
+            for x, (_, dtype, shape) in zip(made, arrays, strict=True)
+        ]
 
     def bind_inputs(self, arrays: list[Any]) -> list[int | None]:
         on_gpu = self.cupy.ndarray
@@ -179,22 +181,18 @@ class CudaDevice:
             for x in arrays
         ]
 
-    def new_outputs(
-        self, specs: Sequence[tuple[np.dtype[Any], tuple[int, ...]]], to_host: bool
-    ) -> list[tuple[Any, int] | None]:
-        if to_host:
-            return [None] * len(specs)
-        array, allocate = self.cupy.ndarray, self.cupy.cuda.alloc
-        made: list[tuple[Any, int] | None] = []
-        previous = None
-        for spec in specs:
+    def new_outputs(self, specs: Sequence[ArraySpec], to_host: bool) -> tuple[list[Any], list[int | None]]:
+        arrays: list[Any] = [None] * len(specs)
+        addresses: list[int | None] = [None] * len(specs)
+        array, allocate, previous = self.cupy.ndarray, self.cupy.cuda.alloc, None
+        for place, spec in enumerate(() if to_host else specs):
             if spec is not previous:  # the tensors of a decoder's cache share one
                 dtype, shape = previous = spec
                 nbytes = _block_bytes(dtype, shape) if _cupy_holds(dtype) else None
-            made.append(
-                None if nbytes is None else (array(shape, dtype, memory := allocate(nbytes)), memory.ptr)
-            )
-        return made
+            if nbytes is not None:
+                memory = allocate(nbytes)
+                arrays[place], addresses[place] = array(shape, dtype, memory), memory.ptr
+        return arrays, addresses
 
     def to_device(self, values: Sequence[Any]) -> list[Any]:
         if not any(map(isinstance, values, itertools.repeat(np.ndarray))):

@@ -11,7 +11,7 @@ import numpy as np
 from onnxfuse._emulator import Counters, Machine, Pointer, TensorMap
 from onnxfuse._plan_ir import launches
 from onnxfuse._plan_ir.launches import KernelSource, Launch
-from onnxfuse._target_api.device import Addresses, Command, Located
+from onnxfuse._target_api.device import Addresses, ArraySpec, Command, Located
 from onnxfuse._target_api.host_device import HostDevice
 from onnxfuse._targets.cuda.arch import DEFAULT_ARCH, arch_named
 from onnxfuse._targets.cuda.runtime.commands import scalar_arguments
@@ -45,8 +45,8 @@ class EmulatedDevice(HostDevice):
     def bind_inputs(self, arrays: list[Any]) -> list[int | None]:
         return [None] * len(arrays)
 
-    def new_outputs(self, specs: Sequence[object], to_host: bool) -> list[tuple[Any, int] | None]:
-        return [None] * len(specs)
+    def new_outputs(self, specs: Sequence[ArraySpec], to_host: bool) -> tuple[list[Any], list[int | None]]:
+        return [None] * len(specs), [None] * len(specs)
 
     def write(self, arrays: Sequence[tuple[int, Any]]) -> None:
         for address, array in arrays:

@@ -156,6 +156,5 @@ def _variant(template: Template[Any, Any], members: Sequence[MapTemplate], size_
 
     function = template.function(size_class, None, write)
     blocks = sum(ceil_div(host(x), _THREADS * width) for x, width in zip(counts, widths, strict=True))
-    return Variant.of(
-        [function.launch(f"{', '.join(map(str, widths))} per thread", blocks, threads=_THREADS)]
-    )
+    launch = function.launch(f"{', '.join(map(str, widths))} per thread", blocks, threads=_THREADS)
+    return Variant.of([launch], arithmetic=template.fastest_math.value)
