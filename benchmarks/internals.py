@@ -19,7 +19,7 @@ from onnxfuse._plan_ir.host_expr import Sizes
 from onnxfuse._plan_ir.launches import Launch, text_at
 from onnxfuse._plan_ir.plan import BufferKind
 from onnxfuse._runtime.debug.replay import replays_of
-from onnxfuse._runtime.interpreter import Run
+from onnxfuse._runtime.run import Run
 
 
 @dataclass

@@ -105,7 +105,7 @@ class Device(Protocol):
         """The address of each array that kernels can read where it lies. It may replace one with a copy."""
 
     def new_outputs(self, specs: Sequence[ArraySpec], to_host: bool) -> tuple[list[Any], list[int | None]]:
-        """New arrays that kernels can write, and their addresses. Both are None for one that must be `read`."""
+        """New arrays that kernels can write, and their addresses. Both are None for one to `read`."""
 
     def follow_caller(self) -> None:
         """Later work waits for what the caller has queued, which may still use a bound array."""

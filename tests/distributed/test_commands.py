@@ -53,7 +53,7 @@ def test_verify_judges_each_rank_and_finds_a_wrong_weight(mpi):
     finished = mpiexec(*words, "--junit", "{rank}.xml")
     assert (finished.returncode, finished.stdout.count("PASS")) == (0, 2) and Path("1.xml").exists()
     model = onnx.load("m1.onnx")
-    weight = next(x for x in model.graph.initializer if x.name.endswith("output.weight.share"))
+    weight = next(x for x in model.graph.initializer if x.name.endswith("output.weight.shard"))
     weight.raw_data = bytes(len(weight.raw_data))
     onnx.save(model, "m1.onnx")
     finished = mpiexec(*words)
