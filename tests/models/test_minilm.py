@@ -105,7 +105,7 @@ def test_the_fused_file_is_ordinary_onnx(result, samples):
 
 def test_one_session_serves_every_length_with_few_kernels(result, device, monkeypatch):
     # Only planning and loading count here, so the emulator need not run anything.
-    monkeypatch.setattr(EmulatedDevice, "batch", mock.Mock())
+    monkeypatch.setattr(EmulatedDevice, "command_list", mock.Mock())
     monkeypatch.setattr(
         EmulatedDevice,
         "read",
