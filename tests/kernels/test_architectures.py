@@ -6,14 +6,20 @@ import numpy as np
 import pytest
 
 from onnxfuse._emulator.targets import SHARED_KIB_PER_BLOCK
-from onnxfuse._optimize import describe
 from onnxfuse._targets.cuda.arch import ARCHITECTURES
 from onnxfuse._targets.cuda.codegen.attention.config import WGMMA_ATTENTION_CONFIGS
 from onnxfuse._targets.cuda.codegen.gemm.config import WGMMA_GEMM_CONFIGS
 from onnxfuse._targets.cuda.codegen.gemm.problem import K_TILE_BYTES
 from onnxfuse._toolchain import nvrtc
 from tests.fusion.test_quantized_products import integer_product
-from tests.kernels.inspection import ARITHMETICS, forced_attention, forced_tiling, last_schedules, planned
+from tests.kernels.inspection import (
+    ARITHMETICS,
+    calls_of,
+    forced_attention,
+    forced_tiling,
+    last_schedules,
+    planned,
+)
 from tests.kernels.test_attention import assert_attends, attention
 from tests.kernels.test_matmul import product
 from tests.kernels.test_source import every_template
@@ -120,10 +126,12 @@ def test_attention_on_wgmma(hopper, schedule, element, depth, width):
 def test_ptxas_finds_no_reason_to_serialize_wgmma(arithmetic):
     """It does so, and says so, if anything touches the registers of a product that is still running."""
     element, dtype, precision = ARITHMETICS[arithmetic]
-    shapes = {"image": (32, 8, 33, 33), "tokens": (32, 1024)}
+    feeds = {"image": np.zeros((32, 8, 33, 33), dtype), "tokens": np.zeros((32, 1024), np.int64)}
     with forced_tiling(SMALL_WGMMA):
-        kernels = describe(every_template(element, dtype, 64), "sm_90a", precision, shapes).kernels
-    sources = [source for source in kernels.values() if "wgmma.mma_async" in source]
+        calls = calls_of(
+            *planned(every_template(element, dtype, 64), feeds, arch="sm_90a", precision=precision)
+        )
+    sources = {x.source for x in calls if "wgmma.mma_async" in x.source}
     assert len(sources) >= 2
     for source in sources:
         *_, log = nvrtc._run_nvrtc(source, ["-arch=sm_90a", *nvrtc._OPTIONS])
