@@ -7,7 +7,7 @@ import pytest
 from onnx import numpy_helper
 
 from onnxfuse import UnavailableError
-from onnxfuse._optimize import hardware
+from onnxfuse._targets import registry
 
 
 @pytest.mark.parametrize(
@@ -101,9 +101,9 @@ def lack(monkeypatch, *names):
     def missing():
         raise UnavailableError("it is not installed")
 
-    monkeypatch.setattr(hardware, "cuda_available", lambda: False)
+    monkeypatch.setattr(registry, "cuda_available", lambda: False)
     for name in names:
-        monkeypatch.setattr(hardware, name, missing)
+        monkeypatch.setattr(registry, name, missing)
 
 
 @pytest.mark.parametrize(

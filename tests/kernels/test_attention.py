@@ -91,7 +91,7 @@ def test_the_largest_head_has_a_schedule_on_every_architecture(target):
             element_bytes=element_bytes,
             loads_per_score=8,
         )
-        assert problem.shared_bytes(choose(problem, target, 4096).schedule, target) <= target.shared_bytes
+        assert problem.shared_bytes(choose(problem, target), target) <= target.shared_bytes
 
 
 @pytest.mark.parametrize("queries", [1, 128])
