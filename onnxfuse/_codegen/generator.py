@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from onnx_ir import DataType
@@ -12,6 +11,7 @@ from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.kernel_ir.kernels import Kernel, extent_of
 from onnxfuse._plan_ir.host_expr import Sizes
 from onnxfuse._plan_ir.launches import Variant
+from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import Atom, Dim, Symbol, nested_atoms
 
 _Kernel = TypeVar("_Kernel", bound=Kernel)

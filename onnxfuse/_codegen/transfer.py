@@ -1,6 +1,5 @@
 """The launch of a transfer between ranks. It has no source, and is the same on every target."""
 
-from functools import cached_property
 from typing import Any
 
 from onnxfuse._codegen.generator import Generator, Schedule
@@ -9,6 +8,7 @@ from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._lowering.kernel_ir.transfer import TransferKernel, TransferRange
 from onnxfuse._plan_ir.host_expr import HostExpr, host
 from onnxfuse._plan_ir.launches import Launch, Message, Text, Transfer, Variant
+from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import Atom, nested_atoms
 
 

@@ -5,7 +5,6 @@ Equal expressions are the same object, so `is` compares them and shared work is 
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ import numpy as np
 from onnx_ir import DataType
 
 from onnxfuse._ir.dtypes import FLOATS, compute_type
+from onnxfuse._support.locks import global_lock
 from onnxfuse._symbolic.expression import Dim, Variable, lookups_in, variables_of
 from onnxfuse._symbolic.indexing import Index
 
@@ -154,7 +154,7 @@ class Apply(Scalar):
 
 _Kind = TypeVar("_Kind", bound=Scalar)
 _interned: weakref.WeakValueDictionary[tuple[type, Hashable], Any] = weakref.WeakValueDictionary()
-_interning = threading.Lock()
+_interning = global_lock()
 
 
 def _intern(kind: type[_Kind], *fields: Any, key: Hashable = None) -> _Kind:

@@ -3,7 +3,6 @@
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ from onnxfuse._support.errors import InputError
 from onnxfuse._support.gc import collector_paused
 from onnxfuse._support.json_files import json_bytes
 from onnxfuse._support.kinds import WINDOWS
+from onnxfuse._support.locks import cached_property
 from onnxfuse._support.precision import checked_precision
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import onnx_ir as ir
@@ -26,6 +25,7 @@ from onnxfuse._plan.specializer import Specializer
 from onnxfuse._plan_ir.host_expr import Sizes
 from onnxfuse._plan_ir.launches import Dispatch
 from onnxfuse._plan_ir.plan import ExecutionPlan
+from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import evaluate
 
 _PASSES: tuple[Callable[[KernelGraph, PassContext], KernelGraph], ...] = (

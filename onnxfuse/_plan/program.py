@@ -1,7 +1,7 @@
 """A fused model, cut at its fallbacks, Ifs and Loops into partitions that are planned when first reached."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from types import MappingProxyType
 
 import onnx_ir as ir
@@ -23,6 +23,7 @@ from onnxfuse._plan.partition import Fallback, Partition, plan_partition
 from onnxfuse._plan.passes.positions import Positions, find_positions
 from onnxfuse._plan.signature import Signature, TensorSpecs
 from onnxfuse._support.errors import InputError
+from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.shape_env import ShapeEnv
 
 

@@ -9,10 +9,10 @@ from onnxfuse._codegen.guards import AnySizes, ExactSizes, SizeGuards
 from onnxfuse._lowering.kernel_ir.kernels import extent_of
 from onnxfuse._plan.tuning import Place, Tuning
 from onnxfuse._plan_ir.host_expr import Sizes
-from onnxfuse._plan_ir.launches import Dispatch, Rule, Variant
+from onnxfuse._plan_ir.launches import Dispatch, Variant
 from onnxfuse._symbolic.expression import evaluate
 
-_MOST_RULES = 512  # past that the oldest goes, and is made again if its sizes return
+_MOST_RULES = 512  # past that the older half goes, and is made again if its sizes return
 
 
 class Specializer:
@@ -30,21 +30,23 @@ class Specializer:
             guards = SizeGuards(sizes)
             tuned = self._tuning.schedule(self.function, self.generator, guards)
             variant = self._variant(self.generator.select(guards, tuned))
-            self.dispatch = _with_rule(self.dispatch, guards, variant)
+            dispatch = self.dispatch
+            if len(dispatch.rules) >= _MOST_RULES:
+                dispatch = replace(dispatch, rules=dispatch.rules[_MOST_RULES // 2 :])
+            self.dispatch = dispatch.with_rule(guards.conditions, variant)
         return variant
 
     def completed(self) -> Dispatch:
         """`dispatch`, with a last rule that accepts any size."""
         if self.dispatch.rules and not self.dispatch.rules[-1].conditions:
             return self.dispatch
-        guards = AnySizes()
-        return _with_rule(self.dispatch, guards, self._variant(self.generator.select(guards)))
+        return self.dispatch.with_rule((), self._variant(self.generator.select(AnySizes())))
 
     def forced(self, sizes: Sizes, schedule: Schedule[Any]) -> Dispatch:
         """A dispatch that runs one of the generator's candidates at `sizes`."""
         guards = ExactSizes(sizes)
         variant = self._variant(self.generator.select(guards, schedule))
-        return _with_rule(replace(self.dispatch, variants=(), rules=()), guards, variant)
+        return replace(self.dispatch, variants=(), rules=()).with_rule(guards.conditions, variant)
 
     def place(self, sizes: Sizes) -> Place:
         kernel = self.generator.kernel
@@ -55,9 +57,3 @@ class Specializer:
         if key not in self._variants:
             self._variants[key] = self.generator.generate(key)
         return self._variants[key]
-
-
-def _with_rule(dispatch: Dispatch, guards: SizeGuards, variant: Variant) -> Dispatch:
-    variants = dispatch.variants if variant in dispatch.variants else (*dispatch.variants, variant)
-    rule = Rule(guards.conditions, variants.index(variant))
-    return replace(dispatch, variants=variants, rules=(*dispatch.rules[1 - _MOST_RULES :], rule))

@@ -5,13 +5,13 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from onnxfuse._codegen.generator import Generator, Schedule
 from onnxfuse._codegen.guards import SizeGuards
 from onnxfuse._lowering.kernel_ir.kernels import extent_of
 from onnxfuse._plan_ir.host_expr import equal, host
+from onnxfuse._support.locks import cached_property
 
 Settings = Mapping[str, object]
 

@@ -29,8 +29,8 @@ _INTEGER_OPS: dict[str, Callable[[int, int], int]] = {
     "*": operator.mul,
     "//": operator.floordiv,
     "%": operator.mod,
-    "min": min,
-    "max": max,
+    "min": lambda a, b: a if a < b else b,  # faster than the built-in
+    "max": lambda a, b: a if a > b else b,
     "gcd": math.gcd,
     "==": operator.eq,
 }
@@ -195,7 +195,12 @@ class Evaluator:
 
 
 def evaluate(x: HostExpr, sizes: Sizes) -> int:
-    return x if isinstance(x, int) else Evaluator([x])(sizes)[0]
+    return x if isinstance(x, int) else _evaluator_of(x)(sizes)[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _evaluator_of(x: HostOp) -> Evaluator:
+    return Evaluator([x])
 
 
 @functools.cache

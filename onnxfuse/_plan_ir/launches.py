@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from onnx_ir import DataType
 
 from onnxfuse._plan_ir.conditions import Condition, Matcher
 from onnxfuse._plan_ir.host_expr import Evaluator, HostExpr, Sizes, evaluate
+from onnxfuse._support.locks import cached_property
 
 # HostExpr in a plan, and int once the sizes are known.
 _Size = TypeVar("_Size", covariant=True)
@@ -175,6 +175,13 @@ class Dispatch:
     def select(self, sizes: Sizes) -> Variant | None:
         number = self._matcher.first(sizes)
         return None if number is None else self.variants[self.rules[number].variant]
+
+    def with_rule(self, conditions: tuple[Condition, ...], variant: Variant) -> Dispatch:
+        variants = self.variants if variant in self.variants else (*self.variants, variant)
+        rules = (*self.rules, Rule(conditions, variants.index(variant)))
+        longer = replace(self, variants=variants, rules=rules)
+        vars(longer)["_matcher"] = self._matcher.followed_by(conditions)  # far cheaper than a new one
+        return longer
 
     @cached_property
     def _matcher(self) -> Matcher:

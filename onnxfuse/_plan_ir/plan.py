@@ -3,7 +3,6 @@
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from onnx_ir import DataType
@@ -11,6 +10,7 @@ from onnx_ir import DataType
 from onnxfuse._plan_ir.conditions import Condition, Matcher
 from onnxfuse._plan_ir.host_expr import SYMBOL, Evaluator, HostExpr, HostOp, Sizes
 from onnxfuse._plan_ir.launches import Dispatch
+from onnxfuse._support.locks import cached_property
 
 ALIGNMENT = 256  # of every buffer in a workspace
 

@@ -12,6 +12,7 @@ from onnxfuse._plan_ir.plan import InputSpec
 from onnxfuse._runtime.executable import Binding
 from onnxfuse._runtime.interpreter import Interpreter
 from onnxfuse._runtime.values import ONNX_TYPES, on_host, spec_of
+from onnxfuse._support.gc import collector_paused
 
 _MOST_PLANS = 32  # at one position; past that the oldest is planned again when it is next needed
 
@@ -61,7 +62,7 @@ class PartitionCache:
             binding, inputs = loaded.bind(values, sequences)
             if binding:
                 return loaded, binding, inputs
-        with self._interpreter.build_lock:
+        with self._interpreter.build_lock, collector_paused():
             if self.loaded.get(position, ()) != known:  # another thread has planned meanwhile
                 return self.bind(position, values, sequences)
             loaded = self.plan(position, values, sequences)

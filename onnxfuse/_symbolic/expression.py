@@ -10,10 +10,11 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ParamSpec, Self, TypeAlias, TypeVar
+
+from onnxfuse._support.locks import cached_property, global_lock
 
 Dim: TypeAlias = "int | Expr"
 Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -88,7 +89,7 @@ class Division(Atom):
         self.has_lookup = any(isinstance(x, Expr) and x.has_lookup for x in (numerator, divisor))
         return self
 
-    @functools.cached_property
+    @cached_property
     def bounds(self) -> Range | None:
         if isinstance(self, Remainder):
             return 0, self.divisor - 1
@@ -97,7 +98,7 @@ class Division(Atom):
         count = divide_exactly(inner[1] + 1, self.divisor)
         return inner[0] // self.divisor, inner[1] // self.divisor if count is None else count - 1
 
-    @functools.cached_property
+    @cached_property
     def least_size(self) -> int | None:
         """For a division of sizes, 1 or 0 if it can be shown to be at least that."""
         if isinstance(self, Remainder):
@@ -172,7 +173,7 @@ class Expr:
 
 
 _interned: weakref.WeakValueDictionary[Terms, Expr] = weakref.WeakValueDictionary()
-_interning = threading.Lock()
+_interning = global_lock()
 
 
 def memoized(function: Callable[_Operands, _Result]) -> Callable[_Operands, _Result]:

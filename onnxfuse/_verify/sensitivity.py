@@ -3,13 +3,13 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxfuse._support.errors import InputError
+from onnxfuse._support.locks import cached_property
 from onnxfuse._verify.comparison import Comparison, compare_all
 from onnxfuse._verify.diagnosis.rounding import MOST_ROUNDINGS, Probes, Values, are_alike
 from onnxfuse._verify.reference import outputs_of

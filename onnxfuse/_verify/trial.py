@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import onnx_ir as ir
@@ -10,6 +9,7 @@ import onnx_ir as ir
 from onnxfuse._fusion.format.file_format import is_fused
 from onnxfuse._runtime.debug.observation import Observation, Recording
 from onnxfuse._runtime.session import InferenceSession
+from onnxfuse._support.locks import cached_property
 from onnxfuse._verify.comparison import compare_all
 from onnxfuse._verify.data.golden_data import DataSet
 from onnxfuse._verify.diagnosis.wrong_kernel import KernelCheck, check_kernels

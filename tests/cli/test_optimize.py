@@ -8,6 +8,7 @@ from onnx import numpy_helper
 
 from onnxfuse import UnavailableError
 from onnxfuse._targets import registry
+from onnxfuse._targets.cpu import target as cpu_target
 
 
 @pytest.mark.parametrize(
@@ -103,7 +104,7 @@ def lack(monkeypatch, *names):
 
     monkeypatch.setattr(registry, "cuda_available", lambda: False)
     for name in names:
-        monkeypatch.setattr(registry, name, missing)
+        monkeypatch.setattr(cpu_target if name == "predefined_macros" else registry, name, missing)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Force a schedule on a template, and see what a session launched."""
 
 import contextlib
-from dataclasses import replace
+from dataclasses import astuple
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,6 +15,7 @@ from onnxfuse._plan_ir.conditions import Matcher
 from onnxfuse._plan_ir.launches import text_at
 from onnxfuse._runtime import engine
 from onnxfuse._targets.cuda import target
+from onnxfuse._targets.cuda.codegen.gemm.problem import GemmConfig
 from onnxfuse._toolchain import compile_cuda
 
 # An element type in ONNX's text syntax and in NumPy, and the precision to run it at.
@@ -89,9 +90,7 @@ def forced_tiling(config, split=False):
 
     def pick(candidates):
         # A short K leaves a candidate fewer stages.
-        alike = [
-            x for x in candidates if x.config == replace(config, stages=min(x.config.stages, config.stages))
-        ]
+        alike = [x for x in candidates if x.config == config.for_k_tiles(x.config.stages)]
         return min(
             (x.splits for x in alike if (x.splits > 1) == split), key=lambda x: (abs(x - 3), x), default=None
         )
@@ -104,6 +103,14 @@ def forced_attention(config):
     return _forcing(
         config, lambda candidates: max((x.splits for x in candidates if x.config == config), default=None)
     )
+
+
+def shown(value):
+    """A test id for a config, such as 64x64-2x2-3-mma."""
+    if isinstance(value, GemmConfig):
+        shape = f"{value.tile_m}x{value.tile_n}-{value.warps_m}x{value.warps_n}"
+        return f"{shape}-{value.stages}-{value.mainloop.name.lower()}"
+    return value if isinstance(value, str) else "-".join(map(str, astuple(value)))
 
 
 def last_schedules(session):

@@ -1,7 +1,5 @@
 """Hopper's own kernels, Turing's, and the limits of every architecture."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 
@@ -19,6 +17,7 @@ from tests.kernels.inspection import (
     forced_tiling,
     last_schedules,
     planned,
+    shown,
 )
 from tests.kernels.test_attention import assert_attends, attention
 from tests.kernels.test_matmul import product
@@ -28,10 +27,6 @@ from tests.ops.codes import E4M3, any_codes, codes
 from tests.support import assert_matches_reference, parse, random
 
 SMALL_WGMMA = WGMMA_GEMM_CONFIGS[-2]
-
-
-def shown(schedule):
-    return str(dataclasses.astuple(schedule))
 
 
 @pytest.mark.parametrize("tiling", WGMMA_GEMM_CONFIGS, ids=shown)

@@ -1,6 +1,5 @@
 """The matmul template, at every tiling, arithmetic and way of reading an operand."""
 
-import dataclasses
 import itertools
 
 import numpy as np
@@ -8,17 +7,20 @@ import pytest
 
 import onnxfuse
 from onnxfuse._targets.cuda.codegen.gemm.config import GEMM_CONFIGS
-from onnxfuse._targets.cuda.codegen.gemm.problem import K_TILE_BYTES
-from tests.kernels.inspection import ARITHMETICS, IllegalSchedule, counters_of, forced_tiling, last_calls
+from onnxfuse._targets.cuda.codegen.gemm.problem import K_TILE_BYTES, GemmConfig, Mainloop
+from tests.kernels.inspection import (
+    ARITHMETICS,
+    IllegalSchedule,
+    counters_of,
+    forced_tiling,
+    last_calls,
+    shown,
+)
 from tests.support import assert_matches_reference, parse, random, random_feeds
 
 SMALLEST = min(GEMM_CONFIGS, key=lambda tiling: tiling.acc_per_thread)
 # Its 128 accumulators for each thread leave too few registers to round, transpose or gather an operand.
 LARGEST, *SMALLER = GEMM_CONFIGS
-
-
-def shown(value):
-    return value if isinstance(value, str) else str(dataclasses.astuple(value))
 
 
 def product(element, transposed_a=False, transposed_b=False, **weights):
@@ -102,6 +104,23 @@ def test_every_tiling_convolves_with_packed_weights_and_stores_channels_first(pt
 def test_the_largest_tiling_is_illegal_in_the_cases_that_leave_it_out(check, arguments):
     with pytest.raises(IllegalSchedule):
         check("emulator", LARGEST, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("fields", "rule"),
+    [
+        ({"tile_m": 80}, "powers of two"),
+        ({"warps_m": 3}, "powers of two"),
+        ({"tile_n": 96}, "tile_n is a power of two"),
+        ({"warps_n": 8}, "at least 16x16"),
+        ({"stages": 1}, "at least 2 stages"),
+        ({"mainloop": Mainloop.WGMMA}, "64 whole rows"),
+        ({"mainloop": Mainloop.WGMMA, "warps_m": 4, "warps_n": 1, "stages": 2}, "at least 3 stages"),
+    ],
+)
+def test_a_config_that_the_templates_cannot_run_is_refused(fields, rule):
+    with pytest.raises(ValueError, match=rule):
+        GemmConfig(**{"tile_m": 64, "tile_n": 64, "warps_m": 2, "warps_n": 2, "stages": 3} | fields)
 
 
 @pytest.mark.parametrize("arithmetic", ARITHMETICS)

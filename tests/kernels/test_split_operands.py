@@ -19,6 +19,7 @@ from tests.kernels.inspection import (
     forced_tiling,
     last_schedules,
     planned,
+    shown,
 )
 from tests.kernels.test_attention import assert_attends, attention
 from tests.kernels.test_matmul import product
@@ -30,10 +31,6 @@ SPLIT_TILINGS = [
 SMALL, WORDS = SPLIT_TILINGS[-3], "float split for tensor cores"
 LARGEST = np.finfo(np.float32).max
 MATMUL = parse("g (float[M, K] a, float[K, N] b) => (float[M, N] y) { y = MatMul(a, b) }")
-
-
-def shown(schedule):
-    return str(dataclasses.astuple(schedule))
 
 
 def multiplied(device, a, b, split_depth=False):

@@ -1,5 +1,6 @@
 """A new size evaluates expressions. A generator runs again only for a variant that is new."""
 
+import itertools
 import random
 from unittest import mock
 
@@ -9,7 +10,8 @@ import pytest
 import onnxfuse
 from onnxfuse._codegen.guards import SizeGuards
 from onnxfuse._plan import specializer
-from onnxfuse._plan_ir.conditions import Matcher
+from onnxfuse._plan_ir.conditions import Condition, Matcher
+from onnxfuse._plan_ir.host_expr import host
 from onnxfuse._symbolic.expression import Symbol
 from tests import support
 from tests.kernels.inspection import calls_of, last_calls
@@ -79,6 +81,24 @@ def test_a_bound_is_near_its_size_and_holds_wherever_its_condition_does(factor, 
         assert bounds.setdefault(guards.conditions, bound) == bound
         assert Matcher(list(bounds)).first({symbol: size}) == len(bounds) - 1
     assert len(bounds) < 130
+
+
+def test_a_matcher_finds_the_first_list_whose_conditions_all_hold():
+    generator, symbols = random.Random(0), [Symbol(0), Symbol(1)]
+
+    def condition():
+        symbol, low = generator.choice(symbols), generator.randint(1, 9)
+        return symbol, generator.choice([low, low, None]), generator.choice([low, low + 1, None])
+
+    lists = [[condition() for _ in range(3)] for _ in range(80)]
+    written = [[Condition(host(x.expr), low, high) for x, low, high in one] for one in lists]
+    grown = list(itertools.accumulate(written, Matcher.followed_by, initial=Matcher()))
+    for values in itertools.product(range(1, 12), repeat=2):
+        sizes = dict(zip(symbols, values, strict=True))
+        holds = [all((low or 0) <= sizes[x] <= (high or 99) for x, low, high in one) for one in lists]
+        for count in (0, 1, 7, 80):
+            expected = holds.index(True) if any(holds[:count]) else None
+            assert grown[count].first(sizes) == Matcher(written[:count]).first(sizes) == expected
 
 
 def test_each_fused_op_has_a_precision_of_its_own(ptx_device):

@@ -44,6 +44,7 @@ def test_two_runs_on_one_thread_each_are_under_way_at_once(monkeypatch):
         Run.results,
     )
     expected = [bits(session.run(None, feeds(rows))) for rows in (40, 7)]
+    assert session.stats.fallback_nodes  # so that ONNX Runtime is shared too
 
     def meeting(run):
         both.wait()  # both have launched, and neither has read its results

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +17,7 @@ import pytest
 
 from onnxfuse import InferenceSession, UnavailableError
 from onnxfuse._graph.io import spill
+from onnxfuse._plan_ir import launches
 from onnxfuse._support import cores
 from tests.support import assert_close, parse, random
 
@@ -127,6 +129,32 @@ def test_a_child_that_is_forked_during_a_run_does_not_wait_for_it():
     with session._turn, session._engine.interpreter.build_lock:
         (process := context.Process(target=lambda: os._exit(run(session) != expected), daemon=True)).start()
     process.join(120)
+    assert process.exitcode == 0
+
+
+@on_linux
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_that_is_forked_while_another_thread_meets_new_sizes_does_not_wait_for_it(monkeypatch):
+    parent, expressions = os.getpid(), launches.Evaluator
+    is_inside, is_forked = threading.Event(), threading.Event()
+
+    def pausing(roots):
+        if os.getpid() == parent:
+            is_inside.set()
+            is_forked.wait(120)
+        return expressions(roots)
+
+    expected, session = (
+        run(InferenceSession(MODEL, "cpu", threads=1)),
+        InferenceSession(MODEL, "cpu", threads=1),
+    )
+    monkeypatch.setattr(launches, "Evaluator", pausing)
+    (other := threading.Thread(target=run, args=[session])).start()
+    assert is_inside.wait(120)
+    context = multiprocessing.get_context("fork")
+    (process := context.Process(target=lambda: os._exit(run(session) != expected), daemon=True)).start()
+    is_forked.set()
+    other.join(), process.join(120)
     assert process.exitcode == 0
 
 

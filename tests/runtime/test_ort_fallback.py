@@ -142,6 +142,7 @@ def test_the_work_of_a_run_grows_no_faster_than_its_inputs(step):
             itertools.count(),
         )
         assert_close(session.run(None, feeds), reference_outputs(model, feeds))
+        assert session.stats.fallback_nodes == ("Shrink" in step) * count
 
         def trace(*_):
             next(lines)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import onnx
 import onnx_ir as ir
@@ -18,6 +17,7 @@ from onnxfuse._ir.scalar import Scalar
 from onnxfuse._ir.tensor import Placeholder, ShapeTensor, Tensor
 from onnxfuse._ops.compose import reshape
 from onnxfuse._ops.registry import NEWEST_OPSET, OLDEST_OPSET, OPS, Call, Op, Ranks, UnsupportedError, find_op
+from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import Dim
 from onnxfuse._symbolic.indexing import Shape
 from onnxfuse._symbolic.shape_env import ShapeEnv

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from onnxfuse._ir.scalar import Read, Scalar
 from onnxfuse._ir.tensor import Contraction, Map, Reduction, Tensor, View
@@ -11,6 +10,7 @@ from onnxfuse._lowering.gemm.quantized import with_quantized_operands
 from onnxfuse._lowering.kernel_ir.gemm import MOST_COMBINED, GemmKernel, GemmPart, Groups
 from onnxfuse._lowering.kernel_ir.kernels import Axes, Store, extent_of, flat_index, unflatten_axes, values_of
 from onnxfuse._lowering.region import NotOneKernelError, Region, axes_of, place_of
+from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import Atom, Dim, is_within, substitute, variables_of
 from onnxfuse._symbolic.indexing import Index, loop_index
 

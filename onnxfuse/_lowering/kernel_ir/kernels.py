@@ -6,13 +6,14 @@ reduction's result appears in those as a Read, whose value the template supplies
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import TypeAlias
 
 from onnx_ir import DataType
 
 from onnxfuse._ir.scalar import Apply, Predicate, Read, Scalar, position, walk
 from onnxfuse._ir.tensor import Combine, Tensor
+from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import Atom, Dim, Variable, variables_of
 from onnxfuse._symbolic.indexing import Index, dense_strides, element_count, offset_of, unflatten
 

@@ -1,11 +1,11 @@
 """A transfer between ranks, as a step of a plan."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.kernel_ir.kernels import Axes, Kernel, Work
+from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import Dim
 from onnxfuse._symbolic.indexing import Shape
 

@@ -7,7 +7,6 @@ error is more than a full turn.
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -17,6 +16,7 @@ from onnxfuse._graph.control_flow import If, Loop
 from onnxfuse._graph.edges import nested_graphs, subgraphs
 from onnxfuse._graph.tracing.trace import Context
 from onnxfuse._ops.registry import Kind, find_op
+from onnxfuse._support.locks import cached_property
 
 
 def _each(op_types: str, *slots: int) -> dict[str, tuple[int, ...]]:

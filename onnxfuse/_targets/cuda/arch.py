@@ -1,9 +1,9 @@
 """The GPU models and architectures that kernels are configured for."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from onnxfuse._support.errors import InputError
+from onnxfuse._support.locks import cached_property
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
 import onnx_ir as ir
@@ -12,6 +11,7 @@ from onnxfuse._graph.io.read_file import read_file
 from onnxfuse._graph.tracing.example_shapes import Shapes, require_fitting_shapes
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._support.errors import InputError
+from onnxfuse._support.locks import cached_property
 from onnxfuse._verify.data import golden_data
 from onnxfuse._verify.data.array_files import Signature, files_in, names_an_input
 from onnxfuse._verify.data.generated_data import GeneratedData

@@ -9,7 +9,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +19,7 @@ from onnxfuse._graph.passes.simplify import normalize
 from onnxfuse._graph.tracing.example_shapes import Shapes
 from onnxfuse._report.render.wording import shape_text
 from onnxfuse._support.errors import InputError
+from onnxfuse._support.locks import cached_property
 from onnxfuse._verify.data.input_roles import Kind, Role, input_roles
 from onnxfuse._verify.data.input_sizes import Dimensions, Sizes
 from onnxfuse._verify.dataflow import Dataflow

@@ -1,6 +1,5 @@
 """Kernels whose points are independent: elementwise ops, pooling windows and scatter index maps."""
 
-from functools import cached_property
 from typing import Any
 
 from onnx_ir import DataType
@@ -20,6 +19,7 @@ from onnxfuse._lowering.kernel_ir.kernels import (
 )
 from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, host
 from onnxfuse._plan_ir.launches import Variant
+from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import Variable
 from onnxfuse._targets.cpu.codegen import printer
 from onnxfuse._targets.cpu.codegen.builder import KernelBuilder

@@ -6,7 +6,6 @@ launch for each pass. Sums are accumulated in chunks, which keeps long ones accu
 
 import enum
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from onnx_ir import DataType
@@ -21,6 +20,7 @@ from onnxfuse._ir.tensor import identity_of
 from onnxfuse._lowering.kernel_ir.kernels import REDUCED, ReduceKernel, ReduceOp, Store, extent_of
 from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, host, minimum, round_up
 from onnxfuse._plan_ir.launches import Text, Variant
+from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import Variable
 from onnxfuse._targets.cpu.codegen import printer
 from onnxfuse._targets.cpu.codegen.builder import KernelBuilder

@@ -1,7 +1,6 @@
 """The base of the CUDA templates: specialization, vector widths, estimates and a code cache."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from functools import cached_property
 from typing import TypeVar
 
 from onnxfuse._codegen.expressions import Coordinates
@@ -14,6 +13,7 @@ from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering import cost
 from onnxfuse._lowering.kernel_ir.kernels import Kernel, Store
 from onnxfuse._plan_ir.host_expr import HostExpr, Number, Sizes, ceil_div, host, maximum
+from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.bounds import undominated
 from onnxfuse._symbolic.expression import Dim, Division, Symbol, Variable, evaluate, leaves_of
 from onnxfuse._targets.cuda import cost_model

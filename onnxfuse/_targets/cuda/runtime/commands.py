@@ -4,12 +4,12 @@ import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from onnxfuse._plan_ir.launches import Launch
+from onnxfuse._support.locks import cached_property
 from onnxfuse._target_api.device import Addresses, Command
 from onnxfuse._targets.cuda.runtime.driver import Context, Graph, KernelLaunch
 from onnxfuse._targets.cuda.runtime.tensor_maps import encoded

@@ -1,7 +1,6 @@
 """Generates the functors of attention.h."""
 
 import math
-from functools import cached_property
 from typing import Any
 
 from onnx_ir import DataType
@@ -14,6 +13,7 @@ from onnxfuse._ir.scalar import Apply, Constant, Scalar, constant, walk
 from onnxfuse._lowering.kernel_ir.kernels import AttentionKernel, extent_of
 from onnxfuse._plan_ir.host_expr import ceil_div, host, round_up
 from onnxfuse._plan_ir.launches import Variant
+from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import Variable
 from onnxfuse._targets.cpu.arch import PACK_LD, MicroTile
 from onnxfuse._targets.cpu.codegen import printer

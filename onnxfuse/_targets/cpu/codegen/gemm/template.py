@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from onnx_ir import DataType
@@ -17,6 +17,7 @@ from onnxfuse._lowering.kernel_ir.gemm import GemmKernel, GemmPart
 from onnxfuse._lowering.kernel_ir.kernels import extent_of
 from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, host, maximum, minimum
 from onnxfuse._plan_ir.launches import Launch, Variant
+from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import Dim, Variable, divide_exactly, substitute, variables_of
 from onnxfuse._targets.cpu.arch import PACK_LD, CpuArch, MicroTile
 from onnxfuse._targets.cpu.codegen import printer

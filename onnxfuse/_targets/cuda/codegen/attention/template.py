@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +24,7 @@ from onnxfuse._plan_ir.launches import (
     Text,
     Variant,
 )
+from onnxfuse._support.locks import cached_property
 from onnxfuse._support.precision import keeps_float32
 from onnxfuse._symbolic.expression import Dim, Variable, evaluate
 from onnxfuse._targets.cuda.arch import GpuArch

@@ -1,7 +1,6 @@
 """The pointwise and pooling templates. Each thread computes one vector of adjacent outputs."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 from onnxfuse._codegen.expressions import Coordinates
@@ -15,6 +14,7 @@ from onnxfuse._ir.tensor import identity_of
 from onnxfuse._lowering.kernel_ir.kernels import BundleKernel, MapKernel, ReduceOp, extent_of, unflatten_axes
 from onnxfuse._plan_ir.host_expr import ceil_div, host
 from onnxfuse._plan_ir.launches import Variant
+from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import Variable
 from onnxfuse._symbolic.indexing import unflatten
 from onnxfuse._targets.cuda.codegen.builder import KernelBuilder, SizeClass

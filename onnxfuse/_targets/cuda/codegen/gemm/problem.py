@@ -33,6 +33,29 @@ class GemmConfig:
     stages: int
     mainloop: Mainloop = Mainloop.MMA
 
+    def __post_init__(self) -> None:
+        """The templates would compile a config that breaks these rules, and compute the wrong elements."""
+        warp_m, warp_n = self.tile_m // self.warps_m, self.tile_n // self.warps_n
+        rules = {
+            "tile_m, warps_m and warps_n are powers of two": _are_powers_of_two(
+                self.tile_m, self.warps_m, self.warps_n
+            )
+        }
+        if self.mainloop is Mainloop.WGMMA:
+            rules["each warpgroup takes 64 whole rows"] = self.warps_m >= 4 and (warp_m, self.warps_n) == (
+                16,
+                1,
+            )
+            rules["tile_n is 32, 64, 128, 192 or 256"] = self.tile_n in (32, 64, 128, 192, 256)
+            rules["there are at least 3 stages"] = self.stages >= 3
+        else:
+            rules["tile_n is a power of two"] = _are_powers_of_two(self.tile_n)
+            if self.mainloop is not Mainloop.GEMV:
+                rules["each warp takes at least 16x16"] = min(warp_m, warp_n) >= 16
+                rules["there are at least 2 stages"] = self.stages >= 2
+        if broken := [rule for rule, holds in rules.items() if not holds]:
+            raise ValueError(f"{self} breaks the rule that {broken[0]}")
+
     def settings(self) -> dict[str, int | str]:
         """These keys and values are part of the tuning file's format."""
         return {
@@ -80,6 +103,10 @@ class GemmConfig:
     def shared_bytes(self, acc_bytes: int) -> int:
         mbarriers = self.stages if self.mainloop is Mainloop.WGMMA else 0
         return self.tile_bytes(acc_bytes) + mbarriers * _MBARRIER_BYTES
+
+
+def _are_powers_of_two(*numbers: int) -> bool:
+    return all(x.bit_count() == 1 for x in numbers)
 
 
 class GemvProblem(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from onnxfuse._codegen.function import KernelFunction
@@ -18,6 +18,7 @@ from onnxfuse._plan_ir.launches import (
     Text,
     Variant,
 )
+from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import evaluate
 from onnxfuse._targets.cuda.arch import GpuArch
 from onnxfuse._targets.cuda.arithmetic import Math, fastest_math_for, operand_dtype

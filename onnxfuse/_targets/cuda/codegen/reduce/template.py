@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from onnxfuse._codegen.function import KernelFunction
@@ -19,6 +18,7 @@ from onnxfuse._plan_ir.launches import (
     GlobalScratch,
     Variant,
 )
+from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import Variable
 from onnxfuse._targets.cuda.codegen.builder import KernelBuilder, SizeClass, flag
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter, declare_sizes

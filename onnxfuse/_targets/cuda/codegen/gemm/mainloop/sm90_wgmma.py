@@ -1,8 +1,7 @@
 """Instantiates Hopper's wgmma mainloop, fed by TMA where an operand has a tensor map."""
 
-from functools import cached_property
-
 from onnxfuse._ir.dtypes import HALVES, byte_size
+from onnxfuse._support.locks import cached_property
 from onnxfuse._targets.cuda.arithmetic import Math
 from onnxfuse._targets.cuda.codegen.builder import KernelBuilder, flag
 from onnxfuse._targets.cuda.codegen.gemm.mainloop.interface import MainloopCode
