@@ -136,7 +136,7 @@ def assert_matches_reference(
         stats = session.stats
         assert stats.fallback_nodes == fallback_nodes, f"{stats} at {bound}"
         assert count is None or stats.launches == count, f"{stats} at {bound}"
-        # The same plan on the same arena: counters must have reset, and sums must keep their order.
+        # The same plan in the same workspace: counters must have reset, and sums must keep their order.
         assert _bits(session.run(None, fed)) == _bits(first), f"a second run at {bound} differs"
     return session
 

@@ -3,7 +3,9 @@
 import itertools
 import os
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +24,12 @@ from onnxfuse._graph.tracing.example_bodies import ExampleTrace
 from onnxfuse._graph.tracing.example_shapes import Shapes, default_context, example_trace, input_shapes
 from onnxfuse._graph.tracing.probe import Prober
 from onnxfuse._optimize.pipeline import Fusion, plan_fusion
+from onnxfuse._optimize.plan_listing import plan_lines
 from onnxfuse._optimize.platform import Platform, gpu_platform, platform_of
 from onnxfuse._optimize.report_graph import other_nodes, vertices
 from onnxfuse._optimize.tally import Tally, empty_row
 from onnxfuse._optimize.unfused_work import UnfusedWork, unfused_work
 from onnxfuse._plan.options import CompileOptions
-from onnxfuse._plan.partition import Partition
 from onnxfuse._plan.program import Program
 from onnxfuse._report import schema
 from onnxfuse._report.baseline import Regression, compare_reports
@@ -43,7 +45,7 @@ from onnxfuse._targets.registry import DEFAULT_ARCH
 class Description:
     report: schema.Report
     kernels: dict[str, str]  # source by kernel name
-    partitions: list[Partition]
+    plan_lines: Callable[[], list[str]]
 
 
 @collector_paused()
@@ -143,7 +145,7 @@ def describe_fused(
     )
     if not record.peak_bytes_before:
         del report["summary"]["peak_bytes_before"]
-    return Description(report, tally.kernels, tally.partitions)
+    return Description(report, tally.kernels, partial(plan_lines, model.graph, tally.partitions))
 
 
 def _example(

@@ -27,7 +27,7 @@ class Tally:
 
     rows: dict[FusedOp, schema.FusedOp]
     kernels: dict[str, str] = field(default_factory=dict)
-    partitions: list[Partition] = field(default_factory=list)
+    partitions: list[Partition] = field(default_factory=list)  # a body's stand where its If or Loop does
     fallbacks: dict[ir.Node, schema.Fallback] = field(default_factory=dict)
     launched: dict[ir.Node, int] = field(default_factory=dict)  # outside fused ops, with how often each runs
     launches: int = 0

@@ -1,1 +1,1 @@
-"""Layouts, launches and the arena for given shapes. Touches no device."""
+"""From a partition's nodes to its execution plan. It touches no device."""

@@ -75,7 +75,10 @@ class _Printer:
         yield f"{launch.name}({', '.join(arguments)})  # {self._text(launch.schedule)}"
         if launch.kernel:
             shared = self._expression(launch.shared_bytes)
-            yield f"  grid ({self._list(launch.grid)}), {launch.threads} threads, {shared} shared bytes"
+            if launch.threads == 1:  # a CPU's
+                yield f"  tasks ({self._list(launch.grid)}), {shared} scratch bytes for each thread"
+            else:
+                yield f"  grid ({self._list(launch.grid)}), {launch.threads} threads, {shared} shared bytes"
 
     def _condition(self, condition: Condition) -> str:
         value, low, high = self._expression(condition.value), condition.low, condition.high

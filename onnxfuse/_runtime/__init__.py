@@ -1,1 +1,1 @@
-"""The session, its ONNX Runtime islands and its devices."""
+"""The session: it runs execution plans, control flow and ONNX Runtime fallbacks."""

@@ -135,9 +135,7 @@ class Executable:
             outputs=outputs,
             owned_outputs=[outputs[x] for x in self._interface.outputs],
             host_outputs={
-                number: np.array([values[x] for x in elements], outputs[number][0]).reshape(
-                    outputs[number][1]
-                )
+                number: _host_array([values[x] for x in elements], *outputs[number])
                 for number, elements in self._host_outputs.items()
             },
         )
@@ -162,6 +160,13 @@ class Executable:
             with lock:
                 linked = self._linked[key] = link(self.plan, variants, self._weights, loader, command_list)
         return linked
+
+
+def _host_array(elements: list[int], dtype: np.dtype[Any], shape: tuple[int, ...]) -> np.ndarray:
+    try:
+        return np.array(elements, dtype).reshape(shape)
+    except ValueError as error:  # even an empty array's other axes must have a product that fits
+        raise InputError(f"a result's shape, {list(shape)}, is too large for an array") from error
 
 
 def _scratch_layout(

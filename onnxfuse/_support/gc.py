@@ -4,7 +4,7 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
-_MANY_OBJECTS = 200_000
+_MANY_OBJECTS = 50_000  # so many would soon bring on a full collection, perhaps in the middle of a request
 
 
 @contextlib.contextmanager

@@ -23,6 +23,11 @@ def test_in_the_terminal(cli, options):
     assert SHOWN + "q" in text and text.replace("\n", "").isprintable()
 
 
+def test_in_a_plan(cli):
+    text = cli("report", "model.onnx", "--plan").stdout
+    assert json.dumps(NAME)[:-1] in text and text.replace("\n", "").isprintable()
+
+
 def test_in_json(cli):
     assert (
         json.loads(cli("report", "model.onnx", "--format", "json").stdout)["refusals"][0]["node"]

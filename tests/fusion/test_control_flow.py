@@ -170,7 +170,7 @@ def test_an_if_inside_a_loop_reads_from_both_graphs_around_it(device):
     assert_matches_reference(model, device)
 
 
-def test_an_op_without_a_kernel_in_a_branch_is_an_island_of_its_own():
+def test_an_op_without_a_kernel_in_a_branch_is_a_fallback_of_its_own():
     model = parse("""
         g (bool flag, float[3, 3] x) => (float y) {
             y = If(flag) <

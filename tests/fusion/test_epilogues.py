@@ -157,7 +157,7 @@ def test_a_merge_that_would_make_a_cycle_is_refused():
     assert_matches_reference(model, launches=3)
 
 
-def test_a_kernel_never_closes_around_an_island():
+def test_a_kernel_never_closes_around_a_fallback():
     model = parse("""
         g (float[4, 32] x, float[32, 4] w) => (float[4, 4] y) {
             p = MatMul(x, w)

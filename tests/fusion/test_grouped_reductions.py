@@ -7,7 +7,7 @@ import onnxfuse
 from onnxfuse._optimize import describe
 from onnxfuse._targets.cuda.codegen.gemm.config import GEMM_CONFIGS
 from onnxfuse._toolchain import compile_cuda
-from tests.kernels.inspection import forced_tiling, last_calls, last_schedules
+from tests.kernels.inspection import forced_gemm, last_calls, last_schedules
 from tests.ops.codes import any_codes, codes
 from tests.support import assert_matches_reference, parse, random, reference_outputs, refusals, regions
 
@@ -94,12 +94,12 @@ def test_the_reduced_value_feeds_the_main_output(device, rest, size):
     assert_matches_reference(model, device, M=[1, 37], **IN_THE_EPILOGUE)
 
 
-@pytest.mark.parametrize("tiling", GEMM_CONFIGS[1::2], ids=str)
+@pytest.mark.parametrize("config", GEMM_CONFIGS[1::2], ids=str)
 @pytest.mark.parametrize("split", [False, True])
-def test_tiles_of_every_shape_normalize_their_groups(ptx_device, tiling, split):
-    with forced_tiling(tiling, split):
+def test_tiles_of_every_shape_normalize_their_groups(ptx_device, config, split):
+    with forced_gemm(config, split):
         model = grouped([0, -1, 16], [2], RMS_NORM, columns=144)
-        assert_matches_reference(model, ptx_device, launches=1, M=tiling.tile_m + 3)
+        assert_matches_reference(model, ptx_device, launches=1, M=config.tile_m + 3)
 
 
 def test_a_gated_product_is_quantized_in_blocks_with_their_scales(device):
@@ -219,9 +219,9 @@ def test_the_statistics_of_a_norm_over_pixels_start_in_the_epilogue(device, norm
     assert kinds(session) == (["conv", "reduce", "pointwise"] if device == "cpu" else ["conv", "pointwise"])
 
 
-@pytest.mark.parametrize("tiling", GEMM_CONFIGS[1::2], ids=str)
+@pytest.mark.parametrize("config", GEMM_CONFIGS[1::2], ids=str)
 @pytest.mark.parametrize("split", [False, True])
-def test_a_loss_and_a_maximum_share_the_pass_over_every_tile(ptx_device, tiling, split):
+def test_a_loss_and_a_maximum_share_the_pass_over_every_tile(ptx_device, config, split):
     model = parse(
         """
         g (float[M, 100] x, float[M, 150] target) => (float loss, float worst) {
@@ -233,8 +233,8 @@ def test_a_loss_and_a_maximum_share_the_pass_over_every_tile(ptx_device, tiling,
         }""",
         w=random(100, 150),
     )
-    with forced_tiling(tiling, split):
-        assert_matches_reference(model, ptx_device, launches=1, M=[2, tiling.tile_m + 3])
+    with forced_gemm(config, split):
+        assert_matches_reference(model, ptx_device, launches=1, M=[2, config.tile_m + 3])
 
 
 def test_a_bare_product_may_be_reduced():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnxfuse._targets.cuda.codegen.gemm.config import GEMM_CONFIGS
-from tests.kernels.inspection import forced_tiling
+from tests.kernels.inspection import forced_gemm
 from tests.support import assert_matches_reference, parse, random, refusals, regions
 
 SHAPES = {"u": (72, 40), "v": (72, 40), "w": (72, 13)}
@@ -54,11 +54,11 @@ def test_gate_and_up_meet_in_the_epilogue(device, weights):
     assert_matches_reference(gated(**weights), device, launches=1, M=[1, 77])
 
 
-@pytest.mark.parametrize("tiling", GEMM_CONFIGS[1::2], ids=str)
+@pytest.mark.parametrize("config", GEMM_CONFIGS[1::2], ids=str)
 @pytest.mark.parametrize("model", [gated(**WEIGHTS), projections(**WEIGHTS)], ids=["gated", "projections"])
-def test_tiles_of_every_shape_straddle_the_siblings(ptx_device, model, tiling):
-    with forced_tiling(tiling, split=True):
-        assert_matches_reference(model, ptx_device, "tf32", launches=1, M=tiling.tile_m + 3)
+def test_tiles_of_every_shape_straddle_the_siblings(ptx_device, model, config):
+    with forced_gemm(config, split=True):
+        assert_matches_reference(model, ptx_device, "tf32", launches=1, M=config.tile_m + 3)
 
 
 def test_the_halves_of_one_product_meet_in_the_epilogue(device):

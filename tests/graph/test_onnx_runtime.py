@@ -67,7 +67,7 @@ def test_errors_are_one_line_and_nothing_is_printed(capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_an_island_has_its_captures_constants_and_functions_and_runs_on_any_shape():
+def test_a_fallback_has_its_captures_constants_and_functions_and_runs_on_any_shape():
     header = '<domain: "local", opset_import: ["": 21, "local": 1]>'
     text = f"""g (float[2] x, bool c) => (float[2] y) {{
             a = local.Unneeded(x)
@@ -83,14 +83,14 @@ def test_an_island_has_its_captures_constants_and_functions_and_runs_on_any_shap
     before = str(model)
     first, _, branch, _ = model.graph
     inputs = {first.outputs[0]: FLOAT, model.graph.inputs[1]: ir.TensorType(ir.DataType.BOOL)}
-    island = extract(model, [branch], inputs, branch.outputs, constant_values(model))
+    fallback = extract(model, [branch], inputs, branch.outputs, constant_values(model))
 
     assert str(model) == before
-    assert [function.name for function in island.functions] == ["Inner", "Outer"]
-    assert [tensor.name for tensor in island.graph.initializer] == ["k"]
-    assert [(output.name, output.HasField("type")) for output in island.graph.output] == [("b", False)]
+    assert [function.name for function in fallback.functions] == ["Inner", "Outer"]
+    assert [tensor.name for tensor in fallback.graph.initializer] == ["k"]
+    assert [(output.name, output.HasField("type")) for output in fallback.graph.output] == [("b", False)]
     a = np.float32([[1, 2, 3]])
-    assert [run(island, a=a, c=np.array(c))[0].tolist() for c in (True, False)] == [
+    assert [run(fallback, a=a, c=np.array(c))[0].tolist() for c in (True, False)] == [
         [[-1, -2, -3]],
         [[0, 1, 2]],
     ]

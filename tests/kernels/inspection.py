@@ -85,7 +85,7 @@ def _forcing(config, pick):
     assert picked
 
 
-def forced_tiling(config, split=False):
+def forced_gemm(config, split=False):
     """Without `split` there is no split-K. With it, K is split in about three."""
 
     def pick(candidates):

@@ -9,38 +9,38 @@ from onnxfuse._targets.cuda.codegen.attention.config import WGMMA_ATTENTION_CONF
 from onnxfuse._targets.cuda.codegen.gemm.config import WGMMA_GEMM_CONFIGS
 from onnxfuse._targets.cuda.codegen.gemm.problem import K_TILE_BYTES
 from onnxfuse._toolchain import nvrtc
-from tests.fusion.test_quantized_products import integer_product
+from tests.fusion.test_quantized_gemms import integer_product
 from tests.kernels.inspection import (
     ARITHMETICS,
     calls_of,
     forced_attention,
-    forced_tiling,
+    forced_gemm,
     last_schedules,
     planned,
     shown,
 )
 from tests.kernels.test_attention import assert_attends, attention
-from tests.kernels.test_matmul import product
+from tests.kernels.test_gemm import product
+from tests.kernels.test_gemv import four_bit_siblings
 from tests.kernels.test_source import every_template
-from tests.kernels.test_thin_products import four_bit_siblings
 from tests.ops.codes import E4M3, any_codes, codes
 from tests.support import assert_matches_reference, parse, random
 
 SMALL_WGMMA = WGMMA_GEMM_CONFIGS[-2]
 
 
-@pytest.mark.parametrize("tiling", WGMMA_GEMM_CONFIGS, ids=shown)
+@pytest.mark.parametrize("config", WGMMA_GEMM_CONFIGS, ids=shown)
 @pytest.mark.parametrize("arithmetic", ["tf32", "fp16"])
-def test_every_wgmma_tiling_is_fed_by_tma_past_ragged_edges(hopper, tiling, arithmetic):
+def test_every_wgmma_config_is_fed_by_tma_past_ragged_edges(hopper, config, arithmetic):
     element, dtype, precision = ARITHMETICS[arithmetic]
     model, reference = product(element, transposed_b=True)
-    depth = K_TILE_BYTES // np.dtype(dtype).itemsize * (2 * tiling.stages + 1) + 8
+    depth = K_TILE_BYTES // np.dtype(dtype).itemsize * (2 * config.stages + 1) + 8
     checks = {"launches": 1, "reference": reference, "arch": "sm_90a"}
-    with forced_tiling(tiling):
-        sizes = {"M": [tiling.tile_m + 3, 9], "N": [tiling.tile_n + 8, 8], "K": [depth, 16]}
+    with forced_gemm(config):
+        sizes = {"M": [config.tile_m + 3, 9], "N": [config.tile_n + 8, 8], "K": [depth, 16]}
         session = assert_matches_reference(model, hopper, precision, **checks, **sizes)
     assert "wgmma fed by TMA" in last_schedules(session)
-    with forced_tiling(tiling, split=True):
+    with forced_gemm(config, split=True):
         assert_matches_reference(model, hopper, precision, **checks, M=19, N=24, K=depth)
 
 
@@ -51,7 +51,7 @@ def test_threads_copy_for_wgmma_what_tma_cannot(hopper, arithmetic, right, trans
     element, dtype, precision = ARITHMETICS[arithmetic]
     weights = {"b": random(depth, 72, dtype=dtype), "c": random(72, dtype=dtype)} if right == "weight" else {}
     model, reference = product(element, transposed_a, **weights)
-    with forced_tiling(SMALL_WGMMA):
+    with forced_gemm(SMALL_WGMMA):
         assert_matches_reference(
             model, hopper, precision, 1, reference=reference, arch="sm_90a", M=72, N=72, K=depth
         )
@@ -69,7 +69,7 @@ def test_wgmma_takes_convolutions_batches_and_computed_operands(hopper, precisio
         }""",
         filters=random(40, 16, 3, 3),
     )
-    with forced_tiling(SMALL_WGMMA):
+    with forced_gemm(SMALL_WGMMA):
         assert_matches_reference(model, hopper, precision, 2, arch="sm_90a")
         assert_matches_reference(four_bit_siblings("MatMulNBits"), hopper, precision, 1, arch="sm_90a", M=70)
 
@@ -94,7 +94,7 @@ def test_wgmma_multiplies_codes(hopper, dtype):
     def reference(a):
         return [a.astype(np.float32) @ weight.astype(np.float32) / 64]
 
-    with forced_tiling(SMALL_WGMMA):
+    with forced_gemm(SMALL_WGMMA):
         checks = {"feeds": {"a": any_codes(dtype)}, "reference": reference, "arch": "sm_90a"}
         assert_matches_reference(model, hopper, "tf32", 1, **checks, M=70)
 
@@ -122,7 +122,7 @@ def test_ptxas_finds_no_reason_to_serialize_wgmma(arithmetic):
     """It does so, and says so, if anything touches the registers of a product that is still running."""
     element, dtype, precision = ARITHMETICS[arithmetic]
     feeds = {"image": np.zeros((32, 8, 33, 33), dtype), "tokens": np.zeros((32, 1024), np.int64)}
-    with forced_tiling(SMALL_WGMMA):
+    with forced_gemm(SMALL_WGMMA):
         calls = calls_of(
             *planned(every_template(element, dtype, 64), feeds, arch="sm_90a", precision=precision)
         )

@@ -17,10 +17,10 @@ from tests.kernels.inspection import ARITHMETICS, IllegalSchedule, counters_of, 
 from tests.support import assert_matches_reference, parse, random, random_feeds
 
 
-def attention(element, depth=32, width=32):
+def attention(element, head_dim=32, v_head_dim=32):
     return parse(f"""
-        g ({element}[2, S, {depth}] q, {element}[2, T, {depth}] k, {element}[2, T, {width}] v,
-           {element}[S, T] bias) => ({element}[2, S, {width}] y) {{
+        g ({element}[2, S, {head_dim}] q, {element}[2, T, {head_dim}] k, {element}[2, T, {v_head_dim}] v,
+           {element}[S, T] bias) => ({element}[2, S, {v_head_dim}] y) {{
             turned = Transpose<perm = [0, 2, 1]>(k)
             product = MatMul(q, turned)
             scores = Add(product, bias)
@@ -69,12 +69,12 @@ def test_the_largest_schedule_has_no_registers_for_a_bias_on_every_score(arithme
 
 
 @pytest.mark.parametrize(
-    ("depth", "width"), [(7, 9), (8, 16), (20, 6), (64, 64), (80, 40), (128, 128), (256, 200)]
+    ("head_dim", "v_head_dim"), [(7, 9), (8, 16), (20, 6), (64, 64), (80, 40), (128, 128), (256, 200)]
 )
 @pytest.mark.parametrize("arithmetic", ["tf32", "fp16"])
-def test_heads_are_padded_to_whole_steps(device, depth, width, arithmetic):
+def test_heads_are_padded_to_whole_steps(device, head_dim, v_head_dim, arithmetic):
     element, _, precision = ARITHMETICS[arithmetic]
-    assert_attends(attention(element, depth, width), device, precision, S=19, T=70)
+    assert_attends(attention(element, head_dim, v_head_dim), device, precision, S=19, T=70)
 
 
 @pytest.mark.parametrize("target", list(map(arch_named, ARCHITECTURES)), ids=ARCHITECTURES)

@@ -17,10 +17,10 @@ from tests.kernels import sanitizing
 from tests.kernels.inspection import last_calls, last_schedules
 from tests.kernels.test_attention import assert_attends, attention
 from tests.kernels.test_causal_attention import SPELLINGS, assert_skips, causal
-from tests.kernels.test_matmul import product
+from tests.kernels.test_gemm import product
+from tests.kernels.test_gemv import SPELLINGS as FOUR_BIT_SPELLINGS
+from tests.kernels.test_gemv import four_bit_siblings
 from tests.kernels.test_source import every_template
-from tests.kernels.test_thin_products import SPELLINGS as FOUR_BIT_SPELLINGS
-from tests.kernels.test_thin_products import four_bit_siblings
 from tests.ops.codes import codes
 from tests.support import assert_matches_reference, parse, random, random_feeds
 

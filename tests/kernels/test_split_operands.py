@@ -16,13 +16,13 @@ from tests.kernels.inspection import (
     calls_of,
     counters_of,
     forced_attention,
-    forced_tiling,
+    forced_gemm,
     last_schedules,
     planned,
     shown,
 )
 from tests.kernels.test_attention import assert_attends, attention
-from tests.kernels.test_matmul import product
+from tests.kernels.test_gemm import product
 from tests.support import assert_close, assert_matches_reference, parse, random
 
 SPLIT_TILINGS = [
@@ -33,16 +33,16 @@ LARGEST = np.finfo(np.float32).max
 MATMUL = parse("g (float[M, K] a, float[K, N] b) => (float[M, N] y) { y = MatMul(a, b) }")
 
 
-def multiplied(device, a, b, split_depth=False):
-    with forced_tiling(SMALL, split_depth):
+def multiplied(device, a, b, split_k=False):
+    with forced_gemm(SMALL, split_k):
         return InferenceSession(MATMUL, device).run(None, {"a": a, "b": b})[0]
 
 
-@pytest.mark.parametrize("tiling", SPLIT_TILINGS, ids=shown)
-def test_every_tiling_handles_ragged_edges(ptx_device, tiling):
+@pytest.mark.parametrize("config", SPLIT_TILINGS, ids=shown)
+def test_every_config_handles_ragged_edges(ptx_device, config):
     model, reference = product("float", transposed_b=True)
-    sizes = {"M": [tiling.tile_m + 3, 1], "N": [tiling.tile_n + 8, 8], "K": [32 * (tiling.stages + 1) + 8, 8]}
-    with forced_tiling(tiling):
+    sizes = {"M": [config.tile_m + 3, 1], "N": [config.tile_n + 8, 8], "K": [32 * (config.stages + 1) + 8, 8]}
+    with forced_gemm(config):
         session = assert_matches_reference(model, ptx_device, launches=1, reference=reference, **sizes)
     assert WORDS in last_schedules(session)
 
@@ -61,7 +61,7 @@ def test_every_attention_schedule_handles_ragged_edges(ptx_device, schedule):
 
 @pytest.mark.parametrize("scale", [1, 1e-30, 1e30])
 @pytest.mark.parametrize("depth", [64, 4096])
-def test_the_error_is_a_few_last_places_at_any_depth_and_scale(ptx_device, depth, scale):
+def test_the_error_is_a_few_last_places_at_any_k_and_scale(ptx_device, depth, scale):
     a, b = random(32, depth) * np.float32(scale), random(depth, 32)
     exact = a.astype(np.float64) @ b.astype(np.float64)
     assert np.linalg.norm(multiplied(ptx_device, a, b) - exact) < 1e-6 * np.linalg.norm(exact)
@@ -74,7 +74,7 @@ def test_a_long_sum_of_positive_terms_does_not_fall_short(ptx_device):
     assert abs(errors.mean()) < 5e-7 and np.abs(errors).max() < 3e-6
 
 
-@pytest.mark.parametrize("split_depth", [False, True])
+@pytest.mark.parametrize("split_k", [False, True])
 @pytest.mark.parametrize(
     ("left", "right"),
     [
@@ -89,12 +89,12 @@ def test_a_long_sum_of_positive_terms_does_not_fall_short(ptx_device):
         *((x, 1) for x in np.uint32([0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001]).view(np.float32)),
     ],
 )
-def test_the_edges_of_the_range_come_out_as_in_float32(ptx_device, left, right, split_depth):
+def test_the_edges_of_the_range_come_out_as_in_float32(ptx_device, left, right, split_k):
     a, b = random(40, 136) / 8, random(136, 40) / 8
     a[35, 70], b[70, 3] = left, right
     with np.errstate(all="ignore"):
         expected = (a.astype(np.float64)[:, :, None] * b.astype(np.float64)).sum(axis=1).astype(np.float32)
-    np.testing.assert_allclose(multiplied(ptx_device, a, b, split_depth), expected, rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(multiplied(ptx_device, a, b, split_k), expected, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_it_takes_twice_the_tensor_core_instructions_of_tf32():
     """A bfloat16 instruction has twice the depth of a tf32 one, and takes as long."""
     counts = {}
     for precision, loop in (("fp32", Mainloop.SPLIT_MMA), ("tf32", Mainloop.MMA)):
-        with forced_tiling(dataclasses.replace(SMALL, mainloop=loop)):
+        with forced_gemm(dataclasses.replace(SMALL, mainloop=loop)):
             session = InferenceSession(MATMUL, "emulator", precision)
             session.run(None, {"a": random(32, 64), "b": random(64, 32)})
         counts[precision] = counters_of(session).tensor_core_instructions

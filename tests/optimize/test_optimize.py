@@ -93,7 +93,7 @@ def test_kernels_after_is_what_a_session_launches(name):
     )
 
 
-def test_kernels_after_counts_each_pass_of_a_split_reduction_and_no_island():
+def test_kernels_after_counts_each_pass_of_a_split_reduction_and_no_fallback():
     model = parse("""
         g (float[2, N] x) => (float[2, N] y) {
             p = Softmax(x)

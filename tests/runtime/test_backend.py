@@ -7,7 +7,7 @@ from scripts import conformance
 from tests.support import parse
 
 X = np.float32([-1, 2])
-# Half weights, a log near zero, islands that need shapes, and a corner that runtimes disagree on.
+# Half weights, a log near zero, fallbacks that need shapes, and a corner that runtimes disagree on.
 HARD = (
     "attention_4d_fp16",
     "attention_4d_causal_fp16",

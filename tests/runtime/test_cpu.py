@@ -173,7 +173,7 @@ for serves in (True, False):
 
 
 @on_linux
-@pytest.mark.parametrize("environment", [{}, {"CC": "no-such-compiler"}], ids=["island", "whole"])
+@pytest.mark.parametrize("environment", [{}, {"CC": "no-such-compiler"}], ids=["fallback", "whole"])
 def test_a_forked_child_can_exit_though_onnx_runtime_has_run(tmp_path, environment):
     model = parse("g (float[3] x) => (float[1] v, int64[1] i) { p = Exp(x) v, i = TopK(p, k) }", k=[1])
     onnx.save(model, path := tmp_path / "model.onnx")

@@ -94,7 +94,7 @@ def test_an_input_that_the_callers_stream_is_still_writing_is_waited_for(cupy, m
         assert_close([y.get()], reference_outputs(model, feeds))
 
 
-def test_tensors_on_the_gpu_pass_through_an_island(cupy):
+def test_tensors_on_the_gpu_pass_through_a_fallback(cupy):
     model = parse("""
         g (float[3, 3] x) => (float determinant, float[3, 3] y) {
             inner = Tanh(x)

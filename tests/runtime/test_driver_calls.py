@@ -25,7 +25,7 @@ from onnxfuse._targets.cuda.codegen.gemm.config import WGMMA_GEMM_CONFIGS
 from onnxfuse._targets.cuda.runtime import commands, ort_provider
 from onnxfuse._targets.cuda.runtime import device as cuda
 from onnxfuse._toolchain import build_shared_library, nvrtc_version
-from tests.kernels.inspection import forced_tiling
+from tests.kernels.inspection import forced_gemm
 from tests.support import assert_close, parse, random, random_feeds, reference_outputs
 
 LAYER = parse(
@@ -115,7 +115,7 @@ def test_an_architecture_must_be_known_and_be_the_gpus_own(driver):
 def test_tensor_maps_are_passed_between_pointers_and_sizes(monkeypatch):
     monkeypatch.setattr(commands, "encoded", encoded := mock.Mock(return_value=np.zeros(1, "V128")))
     model = parse("g (float[M, 40] x) => (float[M, 64] y) { y = MatMul(x, w) }", w=random(40, 64))
-    with forced_tiling(WGMMA_GEMM_CONFIGS[-2]):
+    with forced_gemm(WGMMA_GEMM_CONFIGS[-2]):
         (session := InferenceSession(model, "emulator", "tf32", arch="sm_90a")).run(
             None, {"x": random(70, 40)}
         )
@@ -175,7 +175,7 @@ def test_a_driver_gets_what_we_mean_through_the_real_bindings():
 
 @pytest.mark.parametrize("on_gpu", [False, True])
 @pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.int4])
-def test_a_type_that_cupy_lacks_passes_an_island_on_the_host(driver, dtype, on_gpu):
+def test_a_type_that_cupy_lacks_passes_a_fallback_on_the_host(driver, dtype, on_gpu):
     name = ir.DataType.from_numpy(np.dtype(dtype)).name.lower()
     model = parse(
         f"""
@@ -250,7 +250,7 @@ class FailingProvider:
     run_with_iobinding = run
 
 
-def test_an_island_that_the_cuda_provider_opens_but_cannot_run_moves_to_the_cpu(driver, monkeypatch, caplog):
+def test_a_fallback_that_the_cuda_provider_opens_but_cannot_run_moves_to_the_cpu(driver, monkeypatch, caplog):
     monkeypatch.setattr(ort_fallback, "_has_warned", threading.Event())
     monkeypatch.setattr(onnx_runtime, "cuda_provider_listed", lambda: True)
     monkeypatch.setattr(onnx_runtime, "open_session", opened := mock.Mock(side_effect=FailingProvider))
@@ -285,7 +285,7 @@ def test_doctor_launches_a_kernel(driver, monkeypatch):
 @pytest.mark.parametrize(
     ("precision", "use", "use_tf32"), [("tf32", "Relu", "1"), ("tf32", "Cos", "0"), ("fp32", "Relu", "0")]
 )
-def test_an_island_rounds_to_tf32_only_if_asked_to_and_never_an_angle(
+def test_a_fallback_rounds_to_tf32_only_if_asked_to_and_never_an_angle(
     driver, monkeypatch, precision, use, use_tf32
 ):
     monkeypatch.setattr(ort_provider, "open_cuda_session", opened := mock.Mock(side_effect=UnavailableError))

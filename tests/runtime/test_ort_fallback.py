@@ -31,7 +31,7 @@ def test_kernels_follow_a_shape_that_depends_on_data(device):
         assert session.stats.fallback_nodes == 1
 
 
-def test_a_sequence_passes_from_island_to_island_and_out(device):
+def test_a_sequence_passes_from_fallback_to_fallback_and_out(device):
     model = parse("""
         g (float[M, 4] x) => (seq(float[?, 4]) both, float[M, 4] y) <int64 first = {0}> {
             a = Exp(x)
@@ -83,7 +83,7 @@ def test_a_branch_may_capture_a_kernels_result_and_decide_the_next_kernels_shape
         assert (session.stats.launches, session.stats.fallback_nodes) == (3, 0)
 
 
-def test_a_result_from_before_an_island_outlives_the_kernels_after_it(device):
+def test_a_result_from_before_a_fallback_outlives_the_kernels_after_it(device):
     model = parse("""
         g (float[3, 3] x) => (float[3, 3] early, float[3, 3] y) {
             early = Tanh(x)
@@ -97,7 +97,7 @@ def test_a_result_from_before_an_island_outlives_the_kernels_after_it(device):
     assert_matches_reference(model, device, launches=4, fallback_nodes=1)
 
 
-def test_an_island_that_fails_is_an_error_that_the_session_outlives(device):
+def test_a_fallback_that_fails_is_an_error_that_the_session_outlives(device):
     model = parse("g (float[4] x, int64[1] k) => (float[?] y, int64[?] places) { y, places = TopK(x, k) }")
     session, good = InferenceSession(model, device), {"x": random(4), "k": np.int64([2])}
     with pytest.raises(InputError, match="TopK"):
@@ -128,7 +128,7 @@ def test_inputs_of_the_wrong_type_are_refused(body):
         "z{0} = If(flag) <then_branch = a () => (float[2] p{0}) {{ p{0} = Neg(x{0}) }},"
         " else_branch = b () => (float[2] q{0}) {{ q{0} = Abs(x{0}) }}>",
     ],
-    ids=["island", "if"],
+    ids=["fallback", "if"],
 )
 def test_the_work_of_a_run_grows_no_faster_than_its_inputs(step):
     def lines_run(count):

@@ -3,8 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 
-from onnxfuse import InferenceSession
+from onnxfuse import InferenceSession, InputError
 from onnxfuse._runtime import executable, loader, partition_cache
 from tests.support import assert_close, assert_matches_reference, parse, random, reference_outputs, regions
 
@@ -32,7 +33,7 @@ def test_a_new_length_in_a_known_class_compiles_nothing(device, monkeypatch):
     assert session.stats.kernels == kernels > 0
 
 
-def test_a_fed_shape_tensor_decides_shapes_without_an_island(device):
+def test_a_fed_shape_tensor_decides_shapes_without_a_fallback(device):
     model = parse("""
         g (float[24] x, int64[2] shape) => (float[?, ?] y) {
             matrix = Reshape(x, shape)
@@ -136,3 +137,12 @@ def test_kernels_are_bounded_and_loaded_again_when_needed(monkeypatch):
     for step in [*range(1, 8)] * 2:
         np.testing.assert_array_equal(session.run(None, {"x": x, "s": np.array([step])})[0], x[::step])
         assert session.stats.kernels <= 3
+
+
+def test_an_empty_result_whose_other_axes_overflow_is_a_clear_error(device):
+    session = InferenceSession(
+        parse("g (int64[3] s) => (float[A, B, C] y) { y = ConstantOfShape(s) }"), device
+    )
+    with pytest.raises(InputError, match="too large for an array"):
+        session.run(None, {"s": np.array([2**62, 2**62, 0])})
+    assert session.run(None, {"s": np.array([2**40, 2, 0])})[0].shape == (2**40, 2, 0)

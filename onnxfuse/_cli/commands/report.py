@@ -24,7 +24,6 @@ from onnxfuse._support.json_files import json_bytes
 if TYPE_CHECKING:
     from onnxfuse._optimize.describe import Description
     from onnxfuse._optimize.platform import Platform
-    from onnxfuse._plan.partition import Partition
 
 _FORMATS_BY_SUFFIX = {".json": "json", ".md": "markdown", ".html": "html"}
 
@@ -101,7 +100,7 @@ def report(
     regression = None if baseline is None else _regression(model, saved, baseline)
 
     sources: dict[str, str] = {}
-    partitions: list[Partition] = []
+    lines: list[Line] = []
     own = saved and saved["assumptions"]
     is_as_saved = own and device in (None, own.get("device", "cuda")) and arch in (None, own["arch"])
     if saved is not None and kernels is None and not plan and is_as_saved:
@@ -120,7 +119,8 @@ def report(
         else:
             platform = _platform(device or (gpu and "cuda"), arch, saved or _report_beside(model))
         described = _describe(model, platform, saved)
-        content, sources, partitions = described.report, described.kernels, described.partitions
+        content, sources = described.report, described.kernels
+        lines += described.plan_lines() if plan else ()
     if gpu is not None and is_for_cpu(content):
         raise InputError("--gpu is for a GPU's roofline, and these figures are for cpu: add --device cuda")
     if kernels is not None:
@@ -128,9 +128,7 @@ def report(
 
     verdict = list(regression_lines(regression)) if regression else []
     if form == "text":
-        if plan:
-            lines = _plan_lines(partitions)
-        else:
+        if not plan:
             lines = list(report_lines(content)) if explain is None else explanation(content, explain)
         _deliver([*lines, "", *verdict] if verdict else lines, output)
     else:
@@ -195,17 +193,6 @@ def _describe(model: Path, platform: "Platform", saved: Report | None) -> "Descr
     precision = saved["assumptions"]["precision"] if saved and not is_for_cpu(saved) else None
     with terminal.progress(f"Planning {model}"):
         return describe(model, platform, precision, saved["assumptions"]["shapes"] if saved else None)
-
-
-def _plan_lines(partitions: "list[Partition]") -> list[Line]:
-    from onnxfuse._plan_ir.printer import plan_text
-
-    lines: list[Line] = []
-    for partition in partitions:
-        lines += plan_text(partition.complete_plan()).split("\n")
-        if partition.fallback:
-            lines.append(f"ONNX Runtime runs {counted(len(partition.fallback.reasons), 'node')}")
-    return lines
 
 
 def _write_kernels(sources: dict[str, str], suffix: str, folder: Path, model: Path) -> None:

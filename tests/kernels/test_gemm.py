@@ -1,4 +1,4 @@
-"""The matmul template, at every tiling, arithmetic and way of reading an operand."""
+"""The GEMM template, at every config, arithmetic and way of reading an operand."""
 
 import itertools
 
@@ -12,13 +12,13 @@ from tests.kernels.inspection import (
     ARITHMETICS,
     IllegalSchedule,
     counters_of,
-    forced_tiling,
+    forced_gemm,
     last_calls,
     shown,
 )
 from tests.support import assert_matches_reference, parse, random, random_feeds
 
-SMALLEST = min(GEMM_CONFIGS, key=lambda tiling: tiling.acc_per_thread)
+SMALLEST = min(GEMM_CONFIGS, key=lambda config: config.acc_per_thread)
 # Its 128 accumulators for each thread leave too few registers to round, transpose or gather an operand.
 LARGEST, *SMALLER = GEMM_CONFIGS
 
@@ -43,42 +43,42 @@ def product(element, transposed_a=False, transposed_b=False, **weights):
 
 
 @pytest.mark.parametrize(
-    ("tiling", "arithmetic"),
+    ("config", "arithmetic"),
     [(LARGEST, "fp16"), (LARGEST, "tf32"), *itertools.product(SMALLER, ["tf32", "fp16", "fp32"])],
     ids=shown,
 )
-def test_every_tiling_handles_ragged_edges_with_whole_and_split_depth(ptx_device, tiling, arithmetic):
+def test_every_config_handles_ragged_edges_with_and_without_split_k(ptx_device, config, arithmetic):
     element, dtype, precision = ARITHMETICS[arithmetic]
-    slab = K_TILE_BYTES // np.dtype(dtype).itemsize
+    tile_k = K_TILE_BYTES // np.dtype(dtype).itemsize
     model, reference = product(element, transposed_b=True)
-    # Two tiles each way and a depth that laps the pipeline, then less than one of each.
+    # Two tiles each way and a K that laps the pipeline, then less than one of each.
     sizes = {
-        "M": [tiling.tile_m + 3, 1],
-        "N": [tiling.tile_n + 8, 8],
-        "K": [slab * (tiling.stages + 1) + 8, 16],
+        "M": [config.tile_m + 3, 1],
+        "N": [config.tile_n + 8, 8],
+        "K": [tile_k * (config.stages + 1) + 8, 16],
     }
-    with forced_tiling(tiling):
+    with forced_gemm(config):
         assert_matches_reference(model, ptx_device, precision, launches=1, reference=reference, **sizes)
-    sizes = {"M": tiling.tile_m + 3, "N": tiling.tile_n - 8, "K": slab * 4 + 8}
-    with forced_tiling(tiling, split=True):
+    sizes = {"M": config.tile_m + 3, "N": config.tile_n - 8, "K": tile_k * 4 + 8}
+    with forced_gemm(config, split=True):
         session = assert_matches_reference(
             model, ptx_device, precision, launches=1, reference=reference, **sizes
         )
     assert "split-K" in last_calls(session)[0].schedule
 
 
-@pytest.mark.parametrize("tiling", SMALLER, ids=shown)
+@pytest.mark.parametrize("config", SMALLER, ids=shown)
 @pytest.mark.parametrize("arithmetic", ["tf32", "fp16"])
-def test_every_tiling_reads_operands_whose_depth_is_the_outer_axis(ptx_device, tiling, arithmetic):
+def test_every_config_reads_operands_whose_k_is_the_outer_axis(ptx_device, config, arithmetic):
     element, _, precision = ARITHMETICS[arithmetic]
     model, reference = product(element, transposed_a=True)
-    sizes = {"M": tiling.tile_m + 8, "N": tiling.tile_n + 8, "K": 71}
-    with forced_tiling(tiling):
+    sizes = {"M": config.tile_m + 8, "N": config.tile_n + 8, "K": 71}
+    with forced_gemm(config):
         assert_matches_reference(model, ptx_device, precision, launches=1, reference=reference, **sizes)
 
 
-@pytest.mark.parametrize("tiling", SMALLER, ids=shown)
-def test_every_tiling_convolves_with_packed_weights_and_stores_channels_first(ptx_device, tiling):
+@pytest.mark.parametrize("config", SMALLER, ids=shown)
+def test_every_config_convolves_with_packed_weights_and_stores_channels_first(ptx_device, config):
     model = parse(
         """
         g (float[2, 9, 8, 12] image) => (float[2, 70, 9, 8] y) {
@@ -88,20 +88,20 @@ def test_every_tiling_convolves_with_packed_weights_and_stores_channels_first(pt
         w=random(70, 12, 3, 3),
         b=random(70),
     )
-    with forced_tiling(tiling):
+    with forced_gemm(config):
         assert_matches_reference(model, ptx_device, "tf32", launches=1)
 
 
 @pytest.mark.parametrize(
     ("check", "arguments"),
     [
-        (test_every_tiling_handles_ragged_edges_with_whole_and_split_depth, ["fp32"]),
-        (test_every_tiling_reads_operands_whose_depth_is_the_outer_axis, ["tf32"]),
-        (test_every_tiling_reads_operands_whose_depth_is_the_outer_axis, ["fp16"]),
-        (test_every_tiling_convolves_with_packed_weights_and_stores_channels_first, []),
+        (test_every_config_handles_ragged_edges_with_and_without_split_k, ["fp32"]),
+        (test_every_config_reads_operands_whose_k_is_the_outer_axis, ["tf32"]),
+        (test_every_config_reads_operands_whose_k_is_the_outer_axis, ["fp16"]),
+        (test_every_config_convolves_with_packed_weights_and_stores_channels_first, []),
     ],
 )
-def test_the_largest_tiling_is_illegal_in_the_cases_that_leave_it_out(check, arguments):
+def test_the_largest_config_is_illegal_in_the_cases_that_leave_it_out(check, arguments):
     with pytest.raises(IllegalSchedule):
         check("emulator", LARGEST, *arguments)
 
@@ -132,10 +132,10 @@ def test_odd_sizes_are_read_element_by_element_in_every_type(device, arithmetic,
 
 
 @pytest.mark.parametrize("arithmetic", ARITHMETICS)
-def test_a_packed_weight_and_a_split_depth_work_in_every_type(ptx_device, arithmetic):
+def test_a_packed_weight_and_split_k_work_in_every_type(ptx_device, arithmetic):
     element, dtype, precision = ARITHMETICS[arithmetic]
     model, reference = product(element, b=random(328, 24, dtype=dtype))
-    with forced_tiling(SMALLEST, split=True):
+    with forced_gemm(SMALLEST, split=True):
         assert_matches_reference(
             model, ptx_device, precision, launches=1, reference=reference, M=37, N=24, K=328
         )
@@ -160,7 +160,7 @@ def test_half_products_are_summed_in_single_precision(ptx_device):
     model, _ = product("float16")
     feeds = {"a": np.ones((1, 4096), np.float16), "b": np.ones((4096, 8), np.float16)}
     feeds["a"][0, 0] = 4096  # in float16, 4096 + 1 is 4096
-    with forced_tiling(SMALLEST):
+    with forced_gemm(SMALLEST):
         (y,) = onnxfuse.InferenceSession(model, ptx_device).run(None, {**feeds, "c": np.ones(8, np.float16)})
     assert y.tolist() == [[8192] * 8]
 
@@ -207,7 +207,7 @@ def test_rounding_to_tf32_never_turns_a_nan_into_a_number(device, is_constant):
 def test_tensor_cores_take_operands_unsplit_only_at_the_precisions_that_allow_it(arithmetic):
     element, _, precision = ARITHMETICS[arithmetic]
     model, _ = product(element)
-    with forced_tiling(SMALLEST):
+    with forced_gemm(SMALLEST):
         session = onnxfuse.InferenceSession(model, "emulator", precision)
         session.run(None, random_feeds(model, M=37, N=19, K=75))
     count = counters_of(session).tensor_core_instructions

@@ -7,7 +7,7 @@ import onnxfuse
 from onnxfuse._optimize import describe
 from onnxfuse._targets.cuda.codegen.gemm.config import GEMM_CONFIGS, WGMMA_GEMM_CONFIGS, gemv_config
 from onnxfuse._toolchain import compile_cuda
-from tests.kernels.inspection import assert_scheduled, forced_tiling, last_calls, last_schedules, weights_of
+from tests.kernels.inspection import assert_scheduled, forced_gemm, last_calls, last_schedules, weights_of
 from tests.ops.codes import E4M3, E5M2, INT4, UINT4, any_codes, codes, scales
 from tests.support import assert_matches_reference, parse, random, refusals, regions
 
@@ -45,12 +45,12 @@ def test_bytes_of_either_sign_are_multiplied_exactly_on_tensor_cores(device, lef
     )
 
 
-@pytest.mark.parametrize("tiling", GEMM_CONFIGS[1:5], ids=str)
+@pytest.mark.parametrize("config", GEMM_CONFIGS[1:5], ids=str)
 @pytest.mark.parametrize("constant", [True, False], ids=["weight", "input"])
-def test_each_split_of_the_depth_takes_off_its_share_of_the_zero_points(ptx_device, tiling, constant):
+def test_each_split_of_k_takes_off_its_share_of_the_zero_points(ptx_device, config, constant):
     model, checks = integer_product(constant=constant)
-    with forced_tiling(tiling, split=True):
-        assert_matches_reference(model, ptx_device, M=tiling.tile_m + 3, **checks)
+    with forced_gemm(config, split=True):
+        assert_matches_reference(model, ptx_device, M=config.tile_m + 3, **checks)
 
 
 def quantized_convolution(channels=16, zero=-77, fed_zero=False):
@@ -188,8 +188,8 @@ def test_fp8_sums_are_promoted_before_their_short_fractions_add_up(arch, rows):
         21,
         w=w,
     )
-    thin, tiled = gemv_config(8, 32, 4), WGMMA_GEMM_CONFIGS[-2] if arch == "sm_90a" else GEMM_CONFIGS[4]
-    with forced_tiling(thin if rows == 1 else tiled):
+    gemv, tiled = gemv_config(8, 32, 4), WGMMA_GEMM_CONFIGS[-2] if arch == "sm_90a" else GEMM_CONFIGS[4]
+    with forced_gemm(gemv if rows == 1 else tiled):
         session = onnxfuse.InferenceSession(model, "emulator", "tf32", arch=arch)
         (y,) = session.run(None, {"a": a})
     assert "e4m3 tensor cores" in last_schedules(session)

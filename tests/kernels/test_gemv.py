@@ -9,17 +9,17 @@ from tests.kernels.inspection import (
     ARITHMETICS,
     assert_scheduled,
     counters_of,
-    forced_tiling,
+    forced_gemm,
     last_calls,
 )
-from tests.kernels.test_matmul import product
+from tests.kernels.test_gemm import product
 from tests.ops.codes import INT4, UINT4, codes, scales
 from tests.support import assert_matches_reference, parse, random, random_feeds
 
 
 @pytest.mark.parametrize("is_weight", [True, False], ids=["weight", "input"])
 @pytest.mark.parametrize("arithmetic", ["tf32", "fp16", "bf16", "fp32", "int32"])
-def test_ragged_columns_and_depth(device, arithmetic, is_weight):
+def test_ragged_columns_and_k(device, arithmetic, is_weight):
     element, dtype, precision = ARITHMETICS[arithmetic]
     weights = {"b": random(43, 1112, dtype=dtype), "c": random(43, dtype=dtype)} if is_weight else {}
     model, reference = product(element, transposed_b=True, **weights)
@@ -32,13 +32,13 @@ def test_ragged_columns_and_depth(device, arithmetic, is_weight):
 
 @pytest.mark.parametrize("split", [False, True])
 @pytest.mark.parametrize("warps", [4, 8])
-def test_warps_and_blocks_share_the_depth(ptx_device, warps, split):
+def test_warps_and_blocks_share_k(ptx_device, warps, split):
     model, reference = product("float16", transposed_b=True, b=random(40, 2056, dtype=np.float16))
-    with forced_tiling(gemv_config(GEMV_TILE_M, GEMV_TILE_N, warps), split):
+    with forced_gemm(gemv_config(GEMV_TILE_M, GEMV_TILE_N, warps), split):
         assert_matches_reference(model, ptx_device, launches=1, reference=reference, M=[1, 8], N=40, K=2056)
 
 
-def test_what_lies_past_the_depth_is_never_multiplied(device):
+def test_what_lies_past_k_is_never_multiplied(device):
     """The next row's infinity would make this row's sum NaN, even times zero."""
     model, reference = product("float", transposed_b=True)
     a = random(2, 24)
