@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
@@ -43,16 +42,15 @@ class Visit(NamedTuple):
     binding: Binding
 
 
-@dataclass
 class Outcome:
     """The state of one run."""
 
-    to_host: bool
-    values: list[Any] = field(default_factory=list)  # the outputs
-    visits: list[Visit] = field(default_factory=list)  # of the main graph
-    launches: int = 0
-    fallback_nodes: set[ir.Node] = field(default_factory=set)
-    sequence_types: dict[ir.Value, Any] = field(default_factory=dict)  # of results that are not tensors
+    def __init__(self, to_host: bool) -> None:
+        self.to_host, self.launches = to_host, 0
+        self.values: list[Any] = []  # the outputs
+        self.visits: list[Visit] = []  # of the main graph
+        self.fallback_nodes: set[ir.Node] = set()
+        self.sequence_types: dict[ir.Value, Any] = {}  # of results that are not tensors
 
 
 class Watcher(Protocol):

@@ -16,7 +16,7 @@ from onnxfuse._runtime.loader import Loader
 from onnxfuse._runtime.workspace import HEADER_BYTES
 from onnxfuse._support.caches import LruCache
 from onnxfuse._support.errors import InputError
-from onnxfuse._target_api.device import ArraySpec, BoundCommands, Command, CommandList
+from onnxfuse._target_api.device import Addresses, ArraySpec, BoundCommands, Command, CommandList, Located
 from onnxfuse._target_api.host_memory import out_of_memory
 
 _MOST_BINDINGS, _MOST_LINKED = 256, 64
@@ -33,9 +33,21 @@ class Backend(NamedTuple):
     build_lock: AbstractContextManager[Any]
 
 
-@dataclass(frozen=True)
+class Placement(NamedTuple):
+    """Where a run's buffers lie. It follows from `given` and `workspace`, and is never changed."""
+
+    given: list[int | None]  # the address of each of the interface's buffers, or None to stage it
+    workspace: int  # its address
+    workspace_bytes: int  # with the staged buffers
+    addresses: Addresses  # of every buffer
+    staged_inputs: list[tuple[int, int]]  # each one's address, and its place among the interface's inputs
+    copied_outputs: list[int]  # those that are staged, or that repeat an input, a weight or another output
+    copied_from: list[Located]
+
+
+@dataclass(slots=True)
 class Binding:
-    """A plan at concrete sizes. It holds no address of a run's, so concurrent runs share it."""
+    """A plan at concrete sizes. It holds no memory of a run's, so concurrent runs share it."""
 
     interface: "Interface"
     sizes: Sizes
@@ -48,6 +60,7 @@ class Binding:
     outputs: list[ArraySpec]
     owned_outputs: list[ArraySpec]  # those that have a buffer to themselves
     host_outputs: dict[int, np.ndarray]
+    placement: Placement | None = None  # of the latest run, which the next one often repeats
 
 
 class Interface:
@@ -56,12 +69,13 @@ class Interface:
     def __init__(self, plan: ExecutionPlan) -> None:
         self.plan = plan
         self.inputs = [number for number, x in enumerate(plan.inputs) if x.buffer is not None]
-        self.stored = [(number, x.buffer) for number, x in enumerate(plan.outputs) if x.buffer is not None]
+        stored = [(number, x.buffer) for number, x in enumerate(plan.outputs) if x.buffer is not None]
         owners: dict[int, int] = {}  # the first output in each output buffer
-        for number, buffer in self.stored:
+        for number, buffer in stored:
             if plan.buffers[buffer].kind == BufferKind.OUTPUT:
                 owners.setdefault(buffer, number)
         self.outputs = list(owners.values())
+        self.repeats = [(number, buffer) for number, buffer in stored if owners.get(buffer) != number]
         self.buffers = [*(x.buffer for x in plan.inputs if x.buffer is not None), *owners]
         self.buffer_array = np.array(self.buffers, np.intp)
 

@@ -9,7 +9,7 @@ import numpy as np
 from onnxfuse._ir.problems import explain_status
 from onnxfuse._plan_ir.host_expr import round_up
 from onnxfuse._plan_ir.plan import ALIGNMENT
-from onnxfuse._runtime.executable import Binding
+from onnxfuse._runtime.executable import Binding, Placement
 from onnxfuse._runtime.workspace import STATUS_OFFSET, WORD, Workspace
 from onnxfuse._support.errors import InputError
 from onnxfuse._target_api.device import BoundCommands, Command, CommandList, Device
@@ -29,36 +29,29 @@ class Run:
 
     def bind(self, inputs: Sequence[Any], in_place: bool) -> None:
         """Fills `addresses`. Kernels use the caller's arrays where they lie, if they can and may."""
-        device, binding, interface = self.device, self.binding, self.binding.interface
+        device, binding, workspace = self.device, self.binding, self._workspace
+        interface = binding.interface
         self._inputs = arrays = [inputs[x] for x in interface.inputs]
         if in_place:
             self._outputs, output_addresses = device.new_outputs(binding.owned_outputs, self._to_host)
-            bound = device.bind_inputs(arrays) + output_addresses
+            given = device.bind_inputs(arrays) + output_addresses
         else:
-            self._outputs, bound = [None] * len(interface.outputs), [None] * len(interface.buffers)
-        if (unbound := bound.count(None)) < len(bound):
+            self._outputs, given = [None] * len(interface.outputs), [None] * len(interface.buffers)
+        if given.count(None) < len(given):
             device.follow_caller()
-        if unbound:
-            self._stage(bound)
+        placement = binding.placement
+        if (
+            placement
+            and placement.given == given
+            and placement.workspace == workspace.address
+            and placement.workspace_bytes <= workspace.nbytes
+        ):
+            workspace.prepare(placement.workspace_bytes)
         else:
-            self._workspace.prepare(binding.workspace_bytes)
-        self.addresses = binding.linked.in_workspace * self._workspace.address
-        self.addresses += binding.offsets
-        self.addresses[interface.buffer_array] = bound
-
-    def _stage(self, bound: list[int | None]) -> None:
-        """Gives each buffer that has no address one at the end of the workspace, and copies inputs there."""
-        binding, offsets, end = self.binding, {}, self.binding.workspace_bytes
-        for place, buffer in enumerate(binding.interface.buffers):
-            if bound[place] is None:
-                offsets[place], end = end, end + round_up(binding.nbytes[buffer], ALIGNMENT)
-        self._workspace.prepare(end)
-        copies = []
-        for place, offset in offsets.items():
-            bound[place] = address = self._workspace.address + offset
-            if place < len(self._inputs):
-                copies.append((address, self._inputs[place]))
-        self.device.write(copies)
+            placement = binding.placement = _place(binding, given, workspace)
+        self._placement, self.addresses = placement, placement.addresses
+        if placement.staged_inputs:
+            device.write([(address, arrays[place]) for address, place in placement.staged_inputs])
 
     def step_by_step(self) -> Iterator[int]:
         """Launches each step by itself, and then yields its number."""
@@ -79,23 +72,49 @@ class Run:
 
     def results(self) -> list[Any]:
         """Waits for the launches. Every result is a new array."""
-        device, binding = self.device, self.binding
+        device, binding, placement = self.device, self.binding, self._placement
+        wanted = placement.copied_from
         if binding.linked.checks_data:
-            ((status,),) = device.read([(self._workspace.address + STATUS_OFFSET, WORD, (1,))], to_host=True)
-            if status:
-                raise InputError(explain_status(int(status)))
+            located = placement.workspace + STATUS_OFFSET, WORD, (1,)
+            if self._to_host:  # one wait serves both
+                *copies, status = device.read([*wanted, located], to_host=True)
+            else:
+                copies = device.read(wanted, to_host=False) if wanted else []
+                (status,) = device.read([located], to_host=True)
+            if problems := status.item():
+                raise InputError(explain_status(problems))
+        elif wanted:
+            copies = device.read(wanted, self._to_host)
+        else:
+            copies = []
+            device.synchronize()
         results: list[Any] = [None] * len(binding.outputs)
         for number, array in zip(binding.interface.outputs, self._outputs, strict=True):
             results[number] = array
+        for number, array in zip(placement.copied_outputs, copies, strict=True):
+            results[number] = array
         for number, array in binding.host_outputs.items():
             results[number] = array.copy()
-        # Those that were staged, and those that repeat an input, a weight or another output.
-        missing = [x for x in binding.interface.stored if results[x[0]] is None]
-        located = [(int(self.addresses[buffer]), *binding.outputs[number]) for number, buffer in missing]
-        if missing:
-            for (number, _), array in zip(missing, device.read(located, self._to_host), strict=True):
-                results[number] = array
-        else:
-            device.synchronize()
         self._workspace.is_clean = True
         return results
+
+
+def _place(binding: Binding, given: list[int | None], workspace: Workspace) -> Placement:
+    """Prepares `workspace`, with room at its end for each buffer that is given no address."""
+    interface, end, offsets = binding.interface, binding.workspace_bytes, {}
+    for place, buffer in enumerate(interface.buffers) if None in given else ():
+        if given[place] is None:
+            offsets[place], end = end, end + round_up(binding.nbytes[buffer], ALIGNMENT)
+    workspace.prepare(end)
+    bound, inputs, staged_inputs, copied = given.copy(), len(interface.inputs), [], interface.repeats.copy()
+    for place, offset in offsets.items():
+        bound[place] = address = workspace.address + offset
+        if place < inputs:
+            staged_inputs.append((address, place))
+        else:
+            copied.append((interface.outputs[place - inputs], interface.buffers[place]))
+    addresses = binding.linked.in_workspace * workspace.address
+    addresses += binding.offsets
+    addresses[interface.buffer_array] = bound
+    located = [(int(addresses[buffer]), *binding.outputs[number]) for number, buffer in copied]
+    return Placement(given, workspace.address, end, addresses, staged_inputs, [x for x, _ in copied], located)

@@ -1,6 +1,7 @@
 """`onnxfuse.InferenceSession`."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -35,6 +36,9 @@ class Stats:
     launches: int = 0  # of the last run; moving its inputs in and its outputs out is not counted
     fallback_nodes: int = 0  # nodes that ONNX Runtime ran in the last run, however often
     kernels: int = 0  # distinct compiled kernels that are loaded
+
+
+_stats = functools.lru_cache(maxsize=64)(Stats)  # a frozen dataclass is slow to make
 
 
 class InferenceSession:
@@ -158,7 +162,7 @@ class InferenceSession:
     def _run(self, input_feed: Mapping[str, Any], to_host: bool) -> Outcome:
         outcome = self._engine.run(self._inputs.checked(input_feed), to_host)
         self._last_visits, kernels = outcome.visits, self._engine.interpreter.loader.kernels
-        self.stats = Stats(outcome.launches, len(outcome.fallback_nodes), len(kernels))
+        self.stats = _stats(outcome.launches, len(outcome.fallback_nodes), len(kernels))
         return outcome
 
     def _outputs(self, names: Sequence[str]) -> list[ir.Value]:

@@ -1,6 +1,5 @@
 """The memory that one run owns. Runs take it from a pool, so concurrent ones never share any."""
 
-import contextlib
 import math
 
 import numpy as np
@@ -51,6 +50,7 @@ class WorkspacePool:
         self.idle: list[Workspace] = []
 
     def take(self) -> Workspace:
-        with contextlib.suppress(IndexError):
+        try:
             return self.idle.pop()
-        return Workspace(self._device)
+        except IndexError:
+            return Workspace(self._device)
