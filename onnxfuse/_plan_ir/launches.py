@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -130,9 +130,10 @@ class Variant:
         return {key: x if isinstance(x, str) else evaluate(x, sizes) for key, x in self.settings}
 
     @cached_property
-    def linkage(self) -> Hashable:
+    def linkage(self) -> str:
         """Variants that agree on this differ only in numbers, and so share a command list."""
-        return *((x.name, x.buffers) for x in self.launches), *(name for name, _ in self.scratch)
+        # As a string, which keeps its hash.
+        return repr([*((x.name, x.buffers) for x in self.launches), *(name for name, _ in self.scratch)])
 
     @cached_property
     def _expressions(self) -> list[HostExpr]:

@@ -1,5 +1,6 @@
 """Launching commands on a GPU: directly the first time, and as a CUDA graph when their sizes come again."""
 
+import functools
 import itertools
 import operator
 from collections import defaultdict
@@ -13,6 +14,8 @@ from onnxfuse._support.locks import cached_property
 from onnxfuse._target_api.device import Addresses, Command
 from onnxfuse._targets.cuda.runtime.driver import Context, Graph, KernelLaunch
 from onnxfuse._targets.cuda.runtime.tensor_maps import encoded
+
+_int32 = functools.lru_cache(maxsize=1024)(np.int32)  # a NumPy scalar is slow to make
 
 
 class CudaCommands:
@@ -88,7 +91,7 @@ class BoundCudaCommands:
 
 def scalar_arguments(launch: Launch[int]) -> tuple[Any, ...]:
     """A NumPy scalar is passed by value at its own width."""
-    index: Any = np.int64 if launch.kernel and launch.kernel.index_bits == 64 else np.int32
+    index: Any = np.int64 if launch.kernel and launch.kernel.index_bits == 64 else _int32
     return (*map(index, launch.scalars),)
 
 
