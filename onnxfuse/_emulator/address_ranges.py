@@ -21,6 +21,7 @@ class BoundBuffer:
     offset: int
     nbytes: int
     writable: bool
+    constant: bool
 
     @property
     def address(self) -> int:
@@ -42,6 +43,7 @@ class AddressRanges:
             entry.written = None if written is None else written.ctypes.data
             entry.first_bit = buffer.offset
             entry.writable = buffer.writable
+            entry.constant = buffer.constant
             entry.name = buffer.name.encode()
         if granule_bytes:
             for group in _overlapping(buffers):

@@ -17,13 +17,20 @@ from onnxfuse._emulator.memory import Allocation, DeviceMemory, Pointer
 from onnxfuse._emulator.ptx.decoder import DecodedProgram, decode
 from onnxfuse._emulator.ptx.parser import Declaration
 from onnxfuse._emulator.ptx.storage import LOWEST_ADDRESS, STATIC_SHARED_LIMIT, range_address
-from onnxfuse._emulator.targets import SHARED_KIB_PER_BLOCK, Extents, kernel_refusal, launch_refusal
+from onnxfuse._emulator.targets import (
+    SHARED_KIB_PER_BLOCK,
+    Extents,
+    cluster_extents,
+    entry_registers,
+    kernel_refusal,
+    launch_refusal,
+)
 from onnxfuse._emulator.tensor_map import TensorMap
 from onnxfuse._support.errors import InputError, OnnxfuseError
 from onnxfuse._toolchain import interruptible
 
-# As many as the serial number in a stamp can tell apart: see core/ordering.h.
-_MOST_BLOCKS = 2**26 - 1
+# As many as the serial number in a stamp can tell apart: see core/clocks.h.
+_MOST_BLOCKS = 2**23 - 1
 
 _NO_MEMORY = Allocation(LOWEST_ADDRESS, np.zeros(0, np.uint8), None)
 
@@ -46,7 +53,12 @@ def _module_variable(declaration: Declaration) -> BoundBuffer:
     data = np.frombuffer(bytearray(declaration.initial.ljust(declaration.size, b"\0")), np.uint8)
     allocation = Allocation(LOWEST_ADDRESS, data, None)
     return BoundBuffer(
-        f"variable {declaration.name}", allocation, 0, data.size, declaration.space == "global"
+        f"variable {declaration.name}",
+        allocation,
+        0,
+        data.size,
+        writable=declaration.space == "global",
+        constant=True,
     )
 
 
@@ -115,9 +127,15 @@ class Machine:
         block: Sequence[int],
         arguments: Sequence[Argument],
         shared_bytes: int = 0,
+        dependent: bool = False,
     ) -> Counters:
-        """Run a kernel to its end, with `shared_bytes` of dynamic shared memory."""
-        return self._run(kernel, _extents(grid), _extents(block), arguments, shared_bytes)[0]
+        """Run a kernel to its end, with `shared_bytes` of dynamic shared memory.
+
+        A `dependent` launch is checked as one that may start before the previous launch has ended.
+        """
+        return self._run(
+            kernel, _extents(grid), _extents(block), arguments, shared_bytes, dependent=dependent
+        )[0]
 
     def profile(
         self,
@@ -128,7 +146,7 @@ class Machine:
         shared_bytes: int = 0,
         blocks: Sequence[int] | None = None,
     ) -> Profile:
-        """A launch of all the blocks, or of those numbered in `blocks`, with x counting fastest."""
+        """Run all the blocks, or the clusters of those numbered in `blocks` (x counts fastest)."""
         if blocks is not None and not all(0 <= number < math.prod(grid) for number in blocks):
             raise SanitizerError("launch-limit", f"kernel {kernel.name}: a chosen block is not in the grid")
         counts = np.zeros((len(kernel.program.statements), len(fields(Counters))), np.uint64)
@@ -148,6 +166,7 @@ class Machine:
         shared_bytes: int,
         blocks: Sequence[int] | None = None,
         counts: NDArray[np.uint64] | None = None,
+        dependent: bool = False,
     ) -> tuple[Counters, dict[int, int]]:
         program, storage = kernel.program, kernel.program.storage
         if refusal := launch_refusal(program, self.arch, grid, block, shared_bytes):
@@ -162,7 +181,8 @@ class Machine:
             native.SharedVariable(start, shared_bytes if size is None else size, name.encode())
             for name, start, size in storage.shared
         ]
-        order = self._random.permutation(math.prod(grid) if blocks is None else blocks).astype(np.uint32)
+        cluster = cluster_extents(program)
+        order = self._random.permutation(_clusters_of(blocks, grid, cluster)).astype(np.uint32)
         launch = native.Launch(
             code=kernel.code.ctypes.data,
             constants=kernel.constants.ctypes.data,
@@ -174,11 +194,12 @@ class Machine:
             window_count=len(buffers),
             shared_variables=(native.SharedVariable * len(shared))(*shared),
             shared_variable_count=len(shared),
-            block_order=order.ctypes.data,
-            block_count=len(order),
+            cluster_order=order.ctypes.data,
+            cluster_count=len(order),
             instruction_limit=self.instruction_limit,
             grid=grid,
             block=block,
+            cluster=cluster,
             register_words=storage.register_words,
             local_bytes=storage.local_bytes,
             shared_bytes=STATIC_SHARED_LIMIT + shared_bytes if shared_bytes else storage.static_shared_bytes,
@@ -186,6 +207,8 @@ class Machine:
             global_granule_shift=storage.narrowest_global_store.bit_length() - 1,
             shared_granule_shift=storage.narrowest_shared_store.bit_length() - 1,
             checks=self.checks,
+            dependent=dependent and self.checks,
+            entry_registers=entry_registers(program) or 0,
         )
         self._run_launch(ctypes.byref(launch))
         if launch.finding.kind:
@@ -216,7 +239,14 @@ class Machine:
             allocation, offset = self._find(pointer.address, pointer.nbytes, which)
             owners[number] = len(buffers)
             buffers.append(
-                BoundBuffer(f"argument {number}", allocation, offset, int(pointer.nbytes), pointer.writable)
+                BoundBuffer(
+                    f"argument {number}",
+                    allocation,
+                    offset,
+                    int(pointer.nbytes),
+                    pointer.writable,
+                    pointer.constant,
+                )
             )
             return range_address(owners[number], buffers[-1].address)
 
@@ -253,6 +283,15 @@ def _extents(given: Sequence[int]) -> Extents:
 
 def _coordinates(index: int, extents: Extents) -> Extents:
     return index % extents[0], index // extents[0] % extents[1], index // extents[0] // extents[1]
+
+
+def _clusters_of(blocks: Sequence[int] | None, grid: Extents, cluster: Extents) -> NDArray[np.intp]:
+    """The numbers of the clusters that hold `blocks`, or of all."""
+    counts = np.array(grid) // cluster
+    if blocks is None:
+        return np.arange(counts.prod())
+    places = np.array([_coordinates(number, grid) for number in blocks], np.intp).reshape(-1, 3) // cluster
+    return np.unique(places @ (1, counts[0], counts[0] * counts[1]))
 
 
 def _error_for(

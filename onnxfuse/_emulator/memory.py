@@ -14,11 +14,15 @@ _ALIGNMENT = 256
 
 @dataclass(frozen=True)
 class Pointer:
-    """A pointer argument, and the bytes that the kernel may reach through it. Address 0 is null."""
+    """A pointer argument, and the bytes that the kernel may reach through it. Address 0 is null.
+
+    Memory is `constant` if no earlier launch may still be writing it. A dependent launch may read it early.
+    """
 
     address: int
     nbytes: int
     writable: bool = True
+    constant: bool = False
 
 
 @dataclass(frozen=True, eq=False)

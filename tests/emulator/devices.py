@@ -31,6 +31,11 @@ def download(machine, pointer, dtype):
     return machine.read(pointer.address, pointer.nbytes).view(dtype)
 
 
+def constant(array):
+    array.flags.writeable = False
+    return array
+
+
 def tensor_map(array, box, swizzle_bytes=0, rounds_to_tf32=False):
     """It holds the array itself until it is passed. `box` is in the array's order of axes."""
     return TensorMap(
@@ -44,18 +49,26 @@ def tensor_map(array, box, swizzle_bytes=0, rounds_to_tf32=False):
     )
 
 
-def emulate_ptx(ptx, *arguments, grid=(1, 1, 1), block=(32, 1, 1), shared_bytes=0, **options):
+def emulate_ptx(
+    ptx, *arguments, grid=(1, 1, 1), block=(32, 1, 1), shared_bytes=0, dependent=False, **options
+):
+    """An array that is not writeable is passed as constant."""
     machine = Machine(**options)
 
     def on_device(argument):
         if isinstance(argument, TensorMap):
-            return replace(argument, tensor=upload(machine, argument.tensor, writable=False))
-        return upload(machine, argument) if isinstance(argument, np.ndarray) else argument
+            return replace(argument, tensor=on_device(argument.tensor))
+        if not isinstance(argument, np.ndarray):
+            return argument
+        writable = argument.flags.writeable
+        return replace(upload(machine, argument, writable), constant=not writable)
 
     passed = list(map(on_device, arguments))
-    counters = machine.launch(machine.load(ptx), grid, block, passed, shared_bytes)
+    counters = machine.launch(machine.load(ptx), grid, block, passed, shared_bytes, dependent)
     for array, pointer in zip(arguments, passed, strict=True):
-        if isinstance(array, np.ndarray):
+        if isinstance(array, TensorMap):
+            array, pointer = array.tensor, pointer.tensor
+        if isinstance(array, np.ndarray) and array.flags.writeable:
             array[...] = download(machine, pointer, array.dtype).reshape(array.shape)
     return counters
 

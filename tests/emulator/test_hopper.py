@@ -8,40 +8,7 @@ import pytest
 
 from onnxfuse._emulator import SanitizerError
 from tests.emulator.devices import assert_same_bits, emulate, kernel, tensor_map
-
-PREAMBLE = """
-    extern __shared__ __align__(1024) unsigned s[];
-    struct alignas(64) Map { char bytes[128]; };
-    #define ASM(...) asm volatile(__VA_ARGS__ : "memory")
-    __device__ unsigned at(int word) { return __cvta_generic_to_shared(s + word); }
-    constexpr int BARRIER = 4096;
-    __device__ void init() { ASM("mbarrier.init.shared.b64 [%0], 1;" :: "r"(at(BARRIER))); }
-    __device__ void expect(int bytes) {
-        ASM("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(at(BARRIER)), "r"(bytes));
-    }
-    __device__ void copy(int word, const Map& map, int x, int y) {
-        ASM("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-            " [%0], [%1, {%2, %3}], [%4];" :: "r"(at(word)), "l"(&map), "r"(x), "r"(y), "r"(at(BARRIER)));
-    }
-    __device__ void wait(int parity) {
-        ASM("{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }"
-            :: "r"(at(BARRIER)), "r"(parity));
-    }
-    __device__ void publish() { ASM("fence.proxy.async.shared::cta;" ::); }
-    __device__ void begin() { ASM("wgmma.fence.sync.aligned;" ::); }
-    __device__ void commit() { ASM("wgmma.commit_group.sync.aligned;" ::); }
-    template <int pending> __device__ void finish() {
-        ASM("wgmma.wait_group.sync.aligned %0;" :: "n"(pending));
-    }
-    // Unswizzled: the two halves of the depth are 128 bytes apart, and each 8 rows 256.
-    __device__ unsigned long long describe(int word) {
-        return (at(word) & 0x3ffff) >> 4 | 8 << 16 | 16ull << 32;
-    }
-    __device__ void multiply(float* d, int left, int right) {
-        ASM("wgmma.mma_async.sync.aligned.m64n8k8.f32.tf32.tf32 {%0, %1, %2, %3}, %4, %5, 0, 1, 1;"
-            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "l"(describe(left)), "l"(describe(right)));
-    }"""
-LAUNCH = {"arch": "sm_90a", "block": (128, 1, 1), "shared_bytes": 17 * 1024}
+from tests.emulator.hopper import LAUNCH, PREAMBLE
 
 PRODUCT = """
     for (int i = t; i < 576; i += 128) s[i] = x[i];
@@ -51,10 +18,10 @@ PRODUCT = """
     __syncthreads(); s[512 + t % 64] = 0;
     for (int i = 0; i < 4; ++i) y[t / 32 * 128 + t % 32 * 2 + i / 2 * 64 + i % 2] = d[i];"""
 COPY = """
-    if (t == 0) init();
+    if (t == 0) init(0, 1);
     __syncthreads();
-    if (t == 0) expect(512), copy(0, map, -4, 3);
-    wait(0);
+    if (t == 0) expect(0, 512), copy(0, map, -4, 3);
+    wait(0, 0);
     y[t] = s[t];"""
 
 
@@ -126,22 +93,22 @@ def test_a_tensor_copy_rounds_to_the_nearest_even_tf32():
 @pytest.mark.parametrize(
     ("right", "wrong", "message"),
     [
-        ("wait(0);", "__syncthreads();", "unfinished-copy"),
-        ("wait(0);", "wait(1);", "deadlock"),
-        ("wait(0);", "if (t < 32) wait(0);", "no wait for its mbarrier"),
-        ("wait(0);", "return;", "the block ends before"),
-        ("expect(512)", "expect(528)", "deadlock"),
+        ("wait(0, 0);", "__syncthreads();", "unfinished-copy"),
+        ("wait(0, 0);", "wait(0, 1);", "deadlock"),
+        ("wait(0, 0);", "if (t < 32) wait(0, 0);", "no wait for its mbarrier"),
+        ("wait(0, 0);", "return;", "the block ends before"),
+        ("expect(0, 512)", "expect(0, 528)", "deadlock"),
         (
-            "expect(512), copy(0, map, -4, 3);",
-            "expect(512), copy(128, map, 0, 0), copy(0, map, 0, 0);",
-            "unfinished",
+            "expect(0, 512), copy(0, map, -4, 3);",
+            "expect(0, 512), copy(128, map, 0, 0), copy(0, map, 0, 0);",
+            "barrier-phase",
         ),
         ("__syncthreads();", "", "shared-race"),
-        ("if (t == 0) init();", "s[BARRIER + t] = 0;", "holds no mbarrier"),
+        ("if (t == 0) init(0, 1);", "s[4096 + t] = 0;", "holds no mbarrier"),
         ("copy(0,", "copy(16,", "misaligned"),
         (
             "y[t] = s[t];",
-            "y[t] = s[t]; if (t == 127) expect(512), copy(0, map, 0, 0); wait(1);",
+            "y[t] = s[t]; if (t == 127) expect(0, 512), copy(0, map, 0, 0); wait(0, 1);",
             "shared-race",
         ),
     ],

@@ -164,9 +164,9 @@ def test_a_kernel_must_suit_its_target():
         ("max.f32 %r0, %r1, %r2;", "max.xorsign.abs.f32 %r0, %r1, %r2;"),
         ("cvt.rn.f16.f32 %r0, %r1;", "cvt.rn.relu.f16.f32 %r0, %r1;"),
         ("prmt.b32 %r0, %r1, %r2, %r3;", "prmt.b32.f4e %r0, %r1, %r2, %r3;"),
-        ("ld.shared::cta.u32 %r0, [%r1];", "ld.shared::cluster.u32 %r0, [%r1];"),
-        ("bar.sync 0;", "bar.arrive 0, 32;"),
-        ("mov.u32 %r0, %tid.x;", "mov.u32 %r0, %clock;"),
+        ("ld.shared::cta.u32 %r0, [%r1];", "ld.mmio.relaxed.sys.u32 %r0, [%rd1];"),
+        ("bar.sync 0;", "barrier.cluster.sync;"),
+        ("mov.u32 %r0, %tid.x;", "mov.u32 %r0, %pm0;"),
         ("mov.u32 %r3, 1;", "mov.u32 %r4, 1;"),
         ("neg.s32 %r0, %r1;", "neg.s32 %r0, %r1, %r2;"),
         ("neg.s64 %rd0, %rd1;", "neg.s64 %rd0, %r1;"),
@@ -181,7 +181,7 @@ def test_what_is_not_understood_is_refused_even_if_it_would_never_run(known, unk
     assert unknown in str(caught.value)
 
 
-@pytest.mark.parametrize("text", ["hello", ptx()[:-1], ptx(attributes=".explicitcluster")])
+@pytest.mark.parametrize("text", ["hello", ptx()[:-1], ptx(attributes=".blocksareclusters")])
 def test_text_that_is_not_whole_known_ptx_is_refused(text):
     with finding("unsupported"):
         Machine().load(text)

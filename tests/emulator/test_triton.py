@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from onnxfuse._emulator import Pointer, TensorMap
-from tests.emulator.devices import emulate_ptx, tensor_map
+from tests.emulator.devices import tensor_map
+from tests.emulator.triton_launch import launch
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
@@ -89,53 +89,6 @@ def causal_attention(q, k, v, y, length, scale, TILE: tl.constexpr, WIDTH: tl.co
     tl.store(y + head + row[:, None] * WIDTH, total / mass[:, None])
 
 
-def as_triton_passes(argument):
-    """A tensor map is followed by its tensor's shape and strides."""
-    if not isinstance(argument, TensorMap):
-        return [argument]
-    array = argument.tensor
-    return [argument, *np.int32(array.shape), *np.int64(array.strides) // array.itemsize]
-
-
-def launch(function, grid, arguments, capability=80, **constants):
-    """Compile, emulate, and return the PTX."""
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-
-    names = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "int32": "i32"}
-    names |= {"int8": "i8", "float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"}
-    types = [
-        f"tensordesc<{names[each.tensor.dtype.name]}[{each.box[1]},{each.box[0]}]>"
-        if isinstance(each, TensorMap)
-        else "*" * isinstance(each, np.ndarray) + names[each.dtype.name]
-        for each in arguments
-    ]
-    signature = dict(zip(function.arg_names, types + ["constexpr"] * len(constants), strict=True))
-    aligned = {
-        (number,): [["tt.divisibility", 16]]
-        for number, each in enumerate(arguments)
-        if isinstance(each, np.ndarray) or (isinstance(each, np.int32) and each % 16 == 0)
-    }
-    compiled = triton.compile(
-        ASTSource(function, signature, constants, aligned),
-        target=GPUTarget("cuda", capability, 32),
-        options={"num_warps": 4, "num_stages": 3},
-    )
-    ptx = compiled.asm["ptx"]
-    arguments = [part for each in arguments for part in as_triton_passes(each)]
-    scratch = [Pointer(0, 0)] * (ptx.count(".param .") - len(arguments))  # Triton appends these itself.
-    emulate_ptx(
-        ptx,
-        *arguments,
-        *scratch,
-        grid=grid,
-        block=(128, 1, 1),
-        shared_bytes=compiled.metadata.shared,
-        arch=f"sm_{capability}",
-    )
-    return ptx
-
-
 def as_tensor_cores_see(array):
     if array.dtype == np.float32:
         array = (array.view(np.uint32) & 0xFFFFE000).view(np.float32)
@@ -175,7 +128,7 @@ def test_matmul_fed_by_tma(dtype, step, is_transposed):
     generator = np.random.default_rng(0)
     a, b = (generator.standard_normal((count, 328)).astype(dtype) for count in (104, 80))
     box = (step, 64) if is_transposed else (64, step)
-    maps = [tensor_map(x.T.copy() if is_transposed else x, box, box[1] * x.itemsize) for x in (a, b)]
+    maps = [tensor_map(x.T.copy() if is_transposed else x, box) for x in (a, b)]
     c = np.ones((128, 128), np.float32)
     ptx = launch(
         matmul_by_tma, (2, 2, 1), [*maps, c, np.int32(328)], 90, TILE=64, STEP=step, TRANSPOSED=is_transposed

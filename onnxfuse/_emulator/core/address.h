@@ -16,6 +16,15 @@ typedef struct {
 
 static const char *const VERBS[] = {"reads", "writes", "updates"};
 
+/* In a dependent launch, only constant memory may be touched before the wait. */
+void check_after_grid(Warp *warp, int lane, Intent intent, const Window *window, u64 offset);
+void check_noncoherent_load(Warp *warp, int lane, u64 address);
+
+/* Notes an access to the shared memory of a block in the cluster. */
+void visit(Warp *warp, int lane, Block *owner);
+/* The same for the block that a shared::cluster address is in. The address becomes that block's own. */
+Block *visit_owner(Warp *warp, int lane, u32 *address);
+
 INLINE void check_place(Warp *warp, int lane, Request request, u64 address, s64 offset, u64 limit,
                         const char *name) {
     if (UNLIKELY((u64)offset > limit || request.size > limit - offset))
@@ -69,6 +78,7 @@ INLINE uint8_t *reach_global(Warp *warp, int lane, Request request, u64 address,
     if (UNLIKELY(request.intent != READ && !window->writable))
         report(warp, lane, "read-only", "%s offset %llu of %s, which is read-only", VERBS[request.intent],
                (unsigned long long)offset, window->name);
+    if (UNLIKELY(warp->is_early)) check_after_grid(warp, lane, request.intent, window, offset);
     uint8_t *place = window->data + offset;
     if (window->written) {
         if (request.intent == WRITE)
@@ -77,8 +87,8 @@ INLINE uint8_t *reach_global(Warp *warp, int lane, Request request, u64 address,
             check_written(warp, lane, window, offset, request.size);
     }
     if (window->shadow) {
-        Access access = {warp,         lane,  stamp_of(warp, lane, request.mode), request.mode, false,
-                         window->name, offset};
+        Stamp stamp = stamp_of(warp, lane, request.mode) | request.flags;
+        Access access = {warp, lane, stamp, request.mode, false, window->name, offset};
         u64 position = window->shadow_offset + offset;
         u32 shift = launch->global_granule_shift;
         bool synchronizes = request.mode & ACCESS_STRONG && !(request.mode & ACCESS_BLOCK_SCOPE);
@@ -114,8 +124,8 @@ INLINE void spread_matrix(u32 *fragment, u16 rows[8][8], bool is_transposed) {
 
 INLINE u32 shared_position(u32 address) { return address & ((1u << SHARED_TAG_SHIFT) - 1); }
 
-INLINE uint8_t *reach_shared(Warp *warp, int lane, Request request, u32 address, const void *value) {
-    Block *block = warp->block;
+INLINE uint8_t *reach_shared_of(Block *block, Warp *warp, int lane, Request request, u32 address,
+                                const void *value) {
     const Launch *launch = block->launch;
     /* The nearest tag, so that a small negative offset is still blamed on its own variable. */
     u32 number = ((address + (1u << (SHARED_TAG_SHIFT - 1))) >> SHARED_TAG_SHIFT) - 1;
@@ -134,6 +144,10 @@ INLINE uint8_t *reach_shared(Warp *warp, int lane, Request request, u32 address,
                place, value);
     }
     return place;
+}
+
+INLINE uint8_t *reach_shared(Warp *warp, int lane, Request request, u32 address, const void *value) {
+    return reach_shared_of(warp->block, warp, lane, request, address, value);
 }
 
 INLINE uint8_t *reach_local(Warp *warp, int lane, Request request, u32 address) {

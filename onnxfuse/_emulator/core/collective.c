@@ -1,6 +1,6 @@
 /* Instructions that exchange values between lanes. The scheduler has already gathered their members. */
 #include "lanes.h"
-#include "ordering.h"
+#include "clocks.h"
 
 /* Operands: the result, whether the source was in range, the value, the lane or distance, the limits. */
 HANDLER(shuffle) {
@@ -46,11 +46,10 @@ HANDLER(vote) {
 
 /* The second half of bar.red, run once the barrier has opened. */
 HANDLER(barrier_result) {
-    const Block *block = warp->block;
     if (instruction->mode == VOTE_POPC) {
-        EACH_ACTIVE(lane, mask) OPERAND(0)[lane] = block->last_votes;
+        EACH_ACTIVE(lane, mask) OPERAND(0)[lane] = warp->barrier_votes;
     } else {
-        bool carried = is_carried(instruction->mode, block->last_votes, block->last_arrivals);
+        bool carried = is_carried(instruction->mode, warp->barrier_votes, warp->barrier_voters);
         commit_predicate(OPERAND(0), carried ? ALL_LANES : 0, mask);
     }
 }

@@ -7,7 +7,7 @@
 #include "interrupts.h"
 
 typedef uint32_t Mask; /* One bit a lane. */
-typedef int64_t Stamp; /* Who made an access, and when: see ordering.h. */
+typedef int64_t Stamp; /* Who made an access, and when: see clocks.h. */
 typedef struct Warp Warp;
 typedef struct Instruction Instruction;
 typedef void Handler(Warp *warp, const Instruction *instruction, Mask mask);
@@ -18,16 +18,22 @@ typedef void Handler(Warp *warp, const Instruction *instruction, Mask mask);
 enum { LANES = 32 };
 enum {
     PLANE_UNUSED = 0, /* What the operands that an instruction lacks point at. */
-    PLANE_TID = 1,    /* x, y and z, as for the next three */
+    PLANE_TID = 1,    /* x, y and z, as for the next seven */
     PLANE_NTID = 4,
     PLANE_CTAID = 7,
     PLANE_NCTAID = 10,
-    PLANE_LANEID = 13,
-    PLANE_WARPID = 14,
-    PLANE_DYNAMIC_SHARED_BYTES = 15,
-    PLANE_CARRY = 16,
-    PLANE_FLUSHED = 17, /* Three copies of operands, without their subnormals. */
-    PLANE_FIRST_FREE = 20,
+    PLANE_CLUSTER_CTAID = 13,
+    PLANE_CLUSTER_NCTAID = 16,
+    PLANE_CLUSTERID = 19,
+    PLANE_NCLUSTERID = 22,
+    PLANE_CLUSTER_CTARANK = 25,
+    PLANE_CLUSTER_NCTARANK = 26,
+    PLANE_LANEID = 27,
+    PLANE_WARPID = 28,
+    PLANE_DYNAMIC_SHARED_BYTES = 29,
+    PLANE_CARRY = 30,
+    PLANE_FLUSHED = 31, /* Three copies of operands, without their subnormals. */
+    PLANE_FIRST_FREE = 34,
 };
 
 /* The top bits of an address say which tensor or variable it was derived from. */
@@ -38,9 +44,10 @@ enum {
     FLOW_NEXT = 0,
     FLOW_BRANCH = 1,
     FLOW_EXIT = 2,
-    FLOW_BARRIER = 3,    /* Waits for the block. */
+    FLOW_BARRIER = 3,    /* Arrives at a named barrier. */
     FLOW_MEMBERS = 4,    /* Waits for the lanes in operand MEMBERS. */
     FLOW_WHOLE_WARP = 5, /* Waits for all 32 lanes. */
+    FLOW_WAIT = 6,       /* Runs again later if its handler finds the warp blocked. */
 };
 enum { OPERANDS = 14, MEMBERS = 13 };
 
@@ -51,6 +58,7 @@ enum {
     SPACE_LOCAL = 2,
     SPACE_CONST = 3,
     SPACE_GENERIC = 4,
+    SPACE_CLUSTER = 5, /* The shared memory of any block in the cluster. */
     SPACE_BITS = 7,
     ACCESS_SIGNED = 0x8,
     ACCESS_BYTES = 0x10,  /* Elements are of 8 bits... */
@@ -63,6 +71,7 @@ enum {
     ACCESS_TRANSPOSED = 0x800,
     ACCESS_ASYNCHRONOUS = 0x1000,
 };
+enum { COPY_IM2COL = 1, COPY_MULTICAST = 2, COPY_READ_ONLY = 4 };
 enum {
     ATOMIC_ADD = 0,
     ATOMIC_INC = 1,
@@ -97,7 +106,7 @@ enum { KIND_U = 0, KIND_S = 1, KIND_F = 2, KIND_BF = 3 };
 /* Modes of collectives. */
 enum { SHUFFLE_UP = 0, SHUFFLE_DOWN = 1, SHUFFLE_BFLY = 2, SHUFFLE_IDX = 3 };
 enum { VOTE_ALL = 0, VOTE_ANY = 1, VOTE_UNI = 2, VOTE_BALLOT = 3, VOTE_POPC = 4 };
-enum { BARRIER_ALIGNED = 1 };
+enum { BARRIER_ALIGNED = 1, BARRIER_ARRIVES = 2 };
 enum { BYTE_U8 = 0, BYTE_S8 = 1, BYTE_E4M3 = 2, BYTE_E5M2 = 3 };
 
 struct Instruction {
@@ -128,7 +137,7 @@ typedef struct {
     uint64_t first_bit;
     Shadow *shadow; /* Null where nothing can write during this launch. */
     uint64_t shadow_offset;
-    uint64_t writable;
+    uint32_t writable, constant;
     const char *name;
     uint64_t sectors;
 } Window;
@@ -137,7 +146,9 @@ typedef struct {
 enum { TENSOR_MAP_BYTES = 128, TENSOR_MAP_MARK = 0x746d6170 };
 typedef struct __attribute__((packed)) {
     uint64_t address, strides[4];
-    uint32_t extents[5], box[5], rank, element_bytes, swizzle_bytes, rounds_to_tf32, mark;
+    uint32_t extents[5], box[5], mark;
+    int32_t lower[3], upper[3]; /* An im2col map's corners. Its box is channels by pixels. */
+    uint8_t pixel_strides[3], rank, element_bytes, swizzle_bytes, rounds_to_tf32, is_im2col;
 } TensorMap;
 
 typedef struct {
@@ -161,14 +172,15 @@ typedef struct {
     const uint8_t *parameters;
     Window *windows;
     const SharedVariable *shared_variables;
-    const uint32_t *block_order;
+    const uint32_t *cluster_order;
     Counters *profile;          /* For each instruction; may be null. */
-    uint64_t instruction_limit; /* For one block. */
-    uint32_t constant_count, window_count, shared_variable_count, block_count;
-    uint32_t grid[3], block[3];
+    uint64_t instruction_limit; /* For each block. */
+    uint32_t constant_count, window_count, shared_variable_count, cluster_count;
+    uint32_t grid[3], block[3], cluster[3];
     uint32_t register_words, local_bytes, shared_bytes, dynamic_shared_bytes;
     uint32_t global_granule_shift, shared_granule_shift;
-    uint32_t checks, parameter_bytes;
+    uint32_t checks, dependent, parameter_bytes;
+    uint32_t entry_registers; /* For each thread, where the kernel has setmaxnreg. */
     Counters counters;
     Finding finding;
 } Launch;

@@ -8,7 +8,7 @@ enum { WIDEST_ACCESS = 32 };
 typedef struct {
     u64 wide[LANES];
     u32 narrow[LANES];
-    Mask global, shared, local;
+    Mask global, shared, local, cluster;
 } Addresses;
 
 static void find_addresses(Warp *warp, const Instruction *instruction, Mask mask, Intent intent,
@@ -18,21 +18,23 @@ static void find_addresses(Warp *warp, const Instruction *instruction, Mask mask
     u64 offset = instruction->immediate;
     addresses->shared = space == SPACE_SHARED ? mask : 0;
     addresses->local = space == SPACE_LOCAL ? mask : 0;
+    addresses->cluster = space == SPACE_CLUSTER ? mask : 0;
     EACH_LANE(lane) addresses->narrow[lane] = base[lane] + (u32)offset;
-    if (!addresses->shared && !addresses->local)
+    if (!addresses->shared && !addresses->local && !addresses->cluster)
         EACH_LANE(lane) addresses->wide[lane] = get_u64(base, lane) + offset;
     if (space == SPACE_GENERIC)
         EACH_ACTIVE(lane, mask) {
             u32 window = addresses->wide[lane] >> WINDOW_SHIFT;
-            if (window == WINDOW_OF_SHARED) addresses->shared |= LANE_BIT[lane];
+            if (window == WINDOW_OF_SHARED)
+                *(warp->cluster->size > 1 ? &addresses->cluster : &addresses->shared) |= LANE_BIT[lane];
             if (window == WINDOW_OF_LOCAL) addresses->local |= LANE_BIT[lane];
         }
-    addresses->global = mask & ~addresses->shared & ~addresses->local;
+    addresses->global = mask & ~(addresses->shared | addresses->local | addresses->cluster);
 
     Counters *counters = &warp->block->launch->counters;
-    if (addresses->shared)
-        counters->bank_conflicts +=
-            count_bank_conflicts(addresses->narrow, addresses->shared, instruction->size);
+    Mask banked = addresses->shared | addresses->cluster;
+    if (banked)
+        counters->bank_conflicts += count_bank_conflicts(addresses->narrow, banked, instruction->size);
     if (addresses->global && space != SPACE_CONST)
         count_global_sectors(warp, addresses->wide[__builtin_ctz(addresses->global)], intent,
                              count_sectors(addresses->wide, addresses->global));
@@ -42,7 +44,10 @@ static uint8_t *reach(Warp *warp, int lane, Request request, const Addresses *ad
     if (addresses->global >> lane & 1) return reach_global(warp, lane, request, addresses->wide[lane], value);
     if (addresses->shared >> lane & 1)
         return reach_shared(warp, lane, request, addresses->narrow[lane], value);
-    return reach_local(warp, lane, request, addresses->narrow[lane]);
+    u32 address = addresses->narrow[lane];
+    if (addresses->local >> lane & 1) return reach_local(warp, lane, request, address);
+    Block *owner = visit_owner(warp, lane, &address);
+    return reach_shared_of(owner, warp, lane, request, address, value);
 }
 
 /* A warp that keeps reading one value from one place is waiting for it to change. It gives way to the other
@@ -95,6 +100,8 @@ INLINE void load(Warp *warp, const Instruction *instruction, const Addresses *ad
                reach_shared(warp, lane, request, addresses->narrow[lane], NULL));
     EACH_ACTIVE(lane, addresses->local)
         unpack(warp, instruction, lane, request, reach_local(warp, lane, request, addresses->narrow[lane]));
+    EACH_ACTIVE(lane, addresses->cluster)
+        unpack(warp, instruction, lane, request, reach(warp, lane, request, addresses, NULL));
 }
 
 INLINE void store(Warp *warp, const Instruction *instruction, const Addresses *addresses, u32 size) {
@@ -110,6 +117,10 @@ INLINE void store(Warp *warp, const Instruction *instruction, const Addresses *a
     }
     EACH_ACTIVE(lane, addresses->local)
         pack(warp, instruction, lane, request, reach_local(warp, lane, request, addresses->narrow[lane]));
+    EACH_ACTIVE(lane, addresses->cluster) {
+        pack(warp, instruction, lane, request, value);
+        memcpy(reach(warp, lane, request, addresses, value), value, size);
+    }
 }
 
 /* The commonest sizes get their own copies of the loops. */
@@ -125,6 +136,8 @@ HANDLER(load) {
     Addresses addresses;
     find_addresses(warp, instruction, mask, READ, &addresses);
     WITH_CONSTANT_SIZE(load);
+    if (instruction->mode & ACCESS_NONCOHERENT && warp->block->launch->dependent)
+        EACH_ACTIVE(lane, mask) check_noncoherent_load(warp, lane, addresses.wide[lane]);
     if (instruction->mode & ACCESS_STRONG)
         count_poll(warp, instruction, &addresses, mask);
     else if (addresses.global)
@@ -134,7 +147,7 @@ HANDLER(load) {
 HANDLER(store) {
     Addresses addresses;
     find_addresses(warp, instruction, mask, WRITE, &addresses);
-    if (instruction->mode & ACCESS_RELEASE) fence(warp, mask);
+    if (instruction->mode & ACCESS_RELEASE) fence(warp, mask, FENCED);
     WITH_CONSTANT_SIZE(store);
     if (addresses.global) warp->polls = 0;
 }
@@ -186,7 +199,7 @@ static u64 widen(const u32 *plane, int lane, u32 size, bool is_signed) {
 HANDLER(atomic) {
     Addresses addresses;
     find_addresses(warp, instruction, mask, UPDATE, &addresses);
-    if (instruction->mode & ACCESS_RELEASE) fence(warp, mask);
+    if (instruction->mode & ACCESS_RELEASE) fence(warp, mask, FENCED);
     u32 size = instruction->size;
     bool is_signed = instruction->mode & ACCESS_SIGNED, changed = false;
     Request request = {UPDATE, instruction->mode, size, size, 0};

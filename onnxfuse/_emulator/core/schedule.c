@@ -2,7 +2,10 @@
  *
  * Of a warp's lanes, those earliest in the code run first. The decoder lays the code out so that this
  * brings lanes together again after every `if` and every loop. */
-#include "ordering.h"
+#include "clocks.h"
+#include "lanes.h"
+
+enum { TIMEOUT_NANOSECONDS = 1024, PATIENCE = 64 /* In timeouts. */ };
 
 static void park(Warp *warp, Mask lanes, uint32_t position) {
     EACH_LANE(lane) warp->next[lane] = lanes & LANE_BIT[lane] ? position : warp->next[lane];
@@ -44,24 +47,6 @@ static Mask lanes_with_partners(Warp *warp, const Instruction *instruction, Mask
     return ready & mask;
 }
 
-/* Operands: the barrier's number, how many threads it expects (0 for all), and a vote. */
-static void arrive_at_barrier(Warp *warp, const Instruction *instruction, Mask mask, uint32_t after) {
-    Block *block = warp->block;
-    int lane = __builtin_ctz(mask);
-    uint32_t number = OPERAND(0)[lane], expected = OPERAND(1)[lane];
-    if (expected && expected != block->warp_count * LANES)
-        report(warp, lane, "unsupported", "a barrier for part of a block is not emulated");
-    if (block->arrivals && number != block->barrier_number)
-        report(warp, lane, "deadlock", "waits at barrier %u while other threads wait at barrier %u", number,
-               block->barrier_number);
-    if (instruction->mode & BARRIER_ALIGNED && warp->at_barrier & ~lanes_at(warp, after))
-        report(warp, lane, "divergence", "waits here while other lanes of its warp wait at another barrier");
-    block->barrier_number = number;
-    block->arrivals += __builtin_popcount(mask);
-    block->votes += __builtin_popcount(mask & *OPERAND(2));
-    warp->at_barrier |= mask;
-}
-
 /* Gives `instruction` all that has been counted since `before`, which it brings up to date. */
 static void attribute(Launch *launch, const Instruction *instruction, Counters *before, uint64_t count) {
     launch->counters.warp_instructions = count;
@@ -93,7 +78,7 @@ static bool run_lanes(Warp *warp, Mask active, uint32_t position, uint32_t rejoi
         } else if (instruction->flow == FLOW_BRANCH) {
             uint32_t target = instruction->immediate;
             bool backward = target < position;
-            if (backward && count > warp->block->last_instruction)
+            if (backward && count > warp->cluster->last_instruction)
                 report(warp, __builtin_ctz(mask), "deadlock", "is still looping after %llu warp instructions",
                        (unsigned long long)launch->instruction_limit);
             keeps_going = !(backward && warp->polls);
@@ -108,11 +93,17 @@ static bool run_lanes(Warp *warp, Mask active, uint32_t position, uint32_t rejoi
             warp->stalled = 0; /* They may have been waiting for these lanes. */
             break;
         } else if (instruction->flow == FLOW_BARRIER) {
-            arrive_at_barrier(warp, instruction, mask, position);
+            reach_barrier(warp, instruction, mask);
             break;
         } else {
-            Mask ready = lanes_with_partners(warp, instruction, mask);
+            Mask ready = instruction->flow == FLOW_WAIT ? mask : lanes_with_partners(warp, instruction, mask);
             if (ready) instruction->run(warp, instruction, ready);
+            if (UNLIKELY(warp->is_blocked)) {
+                count -= instruction->counted;
+                position--;
+                keeps_going = false;
+                break;
+            }
             if (ready == mask) continue;
             if (!ready) count -= instruction->counted;
             park(warp, mask & ~ready, position - 1);
@@ -157,37 +148,75 @@ static void resolve_stall(Warp *warp) {
            warp->alive & ~lanes_at(warp, warp->next[first]));
 }
 
-/* Returns true once every lane has exited or reached a barrier, and false to be resumed later. */
-static bool run_warp(Warp *warp) {
+static void end_block_if_empty(Block *block) {
+    for (uint32_t i = 0; i < block->warp_count; i++)
+        if (block->warps[i].alive) return;
+    block->has_exited = true;
+    check_transfers_finished(block);
+    check_stores_have_read(block);
+    check_visits_finished(block);
+    check_warpgroups_ran_alike(block);
+}
+
+/* Runs a warp until it exits, waits or gives way. */
+static void run_warp(Warp *warp) {
+    warp->is_blocked = false;
     for (Mask present; (present = warp->alive & ~warp->at_barrier);) {
         if (present == warp->stalled) resolve_stall(warp);
         uint32_t position = earliest(warp, present & ~warp->stalled, 0);
         Mask active = present & lanes_at(warp, position);
         warp->stalled &= ~active;
-        if (!run_lanes(warp, active, position, earliest(warp, present, position + 1))) return false;
+        if (!run_lanes(warp, active, position, earliest(warp, present, position + 1))) return;
     }
-    return true;
-}
-
-static void release_barrier(Block *block) {
-    block->last_arrivals = block->arrivals;
-    block->last_votes = block->votes;
-    block->arrivals = block->votes = 0;
-    synchronize_block(block);
-    for (uint32_t number = 0; number < block->warp_count; number++) block->warps[number].at_barrier = 0;
-}
-
-void run_block(Block *block) {
-    for (;;) {
-        bool settled = true;
-        for (uint32_t number = 0; number < block->warp_count; number++)
-            settled &= run_warp(&block->warps[number]);
-        if (!settled) continue;
-        if (!block->arrivals) return;
-        release_barrier(block);
+    if (warp->alive) {
+        arrive_at_barrier(warp);
+    } else {
+        leave_barriers(warp->block);
+        end_block_if_empty(warp->block);
     }
 }
 
-HANDLER(trap) { report(warp, __builtin_ctz(mask), "trap", "the kernel trapped"); }
+/* Nothing can run, so each try_wait times out. Time passes ever faster, so that a bounded wait ends soon. */
+static void time_out(Cluster *cluster) {
+    Warp *stuck = NULL;
+    bool can_time_out = false;
+    for (Warp *warp = cluster->warps; warp < cluster->warps + cluster->warp_count; warp++) {
+        if (warp->alive != warp->at_barrier && !warp->is_blocked) return; /* It only gave way. */
+        if (warp->alive && (!stuck || warp->instruction->run == op_set_registers)) stuck = warp;
+        can_time_out |= warp->may_time_out = warp->is_blocked && warp->instruction->run == op_mbarrier_test;
+    }
+    if (stuck->instruction->run == op_set_registers && (!can_time_out || cluster->timeouts > PATIENCE))
+        report(stuck, 0, "registers", "waits for more registers than the other warps have given up");
+    if (!can_time_out)
+        report(stuck, __builtin_ctz(stuck->alive), "deadlock",
+               "waits at a barrier for threads that never arrive");
+    cluster->idle_time += ++cluster->timeouts * TIMEOUT_NANOSECONDS;
+}
+
+void run_cluster(Cluster *cluster) {
+    const uint64_t *count = &cluster->launch->counters.warp_instructions;
+    for (bool is_alive = true; is_alive;) {
+        uint64_t before = *count;
+        is_alive = false;
+        for (Warp *warp = cluster->warps; warp < cluster->warps + cluster->warp_count; warp++) {
+            if (warp->alive) run_warp(warp);
+            is_alive |= warp->alive != 0;
+        }
+        if (is_alive && *count == before) time_out(cluster);
+    }
+}
+
+/* %globaltimer and %clock64. An instruction takes a nanosecond, shared among the warps. */
+HANDLER(read_timer) {
+    const Cluster *cluster = warp->cluster;
+    u64 time = cluster->launch->counters.warp_instructions / cluster->warp_count + cluster->idle_time;
+    EACH_ACTIVE(lane, mask) put_u64(OPERAND(0), lane, time);
+}
+
+HANDLER(trap) {
+    bool is_stuck = warp->polls && warp->cluster->timeouts;
+    report(warp, __builtin_ctz(mask), "trap", "the kernel trapped%s",
+           is_stuck ? " after waiting for an mbarrier phase that never ends" : "");
+}
 
 HANDLER(nothing) {}

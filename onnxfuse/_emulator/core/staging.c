@@ -1,5 +1,5 @@
 /* The path that feeds tensor cores: cp.async into shared memory, and ldmatrix out of it. stmatrix goes back. */
-#include "address.h"
+#include "mbarrier.h"
 #include "traffic.h"
 
 enum { ROW_BYTES = 16, ROWS = 8 };
@@ -50,7 +50,7 @@ HANDLER(copy_async) {
     else
         copy_lanes(warp, instruction, mask, destinations, sources, size);
     if (!launch->checks) return;
-    Copy *copy = append(warp->block, &warp->copies, sizeof *copy);
+    Copy *copy = append(warp->cluster, &warp->copies, sizeof *copy);
     copy->unfinished = mask;
     copy->size = size;
     memcpy(copy->addresses, destinations, sizeof destinations);
@@ -86,6 +86,25 @@ HANDLER(wait_copies) {
         if (copy->unfinished) copies[kept++] = *copy;
     }
     warp->copies.count = kept;
+}
+
+/* An mbarrier takes over each lane's copies. Operands: its address, and the arrivals. */
+HANDLER(arrive_after_copies) {
+    Copy *copies = warp->copies.items;
+    Mbarrier *mbarrier = NULL;
+    for (Mask lanes; mask; mask &= ~lanes) {
+        lanes = alike(OPERAND(0), mask);
+        EACH_ACTIVE(lane, lanes)
+            mbarrier = mbarrier_at(warp, lane, warp->block, OPERAND(0)[lane] + (u32)instruction->immediate);
+        size_t kept = 0;
+        for (Copy *copy = copies; copy < copies + warp->copies.count; copy++) {
+            EACH_ACTIVE(lane, copy->unfinished & lanes)
+                add_transfer(mbarrier, copy->addresses[lane], copy->size);
+            if ((copy->unfinished &= ~lanes)) copies[kept++] = *copy;
+        }
+        warp->copies.count = kept;
+        signal_mbarrier(warp, lanes, mbarrier, *OPERAND(1) * __builtin_popcount(lanes), 0);
+    }
 }
 
 /* Lanes 8m to 8m + 7 address the rows of matrix m. */

@@ -1,4 +1,4 @@
-/* The state of the block being run and of its warps, and access to their registers. */
+/* The state of the cluster being run, of its blocks and of their warps, and access to their registers. */
 #pragma once
 
 #include <setjmp.h>
@@ -20,9 +20,10 @@
 /* The decoder finds handlers by these names. */
 #define HANDLER(name) void op_##name(Warp *warp, const Instruction *instruction, Mask mask)
 
-enum { MOST_POLLS = 1 << 16, MOST_MBARRIERS = 64 };
+enum { MOST_POLLS = 1 << 16, MOST_MBARRIERS = 64, NAMED_BARRIERS = 16, MOST_WARPS = 32, GROUP_WARPS = 4 };
 
 typedef struct Block Block;
+typedef struct Cluster Cluster;
 typedef struct Release Release;
 
 /* A growing array that lives until the launch ends. */
@@ -31,63 +32,113 @@ typedef struct {
     size_t count, capacity;
 } List;
 
+/* A vector clock: see clocks.h. Null covers nothing. Its sections cover what happens before its holder, and
+ * what does so with a device-wide fence, or a proxy fence, on the way. */
+typedef Stamp *Clock;
+typedef enum { SEEN, FENCED, PROXY_FENCED, SECTIONS } Section;
+
 /* A phase ends when no arrivals are pending and all the bytes that were announced have come. */
 typedef struct {
-    uint32_t expected, pending, phase;
+    Block *owner;
+    uint32_t address, expected, pending, phase;
     int64_t bytes;
+    bool is_published;       /* To the other blocks of the cluster. */
+    Clock arriving, arrived; /* Of all the arrivals so far, and of those in completed phases. */
+    Stamp completed[2];      /* The latest phase, and the one before. */
+    Stamp waits[MOST_WARPS]; /* Each warp's latest successful one. */
+    List transfers;          /* Copies that nobody has waited for. */
 } Mbarrier;
+
+typedef struct {
+    uint32_t expected, arrived, voters, votes; /* In threads. */
+    Mask waiting;                              /* One bit a warp. */
+    Clock clock;
+    Stamp completed;
+} NamedBarrier;
+
+/* An access to another block's shared memory. */
+typedef struct {
+    Stamp stamp;
+    const Instruction *instruction;
+} Visit;
 
 struct Warp {
     uint32_t *registers;
     Block *block;
+    Cluster *cluster;
     const Instruction *instruction; /* The one being run, for findings. */
-    uint32_t first_thread;
+    uint32_t first_thread, first_in_cluster;
     uint8_t *local;
 
     /* Every lane has its own place in the code, so a warp can stop anywhere and resume. */
     uint32_t next[LANES];
     Mask alive, at_barrier, stalled;
+    bool is_blocked, may_time_out;
+    bool is_early; /* Some lane may not yet be ordered after the previous grid. */
+
+    const Instruction *barrier_instruction;
+    uint32_t barrier_number, barrier_voters, barrier_votes;
+    Mask in_cluster_barrier, past_cluster_barrier; /* Lanes that have arrived, and have yet to wait. */
 
     /* A run of strong reads that kept seeing the same thing. */
     uint64_t polled, polls;
 
     /* Lane i is ordered after what lane j did before max(synchronized, synchronized_with[i][j]). */
     Stamp synchronized, synchronized_with[LANES][LANES];
-    /* Each lane's latest fence covers its own, its warp's and its block's accesses before these. */
-    Stamp fenced_lane[LANES], fenced_warp[LANES], fenced_block[LANES];
+    Clock clock, lane_clocks[LANES]; /* The latter add to the former, for the lanes in `lanes_ahead`. */
+    Mask lanes_ahead;
+    Stamp last_fence, fences[SECTIONS][LANES];
+    Stamp ordered_writer; /* One that `clock` covers, so that a tile is not looked up for each granule. */
 
     List copies; /* Unfinished cp.async instructions. */
     uint32_t committed_groups[LANES];
 
-    List readings; /* What unfinished wgmma instructions read. */
-    uint32_t committed_products;
+    List stores; /* Unfinished bulk stores. */
+    uint32_t committed_stores[LANES];
+
+    List readings;          /* What unfinished wgmma instructions read. */
+    List register_products; /* When each wgmma with A in registers was issued. */
+    uint32_t products, committed_products;
     bool has_fenced_products;
-    /* The latest proxy fence, the block's last barrier at that time, and the fence before its last barrier. */
-    Stamp proxy_fence, barrier_at_proxy_fence, proxy_fence_at_barrier;
-    Stamp observed[MOST_MBARRIERS]; /* When it last saw each mbarrier complete a phase. */
+
+    uint32_t register_count, register_changes;
+    Stamp register_change;
 };
 
 struct Block {
     Launch *launch;
+    Cluster *cluster;
     Warp *warps;
-    uint32_t warp_count, index;
-    uint64_t last_instruction; /* The count at which this block is taken never to end. */
+    uint32_t warp_count, index, rank;
+    bool has_exited;
 
     uint8_t *shared;
     Shadow shared_shadow;
+    Visit *visits; /* The latest by each thread of the cluster. */
 
-    uint32_t barrier_number, arrivals, votes;
-    uint32_t last_arrivals, last_votes;
-
-    Stamp start, barrier, now;
-    Stamp last_fence;
-    const Stamp *fenced_before_barrier; /* For each thread; null if there was no such fence. */
-    List acquisitions;
-    Release **releases; /* Of every block so far, by serial number; null until there is one. */
-
+    NamedBarrier barriers[NAMED_BARRIERS];
     Mbarrier mbarriers[MOST_MBARRIERS];
     uint32_t mbarrier_count;
-    List transfers; /* Tensor copies that nobody has waited for. */
+    int32_t spare_registers; /* For each lane of one warp. */
+};
+
+/* The blocks that run together. Without clusters, each block is one. */
+struct Cluster {
+    Launch *launch;
+    Block *blocks;
+    Warp *warps;
+    uint32_t size, warp_count;
+    uint64_t last_instruction; /* The count at which this cluster is taken never to end. */
+    uint64_t timeouts;         /* Of try_wait, since a barrier last opened. */
+    uint64_t idle_time;
+
+    Stamp start, barrier, now; /* Every thread is ordered after all that came before `barrier`. */
+    Stamp last_fence, previous_grid;
+    bool has_ever_waited;    /* For the previous grid, in any cluster. */
+    Clock arriving, arrived; /* At barrier.cluster. */
+    Clock scratch;
+    List acquisitions;
+    Release **releases; /* Of every cluster so far, by serial number; null until there is one. */
 
     void *allocations;
     jmp_buf stop;
@@ -98,12 +149,32 @@ _Noreturn void report(Warp *warp, int lane, const char *kind, const char *format
     __attribute__((format(printf, 4, 5), cold));
 
 /* Zeroed memory that is freed when the launch ends. */
-void *allocate(Block *block, size_t bytes);
-void *append(Block *block, List *list, size_t item_bytes);
+void *allocate(Cluster *cluster, size_t bytes);
+void *append(Cluster *cluster, List *list, size_t item_bytes);
 
-void run_block(Block *block);
-void check_transfers_finished(Block *block);
+/* The number in the grid, with x counting fastest, of a block of the cluster that runs `serial`-th. */
+uint32_t block_index(const Launch *launch, uint32_t serial, uint32_t rank);
+
+void run_cluster(Cluster *cluster);
 HANDLER(warp_barrier);
+HANDLER(mbarrier_test);
+HANDLER(set_registers);
+HANDLER(publish_mbarriers);
+
+void reach_barrier(Warp *warp, const Instruction *instruction, Mask mask);
+void arrive_at_barrier(Warp *warp);
+/* After a warp has exited, opens any barrier that waited only for it. */
+void leave_barriers(Block *block);
+
+/* The first of the warp's group of four. */
+Warp *warpgroup_of(Warp *warp);
+
+/* What must hold when a block ends, and when the launch does. */
+void check_transfers_finished(Block *block);
+void check_stores_have_read(Block *block);
+void check_visits_finished(Block *block);
+void check_warpgroups_ran_alike(Block *block);
+void check_waited_for_grid(Cluster *cluster);
 
 /* A table, because compilers vectorize a load more readily than a shift by the loop counter. */
 #define FOUR_BITS(first) 1u << (first), 2u << (first), 4u << (first), 8u << (first)

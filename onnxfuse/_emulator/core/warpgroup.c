@@ -2,9 +2,9 @@
  * fetch their operands through the matrix descriptors.
  *
  * The sums change at once. Shared memory counts as being read until the warp waits for the product's group. */
-#include "address.h"
+#include "proxy.h"
 
-enum { ROW_BYTES = 16, ROWS = 8, GROUP_WARPS = 4, DESCRIBED_BYTES = 1 << 18 };
+enum { ROW_BYTES = 16, ROWS = 8, DESCRIBED_BYTES = 1 << 18 };
 
 /* One 8 x 16-byte matrix that an unfinished product reads. */
 typedef struct {
@@ -12,7 +12,24 @@ typedef struct {
     Stamp issued;
 } Reading;
 
-static const Request ROW_READ = {READ, 0, ROW_BYTES, ROW_BYTES, STAMP_WHOLE_WARP};
+static const Request ROW_READ = {READ, 0, ROW_BYTES, ROW_BYTES, STAMP_OF_PRODUCT};
+
+Warp *warpgroup_of(Warp *warp) {
+    u32 first = warp->first_thread / LANES / GROUP_WARPS * GROUP_WARPS;
+    if (first + GROUP_WARPS > warp->block->warp_count)
+        report(warp, 0, "divergence", "needs a whole group of %d warps", GROUP_WARPS);
+    return &warp->block->warps[first];
+}
+
+void check_warpgroups_ran_alike(Block *block) {
+    for (u32 i = 0; i < block->warp_count; i++) {
+        Warp *warp = &block->warps[i], *first = warp - i % GROUP_WARPS;
+        if (warp->products != first->products)
+            report(warp, 0, "divergence", "only some warps of its group ran a wgmma");
+        if (warp->register_changes != first->register_changes)
+            report(warp, 0, "registers", "only some warps of its group ran a setmaxnreg");
+    }
+}
 
 /* A descriptor has no room for the tag that says which variable an address came from. */
 static u32 tagged(Warp *warp, u32 position) {
@@ -23,21 +40,6 @@ static u32 tagged(Warp *warp, u32 position) {
         if (offset < variable->size) return (number + 1) << SHARED_TAG_SHIFT | (variable->start + offset);
     }
     report(warp, 0, "out-of-bounds", "describes shared address 0x%x, which is in no variable", position);
-}
-
-/* Tensor cores read through the asynchronous proxy, which sees a thread's write only after a proxy fence. */
-static void check_is_published(Warp *warp, u32 address) {
-    const Block *block = warp->block;
-    u32 shift = block->launch->shared_granule_shift;
-    const Stamp *writers = block->shared_shadow.writer + (shared_position(address) >> shift);
-    for (u32 i = 0; i < ROW_BYTES >> shift; i++) {
-        Stamp writer = writers[i];
-        if (is_bulk(writer) || writer < warp->barrier_at_proxy_fence) continue;
-        const Warp *own = &block->warps[(writer & STAMP_THREAD) / LANES];
-        if (writer >= own->proxy_fence_at_barrier)
-            report(warp, 0, "shared-race", "reads what thread %u wrote, with no fence.proxy.async between them",
-                   (u32)(writer & STAMP_THREAD));
-    }
 }
 
 /* The 16-byte half `half` of the depth, for the 8 rows or columns from 8 * `eighth` on, as a fragment. */
@@ -54,17 +56,17 @@ static void fetch(Warp *warp, u64 descriptor, bool is_transposed, u32 eighth, u3
     else
         first += eighth * stride + half * ROW_BYTES;
 
-    Block *block = warp->block;
-    Reading *reading = block->launch->checks ? append(block, &warp->readings, sizeof *reading) : NULL;
+    Reading *reading =
+        warp->block->launch->checks ? append(warp->cluster, &warp->readings, sizeof *reading) : NULL;
     u16 rows[ROWS][ROWS];
     for (int row = 0; row < ROWS; row++) {
         u32 address = swizzled(first + row * line, swizzle);
         memcpy(rows[row], reach_shared(warp, 0, ROW_READ, address, NULL), ROW_BYTES);
         if (!reading) continue;
-        check_is_published(warp, address);
+        check_writers_are_fenced(warp, ALL_LANES, warp->block, address, ROW_BYTES);
         reading->addresses[row] = address;
     }
-    if (reading) reading->group = warp->committed_products, reading->issued = block->now;
+    if (reading) reading->group = warp->committed_products, reading->issued = warp->cluster->now;
     spread_matrix(fragment, rows, is_transposed);
 }
 
@@ -75,17 +77,20 @@ static u64 descriptor_in(Warp *warp, const u32 *planes) {
     return get_u64(planes, 0);
 }
 
+/* The mode says whether A is in registers. */
 HANDLER(start_product) {
-    if ((warp->first_thread / LANES | (GROUP_WARPS - 1)) >= warp->block->warp_count)
-        report(warp, 0, "divergence", "needs a whole group of %d warps", GROUP_WARPS);
+    warpgroup_of(warp);
+    warp->products++;
     if (!warp->has_fenced_products) report(warp, 0, "shared-race", "has no wgmma.fence before it");
     tick(warp); /* So that any later write has a later stamp. */
+    if (instruction->mode && warp->block->launch->checks)
+        *(Stamp *)append(warp->cluster, &warp->register_products, sizeof(Stamp)) = stamp_of_warp(warp);
 }
 
 /* Operands: the descriptor, and four planes for the warp's 16 rows. */
 HANDLER(fetch_left) {
     u64 descriptor = descriptor_in(warp, OPERAND(0));
-    u32 first = warp->first_thread / LANES % GROUP_WARPS * 2;
+    u32 first = (warp - warpgroup_of(warp)) * 2;
     for (u32 i = 0; i < 4; i++)
         fetch(warp, descriptor, instruction->mode & ACCESS_TRANSPOSED, first + i % 2, i / 2, OPERAND(1 + i));
 }
@@ -107,24 +112,15 @@ HANDLER(commit_products) { warp->committed_products++; }
 
 /* Finishes all but the latest `immediate` committed groups. They read their operands up to this moment. */
 HANDLER(wait_products) {
-    const Block *block = warp->block;
     Reading *readings = warp->readings.items;
-    u32 shift = block->launch->shared_granule_shift;
     size_t done = 0, count = warp->readings.count;
     for (; done < count && warp->committed_products - readings[done].group > instruction->immediate; done++)
         for (int row = 0; row < ROWS; row++) {
             u32 address = readings[done].addresses[row];
-            const Stamp *writers = block->shared_shadow.writer + (shared_position(address) >> shift);
-            for (u32 i = 0; i < ROW_BYTES >> shift; i++)
-                if (writers[i] >= readings[done].issued)
-                    report(warp, 0, "shared-race", "an operand was overwritten before this wait for its wgmma");
+            if (is_written_since(warp->block, address, ROW_BYTES, readings[done].issued))
+                report(warp, 0, "shared-race", "an operand was overwritten before this wait for its wgmma");
             reach_shared(warp, 0, ROW_READ, address, NULL);
         }
     if (done) memmove(readings, readings + done, (count - done) * sizeof *readings);
     warp->readings.count -= done;
-}
-
-HANDLER(fence_proxy) {
-    warp->barrier_at_proxy_fence = warp->block->barrier;
-    warp->proxy_fence = tick(warp);
 }

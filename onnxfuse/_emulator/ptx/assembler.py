@@ -24,6 +24,14 @@ GENERIC_BASES = {
     "const": 0,
 }
 
+_TIMERS = {
+    "%globaltimer": 0,
+    "%globaltimer_lo": 0,
+    "%globaltimer_hi": LANES,
+    "%clock64": 0,
+    "%clock": 0,
+    "%clock_hi": LANES,
+}
 _ADDRESS = re.compile(r"\[([^+\-\]]+)(?:\+?(-?\w+))?\]")
 
 
@@ -91,6 +99,9 @@ class Assembler:
             return negated
         if text in SPECIAL_REGISTERS and bits < 64:
             return SPECIAL_REGISTERS[text]
+        if text in _TIMERS:
+            self.emit("read_timer", time := self.scratch())
+            return time + _TIMERS[text]
         name, _, offset = text.partition("+")
         if isinstance(variable := self.scope.find(name), PlacedVariable):
             if variable.space == "param" and variable.size != CORE.TENSOR_MAP_BYTES:
@@ -126,6 +137,7 @@ class Assembler:
     def address(self, text: str, space: str) -> tuple[int, int]:
         """The base operand and the offset of `[base+offset]`."""
         base, offset = self.split_address(text)
+        space = "shared" if space == "cluster" else space
         variable = self.scope.find(base)
         if isinstance(variable, PlacedVariable) and variable.space != space:
             if space != "generic" or variable.space not in GENERIC_BASES:
@@ -133,10 +145,21 @@ class Assembler:
             offset += GENERIC_BASES[variable.space]
         return self.source(base, "b32" if space in ("shared", "local") else "b64"), offset
 
+    def summed_address(self, text: str, space: str) -> int:
+        """An operand that holds `[base+offset]`."""
+        base, offset = self.address(text, space)
+        if offset == 0:
+            return base
+        bits = 64 if space in ("global", "generic") else 32
+        self.emit(
+            f"add_b{bits}", total := self.scratch(), base, self.storage.constant(offset % (1 << bits), bits)
+        )
+        return total
+
     def note_store(self, space: str, size: int) -> None:
         if space in ("global", "generic"):
             self.storage.narrowest_global_store = min(self.storage.narrowest_global_store, size)
-        if space in ("shared", "generic"):
+        if space in ("shared", "cluster", "generic"):
             self.storage.narrowest_shared_store = min(self.storage.narrowest_shared_store, size)
 
 

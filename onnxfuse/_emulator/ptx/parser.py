@@ -32,6 +32,15 @@ _DECLARATION = re.compile(
         (?:=(?P<values>.*))?""",
     re.X | re.S,
 )
+_ATTRIBUTES = (
+    "maxntid",
+    "reqntid",
+    "minnctapersm",
+    "maxnreg",
+    "noreturn",
+    "explicitcluster",
+    "reqnctapercluster",
+)
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|\([^)]*\)|[^,]+")
 
 
@@ -115,7 +124,7 @@ def _parse_parameters(text: str | None) -> list[Declaration]:
 def _parse_attributes(text: str) -> dict[str, tuple[int, ...]]:
     attributes = {}
     for name, numbers in re.findall(r"\.(\w+)([\d\s,]*)", text):
-        if name not in ("maxntid", "reqntid", "minnctapersm", "maxnreg", "noreturn"):
+        if name not in _ATTRIBUTES:
             raise UnsupportedPtxError(f"the directive .{name} is not emulated")
         attributes[name] = tuple(int(number) for number in re.findall(r"\d+", numbers))
     return attributes

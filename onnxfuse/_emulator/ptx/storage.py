@@ -48,9 +48,20 @@ class SharedRange(NamedTuple):
 _SPECIAL_PLANES = {
     **{
         f"%{name}.{axis}": getattr(CORE, f"PLANE_{name.upper()}") + number
-        for name in ("tid", "ntid", "ctaid", "nctaid")
+        for name in (
+            "tid",
+            "ntid",
+            "ctaid",
+            "nctaid",
+            "cluster_ctaid",
+            "cluster_nctaid",
+            "clusterid",
+            "nclusterid",
+        )
         for number, axis in enumerate("xyz")
     },
+    "%cluster_ctarank": CORE.PLANE_CLUSTER_CTARANK,
+    "%cluster_nctarank": CORE.PLANE_CLUSTER_NCTARANK,
     "%laneid": CORE.PLANE_LANEID,
     "%warpid": CORE.PLANE_WARPID,
     "%dynamic_smem_size": CORE.PLANE_DYNAMIC_SHARED_BYTES,

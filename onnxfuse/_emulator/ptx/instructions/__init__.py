@@ -3,12 +3,26 @@
 import functools
 
 from onnxfuse._emulator.errors import UnsupportedPtxError
-from onnxfuse._emulator.ptx.instructions import accesses, arithmetic, collectives, conversions, hopper
+from onnxfuse._emulator.ptx.instructions import (
+    accesses,
+    arithmetic,
+    collectives,
+    conversions,
+    hopper,
+    mbarriers,
+)
 from onnxfuse._emulator.ptx.instructions.forms import Emitter, Mnemonic, expect
 
 __all__ = ["emitter_for", "expect"]
 
-_OPCODES = arithmetic.OPCODES | conversions.OPCODES | accesses.OPCODES | collectives.OPCODES | hopper.OPCODES
+_OPCODES = (
+    arithmetic.OPCODES
+    | conversions.OPCODES
+    | accesses.OPCODES
+    | collectives.OPCODES
+    | hopper.OPCODES
+    | mbarriers.OPCODES
+)
 
 
 @functools.cache

@@ -2,11 +2,13 @@
 
 from onnxfuse._emulator.errors import UnsupportedPtxError
 from onnxfuse._emulator.native import CORE
-from onnxfuse._emulator.ptx.assembler import Assembler
+from onnxfuse._emulator.ptx.assembler import GENERIC_BASES, Assembler
+from onnxfuse._emulator.ptx.instructions.bulk import bulk_copy
 from onnxfuse._emulator.ptx.instructions.forms import (
     BITS,
     FLOATS,
     INTEGERS,
+    SHARED,
     Emitter,
     Mnemonic,
     Opcode,
@@ -14,18 +16,19 @@ from onnxfuse._emulator.ptx.instructions.forms import (
     expect,
     without_operands,
 )
-from onnxfuse._emulator.ptx.instructions.hopper import copy_tensor
+from onnxfuse._emulator.ptx.instructions.mbarriers import arrive_after_copies
 from onnxfuse._emulator.ptx.parser import TYPE_BITS, elements, integer
 from onnxfuse._emulator.ptx.storage import LANES, PlacedVariable
 
-_SHARED = ("shared", "shared::cta")
 _SCOPES = ("cta", "gpu", "sys")
 _PREFETCH_SIZES = ("L2::64B", "L2::128B", "L2::256B")
 _EVICTIONS = ("evict_normal", "evict_unchanged", "evict_first", "evict_last")
 
 
 def _space(mnemonic: Mnemonic, *others: str) -> str:
-    return (mnemonic.take("global", *_SHARED, *others) or "generic").partition("::")[0]
+    if mnemonic.take("shared::cluster"):
+        return "cluster"
+    return (mnemonic.take("global", *SHARED, *others) or "generic").partition("::")[0]
 
 
 def _scope_mode(scope: str | None, semantics: str | None) -> int:
@@ -140,28 +143,35 @@ def _fence(mnemonic: Mnemonic) -> Emitter:
     """A fence matters to the checks only if it publishes this thread's writes to other blocks."""
     if mnemonic.name == "fence" and mnemonic.take("proxy"):
         mnemonic.need("async")
-        mnemonic.take("shared::cta")
-        return without_operands("fence_proxy")
+        is_global = mnemonic.take(*SHARED, "shared::cluster", "global") == "global"
+        return without_operands("nothing" if is_global else "fence_proxy")
+    if mnemonic.name == "fence" and mnemonic.take("mbarrier_init"):
+        mnemonic.need("release")
+        mnemonic.need("cluster")
+        return without_operands("publish_mbarriers")
     if mnemonic.name == "membar":
-        publishes = mnemonic.need("cta", "gl", "sys") != "cta"
+        scope = mnemonic.need("cta", "gl", "sys")
     else:
-        semantics = mnemonic.take("sc", "acq_rel", "acquire", "release")
-        publishes = mnemonic.need(*_SCOPES) != "cta" and semantics != "acquire"
-    return without_operands("fence" if publishes else "nothing")
+        scope = mnemonic.need(*_SCOPES, "cluster")
+        if mnemonic.take("sc", "acq_rel", "acquire", "release") == "acquire":
+            return without_operands("nothing")
+    return without_operands({"cta": "nothing", "cluster": "publish_mbarriers"}.get(scope, "fence"))
 
 
 def _copy(mnemonic: Mnemonic) -> Emitter:
     mnemonic.need("async")
-    action = mnemonic.need("bulk", "ca", "cg", "commit_group", "wait_group", "wait_all")
+    action = mnemonic.need("bulk", "mbarrier", "ca", "cg", "commit_group", "wait_group", "wait_all")
     if action == "bulk":
-        return copy_tensor(mnemonic)
+        return bulk_copy(mnemonic)
+    if action == "mbarrier":
+        return arrive_after_copies(mnemonic)
     if action == "commit_group":
         return without_operands("commit_copies")
     if action == "wait_group":
         return _wait_for_groups
     if action == "wait_all":
         return _wait_for_all
-    mnemonic.need(*_SHARED)
+    mnemonic.need(*SHARED)
     mnemonic.need("global")
     mnemonic.take(*_PREFETCH_SIZES)
     has_policy = mnemonic.take("L2::cache_hint") is not None
@@ -194,12 +204,24 @@ def _wait_for_all(assembler: Assembler, operands: list[str]) -> None:
 
 def _prefetch(mnemonic: Mnemonic) -> Emitter:
     """A prefetch never faults, whatever its address."""
+    if mnemonic.take("tensormap"):
+        return _prefetch_tensor_map(mnemonic)
     mnemonic.take("global")
     mnemonic.need("L1", "L2", "L2::evict_last", "L2::evict_normal")
 
     def emit(assembler: Assembler, operands: list[str]) -> None:
         assembler.address(expect(operands, 1)[0], "global")
         assembler.emit("nothing")
+
+    return emit
+
+
+def _prefetch_tensor_map(mnemonic: Mnemonic) -> Emitter:
+    space = mnemonic.take("param") or "generic"
+
+    def emit(assembler: Assembler, operands: list[str]) -> None:
+        base, offset = assembler.address(expect(operands, 1)[0], space)
+        assembler.emit("prefetch_tensor_map", base, immediate=offset + GENERIC_BASES.get(space, 0))
 
     return emit
 

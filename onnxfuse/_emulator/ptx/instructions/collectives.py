@@ -23,9 +23,13 @@ def _barrier(mnemonic: Mnemonic) -> Emitter:
     if mnemonic.name == "bar" and mnemonic.take("warp"):
         mnemonic.need("sync")
         return _warp_barrier
+    if mnemonic.name == "barrier" and mnemonic.take("cluster"):
+        return _cluster_barrier(mnemonic)
     mnemonic.take("cta")
     mode = CORE.BARRIER_ALIGNED if mnemonic.name == "bar" or mnemonic.take("aligned") else 0
-    rule = mnemonic.need("and", "or", "popc") if mnemonic.need("sync", "red") == "red" else None
+    action = mnemonic.need("sync", "arrive", "red")
+    mode |= CORE.BARRIER_ARRIVES if action == "arrive" else 0
+    rule = mnemonic.need("and", "or", "popc") if action == "red" else None
     result_type = mnemonic.need("u32" if rule == "popc" else "pred") if rule else "pred"
     vote = {"and": CORE.VOTE_ALL, "or": CORE.VOTE_ANY}.get(rule or "", CORE.VOTE_POPC)
 
@@ -35,6 +39,23 @@ def _barrier(mnemonic: Mnemonic) -> Emitter:
         assembler.emit(None, *sources, assembler.source(predicate, "pred"), flow=CORE.FLOW_BARRIER, mode=mode)
         if rule:
             assembler.emit("barrier_result", assembler.destination(result, result_type), mode=vote)
+
+    return emit
+
+
+def _cluster_barrier(mnemonic: Mnemonic) -> Emitter:
+    is_aligned = mnemonic.take("aligned")
+    if mnemonic.need("arrive", "wait") == "wait":
+        mnemonic.take("acquire")
+        return without_operands("cluster_wait", CORE.FLOW_WAIT)
+    mode = 0 if mnemonic.take("release", "relaxed") == "relaxed" else CORE.ACCESS_RELEASE
+
+    def emit(assembler: Assembler, operands: list[str]) -> None:
+        expect(operands, 0)
+        if is_aligned:
+            assembler.emit_for_members("cluster_arrive", [], "-1", mode)
+        else:
+            assembler.emit("cluster_arrive", mode=mode)
 
     return emit
 
@@ -163,9 +184,10 @@ def _multiply_matrices(mnemonic: Mnemonic) -> Emitter:
 
 
 def _depend_on_grid(mnemonic: Mnemonic) -> Emitter:
-    """Launches run one after another, so the previous one has always finished."""
-    mnemonic.need("wait", "launch_dependents")
-    return without_operands("nothing")
+    """The checks take the next launch to start at once, so it does not matter when it is let go."""
+    return without_operands(
+        "wait_for_grid" if mnemonic.need("wait", "launch_dependents") == "wait" else "nothing"
+    )
 
 
 def _sleep(mnemonic: Mnemonic) -> Emitter:

@@ -1,4 +1,4 @@
-"""mov, cvt and cvta."""
+"""mov, cvt, cvta and mapa."""
 
 from onnxfuse._emulator.errors import UnsupportedPtxError
 from onnxfuse._emulator.native import CORE, has_handler
@@ -124,7 +124,7 @@ def _general_conversion(mnemonic: Mnemonic, result_type: str, source_type: str) 
 
 def _convert_address(mnemonic: Mnemonic) -> Emitter:
     handler = "sub_b64" if mnemonic.take("to") else "add_b64"
-    base = GENERIC_BASES[mnemonic.need(*GENERIC_BASES, "shared::cta").removesuffix("::cta")]
+    base = GENERIC_BASES[mnemonic.need(*GENERIC_BASES, "shared::cta", "shared::cluster").partition("::")[0]]
     mnemonic.need("u64")
 
     def emit(assembler: Assembler, operands: list[str]) -> None:
@@ -135,4 +135,18 @@ def _convert_address(mnemonic: Mnemonic) -> Emitter:
     return emit
 
 
-OPCODES: dict[str, Opcode] = {"mov": _move, "cvt": _convert, "cvta": _convert_address}
+def _map_to_block(mnemonic: Mnemonic) -> Emitter:
+    mnemonic.take("shared::cluster")
+    type_name = mnemonic.need("u32", "u64")
+
+    def emit(assembler: Assembler, operands: list[str]) -> None:
+        result, address, rank = expect(operands, 3)
+        sources = assembler.source(address, type_name), assembler.source(rank, "u32")
+        assembler.emit(
+            "map_address", assembler.destination(result, type_name), *sources, size=TYPE_BITS[type_name] // 8
+        )
+
+    return emit
+
+
+OPCODES: dict[str, Opcode] = {"mov": _move, "cvt": _convert, "cvta": _convert_address, "mapa": _map_to_block}

@@ -9,6 +9,7 @@ from onnxfuse._emulator.ptx.assembler import Assembler
 INTEGERS = ("u16", "s16", "u32", "s32", "u64", "s64")
 BITS = ("b16", "b32", "b64")
 FLOATS = ("f32", "f64")
+SHARED = ("shared", "shared::cta")
 ROUNDINGS = ("rn", "rz", "rm", "rp")
 
 

@@ -1,4 +1,4 @@
-"""wgmma, mbarriers and tensor copies."""
+"""Instructions of a warpgroup, wgmma and setmaxnreg, and elect."""
 
 from onnxfuse._emulator.errors import UnsupportedPtxError
 from onnxfuse._emulator.native import CORE
@@ -6,10 +6,6 @@ from onnxfuse._emulator.ptx.assembler import Assembler
 from onnxfuse._emulator.ptx.instructions.collectives import mma_types
 from onnxfuse._emulator.ptx.instructions.forms import Emitter, Mnemonic, Opcode, expect, without_operands
 from onnxfuse._emulator.ptx.parser import elements, integer
-
-_SHARED = ("shared", "shared::cta")
-# Without clusters a block is a cluster of its own.
-_SHARED_IN_CLUSTER = ("shared::cta", "shared::cluster")
 
 
 def _warpgroup(mnemonic: Mnemonic) -> Emitter:
@@ -44,7 +40,7 @@ def _multiply(mnemonic: Mnemonic) -> Emitter:
             raise UnsupportedPtxError("negated operands are not emulated")
         *_, left_mode, right_mode = 0, 0, *(CORE.ACCESS_TRANSPOSED * integer(x) for x in settings[scales:])
         sums = [assembler.destination(text, mma.acc_type) for text in expect(elements(results), 4 * pieces)]
-        assembler.emit("start_product", flow=CORE.FLOW_WHOLE_WARP)
+        assembler.emit("start_product", flow=CORE.FLOW_WHOLE_WARP, mode=is_in_registers)
         if is_in_registers:
             lefts = [assembler.source(text, "b32") for text in expect(elements(left), 4)]
         else:
@@ -60,64 +56,16 @@ def _multiply(mnemonic: Mnemonic) -> Emitter:
     return emit
 
 
-def _mbarrier(mnemonic: Mnemonic) -> Emitter:
-    action = mnemonic.need("init", "inval", "arrive", "expect_tx", "try_wait", "test_wait")
-    expects_bytes = action == "arrive" and mnemonic.take("expect_tx")
-    mnemonic.need(*_SHARED)
-    mnemonic.need("b64")
-    if action.endswith("wait"):
-        mnemonic.need("parity")
-    if action not in ("init", "inval"):
-        mnemonic.take("release", "acquire", "relaxed")
-        mnemonic.take("cta")
+def _set_registers(mnemonic: Mnemonic) -> Emitter:
+    increases = mnemonic.need("inc", "dec") == "inc"
+    for modifier in ("sync", "aligned", "u32"):
+        mnemonic.need(modifier)
 
     def emit(assembler: Assembler, operands: list[str]) -> None:
-        def number(text: str) -> int:
-            return assembler.source(text, "u32")
-
-        match action, operands:
-            case "init", [address, count]:
-                handler, rest = "init", [number(count)]
-            case "inval", [address]:
-                handler, rest = "inval", []
-            case "expect_tx", [address, nbytes]:
-                handler, rest = "arrive", [number(nbytes), number("0")]
-            case "arrive", ["_", address, nbytes] if expects_bytes:
-                handler, rest = "arrive", [number(nbytes), number("1")]
-            case "arrive", ["_", address, *count] if len(count) <= 1 and not expects_bytes:
-                handler, rest = "arrive", [number("0"), number(*count or "1")]
-            case "try_wait" | "test_wait", [result, address, parity]:
-                handler, rest = "test", [assembler.destination(result, "pred"), number(parity)]
-            case _:
-                raise UnsupportedPtxError("these operands are not emulated")
-        base, offset = assembler.address(address, "shared")
-        assembler.emit(f"mbarrier_{handler}", base, *rest, immediate=offset)
-        assembler.note_store("shared", 8)
-
-    return emit
-
-
-def copy_tensor(mnemonic: Mnemonic) -> Emitter:
-    """cp.async.bulk.tensor, from global to shared memory."""
-    mnemonic.need("tensor")
-    rank = int(mnemonic.need("1d", "2d", "3d", "4d", "5d")[0])
-    if mnemonic.need(*_SHARED_IN_CLUSTER, "global") == "global":
-        raise UnsupportedPtxError("a tensor copy to global memory is not emulated")
-    mnemonic.need("global")
-    mnemonic.need("mbarrier::complete_tx::bytes")
-    mnemonic.take("tile")
-
-    def emit(assembler: Assembler, operands: list[str]) -> None:
-        destination, source, mbarrier = expect(operands, 3)
-        tensor_map, _, coordinates = source[1:-1].partition(",")
-        places = (assembler.address(text, "shared") for text in (destination, mbarrier))
-        assembler.emit(
-            "copy_tensor",
-            *(part % (1 << 32) for place in places for part in place),
-            assembler.source(tensor_map, "b64"),
-            *(assembler.source(text, "s32") for text in expect(elements(coordinates or "{}"), rank)),
-            size=rank,
-        )
+        count = integer(*expect(operands, 1))
+        if count not in range(24, 257, 8):
+            raise UnsupportedPtxError("a register count is a multiple of 8 from 24 to 256")
+        assembler.emit("set_registers", flow=CORE.FLOW_WHOLE_WARP, mode=increases, immediate=count)
 
     return emit
 
@@ -134,4 +82,4 @@ def _elect(mnemonic: Mnemonic) -> Emitter:
     return emit
 
 
-OPCODES: dict[str, Opcode] = {"wgmma": _warpgroup, "mbarrier": _mbarrier, "elect": _elect}
+OPCODES: dict[str, Opcode] = {"wgmma": _warpgroup, "setmaxnreg": _set_registers, "elect": _elect}
