@@ -2,7 +2,9 @@
 
 import click
 
+from benchmarks.built.deployment import built
 from benchmarks.cpu.latency import cpu
+from benchmarks.cutlass.counts import cutlass
 from benchmarks.distributed.overlap import distributed
 from benchmarks.gpu.check import gpu
 from benchmarks.gpu.roofline import roofline
@@ -13,7 +15,7 @@ from benchmarks.host.scale import scale
 from benchmarks.triton.counts import triton
 
 benchmarks = click.Group(
-    commands=[cpu, gpu, schedules, roofline, triton, distributed, host, scale, decode],
+    commands=[cpu, built, gpu, schedules, roofline, triton, cutlass, distributed, host, scale, decode],
     context_settings={"help_option_names": ["-h", "--help"]},
     help="The benchmarks of onnxfuse. docs/benchmarks.md has their methods and figures.",
 )

@@ -1,9 +1,10 @@
 """The benchmarks' access to the inside of a session. No other module reads a session's private members."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -18,8 +19,11 @@ from onnxfuse._plan.specializer import Specializer
 from onnxfuse._plan_ir.host_expr import Sizes
 from onnxfuse._plan_ir.launches import Launch, text_at
 from onnxfuse._plan_ir.plan import BufferKind
+from onnxfuse._runtime import session as session_module
 from onnxfuse._runtime.debug.replay import replays_of
 from onnxfuse._runtime.run import Run
+from onnxfuse._targets.cuda.arch import Family, GpuArch, arch_of_device
+from onnxfuse._targets.registry import open_session_device
 
 
 @dataclass
@@ -114,10 +118,64 @@ def with_other_weights(run: Run, places: Sequence[int]) -> Callable[[], None]:
     return lambda: commands.run(addresses)
 
 
-def replay_microseconds(session: InferenceSession, feeds: Feeds) -> float:
-    """The device's time for all the launches of a model that is one partition, without copies."""
+def session_without(
+    families: Iterable[Family],
+    model: Any,
+    device: str,
+    precision: str,
+    arch: str | None,
+    multiprocessors: int | None = None,
+) -> InferenceSession:
+    """As if `families` had failed their first-use check, and the GPU had that many SMs."""
+
+    def open_device(*arguments: Any) -> Any:
+        opened = open_session_device(*arguments)
+        gpu = opened.target.arch
+        distrusted = gpu.distrusted.union(families)
+        if multiprocessors:
+            gpu = arch_of_device(gpu.name, gpu.arch, multiprocessors, gpu.shared_bytes)
+        opened.target = replace(opened.target, arch=replace(gpu, distrusted=distrusted))
+        return opened
+
+    with mock.patch.object(session_module, "open_session_device", open_device):
+        return InferenceSession(model, device, precision, arch=arch)
+
+
+def checked_gpu(arch: str | None) -> GpuArch:
+    """The GPU as a session sees it after the first-use check."""
+    return open_session_device("cuda", arch, None, session_module._CHECKER).target.arch
+
+
+def gpu_of(session: InferenceSession) -> GpuArch:
+    return session._device.target.arch
+
+
+def replay_timer(session: InferenceSession, feeds: Feeds) -> Callable[[], float]:
+    """Times the launches of a model that is one partition, without copies. The next run invalidates it."""
+    runs = []
+
+    def launch(run: Run) -> None:
+        run.binding.commands.run(run.addresses)
+        runs.append(run)
+
     with replays_of(session, feeds) as (replay,):
-        return replay.microseconds()
+        replay.interpreter.run(replay.binding, replay.inputs, to_host=True, launch=launch)
+    return lambda: device_microseconds(session, lambda: replay.binding.commands.run(runs[0].addresses))
+
+
+def device_microseconds(session: InferenceSession, launch: Callable[[], None]) -> float:
+    """The median time of what `launch` puts on the session's stream."""
+    with session._device.active():
+        return session._device.microseconds(launch)
+
+
+def stream_of(session: InferenceSession) -> int:
+    return session._device.stream.ptr
+
+
+def launched_sources(session: InferenceSession) -> set[str]:
+    """Those of the last run's kernels."""
+    return {x.kernel.source for visit in session._last_visits for x in visit.binding.launches}
 
 
 def timeline_of_a_run(session: InferenceSession, feeds: Feeds) -> list[Event]:

@@ -7,12 +7,24 @@ from onnxfuse._support.errors import InputError, OnnxfuseError, UnavailableError
 
 if TYPE_CHECKING:
     from onnxfuse._optimize.result import optimize
+    from onnxfuse._runtime.patch import patch_onnxruntime
     from onnxfuse._runtime.session import InferenceSession
 
-__all__ = ["InferenceSession", "InputError", "OnnxfuseError", "UnavailableError", "optimize"]
+__all__ = [
+    "InferenceSession",
+    "InputError",
+    "OnnxfuseError",
+    "UnavailableError",
+    "optimize",
+    "patch_onnxruntime",
+]
 
 # Imported on first use, so that `onnxfuse --help` does not wait for onnx and NumPy.
-_HOMES = {"optimize": "onnxfuse._optimize.result", "InferenceSession": "onnxfuse._runtime.session"}
+_HOMES = {
+    "optimize": "onnxfuse._optimize.result",
+    "InferenceSession": "onnxfuse._runtime.session",
+    "patch_onnxruntime": "onnxfuse._runtime.patch",
+}
 
 
 def __getattr__(name: str) -> Any:

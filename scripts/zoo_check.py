@@ -1,10 +1,10 @@
 """Optimize and run the models that zoo.py built, and print one row of figures for each.
 
-    python -m scripts.zoo_check ZOO_DIR [NAME...] [--device cuda|emulator|cpu]
+    python -m scripts.zoo_check ZOO_DIR [NAME...] [--device cuda|emulator|cpu] [OPTIONS]
 
-Errors are the worst output's largest error over its largest golden value, and the cosine is the
-worst output's at fp32. The warm run is a repeat at fp32, with its copies. The status is 1 if a model
-cannot be run, or if its fused file fails stock ONNX Runtime or a check that the original passes.
+Errors are the worst output's largest error over its largest golden value. The launches and the worst
+output's cosine are those of the first precision. The status is 1 if a model cannot be run, if a kernel
+spills registers, or if a fused file fails stock ONNX Runtime or a check that the original passes.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import time
 import traceback
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -23,29 +24,19 @@ import onnx
 
 import onnxfuse
 from onnxfuse._graph.onnx_runtime import open_session
+from onnxfuse._targets.cuda.target import CudaTarget
 from onnxfuse._targets.registry import cuda_available
 from onnxfuse._verify.comparison import compare
 from onnxfuse._verify.data.golden_data import read_values
 from onnxfuse._verify.reference import input_signature, signature
 from onnxfuse._verify.tolerance import Tolerance
 
-COLUMNS = (
-    "optimize s",
-    "reported launches",
-    "launches",
-    "fallbacks",
-    "attention",
-    "fp32 error",
-    "tf32 error",
-    "fp16 error",
-    "cosine",
-    "warm run s",
-    "checker",
-    "stock ORT",
-)
+PRECISIONS = ("fp32", "tf32", "fp16")
 
 
-def measure(folder: Path, device: str, fused: Path, row: dict[str, str]) -> None:
+def measure(
+    folder: Path, device: str, arch: str | None, precisions: list[str], fused: Path, row: dict[str, str]
+) -> None:
     """Fill `row` step by step, so that a failure keeps the figures before it."""
     inputs = map(onnx.load_tensor, map(str, folder.glob("test_data_set_0/input_*.pb")))
     shapes = {tensor.name: list(tensor.dims) for tensor in inputs if tensor.dims}
@@ -70,17 +61,20 @@ def measure(folder: Path, device: str, fused: Path, row: dict[str, str]) -> None
     row["stock ORT"] = "FAIL" if differs else "ok"
     del stock
 
-    for precision in ("tf32", "fp16", "fp32"):
-        session = onnxfuse.InferenceSession(fused, device=device, precision=precision)
-        outputs = session.run(list(golden), feeds)
+    spills = [0]
+
+    def compiled(target: CudaTarget, source: str, original: Any = CudaTarget.compile) -> Any:
+        spills.append((kernel := original(target, source)).spill_bytes)
+        return kernel
+
+    for precision in reversed(precisions):
+        session = onnxfuse.InferenceSession(fused, device=device, precision=precision, arch=arch)
+        with mock.patch.object(CudaTarget, "compile", compiled):
+            outputs = session.run(list(golden), feeds)
         row[f"{precision} error"] = f"{largest_error(outputs, golden):.1e}"
     row["cosine"] = f"{least_cosine(outputs, golden):.4f}"
     row["launches"], row["fallbacks"] = str(session.stats.launches), str(session.stats.fallback_nodes)
-    if device == "cuda":
-        session.run(None, feeds)  # The second run builds the CUDA graph.
-    start = time.perf_counter()
-    session.run(None, feeds)
-    row["warm run s"] = f"{time.perf_counter() - start:.3g}"
+    row["spilled bytes"] = str(max(spills))
 
 
 def is_valid(path: Path) -> bool:
@@ -115,7 +109,12 @@ def main() -> int:
     parser.add_argument("zoo", type=Path, metavar="ZOO_DIR")
     parser.add_argument("names", nargs="*", metavar="NAME", help="default: every model in ZOO_DIR")
     parser.add_argument("--device", choices=["cuda", "emulator", "cpu"], help="default: cuda, else emulator")
+    parser.add_argument("--arch", help="default: that of the device")
+    parser.add_argument("--precision", action="append", choices=PRECISIONS, help="default: all")
     arguments = parser.parse_args()
+    precisions = list(dict.fromkeys(arguments.precision or PRECISIONS))
+    columns = ["optimize s", "reported launches", "launches", "fallbacks", "attention"]
+    columns += [*(f"{x} error" for x in precisions), "cosine", "spilled bytes", "checker", "stock ORT"]
     present = sorted(path.parent.name for path in arguments.zoo.glob("*/model.onnx"))
     if not present:
         parser.error(f"{arguments.zoo} holds no models: run python -m scripts.zoo first")
@@ -124,17 +123,19 @@ def main() -> int:
     device = arguments.device or ("cuda" if cuda_available() else "emulator")
 
     width = max(map(len, [*present, f"on {device}"]))
-    print(f"on {device}".ljust(width), *COLUMNS, sep="  ", flush=True)
+    print(f"on {device}".ljust(width), *columns, sep="  ", flush=True)
     failed = False
     for name in arguments.names or present:
         row: dict[str, str] = {}
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                measure(arguments.zoo / name, device, Path(scratch, "fused.onnx"), row)
+                measure(
+                    arguments.zoo / name, device, arguments.arch, precisions, Path(scratch, "fused.onnx"), row
+                )
             except Exception:
                 traceback.print_exc()
-        failed |= len(row) < len(COLUMNS) or "FAIL" in row.values()
-        cells = (row.get(column, "-").rjust(len(column)) for column in COLUMNS)
+        failed |= len(row) < len(columns) or "FAIL" in row.values() or row["spilled bytes"] != "0"
+        cells = (row.get(column, "-").rjust(len(column)) for column in columns)
         print(name.ljust(width), *cells, sep="  ", flush=True)
     return int(failed)
 

@@ -8,7 +8,9 @@ from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted(
-    str(page.relative_to(ROOT)) for folder in (".", "docs", "models") for page in (ROOT / folder).glob("*.md")
+    str(page.relative_to(ROOT))
+    for folder in (".", "docs", "examples", "models")
+    for page in (ROOT / folder).glob("*.md")
 )
 REPOSITORY_PATH = re.compile(r"(?<![\w/.-])(?:onnxfuse|tests|scripts|benchmarks|docs)/[\w/.-]*[\w/]")
 

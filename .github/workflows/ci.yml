@@ -12,6 +12,9 @@ jobs:
   test:
     runs-on: ubuntu-24.04
     timeout-minutes: 30
+    strategy:
+      matrix:
+        tests: [not slow, slow]
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
@@ -23,6 +26,6 @@ jobs:
           path: |
             ~/.cache/onnxfuse
             ~/.triton/cache
-          key: kernels-${{ github.sha }}
-          restore-keys: kernels-
-      - run: .ci/run
+          key: kernels-${{ strategy.job-index }}-${{ github.sha }}
+          restore-keys: kernels-${{ strategy.job-index }}-
+      - run: .ci/run -m "${{ matrix.tests }}"

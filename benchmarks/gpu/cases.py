@@ -1,4 +1,12 @@
-"""The cases: each workload at a size that fills a GPU, and at one that the emulator finishes quickly."""
+"""The trials, in parts, most valuable first.
+
+Each workload comes at a size that fills a GPU, and at one that the emulator finishes quickly.
+"""
+
+import enum
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 from benchmarks.workloads.attention import Attention, DecodeAttention
 from benchmarks.workloads.case import Case, Workload
@@ -9,17 +17,97 @@ from benchmarks.workloads.convolution import (
     MaxPooling,
     PlainConvolution,
 )
-from benchmarks.workloads.gemm import GatedGemm, GeluGemm, HeadNormGemm, Int4Gemm, Int8Gemm, PlainGemm
+from benchmarks.workloads.gemm import (
+    Fp8Gemm,
+    GatedGemm,
+    GeluGemm,
+    HeadNormGemm,
+    Int4Gemm,
+    Int8Gemm,
+    PlainGemm,
+)
 from benchmarks.workloads.language import Sizes
 from benchmarks.workloads.memory_bound import PointwiseChain, ResidualLayerNorm, RowSum, Softmax, Transpose
-from benchmarks.workloads.models import BERT_BASE, Bert, DecoderStep, ResNet
+from benchmarks.workloads.models import BERT_BASE, VIT_BASE, Bert, DecoderStep, ResNet, Vit
+from onnxfuse._targets.cuda.arch import Family
+
+
+class Peer(enum.Enum):
+    CUBLAS = "cuBLAS"
+    SDPA = "SDPA"  # each of its backends
+    EAGER = "PyTorch"
+    COMPILED = "torch.compile"
+
+
+class Trial(NamedTuple):
+    case: Case
+    peer: Peer | Family  # a family stands for our own kernels without it
+    bound: float | None  # the least speed, as a multiple of the peer's
+
+
+# The name, the kinds of arithmetic, the workload for a GPU and the one for the emulator.
+Row = tuple[str, str, Workload, Workload]
 
 _SMALL_DECODER = Sizes(layers=30, heads=9, head_dim=64, inner=1536, vocabulary=49152, positions=8192)
 _TINY = Sizes(layers=1, heads=2, head_dim=32, inner=64, vocabulary=99, positions=32)
 
-# The name, the kinds of arithmetic, the workload for a GPU and the one for the emulator.
-_TABLE: list[tuple[str, str, Workload, Workload]] = [
-    ("matmul plain", "tf32 fp16 fp32", PlainGemm(4096, 4096, 4096), PlainGemm(160, 128, 96)),
+_BERT = Bert(BERT_BASE, 1, 128), Bert(_TINY, 1, 19)
+_VIT = Vit(VIT_BASE, 1, 224), Vit(replace(_TINY, positions=5), 1, 32)
+_RESNET = ResNet((3, 4, 6, 3), 64, 1, 224), ResNet((1, 1), 8, 1, 32)
+_DECODER = DecoderStep(_SMALL_DECODER, 3, 1, 512), DecoderStep(_TINY, 1, 1, 19)
+_MODELS = {"bert-base": _BERT, "vit-base": _VIT, "resnet-50": _RESNET}
+
+# A family is selected only by a problem that fills the GPU, so the small ones are planned for so few SMs.
+FEW_MULTIPROCESSORS = 2
+# No size is a multiple of its tile.
+_GEMM = GeluGemm(4000, 4040, 2056), GeluGemm(500, 328, 584)
+_ATTENTION = Attention(4, 16, 2000, 128), Attention(1, 2, 300, 64)
+_CAUSAL = Attention(4, 16, 2000, 64, is_causal=True), Attention(1, 2, 300, 64, is_causal=True)
+_CONVOLUTION = Convolution(31, 28, 128, 128, 3), Convolution(3, 13, 128, 128, 3)
+_STRIDED = Convolution(31, 28, 256, 256, 3, 2), Convolution(5, 13, 64, 128, 3, 2)
+_BYTES: list[Row] = [
+    ("matmul int8", "tf32", Int8Gemm(4000, 4048, 2064), Int8Gemm(500, 336, 592)),
+    ("matmul e4m3", "tf32", Fp8Gemm(4000, 4048, 2064), Fp8Gemm(500, 336, 592)),
+]
+# At these precisions TMA loads only the activations between two kernels, since an input needs converting.
+_HALVES = "fp16-precision bf16-precision"
+_LAYER = (
+    Vit(replace(VIT_BASE, layers=1, positions=1025), 15, 512),
+    Vit(replace(VIT_BASE, layers=1, heads=2, inner=512, positions=226), 2, 240),
+)
+_BLOCKS = ResNet((1, 1), 64, 31, 224), ResNet((1, 1), 64, 2, 52)
+_FAMILIES: dict[Family, list[Row]] = {
+    Family.PERSISTENT_GEMM: [("matmul", "fp32 tf32 fp16", *_GEMM), ("vit layer", _HALVES, *_LAYER), *_BYTES],
+    Family.CLUSTER_MULTICAST: [("matmul", "tf32 fp16", *_GEMM), ("vit layer", _HALVES, *_LAYER), *_BYTES],
+    Family.SPECIALIZED_ATTENTION: [
+        ("attention", "fp16", *_ATTENTION),
+        ("attention causal", "fp16", *_CAUSAL),
+        ("vit layer", _HALVES, *_LAYER),
+    ],
+    Family.IM2COL: [
+        ("conv 3x3", "fp32 tf32 fp16", *_CONVOLUTION),
+        ("conv strided", "fp16", *_STRIDED),
+        ("resnet blocks", _HALVES, *_BLOCKS),
+    ],
+    Family.WGMMA: [("matmul", f"tf32 {_HALVES}", *_GEMM), ("attention", _HALVES, *_ATTENTION)],
+    Family.DEPENDENT_LAUNCH: [("bert-base", f"fp32 tf32 {_HALVES}", *_BERT)],
+}
+_GEMMS: list[Row] = [
+    ("matmul 4096", "fp16 tf32 fp32", PlainGemm(4096, 4096, 4096), PlainGemm(160, 128, 96)),
+    ("matmul 4096 e4m3", "tf32", Fp8Gemm(4096, 4096, 4096), Fp8Gemm(160, 128, 96)),
+    ("matmul 8192", "fp16", PlainGemm(8192, 8192, 8192), PlainGemm(160, 128, 96)),
+]
+_ATTENTIONS: list[Row] = [
+    (
+        f"attention 4096 head {head}{' causal' * is_causal}",
+        "fp16",
+        Attention(2, 16, 4096, head, is_causal=is_causal),
+        Attention(1, 1, 200 if is_causal else 80, head, is_causal=is_causal),
+    )
+    for head in (128, 64)
+    for is_causal in (False, True)
+]
+_KERNELS: list[Row] = [
     ("matmul one token", "tf32 fp16", PlainGemm(1, 11008, 4096), PlainGemm(1, 72, 1024)),
     ("matmul one token int4", "fp16", Int4Gemm(1, 11008, 4096), Int4Gemm(1, 72, 1024)),
     ("matmul large", "tf32 fp16 fp32", GeluGemm(4096, 4096, 4096), GeluGemm(160, 128, 96)),
@@ -66,20 +154,43 @@ _TABLE: list[tuple[str, str, Workload, Workload]] = [
     ("split reduction", "fp32", RowSum(8, 1 << 22), RowSum(3, 1 << 17)),
     ("pointwise", "fp32 fp16", PointwiseChain(8192, 4096), PointwiseChain(9, 264)),
     ("transpose", "fp32", Transpose(8192, 4096), Transpose(70, 45)),
-    (
-        "decoder step",
-        "tf32 fp16-precision",
-        DecoderStep(_SMALL_DECODER, 3, 32, 512),
-        DecoderStep(_TINY, 1, 2, 19),
-    ),
-    ("bert-base", "fp32 tf32 fp16-precision", Bert(BERT_BASE, 32, 128), Bert(_TINY, 2, 19)),
-    ("resnet-50", "fp32 tf32 fp16-precision", ResNet((3, 4, 6, 3), 64, 32, 224), ResNet((1, 1), 8, 2, 32)),
 ]
 
 
-def all_cases(small: bool) -> list[Case]:
-    return [
-        Case(f"{name} {arithmetic}", little if small else large, arithmetic)
-        for name, kinds, large, little in _TABLE
-        for arithmetic in kinds.split()
-    ]
+def trials_by_part(small: bool) -> dict[str, list[Trial]]:
+    def trials(rows: Iterable[Row], peer: Peer | Family, bound: float | None = None) -> list[Trial]:
+        prefix = f"{peer}: " if isinstance(peer, Family) else ""
+        return [
+            Trial(
+                case=Case(f"{prefix}{name} {arithmetic}", little if small else large, arithmetic),
+                peer=peer,
+                bound=bound,
+            )
+            for name, kinds, large, little in rows
+            for arithmetic in kinds.split()
+        ]
+
+    with_decoder = _MODELS | {"decoder step": _DECODER}
+    return {
+        "families": [x for family, rows in _FAMILIES.items() for x in trials(rows, family)],
+        "gemm": trials(_GEMMS, Peer.CUBLAS, bound=0.9),
+        "attention": trials(_ATTENTIONS, Peer.SDPA, bound=0.9),
+        "models": trials(_batches(_MODELS, "fp16-precision tf32", 1, 32), Peer.COMPILED, bound=1.2),
+        "dependent-launch": trials(_batches(with_decoder, "fp16-precision", 1), Family.DEPENDENT_LAUNCH),
+        "kernels": trials(_KERNELS, Peer.EAGER),
+        "more-models": [
+            *trials(_batches(_MODELS, "fp32", 1, 32), Peer.COMPILED, bound=1.2),
+            *trials(_batches({"decoder step": _DECODER}, "fp16-precision tf32", 1, 32), Peer.COMPILED),
+        ],
+    }
+
+
+def _batches(models: dict[str, tuple[Workload, Workload]], kinds: str, *batches: int) -> Iterator[Row]:
+    for name, (large, little) in models.items():
+        for batch in batches:
+            yield (
+                f"{name} batch {batch}",
+                kinds,
+                replace(large, batch=batch),
+                replace(little, batch=min(batch, 2)),
+            )

@@ -1,69 +1,112 @@
 """python -m benchmarks gpu"""
 
-import functools
-import importlib.util
+import math
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import click
 
 from benchmarks import options
-from benchmarks.gpu.cases import all_cases
-from benchmarks.gpu.correctness import check
-from benchmarks.gpu.isolation import check_each
-from benchmarks.gpu.results import Result, table
-from benchmarks.workloads.case import Case
+from benchmarks.gpu import trials
+from benchmarks.gpu.cases import trials_by_part
+from benchmarks.gpu.isolation import Job, run_each
+from benchmarks.gpu.results import LACK_OF_TIME, Result, report
+from onnxfuse._support.files import write_whole
+
+_SECONDS_ON_A_GPU = 560
+_SECONDS_FOR_A_KERNEL, _SECONDS_FOR_A_MODEL = 120, 240
+
+
+def jobs_by_part(
+    device: str, arch: str | None, parts: tuple[str, ...], only: tuple[str, ...]
+) -> dict[str, list[Job]]:
+    table = {
+        name: x for name, x in trials_by_part(small=device != "cuda").items() if name in (parts or [name])
+    }
+    cases = options.selected((x.case for part in table.values() for x in part), only)
+    jobs = {
+        name: [
+            Job(
+                name=x.case.name,
+                run=partial(trials.run_trial, x, device, arch),
+                seconds=_SECONDS_FOR_A_MODEL if x.case.workload.is_whole_model else _SECONDS_FOR_A_KERNEL,
+            )
+            for x in part
+            if x.case in cases
+        ]
+        for name, part in table.items()
+    }
+    first_use = Job(name="verdicts", run=partial(trials.first_use, arch), seconds=_SECONDS_FOR_A_MODEL)
+    return {name: x for name, x in {"first use": [first_use] * (device == "cuda"), **jobs}.items() if x}
 
 
 @click.command(short_help="Check every kernel family on a GPU, and time it beside PyTorch.")
 @click.option("--device", type=click.Choice(["cuda", "emulator"]), default="cuda", show_default=True)
-@click.option("--arch", help="sm_90a for Hopper's own kernels, or the architecture to emulate.")
+@click.option("--arch", help="The architecture to compile for. [default: the one that a session chooses]")
+@click.option(
+    "--part",
+    "parts",
+    multiple=True,
+    type=click.Choice(list(trials_by_part(small=True))),
+    help="Run this part. Repeat for more.",
+)
 @options.ONLY
-@options.JSON
-def gpu(device: str, arch: str | None, only: tuple[str, ...], json_file: Path | None) -> None:
-    """Check every kernel family on a GPU, and time it beside PyTorch.
+@click.option(
+    "--seconds",
+    type=click.FloatRange(min=0),
+    help=f"The time budget. [default: {_SECONDS_ON_A_GPU} on a GPU, and none on the emulator]",
+)
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Keep results.json and report.txt up to date in this folder.",
+)
+def gpu(
+    device: str,
+    arch: str | None,
+    parts: tuple[str, ...],
+    only: tuple[str, ...],
+    seconds: float | None,
+    out: Path | None,
+) -> None:
+    """Check every kernel family on a GPU, and time it beside cuBLAS, SDPA and torch.compile.
 
-    It builds its own models and needs no network. A case passes if it matches a full-precision reference,
-    leaves no node to ONNX Runtime, and gives the same bits when launched directly and when replayed. Both
-    sides are timed as one replay of a CUDA graph. PyTorch runs a "plain" GEMM in cuBLAS, a "plain"
-    convolution in cuDNN and attention in its own fused kernels. Whole models are also timed under
-    torch.compile.
+    It builds its own models and needs no network. The parts run in order until the budget is spent, and the
+    report names what was left out. The status is 1 if a result is wrong or a speed is under its bound.
+    docs/benchmarks.md has the method.
 
     On the emulator the same cases run at small sizes, without PyTorch and without timings.
     """
-    on_gpu = device == "cuda"
-    cases = options.selected(all_cases(small=not on_gpu), only)
-    if on_gpu and importlib.util.find_spec("torch") is None:
-        raise click.UsageError("Timing on a GPU needs PyTorch.")
+    start, jobs = time.monotonic(), jobs_by_part(device, arch, parts, only)
+    if seconds is None:
+        seconds = _SECONDS_ON_A_GPU if device == "cuda" else math.inf
+    title = device
+    if device == "cuda":
+        try:
+            import torch  # once, for all the forked jobs; this does not initialize CUDA
+        except ImportError as error:
+            raise click.UsageError("Timing on a GPU needs PyTorch.") from error
+        title += f", PyTorch {torch.__version__}"
+    if out:
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise click.FileError(str(out), error.strerror) from error
 
-    start = time.monotonic()
-    hardware = device
-    results: dict[Case, list[Result]] = {case: [] for case in cases}
-
-    def record(step: str, case: Case) -> None:
-        verdict = "FAIL" if any(result.problems for result in results[case]) else "ok"
-        print(
-            f"{time.monotonic() - start:5.0f} s  {step} {case.name}: {verdict}", file=sys.stderr, flush=True
-        )
-        # After every step, so that a run cut short still leaves its figures.
-        rows = [result for found in results.values() for result in found]
-        options.write_json(json_file, {"hardware": hardware, "results": rows})
-
-    for case, found in check_each(cases, functools.partial(check, device=device, arch=arch)):
-        results[case] = found
-        record("checked", case)
-    right = [case for case in cases if not any(result.problems for result in results[case])]
-    if on_gpu and right:
-        import torch
-
-        from benchmarks.gpu.timing import add_timings
-
-        hardware = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}"
-        for case in right:
-            add_timings(case, results[case], arch)
-            record("timed", case)
-
-    everything = [result for found in results.values() for result in found]
-    print(f"\n{hardware}, {time.monotonic() - start:.0f} s\n{table(everything, timed=on_gpu)}")
-    sys.exit(int(any(result.problems for result in everything)))
+    # Until a job ends it counts as skipped, so the files are true whenever this process is stopped.
+    results = {
+        part: {x.name: Result(x.name, skipped=LACK_OF_TIME) for x in own} for part, own in jobs.items()
+    }
+    for part, own in jobs.items():
+        for result in run_each(own, start + seconds):
+            results[part][result.name], elapsed = result, time.monotonic() - start
+            print(f"{elapsed:5.0f} s  {result.name}: {result.verdict}", file=sys.stderr, flush=True)
+            so_far = {name: list(x.values()) for name, x in results.items()}
+            text = f"{title}, {elapsed:.0f} s\n\n{report(so_far)}\n"
+            if out:
+                options.write_json(out / "results.json", so_far)
+                write_whole(out / "report.txt", text.encode())
+    print(text, end="")
+    sys.exit(int(any(x.problems or x.is_slow for part in so_far.values() for x in part)))

@@ -18,7 +18,6 @@ from benchmarks.workloads.convolution import Convolution
 from benchmarks.workloads.gemm import GeluGemm
 from benchmarks.workloads.reference import relative_error
 from onnxfuse import InferenceSession, UnavailableError
-from onnxfuse._targets.cuda.runtime.device import require_gpu
 from onnxfuse._toolchain import compile_cuda
 
 _LAUNCHES, _REPLAYS = 4, 3
@@ -120,7 +119,7 @@ def _time(pool: WeightPool, times: list[float], run: Any) -> None:
 
 
 @click.command(short_help="Time every legal schedule on a GPU.")
-@click.option("--arch", help="sm_90a for Hopper's own kernels. [default: the GPU's own]")
+@click.option("--arch", help="The architecture to compile for. [default: the one that a session chooses]")
 @options.ONLY
 @options.JSON
 def schedules(arch: str | None, only: tuple[str, ...], json_file: Path | None) -> None:
@@ -132,10 +131,9 @@ def schedules(arch: str | None, only: tuple[str, ...], json_file: Path | None) -
     """
     cases = options.selected(all_cases(), only)
     try:
-        own = f"sm_{require_gpu().cuda.Device().compute_capability}"
+        arch = internals.checked_gpu(arch).arch
     except UnavailableError as error:
         raise click.ClickException(str(error)) from error
-    arch = arch or own
     pools = {dtype: weight_pool(dtype) for dtype in {x.float_type for x in cases}}
     rows, ratios = [], []
     with multiprocessing.get_context("spawn").Pool() as workers:

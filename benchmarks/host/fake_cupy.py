@@ -7,12 +7,14 @@ returns at once, which leaves only the host's own work to be timed.
 
 import contextlib
 import ctypes
+import enum
 import itertools
 import math
+import os
 import sys
 import threading
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
 from types import SimpleNamespace
@@ -23,18 +25,35 @@ import numpy as np
 
 from onnxfuse._emulator import Machine, Pointer
 from onnxfuse._emulator.ptx.storage import LOWEST_ADDRESS
+from onnxfuse._plan_ir.launches import TensorMap
+from onnxfuse._runtime import session
 from onnxfuse._targets.cuda import target
+from onnxfuse._targets.cuda.arch import GPUS, GpuArch
+from onnxfuse._targets.cuda.runtime import commands
+from onnxfuse._targets.cuda.runtime.emulated import _tensor_map as emulated_tensor_map
 from onnxfuse._toolchain import compile_cuda, nvrtc_version
 
 _TO_DEVICE, _TO_HOST, _ON_DEVICE = 1, 2, 3
 _DLPACK_CUDA, _OUT_OF_MEMORY, _MOST_SHARED_BYTES = 2, 2, 8
+GPU_VARIABLE = "FAKE_CUPY_GPU"  # tells the first-use check's process what to stand in for
 _HANDLES = itertools.count(1)
+_REAL_NAMES = (
+    "CUDA_KERNEL_NODE_PARAMS",
+    "CUgraphEdgeData",
+    "CUgraphDependencyType",
+    "CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC",
+)
 
 
 class DriverError(RuntimeError):
     def __init__(self, status: int) -> None:
         super().__init__(f"status {status}")
         self.status = status
+
+
+class _Edge(enum.Enum):
+    ORDINARY = enum.auto()
+    PROGRAMMATIC = enum.auto()
 
 
 class _Thread(threading.local):
@@ -48,9 +67,10 @@ class _Block:
 
 
 class Driver:
-    def __init__(self, emulates: bool) -> None:
+    def __init__(self, emulates: bool, gpu: GpuArch) -> None:
+        self.gpu = gpu
         self.calls: Counter[str] = Counter()
-        self.machine = Machine("sm_80", checks=False) if emulates else None
+        self.machine = Machine(gpu.arch, checks=False) if emulates else None
         self.ptx: dict[bytes, str] = {}  # by the cubin
         self.clock, self.version, self.gpu_count = 0, 1000 * nvrtc_version()[0], 1
         self.contexts: set[int] = set()  # the GPUs that have one
@@ -59,6 +79,7 @@ class Driver:
         self.pool: list[_Block] = []  # the free blocks that CuPy keeps
         self.kernels: weakref.WeakValueDictionary[int, _Kernel] = weakref.WeakValueDictionary()
         self.graphs: dict[int, list[tuple[Any, ...]]] = {}  # executable or not
+        self.tensor_maps: list[tuple[TensorMap[int], int]] = []  # with their tensors' addresses
         self._ends: dict[int, int] = {}
         self._any_block = _Block(256, 2**62, 0)  # for all arrays, where nothing is emulated
 
@@ -118,9 +139,20 @@ class Driver:
     def execute(self, handle: int, grid: Any, block: Any, arguments: Any, shared_bytes: int) -> None:
         kernel = self.kernels[handle]  # which must still be loaded
         assert self.machine and shared_bytes <= kernel.most_shared_bytes and kernel.gpu == self.current_gpu()
-        passed = [self._pointer(int(x)) if x.itemsize == 8 and x >= LOWEST_ADDRESS else x for x in arguments]
+        passed = list(map(self._argument, arguments))
         counters = self.machine.launch(kernel.emulated, grid, block, passed, shared_bytes)
         self.clock += counters.warp_instructions
+
+    def encode(self, layout: TensorMap[int], address: int) -> np.ndarray:
+        """A tensor map, which here holds only its own number."""
+        self.tensor_maps.append((layout, address))
+        return np.full(16, len(self.tensor_maps) - 1, np.uint64).view("V128")
+
+    def _argument(self, value: Any) -> Any:
+        if value.nbytes > 8:
+            layout, address = self.tensor_maps[int.from_bytes(value.tobytes()[:8], "little")]
+            return emulated_tensor_map(layout, self._pointer(address))
+        return self._pointer(int(value)) if value.nbytes == 8 and value >= LOWEST_ADDRESS else value
 
     def _pointer(self, address: int) -> Pointer:
         end = next(end for start, end in self._ends.items() if start <= address <= end)
@@ -163,12 +195,19 @@ class _Stream(contextlib.nullcontext):
 
 
 class _Device:
-    compute_capability = "80"
-
     def __init__(self, driver: Driver, number: int | None = None) -> None:
         self.id = driver.thread.gpus[-1] if number is None else number
         self.use = partial(driver.set_gpu, self.id)
-        self.attributes = {"MultiProcessorCount": 108, "MaxSharedMemoryPerBlockOptin": 163 * 1024}
+        self.attributes = {
+            "MultiProcessorCount": driver.gpu.multiprocessors,
+            "MaxSharedMemoryPerBlockOptin": driver.gpu.shared_bytes,
+        }
+        self._driver = driver
+
+    @property
+    def compute_capability(self) -> str:
+        self._driver.contexts.add(self.id)
+        return str(self._driver.gpu.capability)
 
 
 class _Event:
@@ -229,7 +268,12 @@ def _cupy(driver: Driver) -> SimpleNamespace:
         driverGetVersion=lambda: driver.version,
         getDevice=lambda: driver.thread.gpus[-1],
         getDeviceCount=lambda: driver.gpu_count,
-        getDeviceProperties=lambda _: {"name": b"stand-in for an A100"},
+        getDeviceProperties=lambda _: {
+            "name": f"stand-in for an {driver.gpu.name}".encode(),
+            "major": driver.gpu.capability // 10,
+            "minor": driver.gpu.capability % 10,
+        },
+        deviceSynchronize=lambda: driver.calls.update(["synchronize"]),
         memcpyAsync=driver.copy,
         memcpyHostToDevice=_TO_DEVICE,
         memcpyDeviceToHost=_TO_HOST,
@@ -246,6 +290,8 @@ def _cupy(driver: Driver) -> SimpleNamespace:
         memory=SimpleNamespace(OutOfMemoryError=DriverError),
         Device=partial(_Device, driver),
         Memory=allocate,
+        UnownedMemory=lambda ptr, size, owner, device_id: _Block(ptr, size, device_id),
+        MemoryPointer=lambda block, offset: _Block(block.ptr + offset, block.size - offset, block.gpu),
         alloc=driver.from_pool,
         Module=partial(_Module, driver),
         Stream=lambda non_blocking, priority=0: stream,
@@ -265,10 +311,11 @@ def _cupy(driver: Driver) -> SimpleNamespace:
 
 
 def _bindings(driver: Driver) -> SimpleNamespace:
-    """For cuda.bindings.driver, whose structure for a kernel's node stays the real one."""
+    """For cuda.bindings.driver, whose structures for nodes and edges stay the real ones."""
     from cuda.bindings import driver as real
 
     templates: dict[int, int] = {}  # of each executable graph
+    edges: dict[int, dict[int, _Edge | None]] = defaultdict(dict)  # of each graph: the one into each node
 
     def retain(gpu: int) -> int:
         driver.contexts.add(gpu)
@@ -280,10 +327,18 @@ def _bindings(driver: Driver) -> SimpleNamespace:
 
     def add_node(graph: int, dependencies: list[int], count: int, node: Any) -> int:
         nodes = driver.graphs[graph]
-        # Nodes with no path between them would run at the same time.
-        assert len(dependencies) == count and dependencies == [len(nodes)][: len(nodes)]
+        assert len(dependencies) == count and dependencies in ([], [len(nodes)])
         nodes.append(copied(node))
+        edges[graph][len(nodes)] = _Edge.ORDINARY if dependencies else None
         return len(nodes)
+
+    def add_edges(graph: int, sources: Any, targets: Any, data: Any, count: int) -> None:
+        assert driver.version >= 12030 and count == len(targets)
+        for source, node, edge in zip(sources, targets, data, strict=True):
+            assert (source, edge.from_port, edge.to_port, edge.type) == (node - 1, 1, 0, 1)
+            assert edges[graph][node] is None, "the edge exists"
+            driver.calls["programmatic edge"] += 1
+            edges[graph][node] = _Edge.PROGRAMMATIC
 
     def update_node(executable: int, number: int, node: Any) -> None:
         driver.calls["update"] += 1
@@ -291,6 +346,8 @@ def _bindings(driver: Driver) -> SimpleNamespace:
         driver.graphs[executable][number - 1] = copied(node)
 
     def instantiate(graph: int, flags: int) -> int:
+        # Nodes with no path between them would run at the same time.
+        assert all(edge for node, edge in edges[graph].items() if node > 1)
         templates[executable := new_graph(list(driver.graphs[graph]))] = graph
         return executable
 
@@ -299,7 +356,7 @@ def _bindings(driver: Driver) -> SimpleNamespace:
         sizes = [x.size for x in kernel.emulated.program.parameters] if kernel.emulated else []
         pointers = (ctypes.c_void_p * len(sizes)).from_address(node.kernelParams)
         arguments = [
-            np.frombuffer(ctypes.string_at(x, size), f"i{size}")[0]
+            np.frombuffer(ctypes.string_at(x, size), f"V{size}" if size > 8 else f"i{size}")[0]
             for x, size in zip(pointers, sizes, strict=True)
         ]
         grid, block = ([getattr(node, f"{what}Dim{x}") for x in "XYZ"] for what in ("grid", "block"))
@@ -318,6 +375,7 @@ def _bindings(driver: Driver) -> SimpleNamespace:
         "cuCtxPopCurrent": lambda: driver.thread.gpus.pop(),
         "cuGraphCreate": lambda flags: new_graph([]),
         "cuGraphAddKernelNode": add_node,
+        "cuGraphAddDependencies": add_edges,
         "cuGraphInstantiate": instantiate,
         "cuGraphExecKernelNodeSetParams": update_node,
         "cuGraphLaunch": launch,
@@ -325,15 +383,15 @@ def _bindings(driver: Driver) -> SimpleNamespace:
         "cuGraphExecDestroy": driver.graphs.pop,
     }
     return SimpleNamespace(
-        CUDA_KERNEL_NODE_PARAMS=real.CUDA_KERNEL_NODE_PARAMS,
+        **{name: getattr(real, name) for name in _REAL_NAMES},
         **{name: lambda *arguments, call=call: (0, call(*arguments)) for name, call in functions.items()},
     )
 
 
 @contextlib.contextmanager
-def standing_in(emulates: bool) -> Iterator[Driver]:
+def standing_in(emulates: bool, gpu: str = "A100") -> Iterator[Driver]:
     """While this lasts, the cuda device uses the driver that it yields."""
-    driver, earlier = Driver(emulates), sys.modules.get("cupy")
+    driver, earlier = Driver(emulates, GPUS[gpu]), sys.modules.get("cupy")
 
     def compile_and_note(source: str, arch: str) -> Any:
         compiled = compile_cuda(source, arch)
@@ -345,6 +403,9 @@ def standing_in(emulates: bool) -> Iterator[Driver]:
         with (
             mock.patch.object(target, "compile_cuda", compile_and_note),
             mock.patch("cuda.bindings.driver", _bindings(driver)),
+            mock.patch.object(session, "_CHECKER", "benchmarks.host.fake_checker"),
+            mock.patch.dict(os.environ, {GPU_VARIABLE: gpu}),
+            mock.patch.object(commands, "encoded", driver.encode),
         ):
             yield driver
     finally:

@@ -8,10 +8,13 @@ from unittest import mock
 from benchmarks import internals
 from benchmarks.triton.side import Side
 from benchmarks.workloads.case import Instance
-from onnxfuse import InferenceSession
 from onnxfuse._codegen.generator import Schedule
+from onnxfuse._targets.cuda.arch import Family
 from onnxfuse._targets.cuda.codegen.gemm.operands import OperandTile
 from onnxfuse._toolchain import compile_cuda
+
+# Triton's kernels here have one role and one tile to a block. These are counted beside CUTLASS's instead.
+_SPECIALIZED = (Family.PERSISTENT_GEMM, Family.SPECIALIZED_ATTENTION)
 
 
 class LaunchConfig(NamedTuple):
@@ -25,7 +28,7 @@ class LaunchConfig(NamedTuple):
 
 
 def our_side(instance: Instance, precision: str, arch: str) -> tuple[Side, LaunchConfig]:
-    session = InferenceSession(instance.model, "emulator", precision, arch=arch)
+    session = internals.session_without(_SPECIALIZED, instance.model, "emulator", precision, arch)
     (kernel,) = internals.planned_kernels(session, instance.feeds)
     # Triton's tiles are powers of two, so where the default is not, the next candidate is compared.
     schedule = next((x for x in kernel.candidates if getattr(x.config, "tile_n", 1).bit_count() == 1), None)
@@ -55,7 +58,7 @@ def our_side(instance: Instance, precision: str, arch: str) -> tuple[Side, Launc
 
 def _without_rounding(instance: Instance, arch: str, schedule: Schedule[Any] | None) -> Path:
     """Triton lets the tensor cores truncate."""
-    session = InferenceSession(instance.model, "emulator", "tf32", arch=arch)
+    session = internals.session_without(_SPECIALIZED, instance.model, "emulator", "tf32", arch)
     (kernel,) = internals.planned_kernels(session, instance.feeds)
     with mock.patch.object(OperandTile, "is_rounded", True):
         (launch,) = kernel.launches(schedule)

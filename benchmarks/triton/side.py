@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.triton import sass
+from benchmarks import sass
 from onnxfuse._emulator import Machine, Pointer, TensorMap
 from onnxfuse._targets.cuda.arch import GpuArch
 

@@ -1,7 +1,6 @@
 """A case is a workload at one arithmetic. Nothing is built until a benchmark asks for its instance."""
 
 import abc
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -72,7 +71,7 @@ class StoredModel(Workload):
 class Case:
     name: str
     workload: Workload
-    # "fp16" is a float16 model. "fp32", "tf32" and "fp16-precision" are precisions of a float32 one.
+    # "fp16" is a float16 model. The others are precisions of a float32 one, as is "fp16-precision".
     arithmetic: str = "fp32"
 
     @property
@@ -86,17 +85,10 @@ class Case:
     @property
     def tolerance(self) -> float:
         """The largest error allowed, as a fraction of the largest expected value."""
-        if self.workload.is_whole_model:
-            return 1e-4 if self.arithmetic == "fp32" else 1e-2
-        return 2e-5 if self.arithmetic == "fp32" else 3e-3
+        if self.arithmetic == "fp32":
+            return 1e-4 if self.workload.is_whole_model else 2e-5
+        # bfloat16 has three bits fewer than float16 and tf32.
+        return (1e-2 if self.workload.is_whole_model else 3e-3) * (8 if self.precision == "bf16" else 1)
 
     def instance(self) -> Instance:
         return self.workload.instance(self.float_type)
-
-    def runs(self, feeds: Feeds) -> Iterator[tuple[str, Feeds]]:
-        """A label and the feeds for each run. A whole model also runs on its first sample alone."""
-        if not self.workload.is_whole_model:
-            yield self.name, feeds
-            return
-        for batch in (1, len(next(iter(feeds.values())))):
-            yield f"{self.name} batch {batch}", {name: values[:batch] for name, values in feeds.items()}

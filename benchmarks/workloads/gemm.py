@@ -96,6 +96,22 @@ class Int8Gemm(_Gemm):
         return [torch._int_mm(tensors["x"], tensors["weight"]) * 2.0**-14]
 
 
+class Fp8Gemm(_Gemm):
+    def build(self, graph: Graph) -> Feeds:
+        x, weight = (
+            graph.normal(shape).astype(ml_dtypes.float8_e4m3fn)
+            for shape in ((self.m, self.k), (self.k, self.n))
+        )
+        graph.opset, feeds = 21, graph.fed(x=x)
+        operands = (graph.op("DequantizeLinear", name, 0.5) for name in ("x", graph.weight("weight", weight)))
+        graph.output("y", graph.op("MatMul", *operands), (self.m, self.n))
+        return feeds
+
+    def eager(self, torch: Any, tensors: Tensors) -> list[Any]:
+        scale = torch.full((), 0.5, device=tensors["x"].device)
+        return [torch._scaled_mm(tensors["x"], tensors["weight"], scale, scale, out_dtype=torch.float32)]
+
+
 class Int4Gemm(_Gemm):
     GROUP = 128
 

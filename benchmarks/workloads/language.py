@@ -85,7 +85,7 @@ def encoder(graph: Graph, sizes: Sizes) -> None:
     graph.output("pooler_output", graph.op("Tanh", pooled), ["batch", hidden])
 
 
-def _encoder_layer(graph: Graph, name: str, x: str, mask_bias: str, sizes: Sizes) -> str:
+def self_attention(graph: Graph, name: str, x: str, sizes: Sizes, mask_bias: str | None = None) -> str:
     hidden = sizes.hidden
 
     def heads(part: str, order: list[int]) -> str:
@@ -95,14 +95,24 @@ def _encoder_layer(graph: Graph, name: str, x: str, mask_bias: str, sizes: Sizes
         return graph.op("Transpose", split, perm=order)
 
     scores = graph.op("MatMul", heads("query", [0, 2, 1, 3]), heads("key", [0, 2, 3, 1]))
-    scores = graph.op("Add", graph.op("Div", scores, math.sqrt(sizes.head_dim)), mask_bias)
+    scores = graph.op("Div", scores, math.sqrt(sizes.head_dim))
+    if mask_bias:
+        scores = graph.op("Add", scores, mask_bias)
     context = graph.op("MatMul", graph.op("Softmax", scores, axis=-1), heads("value", [0, 2, 1, 3]))
     context = graph.op("Transpose", context, perm=[0, 2, 1, 3])
     merged = graph.shape_tensor(graph.dimension(context, 0), graph.dimension(context, 1), hidden)
-    attended = linear(graph, f"{name}.output", graph.op("Reshape", context, merged), hidden, hidden)
+    return linear(graph, f"{name}.output", graph.op("Reshape", context, merged), hidden, hidden)
+
+
+def feed_forward(graph: Graph, name: str, x: str, sizes: Sizes) -> str:
+    inner = gelu(graph, linear(graph, f"{name}.up", x, sizes.hidden, sizes.inner))
+    return linear(graph, f"{name}.down", inner, sizes.inner, sizes.hidden)
+
+
+def _encoder_layer(graph: Graph, name: str, x: str, mask_bias: str, sizes: Sizes) -> str:
+    hidden, attended = sizes.hidden, self_attention(graph, name, x, sizes, mask_bias)
     x = layer_norm(graph, f"{name}.attention_norm", graph.op("Add", attended, x), hidden)
-    inner = gelu(graph, linear(graph, f"{name}.up", x, hidden, sizes.inner))
-    summed = graph.op("Add", linear(graph, f"{name}.down", inner, sizes.inner, hidden), x)
+    summed = graph.op("Add", feed_forward(graph, name, x, sizes), x)
     # Exports below opset 17 have no LayerNormalization; each layer shows both spellings.
     return layer_norm(graph, f"{name}.norm", summed, hidden, spelled_out=True)
 

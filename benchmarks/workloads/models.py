@@ -9,9 +9,10 @@ from benchmarks.workloads import language, vision
 from benchmarks.workloads.attention import padding_mask
 from benchmarks.workloads.case import GraphWorkload, Tensors
 from benchmarks.workloads.graph import Feeds, Graph
-from benchmarks.workloads.torch_layers import convolve, layer_norm, linear
+from benchmarks.workloads.torch_layers import convolve, feed_forward, layer_norm, linear, self_attention
 
 BERT_BASE = language.Sizes(layers=12, heads=12, head_dim=64, inner=3072, vocabulary=30522, positions=512)
+VIT_BASE = language.Sizes(layers=12, heads=12, head_dim=64, inner=3072, vocabulary=0, positions=197)
 
 
 @dataclass(frozen=True)
@@ -38,20 +39,40 @@ class Bert(GraphWorkload):
         bias = (1.0 - tensors["attention_mask"][:, None, None].to(x.dtype)) * torch.finfo(x.dtype).min
         for layer in range(self.sizes.layers):
             name = f"layer.{layer}"
-            heads = [
-                linear(torch, tensors, f"{name}.{part}", x)
-                .unflatten(2, (self.sizes.heads, -1))
-                .transpose(1, 2)
-                for part in ("query", "key", "value")
-            ]
-            context = (
-                functional.scaled_dot_product_attention(*heads, attn_mask=bias).transpose(1, 2).flatten(2)
-            )
-            x = x + linear(torch, tensors, f"{name}.output", context)
+            x = x + self_attention(torch, tensors, name, x, self.sizes.heads, bias)
             x = layer_norm(torch, tensors, f"{name}.attention_norm", x)
-            inner = functional.gelu(linear(torch, tensors, f"{name}.up", x))
-            x = layer_norm(torch, tensors, f"{name}.norm", x + linear(torch, tensors, f"{name}.down", inner))
+            x = layer_norm(torch, tensors, f"{name}.norm", x + feed_forward(torch, tensors, name, x))
         return [x, functional.linear(x[:, 0], tensors["pooler.weight"], tensors["pooler.bias"]).tanh()]
+
+
+@dataclass(frozen=True)
+class Vit(GraphWorkload):
+    sizes: language.Sizes  # with a position for each patch, and one for the class token
+    batch: int
+    size: int
+    is_whole_model = True
+    PATCH = 16
+
+    def build(self, graph: Graph) -> Feeds:
+        vision.transformer(graph, self.sizes, self.size, self.PATCH, classes=1000)
+        return {"image": graph.normal((self.batch, 3, self.size, self.size))}
+
+    def eager(self, torch: Any, tensors: Tensors) -> list[Any]:
+        functional = torch.nn.functional
+        x = functional.conv2d(
+            tensors["image"], tensors["patches.weight"], tensors["patches.bias"], self.PATCH
+        )
+        x = torch.cat(
+            [tensors["embeddings.class"].expand(self.batch, -1, -1), x.flatten(2).transpose(1, 2)], 1
+        )
+        x = x + tensors["embeddings.positions"]
+        for layer in range(self.sizes.layers):
+            name = f"layer.{layer}"
+            normed = layer_norm(torch, tensors, f"{name}.attention_norm", x)
+            x = x + self_attention(torch, tensors, name, normed, self.sizes.heads)
+            x = x + feed_forward(torch, tensors, name, layer_norm(torch, tensors, f"{name}.norm", x))
+        x = layer_norm(torch, tensors, "norm", x)[:, 0]
+        return [functional.linear(x, tensors["classifier.weight"], tensors["classifier.bias"])]
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,17 @@ import onnx
 from benchmarks.workloads.case import Case, GraphWorkload, Instance
 from benchmarks.workloads.graph import Feeds, Graph
 from benchmarks.workloads.memory_bound import RowSum
-from onnxfuse._graph.onnx_runtime import open_session
+from onnxfuse._graph.onnx_runtime import open_session, run_session
 
 
-def run_unoptimized(model: onnx.ModelProto, feeds: Feeds) -> Feeds:
+def run_unoptimized(model: onnx.ModelProto, feeds: Feeds, threads: int | None = None) -> Feeds:
     """The outputs of ONNX Runtime's CPU provider, which here runs every node as written."""
     names = [output.name for output in model.graph.output]
-    return dict(zip(names, open_session(model, optimize=False, as_it_is=True).run(names, feeds), strict=True))
+    session = open_session(model, optimize=False, as_it_is=True, threads=threads)
+    return dict(zip(names, run_session(session, names, feeds), strict=True))
 
 
-def reference_outputs(case: Case, instance: Instance) -> list[np.ndarray]:
+def reference_outputs(case: Case, instance: Instance, threads: int | None = None) -> list[np.ndarray]:
     """The same graph on the same values, in float32. A sum of millions of elements needs float64."""
     assert isinstance(case.workload, GraphWorkload)
     model, feeds = instance.model, instance.feeds
@@ -29,7 +30,7 @@ def reference_outputs(case: Case, instance: Instance) -> list[np.ndarray]:
             name: x.astype(wide) if x.dtype == case.float_type else x for name, x in instance.weights.items()
         }
         model, feeds = graph.model(), {name: values.astype(wide) for name, values in feeds.items()}
-    return list(run_unoptimized(model, feeds).values())
+    return list(run_unoptimized(model, feeds, threads).values())
 
 
 def relative_error(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:

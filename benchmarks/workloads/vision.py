@@ -1,8 +1,9 @@
-"""Convolutional networks: a small one with most kinds of layer, and one shaped like ResNet."""
+"""Image models: a small convolutional network with most kinds of layer, a ResNet and a vision transformer."""
 
 import math
 from collections.abc import Iterator, Sequence
 
+from benchmarks.workloads import language
 from benchmarks.workloads.graph import Graph
 
 
@@ -69,7 +70,7 @@ def small_network(graph: Graph) -> None:
     x = graph.op("AveragePool", x, kernel_shape=[2, 2], strides=[1, 1])
     # Global pooling would average away an error at a border, so the map is an output too.
     x = graph.output("features", x, ["batch", 32, "feature_height", "feature_width"])
-    _classify(graph, x, 32, 10)
+    _classify(graph, _pooled(graph, x), 32, 10)
 
 
 def bottlenecks(depths: Sequence[int], width: int) -> Iterator[tuple[str, int, int, int]]:
@@ -92,11 +93,34 @@ def resnet(graph: Graph, depths: Sequence[int], width: int, image_size: int, cla
         if inputs != 4 * inner:
             x = convolution(graph, f"{name}.shortcut", x, (inputs, 4 * inner), 1, stride, gain=1)
         x = graph.op("Relu", graph.op("Add", y, x))
-    _classify(graph, x, 4 * width << len(depths) - 1, classes)
+    _classify(graph, _pooled(graph, x), 4 * width << len(depths) - 1, classes)
 
 
-def _classify(graph: Graph, x: str, channels: int, classes: int) -> None:
-    pooled = graph.op("Flatten", graph.op("GlobalAveragePool", x), axis=1)
+def transformer(graph: Graph, sizes: language.Sizes, image_size: int, patch: int, classes: int) -> None:
+    """Takes `image`. Its layers are pre-norm, and it classifies by a class token."""
+    image, hidden = graph.input("image", ["batch", 3, image_size, image_size]), sizes.hidden
+    weight = graph.weight("patches.weight", graph.normal((hidden, 3, patch, patch), (3 * patch**2) ** -0.5))
+    bias = graph.weight("patches.bias", graph.normal((hidden,), 0.1))
+    x = graph.op("Reshape", graph.op("Conv", image, weight, bias, strides=[patch] * 2), [0, hidden, -1])
+    token = graph.weight("embeddings.class", graph.normal((1, 1, hidden)))
+    tokens = graph.op("Expand", token, graph.shape_tensor(graph.dimension(image, 0), 1, hidden))
+    x = graph.op("Concat", tokens, graph.op("Transpose", x, perm=[0, 2, 1]), axis=1)
+    x = graph.op("Add", x, graph.weight("embeddings.positions", graph.normal((sizes.positions, hidden))))
+    for layer in range(sizes.layers):
+        name = f"layer.{layer}"
+        normed = language.layer_norm(graph, f"{name}.attention_norm", x, hidden)
+        x = graph.op("Add", language.self_attention(graph, name, normed, sizes), x)
+        normed = language.layer_norm(graph, f"{name}.norm", x, hidden)
+        x = graph.op("Add", language.feed_forward(graph, name, normed, sizes), x)
+    x = language.layer_norm(graph, "norm", x, hidden)
+    _classify(graph, graph.op("Gather", x, 0, axis=1), hidden, classes)
+
+
+def _pooled(graph: Graph, x: str) -> str:
+    return graph.op("Flatten", graph.op("GlobalAveragePool", x), axis=1)
+
+
+def _classify(graph: Graph, pooled: str, channels: int, classes: int) -> None:
     weight = graph.weight("classifier.weight", graph.normal((classes, channels), channels**-0.5))
     bias = graph.weight("classifier.bias", graph.normal((classes,), 0.1))
     graph.output("logits", graph.op("Gemm", pooled, weight, bias, transB=1), ["batch", classes])

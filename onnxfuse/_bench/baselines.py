@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,8 +26,11 @@ class Rival(NamedTuple):
     outputs: dict[str, Any]
 
 
-def cpu_rival(path: Path, feeds: Feeds, threads: int | None) -> Rival:
-    return _unbound("ONNX Runtime, CPU provider", open_session(path, optimize=True, threads=threads), feeds)
+def host_rival(path: Path, feeds: Feeds, threads: int | None, providers: Sequence[Any] = (_CPU,)) -> Rival:
+    """Its inputs and outputs are in the host's memory."""
+    session = open_session(path, optimize=True, threads=threads, providers=providers)
+    provider = session.get_providers()[0].removesuffix("ExecutionProvider")
+    return _unbound(f"ONNX Runtime, {provider} provider", session, feeds)
 
 
 def gpu_rivals(

@@ -3,15 +3,15 @@
 import functools
 import logging
 import platform
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxfuse._bench.baselines import cpu_rival, gpu_rivals
+from onnxfuse._bench.baselines import Rival, gpu_rivals, host_rival
 from onnxfuse._bench.inputs import Feeds, disagreement, named_outputs, on_device
 from onnxfuse._bench.interleaving import Spread, spread
 from onnxfuse._bench.timing import KernelTime, interleaved_microseconds, kernel_times
 from onnxfuse._runtime.session import InferenceSession
+from onnxfuse._verify.built.session import BuiltSession
 
 FORMAT_VERSION = 1
 _spread = functools.partial(spread, quantiles=10)
@@ -31,10 +31,11 @@ class Benchmark:
     hardware: str
     precision: str
     shapes: dict[str, list[int]]
-    launches: int
+    launches: int | None  # a built model does not tell
     fallback_nodes: int
     latencies: list[Latency]  # ours first
     kernels: list[KernelTime]
+    library_calls: int | None = None  # by a built model
 
 
 def benchmark(
@@ -43,7 +44,7 @@ def benchmark(
     ours = named_outputs(session, session.run(None, feeds))
     gpu = session._device.target.machine if session._device and session._device.ort_provider else None
     if gpu is None:
-        rivals = [cpu_rival(original, feeds, threads)]
+        rivals = [host_rival(original, feeds, threads)]
     elif not (rivals := list(gpu_rivals(original, session, feeds, ours, threads))):
         logging.getLogger("onnxfuse").warning(
             "ONNX Runtime's CUDA provider cannot run %s, so there is nothing to compare with; "
@@ -52,28 +53,54 @@ def benchmark(
         )
     if gpu and (tuning := session._engine.tuning).schedules and not tuning.used:
         logging.getLogger("onnxfuse").warning("the tuning file has no schedule for inputs of these shapes")
-    runs: list[Callable[[], object]] = [
-        functools.partial(session.run, None, on_device(session, feeds)),
-        *(x.run for x in rivals),
-    ]
-    times = interleaved_microseconds(runs, seconds)
-    precision = session._arithmetic
-    names = [("onnxfuse", None), *((x.name, disagreement(ours, x.outputs, precision)) for x in rivals)]
+    run, precision = functools.partial(session.run, None, on_device(session, feeds)), session._arithmetic
     return Benchmark(
-        session.device,
-        f"{gpu.name}, {gpu.arch}" if gpu else platform.machine(),
-        precision,
-        {name: list(x.shape) for name, x in feeds.items() if hasattr(x, "shape")},
-        session.stats.launches,
-        session.stats.fallback_nodes,
-        [
-            Latency(
-                name, _spread(own), _spread([a / b for a, b in zip(own, times[0], strict=True)]), complaint
-            )
-            for (name, complaint), own in zip(names, times, strict=True)
-        ],
-        sorted(
+        device=session.device,
+        hardware=f"{gpu.name}, {gpu.arch}" if gpu else platform.machine(),
+        precision=precision,
+        shapes=_shapes(feeds),
+        launches=session.stats.launches,
+        fallback_nodes=session.stats.fallback_nodes,
+        latencies=_latencies(Rival("onnxfuse", run, ours), rivals, precision, seconds),
+        kernels=sorted(
             kernel_times(session, feeds) if session._device else [],
             key=lambda x: -x.launches * x.microseconds,
         ),
     )
+
+
+def benchmark_built(
+    session: BuiltSession, original: Path, feeds: Feeds, seconds: float, threads: int | None
+) -> Benchmark:
+    """Both run in ONNX Runtime, on the same providers."""
+    run, built = functools.partial(session.run, None, feeds), session.built
+    ours = Rival(f"ONNX Runtime with {built.library.name}", run, named_outputs(session, run()))
+    profile, rival = session.profile(feeds), host_rival(original, feeds, threads, session.providers)
+    return Benchmark(
+        device=built.device,
+        hardware=platform.machine(),
+        precision=built.precision,
+        shapes=_shapes(feeds),
+        launches=None,
+        fallback_nodes=profile.fallback_nodes,
+        latencies=_latencies(ours, [rival], built.precision, seconds),
+        kernels=[],
+        library_calls=profile.calls.total(),
+    )
+
+
+def _shapes(feeds: Feeds) -> dict[str, list[int]]:
+    return {name: list(x.shape) for name, x in feeds.items() if hasattr(x, "shape")}
+
+
+def _latencies(ours: Rival, rivals: list[Rival], precision: str, seconds: float) -> list[Latency]:
+    times = interleaved_microseconds([x.run for x in (ours, *rivals)], seconds)
+    return [
+        Latency(
+            name=x.name,
+            microseconds=_spread(own),
+            over_ours=_spread([a / b for a, b in zip(own, times[0], strict=True)]),
+            disagreement=None if x is ours else disagreement(ours.outputs, x.outputs, precision),
+        )
+        for x, own in zip((ours, *rivals), times, strict=True)
+    ]

@@ -12,6 +12,7 @@ from onnxfuse._graph.tracing.example_shapes import Shapes, default_context, exam
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._runtime.values import on_host
 from onnxfuse._support.errors import InputError
+from onnxfuse._verify.built.session import BuiltSession, UnusableWeightsError
 from onnxfuse._verify.comparison import compare
 from onnxfuse._verify.data import golden_data
 from onnxfuse._verify.data.generated_inputs import guess_inputs
@@ -21,7 +22,9 @@ from onnxfuse._verify.tolerance import NEGLIGIBLE, Tolerance
 Feeds = dict[str, Any]
 
 
-def feeds_to_time(path: Path, session: InferenceSession, shapes: Shapes, data: Path | None) -> list[Feeds]:
+def feeds_to_time(
+    path: Path, session: InferenceSession | BuiltSession, shapes: Shapes, data: Path | None
+) -> list[Feeds]:
     """The data sets of `data`, or else a made-up one, at `shapes` or at those that the report assumes."""
     if data is not None:
         if shapes:
@@ -38,12 +41,14 @@ def feeds_to_time(path: Path, session: InferenceSession, shapes: Shapes, data: P
         try:
             if shows_something(session.run(None, feeds := guess.feeds(0))):
                 return [feeds]
+        except UnusableWeightsError:
+            raise
         except InputError as error:
             complaint = str(error)
     raise InputError(f"{path} does not take made-up inputs, so pass real ones with --data: {complaint}")
 
 
-def stored_inputs(path: Path, session: InferenceSession, data: Path) -> list[Feeds]:
+def stored_inputs(path: Path, session: InferenceSession | BuiltSession, data: Path) -> list[Feeds]:
     signatures = input_signature(session), signature(session.get_outputs())
     places = golden_data.data_sets_named(data)
     return [golden_data.read_data_set(x, *signatures, path, with_outputs=False).inputs for x in places]

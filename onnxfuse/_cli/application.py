@@ -9,8 +9,10 @@ from click.shell_completion import shell_complete
 
 from onnxfuse._cli import terminal
 from onnxfuse._cli.commands.bench import bench
+from onnxfuse._cli.commands.build import build
 from onnxfuse._cli.commands.completion import VARIABLE, completion
 from onnxfuse._cli.commands.doctor import doctor
+from onnxfuse._cli.commands.generate import generate
 from onnxfuse._cli.commands.optimize import optimize
 from onnxfuse._cli.commands.report import report
 from onnxfuse._cli.commands.run import run
@@ -23,7 +25,7 @@ from onnxfuse._cli.status import Status, report_failure
 
 
 @click.group(
-    commands=[optimize, report, verify, run, bench, tune, shard, doctor, completion],
+    commands=[optimize, build, report, verify, run, generate, bench, tune, shard, doctor, completion],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="onnxfuse", message="%(prog)s %(version)s")

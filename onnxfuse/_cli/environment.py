@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 import os
 import platform
+import shlex
 import shutil
 import sys
 from collections.abc import Callable
@@ -14,7 +15,7 @@ import onnx
 from onnxfuse._graph.onnx_runtime import cuda_provider_works, listed_providers
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._support.errors import OnnxfuseError
-from onnxfuse._targets.registry import open_device
+from onnxfuse._targets.registry import check_settings, require_device
 from onnxfuse._toolchain import (
     build_shared_library,
     cache_folder,
@@ -22,19 +23,13 @@ from onnxfuse._toolchain import (
     find_c_compiler,
     nvrtc_version,
 )
+from onnxfuse._toolchain.c_compiler import zig_compiler
 
 _PACKAGES = (
     "onnxfuse", "onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu", "numpy",
-    "cupy-cuda13x", "cupy-cuda12x", "cuda-bindings", "mpi4py", "mpich",
+    "cupy-cuda13x", "cupy-cuda12x", "cuda-bindings", "mpi4py", "mpich", "ziglang",
 )  # fmt: skip
 _PIP = "python -m pip"
-_COMPILER_COMMANDS = {
-    "apt-get": "sudo apt-get install gcc libc6-dev",
-    "dnf": "sudo dnf install gcc",
-    "apk": "sudo apk add gcc musl-dev",
-    "pacman": "sudo pacman -S gcc",
-    "xcode-select": "xcode-select --install",
-}
 
 
 class Lack(NamedTuple):
@@ -71,14 +66,13 @@ def findings() -> list[Finding]:
     )
     compiler = _lack(
         lambda: build_shared_library({"probe.c": "#include <math.h>\nint probe(void) { return 0; }"}),
-        "unset CC"
-        if os.environ.get("CC") and shutil.which("cc")
-        else next((x for tool, x in _COMPILER_COMMANDS.items() if shutil.which(tool)), ""),
+        _compiler_remedy(),
     )
+    settings = _lack(check_settings, "unset ONNXFUSE_DISTRUST")
     gpu, gpu_lacks = _gpu(major)
     found = [
-        Finding("cuda", f"the generated kernels on {gpu}", gpu_lacks + nvrtc),
-        Finding("emulator", "the same kernels on the CPU, for verify", nvrtc + compiler),
+        Finding("cuda", f"the generated kernels on {gpu}", gpu_lacks + nvrtc + settings),
+        Finding("emulator", "the same kernels on the CPU, for verify", nvrtc + compiler + settings),
         Finding("cpu", "native kernels", runtime + compiler),
     ]
     if not gpu_lacks and not runtime:
@@ -90,9 +84,17 @@ def findings() -> list[Finding]:
     return found
 
 
+def _compiler_remedy() -> str:
+    if os.environ.get("CC"):
+        return "unset CC"
+    if shutil.which("cc") and _version("ziglang"):  # as where the C library's headers are missing
+        return f"export CC={shlex.quote(shlex.join(zig_compiler()))}"
+    return f"{_PIP} install --force-reinstall ziglang"
+
+
 def _gpu(major: int) -> tuple[str, list[Lack]]:
     try:
-        gpu = open_device("cuda").target.machine
+        gpu = require_device("cuda").machine
     except OnnxfuseError as error:
         lacks = []
         if isinstance(error.__cause__, ImportError):

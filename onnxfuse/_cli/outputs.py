@@ -35,12 +35,15 @@ def _of_every_rank(paths: Iterable[Path | None]) -> Iterator[Path]:
 def _files_of_model(path: Path) -> Iterator[Path]:
     """The model's file, then the files that hold its weights. Loads the model only if asked for those."""
     yield path
+    from onnxfuse._graph.io.built import is_built_file
     from onnxfuse._graph.io.load import external_files, load_model
     from onnxfuse._graph.io.read_file import read_file
 
     with contextlib.suppress(InputError):  # whoever needs the model will say what is wrong with it
         if b"location" in read_file(path)[0].SerializeToString():  # the key that names a data file
-            yield from external_files(load_model(path))
+            yield from external_files(load_model(path, may_be_built=True))
+        if is_built_file(path):
+            yield from (path.with_name(f"lib{path.stem}.so"), path.with_suffix(".h"))
 
 
 def _files_of_data(place: Path) -> Iterator[Path]:

@@ -16,10 +16,16 @@ from onnxfuse._support.precision import PRECISIONS
 PATH = click.Path(path_type=Path, readable=False)
 PRECISION = click.Choice(PRECISIONS)
 DEVICE = click.Choice(["cuda", "emulator", "cpu", "auto"])
+STORED_PRECISION = click.option(
+    "--precision", type=PRECISION, help="[default: the one stored in MODEL, else fp32]"
+)
+SESSION_DEVICE = click.option(
+    "--device", type=DEVICE, default="auto", help="[default: cuda with a GPU, else cpu]"
+)
 ARCH = click.option(
     "--arch",
     metavar="ARCH",
-    help="sm_90a for Hopper's own kernels, or what to emulate. [default: the GPU's own]",
+    help="What to emulate, or sm_90 to do without Hopper's own kernels. [default: the GPU's own]",
 )
 TUNING = click.option("--tuning", type=PATH, metavar="FILE", help="A file from onnxfuse tune.")
 DATA = click.option(
@@ -78,6 +84,12 @@ def parse_shapes(
     return shapes
 
 
+def shape_option(meaning: str) -> Callable[[_Command], _Command]:
+    return click.option(
+        "--shape", "shapes", multiple=True, metavar="NAME=1x128", callback=parse_shapes, help=meaning
+    )
+
+
 def parse_tolerances(
     context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]
 ) -> list[tuple[str | None, float]]:
@@ -111,16 +123,9 @@ def parse_requirements(
 def timing_options(command: _Command) -> _Command:
     """What to time a model on, and with which kernels."""
     options = [
-        click.option(
-            "--shape",
-            "shapes",
-            multiple=True,
-            metavar="NAME=1x128",
-            callback=parse_shapes,
-            help="An input's shape. Repeat for more inputs. [default: those in MODEL's report]",
-        ),
+        shape_option("An input's shape. Repeat for more inputs. [default: those in MODEL's report]"),
         DATA,
-        click.option("--precision", type=PRECISION, help="[default: the one stored in MODEL, else fp32]"),
+        STORED_PRECISION,
         ARCH,
         QUIET,
     ]

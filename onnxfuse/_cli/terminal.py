@@ -8,7 +8,7 @@ import os
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TextIO
 
 from rich.console import Console
@@ -36,6 +36,22 @@ def show(*lines: Line) -> None:
         _write(sys.stdout, lines)
     except OSError as error:
         raise OnnxfuseError(f"cannot write to standard output: {error.strerror}") from error
+
+
+def stream(pieces: Iterable[str]) -> None:
+    """Shows text as it comes, and ends its line. Of the control characters, only newlines and tabs stay."""
+    has_begun = False
+    try:
+        for piece in pieces:
+            print("".join(x if x in "\n\t" else printable(x) for x in piece), end="", flush=True)
+            has_begun = True
+    except OSError as error:
+        _close(sys.stdout)
+        if not isinstance(error, BrokenPipeError):
+            raise OnnxfuseError(f"cannot write to standard output: {error.strerror}") from error
+    finally:
+        if has_begun:
+            show("")
 
 
 def tell(*lines: Line) -> None:
@@ -144,12 +160,16 @@ def _write(stream: TextIO | None, lines: tuple[Line, ...]) -> None:
         )
         stream.flush()
     except OSError as error:
-        # Python would try the unwritten text again on exit, and print a traceback.
-        with open(os.devnull, "w") as nowhere:  # noqa: PTH123
-            os.dup2(nowhere.fileno(), stream.fileno())
+        _close(stream)
         # A reader that has seen enough, as `head` has, must not change the exit status.
         if not isinstance(error, BrokenPipeError):
             raise
+
+
+def _close(stream: TextIO) -> None:
+    """Python would try the unwritten text again on exit, and print a traceback."""
+    with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def _width(stream: TextIO) -> int | None:

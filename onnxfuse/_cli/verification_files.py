@@ -76,6 +76,9 @@ def _cases(found: Verification | str) -> Iterator[tuple[str, str, str, str]]:
     if isinstance(found, str):
         yield "verify", "error", found, printable(found)
         return
+    if not found.runs:
+        message = f"Nothing was compared: {found.emptiness}."
+        yield "verify", "failure", message, plain_text(verification_lines(found))
     first_wrong = next((run for run in found.runs if run.differs and not run.is_excused), None)
     for run in found.runs:
         diagnosis = found.diagnosis if run is first_wrong else None

@@ -18,8 +18,14 @@ _MOST_INPUTS, _MOST_OUTPUTS = 5, 6
 
 def verification_lines(verification: Verification) -> Iterator[Line]:
     verdict = ("PASS ", "bold green") if verification.agrees else ("FAIL ", "bold red")
-    how = ", judged op by op" * any(run.is_excused for run in verification.runs)
+    how = ", judged op by op"
+    if library := verification.library:
+        how = ", within the original's own rounding"
+        verdict = verdict if verification.comparisons else ("NOT COMPARED ", "bold yellow")
+    how *= any(run.is_excused for run in verification.runs)
     yield Prose([verdict], f"{verification.model} on {verification.device} at {verification.precision}{how}")
+    if library:
+        yield indented(2, f"in ONNX Runtime {library.onnxruntime}, which loaded {library.path}")
     yield indented(2, f"compared with {verification.reference}")
     for run in verification.runs:
         yield from _run_lines(run)
@@ -73,7 +79,8 @@ def _headroom_line(headroom: Headroom) -> Line:
 
 
 def _run_lines(run: Run) -> Iterator[Line]:
-    yield f"  {run.name}: {counted(run.launches, 'launch')}, {counted(run.fallback_nodes, 'fallback node')}"
+    work = work_text(run.launches, run.library_calls)
+    yield f"  {run.name}: {work}, {counted(run.fallback_nodes, 'fallback node')}"
     inputs = list(run.inputs.items())
     yield from (indented(4, f"{name}: {words}", "dim") for name, words in inputs[:_MOST_INPUTS])
     if len(inputs) > _MOST_INPUTS:
@@ -98,6 +105,10 @@ def _run_lines(run: Run) -> Iterator[Line]:
     yield from (indented(4, x, "yellow") for x in run.op_by_op)
     if run.stock_fault:
         yield indented(4, stock_fault_text(run.stock_fault), "red")
+
+
+def work_text(launches: int | None, library_calls: int | None) -> str:
+    return counted(library_calls or 0, "library call") if launches is None else counted(launches, "launch")
 
 
 def stock_fault_text(fault: str) -> str:

@@ -78,6 +78,13 @@ class ExactSizes(SizeGuards):
         return value
 
 
+class CoarseSizes(SizeGuards):
+    """Has one bucket for each doubling, for a build that must compile the choices of all sizes."""
+
+    def upper_bound(self, x: Dim, granule: int = 1) -> int:
+        return x if isinstance(x, int) else self.power_of_two_bound(x)
+
+
 class AnySizes(SizeGuards):
     """Knows only constants, and so leads to the variant that accepts every size."""
 

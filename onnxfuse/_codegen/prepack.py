@@ -57,38 +57,38 @@ class Packer(ABC):
         self._weights[tensor], self._layouts[tensor] = weight, layout
         return tensor
 
-    @staticmethod
-    def _strided_form(
-        kernel: GemmKernel, load: Read, outer: Axes, operand_dtype: DataType | None = None
-    ) -> StridedForm | None:
-        """One unpadded row for each point of `outer`, or None if `load` is no strided view of a constant.
 
-        `operand_dtype` is the type to convert to, and is given only if `load` is a whole operand.
-        """
-        data, k = data_of(load.tensor), extent_of(kernel.k)
-        if data is None or load.guard or not kernel.k or not isinstance(extent_of(outer, kernel.k), int):
-            return None
-        factors = dict(terms_of(offset_of(load.index, dense_strides(load.tensor.shape))))
-        offset = factors.pop((), 0)
-        strides = [factors.pop((axis,), 0) for axis in outer + kernel.k]
-        k_block, inner = 1, static([axis.extent for axis in kernel.k])
-        if operand_dtype is None and not any(strides[len(outer) :]):
-            k_block = next((_k_block_of(x, kernel) for x in factors), 0)
-            inner = static([(k + k_block - 1) // k_block if k_block else 1])
-            strides[len(outer) :] = [factors.pop(next(iter(factors))) if k_block else 0]
-        if factors:
-            return None
-        rows = Rows(
-            data=data,
-            identity=id(data),
-            dtype=operand_dtype if operand_dtype and load.tensor.dtype not in INT4S else load.tensor.dtype,
-            shape=(*static([axis.extent for axis in outer]), *inner),
-            strides=tuple(strides),
-            offset=offset,
-            row_length=math.prod(inner),
-            pitch=math.prod(inner),
-        )
-        return StridedForm(rows=rows, k_block=k_block)
+def strided_form(
+    kernel: GemmKernel, load: Read, outer: Axes, operand_dtype: DataType | None = None
+) -> StridedForm | None:
+    """One unpadded row for each point of `outer`, or None if `load` is no strided view of a constant.
+
+    `operand_dtype` is the type to convert to, and is given only if `load` is a whole operand.
+    """
+    data, k = data_of(load.tensor), extent_of(kernel.k)
+    if data is None or load.guard or not kernel.k or not isinstance(extent_of(outer, kernel.k), int):
+        return None
+    factors = dict(terms_of(offset_of(load.index, dense_strides(load.tensor.shape))))
+    offset = factors.pop((), 0)
+    strides = [factors.pop((axis,), 0) for axis in outer + kernel.k]
+    k_block, inner = 1, static([axis.extent for axis in kernel.k])
+    if operand_dtype is None and not any(strides[len(outer) :]):
+        k_block = next((_k_block_of(x, kernel) for x in factors), 0)
+        inner = static([(k + k_block - 1) // k_block if k_block else 1])
+        strides[len(outer) :] = [factors.pop(next(iter(factors))) if k_block else 0]
+    if factors:
+        return None
+    rows = Rows(
+        data=data,
+        identity=id(data),
+        dtype=operand_dtype if operand_dtype and load.tensor.dtype not in INT4S else load.tensor.dtype,
+        shape=(*static([axis.extent for axis in outer]), *inner),
+        strides=tuple(strides),
+        offset=offset,
+        row_length=math.prod(inner),
+        pitch=math.prod(inner),
+    )
+    return StridedForm(rows=rows, k_block=k_block)
 
 
 def _k_block_of(monomial: tuple[Atom, ...], kernel: GemmKernel) -> int:

@@ -52,7 +52,9 @@ def _form_in_graph(
         units[max(region.members, key=flow.position.__getitem__)] = _Unit(nodes, region.inputs)
         calls.append(
             FunctionCall(
-                fused_op=FusedOp(region.id, function.name, nodes, region.fallback),
+                fused_op=FusedOp(
+                    region.id, function.name, nodes, region.fallback, is_skipped=region.is_skipped
+                ),
                 function=function,
                 inputs=region.inputs,
                 outputs=region.outputs,

@@ -22,6 +22,7 @@ class Region:
     members: Collection[ir.Node]
     parts: Sequence[Region] = ()  # of a windowed op: the regions that are left without its collective
     fallback: str | None = None  # why ONNX Runtime is to run it, if it is
+    is_skipped: bool = False  # it is, or is a node of, a fusion that the user has ruled out
     # Set by `outline_regions`.
     id: str = ""
     body: list[ir.Node] = field(default_factory=list)  # the members, and the nodes that it recomputes

@@ -54,6 +54,7 @@ def plan_regions(
     for name, nodes in forced:
         planner.force(name, nodes)
     planner.capture_attention()
+    planner.take_in_repeated_heads()
     for kinds in _BENEFIT_ORDER:
         planner.grow(kinds)
     planner.merge_across_stored_tensors()
@@ -104,6 +105,33 @@ class _Planner:
                     self._refused_attention.setdefault(softmax, reason)
                 else:
                     self._refused_attention.pop(softmax, None)
+
+    def take_in_repeated_heads(self) -> None:
+        """Give attention the ops from a repeat of K or V on, before a pointwise kernel stores each copy."""
+        for group in self._each_group():
+            for value in self._inputs(group) if group.kind == "attention" else ():
+                chain = self._from_repeat(value) if self._flow.trace.find(value) in group.multiplied else []
+                if chain and not self._try_merge({group, *self._groups(chain)}, as_prologue=True):
+                    break
+
+    def _from_repeat(self, value: ir.Value) -> list[ir.Node]:
+        """The unmerged pointwise nodes from one that enlarges its input up to `value`, if there is one."""
+        flow, chain = self._flow, list[ir.Node]()
+        while (
+            (node := value.producer())
+            and flow.is_owned(node)
+            and len(flow.readers[value]) == 1
+            and value not in flow.stored
+        ):
+            group = self.graph.group_of[node]
+            if group.kind != "pointwise" or len(group.members) > 1 or not flow.sources(node):
+                break
+            chain.append(node)
+            source = max(flow.sources(node), key=flow.trace.nbytes)
+            if flow.trace.nbytes(source) < flow.trace.nbytes(value):
+                return chain
+            value = source
+        return []
 
     def grow(self, kinds: Collection[str]) -> None:
         """Make the merges that keep a tensor out of memory.
@@ -296,10 +324,9 @@ class _Planner:
         try:
             return self._estimator.estimate(members)
         except NotOneKernelError as problem:
-            if problem.unstorable is None:
+            # A tensor inside a node of several kernels has no value to name.
+            if problem.unstorable is None or (value := flow.value_of(problem.unstorable)) is None:
                 raise
-            value = flow.value_of(problem.unstorable)
-            assert value is not None
             reader = next((node for node in flow.readers[value] if node not in members), None)
             use = f"also read by {reader.name}" if reader else "a graph output"
             producer = value.producer()

@@ -41,11 +41,11 @@ def extract(
         opset_imports=dict(model.opset_imports),
         name=model.graph.name,
     )
-    functions = _called_functions(graph, model)
+    functions = called_functions(graph, model)
     return to_proto(ir.Model(graph, ir_version=max(model.ir_version, 4), functions=functions))
 
 
-def _called_functions(graph: ir.Graph, model: ir.Model) -> list[ir.Function]:
+def called_functions(graph: ir.Graph, model: ir.Model) -> list[ir.Function]:
     called = set()
     pending = [graph]
     while pending:

@@ -9,6 +9,7 @@ import re
 import sys
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +34,15 @@ __all__ = [
     "cuda_provider_listed",
     "cuda_provider_works",
     "extract",
+    "import_runtime",
+    "is_opening_stock_session",
     "listed_providers",
     "open_cuda_session",
     "open_session",
     "run_session",
+    "stock_session",
+    "to_array",
+    "to_ort_value",
 ]
 
 _FATAL_ONLY = 4
@@ -47,6 +53,7 @@ _EXTENDED_TYPES = {
     if dtype != ir.DataType.UNDEFINED and dtype.numpy().type.__module__ == "ml_dtypes"
 }
 _open_sessions: weakref.WeakSet[Any] = weakref.WeakSet()
+_is_opening = ContextVar("is_opening", default=False)
 
 
 def _keep_inherited_sessions() -> None:
@@ -72,7 +79,7 @@ def open_session(
 
     `as_it_is` mends nothing, so a file or a proto fails just as it would for a user of ONNX Runtime.
     """
-    runtime = _import_runtime()
+    runtime = import_runtime()
     options = runtime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     levels = runtime.GraphOptimizationLevel
@@ -80,13 +87,7 @@ def open_session(
     options.intra_op_num_threads = threads or 0
     if shares_cores:  # or its threads spin on after each run
         options.add_session_config_entry("session.force_spinning_stop", "1")
-
-    def start(source: bytes | str) -> Any:
-        # With its fallback on, a failure is printed to stdout and retried on another provider.
-        session = runtime.InferenceSession(source, options, providers=list(providers), enable_fallback=False)
-        _open_sessions.add(session)
-        return session
-
+    start = functools.partial(stock_session, options=options, providers=providers)
     if not isinstance(model, ir.Model):
         try:
             return start(model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model))
@@ -108,6 +109,27 @@ def open_session(
                 raise cannot("load", error) from error
 
 
+def stock_session(
+    source: bytes | str, options: Any, providers: Sequence[Any] = ("CPUExecutionProvider",)
+) -> Any:
+    """ONNX Runtime's own session, even under `patch_onnxruntime`. It raises ONNX Runtime's errors."""
+    token = _is_opening.set(True)
+    try:
+        # With its fallback on, a failure is printed to stdout and retried on another provider.
+        session = import_runtime().InferenceSession(
+            source, options, providers=list(providers), enable_fallback=False
+        )
+    finally:
+        _is_opening.reset(token)
+    _open_sessions.add(session)
+    return session
+
+
+def is_opening_stock_session() -> bool:
+    """Whether this thread is inside `stock_session`."""
+    return _is_opening.get()
+
+
 def run_session(session: Any, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
     """As `session.run`, but arrays of bfloat16 and the other ml_dtypes go in and come out too."""
     types = {output.name: output.type for output in session.get_outputs()}
@@ -120,9 +142,9 @@ def run_session(session: Any, output_names: Sequence[str] | None, feeds: Mapping
         tensors = [name for name in names if types.get(name, "").startswith("tensor(")]
         others = [name for name in names if name not in tensors]
         results = dict(zip(others, session.run(others, fed), strict=True)) if others else {}
-        wrap = _import_runtime().OrtValue.ortvalue_from_numpy
+        wrap = import_runtime().OrtValue.ortvalue_from_numpy
         fed = {name: wrap(value) if isinstance(value, np.ndarray) else value for name, value in fed.items()}
-        results.update(zip(tensors, map(_to_array, session.run_with_ort_values(tensors, fed)), strict=True))
+        results.update(zip(tensors, map(to_array, session.run_with_ort_values(tensors, fed)), strict=True))
         return [results[name] for name in names]
     except MemoryError:
         raise
@@ -131,13 +153,13 @@ def run_session(session: Any, output_names: Sequence[str] | None, feeds: Mapping
 
 
 def listed_providers() -> list[str]:
-    return list(_import_runtime().get_available_providers())
+    return list(import_runtime().get_available_providers())
 
 
 @functools.cache
 def cuda_provider_listed() -> bool:
     """Whether this build has the CUDA provider. Only a session's `get_providers` tells that it works."""
-    runtime = _import_runtime()
+    runtime = import_runtime()
     if "CUDAExecutionProvider" not in runtime.get_available_providers():
         return False
     # It prints what it cannot find, and stdout is for results.
@@ -168,7 +190,7 @@ def cuda_provider_works() -> bool:
     return True
 
 
-def _import_runtime() -> Any:
+def import_runtime() -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     first = "onnxruntime" not in sys.modules
     try:
@@ -216,17 +238,21 @@ def _feedable(value: Any) -> Any:
     if not isinstance(value, np.ndarray | np.generic):
         return value
     array = np.require(value, requirements=["C", "A"])
-    if array.dtype.type.__module__ != "ml_dtypes":
-        return array
-    tensor = ir.Tensor(array)
-    fed = _import_runtime().OrtValue.ortvalue_from_shape_and_type(list(array.shape), int(tensor.dtype))
+    return to_ort_value(array) if array.dtype.type.__module__ == "ml_dtypes" else array
+
+
+def to_ort_value(array: np.ndarray) -> Any:
+    """A copy that ONNX Runtime owns."""
+    tensor = ir.Tensor(np.require(array, requirements=["C", "A"]))
+    fed = import_runtime().OrtValue.ortvalue_from_shape_and_type(list(array.shape), int(tensor.dtype))
     if array.size:
         content = np.frombuffer(raw_bytes(tensor), np.uint8)
         ctypes.memmove(fed.data_ptr(), content.ctypes.data, content.size)
     return fed
 
 
-def _to_array(value: Any) -> np.ndarray:
+def to_array(value: Any) -> np.ndarray:
+    """A copy of an OrtValue on the CPU."""
     dtype = _EXTENDED_TYPES.get(value.data_type())
     if dtype is None:
         return np.array(value.numpy())

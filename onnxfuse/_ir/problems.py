@@ -11,6 +11,7 @@ class Problem(enum.IntFlag):
     TOKEN = enum.auto()
     KEY_COUNT = enum.auto()
     DIVISOR = enum.auto()
+    CACHE_INDEX = enum.auto()
 
 
 _MESSAGES = {
@@ -19,6 +20,7 @@ _MESSAGES = {
     Problem.TOKEN: "an id given to an EmbedLayerNormalization is negative or out of range",
     Problem.KEY_COUNT: "a count of keys given to an attention is negative or out of range",
     Problem.DIVISOR: "an integer Div or Mod is given a divisor of 0, which is a division by zero",
+    Problem.CACHE_INDEX: "a write index given to a TensorScatter is negative or out of range",
 }
 
 

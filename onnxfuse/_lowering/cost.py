@@ -71,7 +71,7 @@ def traffic(
     if isinstance(kernel, TransferKernel):
         return sum(size_of(x.length) * byte_size(x.tensor.dtype) for x in (*kernel.sent, *kernel.received))
     moved = 0
-    for accesses in (kernel.reads, kernel.stores):
+    for accesses in (kernel.usual_reads, kernel.stores):
         touched: dict[Tensor, int] = {}
         for x in accesses:
             touched[x.tensor] = touched.get(x.tensor, 0) + size_of(extent_of(variables_of(*x.index)))

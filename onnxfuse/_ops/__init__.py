@@ -3,6 +3,7 @@
 # Importing a family enters its ops in the table.
 from onnxfuse._ops import (  # noqa: F401
     attention,
+    caches,
     conv_pool,
     gathers,
     generators,
@@ -17,4 +18,4 @@ from onnxfuse._ops import (  # noqa: F401
     scatters,
     views,
 )
-from onnxfuse._ops.contrib import collectives, prefused, prefused_attention  # noqa: F401
+from onnxfuse._ops.contrib import collectives, group_query_attention, prefused, prefused_attention  # noqa: F401

@@ -135,6 +135,7 @@ def describe_fused(
         refusals=[
             schema.Refusal(kind=kind, node=node, reason=reason, bytes=nbytes)
             for (kind, node, reason), nbytes in zip(record.refusals, costs, strict=False)
+            if (kind, node) not in tally.overcome
         ],
         fallbacks=list(tally.fallbacks.values()),
         other_nodes={

@@ -1,6 +1,7 @@
 """Plan the regions of every graph that a session runs, as the user's choices allow."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -97,12 +98,13 @@ def _without_skipped(
             or len(region.members) == 1
             or selection.reason_to_fall_back(region)
         ):
-            yield region
+            yield replace(region, is_skipped=reason is not None)
         else:
             members = sorted(region.members, key=flow.position.__getitem__)
             saved = traffic_saved(flow, *([node] for node in members))
             refusals.append(Refusal(region.kind, members[0].name or "", reason, saved))
-            yield from _regions(flow, [grouping.alone[node] for node in members])
+            singles = _regions(flow, [grouping.alone[node] for node in members])
+            yield from (replace(x, is_skipped=True) for x in singles)
 
 
 def _regions(flow: Dataflow, groups: Sequence[Group]) -> list[Region]:

@@ -8,12 +8,11 @@ import onnx_ir as ir
 from onnxfuse._fusion.format.file_format import FusedOp
 from onnxfuse._graph.tracing.example_bodies import ExampleTrace
 from onnxfuse._graph.tracing.trace import Trace
-from onnxfuse._ir.tensor import ShapeTensor
 from onnxfuse._optimize.unfused_work import is_free, node_traffic
 from onnxfuse._optimize.unplanned import unplanned_nodes
 from onnxfuse._plan.partition import Partition
 from onnxfuse._plan.program import Program
-from onnxfuse._plan.signature import TensorSpec
+from onnxfuse._plan.signature import example_spec
 from onnxfuse._plan_ir.host_expr import Evaluator, Sizes
 from onnxfuse._plan_ir.launches import Variant, text_at
 from onnxfuse._plan_ir.plan import BufferKind, ExecutionPlan
@@ -30,6 +29,7 @@ class Tally:
     partitions: list[Partition] = field(default_factory=list)  # a body's stand where its If or Loop does
     fallbacks: dict[ir.Node, schema.Fallback] = field(default_factory=dict)
     launched: dict[ir.Node, int] = field(default_factory=dict)  # outside fused ops, with how often each runs
+    overcome: set[tuple[str, str | None]] = field(default_factory=set)  # refusals, by kind and node
     launches: int = 0
     launches_left: int = 0  # that the fallbacks would be, at one for each node
     moved: int = 0
@@ -37,7 +37,7 @@ class Tally:
     peak: int = 0
 
     def add_graph(self, program: Program, example: ExampleTrace, runs: int) -> None:
-        position, specs = 0, partial(_spec, example.trace)
+        position, specs = 0, partial(example_spec, example.trace)
         unplanned, whole = unplanned_nodes(example.trace), program.single_partition(example.trace)
         for fused_op, row in self.rows.items():
             if fused_op.nodes and fused_op.nodes[0].graph is program.context.graph:
@@ -80,6 +80,11 @@ class Tally:
         self.kernels.update((x.name, x.kernel.source) for one in variants for x in one.launches if x.kernel)
         for fused_op in graph.stored_in_place:
             self.rows[fused_op]["schedule"] = "no launch: its producers store in place"
+        for norm, consumer in graph.folded_norms.items():
+            self.rows[norm]["schedule"] = "no launch: it is folded into the GEMMs before and after it"
+            self.rows[norm]["is_folded"] = True
+            self.overcome.update(("gemm + reduce", x.name) for x in norm.nodes)
+            self.overcome.update(("reduce + gemm", x.name) for x in consumer.nodes)
         for fused_op, words in graph.rings.items():
             self.rows[fused_op]["schedule"] = words
         for step, dispatch in zip(graph.steps, (x.dispatch for x in partition.plan.steps), strict=True):
@@ -131,13 +136,3 @@ def _add_nodes(row: schema.FusedOp, fused_op: FusedOp, trace: Trace) -> None:
             source["is_free"] = True
         else:
             row["bytes_before"] += node_traffic(trace, node)
-
-
-def _spec(trace: Trace, value: ir.Value) -> TensorSpec | None:
-    tensor, hint = trace.find(value), trace.shape_env.hint
-    if tensor is None:
-        return None
-    shape = tuple(map(hint, tensor.shape))
-    if isinstance(tensor, ShapeTensor) and tensor.dtype.is_integer():
-        return TensorSpec(tensor.dtype, shape, lambda: list(map(hint, tensor.values)))
-    return TensorSpec(tensor.dtype, shape)

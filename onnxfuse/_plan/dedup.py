@@ -6,6 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxfuse._codegen.generator import TensorLayout
+from onnxfuse._codegen.prepack import data_of
 from onnxfuse._codegen.transfer import TransferGenerator
 from onnxfuse._ir.scalar import Constant, Scalar, walk
 from onnxfuse._ir.tensor import Tensor
@@ -64,4 +65,4 @@ def _structural_key(kernel: Kernel, layouts: Mapping[Tensor, TensorLayout]) -> H
         return parts_of(x) if hasattr(x, "__dataclass_fields__") else x
 
     whole = describe((kernel, *kernel.inputs))  # an input may be read only in a store's index
-    return whole, *described, *((x.dtype, x.shape, layouts.get(x)) for x in tensors)
+    return whole, *described, *((x.dtype, x.shape, layouts.get(x), data_of(x) is None) for x in tensors)

@@ -19,7 +19,7 @@ from onnxfuse._plan.specializer import Specializer
 from onnxfuse._plan_ir.conditions import Condition
 from onnxfuse._plan_ir.host_expr import HostExpr, bits, equal, host, host_scalar
 from onnxfuse._plan_ir.plan import Buffer, BufferKind, ExecutionPlan, Input, Output, Step
-from onnxfuse._symbolic.expression import Expr
+from onnxfuse._symbolic.expression import Dim, Expr, terms_of
 from onnxfuse._symbolic.shape_env import ShapeEnv
 
 
@@ -82,11 +82,24 @@ def emit_plan(
 
 def guards_of(shape_env: ShapeEnv) -> tuple[Condition, ...]:
     return (
-        *(Condition(host(x), 0, None) for x in shape_env.nonnegative),
-        *(Condition(host(x), 0, 0) for x in shape_env.zero),
-        *(Condition(equal(host(x), 0), 0, 0) for x in shape_env.nonzero),
+        *(
+            Condition(x, None, bound) if is_flipped else Condition(x, bound, None)
+            for x, bound, is_flipped in map(_sides, shape_env.nonnegative)
+        ),
+        *(Condition(x, bound, bound) for x, bound, _ in map(_sides, shape_env.zero)),
+        *(Condition(equal(x, bound), 0, 0) for x, bound, _ in map(_sides, shape_env.nonzero)),
         *(Condition(bits(host_scalar(x)), fixed, fixed) for x, fixed in shape_env.fixed_bits.items()),
     )
+
+
+def _sides(x: Dim) -> tuple[HostExpr, int, bool]:
+    """Moves the constant of `x` across its comparison with 0, and says whether both sides were then negated.
+
+    A guard against wrapping has a constant near 2**63, and a compiled plan would overflow in adding it.
+    """
+    constant = dict(terms_of(x)).get((), 0)
+    is_flipped = all(factor < 0 for _, factor in terms_of(x - constant))
+    return (host(constant - x), constant, True) if is_flipped else (host(x - constant), -constant, False)
 
 
 def _input(value: ir.Value, tensor: Tensor | None, numbers: Mapping[Tensor, int]) -> Input:

@@ -34,6 +34,7 @@ class KernelGraph:
     aliases: Mapping[Tensor, Tensor]  # reshapes that need no kernel, with what they reshape
     rings: Mapping[FusedOp, str]  # how each op with a collective runs, and why
     stored_in_place: Sequence[FusedOp] = ()  # concatenations that their producers write
+    folded_norms: Mapping[FusedOp, FusedOp] = field(default_factory=dict)  # with the GEMM that finishes each
     downcast: Mapping[Tensor, ir.DataType] = field(default_factory=dict)  # float32, but stored in a half type
     layouts: Mapping[Tensor, TensorLayout] = field(default_factory=dict)
     weights: Mapping[Tensor, Weight] = field(default_factory=dict)

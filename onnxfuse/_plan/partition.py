@@ -20,6 +20,7 @@ from onnxfuse._plan.passes.concat_elimination import eliminate_concats
 from onnxfuse._plan.passes.layout import assign_layouts
 from onnxfuse._plan.passes.lower import lower_nodes
 from onnxfuse._plan.passes.mixed_precision import downcast_to_half
+from onnxfuse._plan.passes.norm_folding import fold_norms
 from onnxfuse._plan.passes.precision import assign_precisions
 from onnxfuse._plan.specializer import Specializer
 from onnxfuse._plan_ir.host_expr import Sizes
@@ -32,6 +33,7 @@ _PASSES: tuple[Callable[[KernelGraph, PassContext], KernelGraph], ...] = (
     eliminate_concats,
     assign_precisions,
     downcast_to_half,
+    fold_norms,
     assign_layouts,
     bound_causal_attention,
 )

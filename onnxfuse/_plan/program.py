@@ -83,12 +83,13 @@ class Program:
     def control_flow_at(self, position: int) -> ControlFlow | None:
         return self.context.control_flow.get(self.context.nodes[position])
 
-    def partition(self, start: int, specs: TensorSpecs) -> Partition:
+    def partition(self, start: int, specs: TensorSpecs, limit: int | None = None) -> Partition:
         """The nodes from `start` up to the next If, Loop or fallback, and that fallback.
 
-        The partition is valid for the values in `specs`, and for all others that pass its guards.
+        The partition is valid for the values in `specs`, and for all others that pass its guards. It
+        ends at the position `limit` at the latest.
         """
-        nodes, shape_env = self.context.nodes, ShapeEnv()
+        nodes, shape_env = self.context.nodes[:limit], ShapeEnv()
         signature = Signature(shape_env)
         if start == 0 and self.context.graph is self.model.graph:
             # Terms are ordered by their symbols, so the example trace's order gives the report's kernels.

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
+from onnxfuse._graph.tracing.trace import Trace
 from onnxfuse._ir.tensor import Placeholder, ShapeTensor, Tensor
 from onnxfuse._symbolic.expression import Dim
 from onnxfuse._symbolic.indexing import Shape
@@ -20,6 +21,17 @@ class TensorSpec(NamedTuple):
 
 
 TensorSpecs = Callable[[ir.Value], TensorSpec | None]
+
+
+def example_spec(trace: Trace, value: ir.Value) -> TensorSpec | None:
+    """`value` at the hints of an example trace."""
+    tensor, hint = trace.find(value), trace.shape_env.hint
+    if tensor is None:
+        return None
+    shape = tuple(map(hint, tensor.shape))
+    if isinstance(tensor, ShapeTensor) and tensor.dtype.is_integer():
+        return TensorSpec(tensor.dtype, shape, lambda: list(map(hint, tensor.values)))
+    return TensorSpec(tensor.dtype, shape)
 
 
 class Signature:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from onnxfuse._codegen.generator import Generator, Schedule
-from onnxfuse._codegen.guards import AnySizes, ExactSizes, SizeGuards
+from onnxfuse._codegen.guards import AnySizes, CoarseSizes, ExactSizes, SizeGuards
 from onnxfuse._lowering.kernel_ir.kernels import extent_of
 from onnxfuse._plan.tuning import Place, Tuning
 from onnxfuse._plan_ir.host_expr import Sizes
@@ -24,14 +24,14 @@ class Specializer:
         self.dispatch = Dispatch(kernel.kind, kernel.precision, tuple(map(str, generator.symbols)))
         self._variants: dict[Hashable, Variant] = {}
 
-    def variant_at(self, sizes: Sizes) -> Variant:
-        """Adds a rule to `dispatch` if none covers `sizes`."""
+    def variant_at(self, sizes: Sizes, guards_at: type[SizeGuards] = SizeGuards) -> Variant:
+        """Adds a rule to `dispatch` if none covers `sizes`. A build's guards never drop one."""
         if (variant := self.dispatch.select(sizes)) is None:
-            guards = SizeGuards(sizes)
+            guards = guards_at(sizes)
             tuned = self._tuning.schedule(self.function, self.generator, guards)
             variant = self._variant(self.generator.select(guards, tuned))
             dispatch = self.dispatch
-            if len(dispatch.rules) >= _MOST_RULES:
+            if len(dispatch.rules) >= _MOST_RULES and guards_at is not CoarseSizes:
                 dispatch = replace(dispatch, rules=dispatch.rules[_MOST_RULES // 2 :])
             self.dispatch = dispatch.with_rule(guards.conditions, variant)
         return variant

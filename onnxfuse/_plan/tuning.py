@@ -58,7 +58,8 @@ class Tuning:
         found = next((x for x in candidates if x.settings() == self.schedules[place]), None)
         if found is None:
             logging.getLogger("onnxfuse").warning(
-                "the tuned schedule of %s is not one that this onnxfuse has for it; tune the model again",
+                "the tuned schedule of %s is from another release, or of a kernel family that is not in use "
+                "here, so the default runs; tune the model again",
                 place.function,
             )
         else:

@@ -9,7 +9,7 @@ from typing import TypedDict
 from onnxfuse._plan.tuning import Place, Tuning
 from onnxfuse._support.errors import InputError
 from onnxfuse._support.json_files import read_versioned
-from onnxfuse._target_api.target import Target
+from onnxfuse._target_api.target import Target, same_hardware
 
 FORMAT_VERSION = 1
 _MOST_BYTES = 2**26
@@ -66,13 +66,17 @@ def tuning_in(file: TuningFile) -> Tuning:
     return Tuning(schedules, frozenset(file["left_to_onnx_runtime"]), file["shapes"])
 
 
+def is_for(file: TuningFile, arch: str, precision: str) -> bool:
+    return same_hardware(file["arch"], arch) and file["precision"] == precision
+
+
 def tuning_for(file: TuningFile | None, target: Target, precision: str, functions: Collection[str]) -> Tuning:
     """A file that does not fit costs only speed, so a deployment that moves to another GPU goes on."""
     if file is None or not target.is_tunable:
         return Tuning()
     arch = target.machine.arch
     tuning = tuning_in(file)
-    if (file["arch"], file["precision"]) != (arch, precision):
+    if not is_for(file, arch, precision):
         _log.warning(
             "the tuning file is not used: it is for %r at %r, and this session is for %r at %r",
             *(file["arch"], file["precision"], arch, precision),

@@ -22,7 +22,7 @@ from onnxfuse._symbolic.expression import Atom, Dim, Division, Expr, Quotient, t
 
 Sizes: TypeAlias = Mapping[Any, int]  # by the symbol's name
 
-SYMBOL = "symbol"
+SYMBOL, CALL = "symbol", "call"
 _INTEGER_OPS: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -114,6 +114,11 @@ def _reduced(op: str, operands: Sequence[Any]) -> Any:
 def equal(a: HostExpr, b: HostExpr) -> HostExpr:
     """1 or 0."""
     return int(a == b) if isinstance(a, int) and isinstance(b, int) else HostOp("==", a, b)
+
+
+def call(function: str, *arguments: HostExpr) -> HostOp:
+    """The result of a C function that a built library holds. No `Evaluator` takes it."""
+    return HostOp(CALL, function, *arguments)
 
 
 def host(x: Dim | HostExpr) -> HostExpr:

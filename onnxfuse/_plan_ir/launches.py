@@ -41,6 +41,20 @@ class KernelSource:
     index_bits: int  # of its scalar parameters
 
 
+class Im2col(NamedTuple, Generic[_Size]):
+    """What TMA's im2col mode adds to a tensor map, for each spatial axis from the innermost out.
+
+    Windows start at `lower`, and then every `traversal_strides` up to `upper` past the last pixel.
+    """
+
+    lower: tuple[_Size, ...]
+    upper: tuple[_Size, ...]
+    traversal_strides: tuple[int, ...]
+
+    def with_sizes(self, value: Callable[[_Size], Any]) -> Im2col[Any]:
+        return self._replace(lower=(*map(value, self.lower),), upper=(*map(value, self.upper),))
+
+
 class TensorMap(NamedTuple, Generic[_Size]):
     """A TMA descriptor. Axes go from the innermost out, and the innermost has no stride."""
 
@@ -51,6 +65,7 @@ class TensorMap(NamedTuple, Generic[_Size]):
     strides: tuple[_Size, ...]
     box: tuple[int, ...]  # its rows are as long as the swizzle
     rounds_to_tf32: bool
+    im2col: Im2col[_Size] | None = None  # the box is then channels by pixels
 
 
 class Message(NamedTuple, Generic[_Size]):
@@ -199,7 +214,10 @@ def _with_sizes(launch: Launch[HostExpr], value: Callable[[HostExpr], Any]) -> L
     if tensor_maps:
         tensor_maps = tuple(
             x._replace(
-                start=value(x.start), extents=(*map(value, x.extents),), strides=(*map(value, x.strides),)
+                start=value(x.start),
+                extents=(*map(value, x.extents),),
+                strides=(*map(value, x.strides),),
+                im2col=x.im2col and x.im2col.with_sizes(value),
             )
             for x in tensor_maps
         )

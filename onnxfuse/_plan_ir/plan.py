@@ -87,6 +87,20 @@ class ExecutionPlan:
         """The value of each symbol, or None if the plan does not suit these inputs."""
         return self._signature.match(specs)
 
+    def allows(self, sizes: Sizes) -> bool:
+        """Whether `sizes` pass the guards."""
+        return self._signature.allows(sizes)
+
+    @cached_property
+    def symbols(self) -> dict[str, tuple[int, int]]:
+        """For each, the first input that gives it, and its place in that one's dimensions and elements."""
+        found: dict[str, tuple[int, int]] = {}
+        for number, x in enumerate(self.inputs):
+            for place, dim in enumerate((*x.shape, *(x.elements or ()))):
+                if isinstance(dim, HostOp) and dim.op == SYMBOL:
+                    found.setdefault(dim.operands[0], (number, place))
+        return found
+
     @cached_property
     def _signature(self) -> "_Signature":
         return _Signature(self.inputs, self.guards)
@@ -120,6 +134,12 @@ class _Signature:
         sizes = {name: dims[place] for name, place in self._symbols.items()}
         try:
             fits = min(sizes.values(), default=1) >= 1 and self._dims(sizes) == dims
-            return sizes if fits and self._guards.first(sizes) is not None else None
         except ZeroDivisionError:
             return None
+        return sizes if fits and self.allows(sizes) else None
+
+    def allows(self, sizes: Sizes) -> bool:
+        try:
+            return self._guards.first(sizes) is not None
+        except ZeroDivisionError:
+            return False

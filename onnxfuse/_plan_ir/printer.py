@@ -1,11 +1,11 @@
 """A plan as text, for people."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from onnxfuse._plan_ir.conditions import Condition
 from onnxfuse._plan_ir.host_expr import SYMBOL, HostExpr, HostOp, postorder
-from onnxfuse._plan_ir.launches import BufferRef, Dispatch, GlobalScratch, Launch, Text
+from onnxfuse._plan_ir.launches import BufferRef, Dispatch, GlobalScratch, Launch, TensorMap, Text
 from onnxfuse._plan_ir.plan import BufferKind, ExecutionPlan, Stream
 
 _PRECEDENCE = {"==": 1, "+": 2, "-": 2, "*": 3, "//": 3, "%": 3}
@@ -22,6 +22,12 @@ def plan_text(plan: ExecutionPlan) -> str:
     return "\n".join([f"plan for {plan.arch}", *(f"  {line}" for line in lines)])
 
 
+def condition_text(condition: Condition, names: Mapping[str, str]) -> str:
+    """On one line, with `names` in place of the symbols."""
+    printer = _Printer(names)
+    return " where ".join(filter(None, [printer.condition(condition), ", ".join(printer.definitions)]))
+
+
 def _quoted(name: str) -> str:
     """A model's name, which may hold any character."""
     return json.dumps(name)
@@ -36,7 +42,8 @@ def _steps(plan: ExecutionPlan) -> Iterator[str]:
 
 
 class _Printer:
-    def __init__(self) -> None:
+    def __init__(self, names: Mapping[str, str] | None = None) -> None:
+        self._names = names
         self.definitions: list[str] = []
         self._printed: dict[HostOp, tuple[str, int]] = {}  # with the precedence of its outermost operator
 
@@ -48,7 +55,7 @@ class _Printer:
         for y in plan.outputs:
             place = f"= [{self._list(y.elements)}]" if y.buffer is None else f"in %{y.buffer}"
             yield f"output {_quoted(y.name)}: {y.dtype.name.lower()}[{self._list(y.shape)}] {place}"
-        yield from (f"guard {self._condition(guard)}" for guard in plan.guards)
+        yield from (f"guard {self.condition(guard)}" for guard in plan.guards)
 
     def memory(self, plan: ExecutionPlan) -> Iterator[str]:
         for number, x in enumerate(plan.buffers):
@@ -61,7 +68,7 @@ class _Printer:
     def dispatch(self, number: int, dispatch: Dispatch) -> Iterator[str]:
         yield f"kernel {number}: {dispatch.kind} at {dispatch.precision}"
         for conditions, chosen in dispatch.rules:
-            when = f"if {' and '.join(map(self._condition, conditions))}" if conditions else "at any size"
+            when = f"if {' and '.join(map(self.condition, conditions))}" if conditions else "at any size"
             yield f"  {when}: variant {chosen}"
         for place, variant in enumerate(dispatch.variants):
             yield f"  variant {place}"
@@ -70,7 +77,7 @@ class _Printer:
 
     def _launch(self, launch: Launch[HostExpr]) -> Iterator[str]:
         arguments = [*map(_buffer, launch.buffers)]
-        arguments += [f"tensor_map({_buffer(launch.buffers[x.buffer])})" for x in launch.tensor_maps]
+        arguments += [self._tensor_map(x, launch.buffers[x.buffer]) for x in launch.tensor_maps]
         arguments += map(self._expression, launch.scalars)
         yield f"{launch.name}({', '.join(arguments)})  # {self._text(launch.schedule)}"
         if launch.kernel:
@@ -80,7 +87,13 @@ class _Printer:
             else:
                 yield f"  grid ({self._list(launch.grid)}), {launch.threads} threads, {shared} shared bytes"
 
-    def _condition(self, condition: Condition) -> str:
+    def _tensor_map(self, tensor_map: TensorMap[HostExpr], buffer: BufferRef) -> str:
+        if tensor_map.im2col is None:
+            return f"tensor_map({_buffer(buffer)})"
+        lower, upper, strides = map(self._list, tensor_map.im2col)
+        return f"im2col_map({_buffer(buffer)}, corners ({lower}) and ({upper}), strides ({strides}))"
+
+    def condition(self, condition: Condition) -> str:
         value, low, high = self._expression(condition.value), condition.low, condition.high
         if low == high:
             return f"({value}) == {low}" if " == " in value else f"{value} == {low}"
@@ -107,6 +120,8 @@ class _Printer:
         return text if precedence >= least_precedence else f"({text})"
 
     def _operation(self, x: HostOp) -> tuple[str, int]:
+        if x.op == SYMBOL and self._names:
+            return self._names[x.operands[0]], _ATOMIC
         if x.op == SYMBOL:
             return f"s{int(x.operands[0].removeprefix('s'))}", _ATOMIC
         if precedence := _PRECEDENCE.get(x.op):

@@ -17,7 +17,7 @@ _RECORDS: dict[str, Any] = {
     for x in (
         *(ExecutionPlan, plan.Input, plan.Output, plan.Buffer, plan.Step, Condition),
         *(launches.Dispatch, launches.Rule, launches.Variant, launches.Launch, launches.KernelSource),
-        *(launches.TensorMap, launches.Transfer, launches.Message),
+        *(launches.TensorMap, launches.Im2col, launches.Transfer, launches.Message),
     )
 }
 _ENUMS: dict[str, Any] = {

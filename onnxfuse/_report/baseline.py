@@ -41,14 +41,23 @@ class Regression:
 
 
 def compare_reports(report: Report, baseline: Report, name: str) -> Regression:
+    from onnxfuse._lowering.cost import REFERENCE  # here, since --help must not load NumPy
+
     now, then = report["summary"], baseline["summary"]
     # A node that leaves ONNX Runtime brings a launch, and traffic too if none could be counted for it there.
     gained = max(then["fallback_nodes"] - now["fallback_nodes"], 0)
     left = {x["node"] for x in report["fallbacks"]}
     is_uncounted = any(x.get("bytes") == 0 and x["node"] not in left for x in baseline["fallbacks"])
+    # A newly folded norm trades its launch for a little traffic.
+    folds, earlier_folds = (sum("is_folded" in op for op in x["fused_ops"]) for x in (report, baseline))
+    for_folds = max(folds - earlier_folds, 0) * REFERENCE.launch_ns * REFERENCE.memory_bytes_per_ns
     totals = {
         "launches": (then["kernels_after"], now["kernels_after"], gained),
-        "bytes moved": (then["bytes_after"], now["bytes_after"], math.inf if gained and is_uncounted else 0),
+        "bytes moved": (
+            then["bytes_after"],
+            now["bytes_after"],
+            math.inf if gained and is_uncounted else for_folds,
+        ),
         "fallback nodes": (then["fallback_nodes"], now["fallback_nodes"], 0),
     }
     differences = [

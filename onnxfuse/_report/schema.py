@@ -60,6 +60,7 @@ class FusedOp(TypedDict):
     arithmetic: NotRequired[
         Annotated[str, "What multiplies on a GPU: float, split tf32, tf32, half or 8-bit."]
     ]
+    is_folded: NotRequired[Annotated[bool, "A norm whose work is in the kernels of the GEMMs around it."]]
 
 
 class Refusal(TypedDict):

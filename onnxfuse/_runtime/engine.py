@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
@@ -10,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse._emulator.errors import SanitizerError
-from onnxfuse._fusion.format.file_format import always_windows, expand_fused_ops
+from onnxfuse._fusion.format.file_format import FusedOp, always_windows, expand_fused_ops
 from onnxfuse._graph.control_flow import ControlFlow
 from onnxfuse._graph.edges import reads
 from onnxfuse._graph.passes.constants import constant_values
@@ -45,8 +46,8 @@ class Visit(NamedTuple):
 class Outcome:
     """The state of one run."""
 
-    def __init__(self, to_host: bool) -> None:
-        self.to_host, self.launches = to_host, 0
+    def __init__(self, to_host: bool, checkpoint: Callable[[], None] | None) -> None:
+        self.to_host, self.checkpoint, self.launches = to_host, checkpoint, 0
         self.values: list[Any] = []  # the outputs
         self.visits: list[Visit] = []  # of the main graph
         self.fallback_nodes: set[ir.Node] = set()
@@ -72,12 +73,16 @@ class Engine:
         precision: str,
         threads: int | None,
         file: TuningFile | None,
+        fused_ops: Sequence[FusedOp] | None = None,
     ) -> None:
-        self.fused_ops, target = expand_fused_ops(model), interpreter.device.target
-        self.tuning = tuning_for(file, target, precision, [x.function for x in self.fused_ops])
-        for fused_op in self.fused_ops:
-            if fused_op.function in self.tuning.left_to_onnx_runtime:
-                fused_op.fallback = fused_op.fallback or _LEFT_BY_TUNING
+        """It expands the model's fused ops, unless the caller has and gives them."""
+        fused_ops = expand_fused_ops(model) if fused_ops is None else fused_ops
+        target = interpreter.device.target
+        self.tuning = tuning_for(file, target, precision, [x.function for x in fused_ops])
+        left = self.tuning.left_to_onnx_runtime
+        self.fused_ops = [
+            replace(x, fallback=x.fallback or _LEFT_BY_TUNING) if x.function in left else x for x in fused_ops
+        ]
         self.interpreter, self._model, self._threads = interpreter, model, threads
         self._options = CompileOptions(target, precision, self.tuning, always_windows(model))
         self._constants, self._reads = constant_values(model), cache(reads)
@@ -86,8 +91,11 @@ class Engine:
         self.uncompilable: dict[ir.Node, str] = {}  # with the reasons
         self._graphs: LruCache[frozenset[ir.Value], _Graph] = LruCache(_MOST_PROGRAMS)
 
-    def run(self, feeds: Mapping[ir.Value, Any], to_host: bool) -> Outcome:
-        outcome = Outcome(to_host)
+    def run(
+        self, feeds: Mapping[ir.Value, Any], to_host: bool, checkpoint: Callable[[], None] | None = None
+    ) -> Outcome:
+        """`checkpoint` is called before each pass through the body of an If or a Loop, and may raise."""
+        outcome = Outcome(to_host, checkpoint)
         outcome.values = self._run_graph(self._main_graph(feeds), dict(feeds), outcome)
         return outcome
 
@@ -135,6 +143,8 @@ class Engine:
         captured = {value: values[value] for value in self._reads(flow.node) if value in values}
 
         def run_body(body: ir.Graph, arguments: Sequence[Any]) -> list[Any]:
+            if outcome.checkpoint:
+                outcome.checkpoint()
             scope = captured | dict(zip(body.inputs, arguments, strict=True))
             return self._run_graph(graph.inside(body), scope, outcome)
 

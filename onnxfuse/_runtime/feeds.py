@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse._runtime.values import ONNX_TYPES, is_on_gpu, value_info
+from onnxfuse._runtime.ort_api.ort_values import array_of_value
+from onnxfuse._runtime.values import ONNX_TYPES, is_on_gpu, is_ort_value, value_info
 from onnxfuse._support.errors import InputError
 from onnxfuse._target_api.device import Device
 
@@ -62,11 +63,13 @@ class _Input:
     def checked(self, fed: Any) -> Any:
         """`fed` as an array of the input's type and a shape that it allows."""
         if self._dtype is None:
-            return fed
+            return array_of_value(fed, self._device) if is_ort_value(fed) else fed
         if type(fed) is np.ndarray and fed.dtype.isnative:
             array = fed
         elif self._device and (type(fed) is self._device.array_type or is_on_gpu(fed)):
             array = self._device.adopt(fed)
+        elif is_ort_value(fed):
+            array = array_of_value(fed, self._device)
         else:
             array = self._as_array(fed, self._dtype)
         if ONNX_TYPES[array.dtype] != self._dtype:

@@ -55,6 +55,7 @@ def link(
     temporaries = {number for number, x in enumerate(plan.buffers) if x.kind == BufferKind.TEMPORARY}
     undefined = temporaries | {x.buffer for x in plan.outputs if x.buffer is not None}
     undefined -= {x.buffer for x in plan.inputs} | weights.keys()
+    constant = frozenset(weights)
     commands: list[Command] = []
     ends: list[int] = []  # the last command of each step
     for number, step in enumerate(plan.steps):
@@ -68,6 +69,7 @@ def link(
                 launch=place,
                 buffers=buffers,
                 writes=frozenset([x for x in buffers if x in step.writes or x >= len(plan.buffers)]),
+                weights=constant,
                 defines=tuple(undefined.intersection(buffers)),
                 stream=step.stream,
                 waits=waits,

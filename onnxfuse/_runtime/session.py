@@ -2,33 +2,41 @@
 
 import contextlib
 import functools
+import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxfuse._distributed.membership import opening
-from onnxfuse._distributed.world import DEFAULT_TIMEOUT
+from onnxfuse._distributed.streamed_commands import Streams
 from onnxfuse._fusion.format.file_format import default_precision, expand_fused_ops, is_fused
 from onnxfuse._graph.io.spill import set_weights_aside
 from onnxfuse._graph.onnx_runtime import open_session, run_session
 from onnxfuse._graph.tensors import owned, replace_tensors
 from onnxfuse._optimize.pipeline import Options, fuse
-from onnxfuse._plan.tuning_file import TuningFile, read_tuning_file
+from onnxfuse._plan.tuning_file import read_tuning_file
 from onnxfuse._runtime.debug.headroom import Headroom
 from onnxfuse._runtime.engine import Engine, Outcome, Visit
 from onnxfuse._runtime.feeds import Inputs
 from onnxfuse._runtime.interpreter import Interpreter
-from onnxfuse._runtime.values import ValueInfo, is_on_gpu, on_host, value_info
-from onnxfuse._support.errors import InputError
+from onnxfuse._runtime.ort_api.arguments import Arguments, read_arguments
+from onnxfuse._runtime.ort_api.custom_ops import refuse_custom_ops
+from onnxfuse._runtime.ort_api.interface import OrtInterface
+from onnxfuse._runtime.ort_api.metadata import metadata_of
+from onnxfuse._runtime.ort_api.providers import DeviceChoice, choose_device
+from onnxfuse._runtime.ort_api.run_options import termination_check
+from onnxfuse._runtime.ort_api.session_options import apply_session_options
+from onnxfuse._runtime.values import is_on_gpu, on_host
+from onnxfuse._support.errors import BusyError, InputError
 from onnxfuse._support.locks import ProcessLock
-from onnxfuse._support.precision import checked_precision
 from onnxfuse._target_api.device import Device
 from onnxfuse._target_api.target import precision_on
-from onnxfuse._targets.registry import gpu_target, open_rank, open_session_device, resolve_device
+from onnxfuse._targets.registry import open_rank, open_session_device
+
+_CHECKER = "onnxfuse._runtime.checker"
 
 
 @dataclass(frozen=True)
@@ -41,126 +49,138 @@ class Stats:
 _stats = functools.lru_cache(maxsize=64)(Stats)  # a frozen dataclass is slow to make
 
 
-class InferenceSession:
+class InferenceSession(OrtInterface):
     """Runs a model, with the interface of `onnxruntime.InferenceSession`. A plain model is optimized first.
 
-    `device` is "cuda", "emulator", "cpu" or "auto". `precision` overrides the fused file's default.
+        InferenceSession(path, device="auto", precision=None, threads=None, *, arch, tuning, rank_timeout)
+        InferenceSession(path_or_bytes, sess_options=None, providers=None, provider_options=None)
+
+    Either form takes the other's arguments as keywords. A setting that cannot be honoured is refused.
+
+    `device` is "cuda", "emulator", "cpu" or "auto", which leaves the choice to `providers` if there are any.
+    `precision` overrides the fused file's default.
     `threads` limits the cpu device's threads, and ONNX Runtime's.
     Threads may share a session. On "cpu" with `threads=1` their runs proceed side by side.
-    `arch` is the architecture to emulate, or "sm_90a" for Hopper's own kernels. `tuning` is the path of a
-    file from `onnxfuse tune`.
+    `arch` is the architecture to emulate, or "sm_90" to do without Hopper's own kernels. `tuning` is the
+    path of a file from `onnxfuse tune`.
 
     A model with collectives is one rank's, and every rank opens and runs its own in step. `{rank}` in `path`
     stands for the rank's number. A rank that waits `rank_timeout` seconds for another gives up.
     """
 
-    def __init__(
-        self,
-        path: Any,
-        device: str = "auto",
-        precision: str | None = None,
-        threads: int | None = None,
-        *,
-        arch: str | None = None,
-        tuning: str | os.PathLike[str] | None = None,
-        rank_timeout: float = DEFAULT_TIMEOUT,
-    ) -> None:
-        if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
-            raise InputError(f"threads must be a whole number from 1 up, not {threads!r}")
-        if arch is not None:
-            gpu_target(arch)
-        tuning_file = None if tuning is None else read_tuning_file(tuning)
-        if not isinstance(rank_timeout, int | float) or not rank_timeout > 0:
-            raise InputError(f"rank_timeout must be a number of seconds above 0, not {rank_timeout!r}")
-        self._rank_timeout = rank_timeout
-        with opening(path, rank_timeout) as (model, self._world):
-            self.device = resolve_device(device)
-            self._open(model, precision, None if threads is None else int(threads), arch, tuning_file)
+    def __init__(self, *positional: Any, **keywords: Any) -> None:
+        source, arguments = read_arguments(positional, keywords)
+        self._arguments, self._threads = arguments, arguments.threads and int(arguments.threads)
+        self._model_path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+        self._tuning_file = None if arguments.tuning is None else read_tuning_file(arguments.tuning)
+        with opening(source, arguments.rank_timeout) as (model, self._world):
+            if arguments.sess_options is not None:
+                refuse_custom_ops(model)
+                most_threads = apply_session_options(arguments.sess_options, model)
+                self._threads = self._threads or most_threads
+            self._metadata = metadata_of(model)  # before fusing adds to it
+            opened = self._open_device(choose_device(arguments))
+            if not is_fused(model):
+                fuse(model, None, {}, Options(leaves_windows_open=True))
+            self._fused_ops = expand_fused_ops(model)
+            self._expanded_model, self._graph = model, model.graph
+            self._all_outputs = list(model.graph.outputs)
+            self._has_defaults = bool(self.get_overridable_initializers())
+            self._start(*opened)
 
-    def _open(
-        self,
-        model: ir.Model,
-        precision: str | None,
-        threads: int | None,
-        arch: str | None,
-        tuning_file: TuningFile | None,
-    ) -> None:
-        self._device: Device | None
+    def _open_device(self, choice: DeviceChoice) -> tuple[DeviceChoice, Device | None, Streams | None]:
+        """With the choice that it came to. There is no device for a CPU without a compiler."""
+        arch, threads = self._arguments.arch, self._threads
         if self._world:
-            self._device, streams = open_rank(self.device, arch, threads, self._world)
-        else:
-            self._device, streams = open_session_device(self.device, arch, threads), None
-        if not is_fused(model):
-            fuse(model, None, {}, Options(leaves_windows_open=True))
-        self.precision = checked_precision(default_precision(model) if precision is None else precision)
+            if choice.gpu is not None:
+                raise InputError("a rank cannot take a device_id: make its GPU the current one")
+            return choice, *open_rank(choice.name, arch, threads, self._world, _CHECKER)
+        try:
+            return choice, open_session_device(choice.name, arch, threads, _CHECKER, choice.gpu), None
+        except BusyError as error:
+            if not choice.may_use_cpu:
+                raise
+            logging.getLogger("onnxfuse").warning("the model runs on the cpu device: %s", error)
+        return self._open_device(DeviceChoice(name="cpu"))
+
+    def _start(self, choice: DeviceChoice, device: Device | None, streams: Streams | None) -> None:
+        """Sets the session's state last, so that a failure leaves it on the device that it had."""
+        model, threads, precision = self._expanded_model, self._threads, self._arguments.precision
+        if precision is None:
+            precision = default_precision(model)
+            precision = "fp32" if precision == "tf32" and not choice.allows_tf32 else precision
+        arithmetic = precision_on(device.target, precision) if device else "fp32"
         if self._world:
-            self._world.agree([f"the precision {self._arithmetic}"])
-        self.stats = Stats()
-        self._expanded_model, self._graph = model, model.graph
-        self._last_visits: list[Visit] = []
-        if self._device is None:
-            expand_fused_ops(model)
+            self._world.agree([f"the precision {arithmetic}"])
+        if device is None:
             # Its optimizations change the results of some valid models.
             self._onnx_runtime = open_session(model, optimize=False, threads=threads)
         else:
             # Weights are packed when a plan first needs them, which may be days from now.
-            if self._device.shares_host_memory:
+            if device.shares_host_memory:
                 set_weights_aside(model)
             else:
                 replace_tensors(model, owned)
-            interpreter = Interpreter(self._device, streams)
-            self._engine = Engine(model, interpreter, self._arithmetic, threads, tuning_file)
-            # Ranks must meet each other's runs in one order.
-            takes_turns = self._world or not self._device.runs_concurrently
-            self._turn = ProcessLock() if takes_turns else contextlib.nullcontext()
-        self._inputs, self._all_outputs = Inputs(model.graph.inputs, self._device), list(model.graph.outputs)
+            interpreter = Interpreter(device, streams)
+            self._engine = Engine(model, interpreter, arithmetic, threads, self._tuning_file, self._fused_ops)
+        self._choice, self._device, self.device = choice, device, choice.name
+        self.precision, self._arithmetic = precision, arithmetic  # the latter is what the device computes at
+        # Ranks must meet each other's runs in one order.
+        takes_turns = device and (self._world or not device.runs_concurrently)
+        self._turn = ProcessLock() if takes_turns else contextlib.nullcontext()
+        self._inputs, self.stats = Inputs(model.graph.inputs, device), Stats()
+        self._last_visits: list[Visit] = []
 
-    @property
-    def _arithmetic(self) -> str:
-        """The precision that the device really computes at."""
-        return precision_on(self._device.target, self.precision) if self._device else "fp32"
+    def _move(self, arguments: Arguments) -> None:
+        if (choice := choose_device(arguments)) != self._choice:
+            if self._world:
+                raise InputError("a rank cannot move to another device: open a new session")
+            self._start(*self._open_device(choice))
+        self._arguments = arguments
 
-    def get_inputs(self) -> list[ValueInfo]:
-        return [value_info(value) for value in self._graph.inputs if value.const_value is None]
-
-    def get_overridable_initializers(self) -> list[ValueInfo]:
-        return [value_info(value) for value in self._graph.inputs if value.const_value is not None]
-
-    def get_outputs(self) -> list[ValueInfo]:
-        return list(map(value_info, self._graph.outputs))
-
-    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
-        """The named outputs, or all. They are CuPy arrays if any input is on the GPU, else NumPy arrays."""
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
+    ) -> list[Any]:
+        """The named outputs, or all. They are CuPy arrays if any input is one, or another DLPack tensor on
+        the GPU, and else NumPy arrays.
+        """
         if self._world is None:
-            return self._results(output_names, input_feed)
-        self._world.timeout = self._rank_timeout
+            return self._results(output_names, input_feed, run_options)
+        self._world.timeout = self._arguments.rank_timeout
         with self._world.together("the end of a run"):
-            return self._results(output_names, input_feed)
+            return self._results(output_names, input_feed, run_options)
 
-    def _results(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+    def _results(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any
+    ) -> list[Any]:
         outputs = self._all_outputs if output_names is None else self._outputs(output_names)
+        checkpoint = None if run_options is None else termination_check(run_options, self._has_defaults)
         try:
-            return self._computed(outputs, input_feed)
+            if self._device is None:
+                return self._results_of_onnx_runtime(outputs, input_feed)
+            to_host = not any(map(is_on_gpu, input_feed.values()))
+            with self._turn, self._device.active():
+                results = self._run(input_feed, to_host, checkpoint).values
+                if outputs is not self._all_outputs:
+                    by_output = dict(zip(self._all_outputs, results, strict=True))
+                    results = list(map(by_output.__getitem__, outputs))
+                return list(map(on_host, results)) if to_host else self._device.to_device(results)
         except InputError as error:
             self._inputs.blame_sizes(input_feed, error)  # raises a clearer one if it can
             raise
 
-    def _computed(self, outputs: Sequence[ir.Value], input_feed: Mapping[str, Any]) -> list[Any]:
-        if self._device is None:
-            feeds = {value.name or "": fed for value, fed in self._inputs.checked(input_feed).items()}
-            results = run_session(self._onnx_runtime, [value.name or "" for value in outputs], feeds)
-            self.stats = Stats(fallback_nodes=sum(node.op_type != "Constant" for node in self._graph))
-            return results
-        to_host = not any(map(is_on_gpu, input_feed.values()))
-        with self._turn, self._device.active():
-            outcome = self._run(input_feed, to_host)
-            results = outcome.values
-            if outputs is not self._all_outputs:
-                results = list(map(dict(zip(self._all_outputs, results, strict=True)).__getitem__, outputs))
-            return list(map(on_host, results)) if to_host else self._device.to_device(results)
+    def _results_of_onnx_runtime(
+        self, outputs: Sequence[ir.Value], input_feed: Mapping[str, Any]
+    ) -> list[Any]:
+        feeds = {value.name or "": fed for value, fed in self._inputs.checked(input_feed).items()}
+        results = run_session(self._onnx_runtime, [value.name or "" for value in outputs], feeds)
+        self.stats = Stats(fallback_nodes=sum(node.op_type != "Constant" for node in self._graph))
+        return results
 
-    def _run(self, input_feed: Mapping[str, Any], to_host: bool) -> Outcome:
-        outcome = self._engine.run(self._inputs.checked(input_feed), to_host)
+    def _run(
+        self, input_feed: Mapping[str, Any], to_host: bool, checkpoint: Callable[[], None] | None = None
+    ) -> Outcome:
+        outcome = self._engine.run(self._inputs.checked(input_feed), to_host, checkpoint)
         self._last_visits, kernels = outcome.visits, self._engine.interpreter.loader.kernels
         self.stats = _stats(outcome.launches, len(outcome.fallback_nodes), len(kernels))
         return outcome

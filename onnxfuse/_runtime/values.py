@@ -50,9 +50,15 @@ def _proto_type_name(kind: onnx.TypeProto) -> str:
 
 
 def is_on_gpu(array: Any) -> bool:
-    if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack_device__"):
+    """Never for an OrtValue, since ONNX Runtime answers those with NumPy arrays wherever they are."""
+    if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack_device__") or is_ort_value(array):
         return False
     return array.__dlpack_device__()[0] not in _DLPACK_CPU_DEVICES
+
+
+def is_ort_value(value: Any) -> bool:
+    """Without importing ONNX Runtime."""
+    return hasattr(value, "is_tensor_sequence")
 
 
 def on_host(array: Any) -> Any:

@@ -13,5 +13,9 @@ class UnavailableError(OnnxfuseError):
     """This machine lacks an extra, a compiler or a device. The message says what mends it."""
 
 
+class BusyError(UnavailableError):
+    """Another process holds the device, or all of its memory."""
+
+
 class ExhaustedError(UnavailableError):
     """The machine has run out of disk space or the like. The same call may work later."""

@@ -25,6 +25,7 @@ class Command(NamedTuple):
     launch: int  # its position among the launches that a command list is bound to
     buffers: tuple[int, ...]
     writes: frozenset[int]
+    weights: frozenset[int]  # all of the plan's, which no launch ever writes
     defines: tuple[int, ...]  # buffers that it is the first to use, so that what their memory held is void
     stream: Stream
     waits: tuple[int, ...]  # commands on other streams that must finish first
@@ -60,6 +61,12 @@ class OrtProvider(Protocol):
 
     def run(self, session: Any, feeds: Mapping[str, Any]) -> list[Any]:
         """The outputs stay on the device. Only for a session that `can_bind`."""
+
+    def view(self, located: Located, owner: Any) -> Any:
+        """An array over the caller's memory on this device. It keeps `owner` alive."""
+
+    def synchronize(self) -> None:
+        """Waits for the work of every stream on this device, the caller's included."""
 
 
 class Device(Protocol):

@@ -38,6 +38,10 @@ class Target(Protocol):
         """Whether kernels can run while a transfer between ranks is under way."""
 
     @property
+    def folds_norms(self) -> bool:
+        """Whether its GEMMs implement `GemmKernel.norm`."""
+
+    @property
     def is_tunable(self) -> bool: ...
 
     def prepack(
@@ -49,6 +53,11 @@ class Target(Protocol):
 
     def compile(self, source: str) -> Any:
         """What `Device.load` takes. It raises CompileError, and may be called from several threads."""
+
+
+def same_hardware(arch: str, other: str) -> bool:
+    """sm_90a is sm_90 with more kernels to choose from."""
+    return arch.removesuffix("a") == other.removesuffix("a")
 
 
 def precision_on(target: Target, precision: str) -> str:

@@ -9,9 +9,11 @@ from onnxfuse._target_api.device import Device
 from onnxfuse._target_api.target import Machine, Target
 from onnxfuse._targets.cpu.runtime.device import CpuDevice, open_cpu_rank
 from onnxfuse._targets.cpu.target import CpuTarget
-from onnxfuse._targets.cuda.arch import DEFAULT_ARCH, GPUS, arch_named
+from onnxfuse._targets.cuda.arch import DEFAULT_ARCH, GPUS, arch_named, switched_off
 from onnxfuse._targets.cuda.cost_model import Roofline, roofline_of
-from onnxfuse._targets.cuda.runtime.device import CudaDevice, require_gpu
+from onnxfuse._targets.cuda.first_use.comparison import Planner, serve
+from onnxfuse._targets.cuda.first_use.verdicts import checked_gpu
+from onnxfuse._targets.cuda.runtime.device import CudaDevice, local_gpu, require_gpu
 from onnxfuse._targets.cuda.runtime.emulated import EmulatedDevice
 from onnxfuse._targets.cuda.runtime.emulated_streams import EmulatedStreams
 from onnxfuse._targets.cuda.runtime.nccl_streams import open_cuda_rank
@@ -39,6 +41,11 @@ def is_available(name: str) -> bool:
         return False
 
 
+def check_settings() -> None:
+    """Raises for an environment variable that a device would refuse."""
+    switched_off()
+
+
 def resolve_device(name: str) -> str:
     if name not in DEVICES:
         raise InputError(f"unknown device {name!r}: choose one of {', '.join(DEVICES)}")
@@ -53,16 +60,35 @@ def default_verify_device() -> str:
     return "cuda" if cuda_available() else "emulator" if _has_nvrtc() else "cpu"
 
 
-def open_device(name: str, arch: str | None = None, threads: int | None = None) -> Device:
+def open_device(
+    name: str,
+    arch: str | None = None,
+    threads: int | None = None,
+    checker: str | None = None,
+    gpu: int | None = None,
+) -> Device:
+    """`checker` names a module that calls `serve_check`. Without one, a GPU runs only proven kernels.
+
+    `gpu` is the number of the GPU, if it is not the current one.
+    """
     if name == "cpu":
         return CpuDevice(threads)
-    return CudaDevice(arch) if name == "cuda" else EmulatedDevice(arch or DEFAULT_ARCH)
+    if name == "cuda":
+        return CudaDevice(checked_gpu(arch, checker, gpu), gpu)
+    return EmulatedDevice(arch or DEFAULT_ARCH)
 
 
-def open_session_device(name: str, arch: str | None, threads: int | None) -> Device | None:
+def require_device(name: str, arch: str | None = None) -> Target:
+    """Raises what opening it would. A GPU gets no context, which could shut its first-use check out."""
+    return CudaTarget(local_gpu(arch)) if name == "cuda" else open_device(name, arch).target
+
+
+def open_session_device(
+    name: str, arch: str | None, threads: int | None, checker: str, gpu: int | None = None
+) -> Device | None:
     """None for a CPU without a compiler, where ONNX Runtime can stand in for the whole device."""
     try:
-        return open_device(name, arch, threads)
+        return open_device(name, arch, threads, checker, gpu)
     except (UnavailableError, CompileError) as error:
         if name != "cpu" or isinstance(error, ExhaustedError):
             raise
@@ -72,14 +98,21 @@ def open_session_device(name: str, arch: str | None, threads: int | None) -> Dev
         return None
 
 
-def open_rank(name: str, arch: str | None, threads: int | None, world: World) -> tuple[Device, Streams]:
+def open_rank(
+    name: str, arch: str | None, threads: int | None, world: World, checker: str
+) -> tuple[Device, Streams]:
     """A rank's share of its machine, and the streams that suit its device."""
     world.agree([f"the {name} device"])
     if name == "cpu":
         return open_cpu_rank(threads, world)
     if name == "cuda":
-        return open_cuda_rank(arch, world)
+        return open_cuda_rank(arch, world, checker)
     return (device := EmulatedDevice(arch or DEFAULT_ARCH)), EmulatedStreams(device, world)
+
+
+def serve_check(request: str, planner: Planner) -> None:
+    """Runs a GPU's first-use check in this process, which was started for that with `request`."""
+    serve(request, planner)
 
 
 def gpu_target(arch: str = DEFAULT_ARCH) -> Target:
@@ -95,7 +128,11 @@ def local_target(name: str, may_look_for_a_gpu: bool = True) -> Target:
     """What the device of that name would run here. It takes neither a GPU nor a compiler."""
     if name == "cpu":
         return CpuTarget.of_host()
-    return CudaDevice().target if name == "cuda" and may_look_for_a_gpu and cuda_available() else gpu_target()
+    return (
+        CudaTarget(local_gpu())
+        if name == "cuda" and may_look_for_a_gpu and cuda_available()
+        else gpu_target()
+    )
 
 
 def recorded_target(name: str, machine: Machine) -> Target | None:

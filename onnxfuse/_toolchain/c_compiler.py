@@ -16,10 +16,10 @@ from pathlib import Path
 
 from onnxfuse._support.errors import ExhaustedError, UnavailableError
 from onnxfuse._support.scratch import temporary_folder
-from onnxfuse._toolchain.cache import Details, cached_binary
+from onnxfuse._toolchain.cache import cached_binary, writable_folder
 from onnxfuse._toolchain.errors import CompileError, first_complaint
 
-_FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-shared", "-ffp-contract=off", "-fno-math-errno")
+C_FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-shared", "-ffp-contract=off", "-fno-math-errno")
 # GCC 14 and Clang 16 refuse these. Older compilers must too, or what works with one breaks with another.
 _REFUSED = ("int-conversion", "incompatible-pointer-types", "implicit-function-declaration", "implicit-int")
 # Kernels round by adding and subtracting, and pass NaN on. Clang has no macro for some of these.
@@ -45,13 +45,19 @@ def find_c_compiler() -> tuple[str, ...]:
     except ValueError as error:
         raise UnavailableError(f"CC is not a command: {str(error).lower()}") from error
     program = shutil.which(words[0])
-    if program is None and words == ["cc"] and importlib.util.find_spec("ziglang"):
-        return (sys.executable, "-m", "ziglang", "cc")
+    if program is None and words == ["cc"]:
+        return zig_compiler()
     if program is None:
-        raise UnavailableError(
-            f"no C compiler: {words[0]} was not found; install gcc, clang or the ziglang package, or set CC"
-        )
+        raise UnavailableError(f"no C compiler: CC names {words[0]}, which was not found; unset CC")
     return (str(Path(program).absolute()), *words[1:])
+
+
+def zig_compiler() -> tuple[str, ...]:
+    """The `zig cc` command of the ziglang package: Clang, with the headers and libraries of every target."""
+    if importlib.util.find_spec("ziglang") is None:
+        raise UnavailableError("no C compiler: the ziglang package is missing; pip install ziglang")
+    # -P, or a ziglang.py in the working directory would run in its place.
+    return (sys.executable, "-P", "-m", "ziglang", "cc")
 
 
 def build_shared_library(sources: Mapping[str, str], flags: Sequence[str] = ()) -> Path:
@@ -63,20 +69,24 @@ def build_shared_library(sources: Mapping[str, str], flags: Sequence[str] = ()) 
     native_flags, identity = _describe(compiler)
     units = [name for name in sorted(sources) if name.endswith(".c")]
     strictness = [f"-Werror={warning}" for warning in _REFUSED]
-    arguments = [*_FLAGS, *strictness, *native_flags, *units, "-o", "library.so", *flags, "-lm"]
+    arguments = [*C_FLAGS, *strictness, *native_flags, *units, "-o", "library.so", *flags, "-lm"]
 
-    def build() -> tuple[bytes, Details]:
-        with temporary_folder() as folder:
-            for name, text in sources.items():
-                (folder / name).write_text(text, encoding="utf-8")
-            finished = _run([*compiler, *arguments], folder)
-            if finished.returncode != 0:
-                log = finished.stdout + finished.stderr
-                raise CompileError(f"the C compiler failed: {first_complaint(log)}", log)
-            return (folder / "library.so").read_bytes(), {}
-
+    files = {name: text.encode() for name, text in sources.items()}
     key = [sorted(sources.items()), compiler, arguments, identity]
-    return cached_binary("native", key, build).path
+    command = [*compiler, *arguments]
+    return cached_binary("native", key, lambda: (compiled(command, files, "library.so"), {})).path
+
+
+def compiled(command: Sequence[str], files: Mapping[str, bytes], output: str) -> bytes:
+    """The file `output`, after `command` has run in a folder that holds `files`."""
+    with temporary_folder() as folder:
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+        finished = _run(list(command), folder)
+        if finished.returncode != 0:
+            log = finished.stdout + finished.stderr
+            raise CompileError(f"the C compiler failed: {first_complaint(log)}", log)
+        return (folder / output).read_bytes()
 
 
 def load_shared_library(sources: Mapping[str, str], flags: Sequence[str] = ()) -> ctypes.CDLL:
@@ -105,21 +115,33 @@ def _describe(compiler: tuple[str, ...]) -> tuple[list[str], list[str]]:
     a cache folder never load each other's instructions.
     """
     native = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
-    for flags in ([native], []):
-        finished = _run([*compiler, *flags, "-dM", "-E", "-x", "c", os.devnull], None)
-        if finished.returncode == 0 and (macros := sorted(finished.stdout.splitlines())):
-            if _INEXACT_FLAGS.intersection(compiler) or _INEXACT_MACROS.intersection(macros):
-                raise UnavailableError("fast math would make the kernels wrong: take that option out of CC")
-            return flags, [*platform.libc_ver(), *macros]
-    raise UnavailableError(
-        f"the C compiler {compiler[0]} does not work ({first_complaint(finished.stderr)}): set CC to another"
-    )
+    try:
+        return [native], [*platform.libc_ver(), *macros_of((*compiler, native))]
+    except ExhaustedError:
+        raise
+    except UnavailableError:
+        return [], [*platform.libc_ver(), *macros_of(compiler)]
+
+
+def macros_of(compiler: Sequence[str]) -> list[str]:
+    """The definitions that it starts from. Raises if it does not work, or would make kernels wrong."""
+    finished = _run([*compiler, "-dM", "-E", "-x", "c", os.devnull], None)
+    if finished.returncode != 0 or not (macros := sorted(finished.stdout.splitlines())):
+        reason = first_complaint(finished.stderr)
+        raise UnavailableError(f"the C compiler {compiler[0]} does not work ({reason}): set CC to another")
+    if _INEXACT_FLAGS.intersection(compiler) or _INEXACT_MACROS.intersection(macros):
+        raise UnavailableError("fast math would make the kernels wrong: take that option out of CC")
+    return macros
 
 
 def _run(command: list[str], folder: Path | None) -> subprocess.CompletedProcess[str]:
     """Raises for a failure that says nothing about the compiler or the source."""
     # The compiler's own temporary files go with the folder, and its messages must be in English.
     environment = os.environ | {"LC_ALL": "C"} | ({"TMPDIR": str(folder)} if folder else {})
+    if "ziglang" in command:
+        # It keeps its runtime libraries in the one, and would keep every object file for ever in the other.
+        environment.setdefault("ZIG_GLOBAL_CACHE_DIR", str(writable_folder("zig")))
+        environment |= {"ZIG_LOCAL_CACHE_DIR": str(folder)} if folder else {}
     try:
         finished = subprocess.run(
             command,

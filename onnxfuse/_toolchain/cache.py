@@ -24,8 +24,8 @@ from onnxfuse._support.scratch import temporary_folder
 
 Details = dict[str, Any]
 
-_SUFFIXES = {"cuda": ".cubin", "native": ".so"}  # by section
-_OWN_FILE = re.compile(r"[0-9a-f]{32}\.(json|cubin|so)")
+_SUFFIXES = {"cuda": ".cubin", "native": ".so", "objects": ".o", "verdicts": ".json"}  # by section
+_OWN_FILE = re.compile(r"[0-9a-f]{32}\.(json|cubin|so|o)")
 _USUAL_MEGABYTES, _BLOCK_BYTES = 500, 4096
 # Measuring the cache takes a call for each file, so a process that does so leaves this share of it free.
 _SLACK = 1 / 16
@@ -49,6 +49,16 @@ def cache_folder() -> Path:
     except RuntimeError:  # A container may run under a user id that has no home.
         return _temporary_folder()
     return home / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "onnxfuse"
+
+
+def writable_folder(name: str) -> Path:
+    """For a tool's own cache: in ours, or else one that lasts as long as this process."""
+    folder = cache_folder() / name
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder
+    return _temporary_folder() / name
 
 
 def cached_binary(section: str, key: object, build: Callable[[], tuple[bytes, Details]]) -> Entry:

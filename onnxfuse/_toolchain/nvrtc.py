@@ -37,7 +37,7 @@ def compile_cuda(source: str, arch: str) -> CompiledKernel:
     if not re.fullmatch(r"sm_\d+[af]?", arch):
         raise CompileError(f"{arch!r} is not a GPU architecture such as sm_80")
     options = [f"-arch={arch}", *_OPTIONS]
-    key = [source, options, nvrtc_version(), _wheel_versions()]
+    key = [source, options, *nvrtc_release()]
     path, cubin, details = cached_binary("cuda", key, lambda: _compile(source, options))
     return CompiledKernel(cubin=cubin, cubin_path=path, **details)
 
@@ -45,6 +45,11 @@ def compile_cuda(source: str, arch: str) -> CompiledKernel:
 def nvrtc_version() -> tuple[int, int]:
     _, major, minor = _nvrtc().nvrtcVersion()
     return major, minor
+
+
+def nvrtc_release() -> tuple[tuple[int, int], list[str]]:
+    """What tells one NVRTC from another, for a cache's key."""
+    return nvrtc_version(), _wheel_versions()
 
 
 @functools.cache

@@ -1,13 +1,15 @@
 """What verifying one model found."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from onnxfuse._report.baseline import Regression
 from onnxfuse._report.schema import SourceNode
 from onnxfuse._runtime.debug.headroom import Headroom
-from onnxfuse._verify.comparison import Comparison
+from onnxfuse._verify.comparison import Comparison, compare
+from onnxfuse._verify.data.golden_data import DataSet
 
 _NO_KERNEL = "no generated kernel ran, so every output is ONNX Runtime's own or needs no computing"
 
@@ -20,15 +22,17 @@ class Run:
     comparisons: list[Comparison]
     # Outputs of the model for which the data set has no value.
     unchecked: list[str]
-    launches: int
+    launches: int | None  # a built model does not tell
     fallback_nodes: int
     # What each generated input holds.
     inputs: dict[str, str] = field(default_factory=dict)
     ignores_inputs: bool = False  # other seeds gave the same expected outputs
-    # It differs, but was judged op by op and found right. `op_by_op` says why and how.
+    # It differs, but was judged op by op and found right, or is a built model's and within rounding.
+    # `op_by_op` says why and how.
     is_excused: bool = False
     op_by_op: list[str] = field(default_factory=list)
     stock_fault: str | None = None  # of the fused file in stock ONNX Runtime, where the original has none
+    library_calls: int | None = None  # by a built model
 
     @property
     def differs(self) -> bool:
@@ -37,6 +41,36 @@ class Run:
     @property
     def agrees(self) -> bool:
         return (self.is_excused or not self.differs) and not self.stock_fault
+
+
+def compared(
+    data_set: DataSet, ours: Mapping[str, Any], precision: str, launches: int | None, fallback_nodes: int
+) -> Run:
+    tolerance = replace(data_set.tolerance, precision=precision)
+    comparisons = []
+    for name, expected in data_set.outputs.items():
+        if name in ours:
+            comparisons += compare(name, ours[name], expected, tolerance)
+        else:
+            comparisons.append(Comparison(name, 0, "the model has no such output"))
+    return Run(
+        name=data_set.name,
+        comparisons=comparisons,
+        unchecked=[name for name in ours if name not in data_set.outputs],
+        launches=launches,
+        fallback_nodes=fallback_nodes,
+        inputs=data_set.contents or {},
+        ignores_inputs=data_set.ignores_inputs,
+    )
+
+
+@dataclass(frozen=True)
+class Library:
+    """That a built model ran with."""
+
+    path: Path
+    targets: list[str]
+    onnxruntime: str  # the version
 
 
 @dataclass(frozen=True)
@@ -65,6 +99,7 @@ class Verification:
     recorded: list[Path] = field(default_factory=list)
     tuned: tuple[int, int] | None = None  # of a tuning file's schedules: those that ran, and all
     not_exercised: list[str] = field(default_factory=list)
+    library: Library | None = None
 
     @property
     def comparisons(self) -> list[Comparison]:
@@ -103,4 +138,4 @@ class Verification:
 
     @property
     def ran_our_kernels(self) -> bool:
-        return any(run.launches for run in self.runs)
+        return any(run.launches or run.library_calls for run in self.runs)

@@ -41,11 +41,6 @@ class Trial:
         outputs = outputs_of(self.reference, self.data_set.inputs)
         return {name: outputs[name] for name in self.data_set.outputs}
 
-    @property
-    def excused_precision(self) -> str:
-        """The precision whose rounding is excused. Only real inputs can show that one is too coarse."""
-        return "fp32" if self.data_set.contents is None else self.session._arithmetic
-
     def sensitivity(self, precision: str) -> Sensitivity:
         if precision not in self._sensitivities:
             self._sensitivities[precision] = Sensitivity(

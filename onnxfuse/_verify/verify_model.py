@@ -1,6 +1,6 @@
 """Run one model on a device and compare its outputs with the expected ones."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxfuse._distributed.membership import opening
 from onnxfuse._fusion.format.file_format import is_fused
 from onnxfuse._graph.copying import copy_model
+from onnxfuse._graph.io.built import is_built_file
 from onnxfuse._graph.io.load import load_model
 from onnxfuse._graph.ranks import collectives_in
 from onnxfuse._optimize.describe import compare_with_baseline
@@ -20,24 +21,22 @@ from onnxfuse._runtime.debug.observation import Recording
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._support.errors import InputError, OnnxfuseError
 from onnxfuse._support.files import RANK_FIELD, for_rank, is_rank_pattern
-from onnxfuse._targets.registry import cuda_available, open_device, resolve_device
-from onnxfuse._verify.comparison import Comparison, compare
+from onnxfuse._targets.registry import cuda_available, require_device, resolve_device
+from onnxfuse._verify.built.verifier import BuiltVerifier
 from onnxfuse._verify.coverage import Coverage
-from onnxfuse._verify.data.data_sets import DataSets
+from onnxfuse._verify.data.data_sets import DataSets, load_original
 from onnxfuse._verify.data.golden_data import DataSet
 from onnxfuse._verify.data.recording import record
 from onnxfuse._verify.diagnosis.diagnose import Mismatch
 from onnxfuse._verify.op_by_op import amplification, passes_op_by_op
 from onnxfuse._verify.options import Options
 from onnxfuse._verify.reference import (
-    name_like,
-    narrow_like,
     seed_random_ops,
     shows_something,
     signature,
     taken_by,
 )
-from onnxfuse._verify.results import Diagnosis, Run, Verification
+from onnxfuse._verify.results import Diagnosis, Run, Verification, compared
 from onnxfuse._verify.stock_runtime import Candidate, StockRuntime
 from onnxfuse._verify.trial import Trial
 
@@ -55,6 +54,8 @@ def reach_verdict(
 ) -> tuple[Verification, Callable[[OnStep], Diagnosis] | None]:
     """The verdict, and a function that diagnoses a mismatch, which is slower and changes no verdict."""
     chosen = Options(**options)
+    if is_built_file(path):
+        return BuiltVerifier(path, chosen, on_step).verify()
     if not is_rank_pattern(path):
         return _Verifier(path, chosen, on_step).verify()
     with opening(path, chosen.rank_timeout) as (model, joined):
@@ -77,12 +78,7 @@ class _Verifier:
             raise InputError(
                 f"{path} is one rank's file: put {RANK_FIELD} for its number, and start verify with mpiexec"
             )
-        self._original = load_model(options.against) if options.against else None
-        self._renamed = name_like(self._original, self._model) if self._original else {}
-        if self._original:
-            narrow_like(self._original, self._model)
-        if options.record and is_fused(self._original or self._model):
-            raise InputError("--record takes its outputs from the original, so name that with --against")
+        self._original, self._renamed = load_original(options, self._model)
         self._is_random = seed_random_ops(self._model)
         self._tuning = read_tuning_file(options.tuning) if options.tuning else None
         self._data_sets = DataSets(path, self._model, self._original, self._renamed, options, on_step)
@@ -145,7 +141,7 @@ class _Verifier:
         device = resolve_device(options.device or ("cuda" if cuda_available() else "emulator"))
         if not self._is_a_rank:
             # A session that lacks a compiler would go on in ONNX Runtime, and be compared with itself.
-            open_device(device, options.arch)
+            require_device(device, options.arch)
         return InferenceSession(
             self._fused,
             device,
@@ -182,7 +178,8 @@ def _outputs(session: InferenceSession, data_set: DataSet) -> dict[str, Any]:
 
 def _judged(trial: Trial, stock: StockRuntime | None) -> Run:
     """Without `stock` it is a rank's model, which cannot be run in parts."""
-    run = _compared(trial.session, trial.data_set, trial.outputs)
+    data_set, stats = trial.data_set, trial.session.stats
+    run = compared(data_set, trial.outputs, trial.session._arithmetic, stats.launches, stats.fallback_nodes)
     if stock is None:
         return run
     if run.differs:
@@ -190,25 +187,7 @@ def _judged(trial: Trial, stock: StockRuntime | None) -> Run:
             return run
         run = replace(run, is_excused=True, op_by_op=findings)
     trial.on_step("running the fused file in stock ONNX Runtime")
-    fault = stock.fault(trial.data_set, lambda x: bool(amplification(trial, x, "fp32", "fp32")))
-    return replace(run, stock_fault=fault)
-
-
-def _compared(session: InferenceSession, data_set: DataSet, ours: Mapping[str, Any]) -> Run:
-    tolerance = replace(data_set.tolerance, precision=session._arithmetic)
-    comparisons = []
-    for name, expected in data_set.outputs.items():
-        if name in ours:
-            comparisons += compare(name, ours[name], expected, tolerance)
-        else:
-            comparisons.append(Comparison(name, 0, "the model has no such output"))
-    unchecked, stats = [name for name in ours if name not in data_set.outputs], session.stats
-    return Run(
-        data_set.name,
-        comparisons,
-        unchecked,
-        stats.launches,
-        stats.fallback_nodes,
-        data_set.contents or {},
-        data_set.ignores_inputs,
+    fault = stock.fault(
+        data_set, lambda x: bool(amplification(trial.sensitivity("fp32"), data_set, x, "fp32", trial.on_step))
     )
+    return replace(run, stock_fault=fault)

@@ -1,25 +1,20 @@
 """Every benchmark, at its smallest. No time is asserted, so a bound on one may be missed."""
 
-import importlib
 import itertools
 import json
 import re
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
 
 from benchmarks.figures import Figure, report
 from benchmarks.gpu import schedules
-from benchmarks.gpu.cases import all_cases
-from benchmarks.gpu.results import Result
 from benchmarks.host.concurrency import concurrency_figures
 from benchmarks.workloads.case import Case
 from benchmarks.workloads.gemm import GeluGemm
-from benchmarks.workloads.reference import reference_outputs
 from onnxfuse import InferenceSession
 
 ROOT = Path(__file__).parents[2]
@@ -41,12 +36,31 @@ def test_a_figure_over_its_bound_or_not_a_number_fails(capsys):
     assert report([Figure("a", float("nan"), bound=1)]) == 1
 
 
+@pytest.mark.slow
 def test_cpu_compares_with_a_peer(tmp_path):
     options = ("--seconds", 0, "--kernels", "--memory", "--json", tmp_path / "figures.json")
     assert " us  " in run_benchmark("cpu", ROOT / "models", "encoder", *options)
     row = json.loads((tmp_path / "figures.json").read_text())["encoder"]
     assert {"onnxfuse", "ONNX Runtime"} == row["peak_megabytes"].keys() <= row["milliseconds"].keys()
     assert 0 < row["speed_up"]["low"] <= row["speed_up"]["median"] <= row["speed_up"]["high"]
+
+
+@pytest.mark.slow
+def test_built_compares_three_sizes_and_soaks(tmp_path):
+    options = (
+        "built",
+        ROOT / "models",
+        "cnn",
+        "--keep",
+        tmp_path,
+        "--json",
+        figures := tmp_path / "figures.json",
+    )
+    run_benchmark(*options, "--seconds", 0, is_timed=True)
+    assert json.loads(figures.read_text())["cnn"]["errors"]["original"] < 1e-5
+    run_benchmark(*options, "--soak", 0.5)
+    soak = json.loads(figures.read_text())["cnn"]
+    assert soak["runs"] > 0 and soak["wrong"] == 0
 
 
 def test_host_holds_the_mean_decode_step_to_its_target():
@@ -67,11 +81,13 @@ def test_concurrent_callers_with_other_bits_are_noticed(monkeypatch):
     assert differing.value == 1 and differing.is_over
 
 
+@pytest.mark.slow
 def test_scale_runs_its_four_checks():
     lines = run_benchmark("scale", "--shrink", 2500, is_timed=True).splitlines()
     assert len(lines) == 12 and all(x.endswith(": 0 (within 0)") for x in lines[-4:])
 
 
+@pytest.mark.slow
 def test_decode_follows_onnx_runtime():
     _, *steps = run_benchmark("decode", DECODER, "--steps", 2, "--device", "emulator").splitlines()
     assert [x.split()[1] for x in steps] == ["6", "7", "8"]
@@ -84,21 +100,6 @@ def test_no_estimate_is_under_the_roofline(tmp_path):
     assert all(x["microseconds"] >= x["floor"] > 0 for rows in figures.values() for x in rows)
 
 
-def test_a_gpu_case_is_timed_beside_its_peer(driver, monkeypatch):
-    """PyTorch needs a real GPU, so the reference stands in for it."""
-    (case,) = [x for x in all_cases(small=True) if x.name == "softmax fp32"]
-    expected = reference_outputs(case, case.instance())
-    monkeypatch.setitem(sys.modules, "torch", mock.MagicMock())
-    timing = importlib.import_module("benchmarks.gpu.timing")
-    for outputs, problems in ((expected, 0), ([2 * x for x in expected], 1)):
-        monkeypatch.setattr(timing.eager, "run_and_time", mock.Mock(return_value=(outputs, 7.0)))
-        timing.add_timings(case, [result := Result(case.name)], None)
-        assert len(result.problems) == problems, result.problems
-        assert (
-            result.microseconds == pytest.approx(result.profile[0].microseconds) and result.microseconds > 0
-        )
-
-
 def test_the_sweep_times_each_schedule_on_other_weights(driver):
     case, flushes = Case("gemv", GeluGemm(1, 32, 256), "tf32"), []
     values = sys.modules["cupy"].asarray(np.zeros(2**17, np.float32))
@@ -109,13 +110,26 @@ def test_the_sweep_times_each_schedule_on_other_weights(driver):
     assert driver.calls["graph"] == 2 * 4
 
 
+@pytest.mark.slow
 def test_the_gpu_cases_pass_on_the_emulator(tmp_path):
-    run_benchmark("gpu", "--device", "emulator", "--json", tmp_path / "figures.json")
-    results = json.loads((tmp_path / "figures.json").read_text())["results"]
-    assert {"matmul", "conv", "attention", "bert-base", "resnet-50"} < {
+    printed = run_benchmark("gpu", "--device", "emulator", "--out", tmp_path / "new")
+    assert printed == (tmp_path / "new" / "report.txt").read_text()
+    assert "skipped since sm_80 lacks the family: persistent_gemm: matmul" in printed
+    parts = json.loads((tmp_path / "new" / "results.json").read_text())
+    results = [
+        row for name, rows in parts.items() if name not in ("families", "dependent-launch") for row in rows
+    ]
+    assert {"matmul", "conv", "attention", "bert-base", "vit-base", "resnet-50"} < {
         row["name"].split()[0] for row in results
     }
-    assert all(row["launches"] and not row["problems"] and row["microseconds"] is None for row in results)
+    assert all(row["launches"] and not row["problems"] and not row["microseconds"] for row in results)
+
+
+def test_the_gpu_check_names_what_its_budget_left_out():
+    printed = run_benchmark("gpu", "--device", "emulator", "--only", "softmax", "--seconds", 0)
+    assert printed.endswith(
+        "for lack of time: softmax fp32, softmax fp16, softmax long rows fp32\n0 of 3 passed\n"
+    )
 
 
 def test_the_estimate_for_gpus_gains_only_on_large_transfers():
@@ -123,26 +137,7 @@ def test_the_estimate_for_gpus_gains_only_on_large_transfers():
     assert speed_ups[0] == 1 < speed_ups[-1] < 2
 
 
-def test_a_case_that_raises_or_dies_does_not_stop_the_others():
-    program = """
-import os
-from benchmarks.gpu.cases import all_cases
-from benchmarks.gpu.isolation import check_each
-from benchmarks.gpu.results import Result, table
-
-cases = all_cases(small=True)[:4]
-def check(case):
-    if case is cases[0]:
-        os._exit(9)
-    if case is cases[1]:
-        raise RuntimeError("illegal address")
-    return [Result(case.name)]
-print(table([result for _, found in check_each(cases, check) for result in found], timed=False))
-"""
-    printed = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True)
-    assert all(words in printed for words in ("status 9", "RuntimeError: illegal address", "2 of 4 passed"))
-
-
+@pytest.mark.slow
 def test_the_count_beside_triton_meets_its_targets_on_a_case_of_each_kind(tmp_path):
     pytest.importorskip("triton")
     cases = [

@@ -81,3 +81,9 @@ def test_a_baseline_is_compared_on_its_own_device(cli):
 def test_a_released_baseline_still_passes(cli):
     released = Path(__file__).parents[1] / "optimize" / "released" / "encoder-1.report.json"
     assert cli("report", ENCODER, "--device", "cpu", "--baseline", released).status == 0
+
+
+def test_a_report_for_sm_90_is_a_baseline_for_the_same_gpu_at_sm_90a(cli):
+    for arch in ("sm_90", "sm_90a"):
+        cli("report", "base.onnx", "--arch", arch, "--format", "json", "-o", f"{arch}.json")
+    assert cli("report", "sm_90a.json", "--baseline", "sm_90.json").status == 0

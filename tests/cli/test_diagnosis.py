@@ -200,6 +200,7 @@ def test_an_overflow_of_float16_is_told_from_a_wrong_kernel(cli):
 
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
 @pytest.mark.parametrize("folder", sorted(x.parent for x in MODELS.rglob("model.onnx")), ids=lambda x: x.name)
+@pytest.mark.slow
 def test_no_right_kernel_is_blamed(folder, precision):
     session = InferenceSession(folder / "model.onnx", "emulator", precision)
     checked = 0

@@ -46,6 +46,13 @@ def test_doctor_finds_a_working_emulator_and_gpu(cli, driver):
     assert ["emulator", "ready"] in rows and ["cuda", "ready"] in rows
 
 
+def test_doctor_names_a_misspelt_setting(cli, monkeypatch):
+    monkeypatch.setenv("ONNXFUSE_DISTRUST", "cluster")
+    output = cli("doctor").stdout
+    assert ["emulator", "ready"] not in [line.split()[:2] for line in output.splitlines()]
+    assert "unset ONNXFUSE_DISTRUST" in output
+
+
 def test_doctor_gives_the_command_for_what_is_missing(cli, monkeypatch):
     def absent():
         raise nvrtc.UnavailableError("NVRTC is not installed")

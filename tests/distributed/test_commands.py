@@ -191,6 +191,7 @@ sys.exit(main({list(RUN[3:])}))"""
     assert finished.returncode == 3 and 'pip install "mpi4py>=4.1" "mpich"' in finished.stderr
 
 
+@pytest.mark.slow
 def test_the_benchmark_draws_transfers_beside_products(mpi):
     options = (ROOT / "models" / "encoder", "--tokens", 8, "--seconds", 0, "--timeline")
     finished = mpiexec("-n", 2, sys.executable, "-m", "benchmarks", "distributed", *options)

@@ -8,6 +8,8 @@ import pytest
 
 import onnxfuse
 from benchmarks.host.fake_cupy import standing_in
+from onnxfuse._targets.cuda.arch import Family
+from onnxfuse._targets.cuda.first_use import verdicts
 from onnxfuse._targets.cuda.runtime import nccl_streams
 from tests.distributed.support import expected_outputs, rank_feeds, rank_models
 from tests.support import assert_close
@@ -104,6 +106,27 @@ def test_the_calls_give_the_right_results_also_when_graphs_are_replayed(ranks, w
     for (runs, made, replays), expected in zip(found, expected_outputs(models, feeds), strict=True):
         assert_close(runs, [expected] * 3)
         assert made == {*calls, "check_async_error"} and replays
+
+
+def trusted_families(rank, models):
+    """Each rank's check fails another family."""
+    nccl_streams._communicator.cache_clear()
+    failing = [Family.IM2COL, Family.DEPENDENT_LAUNCH][rank]
+    with standing_in(emulates=True, gpu="H100") as driver, pytest.MonkeyPatch.context() as patch:
+
+        def failures(gpu, number, checker, families):
+            assert (number, driver.contexts) == (rank, set())
+            return dict.fromkeys(Family) | {failing: "it is wrong"}
+
+        driver.gpu_count = len(models)
+        patch.setattr(verdicts, "_cached_failures", failures)
+        patch.setitem(sys.modules, "cupy.cuda", SimpleNamespace(nccl=Nccl(driver.machine)))
+        return set(filter(onnxfuse.InferenceSession(models[rank], "cuda")._device.target.arch.allows, Family))
+
+
+def test_each_rank_checks_its_own_gpu_and_all_use_what_passed_everywhere(ranks):
+    found = ranks(2).results(trusted_families, rank_models(LAYER, 2, **WEIGHTS))
+    assert found == [set(Family) - {Family.IM2COL, Family.DEPENDENT_LAUNCH}] * 2
 
 
 def test_a_missing_nccl_is_named(ranks):

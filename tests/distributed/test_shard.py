@@ -37,6 +37,7 @@ def tensors(folder, kind):
 @pytest.mark.parametrize(
     ("name", "device"), [("encoder", "cpu"), ("decoder", "cpu"), ("decoder", "emulator")]
 )
+@pytest.mark.slow
 def test_a_split_model_gives_the_golden_outputs(ranks, name, device, sequence, windows):
     models, folders = split(MODELS / name / "model.onnx", 2, sequence), sorted((MODELS / name).glob("test_*"))
     fused = [onnxfuse.optimize(x, windows=windows).model for x in models]

@@ -267,6 +267,7 @@ def test_queries_keys_and_values_may_differ_in_length_and_width():
 
 
 @pytest.mark.parametrize("head", [1, 7, 26, 128, 136, 256])
+@pytest.mark.slow
 def test_any_head_size_up_to_the_limit_is_fused(head):
     assert_is_one_kernel(attention(head=head, scores="scores = Div(product, four)"), S=37)
 

@@ -244,6 +244,7 @@ def test_a_quantized_weight_is_not_widened_in_the_file():
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.slow
 def test_no_quantized_kernel_spills_at_sizes_that_fill_a_gpu(arch):
     large = [
         (integer_product(constant=False)[0], {"a": (2**17, 400)}),

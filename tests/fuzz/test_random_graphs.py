@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 
 import onnxfuse
+from tests.build.support import built, opened, partitions_on_original_nodes
 from tests.fuzz.budget import fuzzing
 from tests.fuzz.random_graphs import graphs
 from tests.support import reference_outputs
@@ -13,11 +14,10 @@ from tests.support import reference_outputs
 MOST_ERROR = {2**-10: 8, 2**-23: 200}
 
 
-def assert_same_results(sample, device):
-    session = onnxfuse.InferenceSession(onnxfuse.optimize(sample.model).model, device, "fp32", threads=1)
+def assert_same_results(sample, session, is_native):
     for feeds, outputs in sample.runs:
         found, expected = session.run(None, feeds), reference_outputs(sample.model, feeds)
-        if device == "cpu":
+        if is_native:
             assert [x.tobytes() for x in session.run(None, feeds)] == [x.tobytes() for x in found]
         for tensor, ours, theirs in zip(outputs, found, expected, strict=True):
             if tensor.is_exact:
@@ -31,4 +31,14 @@ def assert_same_results(sample, device):
 @fuzzing(60)
 @given(graphs())
 def test_a_random_graph_gives_the_same_results(on, sample):
-    assert_same_results(sample, on)
+    fused = onnxfuse.optimize(sample.model).model
+    assert_same_results(sample, onnxfuse.InferenceSession(fused, on, "fp32", threads=1), on == "cpu")
+
+
+@fuzzing(4)
+@given(graphs())
+def test_a_built_random_graph_gives_the_same_results(tmp_path_factory, sample):
+    feeds, folder = sample.runs[0][0], tmp_path_factory.mktemp("built")
+    built(sample.model, folder, shapes={name: x.shape for name, x in feeds.items()})
+    assert not partitions_on_original_nodes(folder, feeds)
+    assert_same_results(sample, opened(folder), is_native=True)

@@ -109,7 +109,7 @@ def shown(value):
     """A test id for a config, such as 64x64-2x2-3-mma."""
     if isinstance(value, GemmConfig):
         shape = f"{value.tile_m}x{value.tile_n}-{value.warps_m}x{value.warps_n}"
-        return f"{shape}-{value.stages}-{value.mainloop.name.lower()}"
+        return f"{shape}-{value.stages}-{value.mainloop.name.lower()}" + "-cluster" * (value.cluster > 1)
     return value if isinstance(value, str) else "-".join(map(str, astuple(value)))
 
 

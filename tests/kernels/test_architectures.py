@@ -6,15 +6,23 @@ import pytest
 from onnxfuse._emulator.targets import SHARED_KIB_PER_BLOCK
 from onnxfuse._targets.cuda.arch import ARCHITECTURES
 from onnxfuse._targets.cuda.codegen.attention.config import WGMMA_ATTENTION_CONFIGS
-from onnxfuse._targets.cuda.codegen.gemm.config import WGMMA_GEMM_CONFIGS
+from onnxfuse._targets.cuda.codegen.gemm.config import (
+    GEMM_CONFIGS,
+    GEMV_TILE_M,
+    GEMV_TILE_N,
+    PERSISTENT_GEMM_CONFIGS,
+    WGMMA_GEMM_CONFIGS,
+    gemv_config,
+)
 from onnxfuse._targets.cuda.codegen.gemm.problem import K_TILE_BYTES
-from onnxfuse._toolchain import nvrtc
+from onnxfuse._toolchain import compile_cuda, nvrtc
 from tests.fusion.test_quantized_gemms import integer_product
 from tests.kernels.inspection import (
     ARITHMETICS,
     calls_of,
     forced_attention,
     forced_gemm,
+    last_calls,
     last_schedules,
     planned,
     shown,
@@ -152,6 +160,35 @@ def test_no_candidate_asks_for_more_shared_memory_than_the_architecture_has(arch
     calls = [call for x in dispatches for call in x.select(sizes).launches]
     most = 1024 * SHARED_KIB_PER_BLOCK[arch.removesuffix("a")]
     assert most / 4 < max(call.shared_bytes for call in calls) <= most
+
+
+@pytest.mark.parametrize(
+    ("config", "rows", "load"),
+    [
+        (GEMM_CONFIGS[-1], 40, "cp.async.cg"),
+        (SMALL_WGMMA, 40, "cp.async.bulk.tensor"),
+        (PERSISTENT_GEMM_CONFIGS[4], 40, "cp.async.bulk.tensor"),
+        (gemv_config(GEMV_TILE_M, GEMV_TILE_N, 4), 1, "prefetch.global.L2"),
+    ],
+    ids=["mma", "wgmma", "persistent", "GEMV"],
+)
+def test_a_weight_is_on_its_way_before_the_wait_for_the_previous_kernel(hopper, config, rows, load):
+    weights = {"b": random(200, 40, dtype=np.float16), "c": random(40, dtype=np.float16)}
+    model, reference = product("float16", **weights)
+    with forced_gemm(config):
+        session = assert_matches_reference(
+            model, hopper, reference=reference, arch="sm_90a", M=rows, K=200, N=40
+        )
+    ptx = compile_cuda(last_calls(session)[0].source, "sm_90a").ptx
+    assert ptx.index(load) < ptx.rindex("griddepcontrol.wait")
+
+
+def test_rows_that_an_input_picks_are_located_after_the_wait(hopper):
+    model = parse(
+        "g (int64[40] ids, float[9, 64] x) => (float[40, 24] y) { a = Gather(x, ids) y = MatMul(a, w) }",
+        w=random(64, 24),
+    )
+    assert_matches_reference(model, hopper, launches=1, feeds={"ids": np.arange(40) % 9}, arch="sm_90a")
 
 
 @pytest.mark.parametrize("rows", [1, 37])

@@ -11,7 +11,8 @@ from onnxfuse._lowering.attention.lower import LARGEST_HEAD
 from onnxfuse._optimize import describe
 from onnxfuse._targets.cuda.arch import ARCHITECTURES, arch_named
 from onnxfuse._targets.cuda.arithmetic import Math
-from onnxfuse._targets.cuda.codegen.attention.config import ATTENTION_CONFIGS, AttentionProblem, choose
+from onnxfuse._targets.cuda.codegen.attention.config import ATTENTION_CONFIGS, choose
+from onnxfuse._targets.cuda.codegen.attention.problem import AttentionProblem
 from onnxfuse._toolchain import compile_cuda
 from tests.kernels.inspection import ARITHMETICS, IllegalSchedule, counters_of, forced_attention
 from tests.support import assert_matches_reference, parse, random, random_feeds
@@ -72,6 +73,7 @@ def test_the_largest_schedule_has_no_registers_for_a_bias_on_every_score(arithme
     ("head_dim", "v_head_dim"), [(7, 9), (8, 16), (20, 6), (64, 64), (80, 40), (128, 128), (256, 200)]
 )
 @pytest.mark.parametrize("arithmetic", ["tf32", "fp16"])
+@pytest.mark.slow
 def test_heads_are_padded_to_whole_steps(device, head_dim, v_head_dim, arithmetic):
     element, _, precision = ARITHMETICS[arithmetic]
     assert_attends(attention(element, head_dim, v_head_dim), device, precision, S=19, T=70)
@@ -96,6 +98,7 @@ def test_the_largest_head_has_a_schedule_on_every_architecture(target):
 
 @pytest.mark.parametrize("queries", [1, 128])
 @pytest.mark.parametrize(("arithmetic", "arch"), [("tf32", "sm_86"), ("fp16", "sm_90"), ("fp32", "sm_80")])
+@pytest.mark.slow
 def test_the_largest_head_does_not_spill(arithmetic, arch, queries):
     element, _, precision = ARITHMETICS[arithmetic]
     model = attention(element, LARGEST_HEAD, LARGEST_HEAD)
@@ -129,3 +132,10 @@ def test_the_scores_never_reach_global_memory():
     session = onnxfuse.InferenceSession(model, "emulator")
     (y,) = session.run(None, random_feeds(model, S=19, T=201))
     assert counters_of(session).store_sectors == y.nbytes // 32
+
+
+@pytest.mark.parametrize(("keys", "splits"), [(100, 1), (2048, 16), (8192, 32), (32768, 64)])
+def test_decoding_with_few_heads_is_split_as_far_as_the_fix_up_pays(keys, splits):
+    report = describe(attention("float16"), "sm_90", "fp16", {"bias": (1, keys)}).report
+    _, _, ways = report["fused_ops"][0]["schedule"].partition("split-KV ")
+    assert int(ways.removesuffix(" ways") or 1) == splits

@@ -178,6 +178,7 @@ def under_the_sanitizer(*arguments):
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
 
 
+@pytest.mark.slow
 def test_the_sanitizer_finds_nothing_in_the_templates_and_does_find_a_planted_fault():
     """docs/cpu.md has the command that runs all the kernel tests so."""
     finished = under_the_sanitizer(__file__, "-k", "(native and not functions) or one_past")

@@ -58,6 +58,7 @@ def test_indices_widen_before_a_tensor_outgrows_32_bits():
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 @pytest.mark.parametrize("folder", ["cnn", "encoder", "decoder", "traps"])
+@pytest.mark.slow
 def test_no_kernel_of_a_golden_model_spills(folder, arch):
     found = {}
     for path in (MODELS / folder).rglob("model.onnx"):
@@ -69,6 +70,7 @@ def test_no_kernel_of_a_golden_model_spills(folder, arch):
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 @pytest.mark.parametrize("head", [64, 128])
 @pytest.mark.parametrize("arithmetic", ["tf32", "fp16", "fp32"])
+@pytest.mark.slow
 def test_no_kernel_spills_at_sizes_that_fill_a_gpu(arithmetic, head, arch):
     element, dtype, precision = ARITHMETICS[arithmetic]
     shapes = {"image": (32, 8, 33, 33), "tokens": (32, 1024)}
@@ -81,6 +83,7 @@ def test_no_kernel_spills_at_sizes_that_fill_a_gpu(arithmetic, head, arch):
 @pytest.mark.parametrize("head", [64, 128])
 @pytest.mark.parametrize("arithmetic", ["tf32", "fp16", "fp32"])
 @pytest.mark.parametrize("bias", ["B, 1, 1, S", "B, 1, S, S"])
+@pytest.mark.slow
 def test_attention_with_a_mask_does_not_spill(bias, arithmetic, head, arch):
     element, _, precision = ARITHMETICS[arithmetic]
     heads = f"{element}[B, 12, S, {head}]"

@@ -136,6 +136,7 @@ def default_call(model, arch, **shapes):
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_90a"])
+@pytest.mark.slow
 def test_large_products_convolutions_and_attention_split_by_default_and_do_not_spill(arch):
     convolution = parse(
         "g (float[32, 64, 56, 56] x) => (float[32, 128, 56, 56] y) { y = Conv<pads = [1, 1, 1, 1]>(x, w) }",
@@ -148,7 +149,7 @@ def test_large_products_convolutions_and_attention_split_by_default_and_do_not_s
         default_call(attention("float", 64, 64), arch, **heads, bias=(4096, 4096)),
     ):
         compiled = compile_cuda(call.source, arch)
-        types = re.findall(r"mma\.sync\S+\.f32\.(\w+)\.", compiled.ptx)
+        types = re.findall(r"mma(?:_async)?\.sync\S+\.f32\.(\w+)\.", compiled.ptx)
         assert types.count("tf32") == types.count("bf16") > 0
         assert compiled.spill_bytes == 0
 

@@ -72,7 +72,8 @@ def test_every_attention_block_is_fused_and_nothing_falls_back(result):
     assert (summary["fusions"]["attention"], summary["fallback_nodes"]) == (6, 0)
 
 
-def test_it_matches_onnx_runtime_in_few_launches(result, samples, device):
+def test_it_matches_onnx_runtime_in_few_launches(original, samples, device):
+    result = onnxfuse.optimize(original, device=device)
     session = onnxfuse.InferenceSession(result.model, device=device)
     for name, (feeds, expected) in samples.items():
         assert share_of_largest(session.run(None, feeds)[0], expected) < 2e-4, name
@@ -82,6 +83,7 @@ def test_it_matches_onnx_runtime_in_few_launches(result, samples, device):
             assert session.stats.launches == result.report["summary"]["kernels_after"]
 
 
+@pytest.mark.slow
 def test_at_tf32_it_matches_wherever_onnx_runtime_matches_itself(original, result, samples, ptx_device):
     """Rounding the weights to tf32 moves the rows of padding by up to 5e-3, so only ops are checked there."""
     session = onnxfuse.InferenceSession(result.model, device=ptx_device, precision="tf32")
@@ -118,6 +120,7 @@ def test_one_session_serves_every_length_with_few_kernels(result, device, monkey
     assert 0 < session.stats.kernels <= 48
 
 
+@pytest.mark.slow
 def test_verify_fails_a_model_whose_mask_is_cut_off(original, tmp_path):
     model = onnx.load(original)
     for node in (x for x in model.graph.node if "attention_mask" in x.input):
@@ -132,6 +135,7 @@ def test_verify_fails_a_model_whose_mask_is_cut_off(original, tmp_path):
     assert not verification.passed and verification.diagnosis.cause == "models"
 
 
+@pytest.mark.slow
 def test_verify_names_a_wrong_kernel_and_its_reproducer_fails_too(result, original, tmp_path):
     result.save(tmp_path / "fused.onnx")
     first = next(x for x in result.report["fused_ops"] if any(y["op_type"] == "Erf" for y in x["nodes"]))

@@ -12,6 +12,7 @@ from onnxfuse._plan_ir.serialize import plan_from_json, plan_to_json
 from onnxfuse._runtime.interpreter import Interpreter
 from onnxfuse._runtime.values import dtype_of
 from onnxfuse._targets.registry import open_device
+from tests.kernels.test_im2col import LOPSIDED, channels_last
 from tests.support import assert_close, parse, random, random_feeds, reference_outputs
 
 ENCODER = Path(__file__).parents[2] / "models" / "encoder" / "model.onnx"
@@ -121,6 +122,13 @@ def test_tensor_maps_survive(hopper):
     assert loaded.plan.dispatches[0].variants[0].launches[0].tensor_maps
     for rows in (4088, 3):
         loaded.check(model, {"x": random(rows, 256)}, "tf32")
+
+
+def test_the_corners_of_an_im2col_map_survive(hopper):
+    model = channels_last("N, H, 7, 64", (64, 64, 3, 2), LOPSIDED)
+    loaded = Loaded(model, random_feeds(model, N=129, H=9), hopper, complete=False, arch="sm_90a")
+    assert "im2col_map($0, corners (0, -1) and (-1, " in plan_text(loaded.plan)
+    loaded.check(model, random_feeds(model, N=129, H=9))
 
 
 def test_float_arithmetic_on_sizes_survives_in_guards_and_in_outputs(device):

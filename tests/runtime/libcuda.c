@@ -43,6 +43,14 @@ CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNod
   return describe("node after", count ? after[0] : 0, p);
 }
 
+#undef cuGraphAddDependencies
+CUresult cuGraphAddDependencies_v2(CUgraph graph, const CUgraphNode* from, const CUgraphNode* to, const CUgraphEdgeData* data, size_t count) {
+  const CUgraphEdgeData programmatic = {.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, .type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC};
+  for (size_t i = 0; i < count; ++i)
+    SAY("%s edge from %d to %d", memcmp(&data[i], &programmatic, sizeof programmatic) ? "other" : "programmatic", NUMBER(from[i]), NUMBER(to[i]));
+  return CUDA_SUCCESS;
+}
+
 CUresult cuGraphExecKernelNodeSetParams(CUgraphExec graph, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* p) {
   return NUMBER(graph) == 21 ? describe("update", node, p) : CUDA_ERROR_INVALID_VALUE;
 }
@@ -54,6 +62,17 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
   map->opaque[15] = (size_t)address;
   return SAY("map of %s at %d: %lu x %lu, stride %lu, box %u x %u, swizzle %s", type == CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 ? "tf32" : "other",
              NUMBER(address), extents[0], extents[1], strides[0], box[0], box[1], swizzle == CU_TENSOR_MAP_SWIZZLE_128B ? "128" : "other");
+}
+
+CUresult cuTensorMapEncodeIm2col(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* address, const cuuint64_t* extents,
+                                 const cuuint64_t* strides, const int* lower, const int* upper, cuuint32_t channels, cuuint32_t pixels,
+                                 const cuuint32_t* steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  if ((size_t)map % 64 || rank != 4 || interleave || fill || swizzle != CU_TENSOR_MAP_SWIZZLE_128B) return CUDA_ERROR_INVALID_VALUE;
+  memset(map, 0xff, sizeof *map);
+  return SAY("im2col map at %d: %lu x %lu x %lu x %lu, strides %lu %lu %lu, corners %d %d and %d %d, box %u x %u, steps %u %u %u %u",
+             NUMBER(address), extents[0], extents[1], extents[2], extents[3], strides[0], strides[1], strides[2], lower[0], lower[1],
+             upper[0], upper[1], channels, pixels, steps[0], steps[1], steps[2], steps[3]);
 }
 
 CUresult cuGetProcAddress(const char* name, void** function, int version, cuuint64_t flags, CUdriverProcAddressQueryResult* status) {

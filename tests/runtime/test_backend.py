@@ -32,6 +32,7 @@ def test_the_interface_of_onnx(device):
         backend.run_model(model, [X, X], device)
 
 
+@pytest.mark.slow
 def test_a_sample_of_onnxs_own_cases(device):
     """`python -m scripts.conformance` runs them all."""
     names = [name for name, case in conformance.all_cases().items() if case.kind != "real"]

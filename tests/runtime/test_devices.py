@@ -52,14 +52,16 @@ def test_a_bad_option_is_refused(options, message):
     ("gpu", "message"),
     [
         ({"side_effect": RuntimeError("no driver")}, r"no CUDA GPU can be used \(no driver\)"),
-        ({"return_value": mock.Mock(compute_capability="70")}, "this GPU is sm_70"),
+        ({"return_value": {"major": 7, "minor": 0}}, "this GPU is sm_70"),
     ],
 )
 def test_cuda_without_a_usable_gpu_is_refused_with_the_reason(monkeypatch, gpu, message):
     monkeypatch.setitem(
         sys.modules,
         "cupy",
-        mock.Mock(**{"cuda.Device": mock.Mock(**gpu), "cuda.runtime.driverGetVersion": int}),
+        mock.Mock(
+            **{"cuda.runtime.getDeviceProperties": mock.Mock(**gpu), "cuda.runtime.driverGetVersion": int}
+        ),
     )
     with pytest.raises(UnavailableError, match=message):
         InferenceSession(parse(LINEAR), "cuda")

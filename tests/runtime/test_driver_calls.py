@@ -138,10 +138,11 @@ from onnxfuse import OnnxfuseError
 from onnxfuse._targets.cuda.runtime import driver
 from onnxfuse._targets.cuda.runtime import tensor_maps
 boxes = Mock(start=16, element_bytes=4, extents=(40, 70), strides=(160,), box=(32, 64), rounds_to_tf32=True)
+boxes.im2col = None
 *_, tensor_map = [tensor_maps.encoded.__wrapped__(boxes, 1024) for _ in range(4)]
 arguments = numpy.uint64(2**40), tensor_map, numpy.int32(-7)
 launches = [(Mock(ptr=5), (2, 3, 4), (128,), arguments, 64), (Mock(ptr=6), (0, 1, 1), (32,), arguments, 0)]
-graph = driver.Graph(driver.Context(cupy.cuda, 1), launches)
+graph = driver.Graph(driver.Context(cupy.cuda, 1), launches * 2, [True, False, True, True])
 graph.update(1, launches[0])
 graph.launch(Mock(ptr=9))
 try:
@@ -152,20 +153,28 @@ del graph
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
-def test_a_driver_gets_what_we_mean_through_the_real_bindings():
+def printing_driver():
+    """The path of libcuda.c, built."""
     wheel = "nvidia-cuda-runtime" + "-cu12" * (nvrtc_version()[0] == 12)
     headers = next(x for x in importlib.metadata.files(wheel) if x.name == "cuda.h").locate().parent
-    library = build_shared_library(
+    return build_shared_library(
         {"libcuda.c": Path(__file__).with_name("libcuda.c").read_text()},
         [f"-I{headers}", "-Wl,-soname,libcuda.so.1", "-ldl"],
     )
-    printed = subprocess.check_output([sys.executable, "-c", THROUGH_THE_REAL_BINDINGS, library], text=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_a_driver_gets_what_we_mean_through_the_real_bindings():
+    command = [sys.executable, "-c", THROUGH_THE_REAL_BINDINGS, printing_driver()]
+    printed = subprocess.check_output(command, text=True)
     arguments = f"extra 0, arguments {2**40} 1040 -7"
     assert printed.splitlines() == [
         *["map of tf32 at 1040: 40 x 70, stride 160, box 32 x 64, swizzle 128"] * 4,
         f"node after 0: kernel 5, grid 2 3 4, block 128 1 1, shared 64, {arguments}",
         f"node after 30: kernel 6, grid 1 1 1, block 32 1 1, shared 0, {arguments}",
+        f"node after 0: kernel 5, grid 2 3 4, block 128 1 1, shared 64, {arguments}",
+        f"node after 0: kernel 6, grid 1 1 1, block 32 1 1, shared 0, {arguments}",
+        *("programmatic edge from 31 to 32", "programmatic edge from 32 to 33"),
         f"update 31: kernel 5, grid 2 3 4, block 128 1 1, shared 64, {arguments}",
         "launch 21 on 9",
         "the GPU failed: CUDA_ERROR_INVALID_VALUE",
@@ -292,3 +301,18 @@ def test_a_fallback_rounds_to_tf32_only_if_asked_to_and_never_an_angle(
     model = parse(f"g (float[2, 2] x) => (float y) {{ d = Det(x) y = {use}(d) }}")
     InferenceSession(model, "cuda", precision).run(None, {"x": random(2, 2)})
     assert opened.call_args.args[1]["use_tf32"] == use_tf32
+
+
+def test_auto_takes_the_cpu_when_another_process_holds_the_gpu(driver, monkeypatch, caplog):
+    from cuda.bindings import driver as bindings
+
+    class Refusal(int):
+        name = "CUDA_ERROR_DEVICE_UNAVAILABLE"
+
+    monkeypatch.setattr(bindings, "cuDevicePrimaryCtxRetain", lambda _: (Refusal(46), None))
+    model = parse("g (float[2] x) => (float[2] y) { y = Neg(x) }")
+    session = InferenceSession(model)
+    assert session.device == "cpu" and "DEVICE_UNAVAILABLE" in caplog.text
+    assert session.run(None, {"x": np.float32([1, -2])})[0].tolist() == [-1, 2]
+    with pytest.raises(UnavailableError, match="cannot be opened"):
+        InferenceSession(model, "cuda")

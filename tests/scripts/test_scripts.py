@@ -44,6 +44,7 @@ def test_zoo_check_fills_its_row():
     assert float(fp32_error) < 2e-5
 
 
+@pytest.mark.slow
 def test_conformance_writes_its_page(tmp_path):
     printed = run_script("conformance", "--only", "test_softsign_example", "--table", tmp_path / "page.md")
     assert "0 faults" in printed and "| Softsign | 1 |" in (tmp_path / "page.md").read_text()

@@ -66,13 +66,14 @@ def test_a_command_that_cannot_give_right_kernels_is_refused(monkeypatch, rest, 
         build_shared_library(SOURCES)
 
 
-def test_the_zig_extra_stands_in_only_for_a_missing_cc(monkeypatch, tmp_path):
+def test_zig_stands_in_only_for_a_missing_cc(monkeypatch, tmp_path):
     monkeypatch.delenv("CC", raising=False)
-    (tmp_path / "ziglang.py").touch()
-    monkeypatch.syspath_prepend(tmp_path)
     assert "ziglang" not in c_compiler.find_c_compiler()
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert c_compiler.find_c_compiler() == (sys.executable, "-m", "ziglang", "cc")
+    assert c_compiler.find_c_compiler() == c_compiler.zig_compiler()
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    with pytest.raises(UnavailableError, match="pip install ziglang"):
+        c_compiler.find_c_compiler()
 
 
 def test_a_failed_build_says_why_in_one_line():

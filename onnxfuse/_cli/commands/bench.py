@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 import click
 
 from onnxfuse._cli import outputs, terminal
+from onnxfuse._cli.folders import built_model_at
 from onnxfuse._cli.parameters import PATH, SECONDS, TUNING, timing_options
 from onnxfuse._cli.rank_files import load_unsplit
 from onnxfuse._cli.status import Status
 from onnxfuse._report.render.wording import aligned, counted, shape_text, shapes_text
+from onnxfuse._support.errors import InputError
 from onnxfuse._support.json_files import json_bytes
 
 if TYPE_CHECKING:
@@ -52,19 +54,24 @@ def bench(
 
     On a GPU the other side is ONNX Runtime's CUDA provider, with bound buffers and a CUDA graph, and
     its TensorRT provider if that is installed. The exit status is 1 if their outputs differ from ours.
+    MODEL may also be a built model or its folder, which runs in ONNX Runtime with its library.
 
     \b
     Example:
       onnxfuse bench model.fused.onnx --against model.onnx --shape input_ids=8x128
     """
     from onnxfuse import InferenceSession
-    from onnxfuse._bench.bench import FORMAT_VERSION, benchmark
+    from onnxfuse._bench.bench import FORMAT_VERSION, benchmark, benchmark_built
     from onnxfuse._bench.inputs import feeds_to_time
     from onnxfuse._fusion.format.file_format import is_fused
+    from onnxfuse._verify.built.files import load_built
+    from onnxfuse._verify.built.session import BuiltSession
 
-    original = against or model
+    if (built := built_model_at(model)) and not against:
+        raise InputError(f"{model} is built, so name the model to time it beside with --against")
+    model, original = built or model, against or model
     is_original_fused = is_fused(load_unsplit(original, "bench"))
-    if against:
+    if against and not built:
         load_unsplit(model, "bench")
     if json_path is not None:
         outputs.check_output(json_path, outputs.protected([model, against], [data, tuning]))
@@ -73,11 +80,14 @@ def bench(
             "warning", f"ONNX Runtime gets {original}, which is fused; --against names the original"
         )
     with terminal.progress(f"Timing {model}"):
-        session = InferenceSession(model, device, precision, threads, arch=arch, tuning=tuning)
-        results = [
-            benchmark(session, original, x, seconds, threads)
-            for x in feeds_to_time(model, session, shapes, data)
-        ]
+        if built:
+            stock = BuiltSession(load_built(built, device, precision, arch=arch, tuning=tuning), threads)
+            data_sets = feeds_to_time(original, stock, shapes, data)
+            results = [benchmark_built(stock, original, x, seconds, threads) for x in data_sets]
+        else:
+            session = InferenceSession(model, device, precision, threads, arch=arch, tuning=tuning)
+            data_sets = feeds_to_time(model, session, shapes, data)
+            results = [benchmark(session, original, x, seconds, threads) for x in data_sets]
     for number, result in enumerate(results):
         terminal.show(*[""] * bool(number), *_lines(model, result))
     if json_path is not None:
@@ -94,11 +104,14 @@ def bench(
 
 
 def _lines(model: Path, result: "Benchmark") -> Iterator[str]:
+    from onnxfuse._cli.verification_text import work_text
+
     def cells(spread: "Spread", style: str) -> list[str]:
         return [format(spread.median, style), f"{spread.low:{style}} to {spread.high:{style}}"]
 
     yield f"{model} on {result.device} ({result.hardware}), {result.precision}: {shapes_text(result.shapes)}"
-    yield f"{counted(result.launches, 'launch')}, {counted(result.fallback_nodes, 'node')} in ONNX Runtime"
+    work = work_text(result.launches, result.library_calls)
+    yield f"{work}, {counted(result.fallback_nodes, 'node')} in ONNX Runtime"
     rows = [
         [x.name, *cells(x.microseconds, ",.1f"), *cells(x.over_ours, ".2f"), ""] for x in result.latencies
     ]

@@ -6,7 +6,15 @@ import click
 
 from onnxfuse._cli import outputs, terminal
 from onnxfuse._cli.commands.verify import REPRODUCERS, verify_each
-from onnxfuse._cli.parameters import DEVICE, PATH, PRECISION, QUIET, parse_requirements, parse_shapes
+from onnxfuse._cli.folders import require_file
+from onnxfuse._cli.parameters import (
+    DEVICE,
+    PATH,
+    PRECISION,
+    QUIET,
+    parse_requirements,
+    shape_option,
+)
 from onnxfuse._cli.rank_files import files_of, require_rank_field
 from onnxfuse._cli.status import Status
 from onnxfuse._report.render.lines import indented
@@ -41,14 +49,7 @@ _WHY_THIS_DEVICE = {
     type=PRECISION,
     help="How sessions compute a float32 model, unless they are told otherwise. [default: fp32]",
 )
-@click.option(
-    "--shape",
-    "shapes",
-    multiple=True,
-    metavar="NAME=1x128",
-    callback=parse_shapes,
-    help="An input's shape to plan and count for. It stays dynamic. Repeat for more inputs.",
-)
+@shape_option("An input's shape to plan and count for. It stays dynamic. Repeat for more inputs.")
 @click.option(
     "--only",
     multiple=True,
@@ -109,8 +110,7 @@ def optimize(
     Example:
       onnxfuse optimize model.onnx --shape input_ids=1x128 --verify
     """
-    if model.is_dir():
-        raise InputError(f"{model} is a folder: name an .onnx file")
+    require_file(model)
     output = output or outputs.beside(model, ".fused.onnx")
     with terminal.progress(f"Optimizing {model}"), collector_paused(is_last_work=not verify):
         import onnxfuse

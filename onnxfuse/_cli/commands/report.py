@@ -164,8 +164,11 @@ def _regression(model: Path, saved: Report | None, baseline: Path) -> Regression
 
         with terminal.progress(f"Comparing {model} with {baseline}"):
             return compare_with_baseline(model, baseline)
+    from onnxfuse._target_api.target import same_hardware
+
     earlier = storage.read_report(baseline)
-    if any(earlier["assumptions"][key] != saved["assumptions"][key] for key in ("shapes", "arch")):
+    theirs, own = earlier["assumptions"], saved["assumptions"]
+    if theirs["shapes"] != own["shapes"] or not same_hardware(theirs["arch"], own["arch"]):
         raise InputError(f"{baseline} was counted for other shapes or another device: name the model itself")
     return compare_reports(saved, earlier, str(baseline))
 

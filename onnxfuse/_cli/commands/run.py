@@ -2,19 +2,25 @@
 
 import contextlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from onnxfuse._cli import outputs, terminal
-from onnxfuse._cli.parameters import ARCH, PATH, PRECISION, QUIET, RANK_TIMEOUT, TUNING
+from onnxfuse._cli.folders import built_model_at
+from onnxfuse._cli.parameters import (
+    ARCH,
+    PATH,
+    QUIET,
+    RANK_TIMEOUT,
+    SESSION_DEVICE,
+    STORED_PRECISION,
+    TUNING,
+)
 from onnxfuse._cli.rank_files import joined_world
 from onnxfuse._report.render.wording import counted, shape_text
 from onnxfuse._support.errors import InputError
 from onnxfuse._support.files import RANK_FIELD, for_rank, is_rank_pattern
-
-if TYPE_CHECKING:
-    from onnxfuse import InferenceSession
 
 
 @click.command(short_help="Run a model on stored inputs, and write its outputs.")
@@ -26,13 +32,8 @@ if TYPE_CHECKING:
     help="An .npz with the inputs by name, an .npy, or a data set's folder.",
 )
 @click.option("-o", "--output", type=PATH, metavar="FILE", help="[default: MODEL's name, .outputs.npz]")
-@click.option(
-    "--device",
-    type=click.Choice(["cuda", "emulator", "cpu", "auto"]),
-    default="auto",
-    help="[default: cuda with a GPU, else cpu]",
-)
-@click.option("--precision", type=PRECISION, help="[default: the one stored in MODEL, else fp32]")
+@SESSION_DEVICE
+@STORED_PRECISION
 @ARCH
 @TUNING
 @RANK_TIMEOUT
@@ -47,7 +48,7 @@ def run(
     tuning: Path | None,
     rank_timeout: float | None,
 ) -> None:
-    """Run MODEL, fused or plain, once, and write its outputs by name to an .npz file.
+    """Run MODEL, plain, fused or built, once, and write its outputs by name to an .npz file.
 
     Under mpiexec, {rank} in a file's name stands for each rank's number. Without it in the output's name,
     rank 0 alone writes.
@@ -61,7 +62,11 @@ def run(
     from onnxfuse._distributed.world import DEFAULT_TIMEOUT
     from onnxfuse._verify.data.array_files import npz_bytes
 
-    output = output or outputs.beside(model, ".outputs.npz")
+    built = built_model_at(model)
+    output = output or outputs.beside(built or model, ".outputs.npz")
+    if built:
+        _run_built(built, data, output, device=device, precision=precision, arch=arch, tuning=tuning)
+        return
     with contextlib.ExitStack() as stack:
         if is_rank_pattern(model):
             stack.enter_context(joined_world(rank_timeout).together("the end of the command"))
@@ -83,17 +88,34 @@ def run(
         if writes:
             outputs.write_output(output, npz_bytes(results))
     if writes:
-        terminal.tell(
-            f"{model} on {session.device}: {counted(session.stats.launches, 'launch')}",
-            *(
-                f"  {name}  {x.dtype} {shape_text(x.shape)}" if hasattr(x, "shape") else f"  {name}"
-                for name, x in results.items()
-            ),
-            f"Wrote {output}",
-        )
+        _tell(f"{model} on {session.device}: {counted(session.stats.launches, 'launch')}", results, output)
 
 
-def _results(model: Path, session: "InferenceSession", data: Path | None) -> dict[str, Any]:
+def _run_built(model: Path, data: Path | None, output: Path, **options: Any) -> None:
+    from onnxfuse._verify.built.files import load_built
+    from onnxfuse._verify.built.session import BuiltSession
+    from onnxfuse._verify.data.array_files import npz_bytes
+
+    outputs.check_output(output, outputs.protected([model], [data]))
+    with terminal.progress(f"Running {model}"):
+        built = load_built(model, **options)
+        results = _results(model, BuiltSession(built), data)
+        outputs.write_output(output, npz_bytes(results))
+    _tell(f"{model} on {built.device}, in ONNX Runtime with {built.library}", results, output)
+
+
+def _tell(title: str, results: dict[str, Any], output: Path) -> None:
+    terminal.tell(
+        title,
+        *(
+            f"  {name}  {x.dtype} {shape_text(x.shape)}" if hasattr(x, "shape") else f"  {name}"
+            for name, x in results.items()
+        ),
+        f"Wrote {output}",
+    )
+
+
+def _results(model: Path, session: Any, data: Path | None) -> dict[str, Any]:
     from onnxfuse._bench.inputs import named_outputs, stored_inputs
 
     if data is None and (needed := session.get_inputs()):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from onnxfuse._cli import outputs, terminal
+from onnxfuse._cli.folders import require_file
 from onnxfuse._cli.parameters import PATH, QUIET
 from onnxfuse._cli.rank_files import require_rank_field
 from onnxfuse._cli.status import Status
@@ -53,8 +54,7 @@ def shard(model: Path, ranks: int, output: Path | None, sequence: bool) -> Statu
     from onnxfuse._graph.ranks import SET_KEY
     from onnxfuse._sharding.sharder import Sharder
 
-    if model.is_dir():
-        raise InputError(f"{model} is a folder: name an .onnx file")
+    require_file(model)
     pattern = output or outputs.beside(model, f".rank{RANK_FIELD}.onnx")
     require_rank_field(pattern, "--output")
     destinations = [Path(str(pattern).replace(RANK_FIELD, str(rank))) for rank in range(ranks)]

@@ -45,7 +45,7 @@ def tune(
     from onnxfuse import InferenceSession
     from onnxfuse._bench.inputs import feeds_to_time
     from onnxfuse._plan.tuning import Tuning
-    from onnxfuse._plan.tuning_file import read_tuning_file, tuning_in
+    from onnxfuse._plan.tuning_file import is_for, read_tuning_file, tuning_in
     from onnxfuse._tuning.tune import Tuner
 
     with terminal.progress(f"Opening {model}"):
@@ -58,7 +58,7 @@ def tune(
     with terminal.progress_bar("Tuning", budget) as on_progress:
         tuner = Tuner(model, session, data_sets, tuning_in(earlier) if earlier else Tuning(), on_progress)
         own = tuner.file()
-        if earlier and (earlier["arch"], earlier["precision"]) != (own["arch"], own["precision"]):
+        if earlier and not is_for(earlier, own["arch"], own["precision"]):
             raise InputError(
                 f"{output} is for {earlier['arch']} at {earlier['precision']}, and this run is for "
                 f"{own['arch']} at {own['precision']}: name another file with -o"

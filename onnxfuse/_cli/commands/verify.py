@@ -15,12 +15,12 @@ from onnxfuse._cli.parameters import (
     BASELINE,
     DATA,
     PATH,
-    PRECISION,
     QUIET,
     RANK_TIMEOUT,
+    STORED_PRECISION,
     TUNING,
-    parse_shapes,
     parse_tolerances,
+    shape_option,
 )
 from onnxfuse._cli.rank_files import joined_world, require_rank_field
 from onnxfuse._cli.status import Status, explain, report_failure
@@ -42,14 +42,7 @@ _FOR_ONE_MODEL = ("against", "data", "record", "baseline", "tuning")
     "--against", type=PATH, metavar="ORIGINAL", help="Compare with this model in unoptimized ONNX Runtime."
 )
 @DATA
-@click.option(
-    "--shape",
-    "shapes",
-    multiple=True,
-    metavar="NAME=1x128",
-    callback=parse_shapes,
-    help="Generate inputs, with this one of this shape.",
-)
+@shape_option("Generate inputs, with this one of this shape.")
 @click.option(
     "--seed", type=click.IntRange(0, 2**32), metavar="N", help="Generate inputs from this seed. [default: 0]"
 )
@@ -74,7 +67,7 @@ _FOR_ONE_MODEL = ("against", "data", "record", "baseline", "tuning")
     type=click.Choice(["cuda", "emulator", "cpu", "auto"]),
     help="Where to run. [default: cuda with a GPU, else emulator]",
 )
-@click.option("--precision", type=PRECISION, help="[default: the one stored in MODEL, else fp32]")
+@STORED_PRECISION
 @ARCH
 @TUNING
 @BASELINE
@@ -114,9 +107,13 @@ def verify(
     simplification. FOLDER stands for every .onnx file below it. Under mpiexec, {rank} in a name
     stands for each rank's number.
 
+    A built model, or the folder that `onnxfuse build` wrote, runs in stock ONNX Runtime with its
+    library. It needs ORIGINAL or golden data.
+
     \b
     Example:
       onnxfuse verify model.fused.onnx --against model.onnx --junit results.xml
+      onnxfuse verify deploy --against model.onnx
     """
     from onnxfuse._cli.verification_files import verdicts_json, verdicts_junit
     from onnxfuse._cli.verification_text import tally_line

@@ -21,6 +21,7 @@ _LATEST_VERSION = _VERSIONS[-1]
 _VERSIONS_WITH_IMPLIED_TF32 = ("1", "1.1")
 SOURCE_NODES_KEY = "onnxfuse.source_nodes"  # on each fused op: a JSON list, one name per node of its body
 FALLBACK_KEY = "onnxfuse.fallback"  # on a fused op that ONNX Runtime is to run: the reason
+SKIPPED_KEY = "onnxfuse.skipped"  # on a fused op whose kernels are to hold no other's work, or on its nodes
 _INLINED_KEY = "onnxfuse.fused_op"  # on each node of an inlined body: [id, function, source name, fallback]
 _VERSION_KEY, _PRECISION_KEY, _RECORD_KEY = "onnxfuse.format_version", "onnxfuse.precision", "onnxfuse.record"
 _WINDOWS_KEY = "onnxfuse.windows"  # "always", if windowed ops are to have windows even where they do not pay
@@ -48,6 +49,7 @@ class FusedOp:
     nodes: list[ir.Node]
     fallback: str | None = None  # why ONNX Runtime runs it, if it does
     precision: str | None = None  # None for the session's
+    is_skipped: bool = False  # the user has asked that it run by itself
 
 
 def is_fused(model: ir.Model) -> bool:
@@ -119,6 +121,7 @@ def expand_fused_ops(model: ir.Model) -> list[FusedOp]:
                 if not fused_ops or fused_ops[-1].id != name or fused_ops[-1].nodes[0].graph is not graph:
                     fused_ops.append(FusedOp(name, function, [], fallback or None))
                 fused_ops[-1].nodes.append(node)
+                fused_ops[-1].is_skipped = bool(node.metadata_props.pop(SKIPPED_KEY, None))
             elif fused_op := _expand(node, graph, model, names):
                 fused_ops.append(fused_op)
             for body in subgraphs(node):
@@ -141,6 +144,8 @@ def label_nodes(fused_op: FusedOp) -> None:
     for node in fused_op.nodes:
         label = [fused_op.id, fused_op.function, node.name, fused_op.fallback or ""]
         node.metadata_props[_INLINED_KEY] = json.dumps(label, separators=(",", ":"))
+        if fused_op.is_skipped:
+            node.metadata_props[SKIPPED_KEY] = "1"
 
 
 def _expand(call: ir.Node, graph: ir.Graph, model: ir.Model, names: Names) -> FusedOp | None:
@@ -166,7 +171,8 @@ def _expand(call: ir.Node, graph: ir.Graph, model: ir.Model, names: Names) -> Fu
     graph.insert_before(call, nodes)
     hand_over(call.outputs, [copier.value(value) for value in function.outputs])
     graph.remove(call, safe=True)
-    return FusedOp(call.name or "", function.name, nodes, call.metadata_props.get(FALLBACK_KEY) or None)
+    fallback, is_skipped = call.metadata_props.get(FALLBACK_KEY) or None, SKIPPED_KEY in call.metadata_props
+    return FusedOp(call.name or "", function.name, nodes, fallback, is_skipped=is_skipped)
 
 
 def _take_label(node: ir.Node) -> list[str] | None:

@@ -17,6 +17,7 @@ import onnx_ir as ir
 
 from onnxfuse._graph.copying import copy_model
 from onnxfuse._graph.edges import nested_graphs, root_graphs
+from onnxfuse._graph.io.built import BUILD_KEY, built_models_in, refusal
 from onnxfuse._graph.io.densify import densified
 from onnxfuse._graph.io.encode import first_cause
 from onnxfuse._graph.io.external_data import FILES_KEY, DataFiles, external_files, release_mapped_pages
@@ -46,11 +47,16 @@ class MappedPath:
         return os.fspath(self.path)
 
 
-def load_model(source: Any) -> ir.Model:
+def load_model(source: Any, *, may_be_built: bool = False) -> ir.Model:
     """Load a path, bytes, a ModelProto, an `ir.Model` or a graphsurgeon Graph, and leave it unchanged."""
     path = Path(os.fsdecode(source)) if isinstance(source, str | os.PathLike) else None
-    try:
+    if path and built_models_in(path):
+        raise refusal(path)
+    with _loading(path):
         model = copy_model(source) if isinstance(source, ir.Model) else _deserialize(*_parse(source, path))
+    if BUILD_KEY in model.metadata_props and not may_be_built:
+        raise refusal(path)
+    with _loading(path):
         data_files = DataFiles(path)
         replace_tensors(model, lambda tensor: _own(tensor, data_files))
         model.meta[FILES_KEY] = frozenset(external_files(model))
@@ -61,10 +67,16 @@ def load_model(source: Any) -> ir.Model:
         validate(model)
         for graph in root_graphs(model):
             sort_nodes(graph)
+    return model
+
+
+@contextlib.contextmanager
+def _loading(path: Path | None) -> Iterator[None]:
+    try:
+        yield
     except InputError as error:
         message = f"cannot load {'the model' if path is None else path}: {error}"
         raise InputError(" ".join(message.splitlines())) from error
-    return model
 
 
 def _parse(source: Any, path: Path | None) -> Parsed:

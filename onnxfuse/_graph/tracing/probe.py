@@ -1,6 +1,6 @@
 """Learn the shapes that nothing else tells, by running a node in ONNX Runtime on example inputs.
 
-What ONNX Runtime can run differs between builds, so this serves the report and never the fused file.
+What ONNX Runtime can run differs between builds, so this never decides what a fused file holds.
 """
 
 import contextlib

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from onnx_ir import DataType
 
 from onnxfuse._ir.dtypes import BYTES, compute_type
-from onnxfuse._ir.scalar import Read, Scalar
+from onnxfuse._ir.scalar import Read, Scalar, walk
 from onnxfuse._lowering.kernel_ir.kernels import (
     REDUCED,
     Axes,
@@ -22,6 +22,8 @@ from onnxfuse._symbolic.expression import Dim, Variable
 INTERLEAVED_COLUMNS = 8
 MOST_COMBINED = 4
 _PART_ALIGNMENT = INTERLEAVED_COLUMNS * MOST_COMBINED
+NORMALIZED = -2  # `Store.part` for the result of a folded norm, which runs over M and K
+NORM_CHUNK = 32  # the elements of a folded norm's row that share their partials; a tile holds whole chunks
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,40 @@ class Groups:
     fits_a_tile: bool = False  # a tile holds whole groups, so their elements can use the results
 
 
+@dataclass(frozen=True, kw_only=True)
+class Pivots:
+    """What was subtracted from each chunk of A before the gain, so that no large mean is rounded."""
+
+    value: Read  # over the rows and the chunks; nearly always zero
+    is_any: Scalar  # of a row
+    chunk_sums: Read  # gain B, over the chunks and the fused N
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoldedNorm:
+    """A norm over the rows of A that is applied after the product: A holds only its input times its gain.
+
+    The kernel finishes each row's statistics from the partials of its `chunks`, and gives the epilogues the
+    row's `factors`, which are `scale`, `shift` and the weight of the bias. A row that is not `is_in_range` is
+    multiplied again with `normalized` for A, and its factors are then 1, 0 and 0.
+    """
+
+    chunks: Axes
+    reductions: tuple[ReduceOp, ...]
+    factors: tuple[Read, ...]
+    scale: Scalar
+    shift: Scalar
+    pivots: Pivots | None
+    is_in_range: Scalar
+    normalized: Scalar
+
+    @property
+    def statistics(self) -> list[Read]:
+        """The results that `normalized` needs."""
+        used = set(walk([self.normalized]))
+        return [x.result for x in self.reductions if x.result in used]
+
+
 @dataclass(frozen=True)
 class GemmKernel(Kernel):
     """C[batch, m, n] = sum over k of A[batch, m, k] * B[batch, k, n], then an epilogue.
@@ -76,6 +112,7 @@ class GemmKernel(Kernel):
     a_zero: Scalar | None = None
     b_sums: Scalar | None = None  # the sums of a constant quantized B over K
     winograd_b: Scalar | None = None  # the first of a convolution's Winograd-transformed weights, if any
+    norm: FoldedNorm | None = None
 
     @property
     def b_dtype(self) -> DataType:
@@ -88,6 +125,11 @@ class GemmKernel(Kernel):
     @property
     def has_b_zeros(self) -> bool:
         return any(zero for part in self.parts for zero in part.zeros)
+
+    @property
+    def reduces(self) -> bool:
+        """Whether its epilogue has reductions, and so works on a whole tile at once."""
+        return bool(self.groups or self.norm)
 
     @property
     def is_single(self) -> bool:
@@ -141,12 +183,35 @@ class GemmKernel(Kernel):
             *map(self.epilogue_work, range(len(self.parts))),
             Work(self.batch + self.n, tuple(filter(None, extras))),
             Work(self.batch, values_of(self.stores_of(REDUCED))),
+            *self._norm_work,
+        ]
+
+    @property
+    def usual_reads(self) -> list[Read]:
+        if self.norm is None:
+            return self.reads
+        usual = set(walk(x for work in self.work if work.repeats != 0 for x in work.scalars))
+        return [x for x in self.reads if x in usual]
+
+    @property
+    def _norm_work(self) -> list[Work]:
+        if (norm := self.norm) is None:
+            return []
+        rows, repeats = self.batch + self.m, tiles_over(self.n)
+        return [
+            Work(rows + norm.chunks, values_of(norm.reductions), repeats),
+            Work(rows, (norm.scale, norm.shift, norm.is_in_range), repeats),
+            Work(rows + norm.chunks + self.n, (norm.pivots.chunk_sums,) if norm.pivots else (), repeats=0),
+            Work(rows + self.k, (norm.normalized,), len(self.stores_of(NORMALIZED))),
         ]
 
     @property
     def supplied(self) -> tuple[Scalar, ...]:
-        return *(result for part in self.parts for result in part.results), *(
-            x.result for x in self.reductions
+        reductions = self.reductions + (self.norm.reductions if self.norm else ())
+        return (
+            *(result for part in self.parts for result in part.results),
+            *(x.result for x in reductions),
+            *(self.norm.factors if self.norm else ()),
         )
 
     @property

@@ -83,7 +83,7 @@ class Work:
 
     axes: Axes
     scalars: tuple[Scalar, ...]
-    repeats: Dim = 1
+    repeats: Dim = 1  # zero for what only unusual data needs
 
 
 @dataclass(frozen=True)
@@ -131,6 +131,11 @@ class Kernel:
     @cached_property
     def reads(self) -> list[Read]:
         return [scalar for scalar in self.scalars if isinstance(scalar, Read)]
+
+    @property
+    def usual_reads(self) -> list[Read]:
+        """Without those that only unusual data needs."""
+        return self.reads
 
     @cached_property
     def inputs(self) -> list[Tensor]:

@@ -94,7 +94,8 @@ class _Assignment:
 
     def _with_ordered_loops(self, kernel: Kernel) -> tuple[Kernel, Axes]:
         if isinstance(kernel, GemmKernel):
-            return kernel, kernel.batch + kernel.m + tuple(x for part in kernel.parts for x in part.n)
+            columns = tuple(x for part in kernel.parts for x in part.n) + (kernel.k if kernel.norm else ())
+            return kernel, kernel.batch + kernel.m + columns
         if isinstance(kernel, AttentionKernel):
             return kernel, kernel.batch + kernel.queries + kernel.v_head_dim
         accesses = [(x.tensor, x.index) for x in kernel.reads if not x.lookups and not data_of(x.tensor)]

@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
-from onnxfuse._lowering.cost import REFERENCE
 from onnxfuse._report import digest
 from onnxfuse._report.render.wording import printable
 from onnxfuse._report.schema import Report
@@ -43,7 +42,6 @@ def report_html(report: Report, sources: Mapping[str, str], gpu: str | None = No
         "language": "C" if digest.is_for_cpu(report) else "CUDA",
         "gpus": [] if digest.is_for_cpu(report) else [x._asdict() for x in gpu_rooflines()],
         "gpu": _gpu_named(gpu, report["assumptions"]["arch"]),
-        "launchNanoseconds": REFERENCE.launch_ns,
     }
     data = json.dumps(
         _printable(shown) | {"kernels": kernels, "paragraphs": list(paragraphs)}, separators=(",", ":")

@@ -80,7 +80,7 @@ class Recording:
         graph = visit.partition.graph
         self._visits[visit.partition.trace.context.graph].append(visit)
         self.launched.update(step.fused_op for step in graph.steps if step.fused_op)
-        self.launched.update(graph.stored_in_place)
+        self.launched.update(graph.stored_in_place, graph.folded_norms)
 
     def graph_ran(self, program: Program, values: Mapping[ir.Value, Any]) -> None:
         graph = program.context.graph

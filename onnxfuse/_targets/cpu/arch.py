@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from onnxfuse._plan_ir.host_expr import HostExpr
 from onnxfuse._symbolic.expression import Dim
+from onnxfuse._target_api.library import CACHE_BYTES, THREADS
 
 MAX_KC = 1024  # in elements
 # The leading dimension of a packed operand. One cache line of padding maps its rows to different sets.
@@ -37,6 +39,15 @@ class CpuArch:
     tiles: tuple[MicroTile, ...]  # the first is used if N is symbolic
     cache_bytes: int  # one core's L2
     threads: int
+    is_portable: bool = False  # for a built library, which learns its cache and threads only when it runs
+
+    @property
+    def run_threads(self) -> HostExpr:
+        return THREADS if self.is_portable else self.threads
+
+    def cache_share(self, percent: int) -> HostExpr:
+        """In bytes."""
+        return (CACHE_BYTES if self.is_portable else self.cache_bytes) * percent // 100
 
     @property
     def flags(self) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 from onnx_ir import DataType
 
 from onnxfuse._codegen.generator import TensorLayout
-from onnxfuse._codegen.prepack import Packer, unpack_int4
+from onnxfuse._codegen.prepack import Packer, strided_form, unpack_int4
 from onnxfuse._codegen.weights import Rows, Weight
 from onnxfuse._ir.dtypes import BYTES, INT4S, byte_size
 from onnxfuse._ir.scalar import Read, Scalar, cast, constant, read, with_reads
@@ -132,7 +132,7 @@ class CpuPacker(Packer):
         """`load`, redirected to panels. None if it is not of a constant matrix."""
         batch = tuple(axis for axis in kernel.batch if axis in load.variables)
         is_matrix = not any(load.variables.isdisjoint(axes) for axes in (n_axes, kernel.k))
-        form = self._strided_form(kernel, load, batch + n_axes) if is_matrix else None
+        form = strided_form(kernel, load, batch + n_axes) if is_matrix else None
         dtype, nr = load.tensor.dtype, tile_of(kernel, self._arch).nr
         if form is None or not form.k_block or (k_pack > 1 and (form.k_block > 1 or dtype not in BYTES)):
             return None

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from onnxfuse._codegen.generator import Generator, TensorLayout
@@ -42,7 +42,7 @@ class CpuTarget:
 
     precisions = ("fp32",)
     overlaps_transfers = False  # its cores copy their own messages, so nothing hides a transfer
-    is_tunable = False
+    folds_norms = is_tunable = False
 
     @classmethod
     def of_host(cls) -> "CpuTarget":
@@ -60,7 +60,7 @@ class CpuTarget:
 
     @property
     def machine(self) -> Machine:
-        x = self.arch
+        x = replace(self.arch, is_portable=False)
         family = next(
             name for name, macros in FAMILIES.items() if arch_with(macros, x.cache_bytes, x.threads) == x
         )

@@ -1,9 +1,32 @@
 """The GPU models and architectures that kernels are configured for."""
 
+import enum
+import os
 from dataclasses import dataclass, replace
 
 from onnxfuse._support.errors import InputError
 from onnxfuse._support.locks import cached_property
+
+
+class Family(enum.StrEnum):
+    """Kernels that need Hopper's instructions. The model always runs without them too."""
+
+    WGMMA = "wgmma"  # the single-role GEMM and attention; each family below but the last needs it
+    PERSISTENT_GEMM = "persistent_gemm"
+    CLUSTER_MULTICAST = "cluster_multicast"
+    SPECIALIZED_ATTENTION = "specialized_attention"
+    IM2COL = "im2col"
+    DEPENDENT_LAUNCH = "dependent_launch"
+
+
+def switched_off() -> frozenset[Family]:
+    """The families that the user has ruled out."""
+    names = os.environ.get("ONNXFUSE_DISTRUST", "").replace(",", " ").split()
+    if unknown := [x for x in names if x not in ("all", *Family)]:
+        raise InputError(
+            f"ONNXFUSE_DISTRUST takes all, or any of {', '.join(Family)}, but not {unknown[0]!r}"
+        )
+    return frozenset(Family if "all" in names else map(Family, names))
 
 
 @dataclass(frozen=True)
@@ -20,6 +43,7 @@ class GpuArch:
     mma_share: float  # the fraction of that peak that a good mma.sync mainloop reaches
     float_teraflops: float
     gigabytes_per_second: float
+    distrusted: frozenset[Family] = frozenset()  # those that have not passed their check on this machine
 
     @cached_property
     def capability(self) -> int:
@@ -36,7 +60,16 @@ class GpuArch:
 
     @property
     def has_wgmma(self) -> bool:
-        return self.arch == "sm_90a"
+        return self.arch == "sm_90a" and Family.WGMMA not in self.distrusted
+
+    def allows(self, family: Family) -> bool:
+        if family is Family.DEPENDENT_LAUNCH:
+            is_able = self.capability >= 90
+        else:
+            is_able = (
+                self.allows(Family.PERSISTENT_GEMM) if family is Family.CLUSTER_MULTICAST else self.has_wgmma
+            )
+        return is_able and family not in self.distrusted
 
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
         """Occupancy: the blocks that fit on one SM, given the registers per thread."""

@@ -5,10 +5,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from onnxfuse._lowering.cost import REFERENCE, CostModel
-from onnxfuse._targets.cuda.arch import GPUS, GpuArch
+from onnxfuse._targets.cuda.arch import GPUS, Family, GpuArch
 from onnxfuse._targets.cuda.arithmetic import Math
 
 LAUNCH_NANOSECONDS = REFERENCE.launch_ns  # within a CUDA graph
+# What a dependent launch hides of that. We have not measured it: published timings of two empty kernels in a
+# graph give 0.96 us (pegainfer), and llama.cpp's decoding gained up to about 10%.
+_HIDDEN_LAUNCH_NANOSECONDS = 1000
 MEMORY_NANOSECONDS = 550  # for a load that misses every cache
 _ACHIEVED_BANDWIDTH = 0.9
 _A100 = GPUS["A100"]  # which the reference cost model describes
@@ -32,6 +35,11 @@ def cost_model_of(arch: GpuArch) -> CostModel:
     )
 
 
+def launch_nanoseconds(arch: GpuArch) -> int:
+    """From one kernel's last store to the next one's first load of it, within a CUDA graph."""
+    return LAUNCH_NANOSECONDS - _HIDDEN_LAUNCH_NANOSECONDS * arch.allows(Family.DEPENDENT_LAUNCH)
+
+
 def peak_flops_per_nanosecond(arch: GpuArch, math: Math) -> float:
     return 1000 * (
         arch.float_teraflops if math is Math.SIMT else arch.half_teraflops * _TENSOR_CORE_RATES[math]
@@ -45,12 +53,19 @@ class Roofline(NamedTuple):
     arch: str
     bytes: float
     flops: dict[str, float]  # by the report's name for the arithmetic
+    launch: int  # nanoseconds
 
 
 def roofline_of(arch: GpuArch) -> Roofline:
     lacking = (Math.SPLIT_TF32, Math.TF32) if arch.is_turing else ()
     flops = {x.value: peak_flops_per_nanosecond(arch, Math.SIMT if x in lacking else x) for x in Math}
-    return Roofline(arch.name, arch.arch, arch.gigabytes_per_second, flops)
+    return Roofline(
+        name=arch.name,
+        arch=arch.arch,
+        bytes=arch.gigabytes_per_second,
+        flops=flops,
+        launch=launch_nanoseconds(arch),
+    )
 
 
 def traffic_nanoseconds(arch: GpuArch, nbytes: float) -> float:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from onnx_ir import DataType
 
 from onnxfuse._codegen.generator import TensorLayout
-from onnxfuse._codegen.prepack import Packer, StridedForm, static, unpack_int4
+from onnxfuse._codegen.prepack import Packer, StridedForm, static, strided_form, unpack_int4
 from onnxfuse._codegen.weights import Weight
 from onnxfuse._ir.dtypes import INT4S, QUANTIZED_TYPES, byte_size
 from onnxfuse._ir.scalar import Read, Scalar, read, walk, with_reads
@@ -13,8 +13,10 @@ from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.kernel_ir.gemm import INTERLEAVED_COLUMNS, GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import Axes, extent_of, flat_index
 from onnxfuse._support.precision import keeps_float32
-from onnxfuse._symbolic.expression import Dim
+from onnxfuse._symbolic.expression import Dim, variables_of
 from onnxfuse._symbolic.indexing import dense_strides
+from onnxfuse._targets.cuda.codegen.gemm.gather import SHORT_K
+from onnxfuse._targets.cuda.codegen.mma.operands import leading_read
 from onnxfuse._targets.cuda.weights import (
     PACKED_ROW_BYTES,
     Concatenated,
@@ -25,10 +27,12 @@ from onnxfuse._targets.cuda.weights import (
 )
 
 _MIN_SCALE_BLOCK = 8  # a shorter k block is not a scale's, but sub-byte values that share a byte
+_FEW_CHANNELS = 8  # fewer do not fill a vector of a half type
 
 
 class CudaPacker(Packer):
     def pack(self, kernel: GemmKernel) -> GemmKernel:
+        kernel = replace(kernel, k=self._k_order(kernel))
         kernel = replace(kernel, a=self._pack_operand(kernel, kernel.a, kernel.m, kernel.dtype))
         if not kernel.is_single and (fused := self._fuse_b(kernel)):
             return self._with_b_sums(replace(kernel, fused_b=fused))
@@ -42,6 +46,22 @@ class CudaPacker(Packer):
             for part in kernel.parts
         )
         return self._with_b_sums(replace(kernel, parts=tuple(parts)))
+
+    def _k_order(self, kernel: GemmKernel) -> Axes:
+        """A convolution's K has the channels innermost, but for a channels-first image with few of them.
+
+        There it follows the image, so that neighbouring taps share a load.
+        """
+        image, k = leading_read(kernel.a), extent_of(kernel.k)
+        if kernel.kind != "conv" or image is None or len(kernel.k) < 2 or not isinstance(k, int):
+            return kernel.k
+        layout, (*_, tap, channel) = self._layouts.get(image.tensor), kernel.k
+        taps, channels = static([tap.extent, channel.extent])
+        is_row_major = layout is None or layout.strides[-1] == 1
+        is_channels_first = is_row_major and variables_of(image.index[-1]) & {tap, channel} == {tap}
+        if is_channels_first and channels < _FEW_CHANNELS and (k <= SHORT_K or taps % 2 == 0):
+            return channel, *kernel.k[:-1]
+        return kernel.k
 
     def _pack_operand(self, kernel: GemmKernel, operand: Scalar, m_or_n: Axes, dtype: DataType) -> Scalar:
         """An operand with a prologue keeps it, and has only its quantized values and block scales packed."""
@@ -106,7 +126,7 @@ class CudaPacker(Packer):
         self, kernel: GemmKernel, load: Read, outer: Axes, operand_dtype: DataType | None
     ) -> StridedForm | None:
         """The strided form, padded unless it holds scales, and rounded if it is a TF32 operand."""
-        if (form := self._strided_form(kernel, load, outer, operand_dtype)) is None:
+        if (form := strided_form(kernel, load, outer, operand_dtype)) is None:
             return None
         pitch = form.rows.row_length
         if not _holds_scales(form):

@@ -41,7 +41,7 @@ class CudaTarget:
     arch: GpuArch
 
     precisions = PRECISIONS
-    overlaps_transfers = is_tunable = True
+    overlaps_transfers = folds_norms = is_tunable = True
 
     @classmethod
     def of_machine(cls, machine: Machine) -> "CudaTarget | None":

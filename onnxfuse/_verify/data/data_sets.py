@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
 from onnxfuse._fusion.format.file_format import is_fused
+from onnxfuse._graph.io.built import BUILD_KEY
+from onnxfuse._graph.io.load import load_model
 from onnxfuse._graph.io.read_file import read_file
 from onnxfuse._graph.tracing.example_shapes import Shapes, require_fitting_shapes
-from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._support.errors import InputError
 from onnxfuse._support.locks import cached_property
 from onnxfuse._verify.data import golden_data
@@ -20,8 +22,21 @@ from onnxfuse._verify.options import Options
 from onnxfuse._verify.reference import (
     Reference,
     input_signature,
+    name_like,
+    narrow_like,
     signature,
 )
+
+
+def load_original(options: Options, model: ir.Model) -> tuple[ir.Model | None, dict[str, str]]:
+    """The `against` model with its inputs and outputs named like `model`'s, and the names that changed."""
+    original, renamed = None, {}
+    if options.against:
+        renamed = name_like(original := load_model(options.against), model)
+        narrow_like(original, model)
+    if options.record and (is_fused(source := original or model) or BUILD_KEY in source.metadata_props):
+        raise InputError("--record takes its outputs from the original, so name that with --against")
+    return original, renamed
 
 
 class DataSets:
@@ -39,6 +54,8 @@ class DataSets:
         self._path, self._model, self._original, self._renamed = path, model, original, renamed
         self._options, self._on_step = options, on_step
         self._places, self._beside = self._find_data_sets()
+        # ONNX Runtime could run a built model only on the library that is being checked.
+        self._has_reference = original is not None or BUILD_KEY not in model.metadata_props
         self._has_golden_data = self._replaces_outputs = False
         self.not_exercised: list[str] = []
 
@@ -62,7 +79,7 @@ class DataSets:
         path = self._options.against or self._path
         return Reference(self._original or self._model, path, bool(self._renamed))
 
-    def each(self, session: InferenceSession, tuned: Iterable[Shapes]) -> Iterator[tuple[DataSet, bool]]:
+    def each(self, session: Any, tuned: Iterable[Shapes]) -> Iterator[tuple[DataSet, bool]]:
         """Each data set, and whether its outputs are golden data as opposed to the reference's."""
         options, inputs, outputs = self._options, input_signature(session), signature(session.get_outputs())
         if self._original is not None:
@@ -70,7 +87,7 @@ class DataSets:
             if extra := [name for name in required if name not in self.reference.inputs]:
                 raise InputError(f"{self._path} needs the input {extra[0]!r}, which {options.against} lacks")
             inputs, outputs = self.reference.inputs, self.reference.outputs
-        if not self._places:
+        if not self._places and self._has_reference:
             generated = self._generated(options.shapes)
             tolerance = golden_data.read_tolerance(self._path)
             yield from ((replace(x, tolerance=tolerance), False) for x in generated)
@@ -98,14 +115,14 @@ class DataSets:
         if is_golden and not self._options.record:
             self._has_golden_data = True
             return stored, True
-        return self.reference.on_stored_inputs(stored), False
+        return self.reference.on_stored_inputs(stored) if self._has_reference else stored, False
 
     def _generated(self, shapes: Shapes) -> GeneratedData:
         require_fitting_shapes(self._original or self._model, shapes)
         self._on_step("making up inputs")
         return GeneratedData(self.reference, shapes, self._options.seed or 0)
 
-    def fitted(self, data_set: DataSet, session: InferenceSession) -> DataSet:
+    def fitted(self, data_set: DataSet, session: Any) -> DataSet:
         tolerance = data_set.tolerance.with_settings(self._options.tolerances)
         own = [*signature(session.get_outputs()), *data_set.outputs]
         if any(x.output not in (None, *own) for x in tolerance.settings):
@@ -123,6 +140,8 @@ class DataSets:
                 f"{self._options.against} in unoptimized ONNX Runtime{paired and ', taking its '}{paired}"
                 + ", in the place of the stored outputs" * self._replaces_outputs
             )
+        if not self._has_reference:
+            return "nothing: that takes --against ORIGINAL, or --data with expected outputs"
         if is_fused(self._model):
             return (
                 "its own function bodies in unoptimized ONNX Runtime, as there is no golden data; "

@@ -28,7 +28,7 @@ function drawTraffic() {
 // The roofline bound: its launches, plus the longer of its traffic and its GEMM arithmetic.
 function nanoseconds(op, gpu) {
   const multiplying = op.flops / (gpu.flops[op.arithmetic] ?? gpu.flops.tf32);
-  return op.kernels.length * data.launchNanoseconds + Math.max(multiplying, op.bytes / gpu.bytes);
+  return op.kernels.length * gpu.launch + Math.max(multiplying, op.bytes / gpu.bytes);
 }
 
 function drawRoofline() {
@@ -61,6 +61,6 @@ function drawRoofline() {
       { class: "point", "data-kind": op.kind, cx: x(place.x), cy: y(place.y), r: 4 + 9 * Math.sqrt(share), click: () => reveal(op.id) },
       svg("title", {}, `${repeats} x ${op.id}: ${op.opList}`)))));
   const total = sum(report.fused_ops, (op) => nanoseconds(op, gpu)) / 1000;
-  byId("estimate").textContent = `At the ${gpu.name}'s peak rates, with ${data.launchNanoseconds / 1000} \u00b5s a launch, ` +
+  byId("estimate").textContent = `At the ${gpu.name}'s peak rates, with ${gpu.launch / 1000} \u00b5s a launch, ` +
     `one run of each fused op takes about ${whole(Math.round(total))} \u00b5s. Real kernels are slower.`;
 }

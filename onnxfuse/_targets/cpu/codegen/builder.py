@@ -103,14 +103,18 @@ def functor(result: str, name: str, parameters: str, lines: Iterable[str]) -> li
     return [*braced(opening, ["KERNEL_ARGS", *lines]), ""]
 
 
+def microkernel_source(arch: CpuArch, tile: MicroTile, name: str) -> str:
+    """It defines the `Microkernels` called `name`."""
+    each_m = " ".join(f"F(name, {rows})" for rows in range(1, tile.mr + 1))
+    macros = [f"#define FOR_EACH_M(F, name) {each_m}", f"#define TABLE_NAME {name}"]
+    files = map(header, ("interface.h", "vectors.h", "gemm/microkernels.c"))
+    return "\n".join([*arch.definitions(tile), *macros, *files])
+
+
 def runtime_sources(arch: CpuArch) -> dict[str, str]:
     """The sources of the runtime library: the thread pool, and the microkernels that all kernels share."""
-    sources, names = {}, [f"microkernels{number}" for number in range(len(arch.tiles))]
-    for name, tile in zip(names, arch.tiles, strict=True):
-        each_m = " ".join(f"F(name, {rows})" for rows in range(1, tile.mr + 1))
-        macros = [f"#define FOR_EACH_M(F, name) {each_m}", f"#define TABLE_NAME {name}"]
-        files = map(header, ("interface.h", "vectors.h", "gemm/microkernels.c"))
-        sources[f"{name}.c"] = "\n".join([*arch.definitions(tile), *macros, *files])
+    names = [f"microkernels{number}" for number in range(len(arch.tiles))]
+    sources = {f"{x}.c": microkernel_source(arch, tile, x) for x, tile in zip(names, arch.tiles, strict=True)}
     table = [
         f"extern const Microkernels {', '.join(names)};",
         f"const Microkernels* const microkernels[] = {{{', '.join(f'&{name}' for name in names)}}};",

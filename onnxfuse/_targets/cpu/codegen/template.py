@@ -29,7 +29,7 @@ def grain_size(units: HostExpr, points_each: HostExpr = 1, multiple: int = 1) ->
     return round_up(grain, multiple)
 
 
-def even_block(count: HostExpr, limit: HostExpr, unit: int) -> HostExpr:
+def even_block(count: HostExpr, limit: HostExpr, unit: HostExpr) -> HostExpr:
     """The size of the fewest equal blocks of whole `unit`s that cover `count` and do not exceed `limit`."""
     blocks = maximum(ceil_div(count, maximum(limit // unit, 1) * unit), 1)
     return round_up(ceil_div(count, blocks), unit)

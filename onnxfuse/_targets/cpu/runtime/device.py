@@ -21,6 +21,7 @@ from onnxfuse._target_api.host_device import HostDevice
 from onnxfuse._target_api.host_memory import Allocator, HostMemory, address_of, array_at, out_of_memory
 from onnxfuse._targets.cpu.arch import arch_with
 from onnxfuse._targets.cpu.codegen.builder import runtime_sources
+from onnxfuse._targets.cpu.runtime.output_pool import OutputPool
 from onnxfuse._targets.cpu.target import CpuTarget
 from onnxfuse._toolchain import INTERRUPTS_HEADER, interruptible, load_shared_library, predefined_macros
 
@@ -88,6 +89,7 @@ class CpuDevice(HostDevice):
         self._run_plan = interruptible(self._library, "run_plan")
         self._microkernels = _symbol_address(self._library.microkernels)
         self._allocator, self._idle = Allocator(), list[_ThreadPool]()
+        self._outputs = OutputPool()
 
     def allocate(self, nbytes: int) -> HostMemory:
         return self._allocator.allocate(nbytes)
@@ -108,7 +110,7 @@ class CpuDevice(HostDevice):
 
     def new_outputs(self, specs: Sequence[ArraySpec], to_host: bool) -> tuple[list[Any], list[int | None]]:
         try:
-            arrays = [np.empty(shape, dtype) for dtype, shape in specs]
+            arrays = self._outputs.arrays(specs)
         except MemoryError as error:
             raise out_of_memory(sum(math.prod(shape) * dtype.itemsize for dtype, shape in specs)) from error
         return arrays, list(map(address_of, arrays))

@@ -126,7 +126,7 @@ static void start(Pool* pool) {
   pool->process = getpid(), pool->plan = 0, pool->busy = 0;
   sigset_t all, before;
   sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);  // signals are for Python's threads
+  pthread_sigmask(SIG_SETMASK, &all, &before);  // signals are for the program's own threads
   for (pool->started = 1; pool->started < pool->size; ++pool->started) {
     Member* member = pool->members + pool->started;
     member->pool = pool;
@@ -148,18 +148,31 @@ Pool* open_pool(int size) {
   return pool;
 }
 
-// One caller at a time.
-void run_plan(Pool* pool, const Plan* plan, const Python* python) {
-  Caller caller = leave_python(python);
-  int is_shared = 0;
-  for (Index i = 0; i < plan->launch_count; ++i) is_shared |= plan->scalars[plan->scalars[plan->launches[i].bound]] > 1;
-  if (is_shared && pool->process != getpid()) start(pool);
+static int is_shared(const Plan* plan) {
+  for (Index i = 0; i < plan->launch_count; ++i)
+    if (plan->scalars[plan->scalars[plan->launches[i].bound]] > 1) return 1;
+  return 0;
+}
+
+static void rewind_pool(Pool* pool) {
   pool->finished = pool->is_stopped = 0;
   for (int i = 0; i < pool->size; ++i) pool->members[i].cursor = 0;
-  if (is_shared) offer(pool, plan);
-  work(pool, plan, 0, &caller);
-  if (is_shared) offer(pool, 0);
-  for (int spins = 0; is_shared && LOAD(pool->busy); spins += spins <= SPINS) relax(spins);
+}
+
+// One call at a time. `caller` is null outside Python.
+static void run_on_pool(Pool* pool, const Plan* plan, Caller* caller) {
+  const int needs_threads = is_shared(plan);
+  if (needs_threads && pool->process != getpid()) start(pool);
+  rewind_pool(pool);
+  if (needs_threads) offer(pool, plan);
+  work(pool, plan, 0, caller);
+  if (needs_threads) offer(pool, 0);
+  for (int spins = 0; needs_threads && LOAD(pool->busy); spins += spins <= SPINS) relax(spins);
+}
+
+void run_plan(Pool* pool, const Plan* plan, const Python* python) {
+  Caller caller = leave_python(python);
+  run_on_pool(pool, plan, &caller);
   return_to_python(&caller);
 }
 

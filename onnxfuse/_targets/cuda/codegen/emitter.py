@@ -38,14 +38,16 @@ class ExprEmitter(ExprEmitterBase):
     def lane(self) -> str:
         return "lane" if self.width > 1 else "0"
 
-    def lines(self) -> list[str]:
+    def lines(self, defers_stores: bool = False) -> list[str]:
+        """With `defers_stores`, they end by returning a functor that does the vector stores."""
         loop = []
         if self._per_lane:
             loop = [
                 "#pragma unroll",
                 *braced(f"for (int lane = 0; lane < {self.width}; ++lane)", self._per_lane),
             ]
-        return [*self._before, *loop, *self._after]
+        stores = braced("return [=]", self._after, "};") if defers_stores and self._after else self._after
+        return [*self._before, *loop, *stores]
 
     def include(self, *headers: str) -> None:
         self._builder.include(*headers)

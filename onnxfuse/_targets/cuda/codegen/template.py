@@ -17,7 +17,7 @@ from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.bounds import undominated
 from onnxfuse._symbolic.expression import Dim, Division, Symbol, Variable, evaluate, leaves_of
 from onnxfuse._targets.cuda import cost_model
-from onnxfuse._targets.cuda.arch import GpuArch
+from onnxfuse._targets.cuda.arch import Family, GpuArch
 from onnxfuse._targets.cuda.arithmetic import Math
 from onnxfuse._targets.cuda.codegen.builder import KernelBuilder, SizeClass
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter
@@ -51,9 +51,8 @@ class Template(Generator[_Kernel, _Key]):
 
     def estimated_seconds(self, sizes: Sizes) -> float:
         moving = cost_model.traffic_nanoseconds(self.arch, self._traffic(sizes))
-        launching = (
-            len(self.generate(self.select(SizeGuards(sizes))).launches) * cost_model.LAUNCH_NANOSECONDS
-        )
+        launches = self.generate(self.select(SizeGuards(sizes))).launches
+        launching = len(launches) * cost_model.launch_nanoseconds(self.arch)
         return 1e-9 * (launching + cost_model.overlapped(moving, self.compute_nanoseconds(sizes)))
 
     def compute_nanoseconds(self, sizes: Sizes) -> float:
@@ -87,8 +86,10 @@ class Template(Generator[_Kernel, _Key]):
     def function(
         self, size_class: SizeClass, schedule: Hashable, write: Callable[[KernelBuilder], KernelFunction]
     ) -> KernelFunction:
+        is_dependent = self.arch.allows(Family.DEPENDENT_LAUNCH)
         return self.cached(
-            (size_class, schedule), lambda: write(KernelBuilder(self.layouts, self.operands, size_class))
+            (size_class, schedule),
+            lambda: write(KernelBuilder(self.layouts, self.operands, size_class, is_dependent)),
         )
 
     def probe(

@@ -61,7 +61,8 @@ class BoundCudaCommands:
     def _graph_at(self, addresses: Addresses) -> Graph:
         whole, graph, now = self._list, self._graph, addresses.tobytes()
         if graph is None:
-            graph = Graph(whole.context, self._filled(whole, addresses))
+            dependent = [x.kernel.is_dependent for x in whole.commands]
+            graph = Graph(whole.context, self._filled(whole, addresses), dependent)
         elif now != self._addresses:
             self._graph = None  # lest an update that fails halfway be taken for whole
             moved = np.flatnonzero(addresses != np.frombuffer(self._addresses, np.uint64)).tolist()

@@ -5,6 +5,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,22 @@ from onnxfuse._support.errors import InputError, UnavailableError
 from onnxfuse._support.extras import cuda_advice, install_command
 from onnxfuse._target_api.device import ArraySpec, Command, Located
 from onnxfuse._target_api.host_memory import address_of
-from onnxfuse._targets.cuda.arch import arch_of_device
+from onnxfuse._targets.cuda.arch import Family, GpuArch, arch_of_device
 from onnxfuse._targets.cuda.runtime.commands import CudaCommands
-from onnxfuse._targets.cuda.runtime.driver import Context, Owned
+from onnxfuse._targets.cuda.runtime.driver import (
+    OUT_OF_MEMORY,
+    PROGRAMMATIC_EDGES_SINCE,
+    Context,
+    Kernel,
+    Owned,
+)
 from onnxfuse._targets.cuda.runtime.ort_provider import CudaProvider
 from onnxfuse._targets.cuda.target import CudaTarget
 from onnxfuse._toolchain import CompiledKernel, nvrtc_version
 
-_OLDEST_CAPABILITY = 75
-_POINTER_ALIGNMENT = 16  # that vector loads and TMA need
+OLDEST_CAPABILITY = 75
+POINTER_ALIGNMENT = 16  # that vector loads and TMA need
 _WARM_UPS, _TIMED_RUNS = 3, 30
-_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 # The two builds of CuPy overwrite each other, so both must go.
 _CUDA13_FILES = "nvidia-cuda-nvrtc nvidia-cuda-runtime cupy-cuda13x cupy-cuda12x"
 
@@ -38,17 +44,23 @@ def require_gpu() -> Any:
         raise UnavailableError(f"the cuda device needs CuPy: {cuda_advice()}") from error
     try:
         _require_driver_for_nvrtc(cupy.cuda.runtime.driverGetVersion() // 1000)
-        capability = int(cupy.cuda.Device().compute_capability)
+        capability = _capability(cupy.cuda, cupy.cuda.Device().id)
     except (RuntimeError, OSError) as error:
         raise UnavailableError(
             f"no CUDA GPU can be used ({error}); the emulator device needs none"
         ) from error
-    if capability < _OLDEST_CAPABILITY:
+    if capability < OLDEST_CAPABILITY:
         raise UnavailableError(
-            f"this GPU is sm_{capability}, and the kernels need sm_{_OLDEST_CAPABILITY} or later"
+            f"this GPU is sm_{capability}, and the kernels need sm_{OLDEST_CAPABILITY} or later"
         )
     nvrtc_version()
     return cupy
+
+
+def _capability(cuda: Any, number: int) -> int:
+    """Not CuPy's `compute_capability`, which opens a context."""
+    properties = cuda.runtime.getDeviceProperties(number)
+    return int(10 * properties["major"] + properties["minor"])
 
 
 def _require_driver_for_nvrtc(driver_major: int) -> None:
@@ -60,6 +72,30 @@ def _require_driver_for_nvrtc(driver_major: int) -> None:
         raise UnavailableError(
             f"NVRTC is that of CUDA {major}, but the driver has CUDA {driver_major}: {advice}"
         )
+
+
+def local_gpu(arch: str | None = None, number: int | None = None) -> GpuArch:
+    """The GPU of that number, or else the current one, with all that it can run. No context is opened."""
+    cuda = require_gpu().cuda
+    if number and number >= (count := cuda.runtime.getDeviceCount()):
+        raise UnavailableError(f"there is no GPU {number}: the last is GPU {count - 1}")
+    device = cuda.Device(number)
+    own = f"sm_{_capability(cuda, device.id)}"
+    if arch is not None and arch.removesuffix("a") != own:
+        raise UnavailableError(f"{arch} was asked for, but this GPU is {own}")
+    gpu = arch_of_device(
+        cuda.runtime.getDeviceProperties(device.id)["name"].decode(errors="replace"),
+        arch or ("sm_90a" if own == "sm_90" else own),
+        device.attributes["MultiProcessorCount"],
+        device.attributes["MaxSharedMemoryPerBlockOptin"],
+    )
+    has_edges = cuda.runtime.driverGetVersion() >= PROGRAMMATIC_EDGES_SINCE
+    return gpu if has_edges else replace(gpu, distrusted=frozenset({Family.DEPENDENT_LAUNCH}))
+
+
+def waits_for_its_predecessor(compiled: CompiledKernel) -> bool:
+    """Whether a programmatic dependent launch may start it early."""
+    return "griddepcontrol.wait" in compiled.ptx
 
 
 @functools.cache
@@ -85,19 +121,11 @@ class _Memory(Owned):
 class CudaDevice:
     runs_concurrently = shares_host_memory = False
 
-    def __init__(self, arch: str | None = None) -> None:
+    def __init__(self, gpu: GpuArch, number: int | None = None) -> None:
+        """The GPU of that number, or else the current one. `gpu` describes it."""
         self.cupy = cupy = require_gpu()
         self.array_type = cupy.ndarray
-        device, self._runtime = cupy.cuda.Device(), cupy.cuda.runtime
-        self.id, own = device.id, f"sm_{device.compute_capability}"
-        if arch is not None and arch.removesuffix("a") != own:
-            raise UnavailableError(f"{arch} was asked for, but this GPU is {own}")
-        gpu = arch_of_device(
-            self._runtime.getDeviceProperties(self.id)["name"].decode(errors="replace"),
-            arch or own,
-            device.attributes["MultiProcessorCount"],
-            device.attributes["MaxSharedMemoryPerBlockOptin"],
-        )
+        self.id, self._runtime = cupy.cuda.Device(number).id, cupy.cuda.runtime
         self.target, self._context = CudaTarget(gpu), Context(cupy.cuda, self.id)
         with self.active():
             self.stream = cupy.cuda.Stream(non_blocking=True)
@@ -115,7 +143,7 @@ class CudaDevice:
         try:
             return _Memory(self._context, self.cupy.cuda.Memory(max(nbytes, 1)))
         except self._runtime.CUDARuntimeError as error:
-            if error.status != _OUT_OF_MEMORY:
+            if error.status != OUT_OF_MEMORY:
                 raise
         self.cupy.get_default_memory_pool().free_all_blocks()  # those of earlier results
         return _Memory(self._context, self.cupy.cuda.Memory(max(nbytes, 1)))
@@ -176,7 +204,7 @@ class CudaDevice:
             address
             if isinstance(x, on_gpu)
             and x.flags.c_contiguous
-            and not (address := x.data.ptr) % _POINTER_ALIGNMENT
+            and not (address := x.data.ptr) % POINTER_ALIGNMENT
             else None
             for x in arrays
         ]
@@ -211,14 +239,14 @@ class CudaDevice:
     def synchronize(self) -> None:
         self.stream.synchronize()
 
-    def load(self, kernel: KernelSource, compiled: CompiledKernel, shared_bytes: int) -> Owned:
+    def load(self, kernel: KernelSource, compiled: CompiledKernel, shared_bytes: int) -> Kernel:
         # Not a RawModule, which CuPy would keep loaded until the process ends.
         (module := self.cupy.cuda.Module()).load(compiled.cubin)
         function, driver = module.get_function(kernel.name), self.cupy.cuda.driver
         driver.funcSetAttribute(
             function.ptr, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes
         )
-        return Owned(self._context, function)
+        return Kernel(self._context, function, is_dependent=waits_for_its_predecessor(compiled))
 
     def command_list(self, commands: Sequence[Command], stream: Any = None) -> CudaCommands:
         return CudaCommands(self._context, stream or self.stream, commands)

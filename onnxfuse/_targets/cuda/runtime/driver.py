@@ -3,20 +3,26 @@
 import contextlib
 import ctypes
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from onnxfuse._support.errors import OnnxfuseError
+from onnxfuse._support.errors import BusyError, ExhaustedError, OnnxfuseError
 
 # CuPy's function, the grid, the block, the arguments as NumPy values, and the shared bytes.
 KernelLaunch = tuple[Any, tuple[int, ...], tuple[int], tuple[Any, ...], int]
+OUT_OF_MEMORY = 2  # the status, in the driver's API and in the runtime's
+PROGRAMMATIC_EDGES_SINCE = 12030  # the driver's CUDA version
 
 
 def checked(returned: tuple[Any, ...]) -> Any:
     """The first result of a call of cuda-bindings, which follows its status."""
     if returned[0]:
-        raise OnnxfuseError(f"the GPU failed: {returned[0].name}")
+        raise _failure(returned[0].name, returned[0])
     return returned[1] if len(returned) > 1 else None
+
+
+def _failure(reason: object, status: int | None) -> OnnxfuseError:
+    return (ExhaustedError if status == OUT_OF_MEMORY else OnnxfuseError)(f"the GPU failed: {reason}")
 
 
 class Context:
@@ -29,8 +35,11 @@ class Context:
         from cuda.bindings import driver
 
         self.driver = driver
-        checked(driver.cuInit(0))
-        self._handle = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(number))))
+        try:
+            checked(driver.cuInit(0))
+            self._handle = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(number))))
+        except OnnxfuseError as error:
+            raise BusyError(f"GPU {number} cannot be opened ({error})") from error
         self._errors = (
             cuda.runtime.CUDARuntimeError,
             cuda.driver.CUDADriverError,
@@ -43,7 +52,7 @@ class Context:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.driver.cuCtxPopCurrent()
         if isinstance(error, self._errors):
-            raise OnnxfuseError(f"the GPU failed: {error}") from error
+            raise _failure(error, getattr(error, "status", OUT_OF_MEMORY)) from error  # the pool's has none
 
 
 class Owned:
@@ -63,23 +72,43 @@ class Owned:
             self._release()
 
 
+class Kernel(Owned):
+    """CuPy's function. One that `is_dependent` waits for its predecessor itself, and so may start early."""
+
+    def __init__(self, context: Context, function: Any, is_dependent: bool) -> None:
+        super().__init__(context, function)
+        self.is_dependent = is_dependent
+
+
 class Graph(Owned):
     """Launches that follow each other. It is built node by node, since a capture is broken by any thread
     that synchronizes the device meanwhile, and makes that thread's call fail too.
     """
 
-    def __init__(self, context: Context, launches: Iterable[KernelLaunch]) -> None:
+    def __init__(self, context: Context, launches: Iterable[KernelLaunch], dependent: Sequence[bool]) -> None:
+        """`dependent` says of each launch whether a programmatic edge leads to it."""
         driver = context.driver
         # The template is kept, since an update names its nodes.
         super().__init__(context, checked(driver.cuGraphCreate(0)))
         self._executable, self._nodes = None, list[Any]()
-        for launch in launches:
-            earlier = self._nodes[-1:]
+        for launch, is_dependent in zip(launches, dependent, strict=True):
+            earlier = [] if is_dependent else self._nodes[-1:]
             with _node_parameters(driver, launch) as node:
                 self._nodes.append(
                     checked(driver.cuGraphAddKernelNode(self.resource, earlier, len(earlier), node))
                 )
+        if edges := list(itertools.compress(itertools.pairwise(self._nodes), dependent[1:])):
+            self._add_programmatic_edges(edges)
         self._executable = checked(driver.cuGraphInstantiate(self.resource, 0))
+
+    def _add_programmatic_edges(self, edges: Sequence[tuple[Any, Any]]) -> None:
+        driver = self._context.driver
+        data = driver.CUgraphEdgeData()
+        data.from_port = driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+        data.type = driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+        # In cuda-bindings 12 the plain name is the form without edge data.
+        add = getattr(driver, "cuGraphAddDependencies_v2", driver.cuGraphAddDependencies)
+        checked(add(self.resource, *zip(*edges, strict=True), [data] * len(edges), len(edges)))
 
     def update(self, number: int, launch: KernelLaunch) -> None:
         """Later launches of the graph run `launch` in that place. Those already queued are not affected."""

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from onnxfuse._emulator import Counters, Machine, Pointer, TensorMap
+from onnxfuse._emulator import Counters, Im2col, Machine, Pointer, TensorMap
 from onnxfuse._plan_ir import launches
 from onnxfuse._plan_ir.launches import KernelSource, Launch
 from onnxfuse._target_api.device import Addresses, ArraySpec, Command, Located
 from onnxfuse._target_api.host_device import HostDevice
-from onnxfuse._targets.cuda.arch import DEFAULT_ARCH, arch_named
+from onnxfuse._targets.cuda.arch import DEFAULT_ARCH, Family, arch_named, switched_off
 from onnxfuse._targets.cuda.runtime.commands import scalar_arguments
 from onnxfuse._targets.cuda.target import CudaTarget
 from onnxfuse._toolchain import CompiledKernel, nvrtc_version
@@ -29,7 +29,7 @@ class EmulatedDevice(HostDevice):
 
     def __init__(self, arch: str = DEFAULT_ARCH) -> None:
         nvrtc_version()  # names the missing extra now, not at the first run
-        self.target = CudaTarget(arch_named(arch))
+        self.target = CudaTarget(replace(arch_named(arch), distrusted=switched_off()))
         self.machine = Machine(arch)
         self.counters = Counters()  # of all launches so far
         self._unused: list[int] = []
@@ -88,11 +88,20 @@ class EmulatedCommands:
     def launch(self, command: Command, addresses: Addresses) -> None:
         launch, arguments = self.launches[command.launch], self.arguments(command, addresses)
         self.device.counters += self.device.machine.launch(
-            command.kernel, launch.grid, (launch.threads,), arguments, launch.shared_bytes
+            command.kernel,
+            launch.grid,
+            (launch.threads,),
+            arguments,
+            launch.shared_bytes,
+            # Even a first launch, since the same kernel may follow another in some other model.
+            dependent=self.device.target.arch.allows(Family.DEPENDENT_LAUNCH),
         )
 
     def pointers(self, command: Command, addresses: Addresses) -> list[Pointer]:
-        return [Pointer(int(addresses[x]), self.nbytes[x], x in command.writes) for x in command.buffers]
+        return [
+            Pointer(int(addresses[x]), self.nbytes[x], x in command.writes, x in command.weights)
+            for x in command.buffers
+        ]
 
     def arguments(self, command: Command, addresses: Addresses) -> list[Pointer | TensorMap | np.generic]:
         launch, pointers = self.launches[command.launch], self.pointers(command, addresses)
@@ -101,7 +110,7 @@ class EmulatedCommands:
 
 
 def _tensor_map(layout: launches.TensorMap[int], whole: Pointer) -> TensorMap:
-    tensor = Pointer(whole.address + layout.start, whole.nbytes - layout.start, writable=False)
+    tensor = replace(whole, address=whole.address + layout.start, nbytes=whole.nbytes - layout.start)
     width = layout.element_bytes
     return TensorMap(
         tensor,
@@ -111,4 +120,5 @@ def _tensor_map(layout: launches.TensorMap[int], whole: Pointer) -> TensorMap:
         layout.box,
         layout.box[0] * width,
         layout.rounds_to_tf32,
+        layout.im2col and Im2col(*layout.im2col),
     )

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -14,6 +15,7 @@ from onnxfuse._plan_ir.launches import Launch, Transfer
 from onnxfuse._plan_ir.plan import Stream
 from onnxfuse._support.errors import OnnxfuseError, UnavailableError
 from onnxfuse._target_api.device import Addresses, BoundCommands, Command
+from onnxfuse._targets.cuda.first_use.verdicts import checked_gpu
 from onnxfuse._targets.cuda.runtime.device import CudaDevice, require_gpu
 
 _SUMMED_TYPES = {
@@ -107,11 +109,17 @@ class NcclStreams:
             raise
 
 
-def open_cuda_rank(arch: str | None, world: World) -> tuple[CudaDevice, NcclStreams]:
+def open_cuda_rank(arch: str | None, world: World, checker: str | None) -> tuple[CudaDevice, NcclStreams]:
     cuda = require_gpu().cuda
     # A caller that has chosen a GPU keeps it. To go back to GPU 0 would open a context there.
-    cuda.Device(cuda.runtime.getDevice() or world.place_on_host % cuda.runtime.getDeviceCount()).use()
-    return (gpu := CudaDevice(arch)), NcclStreams(gpu, world)
+    number = cuda.runtime.getDevice() or world.place_on_host % cuda.runtime.getDeviceCount()
+    gpu = checked_gpu(arch, checker, number)
+    # Ranks use the same families, so that what all of them compute has the same bits on each.
+    world.agree(["a checked GPU"])
+    with world.exchanging():
+        distrusted = gpu.distrusted.union(*world.communicator.allgather(gpu.distrusted))
+    cuda.Device(number).use()
+    return (device := CudaDevice(replace(gpu, distrusted=distrusted))), NcclStreams(device, world)
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse._graph.onnx_runtime import cannot, open_cuda_session
+from onnxfuse._target_api.device import Located
 
 if TYPE_CHECKING:
     from onnxfuse._targets.cuda.runtime.device import CudaDevice
@@ -61,6 +63,14 @@ class CudaProvider:
         return gpu.read(
             [(x.data_ptr(), _BINDABLE[x.data_type()], tuple(x.shape())) for x in found], to_host=False
         )
+
+    def view(self, located: Located, owner: Any) -> Any:
+        (address, dtype, shape), cupy = located, self._gpu.cupy
+        memory = cupy.cuda.UnownedMemory(address, math.prod(shape) * dtype.itemsize, owner, self.device_id)
+        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+    def synchronize(self) -> None:
+        self._gpu.cupy.cuda.runtime.deviceSynchronize()
 
     def _dense(self, array: Any) -> Any:
         cupy = self._gpu.cupy

@@ -11,21 +11,20 @@ from onnxfuse._codegen.generator import Schedule
 from onnxfuse._codegen.guards import SizeGuards
 from onnxfuse._ir.scalar import Apply, Constant, Scalar, constant, walk
 from onnxfuse._lowering.kernel_ir.kernels import AttentionKernel, extent_of
-from onnxfuse._plan_ir.host_expr import ceil_div, host, round_up
+from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, host, round_up
 from onnxfuse._plan_ir.launches import Variant
 from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import Variable
 from onnxfuse._targets.cpu.arch import PACK_LD, MicroTile
 from onnxfuse._targets.cpu.codegen import printer
+from onnxfuse._targets.cpu.codegen.attention import blocking
 from onnxfuse._targets.cpu.codegen.builder import KernelBuilder, functor
 from onnxfuse._targets.cpu.codegen.emitter import ExprEmitter, Frame
 from onnxfuse._targets.cpu.codegen.gemm.packing import pack_panel, pack_row
 from onnxfuse._targets.cpu.codegen.template import Template, even_block
 from onnxfuse._targets.cpu.codegen.vector_loop import VectorLoop
 
-_BLOCK_KEYS, _MAX_BLOCK_QUERIES = 256, 768
-# Each task packs all the keys and values, which takes about as long as this many queries.
-_PACKING_COST = 16
+_BLOCK_KEYS = 256
 _FLOAT = DataType.FLOAT
 
 
@@ -33,21 +32,20 @@ def _number(value: float) -> str:
     return printer.number(constant(value, _FLOAT))
 
 
-class AttentionTemplate(Template[AttentionKernel, int]):
+class AttentionTemplate(Template[AttentionKernel, HostExpr]):
     """A variant's key is the most queries that one task takes."""
 
-    def select(self, sizes: SizeGuards, tuned: Schedule[Any] | None = None) -> int:
-        batch, queries = (sizes.upper_bound(extent_of(x)) for x in (self.kernel.batch, self.kernel.queries))
-        threads, fewest = self.arch.threads, ceil_div(queries, _MAX_BLOCK_QUERIES)
+    def select(self, sizes: SizeGuards, tuned: Schedule[Any] | None = None) -> HostExpr:
+        batch, queries = map(extent_of, (self.kernel.batch, self.kernel.queries))
+        if self.arch.is_portable:
+            return blocking.block_queries_at_run_time(
+                host(batch), host(queries), self.tile.mr, self.arch.run_threads
+            )
+        return blocking.block_queries(
+            sizes.upper_bound(batch), sizes.upper_bound(queries), self.tile.mr, self.arch.threads
+        )
 
-        def time(block_queries: int) -> int:
-            rounds = ceil_div(batch * ceil_div(queries, block_queries), threads)
-            return rounds * (min(block_queries, queries) + _PACKING_COST)
-
-        counts = range(fewest, fewest + threads)
-        return min((round_up(ceil_div(queries, count), self.tile.mr) for count in counts), key=time)
-
-    def generate(self, key: int) -> Variant:
+    def generate(self, key: HostExpr) -> Variant:
         batch, queries, _, head_dim, v_head_dim = (host(extent_of(axes)) for axes in self.kernel.loops)
         mr, nr, lanes = self.tile.mr, self.tile.nr, self.arch.lanes
         block_queries = even_block(queries, key, mr)

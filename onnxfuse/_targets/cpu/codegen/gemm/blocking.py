@@ -1,36 +1,47 @@
 """Chooses a GEMM's cache blocks MC, NC and KC. Each MC x NC block of C is one task."""
 
 import functools
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
-from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, evaluate, maximum, minimum
+from onnxfuse._plan_ir.host_expr import HostExpr, call, ceil_div, evaluate, maximum, minimum
 from onnxfuse._targets.cpu.arch import MAX_KC, CpuArch, MicroTile
 from onnxfuse._targets.cpu.codegen.template import even_block
 
 _MAX_MC = 384
-# For the MC x KC block of A: its fraction of L2, and the MC that KC must leave room for.
+# For the MC x KC block of A: its percentage of L2, and the MC that KC must leave room for.
 # Small micro-tiles need a longer KC to amortize a microkernel call.
-_A_BLOCK_WIDE_NR, _A_BLOCK_NARROW_NR = (0.3, 128), (0.25, 32)
+_A_BLOCK_WIDE_NR, _A_BLOCK_NARROW_NR = (30, 128), (25, 32)
 _IMBALANCE = 0.4
 _KC_UNIT = 32  # so that each KC block starts on a vector and on a cache line
 # In units of one vector FMA.
 _PACK_COST, _FETCH_COST, _STREAM_COST, _TASK_COST = 12, 4, 32, 1000
+_MC_LIMIT = 1024
+C_CONSTANTS = {
+    "MAX_MC": _MAX_MC,
+    "MC_LIMIT": _MC_LIMIT,
+    "IMBALANCE": _IMBALANCE,
+    "PACK_COST": _PACK_COST,
+    "FETCH_COST": _FETCH_COST,
+    "STREAM_COST": _STREAM_COST,
+    "TASK_COST": _TASK_COST,
+}
+_Size = TypeVar("_Size", covariant=True)  # an int, or an expression in a built library
 
 
-class GemmProblem(NamedTuple):
-    batch: int
-    m: int
-    n_panels: int
+class GemmProblem(NamedTuple, Generic[_Size]):
+    batch: _Size
+    m: _Size
+    n_panels: _Size
     operands: int  # the most B operands that one panel has
-    k: int  # in elements, of which one packs four 8-bit values
+    k: _Size  # in elements, of which one packs four 8-bit values
     element_bytes: int
     is_b_packed: bool
     is_a_in_place: bool
 
 
-class Blocking(NamedTuple):
-    mc: int
-    nc_panels: int  # NC / NR
+class Blocking(NamedTuple, Generic[_Size]):
+    mc: _Size
+    nc_panels: _Size  # NC / NR
 
 
 def kc_for(m: HostExpr, k: HostExpr, element_bytes: int, arch: CpuArch, tile: MicroTile) -> HostExpr:
@@ -40,21 +51,30 @@ def kc_for(m: HostExpr, k: HostExpr, element_bytes: int, arch: CpuArch, tile: Mi
     return maximum(even_block(k, max_kc, _KC_UNIT), _KC_UNIT)
 
 
-def _a_block(element_bytes: int, arch: CpuArch, tile: MicroTile) -> tuple[int, int]:
-    fraction, typical_mc = _A_BLOCK_WIDE_NR if tile.nr > 16 else _A_BLOCK_NARROW_NR
-    return int(arch.cache_bytes * fraction) // element_bytes, typical_mc
+def _a_block(element_bytes: int, arch: CpuArch, tile: MicroTile) -> tuple[HostExpr, int]:
+    percent, typical_mc = _A_BLOCK_WIDE_NR if tile.nr > 16 else _A_BLOCK_NARROW_NR
+    return arch.cache_share(percent) // element_bytes, typical_mc
+
+
+def chosen_at_run_time(problem: GemmProblem[HostExpr], arch: CpuArch, tile: MicroTile) -> Blocking[HostExpr]:
+    """What `choose` gives, from its twin in runtime/blocking.c."""
+    batch, m, n_panels, operands, k, element_bytes, is_b_packed, is_a_in_place = problem
+    budget, kc = _a_block(element_bytes, arch, tile)[0], kc_for(m, k, element_bytes, arch, tile)
+    sizes = batch, m, n_panels, operands, k, int(is_b_packed), int(is_a_in_place), budget, kc
+    both = call("gemm_blocking", *sizes, tile.mr, tile.nr, arch.lanes, arch.run_threads)
+    return Blocking(mc=both % _MC_LIMIT, nc_panels=both // _MC_LIMIT)
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(problem: GemmProblem, arch: CpuArch, tile: MicroTile) -> Blocking:
+def choose(problem: GemmProblem[int], arch: CpuArch, tile: MicroTile) -> Blocking[int]:
     batch, m, n_panels, operands, k, element_bytes, is_b_packed, is_a_in_place = problem
-    budget, _ = _a_block(element_bytes, arch, tile)
+    budget = evaluate(_a_block(element_bytes, arch, tile)[0], {})
     kc = evaluate(kc_for(m, k, element_bytes, arch, tile), {})
     max_mc = min(max(budget // kc, tile.mr), _MAX_MC)
     vectors = tile.nr * operands / arch.lanes
     is_a_reused = is_a_in_place and kc >= k  # by the next task
 
-    def cost(blocking: Blocking) -> float:
+    def cost(blocking: Blocking[int]) -> float:
         tasks = batch * ceil_div(m, blocking.mc) * ceil_div(n_panels, blocking.nc_panels)
         per_b_vector = max(blocking.mc + (_FETCH_COST if is_b_packed else _PACK_COST), _STREAM_COST)
         fetching_a = blocking.mc * _PACK_COST / arch.lanes

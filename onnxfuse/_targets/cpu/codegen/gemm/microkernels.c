@@ -6,6 +6,13 @@
 #define PREFETCH_DISTANCE 512
 #define EACH_ACCUMULATOR UNROLLED for (int row = 0; row < m; ++row) UNROLLED for (int vector = 0; vector < VECTORS; ++vector)
 
+// Left to itself, Clang loads all of a step's operands first, and then spills accumulators.
+#ifdef __clang__
+#define IN_ORDER volatile
+#else
+#define IN_ORDER
+#endif
+
 #if LANES >= 8
 #define PAIRWISE(instruction, a, b) ({ vi32 y; __asm__(instruction " %2, %1, %0" : "=v"(y) : "v"(a), "v"(b)); y; })
 #endif
@@ -13,7 +20,7 @@
 // Inline assembly, because GCC otherwise picks FMA forms that move the accumulators between registers.
 INLINE vf32 madd_f32(vf32 a, vf32 b, vf32 acc) {
 #if LANES >= 8
-  __asm__("vfmadd231ps %2, %1, %0" : "+v"(acc) : "v"(a), "v"(b));
+  __asm__ IN_ORDER("vfmadd231ps %2, %1, %0" : "+v"(acc) : "v"(a), "v"(b));
   return acc;
 #else
   return multiply_add(a, b, acc);
@@ -23,17 +30,17 @@ INLINE vf32 madd_f32(vf32 a, vf32 b, vf32 acc) {
 // Adds to each lane the dot product of four unsigned bytes of `a` and four signed bytes of `b`.
 INLINE vi32 madd_u8s8(vi32 a, vi32 b, vi32 acc, int reduce_range) {
 #if LANES == 16 && defined(__AVX512VNNI__)
-  __asm__("vpdpbusd %2, %1, %0" : "+v"(acc) : "v"(a), "v"(b));
+  __asm__ IN_ORDER("vpdpbusd %2, %1, %0" : "+v"(acc) : "v"(a), "v"(b));
   return acc;
 #elif LANES == 8 && defined(__AVXVNNI__)
-  __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(acc) : "x"(a), "x"(b));
+  __asm__ IN_ORDER("%{vex%} vpdpbusd %2, %1, %0" : "+x"(acc) : "x"(a), "x"(b));
   return acc;
 #elif LANES >= 8
   typedef i16 Shorts __attribute__((vector_size(sizeof(vi32))));
   // vpmaddubsw saturates at 16 bits, which cannot happen if b is in [-64, 64].
   if (reduce_range) acc += PAIRWISE("vpmaddwd", PAIRWISE("vpmaddubsw", a, b), splat_i32(0x10001));
   else acc += PAIRWISE("vpmaddwd", a & 0xff00ff, (Shorts)b << 8 >> 8) + PAIRWISE("vpmaddwd", a >> 8 & 0xff00ff, (Shorts)b >> 8);
-  __asm__("" : "+v"(acc));  // or the compiler reassociates the additions, and spills registers
+  __asm__ IN_ORDER("" : "+v"(acc));  // or the compiler reassociates the additions, and spills registers
   return acc;
 #else
   UNROLLED for (int byte = 0; byte < 4; ++byte) acc += (a >> 8 * byte & 255) * (b << (24 - 8 * byte) >> 24);
@@ -47,9 +54,12 @@ INLINE vi32 madd_u8s8(vi32 a, vi32 b, vi32 acc, int reduce_range) {
     UNROLLED for (int vector = 0; vector < VECTORS; ++vector) b_row[vector] = load_##T(b_ptr + vector * LANES, LANES); \
     if (m <= SMALL_M)                                                                                                  \
       UNROLLED for (int vector = 0; vector < VECTORS; ++vector) __builtin_prefetch(b_ptr + PREFETCH_DISTANCE + vector * LANES); \
-    EACH_ACCUMULATOR {                                                                                                 \
-      const v##T a = splat_##T(a_ptr[row * lda]), b = b_row[vector], acc = accs[row][vector];                          \
-      accs[row][vector] = update;                                                                                      \
+    UNROLLED for (int row = 0; row < m; ++row) {                                                                       \
+      const v##T a = splat_##T(a_ptr[row * lda]);                                                                      \
+      UNROLLED for (int vector = 0; vector < VECTORS; ++vector) {                                                      \
+        const v##T b = b_row[vector], acc = accs[row][vector];                                                         \
+        accs[row][vector] = update;                                                                                    \
+      }                                                                                                                \
     }                                                                                                                  \
   }                                                                                                                    \
   INLINE void name(const MicrokernelArgs* args, int m) {                                                               \

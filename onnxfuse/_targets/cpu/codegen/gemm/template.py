@@ -15,7 +15,7 @@ from onnxfuse._ir.dtypes import BYTES, byte_size
 from onnxfuse._ir.scalar import Read, Scalar
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel, GemmPart
 from onnxfuse._lowering.kernel_ir.kernels import extent_of
-from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, host, maximum, minimum
+from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, equal, host, maximum, minimum
 from onnxfuse._plan_ir.launches import Launch, Variant
 from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import Dim, Variable, divide_exactly, substitute, variables_of
@@ -41,7 +41,7 @@ def tile_of(kernel: GemmKernel, arch: CpuArch) -> MicroTile:
 
 
 class GemmKey(NamedTuple):
-    blocking: Blocking  # upper limits; a launch evens its blocks out
+    blocking: Blocking[HostExpr]  # upper limits; a launch evens its blocks out
     gemv_rows: int = 0
     winograd: bool = False
 
@@ -54,28 +54,36 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
             self.kernel,
             [self._is_packed(x) for part in self.kernel.parts for x in part.b_operands],
         )
+
+        def bound(x: Dim, granule: int = 1) -> Any:
+            return host(x) if self.arch.is_portable else sizes.upper_bound(x, granule)
+
         problem = GemmProblem(
-            batch=sizes.upper_bound(extent_of(kernel.batch)),
-            m=sizes.upper_bound(extent_of(kernel.m)),
-            n_panels=sizes.upper_bound(self._starts[-1]),
+            batch=bound(extent_of(kernel.batch)),
+            m=bound(extent_of(kernel.m)),
+            n_panels=bound(self._starts[-1]),
             operands=self._max_operands,
-            k=ceil_div(sizes.upper_bound(extent_of(kernel.k), _K_GRANULE), self._k_pack),
+            k=ceil_div(bound(extent_of(kernel.k), _K_GRANULE), self._k_pack),
             element_bytes=byte_size(self._acc_dtype),
             is_b_packed=all(is_packed),
             is_a_in_place=self._lda != 0,
         )
         gemv_rows = 0 if any(is_packed) else gemv_m(kernel, sizes)
-        return GemmKey(blocking.choose(problem, self.arch, self.tile), gemv_rows)
+        choose = blocking.chosen_at_run_time if self.arch.is_portable else blocking.choose
+        return GemmKey(choose(problem, self.arch, self.tile), gemv_rows)
 
     def generate(self, key: GemmKey) -> Variant:
         function = self.function(key.gemv_rows, partial(self.write, gemv_rows=key.gemv_rows))
         return self.variant(self.launch(function, key.blocking))
 
-    def launch(self, function: KernelFunction, limits: Blocking, **settings: HostExpr) -> Launch[HostExpr]:
+    def launch(
+        self, function: KernelFunction, limits: Blocking[HostExpr], **settings: HostExpr
+    ) -> Launch[HostExpr]:
         kernel, (mr, nr, _), element_bytes = self.kernel, self.tile, byte_size(self._acc_dtype)
         batch, m, k = (host(extent_of(x)) for x in (kernel.batch, kernel.m, kernel.k))
         n_panels, k = host(self._starts[-1]), ceil_div(k, self._k_pack)
-        mc = minimum(even_block(m, limits.mc, 1 if limits.mc % mr else mr), m)
+        unit = 1 + equal(limits.mc % mr, 0) * (mr - 1)  # whole micro-tiles, if the limit has them
+        mc = minimum(even_block(m, limits.mc, unit), m)
         nc_panels = even_block(n_panels, limits.nc_panels, 1)
         kc = blocking.kc_for(m, k, element_bytes, self.arch, self.tile)
         # Must match the scratch layout in gemm.h. Only with several KC blocks are all accumulators kept.
@@ -214,7 +222,9 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
 
     def _gemv_functor(self, builder: KernelBuilder, frame: Frame) -> list[str]:
         k_axes = self.kernel.k
-        lines = self._by_operand(builder, lambda part, b: gemv_body(builder, frame, k_axes, part.n, b))
+        lines = self._by_operand(
+            builder, lambda part, b: gemv_body(builder, frame, k_axes, part.n, b, self.tile.nr)
+        )
         return functor(
             "void", "gemv", f"{_PANEL_PARAMETERS}, const MicrokernelArgs* args, Index height", lines
         )

@@ -12,7 +12,7 @@ from onnxfuse._ir.scalar import Read, walk
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import extent_of
-from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, host, minimum, round_up
+from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, host, maximum, minimum, round_up
 from onnxfuse._plan_ir.launches import Variant
 from onnxfuse._symbolic.expression import Variable, evaluate, substitute, variables_of
 from onnxfuse._targets.cpu.arch import CpuArch
@@ -25,7 +25,7 @@ from onnxfuse._targets.cpu.codegen.vector_loop import stride_along
 _POINTS, _CHANNEL_UNIT = 16, 16
 # With few channels the transforms outweigh the saving. With many, or with few tiles, the larger weights do.
 _MIN_CHANNELS, _MAX_WEIGHTS, _MIN_TILES = 32, 2**17, 24
-_MAX_TILES, _L2_FRACTION = 48, 0.45
+_MAX_TILES, _L2_PERCENT = 48, 45
 
 
 def suits_winograd(kernel: GemmKernel) -> bool:
@@ -56,10 +56,10 @@ class WinogradTemplate(GemmTemplate):
     def generate(self, key: GemmKey) -> Variant:
         if not key.winograd:
             return super().generate(key)
-        tiles, nr, threads = self._tiles, self.tile.nr, self.arch.threads
+        tiles, nr, threads = self._tiles, self.tile.nr, self.arch.run_threads
         channels, panels = evaluate(self.kernel.k[-1].extent, {}), host(self._starts[-1])
-        fitting = int(self.arch.cache_bytes * _L2_FRACTION) // (4 * _POINTS * (channels + nr // 2))
-        m_blocks = ceil_div(tiles, min(max(fitting, _MIN_TILES + 1), _MAX_TILES))
+        fitting = self.arch.cache_share(_L2_PERCENT) // (4 * _POINTS * (channels + nr // 2))
+        m_blocks = ceil_div(tiles, minimum(maximum(fitting, _MIN_TILES + 1), _MAX_TILES))
         # Once every thread has a block, all get equally many.
         m_blocks = minimum(round_up(m_blocks, threads), m_blocks + m_blocks // threads * threads)
         block_tiles = ceil_div(tiles, m_blocks)

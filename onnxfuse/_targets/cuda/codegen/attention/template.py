@@ -1,53 +1,43 @@
-"""The attention template: chooses a config, and emits the loaders, score_mod and epilogue."""
+"""The attention template: chooses a config, and assembles its kernel."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
 from onnx_ir import DataType
 
-from onnxfuse._codegen.attention_weights import bind_unnormalized, weight_steps
-from onnxfuse._codegen.expressions import Coordinates
+from onnxfuse._codegen.attention_weights import weight_steps
 from onnxfuse._codegen.function import KernelFunction
 from onnxfuse._codegen.generator import Schedule, TensorLayout
 from onnxfuse._codegen.guards import ExactSizes, SizeGuards
 from onnxfuse._ir.dtypes import byte_size
-from onnxfuse._ir.scalar import Apply, Constant, Read, Scalar, constant, walk
 from onnxfuse._ir.tensor import Tensor
-from onnxfuse._lowering.kernel_ir.kernels import AttentionKernel, Axes, extent_of, unflatten_axes
+from onnxfuse._lowering.kernel_ir.kernels import AttentionKernel, Axes, extent_of
 from onnxfuse._plan_ir import host_expr
-from onnxfuse._plan_ir.host_expr import HostExpr, Sizes, ceil_div, host
-from onnxfuse._plan_ir.launches import (
-    GlobalScratch,
-    Text,
-    Variant,
-)
-from onnxfuse._support.locks import cached_property
+from onnxfuse._plan_ir.host_expr import HostExpr, Sizes, ceil_div, host, minimum
+from onnxfuse._plan_ir.launches import GlobalScratch, Text, Variant
 from onnxfuse._support.precision import keeps_float32
-from onnxfuse._symbolic.expression import Dim, Variable, evaluate
-from onnxfuse._targets.cuda.arch import GpuArch
+from onnxfuse._symbolic.expression import Variable, evaluate
+from onnxfuse._targets.cuda.arch import Family, GpuArch
 from onnxfuse._targets.cuda.arithmetic import Math, fastest_math_for, operand_dtype
 from onnxfuse._targets.cuda.codegen.attention import config as attention_config
-from onnxfuse._targets.cuda.codegen.attention.config import AttentionConfig, AttentionLoop, AttentionProblem
+from onnxfuse._targets.cuda.codegen.attention.cost import estimated_nanoseconds
+from onnxfuse._targets.cuda.codegen.attention.operands import Operand, coordinates_of
+from onnxfuse._targets.cuda.codegen.attention.problem import AttentionConfig, AttentionProblem
+from onnxfuse._targets.cuda.codegen.attention.scores import Scores
 from onnxfuse._targets.cuda.codegen.builder import KernelBuilder, SizeClass, flag, functor
-from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter, declare_sizes, returning
-from onnxfuse._targets.cuda.codegen.mma.operands import copy_vector, math_words
+from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter, declare_sizes
+from onnxfuse._targets.cuda.codegen.mma.operands import math_words
 from onnxfuse._targets.cuda.codegen.mma.wgmma import wgmma_instruction
-from onnxfuse._targets.cuda.codegen.printer import TYPES, literal
+from onnxfuse._targets.cuda.codegen.printer import TYPES
 from onnxfuse._targets.cuda.codegen.template import VECTOR_BYTES, Template
 
-_MIN_QK_SCALE, _MAX_QK_SCALE = 1e-20, 1e20
 _MMA_M = 16  # every config takes a multiple of this many queries
+_SECTION_BYTES = 32 << 20  # of K and V that should stay in L2 together; Hopper's has 50 MB
 
 
 def _padded(axes: Axes, multiple: int) -> int:
     return ceil_div(evaluate(extent_of(axes), {}), multiple) * multiple
-
-
-def _literal(value: float) -> str:
-    return literal(constant(value, DataType.FLOAT))
 
 
 @dataclass(frozen=True)
@@ -58,6 +48,7 @@ class _Code:
     warp_columns: int
     may_split: bool
     q_in_registers: bool
+    stages: tuple[int, int]  # of Q, and of K and V
 
     @property
     def columns(self) -> int:
@@ -81,6 +72,8 @@ class AttentionTemplate(Template[AttentionKernel, _Key]):
         )
         self._batch, self._queries, self._keys = map(extent_of, (kernel.batch, kernel.queries, kernel.keys))
         self._head_dim = _padded(kernel.head_dim, 2 * VECTOR_BYTES // byte_size(self.kernel.dtype))
+        self._scores = Scores(self.kernel, coordinates_of(self.kernel), self.fastest_math)
+        self._operands_by_class: dict[SizeClass, tuple[Operand, Operand, Operand]] = {}
 
     def select(self, sizes: SizeGuards, tuned: Schedule[AttentionConfig] | None = None) -> _Key:
         problem, queries = self._problem(sizes), host(self._queries)
@@ -99,6 +92,7 @@ class AttentionTemplate(Template[AttentionKernel, _Key]):
             warp_columns=problem.warp_columns(config),
             may_split=may_split,
             q_in_registers=problem.q_in_registers(config),
+            stages=problem.stages(config, self.arch),
         )
         return _Key(
             size_class=self.size_class(sizes),
@@ -114,7 +108,7 @@ class AttentionTemplate(Template[AttentionKernel, _Key]):
         tiles = config.tiles(host(self._batch), host(self._queries))
         launch = function.launch(
             self._words(config, splits),
-            tiles,
+            minimum(tiles, self.arch.multiprocessors) if config.is_specialized else tiles,
             splits=splits,
             threads=config.threads,
             shared_bytes=key.shared_bytes,
@@ -134,13 +128,13 @@ class AttentionTemplate(Template[AttentionKernel, _Key]):
         )
 
         def order(x: Schedule[AttentionConfig]) -> tuple[bool, float]:
-            return x != default, attention_config.estimated_nanoseconds(problem, self.arch, keys, *x)
+            return x != default, estimated_nanoseconds(problem, self.arch, keys, *x)
 
         return sorted(attention_config.candidates(problem, self.arch, keys), key=order)
 
     def compute_nanoseconds(self, sizes: Sizes) -> float:
         problem, keys = self._problem(ExactSizes(sizes)), evaluate(self._keys, sizes)
-        return attention_config.estimated_nanoseconds(problem, self.arch, keys, *self._default(sizes))
+        return estimated_nanoseconds(problem, self.arch, keys, *self._default(sizes))
 
     def _default(self, sizes: Sizes) -> Schedule[AttentionConfig]:
         key = self.select(SizeGuards(sizes))
@@ -151,6 +145,8 @@ class AttentionTemplate(Template[AttentionKernel, _Key]):
         return fastest_math_for(self.kernel.dtype, self.kernel.precision, self.arch)
 
     def _problem(self, sizes: SizeGuards) -> AttentionProblem:
+        query, key, value = self._operands(self.size_class(sizes))
+        may_specialize = self.arch.allows(Family.SPECIALIZED_ATTENTION) and self.fastest_math is Math.HALF
         return AttentionProblem(
             batch=sizes.upper_bound(self._batch),
             queries=sizes.upper_bound(self._queries, _MMA_M),
@@ -158,7 +154,12 @@ class AttentionTemplate(Template[AttentionKernel, _Key]):
             v_head_dim=evaluate(extent_of(self.kernel.v_head_dim), {}),
             fastest_math=self.fastest_math,
             element_bytes=byte_size(self.kernel.dtype),
-            loads_per_score=self._loads_per_score,
+            loads_per_score=self._scores.loads,
+            loads_beside_key_terms=self._scores.loads_beside_key_terms,
+            is_masked=self._scores.has_key_terms or bool(self.kernel.causal_bound),
+            loads_asynchronously=may_specialize
+            and query.is_copied
+            and bool(key.tensor_map and value.tensor_map),
         )
 
     def _words(self, config: AttentionConfig, splits: HostExpr) -> Text:
@@ -166,70 +167,67 @@ class AttentionTemplate(Template[AttentionKernel, _Key]):
             f"{config.queries} queries x {config.keys} keys",
             math_words(config.math(self.fastest_math), self.kernel.dtype),
         ]
-        if config.loop is AttentionLoop.WGMMA:
-            words.append("wgmma")
+        if config.loop.is_wgmma:
+            words.append("warp-specialized wgmma" if config.is_specialized else "wgmma")
         if self.kernel.causal_bound:
             words.append("masked keys skipped")
         return ", ".join(words), *(() if splits == 1 else (", split-KV ", splits, " ways"))
 
-    @cached_property
-    def _loads_per_score(self) -> float:
-        kernel = self.kernel
-        reads = [x for x in self.reads_in([kernel.score, kernel.weight]) if kernel.keys[0] in x.variables]
-        return sum(0.5 if x.variables.isdisjoint(kernel.queries) else 1 for x in reads)
-
-    def _coordinates(self, **positions: Dim) -> Coordinates:
-        kernel = self.kernel
-        groups = {
-            "batch": kernel.batch,
-            "query": kernel.queries,
-            "key": kernel.keys,
-            "dim": kernel.head_dim,
-            "column": kernel.v_head_dim,
-        }
-        coordinates: Coordinates = {}
-        for name, axes in groups.items():
-            coordinates |= unflatten_axes(positions.get(name, Variable(name, extent_of(axes)).expr), axes)
-        return coordinates
+    def _operands(self, size_class: SizeClass) -> tuple[Operand, Operand, Operand]:
+        if size_class not in self._operands_by_class:
+            self._operands_by_class[size_class] = (
+                Operand(self, size_class, "query"),
+                Operand(self, size_class, "key"),
+                Operand(self, size_class, "value"),
+            )
+        return self._operands_by_class[size_class]
 
     def _write(self, builder: KernelBuilder, size_class: SizeClass, code: _Code) -> KernelFunction:
-        kernel, config, causal_bound = self.kernel, code.config, self.kernel.causal_bound
-        coordinates = self._coordinates()
-        builder.include("mma/tiles", "mma/warp_mma", "attention/softmax", "attention/attention_mma")
-        extents = {"queries": kernel.queries, "keys": kernel.keys, "columns": kernel.v_head_dim}
-        body = declare_sizes(builder, {name: extent_of(axes) for name, axes in extents.items()})
-        body += self._operands(builder, size_class, code)
-
-        emitter = ExprEmitter(builder, coordinates)
-        visible = emitter.index(emitter.placed(causal_bound.keys)) if causal_bound else "keys"
-        body += functor(
-            "causal_bound", "Index batch, Index query", [*emitter.lines(), f"return {visible};"], "Index"
+        config, dtype = code.config, self.kernel.dtype
+        builder.include(
+            "mma/tiles",
+            "mma/warp_mma",
+            "attention/softmax",
+            "attention/attention_mma",
+            "attention/online_softmax",
         )
-        parameters = "Index batch, Index query, Index key"
-        unmasked = causal_bound.score if causal_bound else kernel.score
-        body += functor(
-            "score_mod",
-            f"{parameters}, float qk",
-            self._score_mod(ExprEmitter(builder, coordinates), kernel.score),
-        )
-        if causal_bound:
-            body += functor(
-                "unmasked_score_mod",
-                f"{parameters}, float qk",
-                self._score_mod(ExprEmitter(builder, coordinates), unmasked),
+        columns = extent_of(self.kernel.v_head_dim)
+        body = declare_sizes(builder, {"queries": self._queries, "keys": self._keys, "columns": columns})
+        shapes = (config.queries, self._head_dim), (config.keys, self._head_dim), (config.keys, code.columns)
+        for operand, shape in zip(self._operands(size_class), shapes, strict=True):
+            body += (operand.producer_loader if config.is_specialized else operand.copy)(builder, *shape)
+        body += self._scores.functors(builder, prefetches=config.is_specialized)
+        body += self._softmax(builder, size_class, code)
+        body += [
+            "const AttentionParams params = {",
+            f"    queries, keys, columns, {self._scores.arguments}, epilogue}};",
+        ]
+        prelude = []
+        if config.loop.is_wgmma:
+            builder.include("mma/wgmma")
+            prelude += wgmma_instruction(
+                "GemmQK",
+                config.keys,
+                dtype,
+                dtype,
+                in_registers=config.is_specialized and code.q_in_registers,
+                b_k_major=True,
             )
-        body += functor(
-            "weight", f"{parameters}, float probability", self._weight(ExprEmitter(builder, coordinates))
-        )
-        emitter = ExprEmitter(builder, coordinates)
-        emitter.bind(kernel.probability, _literal(math.nan))
-        body += functor("weight_of_nan", parameters, returning(emitter, kernel.weight))
+            prelude += wgmma_instruction(
+                "GemmPV", code.columns, dtype, dtype, in_registers=True, b_k_major=False
+            )
+        body += self._run_specialized(builder, code) if config.is_specialized else self._run(builder, code)
+        bounds = f"{config.threads}, 1"
+        return builder.finish(self.kernel.kind, bounds, body, prelude, places_wait=config.is_specialized)
 
+    def _softmax(self, builder: KernelBuilder, size_class: SizeClass, code: _Code) -> list[str]:
+        """Defines `epilogue` and the type `Softmax`."""
+        kernel, config = self.kernel, code.config
         columns = extent_of(kernel.v_head_dim)
         max_width = min(self.max_vector_width(kernel.outputs), 4 if code.warp_columns % 32 else 8)
         width = self.dividing_width(size_class, columns, max_width)
-        emitter = ExprEmitter(builder, coordinates, Variable("column", columns), width)
-        body += functor(
+        emitter = ExprEmitter(builder, coordinates_of(kernel), Variable("column", columns), width)
+        epilogue = functor(
             "epilogue",
             f"Index batch, Index query, Index column, const Pack<float, {width}>& acc",
             self.epilogue(emitter, kernel.result, "acc"),
@@ -239,114 +237,49 @@ class AttentionTemplate(Template[AttentionKernel, _Key]):
         sums_rounded = self.fastest_math is Math.TF32 or (
             self.fastest_math is Math.HALF and keeps_float32(self.kernel.precision)
         )
-        flags = (
-            code.may_split,
-            kernel.is_shifted,
-            has_factor and kernel.dtype == DataType.FLOAT16,
-            sums_rounded,
-        )
-        shape = *astuple(config)[:-1], code.warp_columns, attention_config.stages(self.arch), width
+        flags = kernel.is_shifted, has_factor and kernel.dtype == DataType.FLOAT16, sums_rounded
+        group_threads = 32 * config.query_warps * config.column_warps
+        partial = f"{config.warp_queries // _MMA_M}, {code.warp_columns}, {group_threads}, {config.key_warps}"
+        settings = f"{TYPES[kernel.dtype]}, {config.warp_keys}, {width}, {', '.join(map(flag, flags))}"
+        return [*epilogue, f"using Softmax = OnlineSoftmax<PartialSoftmax<{partial}>, {settings}>;"]
+
+    def _run(self, builder: KernelBuilder, code: _Code) -> list[str]:
+        config = code.config
+        shape = f"{config.warp_keys}, {code.warp_columns}"
+        if config.loop.is_wgmma:
+            builder.include("attention/attention_wgmma")
+            gemms = f"AttentionSm90<GemmQK, GemmPV, Query, Key, Value, {shape}>"
+        else:
+            settings = f"{config.warp_queries}, {shape}, {flag(code.q_in_registers)}"
+            gemms = f"AttentionSm80<{config.math(self.fastest_math).cuda}, Query, Key, Value, {settings}>"
+        builder.include("attention/attention")
         fixup = "nullptr, nullptr"
         if code.may_split:
             fixup = (
                 f"{builder.scratch('partials', 'float')}, {builder.global_scratch(GlobalScratch.COUNTERS)}"
             )
-        threshold = _literal(causal_bound.mask_threshold if causal_bound else 0)
-        score_params = f"{_literal(self._qk_scale(unmasked))}, {flag(bool(causal_bound))}, {threshold}"
-        settings = ", ".join([*map(str, shape), *map(flag, flags)])
-        gemms, prelude = self._gemms(builder, code)
-        builder.include("attention/attention")
-        body += [
-            f"using Gemms = {gemms};",
-            f"Attention<Gemms, Query, Key, Value, {settings}>::run(",
-            f"    queries, keys, columns, {fixup}, {{{score_params}}}, copy_query, copy_key, copy_value,",
-            f"    causal_bound, {'unmasked_score_mod' if causal_bound else 'score_mod'}, score_mod,",
-            "    weight, weight_of_nan, epilogue);",
-        ]
-        return builder.finish(kernel.kind, f"{config.threads}, 1", body, prelude)
-
-    def _gemms(self, builder: KernelBuilder, code: _Code) -> tuple[str, list[str]]:
-        """The type that implements the two GEMMs, and its declarations at file scope."""
-        config, dtype = code.config, self.kernel.dtype
-        shape = f"{config.warp_keys}, {code.warp_columns}"
-        if config.loop is not AttentionLoop.WGMMA:
-            settings = f"{config.warp_queries}, {shape}, {flag(code.q_in_registers)}"
-            return f"AttentionSm80<{config.math(self.fastest_math).cuda}, Query, Key, Value, {settings}>", []
-        prelude = wgmma_instruction("GemmQK", config.keys, dtype, dtype, in_registers=False, b_k_major=True)
-        prelude += wgmma_instruction("GemmPV", code.columns, dtype, dtype, in_registers=True, b_k_major=False)
-        builder.include("mma/wgmma", "attention/attention_wgmma")
-        return f"AttentionSm90<GemmQK, GemmPV, Query, Key, Value, {shape}>", prelude
-
-    def _operands(self, builder: KernelBuilder, size_class: SizeClass, code: _Code) -> list[str]:
-        """Emits the Q, K and V loaders. Their index variables range over the padded tiles."""
-        kernel, config = self.kernel, code.config
-        queries, keys = extent_of(kernel.queries), extent_of(kernel.keys)
-        query = Variable("query", (queries + config.queries - 1) // config.queries * config.queries).expr
-        step = Variable("step", (keys + config.keys - 1) // config.keys)
-        key = step.expr * config.keys + Variable("key", config.keys).expr
-        dim, column = Variable("dim", self._head_dim), Variable("column", code.columns)
-        coordinates = self._coordinates(query=query, key=key, dim=dim.expr, column=column.expr)
-        lines = []
-        for side, operand, remaining, along, axes, shape in (
-            ("query", kernel.query, queries - query, dim, kernel.head_dim, (config.queries, self._head_dim)),
-            ("key", kernel.key, keys - key, dim, kernel.head_dim, (config.keys, self._head_dim)),
-            ("value", kernel.value, keys - key, column, kernel.v_head_dim, (code.columns, config.keys)),
-        ):
-            width = self.dividing_width(size_class, extent_of(axes), VECTOR_BYTES // byte_size(kernel.dtype))
-            while width > 1 and not (
-                isinstance(operand, Read)
-                and self.probe(size_class, coordinates, along, width).is_contiguous(operand)
-            ):
-                width //= 2
-            limits = [remaining - 1, extent_of(axes) - 1 - along.expr]
-            copy = copy_vector(
-                builder, ExprEmitter(builder, coordinates, along, width), operand, kernel.dtype, limits
-            )
-            is_value = side == "value"
-            parameters = "Index query" if side == "query" else "Index step, Index key"
-            lines += [
-                f"using {side.title()} = Tile<{TYPES[kernel.dtype]}, {shape[0]}, {shape[1]}, "
-                f"{flag(not is_value)}, {width}, false, {flag(is_value)}>;",
-                *functor(f"copy_{side}", f"u32 to, Index batch, {parameters}, Index {along.name}", copy),
-            ]
-        return lines
-
-    def _qk_scale(self, score: Scalar) -> float:
-        """The positive constant by which `score` is a multiple of Q K^T, or 0 if there is none."""
-        qk_scale = self.kernel.scale
-        while score is not self.kernel.qk:
-            match score:
-                case Apply(
-                    function="mul", operands=(score, Constant(value=value)) | (Constant(value=value), score)
-                ):
-                    qk_scale *= float(value)
-                case Apply(function="div", operands=(score, Constant(value=value))) if value:
-                    qk_scale /= float(value)
-                case Apply(function="round_float16" | "round_bfloat16", operands=(score,)):
-                    pass
-                case _:
-                    return 0
-        return (
-            qk_scale
-            if _MIN_QK_SCALE < qk_scale < _MAX_QK_SCALE and self.fastest_math in (Math.HALF, Math.TF32)
-            else 0
+        settings = ", ".join(
+            map(str, [*astuple(config)[:-1], code.warp_columns, code.stages[1], flag(code.may_split)])
         )
+        return [
+            f"using Gemms = {gemms};",
+            f"Attention<Gemms, Softmax, Query, Key, Value, {settings}>::run(",
+            f"    params, {fixup}, copy_query, copy_key, copy_value);",
+        ]
 
-    def _score_mod(self, emitter: ExprEmitter, score: Scalar) -> list[str]:
-        product = self.kernel.qk
-        if self.kernel.scale != 1:
-            emitter.for_each_lane(f"qk *= {_literal(self.kernel.scale)};")
-        emitter.bind(product, "qk")
-        for x in walk([score], lambda x: x is product):
-            match x:
-                # Q K^T is already inexact, and a true division would cost more than the exponential.
-                case Apply(function="div", operands=(numerator, Constant(value=divisor))) if (
-                    numerator is product
-                ):
-                    if 1e-30 < np.abs(divisor) < 1e30:
-                        emitter.bind(x, f"(qk * {_literal(1 / float(divisor))})")
-        return returning(emitter, score)
-
-    def _weight(self, emitter: ExprEmitter) -> list[str]:
-        bind_unnormalized(emitter, self.kernel, "probability", "false")
-        return returning(emitter, self.kernel.weight)
+    def _run_specialized(self, builder: KernelBuilder, code: _Code) -> list[str]:
+        builder.include("mma/pipeline", "attention/specialized")
+        counter = builder.global_scratch(GlobalScratch.COUNTERS) if self.kernel.causal_bound else "nullptr"
+        settings = ", ".join(
+            [
+                *map(str, (*code.stages, _SECTION_BYTES)),
+                flag(code.q_in_registers),
+                flag(self._scores.has_key_terms),
+            ]
+        )
+        return [
+            *declare_sizes(builder, {"batches": self._batch}),
+            *self._scores.prefetch_functors(builder),
+            f"SpecializedAttention<GemmQK, GemmPV, Softmax, Query, Key, Value, {settings}>::run(",
+            f"    params, batches, {counter}, load_query, load_key, load_value, key_terms, bias, bias_pair);",
+        ]

@@ -9,14 +9,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from onnxfuse._codegen.generator import Schedule
+from onnxfuse._plan_ir.host_expr import ceil_div
 from onnxfuse._plan_ir.launches import (
     LAST_COUNTER,
 )
 from onnxfuse._targets.cuda import cost_model
-from onnxfuse._targets.cuda.arch import GpuArch
+from onnxfuse._targets.cuda.arch import Family, GpuArch
 from onnxfuse._targets.cuda.arithmetic import Math
 from onnxfuse._targets.cuda.codegen.gemm.cost import estimated_nanoseconds
-from onnxfuse._targets.cuda.codegen.gemm.problem import GemmConfig, GemmProblem, Mainloop
+from onnxfuse._targets.cuda.codegen.gemm.problem import GemmConfig, GemmProblem, Mainloop, PersistentProblem
 from onnxfuse._targets.cuda.codegen.template import busy_splits
 
 GEMM_CONFIGS = (
@@ -51,6 +52,16 @@ WGMMA_GEMM_CONFIGS = (
     GemmConfig(tile_m=64, tile_n=64, warps_m=4, warps_n=1, stages=6, mainloop=Mainloop.WGMMA),
     GemmConfig(tile_m=64, tile_n=32, warps_m=4, warps_n=1, stages=8, mainloop=Mainloop.WGMMA),
 )
+PERSISTENT_GEMM_CONFIGS = (
+    GemmConfig(tile_m=128, tile_n=256, warps_m=8, warps_n=1, stages=4, mainloop=Mainloop.COOPERATIVE),
+    GemmConfig(tile_m=128, tile_n=192, warps_m=8, warps_n=1, stages=4, mainloop=Mainloop.COOPERATIVE),
+    GemmConfig(tile_m=128, tile_n=128, warps_m=8, warps_n=1, stages=6, mainloop=Mainloop.COOPERATIVE),
+    GemmConfig(tile_m=128, tile_n=128, warps_m=4, warps_n=1, stages=6, mainloop=Mainloop.PING_PONG),
+    GemmConfig(tile_m=128, tile_n=64, warps_m=4, warps_n=1, stages=8, mainloop=Mainloop.PING_PONG),
+    GemmConfig(tile_m=64, tile_n=128, warps_m=4, warps_n=1, stages=8, mainloop=Mainloop.PING_PONG),
+    GemmConfig(tile_m=128, tile_n=128, warps_m=8, warps_n=1, stages=4, mainloop=Mainloop.SPLIT_WGMMA),
+    GemmConfig(tile_m=128, tile_n=64, warps_m=8, warps_n=1, stages=6, mainloop=Mainloop.SPLIT_WGMMA),
+)
 # Tensor cores take 8 rows at no extra cost. With SIMT each row is more work, so M = 1 has its own kernel.
 GEMV_TILE_M, _GEMV_SIMT_TILE_M = 8, (1, 4)
 GEMV_TILE_N, _GEMV_WARPS = 32, (4, 8)
@@ -62,6 +73,25 @@ def gemv_config(tile_m: int, tile_n: int, warps: int) -> GemmConfig:
     )
 
 
+def _persistent_configs(
+    problem: GemmProblem, traits: PersistentProblem, arch: GpuArch
+) -> Iterator[GemmConfig]:
+    is_split = problem.fastest_math is Math.SPLIT_TF32
+    multicasts = arch.allows(Family.CLUSTER_MULTICAST) and all(traits.by_tma) and not is_split
+    # Ping-pong would leave the tensor cores idle while a consumer loads fragments or promotes.
+    must_cooperate = traits.a_in_registers or problem.is_fp8 or traits.reduces
+    for config in PERSISTENT_GEMM_CONFIGS:
+        if config.splits_operands != is_split or config.tile_n % problem.group[1]:
+            continue
+        if must_cooperate and config.mainloop is Mainloop.PING_PONG:
+            continue
+        excess = config.shared_bytes(problem.acc_bytes, traits.reduces) - arch.shared_bytes
+        if (stages := config.stages - max(ceil_div(excess, config.stage_bytes), 0)) >= 3:
+            yield replace(config, stages=stages)
+            if multicasts and problem.m > config.tile_m:
+                yield replace(config, stages=stages, cluster=2)
+
+
 def _configs(problem: GemmProblem, arch: GpuArch) -> Iterator[GemmConfig]:
     height, width = problem.group
     if problem.gemv:
@@ -69,6 +99,8 @@ def _configs(problem: GemmProblem, arch: GpuArch) -> Iterator[GemmConfig]:
         tile_m, tile_n = next((x for x in heights if x >= problem.m), 0), max(GEMV_TILE_N, width)
         if tile_m and tile_n <= 64:
             yield from (gemv_config(tile_m, tile_n, warps) for warps in _GEMV_WARPS)
+    if problem.persistent:
+        yield from _persistent_configs(problem, problem.persistent, arch)
     if problem.supports_wgmma:
         yield from (x for x in WGMMA_GEMM_CONFIGS if x.tile_n % width == 0)
     if arch.shared_bytes < 2 * GEMM_CONFIGS[0].shared_bytes(problem.acc_bytes) and not arch.is_turing:
@@ -81,6 +113,9 @@ def _configs(problem: GemmProblem, arch: GpuArch) -> Iterator[GemmConfig]:
 
 
 def _fits_registers(problem: GemmProblem, config: GemmConfig) -> bool:
+    if config.is_persistent and problem.persistent:
+        # Its consumers hold no loader, and take the producer's registers unless it computes an operand.
+        return problem.acc_registers(config) <= (64 if any(problem.persistent.is_computed) else 128)
     # wgmma needs no registers for fragments, and TMA none for addresses.
     is_lean = problem.has_plain_loaders or (config.mainloop is Mainloop.WGMMA and problem.is_copied)
     is_lean &= config.math(problem.fastest_math) is not Math.SIMT
@@ -91,7 +126,6 @@ def _fits_registers(problem: GemmProblem, config: GemmConfig) -> bool:
 
 def candidates(problem: GemmProblem, arch: GpuArch) -> Iterator[Schedule[GemmConfig]]:
     """Each legal config, with each useful split-K factor."""
-    max_blocks = min(4 * arch.multiprocessors, LAST_COUNTER)
     height, width = problem.group
     for config in dict.fromkeys(_configs(problem, arch)):
         if (
@@ -101,6 +135,8 @@ def candidates(problem: GemmProblem, arch: GpuArch) -> Iterator[Schedule[GemmCon
             and config.shared_bytes(problem.acc_bytes) <= arch.shared_bytes
         ):
             tiles, trips = problem.tiles(config), problem.iterations(config)
+            resident = 0 if config.cluster > 1 else 1 if config.is_persistent else 4
+            max_blocks = min(resident * arch.multiprocessors, LAST_COUNTER)
             splits = {busy_splits(trips, n) for n in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)}
             yield from (Schedule(config, n) for n in sorted(splits) if n == 1 or tiles * n <= max_blocks)
 

@@ -10,10 +10,13 @@ from onnxfuse._lowering.kernel_ir.gemm import INTERLEAVED_COLUMNS, GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import Axes, as_plain_load, extent_of
 from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import Dim, Variable
+from onnxfuse._targets.cuda.arch import Family
 from onnxfuse._targets.cuda.arithmetic import Math
 from onnxfuse._targets.cuda.codegen.builder import KernelBuilder, SizeClass, TmaTensor, flag, functor
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter
 from onnxfuse._targets.cuda.codegen.gemm.frame import Frame, dispatch_on_column
+from onnxfuse._targets.cuda.codegen.gemm.gather import Gather, gather_for
+from onnxfuse._targets.cuda.codegen.gemm.im2col import Im2colOperand, im2col_operand
 from onnxfuse._targets.cuda.codegen.mma.operands import (
     Hoisted,
     computed_vector,
@@ -25,6 +28,8 @@ from onnxfuse._targets.cuda.codegen.mma.tma import tensor_map_layout
 from onnxfuse._targets.cuda.codegen.printer import TYPES
 from onnxfuse._targets.cuda.codegen.template import VECTOR_BYTES, Template, next_power_of_two
 from onnxfuse._targets.cuda.weights import PACKED_ROW_BYTES
+
+_NARROWEST_CP_ASYNC = 4  # bytes
 
 
 @dataclass(frozen=True)
@@ -69,29 +74,32 @@ class OperandTile:
                 for b in part.b_operands
             ]
         self.k_major, self.width = self._access(k_major)
+        self._gather = self._cheaper_gather() if side == "a" and not k_major else None
+        if self._gather:
+            self.k_major, self.width = True, self._chunk
 
     @property
     def copies(self) -> int:
         """The copy instructions per 16 bytes."""
-        return self._chunk // self.width
+        return self._gather.copies if self._gather else self._chunk // self.width
 
     @property
     def is_plain(self) -> bool:
         """Whether it is an unguarded K-major copy in 16-byte vectors, which takes few registers."""
         operand = self._sources[0].operand
         is_read = isinstance(operand, Read) and not operand.guard and len(self._sources) == 1
-        copied = is_copied(operand, self._template.layouts, self._dtype)
-        return is_read and copied and self.k_major and self.copies == 1
+        return is_read and self.is_copied and self.k_major and self.copies == 1
 
     @property
     def is_copied(self) -> bool:
-        return any(is_copied(x.operand, self._template.layouts, self._dtype) for x in self._sources)
+        layouts = self._template.layouts
+        return not self._gather and any(is_copied(x.operand, layouts, self._dtype) for x in self._sources)
 
     @property
     def is_rounded(self) -> bool:
         """Whether the tile is already rounded to tf32 when threads, not TMA, fill it."""
         layouts = self._template.layouts
-        return all(
+        return bool(self._gather) or all(
             self._is_packed(x.operand) or not is_copied(x.operand, layouts, self._dtype)
             for x in self._sources
         )
@@ -108,13 +116,17 @@ class OperandTile:
         )
 
     @cached_property
-    def tensor_map(self) -> tuple[Dim, list[Axes], list[Dim]] | None:
+    def tensor_map(self) -> tuple[Dim, list[Axes], list[Dim]] | Im2colOperand | None:
         """The tensor map's layout, or None if TMA cannot load this operand."""
         (source, *others), kernel = self._sources, self._kernel
         if others or self._size_class.wide or not (isinstance(source.operand, Read) and self.is_copied):
             return None
         probe = self._template.probe(self._size_class, {}, Variable("lane", self._chunk), self._chunk)
-        return tensor_map_layout(probe, source.operand, kernel.k, source.axes, kernel.batch)
+        tiled = tensor_map_layout(probe, source.operand, kernel.k, source.axes, kernel.batch)
+        if tiled or self._side == "b" or not self._template.arch.allows(Family.IM2COL):
+            return tiled
+        layout = self._template.layouts[source.operand.tensor]
+        return im2col_operand(kernel, source.operand, layout, probe.lanes, self._frame.tile_k)
 
     def lines(self, builder: KernelBuilder, extent: int, threads: int, by_tma: bool) -> list[str]:
         """Defines the type `TileA` and the loader `loader_a`, or those of B."""
@@ -127,6 +139,8 @@ class OperandTile:
         tile = f"using Tile{side.upper()} = Tile<{TYPES[self._dtype]}, {extent}, {frame.tile_k}, {layout}>;"
         if by_tma:
             return [tile, *self._tma_loader(builder, extent)]
+        if self._gather:
+            return [tile, *self._gather.lines(builder, extent, threads)]
         hoisted, locating = Hoisted(frame.k_tile), ExprEmitter(builder, {})
         if len(self._sources) == 1:
             copy = self._copy(builder, self._sources[0], hoisted)
@@ -175,9 +189,11 @@ class OperandTile:
     def _tma_loader(self, builder: KernelBuilder, extent: int) -> list[str]:
         read = self._sources[0].operand
         assert self.tensor_map and isinstance(read, Read)
+        rounds = self._template.fastest_math is Math.TF32 and not self._is_packed(read)
+        if isinstance(self.tensor_map, Im2colOperand):
+            return self.tensor_map.lines(builder, self._frame, extent, rounds)
         (start, groups, strides), side, frame = self.tensor_map, self._side, self._frame
         box = (frame.tile_k, extent, *(1 for _ in groups[2:]))
-        rounds = self._template.fastest_math is Math.TF32 and not self._is_packed(read)
         mapped = TmaTensor(
             tensor=read.tensor,
             dtype=self._dtype,
@@ -198,6 +214,17 @@ class OperandTile:
             f"const auto loader_{side} = tma_loader<Tile{side.upper()}, {len(groups)}>(",
             f"    {builder.tensor_map(mapped)}, batch_coordinates_{side});",
         ]
+
+    def _cheaper_gather(self) -> Gather | None:
+        """The gather loader, if it takes fewer copy instructions than the vectors that `_access` found."""
+        copies = self._chunk // self.width
+        if self._kernel.kind != "conv" or copies == 1:
+            return None
+        is_async = self.width * byte_size(self._dtype) >= _NARROWEST_CP_ASYNC and is_copied(
+            self._kernel.a, self._template.layouts, self._dtype
+        )
+        gather = gather_for(self._template, self._size_class, self._frame, is_async)
+        return gather if gather and gather.copies < copies else None
 
     def _is_packed(self, operand: Scalar) -> bool:
         return isinstance(operand, Read) and self._template.layouts[operand.tensor].packed

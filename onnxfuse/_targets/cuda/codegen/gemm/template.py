@@ -9,6 +9,7 @@ from onnxfuse._codegen.function import KernelFunction
 from onnxfuse._codegen.generator import Schedule, TensorLayout
 from onnxfuse._codegen.guards import ExactSizes, SizeGuards
 from onnxfuse._ir.dtypes import FLOAT8S, byte_size
+from onnxfuse._ir.scalar import Read, walk
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import extent_of
@@ -20,21 +21,30 @@ from onnxfuse._plan_ir.launches import (
 )
 from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import evaluate
-from onnxfuse._targets.cuda.arch import GpuArch
+from onnxfuse._targets.cuda.arch import Family, GpuArch
 from onnxfuse._targets.cuda.arithmetic import Math, fastest_math_for, operand_dtype
 from onnxfuse._targets.cuda.codegen.builder import KernelBuilder, SizeClass, flag
 from onnxfuse._targets.cuda.codegen.emitter import declare_sizes
 from onnxfuse._targets.cuda.codegen.gemm import config as gemm_config
 from onnxfuse._targets.cuda.codegen.gemm.cost import estimated_nanoseconds
 from onnxfuse._targets.cuda.codegen.gemm.epilogue.elementwise import Epilogues
+from onnxfuse._targets.cuda.codegen.gemm.epilogue.folded_norm import NormEmitter
 from onnxfuse._targets.cuda.codegen.gemm.epilogue.spanning_groups import GroupThreads, SpanningGroups
-from onnxfuse._targets.cuda.codegen.gemm.epilogue.tile_groups import tile_group_lines
+from onnxfuse._targets.cuda.codegen.gemm.epilogue.tile_groups import shuffles_per_element, tile_group_lines
+from onnxfuse._targets.cuda.codegen.gemm.epilogue.tma_store import TmaStores, tma_stores
 from onnxfuse._targets.cuda.codegen.gemm.mainloop.gemv import MainloopGemv, gemv_mainloop
 from onnxfuse._targets.cuda.codegen.gemm.mainloop.interface import MainloopEmitter
 from onnxfuse._targets.cuda.codegen.gemm.mainloop.sm80_mma import MainloopSm80
+from onnxfuse._targets.cuda.codegen.gemm.mainloop.sm90_persistent import MainloopPersistent
 from onnxfuse._targets.cuda.codegen.gemm.mainloop.sm90_wgmma import MainloopSm90
 from onnxfuse._targets.cuda.codegen.gemm.mainloop.tiled import TiledGemm
-from onnxfuse._targets.cuda.codegen.gemm.problem import GemmConfig, GemmProblem, GemvProblem, Mainloop
+from onnxfuse._targets.cuda.codegen.gemm.problem import (
+    GemmConfig,
+    GemmProblem,
+    GemvProblem,
+    Mainloop,
+    PersistentProblem,
+)
 from onnxfuse._targets.cuda.codegen.gemm.zero_points import needed_operand_sums
 from onnxfuse._targets.cuda.codegen.printer import TYPES
 from onnxfuse._targets.cuda.codegen.template import Template, busy_splits
@@ -42,6 +52,7 @@ from onnxfuse._targets.cuda.codegen.template import Template, busy_splits
 _TILE_GRANULE = (
     16  # the cost model sees M and N only through tile counts, and every tile is a multiple of this
 )
+_SUBTILE = 64, 32, 128  # the rows, columns and threads of what a persistent block's consumer stages at once
 
 
 class _Emitters:
@@ -52,10 +63,34 @@ class _Emitters:
         self.tiled = TiledGemm(template, size_class)
         self.sm80, self.sm90 = MainloopSm80(self.tiled), MainloopSm90(self.tiled)
         self.epilogues = Epilogues(template, size_class)
+        self.persistent = MainloopPersistent(template, size_class, self.tiled, self.sm90, self.epilogues)
+        self.norm = NormEmitter(template, size_class, norm) if (norm := template.kernel.norm) else None
 
     @cached_property
     def gemv(self) -> MainloopGemv | None:
         return gemv_mainloop(self._template, self._size_class, self.tiled.b)
+
+    @cached_property
+    def tma_stores(self) -> TmaStores | None:
+        return tma_stores(self._template, self._size_class)
+
+    @cached_property
+    def persistent_problem(self) -> PersistentProblem | None:
+        """None if the persistent GEMM cannot run this kernel."""
+        template, a, b = self._template, self.tiled.a, self.tiled.b
+        if (
+            not template.arch.allows(Family.PERSISTENT_GEMM)
+            or self._size_class.wide
+            or not self.sm90.can_implement
+        ):
+            return None
+        return PersistentProblem(
+            by_tma=(bool(a.tensor_map), bool(b.tensor_map)),
+            is_computed=self.persistent.is_computed,
+            a_in_registers=self.sm90.a_in_registers,
+            stores_by_tma=bool(self.tma_stores),
+            reduces=template.kernel.reduces,
+        )
 
     def mainloop(self, config: GemmConfig) -> MainloopEmitter:
         match config.mainloop:
@@ -63,6 +98,8 @@ class _Emitters:
                 return self.sm80
             case Mainloop.WGMMA:
                 return self.sm90
+            case Mainloop.COOPERATIVE | Mainloop.PING_PONG | Mainloop.SPLIT_WGMMA:
+                return self.persistent
             case Mainloop.GEMV:
                 assert self.gemv
                 return self.gemv
@@ -100,11 +137,11 @@ class GemmTemplate(Template[GemmKernel, _Key]):
         tiles = config.tiles(host(self._batch), host(self._m), host(self._n))
         launches = [
             self.function(size_class, (config, group_threads), write).launch(
-                self._words(emitters.mainloop(config), config, splits),
-                tiles,
+                self._words(emitters, config, splits),
+                config.blocks(tiles, splits, self.arch.multiprocessors),
                 splits=splits,
-                threads=config.threads,
-                shared_bytes=config.shared_bytes(acc_bytes),
+                threads=config.block_threads,
+                shared_bytes=config.shared_bytes(acc_bytes, reduces=self.kernel.reduces),
             )
         ]
         scratch = {
@@ -160,9 +197,10 @@ class GemmTemplate(Template[GemmKernel, _Key]):
         m = sizes.upper_bound(self._m, 1 if is_small_m else _TILE_GRANULE)
         k = sizes.upper_bound(self._k, min(tile_k, gemv.tile_k) if gemv else tile_k)
         is_lean = not size_class.wide and not any(needed_operand_sums(kernel))
-        group = 1, 1
+        group, shuffles = (1, 1), 0.0
         if (groups := kernel.groups) and groups.fits_a_tile:
             group = evaluate(groups.height, {}), evaluate(groups.width, {}) * kernel.parts[0].interleave
+            shuffles = self.cached("shuffles", lambda: shuffles_per_element(kernel, groups))
         return GemmProblem(
             batch=batch,
             m=m,
@@ -177,19 +215,25 @@ class GemmTemplate(Template[GemmKernel, _Key]):
             is_copied=not size_class.wide and all(x.is_copied and x.copies == 1 for x in (a, b)),
             epilogue_instructions=emitters.epilogues.instructions,
             group=group,
-            supports_wgmma=emitters.sm90.can_implement,
+            group_shuffles=shuffles,
+            norm=emitters.norm.problem if emitters.norm else None,
+            supports_wgmma=emitters.sm90.can_implement and self.fastest_math is not Math.SPLIT_TF32,
             gemv=GemvProblem(k_tiles=ceil_div(k, gemv.tile_k), math=gemv.math) if gemv else None,
+            persistent=emitters.persistent_problem,
         )
 
-    def _words(self, mainloop: MainloopEmitter, config: GemmConfig, splits: HostExpr) -> Text:
+    def _words(self, emitters: _Emitters, config: GemmConfig, splits: HostExpr) -> Text:
+        mainloop = emitters.mainloop(config)
         words = mainloop.words(config)
+        if config.is_persistent and emitters.tma_stores:
+            words.append("TMA stores")
         math = mainloop.math if isinstance(mainloop, MainloopGemv) else config.math(self.fastest_math)
         if math is Math.TF32 and self.kernel.precision != "tf32":
             words.append(f"as its weights do not fit {self.kernel.precision}")
         text: Text = (", ".join(words), *(() if splits == 1 else (", split-K ", splits, " ways")))
         if self.kernel.groups:
             text += (", groups reduced across tiles" if self._spanning else ", groups reduced in the tile",)
-        return text
+        return (*text, ", norm folded in") if self.kernel.norm else text
 
     def _write(
         self,
@@ -198,21 +242,38 @@ class GemmTemplate(Template[GemmKernel, _Key]):
         config: GemmConfig,
         group_threads: GroupThreads | None,
     ) -> KernelFunction:
-        kernel, column_major = self.kernel, flag(emitters.epilogues.column_major)
+        kernel = self.kernel
         builder.include("mma/tiles", "mma/warp_mma", "gemm/epilogue/epilogue")
-        output = (
-            f"{TYPES[kernel.acc_dtype]}, {config.tile_m}, {config.tile_n}, {config.threads}, {column_major}"
-        )
+        # A loader locates its vectors before the mainloop waits for the previous kernel.
+        operands = walk(x for work in kernel.operand_work for x in work.scalars)
+        is_indirect = any(isinstance(x, Read) and x.dependencies for x in operands)
         sizes = declare_sizes(builder, {"M": extent_of(kernel.m), "N": extent_of(kernel.n)})
         mainloop = emitters.mainloop(config).emit(builder, config)
         body = [
+            *(["grid_dependency_wait();"] if is_indirect else []),
             *sizes,
             *mainloop.loaders,
-            f"using Output = OutputTile<{output}>;",
+            f"using Output = {self._output_type(emitters, config)};",
+            *(emitters.norm.lines(builder, config) if emitters.norm else ()),
             *self._finish(builder, emitters, config, group_threads),
             *mainloop.run,
         ]
-        return builder.finish(kernel.kind, f"{config.threads}, 1", body, mainloop.prelude)
+        bounds = f"{config.block_threads}, 1"
+        return builder.finish(
+            kernel.kind, bounds, body, mainloop.prelude, cluster=config.cluster, places_wait=True
+        )
+
+    def _output_type(self, emitters: _Emitters, config: GemmConfig) -> str:
+        """A persistent block's stages stay in use, so it stages a whole tile only if reductions need one."""
+        rows, columns, threads, owners = config.tile_m, config.tile_n, config.threads, "BlockThreads"
+        if config.is_persistent:
+            if emitters.tma_stores:
+                return emitters.tma_stores.output_type
+            if not self.kernel.reduces:
+                rows, columns, threads = _SUBTILE
+            owners = f"Consumers<{threads}>"
+        shape = f"{rows}, {columns}, {threads}, {flag(emitters.epilogues.column_major)}"
+        return f"OutputTile<{TYPES[self.kernel.acc_dtype]}, {shape}, {owners}>"
 
     def _finish(
         self,
@@ -221,6 +282,8 @@ class GemmTemplate(Template[GemmKernel, _Key]):
         config: GemmConfig,
         group_threads: GroupThreads | None,
     ) -> list[str]:
+        if config.is_persistent and emitters.tma_stores:
+            return emitters.tma_stores.lines(builder)
         if self._spanning and group_threads:
             then = self._spanning.lines(builder, config, group_threads)
             return emitters.epilogues.lines(builder, self._spanning.kept, then)

@@ -25,7 +25,9 @@ template <int PENDING, class Accumulators> DEVICE void wgmma_wait(Accumulators& 
 DEVICE u32 warpgroup_row() { return __shfl_sync(~0u, threadIdx.x / 128, 0) * 64; }
 
 // A Tile's matrix descriptor, in 16-byte units. The Tile's swizzle is the hardware's.
-template <class Tile> struct Descriptor {
+// IN_PLACE steps by 64-bit sums. The value is the same, but ptxas then needs fewer instructions in
+// attention's mainloop, and more in a GEMM's.
+template <class Tile, bool IN_PLACE = true> struct Descriptor {
   static constexpr u32 LINE = Tile::PANEL_CHUNKS, PANEL = Tile::LINES * LINE;
   u32 start;
 
@@ -36,7 +38,7 @@ template <class Tile> struct Descriptor {
     constexpr u32 SWIZZLE = LINE == 8 ? 1 : LINE == 4 ? 2 : 3, HIGH = 8 * LINE | SWIZZLE << 30;
     const u32 k_offset = Tile::IS_K_MAJOR ? step / 4 * PANEL + step % 4 * 2 : step * Tile::STEP * LINE;
     u64 descriptor;
-    asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(start + k_offset + (PANEL << 16)), "n"(HIGH));
-    return descriptor;
+    asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(start + (IN_PLACE ? 0 : k_offset) + (PANEL << 16)), "n"(HIGH));
+    return descriptor + (IN_PLACE ? k_offset : 0);
   }
 };

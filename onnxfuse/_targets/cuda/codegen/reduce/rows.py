@@ -10,12 +10,19 @@ from dataclasses import dataclass
 from onnxfuse._codegen.reduce_passes import Pass
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.scalar import Scalar
+from onnxfuse._lowering.cost import REFERENCE
 from onnxfuse._lowering.kernel_ir.kernels import ReduceOp, Store
 from onnxfuse._symbolic.expression import Dim
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter
 from onnxfuse._targets.cuda.codegen.printer import TYPES
 from onnxfuse._targets.cuda.codegen.reduce.config import ReduceConfig
 from onnxfuse._targets.cuda.codegen.reduce.state import accumulate, state_of
+from onnxfuse._targets.cuda.cost_model import MEMORY_NANOSECONDS
+
+
+def row_latency_nanoseconds(passes: Sequence[Pass]) -> int:
+    """A thread group waits for its first loads, and then for each pass's all-reduce."""
+    return MEMORY_NANOSECONDS + REFERENCE.reduction_ns * sum(bool(x.accumulations) for x in passes)
 
 
 @dataclass
@@ -37,7 +44,7 @@ class RowEmitter:
     def elements(self, emitter: ExprEmitter, number: int) -> None:
         """Emits the per-element work of one pass."""
         one = self.passes[number]
-        self._bind_reductions(emitter)
+        self.bind_reductions(emitter)
         registers = {
             scalar: f"persistent{place}[item][{emitter.lane}]" for place, scalar in enumerate(self.persistent)
         }
@@ -67,12 +74,12 @@ class RowEmitter:
     def row_stores(
         self, emitter: ExprEmitter, stores: Sequence[Store], before: Sequence[str] = ()
     ) -> list[str]:
-        self._bind_reductions(emitter)
+        self.bind_reductions(emitter)
         for store in stores:
             emitter.store(store)
         return braced("if (is_leader)", [*before, *emitter.lines()]) if stores else []
 
-    def _bind_reductions(self, emitter: ExprEmitter) -> None:
+    def bind_reductions(self, emitter: ExprEmitter) -> None:
         for number, reduction in enumerate(self.reductions):
             emitter.bind(reduction.result, f"reduced{number}", varying=False)
 

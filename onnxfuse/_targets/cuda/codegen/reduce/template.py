@@ -12,7 +12,7 @@ from onnxfuse._codegen.text import braced
 from onnxfuse._ir.dtypes import byte_size
 from onnxfuse._ir.scalar import Scalar
 from onnxfuse._lowering.kernel_ir.kernels import REDUCED, Axes, ReduceKernel, extent_of, unflatten_axes
-from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, host
+from onnxfuse._plan_ir.host_expr import HostExpr, Sizes, ceil_div, host
 from onnxfuse._plan_ir.launches import (
     LAST_COUNTER,
     GlobalScratch,
@@ -25,7 +25,7 @@ from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter, declare_sizes
 from onnxfuse._targets.cuda.codegen.printer import TYPES
 from onnxfuse._targets.cuda.codegen.reduce import config as reduce_config
 from onnxfuse._targets.cuda.codegen.reduce.config import ReduceConfig, ReduceProblem
-from onnxfuse._targets.cuda.codegen.reduce.rows import RowEmitter
+from onnxfuse._targets.cuda.codegen.reduce.rows import RowEmitter, row_latency_nanoseconds
 from onnxfuse._targets.cuda.codegen.reduce.staging import StagedReads
 from onnxfuse._targets.cuda.codegen.reduce.state import JointState, state_of
 from onnxfuse._targets.cuda.codegen.template import Template
@@ -75,6 +75,9 @@ class ReduceTemplate(Template[ReduceKernel, _Key]):
                 )
             )
         return Variant.of(launches, scratch)
+
+    def compute_nanoseconds(self, sizes: Sizes) -> float:
+        return super().compute_nanoseconds(sizes) + row_latency_nanoseconds(self._persistent_passes)
 
     def _problem(self, size_class: SizeClass) -> ReduceProblem:
         across_rows, width = self.cached(size_class, lambda: self._access(size_class))

@@ -9,6 +9,7 @@ from onnxfuse._lowering.kernel_ir.gemm import INTERLEAVED_COLUMNS, GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import extent_of
 from onnxfuse._targets.cuda.codegen.builder import KernelBuilder, SizeClass, flag, functor
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter
+from onnxfuse._targets.cuda.codegen.gemm.epilogue.folded_norm import bind_row_factors, start_of_finish
 from onnxfuse._targets.cuda.codegen.gemm.frame import Frame, bind_results
 from onnxfuse._targets.cuda.codegen.printer import TYPES
 from onnxfuse._targets.cuda.codegen.template import Template
@@ -21,7 +22,8 @@ class Epilogues:
         self._template, self._size_class = template, size_class
         self._kernel = kernel = template.kernel
         stores = kernel.stores_of(0)
-        may_transpose = bool(kernel.m and stores) and not (kernel.groups and kernel.groups.fits_a_tile)
+        needs_rows = kernel.norm or (kernel.groups and kernel.groups.fits_a_tile)
+        may_transpose = bool(kernel.m and stores) and not needs_rows
         self.column_major = may_transpose and template.has_unit_stride(size_class, stores[0], kernel.m[-1])
         self._instructions = [
             4 * max(len(kernel.stores_of(number)), 1)
@@ -48,6 +50,7 @@ class Epilogues:
                 builder, frame.coordinates, frame.row if self.column_major else frame.column, width
             )
             bind_results(emitter, part, [f"acc[{gemm}][{emitter.lane}]" for gemm in range(len(part.results))])
+            bind_row_factors(emitter, kernel)
             for store in kernel.stores_of(number):
                 emitter.store(store)
             acc_type = TYPES[kernel.acc_dtype]
@@ -57,7 +60,8 @@ class Epilogues:
                 )
             name = f"epilogue{number}" if len(kernel.parts) > 1 else "epilogue"
             acc = f"Pack<{acc_type}, {width}>* acc"
-            lines += functor(name, f"Index batch, Index row, Index column, {acc}", emitter.lines())
+            body = emitter.lines(defers_stores=builder.is_dependent)
+            lines += functor(name, f"Index batch, Index row, Index column, {acc}", body)
             # A short epilogue is unrolled to hide the memory latency. A long one has work enough.
             unroll = max(
                 min(1024 // (width * self._instructions[number]), 32 // (width * part.interleave), 8), 1
@@ -65,7 +69,7 @@ class Epilogues:
             shape = f"{part.interleave}, {width}, {1 << unroll.bit_length() - 1}, {flag(kept is not None)}"
             columns = "N" if kernel.is_single else extent_of(part.n)
             calls.append(f"output.for_each_vector<{shape}>({start}, {columns}, {name});")
-        return lines + functor("finish", "const Output& output", [*calls, *then])
+        return lines + functor("finish", "const Output& output", [*start_of_finish(kernel), *calls, *then])
 
     def _width(self, number: int) -> int:
         kernel, template = self._kernel, self._template

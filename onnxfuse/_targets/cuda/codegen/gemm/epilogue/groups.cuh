@@ -7,6 +7,11 @@
 //   accumulate(state, row, column, tile_row, tile_column) adds one element of the tile.
 //   store(batch, row, column, state) takes a finished group, which starts at (row, column).
 
+// The THREADS threads that share a tile, in groups of SIZE. They need not be the block's first.
+template <int SIZE, int THREADS> struct EpilogueGroup : ThreadGroup<SIZE, THREADS / SIZE, false> {
+  static DEVICE int row() { return threadIdx.x % THREADS / SIZE; }
+};
+
 template <int TILE_M, int TILE_N, int THREADS> struct SpanningGroups {
   Index batches, M, N, height, width;
 
@@ -18,7 +23,7 @@ template <int TILE_M, int TILE_N, int THREADS> struct SpanningGroups {
   template <int GROUP_THREADS, class State, class Combine, class Accumulate>
   DEVICE void write_partials(Index batch, Index row, Index column, State* partials, State identity, Combine combine_op,
                              Accumulate accumulate) const {
-    using Group = ThreadGroup<GROUP_THREADS, THREADS / GROUP_THREADS, false>;
+    using Group = EpilogueGroup<GROUP_THREADS, THREADS>;
     const Index end_row = at_most(row + TILE_M, M), end_column = at_most(column + TILE_N, N);
     const Index first_group_m = quotient(row, height), first_group_n = quotient(column, width);
     const Index overlapped_n = ceil_quotient(end_column, width) - first_group_n;
@@ -48,7 +53,7 @@ template <int TILE_M, int TILE_N, int THREADS> struct SpanningGroups {
   template <int GROUP_THREADS, class State, class Combine, class Store>
   DEVICE void reduce_and_store(Index block, Index blocks, const State* partials, State identity, Combine combine_op,
                                Store store) const {
-    using Group = ThreadGroup<GROUP_THREADS, THREADS / GROUP_THREADS, false>;
+    using Group = EpilogueGroup<GROUP_THREADS, THREADS>;
     const Index per_row = quotient(N, width), per_batch = quotient(M, height) * per_row;
 #pragma unroll 1
     for (Index first = block * (THREADS / GROUP_THREADS); first < batches * per_batch; first += blocks * (THREADS / GROUP_THREADS)) {

@@ -17,6 +17,7 @@ from onnxfuse._plan_ir.launches import (
 from onnxfuse._symbolic.expression import Dim
 from onnxfuse._targets.cuda.codegen.builder import KernelBuilder, functor
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter, declare_sizes
+from onnxfuse._targets.cuda.codegen.gemm.epilogue.folded_norm import bind_row_factors
 from onnxfuse._targets.cuda.codegen.gemm.frame import Frame, bind_results
 from onnxfuse._targets.cuda.codegen.gemm.problem import GemmConfig
 from onnxfuse._targets.cuda.codegen.printer import TYPES
@@ -49,15 +50,17 @@ class SpanningGroups:
         part_tile_n, threads = config.tile_n // self._part.interleave, config.threads
         tiles = ceil_div(height, config.tile_m) * ceil_div(width, part_tile_n)
         overlapped = ceil_div(config.tile_m, height) * ceil_div(part_tile_n, width)
-        per_tile = threads if overlapped == 1 else 1 if width == 1 or overlapped >= threads else 32
+        # A group of several warps synchronizes the block, which a producer warpgroup would not join.
+        largest = 32 if config.is_persistent else threads
+        per_tile = largest if overlapped == 1 else 1 if width == 1 or overlapped >= threads else 32
 
         def rounds(size: int) -> int:
             return ceil_div(count, threads // size) * ceil_div(tiles, size * _LOADS_IN_FLIGHT)
 
-        final = min((1, 32, threads), key=rounds)
+        final = min((1, 32, largest), key=rounds)
         needs_launch = count > 1 and rounds(final) > _MAX_ROUNDS
         if needs_launch:
-            final = next((size for size in (1, 32) if tiles <= 2 * size * _LOADS_IN_FLIGHT), threads)
+            final = next((size for size in (1, 32) if tiles <= 2 * size * _LOADS_IN_FLIGHT), largest)
         return GroupThreads(per_tile=per_tile, final=final, needs_launch=needs_launch)
 
     def state_bytes(self, config: GemmConfig) -> HostExpr:
@@ -84,6 +87,7 @@ class SpanningGroups:
         ]
         if self.kept is None:
             bind_results(emitter, part, acc)
+            bind_row_factors(emitter, self._kernel)
         else:
             emitter.bind(self.kept, f"bit_cast<{TYPES[self.kept.dtype]}>({acc[0]})")
         self._state.accumulate(emitter)
@@ -95,7 +99,7 @@ class SpanningGroups:
                 "State& state, Index row, Index column, u32 tile_row, u32 tile_column",
                 emitter.lines(),
             ),
-            "__syncthreads();",
+            "Output::Owners::sync();",
             f"groups.write_partials<{group_threads.per_tile}>(",
             f"    batch, output.row, output.column / {part.interleave},",
             "    states, identity, combine_op, accumulate);",
@@ -103,9 +107,10 @@ class SpanningGroups:
         if group_threads.needs_launch:
             return lines
         counter = f"{builder.global_scratch(GlobalScratch.COUNTERS)} + {LAST_COUNTER}"
+        tiles = f"batches * ceil_quotient(M, {config.tile_m}) * ceil_quotient(N, {config.tile_n})"
         return [
             *lines,
-            f"if (!is_last_block({counter}, gridDim.x)) return;",
+            f"if (!Output::Owners::is_last({counter}, {tiles})) return;",
             *self._finish(builder, group_threads, "0, 1"),
         ]
 

@@ -8,6 +8,7 @@ from onnxfuse._lowering.kernel_ir.kernels import REDUCED, extent_of
 from onnxfuse._symbolic.expression import evaluate
 from onnxfuse._targets.cuda.codegen.builder import KernelBuilder, functor
 from onnxfuse._targets.cuda.codegen.emitter import ExprEmitter, declare_sizes
+from onnxfuse._targets.cuda.codegen.gemm.epilogue.folded_norm import bind_row_factors, start_of_finish
 from onnxfuse._targets.cuda.codegen.gemm.frame import Frame, bind_results
 from onnxfuse._targets.cuda.codegen.gemm.problem import GemmConfig
 from onnxfuse._targets.cuda.codegen.reduce.config import ReduceConfig
@@ -41,19 +42,29 @@ def tile_group_lines(
             for x in range(len(part.results))
         )
         bind_results(emitter, part, [f"{emitter.before_lanes(text)}[{emitter.lane}]" for text in acc])
+        bind_row_factors(emitter, kernel)
         row_emitter.elements(emitter, number)
         locating = f"const Index row = top + element / {width}, column = left + element % {width};"
         body += row_emitter.one_pass(number, [locating, *emitter.lines()])
     corner = ["const Index row = top, column = left;"]
     body += row_emitter.row_stores(ExprEmitter(builder, frame.coordinates), kernel.stores_of(REDUCED), corner)
     lines = [
-        f"using Group = ThreadGroup<{reducing.threads_per_row}, {reducing.rows}, false>;",
+        f"using Group = EpilogueGroup<{reducing.threads_per_row}, {config.threads}>;",
+        *start_of_finish(kernel),
         *declare_sizes(builder, {"part_n": extent_of(part.n), "elements": height * width}),
         "const Index batch = output.batch;",
         "#pragma unroll 1",
         *braced(f"for (u32 first = 0; first < {count}; first += {reducing.rows})", body),
     ]
     return functor("finish", "const Output& output", lines)
+
+
+def shuffles_per_element(kernel: GemmKernel, groups: Groups) -> float:
+    """The shuffles that a thread waits for in turn, over the accumulators that it reduces."""
+    height, width = (evaluate(x, {}) for x in (groups.height, groups.width))
+    rows = _row_emitter(kernel, groups, height, width, threads=32)
+    threads, passes = rows.config.threads_per_row, sum(bool(x.accumulations) for x in rows.passes)
+    return passes * (threads.bit_length() - 1) * threads / (height * width * kernel.parts[0].interleave)
 
 
 def _row_emitter(kernel: GemmKernel, groups: Groups, height: int, width: int, threads: int) -> RowEmitter:

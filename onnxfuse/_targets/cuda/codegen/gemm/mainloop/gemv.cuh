@@ -7,6 +7,7 @@
 //
 //   load_a(batch, row, k_tile, k, is_full) gives A_WIDTH elements, and load_b LANE_K of a column.
 //   Where the k-tile `is_full` they need no bounds check on K.
+//   prefetch_b(batch, column, k_tile, k) brings a constant B's vector to L2, while the previous kernel runs.
 
 template <Math MATH, class T, class ElementB, class Output, int TILE_M, int TILE_N, int WARPS, int LANE_K, int A_WIDTH>
 struct Gemv {
@@ -14,6 +15,7 @@ struct Gemv {
   static constexpr int THREADS = 32 * WARPS, MMAS_N = TILE_N / 8, TILE_K = 4 * LANE_K;
   // The k-tiles that a warp takes at once, to keep eight loads per lane in flight.
   static constexpr int UNROLL = MMAS_N < 8 ? 8 / MMAS_N : 1;
+  static constexpr int PREFETCHED = 2;  // trips of the loop, which are 32 or 64 KiB for a block
   static constexpr bool IS_SIMT = MATH == Math::Simt;
   using Accumulators = Conditional<IS_SIMT, Pack<Acc, TILE_M>[MMAS_N], Pack<Acc, 4>[MMAS_N / 2]>;
 
@@ -22,9 +24,9 @@ struct Gemv {
     return (&shared_at<Acc>(0))[Output::SIZE + (warp * TILE_M + row) * (TILE_N + 4) + column];
   }
 
-  template <class LoadA, class LoadB, class Finish>
+  template <class LoadA, class LoadB, class PrefetchB, class Finish>
   static DEVICE void run(Index M, Index N, Index K, Acc* partials, u32* counters, LoadA load_a,
-                         LoadB load_b, Finish finish) {
+                         LoadB load_b, PrefetchB prefetch_b, Finish finish) {
     const Index tiles = ceil_quotient(N, TILE_N), batch = quotient(blockIdx.x, tiles);
     const Index column = (blockIdx.x - batch * tiles) * TILE_N, warp = threadIdx.x / 32;
     const Index quad = lane_id() / 4, lane_k = lane_id() % 4 * LANE_K;
@@ -44,6 +46,13 @@ struct Gemv {
       }
     };
     Index k_tile = (blockIdx.y * WARPS + warp) * UNROLL;
+#pragma unroll
+    for (int i = 0; i < PREFETCHED * UNROLL; ++i)
+      if (const Index ahead = k_tile + i / UNROLL * gridDim.y * WARPS * UNROLL + i % UNROLL; ahead < quotient(K, TILE_K))
+#pragma unroll
+        for (int j = 0; j < MMAS_N; ++j) prefetch_b(batch, at_most(column + j * 8 + quad, N - 1), ahead, lane_k);
+    grid_dependency_wait();
+    launch_dependents();
 #pragma unroll 1
     for (; k_tile + UNROLL <= quotient(K, TILE_K); k_tile += gridDim.y * WARPS * UNROLL)
 #pragma unroll

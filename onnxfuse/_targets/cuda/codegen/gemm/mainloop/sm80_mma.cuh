@@ -48,7 +48,8 @@ struct NoZeroPoints {
 
 // Each warp loads its own fragments, with STAGES - 1 k-tiles in flight. A k-tile has at most USED_K elements
 // that are not padding.
-template <Math MATH, class TileA, class TileB, class Warp, int STAGES, int USED_K> struct MainloopSm80 {
+template <Math MATH, class TileA, class TileB, class Warp, int STAGES, int USED_K, bool PREFETCHES_B>
+struct MainloopSm80 {
   static constexpr u32 STAGE_BYTES = TileA::BYTES + TileB::BYTES;
 
   template <class Zeros, class LoaderA, class LoaderB>
@@ -56,13 +57,22 @@ template <Math MATH, class TileA, class TileB, class Warp, int STAGES, int USED_
                                 const LoaderA& loader_a, const LoaderB& loader_b) {
     u32 read_stage = 0, write_stage = 0;
     const auto advance = [](u32& stage) { stage = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES; };
-    const auto prefetch = [&](Index k_tile) {
-      if (k_tile < end) loader_a.fill(write_stage, k_tile), loader_b.fill(write_stage + TileA::BYTES, k_tile);
+    const auto prefetch = [&](Index k_tile, bool has_b = false) {
+      if (k_tile < end) {
+        loader_a.fill(write_stage, k_tile);
+        if (!has_b) loader_b.fill(write_stage + TileA::BYTES, k_tile);
+      }
       cp_async_commit();
       advance(write_stage);
     };
+    if constexpr (PREFETCHES_B)
 #pragma unroll 1
-    for (int ahead = 0; ahead < STAGES - 1; ++ahead) prefetch(first + ahead);
+      for (int ahead = 0; ahead < at_most(end - first, STAGES - 1); ++ahead)
+        loader_b.fill(ahead * STAGE_BYTES + TileA::BYTES, first + ahead);
+    grid_dependency_wait();
+    launch_dependents();
+#pragma unroll 1
+    for (int ahead = 0; ahead < STAGES - 1; ++ahead) prefetch(first + ahead, PREFETCHES_B);
 
     if constexpr (MATH == Math::Simt) {
       for (Index k_tile = first; k_tile < end; ++k_tile, advance(read_stage)) {

@@ -1,7 +1,7 @@
 """Instantiates the multistage mma.sync mainloop, which takes any operands on any architecture."""
 
 from onnxfuse._lowering.kernel_ir.kernels import extent_of
-from onnxfuse._targets.cuda.codegen.builder import KernelBuilder
+from onnxfuse._targets.cuda.codegen.builder import KernelBuilder, flag
 from onnxfuse._targets.cuda.codegen.gemm.mainloop.interface import MainloopCode
 from onnxfuse._targets.cuda.codegen.gemm.mainloop.tiled import TiledGemm
 from onnxfuse._targets.cuda.codegen.gemm.problem import GemmConfig
@@ -15,7 +15,8 @@ class MainloopSm80:
     def emit(self, builder: KernelBuilder, config: GemmConfig) -> MainloopCode:
         self._tiled.include_headers(builder)
         math = config.math(self._tiled.fastest_math)
-        mainloop = f"MainloopSm80<{math.cuda}, TileA, TileB, Warp, {config.stages}, {self.used_k}>"
+        settings = f"{config.stages}, {self.used_k}, {flag(self._tiled.prefetches_b(builder))}"
+        mainloop = f"MainloopSm80<{math.cuda}, TileA, TileB, Warp, {settings}>"
         return self._tiled.emit(builder, config, mainloop, tma=False)
 
     def words(self, config: GemmConfig) -> list[str]:

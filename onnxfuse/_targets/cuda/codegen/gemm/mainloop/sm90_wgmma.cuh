@@ -1,50 +1,12 @@
 // The wgmma mainloop of sm_90a. One k-tile's MMAs run while the next's are issued and later k-tiles load.
 
-struct alignas(64) TensorMap { char opaque[128]; };
-
-// Fills one operand's k-tiles by TMA. One thread issues each copy, and what is out of bounds is zero-filled.
-// batch_coordinates(batch) gives the tensor map's coordinates after K and M or N.
-template <class Tile, int RANK, class BatchCoordinates> struct TmaLoader {
-  static constexpr u32 TMA_BYTES = Tile::BYTES;
-  const TensorMap& map;
-  BatchCoordinates batch_coordinates;
-  Index first;
-  Pack<int, 4> outer;
-
-  DEVICE void start(Index batch, Index first_line, Index) { first = first_line, outer = batch_coordinates(batch); }
-  DEVICE void fill(u32, Index) const {}
-
-#define TMA(RANK, COORDINATES)                                                                          \
-  asm volatile("cp.async.bulk.tensor." RANK ".shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, " \
-               COORDINATES "], [%2];" ::"r"(shared_address(tile)), "l"(&map), "r"(mbarrier),            \
-               "r"(k_tile * Tile::LENGTH), "r"(first), "r"(outer[0]), "r"(outer[1]), "r"(outer[2]) : "memory")
-  DEVICE void issue_tma(u32 tile, Index k_tile, u32 mbarrier) const {
-    if constexpr (RANK == 2) TMA("2d", "{%3, %4}");
-    else if constexpr (RANK == 3) TMA("3d", "{%3, %4, %5}");
-    else if constexpr (RANK == 4) TMA("4d", "{%3, %4, %5, %6}");
-    else TMA("5d", "{%3, %4, %5, %6, %7}");
-  }
-};
-
-template <class Tile, int RANK, class BatchCoordinates>
-DEVICE auto tma_loader(const TensorMap& map, BatchCoordinates batch_coordinates) {
-  return TmaLoader<Tile, RANK, BatchCoordinates>{map, batch_coordinates};
-}
-
 // Each stage has an mbarrier, from byte MBARRIERS on, whose phase completes when the stage's TMA copies
 // have.
-template <class Instruction, class TileA, class TileB, int STAGES, bool A_IN_REGISTERS, u32 MBARRIERS>
+template <class Instruction, class TileA, class TileB, int STAGES, bool A_IN_REGISTERS, u32 MBARRIERS, bool PREFETCHES_B>
 struct MainloopSm90 {
   static constexpr u32 STAGE_BYTES = TileA::BYTES + TileB::BYTES;
 
-  static DEVICE u32 mbarrier(u32 stage) { return shared_address(MBARRIERS + 8 * stage); }
-
-  // Unlike a test of threadIdx, this lets the compiler keep a copy's operands in uniform registers.
-  static DEVICE bool is_elected() {
-    u32 elected;
-    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
-    return elected;
-  }
+  static DEVICE Mbarrier full(u32 stage) { return {shared_address(MBARRIERS + Mbarrier::BYTES * stage)}; }
 
   template <class Accumulators, class Zeros, class LoaderA, class LoaderB>
   static DEVICE void run(Accumulators& total_acc, Zeros&, u32 warp_row, u32, Index first, Index end,
@@ -54,27 +16,34 @@ struct MainloopSm90 {
     constexpr bool IS_PROMOTED = PROMOTES<Math::Byte, typename TileA::Element>;
     Accumulators partial = {};
     auto& acc = IS_PROMOTED ? partial[0] : total_acc[0];
-    const bool is_first_warp = __shfl_sync(~0u, threadIdx.x / 32, 0) == 0;
-    const auto prefetch = [&](u32 stage, Index k_tile) {
+    const bool is_first_warp = warp_index() == 0;
+    // A stage's B comes first, with the count of all its bytes.
+    const auto load = [&](u32 stage, Index k_tile, bool loads_a, bool loads_b) {
       const u32 tile = stage * STAGE_BYTES;
       if constexpr (TMA_BYTES > 0)
-        if (is_first_warp && k_tile < end && is_elected()) {
-          asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(mbarrier(stage)), "n"(TMA_BYTES) : "memory");
-          loader_a.issue_tma(tile, k_tile, mbarrier(stage));
-          loader_b.issue_tma(tile + TileA::BYTES, k_tile, mbarrier(stage));
+        if (is_first_warp && k_tile < end && elect_one()) {
+          if (loads_b) full(stage).arrive_and_expect(TMA_BYTES), loader_b.issue_tma(tile + TileA::BYTES, k_tile, full(stage).address);
+          if (loads_a) loader_a.issue_tma(tile, k_tile, full(stage).address);
         }
       if constexpr (THREADS_COPY) {
-        if (k_tile < end) loader_a.fill(tile, k_tile), loader_b.fill(tile + TileA::BYTES, k_tile);
-        cp_async_commit();
+        if (loads_a && k_tile < end) loader_a.fill(tile, k_tile);
+        if (loads_b && k_tile < end) loader_b.fill(tile + TileA::BYTES, k_tile);
+        if (loads_a) cp_async_commit();
       }
     };
     if constexpr (TMA_BYTES > 0) {
-      if (threadIdx.x < STAGES) asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(mbarrier(threadIdx.x)) : "memory");
+      if (threadIdx.x == 0) prefetch_tensor_maps(loader_a, loader_b);
+      if (threadIdx.x < STAGES) full(threadIdx.x).init(1);
       fence_proxy_async();
       __syncthreads();
     }
+    if constexpr (PREFETCHES_B)
 #pragma unroll 1
-    for (int ahead = 0; ahead < STAGES - 1; ++ahead) prefetch(ahead, first + ahead);
+      for (int ahead = 0; ahead < STAGES - 1; ++ahead) load(ahead, first + ahead, false, true);
+    grid_dependency_wait();
+    launch_dependents();
+#pragma unroll 1
+    for (int ahead = 0; ahead < STAGES - 1; ++ahead) load(ahead, first + ahead, true, !PREFETCHES_B);
     if constexpr (THREADS_COPY) cp_async_wait<STAGES - 2, true>();
 
     const u32 row = warpgroup_row();
@@ -84,15 +53,13 @@ struct MainloopSm90 {
     const auto refill = [&](Index k_tile) {
       if constexpr (THREADS_COPY) cp_async_wait<STAGES - 3, true>();
       else __syncthreads();
-      prefetch(previous_stage, k_tile + STAGES - 1);
+      load(previous_stage, k_tile + STAGES - 1, true, true);
     };
 #pragma unroll 1
     for (Index k_tile = first; k_tile < end; ++k_tile) {
-      if constexpr (TMA_BYTES > 0)
-        asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }"
-                     ::"r"(mbarrier(stage)), "r"(parity) : "memory");
+      if constexpr (TMA_BYTES > 0) full(stage).wait(parity);
       const u32 tile = stage * STAGE_BYTES;
-      const Descriptor<TileB> descriptor_b(tile + TileA::BYTES);
+      const Descriptor<TileB, false> descriptor_b(tile + TileA::BYTES);
       if constexpr (A_IN_REGISTERS) {
         // Half a k-tile at a time, so that the fragments of a wgmma in flight are not overwritten.
 #pragma unroll
@@ -111,7 +78,7 @@ struct MainloopSm90 {
           if (half == 0) refill(k_tile);
         }
       } else {
-        const Descriptor<TileA> descriptor_a(tile, row);
+        const Descriptor<TileA, false> descriptor_a(tile, row);
         wgmma_fence(acc);
 #pragma unroll
         for (int step = 0; step < TileA::STEPS; ++step)

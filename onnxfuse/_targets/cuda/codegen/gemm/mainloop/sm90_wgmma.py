@@ -18,23 +18,38 @@ class MainloopSm90:
 
     @cached_property
     def can_implement(self) -> bool:
-        """B must be usable straight from shared memory. Only half types may be N-major there."""
+        """Whether wgmma can take the operands. Only half types may be N-major in shared memory."""
         tiled, kernel = self._tiled, self._tiled.kernel
-        if not tiled.arch.has_wgmma or tiled.fastest_math.unsplit is Math.SIMT:
+        if not tiled.arch.has_wgmma or tiled.fastest_math is Math.SIMT:
             return False
         return not any(needed_operand_sums(kernel)) and (kernel.dtype in HALVES or self._is_ready(tiled.b))
 
-    def emit(self, builder: KernelBuilder, config: GemmConfig) -> MainloopCode:
-        tiled, kernel = self._tiled, self._tiled.kernel
-        tiled.include_headers(builder)
-        builder.include("mma/wgmma", "gemm/mainloop/sm90_wgmma")
-        in_registers, b_k_major = not self._is_ready(tiled.a), bool(tiled.b.tensor_map) or tiled.b.k_major
-        prelude = wgmma_instruction(
-            "Wgmma", config.tile_n, kernel.dtype, kernel.b_dtype, in_registers, b_k_major
+    @property
+    def a_in_registers(self) -> bool:
+        return self._tiled.fastest_math is Math.SPLIT_TF32 or not self._is_ready(self._tiled.a)
+
+    def include_headers(self, builder: KernelBuilder) -> None:
+        self._tiled.include_headers(builder)
+        builder.include("mma/wgmma", "mma/pipeline", "gemm/mainloop/tma_loader")
+
+    def instruction(self, config: GemmConfig) -> list[str]:
+        """Defines the type `Wgmma`."""
+        kernel, b = self._tiled.kernel, self._tiled.b
+        b_k_major = bool(b.tensor_map) or b.k_major
+        return wgmma_instruction(
+            "Wgmma", config.tile_n, kernel.dtype, kernel.b_dtype, self.a_in_registers, b_k_major
         )
-        mbarriers = config.tile_bytes(byte_size(kernel.acc_dtype))
-        mainloop = f"MainloopSm90<Wgmma, TileA, TileB, {config.stages}, {flag(in_registers)}, {mbarriers}>"
-        return tiled.emit(builder, config, mainloop, tma=True)._replace(prelude=prelude)
+
+    def emit(self, builder: KernelBuilder, config: GemmConfig) -> MainloopCode:
+        tiled = self._tiled
+        self.include_headers(builder)
+        builder.include("gemm/mainloop/sm90_wgmma")
+        mbarriers = config.tile_bytes(byte_size(tiled.kernel.acc_dtype))
+        settings = (
+            f"{config.stages}, {flag(self.a_in_registers)}, {mbarriers}, {flag(tiled.prefetches_b(builder))}"
+        )
+        mainloop = f"MainloopSm90<Wgmma, TileA, TileB, {settings}>"
+        return tiled.emit(builder, config, mainloop, tma=True)._replace(prelude=self.instruction(config))
 
     def words(self, config: GemmConfig) -> list[str]:
         uses_tma = self._tiled.a.tensor_map or self._tiled.b.tensor_map

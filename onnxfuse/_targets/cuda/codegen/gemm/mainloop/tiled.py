@@ -3,11 +3,16 @@
 from typing import Any
 
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
+from onnxfuse._targets.cuda.arch import Family
 from onnxfuse._targets.cuda.arithmetic import Math
 from onnxfuse._targets.cuda.codegen.builder import KernelBuilder, SizeClass
 from onnxfuse._targets.cuda.codegen.emitter import declare_sizes
 from onnxfuse._targets.cuda.codegen.gemm.frame import Frame
-from onnxfuse._targets.cuda.codegen.gemm.mainloop.interface import MainloopCode, split_k_arguments
+from onnxfuse._targets.cuda.codegen.gemm.mainloop.interface import (
+    MainloopCode,
+    has_constant_b,
+    split_k_arguments,
+)
 from onnxfuse._targets.cuda.codegen.gemm.operands import OperandTile
 from onnxfuse._targets.cuda.codegen.gemm.problem import GemmConfig
 from onnxfuse._targets.cuda.codegen.gemm.zero_points import zero_point_lines
@@ -27,12 +32,23 @@ class TiledGemm:
         if self.fastest_math is Math.BYTE:
             builder.include("gemm/zero_points")
 
+    def prefetches_b(self, builder: KernelBuilder) -> bool:
+        """Whether B's first k-tiles are loaded before the wait for the previous kernel."""
+        return self.arch.allows(Family.DEPENDENT_LAUNCH) and has_constant_b(builder, self.kernel)
+
+    def loaders(
+        self, builder: KernelBuilder, rows: int, columns: int, threads: int, *, tma: bool
+    ) -> list[str]:
+        """Defines `k_tiles` and the loaders. With `tma`, TMA loads each operand that has a tensor map."""
+        lines = declare_sizes(builder, {"k_tiles": self._frame.k_tile.extent})
+        for operand, extent in ((self.a, rows), (self.b, columns)):
+            lines += operand.lines(builder, extent, threads, by_tma=tma and bool(operand.tensor_map))
+        return lines
+
     def emit(self, builder: KernelBuilder, config: GemmConfig, mainloop: str, *, tma: bool) -> MainloopCode:
-        """`mainloop` is the C++ type. With `tma`, each operand that has a tensor map is loaded by TMA."""
+        """`mainloop` is the C++ type."""
         split_k = split_k_arguments(builder, self.kernel)
-        loaders = declare_sizes(builder, {"k_tiles": self._frame.k_tile.extent})
-        for operand, extent in ((self.a, config.tile_m), (self.b, config.tile_n)):
-            loaders += operand.lines(builder, extent, config.threads, by_tma=tma and bool(operand.tensor_map))
+        loaders = self.loaders(builder, config.tile_m, config.tile_n, config.threads, tma=tma)
         warp = f"{config.tile_m // config.warps_m}, {config.tile_n // config.warps_n}"
         shape = f"{config.tile_m}, {config.tile_n}, {config.warps_m}, {config.warps_n}"
         run = [

@@ -1,0 +1,1 @@
+"""A built library in stock ONNX Runtime, beside our own session and the original model."""

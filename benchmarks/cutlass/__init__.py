@@ -1,0 +1,1 @@
+"""Our Hopper main loops beside CUTLASS's, by their SASS."""

@@ -1,0 +1,1 @@
+"""The parts of ONNX Runtime's Python interface that a session shares."""

@@ -1,0 +1,1 @@
+"""Checking what `onnxfuse build` wrote, in stock ONNX Runtime."""
