@@ -1,17 +1,15 @@
 """What all runs of a session share: compiled kernels and packed weights. Neither ever changes."""
 
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from onnxfuse._codegen.weights import Weight
 from onnxfuse._graph.io.external_data import release_mapped_pages
 from onnxfuse._plan_ir.launches import Launch
-from onnxfuse._support.cores import thread_count
 from onnxfuse._target_api.device import Device, Memory
 from onnxfuse._toolchain import CompileError
 
-_MOST_KERNELS, _MOST_COMPILERS = 4096, 16
+_MOST_KERNELS = 4096
 
 
 class UncompilableError(CompileError):
@@ -33,7 +31,8 @@ class Loader:
             self.kernels.clear()  # those that a command list launches live on in it
         missing = {x.kernel: x.shared_bytes for x in launches if x.kernel and x.name not in self.kernels}
         failures = {}
-        for kernel, compiled in zip(missing, self._compile([x.source for x in missing]), strict=True):
+        results = self._device.target.compile_all([x.source for x in missing]) if missing else []
+        for kernel, compiled in zip(missing, results, strict=True):
             if isinstance(compiled, CompileError):
                 failures[kernel.name] = str(compiled)
             else:
@@ -49,18 +48,3 @@ class Loader:
             self.weights[weight] = memory
             release_mapped_pages()
         return memory.address
-
-    def _compile(self, sources: list[str]) -> list[Any]:
-        def attempt(source: str) -> Any:
-            try:
-                return self._device.target.compile(source)
-            except CompileError as error:
-                return error
-
-        if not sources:
-            return []
-        with ThreadPoolExecutor(min(thread_count(None), _MOST_COMPILERS)) as pool:
-            try:
-                return list(pool.map(attempt, sources))
-            except RuntimeError:  # once the main thread has returned, a pool takes no work
-                return list(map(attempt, sources))

@@ -87,7 +87,7 @@ class Device(Protocol):
     def allocate(self, nbytes: int) -> Memory: ...
 
     def load(self, kernel: KernelSource, compiled: Any, shared_bytes: int) -> Any:
-        """`compiled` is from `Target.compile`."""
+        """`compiled` is from `Target.compile_all`."""
 
     def command_list(self, commands: Sequence[Command]) -> CommandList: ...
 

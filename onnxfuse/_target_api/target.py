@@ -1,6 +1,6 @@
 """The compile-time half of a back end."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from onnxfuse._codegen.generator import Generator, TensorLayout
@@ -51,8 +51,8 @@ class Target(Protocol):
 
     def generator(self, kernel: Kernel, layouts: Mapping[Tensor, TensorLayout]) -> Generator[Any, Any]: ...
 
-    def compile(self, source: str) -> Any:
-        """What `Device.load` takes. It raises CompileError, and may be called from several threads."""
+    def compile_all(self, sources: Sequence[str]) -> list[Any]:
+        """For each, what `Device.load` takes, or a CompileError. It may be called from several threads."""
 
 
 def same_hardware(arch: str, other: str) -> bool:

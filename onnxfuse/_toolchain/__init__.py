@@ -11,12 +11,14 @@ from onnxfuse._toolchain.errors import CompileError
 from onnxfuse._toolchain.interrupts import INTERRUPTS_HEADER, interruptible
 from onnxfuse._toolchain.nvrtc import CompiledKernel, compile_cuda, nvrtc_release, nvrtc_version
 from onnxfuse._toolchain.portable import Platform, Unit, link_library, platform_named
+from onnxfuse._toolchain.unity import Source, load_libraries
 
 __all__ = [
     "INTERRUPTS_HEADER",
     "CompileError",
     "CompiledKernel",
     "Platform",
+    "Source",
     "Unit",
     "build_shared_library",
     "cache_folder",
@@ -25,6 +27,7 @@ __all__ = [
     "find_c_compiler",
     "interruptible",
     "link_library",
+    "load_libraries",
     "load_shared_library",
     "nvrtc_release",
     "nvrtc_version",

@@ -65,16 +65,26 @@ def build_shared_library(sources: Mapping[str, str], flags: Sequence[str] = ()) 
 
     `flags` come after the defaults, so they override them.
     """
+    key = library_key(sources, flags)
+    return cached_binary("native", key, lambda: (compile_library(sources, flags), {})).path
+
+
+def library_key(sources: Mapping[str, str], flags: Sequence[str]) -> object:
+    """All that the library depends on."""
+    return [sorted(sources.items()), _command(sources, flags), _describe(find_c_compiler())[1]]
+
+
+def compile_library(sources: Mapping[str, str], flags: Sequence[str]) -> bytes:
+    files = {name: text.encode() for name, text in sources.items()}
+    return compiled(_command(sources, flags), files, "library.so")
+
+
+def _command(sources: Mapping[str, str], flags: Sequence[str]) -> list[str]:
     compiler = find_c_compiler()
-    native_flags, identity = _describe(compiler)
+    native_flags = _describe(compiler)[0]
     units = [name for name in sorted(sources) if name.endswith(".c")]
     strictness = [f"-Werror={warning}" for warning in _REFUSED]
-    arguments = [*C_FLAGS, *strictness, *native_flags, *units, "-o", "library.so", *flags, "-lm"]
-
-    files = {name: text.encode() for name, text in sources.items()}
-    key = [sorted(sources.items()), compiler, arguments, identity]
-    command = [*compiler, *arguments]
-    return cached_binary("native", key, lambda: (compiled(command, files, "library.so"), {})).path
+    return [*compiler, *C_FLAGS, *strictness, *native_flags, *units, "-o", "library.so", *flags, "-lm"]
 
 
 def compiled(command: Sequence[str], files: Mapping[str, bytes], output: str) -> bytes:
@@ -90,11 +100,14 @@ def compiled(command: Sequence[str], files: Mapping[str, bytes], output: str) ->
 
 
 def load_shared_library(sources: Mapping[str, str], flags: Sequence[str] = ()) -> ctypes.CDLL:
-    """Build it as `build_shared_library` does, and again if it is evicted before it has been loaded."""
-    for _ in range(_MOST_LOADS):
-        path = build_shared_library(sources, flags)
+    return loaded(build_shared_library(sources, flags), sources, flags)
+
+
+def loaded(path: Path, sources: Mapping[str, str], flags: Sequence[str]) -> ctypes.CDLL:
+    """The library at `path`. It is built again from `sources` if it is evicted before it has been loaded."""
+    for attempt in range(_MOST_LOADS):
         try:
-            return ctypes.CDLL(str(path))
+            return ctypes.CDLL(str(build_shared_library(sources, flags) if attempt else path))
         except OSError as error:
             reason = error
     raise UnavailableError(

@@ -1,9 +1,9 @@
 """The on-disk cache of binaries.
 
-An entry is a binary and a JSON record beside it. The binary is named by the hash of its own bytes and
-each file appears by one rename, so processes need no lock: two that build the same entry at once
-each leave a record that points at a whole binary. The files that were used longest ago make room for new
-ones, and an entry that has lost either file is built again.
+An entry is a binary and a JSON record beside it, and several records may share a binary. That is named by
+the hash of its own bytes and each file appears by one rename, so processes need no lock: two that build the
+same entry at once each leave a record that points at a whole binary. The files that were used longest ago
+make room for new ones, and an entry that has lost either file is built again.
 """
 
 import atexit
@@ -14,13 +14,12 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from onnxfuse._support.errors import ExhaustedError, InputError
-from onnxfuse._support.files import write_whole
-from onnxfuse._support.scratch import temporary_folder
+from onnxfuse._support.scratch import scratch_folder, temporary_folder
 
 Details = dict[str, Any]
 
@@ -63,17 +62,25 @@ def writable_folder(name: str) -> Path:
 
 def cached_binary(section: str, key: object, build: Callable[[], tuple[bytes, Details]]) -> Entry:
     """What is stored under `key` (any JSON value), from `build` if that is missing or damaged."""
-    name, folder = _digest(json.dumps(key).encode()), cache_folder()
-    if entry := _read(folder / section, name):
-        return entry
-    if _temporary_folder.cache_info().currsize and (entry := _read(_temporary_folder() / section, name)):
-        return entry
-    binary, details = build()
+    (entry,) = find_binaries(section, [key])
+    return entry or store_binary(section, [key], *build())
+
+
+def find_binaries(section: str, keys: Sequence[object]) -> list[Entry | None]:
+    """None for each entry that is missing or damaged."""
+    folders = [cache_folder(), *([_temporary_folder()] if _temporary_folder.cache_info().currsize else [])]
+    read = functools.cache(_read_binary)  # entries may share one
+    return [next(filter(None, (_read(x / section, _name(key), read) for x in folders)), None) for key in keys]
+
+
+def store_binary(section: str, keys: Sequence[object], binary: bytes, details: Details) -> Entry:
+    """Stores it once, for all of `keys`."""
+    names, folder = list(map(_name, keys)), cache_folder()
     try:
-        return _write(folder / section, name, binary, details)
+        return _write(folder / section, names, binary, details)
     except OSError as error:
         with contextlib.suppress(OSError, ExhaustedError):
-            return _write(_temporary_folder() / section, name, binary, details)
+            return _write(_temporary_folder() / section, names, binary, details)
         raise ExhaustedError(
             f"cannot write to the kernel cache {folder} ({error.strerror}) or to a temporary folder: "
             "make room there, or set ONNXFUSE_CACHE to another"
@@ -92,27 +99,45 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
-def _read(folder: Path, name: str) -> Entry | None:
+def _name(key: object) -> str:
+    return _digest(json.dumps(key).encode())
+
+
+def _read(folder: Path, name: str, read_binary: Callable[[Path], bytes | None]) -> Entry | None:
     try:
         record = json.loads((record_path := folder / f"{name}.json").read_bytes())
-        binary = (path := folder / f"{record['binary']}{_SUFFIXES[folder.name]}").read_bytes()
-        if record != _record(_digest(binary), record["details"]):
+        binary = read_binary(path := folder / f"{record['binary']}{_SUFFIXES[folder.name]}")
+        if binary is None or record != _record(path.stem, record["details"]):
             return None
     except (OSError, ValueError, KeyError, TypeError):
         return None
-    with contextlib.suppress(OSError):  # it may be read-only
-        os.utime(record_path)
-        os.utime(path)
+    _mark_used(record_path)
     return Entry(path, binary, record["details"])
 
 
-def _write(folder: Path, name: str, binary: bytes, details: Details) -> Entry:
+def _read_binary(path: Path) -> bytes | None:
+    if _digest(binary := path.read_bytes()) != path.stem:
+        return None
+    _mark_used(path)
+    return binary
+
+
+def _mark_used(path: Path) -> None:
+    with contextlib.suppress(OSError):  # it may be read-only
+        os.utime(path)
+
+
+def _write(folder: Path, names: Sequence[str], binary: bytes, details: Details) -> Entry:
     path = folder / f"{_digest(binary)}{_SUFFIXES[folder.name]}"
     record = json.dumps(_record(path.stem, details)).encode()
+    files = {path.name: binary} | {f"{name}.json": record for name in names}
     folder.mkdir(parents=True, exist_ok=True)
-    _make_room(folder.parent, _on_disk(len(binary)) + _on_disk(len(record)))
-    write_whole(path, binary, staging=folder.parent)
-    write_whole(folder / f"{name}.json", record, staging=folder.parent)
+    _make_room(folder.parent, sum(_on_disk(len(x)) for x in files.values()))
+    # Nothing waits for the disk: a file that a crash has cut short fails its checksum.
+    with scratch_folder(folder.parent) as staging:
+        for name, content in files.items():
+            (staging / name).write_bytes(content)
+            (staging / name).replace(folder / name)
     return Entry(path, binary, details)
 
 

@@ -193,10 +193,10 @@ def test_a_read_one_past_the_end(request, monkeypatch):
         pytest.skip("is only run to see the sanitizer stop it")
     from onnxfuse._targets.cpu import target
 
-    build = target.load_shared_library
+    build = target.compile_kernels
     monkeypatch.setattr(
         target,
-        "load_shared_library",
-        lambda sources, flags: build({"k.c": sources["kernel.c"].replace("(in0 + (", "(in0 + 1 + (")}, flags),
+        "compile_kernels",
+        lambda sources, arch: build([x.replace("(in0 + (", "(in0 + 1 + (") for x in sources], arch),
     )
     assert_matches_reference(parse("g (float[37] x) => (float[37] y) { y = Relu(x) }"), "cpu")

@@ -26,7 +26,7 @@ def test_a_new_length_in_a_known_class_compiles_nothing(device, monkeypatch):
     model = layer()
     session = assert_matches_reference(model, device, M=3)
     kernels = session.stats.kernels
-    monkeypatch.delattr(type(session._device.target), "compile")
+    monkeypatch.delattr(type(session._device.target), "compile_all")
     for rows in (1, 2, 5, 7, 11):
         feeds = {"x": random(rows, 16)}
         assert_close(session.run(None, feeds), reference_outputs(model, feeds))

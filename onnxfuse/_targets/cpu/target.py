@@ -1,7 +1,6 @@
 """The CPU target: generated C, compiled for the host."""
 
-import ctypes
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,9 +21,10 @@ from onnxfuse._targets.cpu.codegen.pointwise import MapTemplate, ScatterIndexTem
 from onnxfuse._targets.cpu.codegen.reduce import ReduceTemplate
 from onnxfuse._targets.cpu.codegen.scan import ScanTemplate
 from onnxfuse._targets.cpu.codegen.template import Template
+from onnxfuse._targets.cpu.compiler import CompiledKernel, compile_kernels
 from onnxfuse._targets.cpu.cost_model import cost_model_of
 from onnxfuse._targets.cpu.prepack import CpuPacker
-from onnxfuse._toolchain import load_shared_library, predefined_macros
+from onnxfuse._toolchain import CompileError, predefined_macros
 
 _TEMPLATES: dict[type[kernels.Kernel], type[Template[Any, Any]]] = {
     kernels.MapKernel: MapTemplate,
@@ -82,5 +82,5 @@ class CpuTarget:
             return (GemmReduceTemplate if kernel.groups else gemm_template)(kernel, layouts, self.arch)
         return _TEMPLATES[type(kernel)](kernel, layouts, self.arch)
 
-    def compile(self, source: str) -> ctypes.CDLL:
-        return load_shared_library({"kernel.c": source}, self.arch.flags)
+    def compile_all(self, sources: Sequence[str]) -> list[CompiledKernel | CompileError]:
+        return compile_kernels(sources, self.arch)

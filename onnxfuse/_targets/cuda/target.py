@@ -1,7 +1,7 @@
 """The CUDA target: generated CUDA C++, compiled by NVRTC for one GPU architecture."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.cost import CostModel
 from onnxfuse._lowering.kernel_ir import kernels
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
+from onnxfuse._support.parallel import parallel_map
 from onnxfuse._support.precision import PRECISIONS
 from onnxfuse._target_api.target import Machine
 from onnxfuse._targets.cuda.arch import GpuArch, arch_of_device
@@ -23,7 +24,7 @@ from onnxfuse._targets.cuda.codegen.reduce.template import ReduceTemplate
 from onnxfuse._targets.cuda.codegen.template import Template
 from onnxfuse._targets.cuda.cost_model import cost_model_of
 from onnxfuse._targets.cuda.prepack import CudaPacker
-from onnxfuse._toolchain import CompiledKernel, compile_cuda
+from onnxfuse._toolchain import CompiledKernel, CompileError, compile_cuda
 
 _TEMPLATES: dict[type[kernels.Kernel], type[Template[Any, Any]]] = {
     kernels.MapKernel: MapTemplate,
@@ -68,3 +69,12 @@ class CudaTarget:
 
     def compile(self, source: str) -> CompiledKernel:
         return compile_cuda(source, self.arch.arch)
+
+    def compile_all(self, sources: Sequence[str]) -> list[CompiledKernel | CompileError]:
+        def attempt(source: str) -> CompiledKernel | CompileError:
+            try:
+                return self.compile(source)
+            except CompileError as error:
+                return error
+
+        return parallel_map(attempt, sources)

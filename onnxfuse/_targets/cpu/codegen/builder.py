@@ -111,13 +111,5 @@ def microkernel_source(arch: CpuArch, tile: MicroTile, name: str) -> str:
     return "\n".join([*arch.definitions(tile), *macros, *files])
 
 
-def runtime_sources(arch: CpuArch) -> dict[str, str]:
-    """The sources of the runtime library: the thread pool, and the microkernels that all kernels share."""
-    names = [f"microkernels{number}" for number in range(len(arch.tiles))]
-    sources = {f"{x}.c": microkernel_source(arch, tile, x) for x, tile in zip(names, arch.tiles, strict=True)}
-    table = [
-        f"extern const Microkernels {', '.join(names)};",
-        f"const Microkernels* const microkernels[] = {{{', '.join(f'&{name}' for name in names)}}};",
-    ]
-    start = [*arch.definitions(arch.tiles[0]), header("interface.h")]
-    return sources | {"pool.c": "\n".join([*start, header("../runtime/pool.c"), *table])}
+def pool_source(arch: CpuArch) -> str:
+    return "\n".join([*arch.definitions(arch.tiles[0]), header("interface.h"), header("../runtime/pool.c")])

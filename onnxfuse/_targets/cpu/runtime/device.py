@@ -20,7 +20,8 @@ from onnxfuse._target_api.device import Addresses, ArraySpec, Command, Located
 from onnxfuse._target_api.host_device import HostDevice
 from onnxfuse._target_api.host_memory import Allocator, HostMemory, address_of, array_at, out_of_memory
 from onnxfuse._targets.cpu.arch import arch_with
-from onnxfuse._targets.cpu.codegen.builder import runtime_sources
+from onnxfuse._targets.cpu.codegen.builder import pool_source
+from onnxfuse._targets.cpu.compiler import CompiledKernel
 from onnxfuse._targets.cpu.runtime.output_pool import OutputPool
 from onnxfuse._targets.cpu.target import CpuTarget
 from onnxfuse._toolchain import INTERRUPTS_HEADER, interruptible, load_shared_library, predefined_macros
@@ -50,6 +51,23 @@ class _Kernel:
     def __init__(self, name: str, library: ctypes.CDLL) -> None:
         self.address = _symbol_address(library[name])
         weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
+
+
+class _Microkernels:
+    """The table of each micro-tile. An entry is filled when the first kernel that calls it is loaded."""
+
+    def __init__(self, tiles: int) -> None:
+        self._tables: dict[int, np.ndarray] = {}
+        self._pointers = np.zeros(tiles, np.uint64)
+        self.address = address_of(self._pointers)
+
+    def add(self, tile: int, library: ctypes.CDLL) -> None:
+        """`library` stays loaded for good."""
+        count = ctypes.c_int64.in_dll(library, "table_bytes").value // 8
+        entries = array_at(_symbol_address(library.table), np.dtype(np.uint64), (count,))
+        table = self._tables.setdefault(tile, np.zeros_like(entries))
+        np.copyto(table, entries, where=table == 0)  # a run may be reading the others
+        self._pointers[tile] = address_of(table)
 
 
 class _ThreadPool:
@@ -83,11 +101,11 @@ class CpuDevice(HostDevice):
         # With one thread each caller does its own work. With more, one run already has all that are allowed.
         self.runs_concurrently = arch.threads == 1
         self._library = load_shared_library(
-            runtime_sources(arch) | INTERRUPTS_HEADER, [*arch.flags, "-pthread"]
+            {"pool.c": pool_source(arch)} | INTERRUPTS_HEADER, [*arch.flags, "-pthread"]
         )
         self._library.open_pool.restype = ctypes.c_void_p
         self._run_plan = interruptible(self._library, "run_plan")
-        self._microkernels = _symbol_address(self._library.microkernels)
+        self._microkernels = _Microkernels(len(arch.tiles))
         self._allocator, self._idle = Allocator(), list[_ThreadPool]()
         self._outputs = OutputPool()
 
@@ -115,8 +133,10 @@ class CpuDevice(HostDevice):
             raise out_of_memory(sum(math.prod(shape) * dtype.itemsize for dtype, shape in specs)) from error
         return arrays, list(map(address_of, arrays))
 
-    def load(self, kernel: KernelSource, compiled: ctypes.CDLL, shared_bytes: int) -> _Kernel:
-        return _Kernel(kernel.name, compiled)
+    def load(self, kernel: KernelSource, compiled: CompiledKernel, shared_bytes: int) -> _Kernel:
+        for library in compiled.microkernels:
+            self._microkernels.add(compiled.tile, library)
+        return _Kernel(kernel.name, compiled.library)
 
     def command_list(self, commands: Sequence[Command]) -> "CpuCommands":
         return CpuCommands(self, commands)
@@ -127,7 +147,11 @@ class CpuDevice(HostDevice):
         try:
             pool.reserve(scratch_bytes)
             plan = _Plan(
-                *tables, self._microkernels, address_of(addresses), pool.scratch.address, pool.scratch_bytes
+                *tables,
+                self._microkernels.address,
+                address_of(addresses),
+                pool.scratch.address,
+                pool.scratch_bytes,
             )
             self._run_plan(pool.handle, ctypes.byref(plan))
         finally:

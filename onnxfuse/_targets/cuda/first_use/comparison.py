@@ -1,19 +1,17 @@
 """The half of the check that launches kernels. It has a process of its own, since a trap ruins a context."""
 
-import contextlib
 import faulthandler
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
 import onnx
 
-from onnxfuse._support.cores import thread_count
 from onnxfuse._support.errors import ExhaustedError, OnnxfuseError, UnavailableError
+from onnxfuse._support.parallel import parallel_map
 from onnxfuse._target_api.device import Device
 from onnxfuse._targets.cuda.arch import Family, GpuArch, arch_of_device
 from onnxfuse._targets.cuda.first_use.probes import MULTIPROCESSORS, PROBES, Probe, ProbeModel
@@ -90,9 +88,8 @@ class _Comparison:
 
     def _failure(self, family: Family, device: Device, probe: Probe, planned: PlannedModel) -> str | None:
         name = probe.model.name
-        try:
-            compiled = list(map(device.target.compile, planned.sources))
-        except CompileError as error:
+        compiled = device.target.compile_all(list(planned.sources))
+        if error := next((x for x in compiled if isinstance(x, CompileError)), None):
             return f"its {name} does not compile: {error}"
         if not any(re.search(probe.instruction, x.ptx) for x in compiled):
             return f"it was not selected for its {name}"
@@ -113,14 +110,8 @@ class _Comparison:
 
 def _compile_ahead(groups: Sequence[tuple[Device, Sequence[PlannedModel]]]) -> None:
     """Fills the kernel cache on all cores. An error is met again where its kernel is needed."""
-
-    def attempt(device: Device, source: str) -> None:
-        with contextlib.suppress(CompileError):
-            device.target.compile(source)
-
     devices = {source: device for device, models in groups for x in models for source in x.sources}
-    with ThreadPoolExecutor(thread_count(None)) as pool:
-        list(pool.map(attempt, devices.values(), devices))
+    parallel_map(lambda source: devices[source].target.compile_all([source]), list(devices))
 
 
 def _outputs(planned: PlannedModel) -> list[np.ndarray]:

@@ -117,9 +117,15 @@ static void transpose(const void* from, Index rows, Index length, void* to, Inde
 #define SPECIALIZE_ALL(name) FOR_EACH_M(SPECIALIZE, name)
 SPECIALIZE_ALL(gemm_f32_m) SPECIALIZE_ALL(gemm_f64_m) SPECIALIZE_ALL(gemm_i32_m)
 SPECIALIZE_ALL(gemm_i64_m) SPECIALIZE_ALL(gemm_u8s8_m) SPECIALIZE_ALL(gemm_u8s7_m)
-#define ENTRY(name, m) name##m,
-#define ENTRIES(name) {0, FOR_EACH_M(ENTRY, name)}
+// A session compiles only the entries that its kernels call: those of ONLY, where GEMM_TYPES means the transpose.
+#ifdef ONLY
+#define WANTED(type) (type == ONLY)
+#else
+#define WANTED(type) 1
+#endif
+#define ENTRY(choice, m) choice##m : 0,
+#define ENTRIES(type, name) [type] = {0, FOR_EACH_M(ENTRY, WANTED(type) ? name)}
 const Microkernels TABLE_NAME = {
-    {ENTRIES(gemm_f32_m), ENTRIES(gemm_f64_m), ENTRIES(gemm_i32_m),
-     ENTRIES(gemm_i64_m), ENTRIES(gemm_u8s8_m), ENTRIES(gemm_u8s7_m)},
-    transpose};
+    {ENTRIES(GEMM_F32, gemm_f32_m), ENTRIES(GEMM_F64, gemm_f64_m), ENTRIES(GEMM_I32, gemm_i32_m),
+     ENTRIES(GEMM_I64, gemm_i64_m), ENTRIES(GEMM_U8S8, gemm_u8s8_m), ENTRIES(GEMM_U8S7, gemm_u8s7_m)},
+    WANTED(GEMM_TYPES) ? transpose : 0};
