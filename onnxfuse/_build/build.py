@@ -85,7 +85,7 @@ def build(
     context = context_of(model, constant_values(model))
     guessed, examples = examples_of(model, context, shapes)
     programs = [
-        Program(model, fused_ops, context, CompileOptions(x, precision), lambda: guessed)
+        Program(model, fused_ops, context, CompileOptions(x, precision), lambda: guessed, reads_sizes=False)
         for x in backend.targets
     ]
     found = cut(programs, examples, backend.branches_freely)

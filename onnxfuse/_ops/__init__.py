@@ -8,6 +8,7 @@ from onnxfuse._ops import (  # noqa: F401
     gathers,
     generators,
     matmul,
+    nonzero,
     pointwise,
     quantization,
     quantized_matmul,

@@ -1,5 +1,7 @@
 """The op table, and what an entry is given when it describes a node."""
 
+from __future__ import annotations
+
 import copy
 import enum
 from collections.abc import Callable, Sequence
@@ -25,6 +27,14 @@ _FLAGS = {
 
 class UnsupportedError(Exception):
     """This node has no description, so it runs in ONNX Runtime. The message says why."""
+
+
+class DependsOnDataError(UnsupportedError):
+    """The node has a description once the host has read `sizes`."""
+
+    def __init__(self, sizes: Tensor) -> None:
+        super().__init__("its output shape depends on data")
+        self.sizes = sizes
 
 
 class Kind(enum.Enum):
@@ -55,8 +65,10 @@ class Call:
         opset: int,
         shape_env: ShapeEnv,
         ranks: Ranks = _ALONE,
+        count: Dim | None = None,
     ) -> None:
         self.node, self.opset, self.shape_env, self.ranks = node, opset, shape_env, ranks
+        self.count = count  # of a counted op's results, once an earlier partition has found it
         self._inputs = inputs
         self.unread_attributes = set(node.attributes)
         self.checks: list[Tensor] = []  # computed in full, even where only part of a result is
@@ -71,7 +83,7 @@ class Call:
     def inputs(self) -> list[Tensor]:
         return [tensor for tensor in self._inputs if tensor is not None]
 
-    def with_inputs(self, *inputs: Tensor | None) -> "Call":
+    def with_inputs(self, *inputs: Tensor | None) -> Call:
         """The same node on other operands, so that one entry can be written in terms of another."""
         other = copy.copy(self)
         other._inputs = inputs
@@ -108,7 +120,7 @@ class Call:
         if tensor is None:
             return None
         if (values := known_integers(tensor)) is None:
-            raise UnsupportedError("its output shape depends on data")
+            raise DependsOnDataError(tensor)
         return values
 
     def integers(self, slot: int, attribute: str = "") -> list[int] | None:
@@ -164,6 +176,7 @@ class Op:
     cheap: bool  # costs about one instruction per element
     host_inputs: tuple[int, ...]  # inputs whose values decide the output's shape or indexing
     shape_inputs: tuple[int, ...]  # inputs of which only the shape or type matters
+    is_counted: bool  # a kernel must count its results before they have a shape
     # ONNX Runtime infers wrong types, or none, for a few of its own ops. It forgives that only outside a
     # function. This is told the types of a node's outputs.
     fits_a_function: Callable[[Sequence[ir.DataType]], bool]
@@ -179,10 +192,11 @@ def op(
     cheap: bool = False,
     host_inputs: tuple[int, ...] = (),
     shape_inputs: tuple[int, ...] = (),
+    is_counted: bool = False,
     fits_a_function: Callable[[Sequence[ir.DataType]], bool] = lambda types: True,
 ) -> Callable[[_Entry], _Entry]:
     def register(describe: _Entry) -> _Entry:
-        entry = Op(kind, describe, cheap, host_inputs, shape_inputs, fits_a_function)
+        entry = Op(kind, describe, cheap, host_inputs, shape_inputs, is_counted, fits_a_function)
         OPS.update(dict.fromkeys(names.split(), entry))
         return describe
 

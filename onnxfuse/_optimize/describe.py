@@ -146,7 +146,9 @@ def describe_fused(
     )
     if not record.peak_bytes_before:
         del report["summary"]["peak_bytes_before"]
-    return Description(report, tally.kernels, partial(plan_lines, model.graph, tally.partitions))
+    return Description(
+        report, tally.kernels, partial(plan_lines, model.graph, tally.partitions, tally.fallbacks)
+    )
 
 
 def _example(

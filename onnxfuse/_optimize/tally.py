@@ -1,7 +1,6 @@
 """Count a model's work by going through its partitions as a session does, with shapes in place of tensors."""
 
 from dataclasses import dataclass, field
-from functools import partial
 
 import onnx_ir as ir
 
@@ -12,7 +11,7 @@ from onnxfuse._optimize.unfused_work import is_free, node_traffic
 from onnxfuse._optimize.unplanned import unplanned_nodes
 from onnxfuse._plan.partition import Partition
 from onnxfuse._plan.program import Program
-from onnxfuse._plan.signature import example_spec
+from onnxfuse._plan.signature import TensorSpec, example_spec
 from onnxfuse._plan_ir.host_expr import Evaluator, Sizes
 from onnxfuse._plan_ir.launches import Variant, text_at
 from onnxfuse._plan_ir.plan import BufferKind, ExecutionPlan
@@ -37,7 +36,11 @@ class Tally:
     peak: int = 0
 
     def add_graph(self, program: Program, example: ExampleTrace, runs: int) -> None:
-        position, specs = 0, partial(example_spec, example.trace)
+        position, counts = 0, dict[ir.Value, TensorSpec]()
+
+        def specs(value: ir.Value) -> TensorSpec | None:
+            return counts.get(value) or example_spec(example.trace, value)
+
         unplanned, whole = unplanned_nodes(example.trace), program.single_partition(example.trace)
         for fused_op, row in self.rows.items():
             if fused_op.nodes and fused_op.nodes[0].graph is program.context.graph:
@@ -60,6 +63,8 @@ class Tally:
                     self.launches += runs
                     self.moved += runs * node_traffic(example.trace, node)
             position = partition.end
+            for node in partition.trace.awaited.keys() & program.counts.keys():
+                counts[program.counts[node]] = _example_count(example.trace, node)
 
     def _add_fallback(self, trace: Trace, node: ir.Node, reason: str, runs: int) -> None:
         moved = node_traffic(trace, node)
@@ -105,6 +110,13 @@ class Tally:
             row["flops"] += flops
             if flops and variant.arithmetic:
                 row["arithmetic"] = variant.arithmetic
+
+
+def _example_count(trace: Trace, node: ir.Node) -> TensorSpec:
+    result = trace.find(node.outputs[0])
+    return TensorSpec(
+        ir.DataType.INT32, (), lambda: [trace.shape_env.hint(result.shape[-1]) if result else 1]
+    )
 
 
 def _peak_bytes(plan: ExecutionPlan, variants: list[Variant], sizes: Sizes) -> int:

@@ -23,14 +23,13 @@ def unplanned_nodes(trace: Trace) -> dict[ir.Node, int]:
     def is_known(value: ir.Value) -> bool:
         return value in trace.context.constants or isinstance(trace.find(value), ShapeTensor)
 
-    def is_on_host(value: ir.Value) -> bool:
+    def is_readable(value: ir.Value) -> bool:
         tensor = trace.find(value)
-        is_read = value in trace.context.shape_deciders and value not in in_this_partition
-        return (
-            is_known(value)
-            or value in host_results
-            or (is_read and (tensor is None or is_size_list(tensor.dtype, tensor.shape)))
-        )
+        is_list = tensor is None or is_size_list(tensor.dtype, tensor.shape)
+        return value in host_results or (value in trace.context.shape_deciders and is_list)
+
+    def is_on_host(value: ir.Value) -> bool:
+        return is_known(value) or (is_readable(value) and value not in in_this_partition)
 
     def waits_for_a_run(node: ir.Node, inputs: dict[int, ir.Value]) -> bool:
         try:
@@ -40,13 +39,15 @@ def unplanned_nodes(trace: Trace) -> dict[ir.Node, int]:
         sizes = [x for slot, x in inputs.items() if slot in slots and not is_known(x)]
         unknown = [x for x in inputs.values() if trace.find(x) is None]
         are_tensors = all(isinstance(x.type, ir.TensorType | None) for x in unknown)
-        return bool(sizes or unknown) and are_tensors and all(map(is_on_host, sizes))
+        return bool(sizes or unknown) and are_tensors and all(map(is_readable, sizes))
 
     for node in trace.context.nodes if trace.unsupported else ():
         inputs = {slot: x for slot, x in enumerate(node.inputs) if x}
         if node in trace.unsupported and not waits_for_a_run(node, inputs):
             in_this_partition.clear()
             continue
+        if node in trace.awaited and trace.values.get(trace.awaited[node]) in in_this_partition:
+            in_this_partition.clear()
         is_arithmetic = is_op(node, "Shape", "Size") or (
             _is_simple(node) and all(map(is_on_host, inputs.values()))
         )

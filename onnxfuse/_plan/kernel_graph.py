@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -15,6 +16,13 @@ from onnxfuse._lowering.kernel_ir.transfer import TransferKernel
 from onnxfuse._plan.options import CompileOptions
 from onnxfuse._plan.passes.positions import Positions
 from onnxfuse._plan_ir.plan import Stream
+
+
+class Count(NamedTuple):
+    """The number of results of the node after a partition, which the partition ends by finding."""
+
+    node: ir.Node
+    value: ir.Value
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A partition: the nodes between two fallbacks, planned for every size that their guards allow."""
+"""A partition: the nodes that run without the host, planned for every size that their guards allow."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.cost import traffic
 from onnxfuse._plan.dedup import specializers_for
 from onnxfuse._plan.emit import emit_plan
-from onnxfuse._plan.kernel_graph import KernelGraph, KernelStep, PassContext
+from onnxfuse._plan.kernel_graph import Count, KernelGraph, KernelStep, PassContext
 from onnxfuse._plan.passes.causal_bounds import bound_causal_attention
 from onnxfuse._plan.passes.concat_elimination import eliminate_concats
 from onnxfuse._plan.passes.layout import assign_layouts
@@ -95,8 +95,9 @@ def plan_partition(
     fused_op_of: Mapping[ir.Node, FusedOp],
     fallback: Fallback | None,
     end: int,
+    count: Count | None = None,
 ) -> Partition:
-    graph = lower_nodes(nodes, results, fused_op_of, context)
+    graph = lower_nodes(nodes, results, fused_op_of, context, count)
     for apply in _PASSES:
         graph = apply(graph, context)
     specializers = specializers_for(graph, context.options)

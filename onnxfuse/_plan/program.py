@@ -1,4 +1,7 @@
-"""A fused model, cut at its fallbacks, Ifs and Loops into partitions that are planned when first reached."""
+"""A fused model, cut into partitions that are planned when first reached.
+
+A partition ends at a fallback, an If or a Loop, or where the host must read a size that kernels computed.
+"""
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import cache, partial
@@ -16,8 +19,8 @@ from onnxfuse._graph.tracing.shape_rules import unify_gathered_sizes
 from onnxfuse._graph.tracing.trace import Context, Trace, is_size_list, op_for
 from onnxfuse._ir.tensor import ShapeTensor, Tensor
 from onnxfuse._ops.contrib.collectives import is_collective
-from onnxfuse._ops.registry import UnsupportedError
-from onnxfuse._plan.kernel_graph import PassContext
+from onnxfuse._ops.registry import UnsupportedError, find_op
+from onnxfuse._plan.kernel_graph import Count, PassContext
 from onnxfuse._plan.options import CompileOptions
 from onnxfuse._plan.partition import Fallback, Partition, plan_partition
 from onnxfuse._plan.passes.positions import Positions, find_positions
@@ -31,7 +34,8 @@ class Program:
     """One graph of `model`, which has its fused ops expanded.
 
     `make_example` gives that graph's trace at example shapes. It tells which sizes are likely to change and
-    which to be equal, where a wrong guess costs only time.
+    which to be equal, where a wrong guess costs only time. Without `reads_sizes`, a node whose shape depends
+    on what kernels computed is a fallback.
     """
 
     def __init__(
@@ -43,6 +47,7 @@ class Program:
         make_example: Callable[[], ExampleTrace] | None = None,
         uncompilable: Mapping[ir.Node, str] = MappingProxyType({}),
         positions: Callable[[], Positions] | None = None,
+        reads_sizes: bool = True,
     ) -> None:
         self.model, self.context, self._options = model, context, options
         self._fused_ops, self._make_example = fused_ops, make_example
@@ -53,6 +58,13 @@ class Program:
         self._uncompilable = uncompilable  # with the reasons; a session adds to it
         self.positions = positions or cache(partial(find_positions, context))
         self._bodies: dict[ir.Graph, Program] = {}
+        self._reads_sizes = reads_sizes
+        # A count passes from one partition to the next as a value that is in no graph.
+        self.counts = {
+            node: ir.Value(name=f"count of {node.name}")
+            for node in context.nodes
+            if reads_sizes and (op := find_op(node)) and op.is_counted
+        }
 
     @cached_property
     def example(self) -> ExampleTrace:
@@ -69,6 +81,7 @@ class Program:
                 lambda: self.example.bodies[body],
                 self._uncompilable,
                 self.positions,
+                self._reads_sizes,
             )
         return self._bodies[body]
 
@@ -84,13 +97,13 @@ class Program:
         return self.context.control_flow.get(self.context.nodes[position])
 
     def partition(self, start: int, specs: TensorSpecs, limit: int | None = None) -> Partition:
-        """The nodes from `start` up to the next If, Loop or fallback, and that fallback.
+        """The nodes from `start` up to the next If, Loop, size to read or fallback, and that fallback.
 
         The partition is valid for the values in `specs`, and for all others that pass its guards. It
         ends at the position `limit` at the latest.
         """
         nodes, shape_env = self.context.nodes[:limit], ShapeEnv()
-        signature = Signature(shape_env)
+        signature = Signature(shape_env, self._reads_sizes)
         if start == 0 and self.context.graph is self.model.graph:
             # Terms are ordered by their symbols, so the example trace's order gives the report's kernels.
             for value in self.model.graph.inputs:
@@ -106,7 +119,10 @@ class Program:
 
         def trace_to_fallback() -> tuple[Trace, int]:
             trace = Trace(self.context, shape_env, outside)
-            for value in list(signature.tensors):
+            count = self.counts.get(nodes[start])
+            if count and (known := signature.add_count(count, specs(count))) is not None:
+                trace.counts[nodes[start]] = known
+            for value in [x for x in signature.tensors if x is not count]:
                 trace.find(value)
             for position in range(start, len(nodes)):
                 if self._fallback_reason(node := nodes[position]) or not trace.add(node):
@@ -115,6 +131,14 @@ class Program:
             return trace, len(nodes)
 
         trace, stop = shape_env.settle(trace_to_fallback)
+        traced, waiting = nodes[start:stop], next(iter(trace.awaited), None)
+        context, results = PassContext(trace, self._options, self.positions), self._results(traced, stop)
+        plan = partial(plan_partition, context, signature.tensors, traced, results, self._fused_op_of)
+        if waiting and waiting in self.counts:
+            trace.define(self.counts[waiting], trace.awaited[waiting])
+            return plan(None, stop, Count(waiting, self.counts[waiting]))
+        if waiting and self._can_read(trace, trace.awaited[waiting], results):
+            return plan(None, stop)
         reasons: dict[ir.Node, str] = {}
         for node in map(nodes.__getitem__, range(stop, len(nodes))):
             reason = (
@@ -130,10 +154,13 @@ class Program:
                 )
             reasons[node] = reason
         end = stop + len(reasons)
-        fallback = Fallback(reasons, self._results(nodes[stop:end], end)) if reasons else None
-        traced = nodes[start:stop]
-        context, results = PassContext(trace, self._options, self.positions), self._results(traced, stop)
-        return plan_partition(context, signature.tensors, traced, results, self._fused_op_of, fallback, end)
+        return plan(Fallback(reasons, self._results(nodes[stop:end], end)) if reasons else None, end)
+
+    def _can_read(self, trace: Trace, sizes: Tensor, results: Collection[ir.Value]) -> bool:
+        """Whether `sizes` is among a partition's `results`, as a list that the next one makes symbols of."""
+        value, shape = trace.values.get(sizes), list(map(trace.shape_env.hint, sizes.shape))
+        is_list = value in self.context.shape_deciders and is_size_list(sizes.dtype, shape)
+        return self._reads_sizes and is_list and value in results
 
     def single_partition(self, example: Trace) -> Partition | None:
         """The main graph as one partition, planned on its example trace, or None if it has several.

@@ -1,5 +1,7 @@
 """The symbolic shapes of the values that a partition starts from."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -35,8 +37,8 @@ def example_spec(trace: Trace, value: ir.Value) -> TensorSpec | None:
 
 
 class Signature:
-    def __init__(self, shape_env: ShapeEnv) -> None:
-        self._shape_env = shape_env
+    def __init__(self, shape_env: ShapeEnv, has_negative_symbols: bool) -> None:
+        self._shape_env, self._has_negative_symbols = shape_env, has_negative_symbols
         self.tensors: dict[ir.Value, Tensor | None] = {}
         self._shapes: dict[Shape, Shape] = {}
 
@@ -46,13 +48,20 @@ class Signature:
         self.tensors[value] = Placeholder(spec.dtype, self._shapes.setdefault(shape, shape)) if spec else None
         return self.tensors[value]
 
-    def add_list(self, value: ir.Value, spec: TensorSpec, expected: Sequence[Hashable]) -> Tensor:
+    def add_list(self, value: ir.Value, spec: TensorSpec, expected: Sequence[Hashable]) -> ShapeTensor:
         """A list of sizes that the host reads. `expected` is about its elements."""
         assert spec.elements
         self.tensors[value] = known = ShapeTensor(
             spec.dtype, spec.shape, self.symbolic_sizes(value, spec.elements(), expected)
         )
         return known
+
+    def add_count(self, value: ir.Value, spec: TensorSpec | None) -> Dim | None:
+        """One size that an earlier partition may have found."""
+        if spec is None:
+            self.add(value, None, ())
+            return None
+        return self.add_list(value, spec, ()).values[0]
 
     def symbolic_sizes(
         self, value: ir.Value, sizes: Sequence[int], expected: Sequence[Hashable]
@@ -62,8 +71,11 @@ class Signature:
         return tuple(
             size
             if name == size
-            else self._shape_env.symbol(
-                ((value, place) if isinstance(name, int | None) else name, size), size
-            )
+            else self._symbol(((value, place) if isinstance(name, int | None) else name, size), size)
             for place, (name, size) in enumerate(zip(names, sizes, strict=True))
         )
+
+    def _symbol(self, label: Hashable, size: int) -> Dim:
+        """A bound that counts from the end varies as any other does. -1 and "no bound" are only markers."""
+        sign = -1 if self._has_negative_symbols and -(2**31) + 1 < size < -1 else 1
+        return self._shape_env.symbol(label, size * sign) * sign

@@ -97,13 +97,20 @@ class ExecutionPlan:
         found: dict[str, tuple[int, int]] = {}
         for number, x in enumerate(self.inputs):
             for place, dim in enumerate((*x.shape, *(x.elements or ()))):
-                if isinstance(dim, HostOp) and dim.op == SYMBOL:
-                    found.setdefault(dim.operands[0], (number, place))
+                if name := _symbol_in(dim):
+                    found.setdefault(name, (number, place))
         return found
 
     @cached_property
     def _signature(self) -> "_Signature":
         return _Signature(self.inputs, self.guards)
+
+
+def _symbol_in(dim: HostExpr) -> str | None:
+    """The name of the symbol that `dim` is, or is the negative of."""
+    if isinstance(dim, HostOp) and dim.op == "-" and dim.operands[0] == 0:
+        dim = dim.operands[1]
+    return dim.operands[0] if isinstance(dim, HostOp) and dim.op == SYMBOL else None
 
 
 class _Signature:
@@ -113,11 +120,7 @@ class _Signature:
         self._firsts = [numbers.setdefault(x[1:4], number) for number, x in enumerate(inputs)]
         self._distinct = [(number, inputs[number]) for number in numbers.values()]
         dims = [dim for _, x in self._distinct for dim in (*x.shape, *(x.elements or ()))]
-        self._symbols = {
-            dim.operands[0]: place
-            for place, dim in enumerate(dims)
-            if isinstance(dim, HostOp) and dim.op == SYMBOL
-        }
+        self._symbols = {name: place for place, dim in enumerate(dims) if (name := _symbol_in(dim))}
         self._dims, self._guards = Evaluator(dims), Matcher([guards])
 
     def match(self, specs: Sequence[InputSpec]) -> Sizes | None:
@@ -131,7 +134,7 @@ class _Signature:
             if expected.elements is not None and shape != expected.shape:
                 return None
             dims += (*shape, *(elements or ()))
-        sizes = {name: dims[place] for name, place in self._symbols.items()}
+        sizes = {name: abs(dims[place]) for name, place in self._symbols.items()}
         try:
             fits = min(sizes.values(), default=1) >= 1 and self._dims(sizes) == dims
         except ZeroDivisionError:

@@ -242,6 +242,8 @@ class _Tracer:
     def _likely_size(self, value: ir.Value, axis: int, rank: int) -> int:
         """A hint for an axis that depends on data. A slice, pad or resize leaves most axes as they were."""
         node = value.producer()
+        if node and is_op(node, "NonZero") and (source := node.inputs[0]) and (x := self._trace.find(source)):
+            return max(min(self._shape_env.hint(x.size), _DEFAULT_LENGTH), 1)
         is_view = node and (op := find_op(node)) and op.kind == Kind.VIEW
         if node and is_view and (source := node.inputs[0]) and (x := self._trace.find(source)):
             if x.rank == rank:

@@ -16,7 +16,17 @@ from onnxfuse._ir.dtypes import SUPPORTED
 from onnxfuse._ir.scalar import Scalar
 from onnxfuse._ir.tensor import Placeholder, ShapeTensor, Tensor
 from onnxfuse._ops.compose import reshape
-from onnxfuse._ops.registry import NEWEST_OPSET, OLDEST_OPSET, OPS, Call, Op, Ranks, UnsupportedError, find_op
+from onnxfuse._ops.registry import (
+    NEWEST_OPSET,
+    OLDEST_OPSET,
+    OPS,
+    Call,
+    DependsOnDataError,
+    Op,
+    Ranks,
+    UnsupportedError,
+    find_op,
+)
 from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import Dim
 from onnxfuse._symbolic.indexing import Shape
@@ -123,6 +133,8 @@ class Trace:
     ) -> None:
         self.context, self.shape_env = context, shape_env
         self.unsupported: dict[ir.Node, str] = {}
+        self.awaited: dict[ir.Node, Tensor] = {}  # what the host would have to read, for some of those
+        self.counts: dict[ir.Node, Dim] = {}  # of counted ops, where an earlier partition found them
         self.checks: dict[ir.Node, list[Tensor]] = {}
         self.values: dict[Tensor, ir.Value] = {}
         self._tensors: dict[ir.Value, Tensor | None] = {}
@@ -160,6 +172,8 @@ class Trace:
             tensors = self._describe(node)
         except UnsupportedError as problem:
             self.unsupported[node] = str(problem)
+            if isinstance(problem, DependsOnDataError):
+                self.awaited[node] = problem.sizes
             return False
         for value, tensor in zip(node.outputs, tensors, strict=False):
             self.define(value, tensor)
@@ -227,7 +241,9 @@ class Trace:
             node.op_type, self.context.opset, tuple([x and x.dtype for x in inputs])
         ):
             raise UnsupportedError("the standard does not give it inputs of these types")
-        call = Call(node, inputs, self.context.opset, self.shape_env, self.context.ranks)
+        call = Call(
+            node, inputs, self.context.opset, self.shape_env, self.context.ranks, self.counts.get(node)
+        )
         described = op.describe(call)
         tensors = [described] if isinstance(described, Tensor) else list(described)
         if call.unread_attributes:

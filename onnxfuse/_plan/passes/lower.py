@@ -15,7 +15,7 @@ from onnxfuse._lowering.kernel_ir.kernels import Kernel
 from onnxfuse._lowering.lower import lower_apart, lower_in_steps, reshaped_from
 from onnxfuse._lowering.region import NotOneKernelError
 from onnxfuse._ops.contrib.collectives import is_collective
-from onnxfuse._plan.kernel_graph import KernelGraph, KernelStep, PassContext
+from onnxfuse._plan.kernel_graph import Count, KernelGraph, KernelStep, PassContext
 from onnxfuse._plan.passes.collectives import CollectiveLowering
 from onnxfuse._plan_ir.plan import Stream
 
@@ -25,11 +25,17 @@ def lower_nodes(
     results: Sequence[ir.Value],
     fused_op_of: Mapping[ir.Node, FusedOp],
     context: PassContext,
+    count: Count | None = None,
 ) -> KernelGraph:
     """From the results back, so that a value of which only the shape is used is never computed."""
     trace, rings = context.trace, dict[FusedOp, str]()
     tensors = {value: trace[value] for value in results}
     lowering, steps = _Lowering(context, set(tensors.values())), list[KernelStep]()
+    if count:
+        tensors[count.value] = total = trace[count.value]
+        kernels = lower_in_steps([total], lambda x: x in trace.values and x is not total)
+        lowering.needed.update(x for kernel in kernels for x in kernel.inputs)
+        steps += [KernelStep(kernel, [count.node], None) for kernel in reversed(kernels)]
     units = [list(unit) for _, unit in itertools.groupby(nodes, lambda node: fused_op_of.get(node, node))]
     for unit in reversed(units):
         fused_op = fused_op_of.get(unit[0])
