@@ -23,7 +23,7 @@ from onnxfuse._lowering.moves import moved_pieces
 from onnxfuse._lowering.region import NotOneKernelError
 from onnxfuse._ops.registry import op_of
 
-_KINDS_BY_WEIGHT = ("attention", "conv", "gemm", "pool", "reduce")
+_KINDS_BY_WEIGHT = ("attention", "recurrence", "conv", "gemm", "pool", "reduce")
 _CACHE_SIZE = 4096
 _LONGEST_LIST = 64  # of integers whose values may steer a lowering
 _MOST_SCALES = 2**16

@@ -24,7 +24,7 @@ from onnxfuse._lowering.region import NotOneKernelError
 _MOST_NODES, _SHORTEST_RUN = 64, 16
 _NEAREST_SIBLINGS = 4  # how many each group tries, which keeps planning linear in the graph
 _GEMM_KINDS = ("gemm", "conv")
-_BENEFIT_ORDER = (("attention",), (*_GEMM_KINDS, "pool"), ("reduce",), ("pointwise",))
+_BENEFIT_ORDER = (("attention",), (*_GEMM_KINDS, "pool", "recurrence"), ("reduce",), ("pointwise",))
 
 
 @dataclass(frozen=True)

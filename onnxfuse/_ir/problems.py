@@ -12,6 +12,7 @@ class Problem(enum.IntFlag):
     KEY_COUNT = enum.auto()
     DIVISOR = enum.auto()
     CACHE_INDEX = enum.auto()
+    SEQUENCE_LENGTH = enum.auto()
 
 
 _MESSAGES = {
@@ -21,6 +22,7 @@ _MESSAGES = {
     Problem.KEY_COUNT: "a count of keys given to an attention is negative or out of range",
     Problem.DIVISOR: "an integer Div or Mod is given a divisor of 0, which is a division by zero",
     Problem.CACHE_INDEX: "a write index given to a TensorScatter is negative or out of range",
+    Problem.SEQUENCE_LENGTH: "a sequence length given to an RNN, a GRU or an LSTM is negative or too large",
 }
 
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
+from onnxfuse._ir.recurrence import Recurrence
 from onnxfuse._ir.tensor import Map, Reduction, Scan, ScatterIndex, Tensor, View, Window
 from onnxfuse._lowering.attention.lower import lower_attention
 from onnxfuse._lowering.gemm.lower import lower_gemms
 from onnxfuse._lowering.kernel_ir.kernels import Kernel
 from onnxfuse._lowering.pointwise import lower_pointwise, lower_window
+from onnxfuse._lowering.recurrence import lower_recurrence
 from onnxfuse._lowering.reduce import lower_reductions
 from onnxfuse._lowering.region import NotOneKernelError, Region
 from onnxfuse._lowering.scan import lower_scan
@@ -27,6 +29,8 @@ def lower(outputs: Sequence[Tensor], boundary: Boundary) -> Kernel:
             return lower_scan(region, scan)
         case [ScatterIndex() as index_map]:
             return lower_scatter_index(region, index_map)
+    if recurrences := [x for x in region.anchors if isinstance(x, Recurrence)]:
+        return lower_recurrence(region, recurrences)
     gemms, reductions = region.contractions, [x for x in region.anchors if isinstance(x, Reduction)]
     if len(gemms) + len(reductions) < len(region.anchors):
         raise NotOneKernelError("a window, a scan or a scatter shares its kernel only with pointwise work")

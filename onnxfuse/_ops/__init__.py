@@ -12,6 +12,7 @@ from onnxfuse._ops import (  # noqa: F401
     pointwise,
     quantization,
     quantized_matmul,
+    recurrent,
     reductions,
     resize,
     rotary,

@@ -22,6 +22,7 @@ _FLAGS = {
     *("detect_positive", "do_rotary", "exclude_outside", "exclusive", "fmod", "interleaved", "is_causal"),
     *("keepdims", "noop_with_empty_axes", "reverse", "saturate", "select_last_index", "spatial"),
     *("training_mode", "transA", "transB", "unidirectional", "upper"),
+    *("input_forget", "linear_before_reset"),
 }
 
 

@@ -1,7 +1,7 @@
 """The kinds of fused op, as options and reports name them."""
 
 WINDOWED = "windowed"
-KINDS = ("attention", "conv", "gemm", "pointwise", "pool", "reduce", "split_reduce", WINDOWED)
+KINDS = ("attention", "conv", "gemm", "pointwise", "pool", "recurrence", "reduce", "split_reduce", WINDOWED)
 WINDOWS = ("auto", "always", "never")  # when collectives and their GEMMs become windowed ops
 
 

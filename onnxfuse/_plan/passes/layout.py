@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from onnxfuse._codegen.generator import TensorLayout
 from onnxfuse._codegen.prepack import data_of, static
+from onnxfuse._codegen.recurrent_weights import with_packed_weights
 from onnxfuse._codegen.weights import Rows, Weight
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
@@ -23,6 +24,7 @@ from onnxfuse._lowering.kernel_ir.kernels import (
     ReduceKernel,
     as_plain_load,
 )
+from onnxfuse._lowering.kernel_ir.recurrence import RecurrenceKernel
 from onnxfuse._lowering.kernel_ir.transfer import TransferKernel
 from onnxfuse._plan.kernel_graph import KernelGraph, PassContext
 from onnxfuse._plan_ir.host_expr import Sizes
@@ -72,6 +74,8 @@ class _Assignment:
             return replace(kernel, domains=tuple(self.place(member).loops[0] for member in kernel.members))
         if isinstance(kernel, GemmKernel):
             kernel = self._target.prepack(kernel, self.layouts, self.weights)
+        if isinstance(kernel, RecurrenceKernel):
+            kernel = with_packed_weights(kernel, self.layouts, self.weights)
         for one in kernel.reads:
             if one.tensor not in self.layouts:
                 if isinstance(kernel, MapKernel) and data_of(one.tensor) and set(kernel.taps) & one.variables:
@@ -98,6 +102,8 @@ class _Assignment:
             return kernel, kernel.batch + kernel.m + columns
         if isinstance(kernel, AttentionKernel):
             return kernel, kernel.batch + kernel.queries + kernel.v_head_dim
+        if not isinstance(kernel, MapKernel | ReduceKernel):
+            return kernel, tuple(axis for axes in kernel.loops for axis in axes)
         accesses = [(x.tensor, x.index) for x in kernel.reads if not x.lookups and not data_of(x.tensor)]
         if isinstance(kernel, MapKernel) and not kernel.reduction:
             # Scattered stores cost more than scattered loads, which the cache absorbs.
@@ -109,7 +115,6 @@ class _Assignment:
         if isinstance(kernel, MapKernel):
             axes = self._by_stride(kernel.axes, leading_offset)
             return replace(kernel, axes=axes), axes
-        assert isinstance(kernel, ReduceKernel)
         loops = self._by_stride(
             tuple(sorted(kernel.rows + kernel.columns, key=_logical_order)), leading_offset
         )

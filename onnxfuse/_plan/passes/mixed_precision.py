@@ -20,6 +20,7 @@ from onnxfuse._lowering.kernel_ir.kernels import (
     ReduceOp,
     values_of,
 )
+from onnxfuse._lowering.kernel_ir.recurrence import RecurrenceKernel
 from onnxfuse._lowering.reductions import uses_results
 from onnxfuse._plan.kernel_graph import KernelGraph, PassContext
 
@@ -110,7 +111,7 @@ def _downcast(kernels: Sequence[Kernel], exposed: Collection[Tensor], half: Data
         chosen.update(
             x for x in kernel.outputs if x in wanted and x not in wide and x.dtype == DataType.FLOAT
         )
-        if isinstance(kernel, ReduceKernel):
+        if isinstance(kernel, ReduceKernel | RecurrenceKernel):
             wide.update(kernel.inputs)
             continue
         rounded = _rounded_operands(kernel, half)

@@ -10,6 +10,7 @@ from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.cost import CostModel
 from onnxfuse._lowering.kernel_ir import kernels
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
+from onnxfuse._lowering.kernel_ir.recurrence import RecurrenceKernel
 from onnxfuse._support import cores
 from onnxfuse._support.errors import UnavailableError
 from onnxfuse._target_api.target import Machine
@@ -18,6 +19,7 @@ from onnxfuse._targets.cpu.codegen.attention.template import AttentionTemplate
 from onnxfuse._targets.cpu.codegen.gemm.grouped import GemmReduceTemplate
 from onnxfuse._targets.cpu.codegen.gemm.winograd import gemm_template
 from onnxfuse._targets.cpu.codegen.pointwise import MapTemplate, ScatterIndexTemplate
+from onnxfuse._targets.cpu.codegen.recurrence import RecurrenceTemplate
 from onnxfuse._targets.cpu.codegen.reduce import ReduceTemplate
 from onnxfuse._targets.cpu.codegen.scan import ScanTemplate
 from onnxfuse._targets.cpu.codegen.template import Template
@@ -31,6 +33,7 @@ _TEMPLATES: dict[type[kernels.Kernel], type[Template[Any, Any]]] = {
     kernels.BundleKernel: MapTemplate,
     kernels.ReduceKernel: ReduceTemplate,
     kernels.ScanKernel: ScanTemplate,
+    RecurrenceKernel: RecurrenceTemplate,
     kernels.ScatterIndexKernel: ScatterIndexTemplate,
     kernels.AttentionKernel: AttentionTemplate,
 }

@@ -11,6 +11,7 @@ from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.cost import CostModel
 from onnxfuse._lowering.kernel_ir import kernels
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
+from onnxfuse._lowering.kernel_ir.recurrence import RecurrenceKernel
 from onnxfuse._support.parallel import parallel_map
 from onnxfuse._support.precision import PRECISIONS
 from onnxfuse._target_api.target import Machine
@@ -19,6 +20,7 @@ from onnxfuse._targets.cuda.codegen.attention.template import AttentionTemplate
 from onnxfuse._targets.cuda.codegen.elementwise.pointwise import BundleTemplate, MapTemplate
 from onnxfuse._targets.cuda.codegen.elementwise.scatter_index import ScatterIndexTemplate
 from onnxfuse._targets.cuda.codegen.gemm.template import GemmTemplate
+from onnxfuse._targets.cuda.codegen.recurrence import RecurrenceTemplate
 from onnxfuse._targets.cuda.codegen.reduce.scan import ScanTemplate
 from onnxfuse._targets.cuda.codegen.reduce.template import ReduceTemplate
 from onnxfuse._targets.cuda.codegen.template import Template
@@ -31,6 +33,7 @@ _TEMPLATES: dict[type[kernels.Kernel], type[Template[Any, Any]]] = {
     kernels.BundleKernel: BundleTemplate,
     kernels.ReduceKernel: ReduceTemplate,
     kernels.ScanKernel: ScanTemplate,
+    RecurrenceKernel: RecurrenceTemplate,
     kernels.ScatterIndexKernel: ScatterIndexTemplate,
     GemmKernel: GemmTemplate,
     kernels.AttentionKernel: AttentionTemplate,
