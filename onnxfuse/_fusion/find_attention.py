@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -12,8 +13,16 @@ from onnxfuse._ops.registry import Kind, op_of
 _FARTHEST = 32  # nodes between a GEMM and the exponential
 
 
-def attention_candidates(flow: Dataflow) -> Iterator[tuple[ir.Node, ir.Node, ir.Node]]:
-    """(GEMM, exponential, GEMM), nearest first, for each softmax, whole or decomposed."""
+class Candidate(NamedTuple):
+    """With whatever lies between them."""
+
+    exponential: ir.Node
+    others: list[ir.Node]  # GEMMs, and for relative positions their padded tables and their sum
+    has_tables: bool = False
+
+
+def attention_candidates(flow: Dataflow) -> Iterator[Candidate]:
+    """Nearest first, for each softmax, whole or decomposed."""
 
     @functools.cache
     def producers(node: ir.Node) -> list[ir.Node]:
@@ -39,11 +48,18 @@ def attention_candidates(flow: Dataflow) -> Iterator[tuple[ir.Node, ir.Node, ir.
                 break
         return gemms[:2]
 
+    def tables(gemms: Iterable[ir.Node]) -> list[ir.Node]:
+        return [x for gemm in gemms for x in producers(gemm) if x.op_type == "Pad" and not producers(x)]
+
     for node in flow.owned:
         if flow.is_opaque(node):
             continue
         if node.op_type == "Softmax" or (
             node.op_type == "Exp" and any(op_of(x).kind == Kind.REDUCTION for x in consumers(node))
         ):
-            ends = nearest_gemms(node, producers), nearest_gemms(node, consumers)
-            yield from ((first, node, second) for first, second in itertools.product(*ends))
+            before, after = nearest_gemms(node, producers), nearest_gemms(node, consumers)
+            yield from (Candidate(node, list(pair)) for pair in itertools.product(before, after))
+            if len(after) == 2 and tables(after):
+                sums = [x for x in consumers(after[0]) if x in consumers(after[1])]
+                for firsts in (before, *([x] for x in before)):
+                    yield Candidate(node, [*firsts, *after, *tables(firsts + after), *sums], has_tables=True)

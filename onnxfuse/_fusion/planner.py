@@ -98,10 +98,10 @@ class _Planner:
 
     def capture_attention(self) -> None:
         """Merge each attention whole. Its parts do not lower by themselves, so it cannot be grown."""
-        for first, softmax, second in attention_candidates(self._flow):
-            groups = self._groups([first, softmax, second])
+        for softmax, others, has_tables in attention_candidates(self._flow):
+            groups = self._groups([softmax, *others])
             if self.graph.group_of[softmax].kind != "attention":
-                if reason := self._try_merge(groups, with_between=True):
+                if reason := self._try_merge(groups, with_between=True, as_prologue=has_tables):
                     self._refused_attention.setdefault(softmax, reason)
                 else:
                     self._refused_attention.pop(softmax, None)

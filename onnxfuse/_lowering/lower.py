@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from onnxfuse._ir.recurrence import Recurrence
 from onnxfuse._ir.tensor import Map, Reduction, Scan, ScatterIndex, Tensor, View, Window
 from onnxfuse._lowering.attention.lower import lower_attention
+from onnxfuse._lowering.attention.relative import lower_relative_attention
 from onnxfuse._lowering.gemm.lower import lower_gemms
 from onnxfuse._lowering.kernel_ir.kernels import Kernel
 from onnxfuse._lowering.pointwise import lower_pointwise, lower_window
@@ -46,7 +47,10 @@ def lower_in_steps(outputs: Sequence[Tensor], boundary: Boundary) -> list[Kernel
     try:
         return [lower(outputs, boundary)]
     except NotOneKernelError as problem:
-        first = problem.barrier or _up_to_first_barriers(Region(outputs, boundary))
+        region = Region(outputs, boundary)
+        if kernels := lower_relative_attention(region):
+            return kernels
+        first = problem.barrier or _up_to_first_barriers(region)
         rest = [x for x in outputs if x not in first]
         if not first or not rest:
             raise
