@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import onnx_ir as ir
 
@@ -99,6 +99,28 @@ class Scan(Tensor):
 @dataclass(eq=False, repr=False)
 class ScatterIndex(Tensor):
     """A scatter's index map: element (row, n) is the last column where the operand's row holds n, or -1."""
+
+
+@dataclass(eq=False, repr=False)
+class Accumulation(Tensor):
+    """Its first operand, with each element of the second combined into it in row-major order.
+
+    An update's index is its place, except that `target` gives what stands for its axes `writers`.
+    """
+
+    combine: Combine
+    writers: range
+    target: Callable[[Reader, Index], Index]
+
+
+@dataclass(eq=False, repr=False)
+class Ranking(Tensor):
+    """The first places along `axis`, in the stably sorted order of its one operand. NaN is the largest."""
+
+    MOST: ClassVar[int] = 2048  # places, which a GPU keeps in shared memory
+
+    axis: int
+    is_descending: bool
 
 
 @dataclass(eq=False, repr=False)

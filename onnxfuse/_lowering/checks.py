@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable, Sequence, Set
 
 from onnxfuse._ir.scalar import Scalar, walk
-from onnxfuse._ir.tensor import Contraction, Map, Reader, Reduction, Scan, Tensor
+from onnxfuse._ir.tensor import Contraction, Map, Ranking, Reader, Reduction, Scan, Tensor
 from onnxfuse._lowering.kernel_ir.kernels import Kernel
 from onnxfuse._lowering.lower import Boundary, lower, lower_apart
 from onnxfuse._lowering.region import NotOneKernelError
@@ -58,6 +58,6 @@ def _read_whole(tensor: Tensor) -> Sequence[Tensor]:
     match tensor:
         case Map():
             return [*tensor.read_whole, *(x.operand for x in (*tensor.links, *tensor.pieces))]
-        case Reduction() | Scan() | Contraction(name="gemm"):
+        case Reduction() | Scan() | Ranking() | Contraction(name="gemm"):
             return tensor.operands
     return ()

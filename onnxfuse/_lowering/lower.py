@@ -3,12 +3,24 @@
 from collections.abc import Callable, Sequence
 
 from onnxfuse._ir.recurrence import Recurrence
-from onnxfuse._ir.tensor import Map, Reduction, Scan, ScatterIndex, Tensor, View, Window
+from onnxfuse._ir.tensor import (
+    Accumulation,
+    Map,
+    Ranking,
+    Reduction,
+    Scan,
+    ScatterIndex,
+    Tensor,
+    View,
+    Window,
+)
+from onnxfuse._lowering.accumulation import lower_accumulation
 from onnxfuse._lowering.attention.lower import lower_attention
 from onnxfuse._lowering.attention.relative import lower_relative_attention
 from onnxfuse._lowering.gemm.lower import lower_gemms
 from onnxfuse._lowering.kernel_ir.kernels import Kernel
 from onnxfuse._lowering.pointwise import lower_pointwise, lower_window
+from onnxfuse._lowering.ranking import lower_ranking
 from onnxfuse._lowering.recurrence import lower_recurrence
 from onnxfuse._lowering.reduce import lower_reductions
 from onnxfuse._lowering.region import NotOneKernelError, Region
@@ -30,10 +42,16 @@ def lower(outputs: Sequence[Tensor], boundary: Boundary) -> Kernel:
             return lower_scan(region, scan)
         case [ScatterIndex() as index_map]:
             return lower_scatter_index(region, index_map)
+        case [Accumulation() as accumulation]:
+            return lower_accumulation(region, accumulation)
+        case [Ranking() as ranking]:
+            return lower_ranking(region, ranking)
     if recurrences := [x for x in region.anchors if isinstance(x, Recurrence)]:
         return lower_recurrence(region, recurrences)
     gemms, reductions = region.contractions, [x for x in region.anchors if isinstance(x, Reduction)]
     if len(gemms) + len(reductions) < len(region.anchors):
+        if any(isinstance(x, Ranking) for x in region.anchors):
+            raise NotOneKernelError("a TopK shares its kernel only with pointwise work")
         raise NotOneKernelError("a window, a scan or a scatter shares its kernel only with pointwise work")
     if not gemms:
         return lower_reductions(region, reductions)

@@ -5,8 +5,10 @@ from onnxfuse._ops import (  # noqa: F401
     attention,
     caches,
     conv_pool,
+    fourier,
     gathers,
     generators,
+    grid_sample,
     matmul,
     nonzero,
     pointwise,
@@ -18,6 +20,7 @@ from onnxfuse._ops import (  # noqa: F401
     rotary,
     scans,
     scatters,
+    top_k,
     views,
 )
 from onnxfuse._ops.contrib import collectives, group_query_attention, prefused, prefused_attention  # noqa: F401

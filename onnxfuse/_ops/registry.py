@@ -22,7 +22,7 @@ _FLAGS = {
     *("detect_positive", "do_rotary", "exclude_outside", "exclusive", "fmod", "interleaved", "is_causal"),
     *("keepdims", "noop_with_empty_axes", "reverse", "saturate", "select_last_index", "spatial"),
     *("training_mode", "transA", "transB", "unidirectional", "upper"),
-    *("input_forget", "linear_before_reset"),
+    *("align_corners", "input_forget", "inverse", "largest", "linear_before_reset", "onesided", "sorted"),
 }
 
 

@@ -11,14 +11,15 @@ from onnx_ir import DataType
 from onnxfuse._ir.dtypes import FLOATS
 from onnxfuse._ir.real_sizes import decided, real, truncated
 from onnxfuse._ir.scalar import Scalar, apply, cast, constant, equal, maximum, minimum, position, select
-from onnxfuse._ir.tensor import Map, Reader, Tensor
-from onnxfuse._ops.compose import replaced, reshape, strided
+from onnxfuse._ir.tensor import Map, Reader, Tensor, Window
+from onnxfuse._ops.compose import elementwise, fusion_barrier, reduce, replaced, reshape, strided
 from onnxfuse._ops.pointwise import clamp
 from onnxfuse._ops.registry import Call, Kind, known_reals, op
 from onnxfuse._symbolic.expression import Dim, divide_exactly
 from onnxfuse._symbolic.indexing import Index
 
 _TIE = 1e-6
+_LONGEST_AXIS = 2**30  # so that every place fits 32 bits
 floor, ceil = functools.partial(apply, "floor"), functools.partial(apply, "ceil")
 
 
@@ -79,13 +80,24 @@ def _linear(x: Scalar, resized: _AxisResize) -> list[tuple[Scalar, Scalar | None
     return [(floor(x), 1 - (x - floor(x))), (floor(x) + 1, x - floor(x))]
 
 
+def _near_cubic(a: float, distance: Scalar) -> Scalar:
+    return ((a + 2) * distance - (a + 3)) * distance * distance + 1
+
+
+def _far_cubic(a: float, distance: Scalar) -> Scalar:
+    return ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+
+
+def cubic_taps(a: float, x: Scalar) -> list[tuple[Scalar, Scalar]]:
+    past = x - floor(x)
+    weights = _far_cubic(a, past + 1), _near_cubic(a, past), _near_cubic(a, 1 - past), _far_cubic(a, 2 - past)
+    return [(floor(x) + step, weight) for step, weight in enumerate(weights, -1)]
+
+
 def _cubic(
     a: float, excludes_outside: bool, x: Scalar, resized: _AxisResize
 ) -> list[tuple[Scalar, Scalar | None]]:
-    places = [floor(x) + step for step in (-1, 0, 1, 2)]
-    outer, inner, next_inner, next_outer = (abs(x - place) for place in places)
-    far = [((a * d - 5 * a) * d + 8 * a) * d - 4 * a for d in (outer, next_outer)]
-    weights = [far[0], *(((a + 2) * d - (a + 3)) * d * d + 1 for d in (inner, next_inner)), far[1]]
+    places, weights = map(list, zip(*cubic_taps(a, x), strict=True))
     if excludes_outside:
         weights = [
             select((p >= 0) & (p < real(resized.size)), w, 0) for p, w in zip(places, weights, strict=True)
@@ -94,16 +106,62 @@ def _cubic(
     return list(zip(places, weights, strict=True))
 
 
+def _clamped(place: Scalar, resized: _AxisResize) -> Scalar:
+    return clamp(cast(place, DataType.INT32), 0, cast(position(resized.size - 1), DataType.INT32))
+
+
 def _resized_axis(x: Tensor, resized: _AxisResize, coordinates: str, taps: Taps) -> Tensor:
     def element(at: Reader, index: Index) -> Scalar:
         terms = []
         for place, weight in taps(_COORDINATES[coordinates](real(index[resized.axis]), resized), resized):
-            whole = clamp(cast(place, DataType.INT64), 0, position(resized.size - 1))
-            value = at(x, replaced(index, resized.axis, at.lookup(whole, resized.size)))
+            value = at(x, replaced(index, resized.axis, at.lookup(_clamped(place, resized), resized.size)))
             terms.append(value if weight is None else value * cast(weight, value.dtype))
         return functools.reduce(operator.add, terms)
 
     return Map(x.dtype, replaced(x.shape, resized.axis, resized.length), element, operands=(x,))
+
+
+def _antialiased_axis(call: Call, x: Tensor, resized: _AxisResize, coordinates: str) -> Tensor:
+    """A window that is as much wider than the plain filter as the axis shrinks."""
+    axis, is_cubic = resized.axis, call.attribute("mode") == "cubic"
+    a, excludes_outside = call.attribute("cubic_coeff_a", -0.75), call.attribute("exclude_outside", 0)
+    scale = minimum(resized.scale, 1)
+    reach = int(decided(call.shape_env, ceil((2 if is_cubic else 1) / scale)))  # on each side
+
+    def center(output: Dim) -> Scalar:
+        return _COORDINATES[coordinates](real(output), resized)
+
+    def place(index: Index) -> Scalar:
+        tap, output = index
+        return floor(center(output)) + real(tap + 1 - reach)
+
+    def weight(at: Reader, index: Index) -> Scalar:
+        distance = abs(place(index) - center(index[1])) * scale
+        found = maximum(1 - distance, 0)
+        if is_cubic:
+            found = select(
+                distance < 1, _near_cubic(a, distance), select(distance < 2, _far_cubic(a, distance), 0)
+            )
+        is_inside = (place(index) >= 0) & (place(index) < real(resized.size))
+        return select(is_inside, found, 0) if excludes_outside else found
+
+    # The tables follow the last axis's pass, so that each step between two barriers is one kernel.
+    earlier = (x,) if isinstance(x, Map) and x.is_fusion_barrier else ()
+    table = (2 * reach, resized.length)
+    raw = Map(DataType.FLOAT, table, weight, operands=earlier)
+    weights = fusion_barrier(elementwise(call, operator.truediv, raw, reduce(raw, "add", [0])))
+    places = fusion_barrier(
+        Map(DataType.INT32, table, lambda at, index: _clamped(place(index), resized), operands=earlier)
+    )
+
+    def term(at: Reader, index: Index, tap: Index) -> Scalar:
+        whole, factor = (at(y, (*tap, index[axis])) for y in (places, weights))
+        value = at(x, replaced(index, axis, at.lookup(whole, resized.size)))
+        # A tap outside the filter must not turn an infinity into NaN.
+        return select(equal(factor, 0), 0, value) * cast(factor, value.dtype)
+
+    shape = replaced(x.shape, axis, resized.length)
+    return Window(x.dtype, shape, "add", (2 * reach,), term, "pool", operands=(x, weights, places))
 
 
 def _repeated_axis(x: Tensor, resized: _AxisResize, repeats: int) -> Tensor:
@@ -157,14 +215,22 @@ def resize(call: Call) -> Tensor:
     }
     call.require(coordinates in _COORDINATES, f"kernels take the coordinates {', '.join(_COORDINATES)}")
     call.require(mode in modes and rounding in _ROUNDINGS, "its mode is unknown")
-    call.require(not call.attribute("antialias", 0), "no kernel antialiases")
+    antialiases = call.attribute("antialias", 0)
+    call.require(not antialiases or mode != "nearest", "it antialiases the nearest pixel")
     call.require(mode == "nearest" or x.dtype in FLOATS, "it interpolates integers")
     call.require(x.size != 0, "its input is empty")
     result: Tensor = reshape(x, x.shape)
-    for resized in _axis_resizes(call):
+    resizes = _axis_resizes(call)
+    if antialiases:
+        # Each axis is a pass of its own. The last is the costliest, so it comes when the tensor is smallest.
+        resizes.sort(
+            key=lambda y: y.axis if call.shape_env.at_least(y.size, y.length) else 2 * x.rank - y.axis
+        )
+    for resized in resizes:
         call.require(call.shape_env.at_least(resized.length, 1), "its output is empty")
         if resized.repeats == 1:
             continue
+        call.require(call.shape_env.at_least(_LONGEST_AXIS, resized.size), "an axis is too long")
         if resized.stated and (
             coordinates == "align_corners" or call.shape_env.equal(resized.length, resized.size)
         ):
@@ -173,9 +239,13 @@ def resize(call: Call) -> Tensor:
             call.require(is_whole, "runtimes disagree on a length that its scale does not make whole")
         if mode == "nearest" and resized.repeats and (coordinates, rounding) in _REPEATING:
             result = _repeated_axis(result, resized, resized.repeats)
+        elif antialiases:
+            result = _antialiased_axis(
+                call, fusion_barrier(result) if isinstance(result, Window) else result, resized, coordinates
+            )
         else:
             result = _resized_axis(result, resized, coordinates, modes[mode])
-    return _as_one_view(x, result)
+    return result if isinstance(result, Window) else _as_one_view(x, result)
 
 
 def _as_one_view(x: Tensor, result: Tensor) -> Tensor:

@@ -1,26 +1,62 @@
-"""Scatters, as gathers: each element looks up the last update that names it, so nothing races."""
+"""Scatters. Without a reduction they are gathers: each element looks up the last update that names it.
+
+With one, the updates are combined in their order. Either way nothing races.
+"""
 
 from collections.abc import Callable
 
 from onnx_ir import DataType
 
+from onnxfuse._ir.dtypes import compute_type
 from onnxfuse._ir.scalar import Scalar, cast, maximum, position, select
-from onnxfuse._ir.tensor import Map, Reader, ScatterIndex, Tensor
+from onnxfuse._ir.tensor import Accumulation, Combine, Map, Reader, ScatterIndex, Tensor
 from onnxfuse._ops.compose import replaced, reshape
+from onnxfuse._ops.reductions import converted
 from onnxfuse._ops.registry import Call, Kind, op
 from onnxfuse._symbolic.expression import product
 from onnxfuse._symbolic.indexing import Index, Shape, dense_strides, offset_of, unflatten
 
+_Target = Callable[[Reader, Index], Index]
+_COMBINES: dict[str, Combine] = {"add": "add", "mul": "mul", "max": "max", "min": "min"}
+_ON_BOOLEANS: dict[str, Combine] = {**_COMBINES, "add": "max", "mul": "min"}
 
-def _scattered(call: Call, writers: Shape, depth: int, target: Callable[[Reader, Index], Index]) -> Tensor:
-    """Each of the `writers` replaces the slice that `target` names on the first `depth` axes."""
-    x, updates, count = call[0], call[2], product(writers)
-    call.require(call.attribute("reduction", "none") == "none", "no kernel combines the updates of a scatter")
+
+def _scattered(call: Call, writers: range, depth: int, target: _Target) -> Tensor:
+    """An update goes to its own index, with the `depth` places of `target` for its axes `writers`."""
+    x, updates, reduction = call[0], call[2], call.attribute("reduction", "none")
+    call.require(reduction == "none" or reduction in _COMBINES, "its reduction is unknown")
     call.require(call[1].dtype.is_integer() and x.dtype == updates.dtype, "its inputs are malformed")
-    call.require_equal(updates.shape, writers + x.shape[depth:])
     if updates.size == 0:
         return reshape(x, x.shape)
     call.require(x.size != 0, "it scatters into an empty tensor")
+    if reduction != "none":
+        return _accumulated(call, reduction, writers, target)
+    if call.node.op_type == "ScatterND":
+        return _replaced(call, updates.shape[: writers.stop], depth, target)
+
+    def whole_target(at: Reader, index: Index) -> Index:
+        return replaced(index, writers.start, *target(at, index))
+
+    return _replaced(call, updates.shape, x.rank, whole_target)
+
+
+def _accumulated(call: Call, reduction: str, writers: range, target: _Target) -> Tensor:
+    dtype, is_boolean = call[0].dtype, call[0].dtype == DataType.BOOL
+    wide, combine = (
+        (DataType.UINT8, _ON_BOOLEANS[reduction])
+        if is_boolean
+        else (compute_type(dtype), _COMBINES[reduction])
+    )
+    operands = (converted(call, call[0], wide), converted(call, call[2], wide), call[1])
+    call.checks.append(
+        result := Accumulation(wide, call[0].shape, combine, writers, target, operands=operands)
+    )
+    return result if wide == dtype else converted(call, result, dtype)
+
+
+def _replaced(call: Call, writers: Shape, depth: int, target: _Target) -> Tensor:
+    """Each of the `writers` replaces the slice that `target` names on the first `depth` axes."""
+    x, updates, count = call[0], call[2], product(writers)
     call.require(call.shape_env.at_least(2**31 - 1, count), "it has too many updates")
     strides = dense_strides(x.shape[:depth])
 
@@ -45,11 +81,13 @@ def scatter_nd(call: Call) -> Tensor:
     x, indices = call[0], call[1]
     depth = call.shape_env.fixed(indices.shape[-1]) if indices.rank else 0
     call.require(0 < depth <= x.rank, "its indices do not fit its input's rank")
+    call.require_equal(call[2].shape, indices.shape[:-1] + x.shape[depth:])
 
-    def target(at: Reader, writer: Index) -> Index:
+    def target(at: Reader, index: Index) -> Index:
+        writer = index[: indices.rank - 1]
         return tuple(at.lookup(at(indices, (*writer, axis)), x.shape[axis]) for axis in range(depth))
 
-    return _scattered(call, indices.shape[:-1], depth, target)
+    return _scattered(call, range(indices.rank - 1), depth, target)
 
 
 @op("ScatterElements Scatter", Kind.VIEW)
@@ -60,8 +98,7 @@ def scatter_elements(call: Call) -> Tensor:
         map(call.shape_env.at_least, replaced(x.shape, axis), replaced(indices.shape, axis))
     )
     call.require(fits, "its input shapes do not fit together")
-
-    def target(at: Reader, writer: Index) -> Index:
-        return replaced(writer, axis, at.lookup(at(indices, writer), x.shape[axis]))
-
-    return _scattered(call, indices.shape, x.rank, target)
+    call.require_equal(call[2].shape, indices.shape)
+    return _scattered(
+        call, range(axis, axis + 1), 1, lambda at, index: (at.lookup(at(indices, index), x.shape[axis]),)
+    )

@@ -59,13 +59,20 @@ TABLES = {
         opset=10,
     ),
     "opset 7": Table("float[1, 2, 5, 4] x", ["Upsample(x, scales=[1.0, 1.0, 2.0, 1.5])"], opset=7),
+    "antialiased": Table(
+        "float[1, 2, H, W] x",
+        [
+            "Resize(x, None, None, [1, 2, 7, 5], mode='cubic', antialias=1)",
+            "Resize(x, None, [1.0, 1.0, 1.0, 0.6], mode='linear', antialias=1, exclude_outside=1)",
+        ],
+        sizes={"H": [4], "W": [37]},
+    ),
     "left to ONNX Runtime": Table(
         "float[1, 2, 5, 4] x",
         [
-            "Resize(x, None, [1.0, 1.0, 0.6, 0.6], mode='linear', antialias=1)",
             "Resize(x, None, [1.0, 1.0, 0.5, 0.5], coordinate_transformation_mode='align_corners')",
         ],
-        fallback_nodes=2,
+        fallback_nodes=1,
     ),
 }
 

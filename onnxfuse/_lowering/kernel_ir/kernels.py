@@ -187,6 +187,39 @@ class ScatterIndexKernel(MapKernel):
 
 
 @dataclass(frozen=True)
+class AccumulationKernel(Kernel):
+    """Does its one store over `axes`, and then combines each `update` into that tensor, in order.
+
+    Only updates that differ in the `writers` alone can meet, and they do if they have the same `slot`.
+    """
+
+    axes: Axes
+    before: Axes
+    writers: Axes
+    after: Axes
+    update: Store
+    combine: Combine
+    slot: Dim
+    slots: Dim
+
+    @property
+    def copy(self) -> MapKernel:
+        return MapKernel(kind=self.kind, stores=self.stores, axes=self.axes)
+
+    @property
+    def update_scalars(self) -> tuple[Scalar, ...]:
+        return self.update.value, position(self.slot)
+
+    @property
+    def loops(self) -> list[Axes]:
+        return [self.axes, self.before + self.writers + self.after]
+
+    @property
+    def work(self) -> list[Work]:
+        return [*self.copy.work, Work(self.loops[1], self.update_scalars)]
+
+
+@dataclass(frozen=True)
 class BundleKernel(Kernel):
     """Horizontally fused pointwise kernels over different shapes, which share only the launch."""
 
@@ -250,6 +283,33 @@ class ReduceKernel(Kernel):
 @dataclass(frozen=True)
 class ScanKernel(ReduceKernel):
     """An inclusive scan: its one reduction gives, at each column, the result for the row up to there."""
+
+
+@dataclass(frozen=True)
+class RankingKernel(Kernel):
+    """At each of a row's `ranks`, the `result` is the column whose `value` has that rank."""
+
+    rows: Axes
+    columns: Axes
+    ranks: Axes
+    value: Scalar
+    is_descending: bool
+    result: Read
+
+    @property
+    def loops(self) -> list[Axes]:
+        return [self.rows, self.columns, self.ranks]
+
+    @property
+    def work(self) -> list[Work]:
+        return [
+            Work(self.rows + self.columns, (self.value,)),
+            Work(self.rows + self.ranks, self.stored_values),
+        ]
+
+    @property
+    def supplied(self) -> tuple[Scalar, ...]:
+        return (self.result,)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.cost import MOST_TENSORS
-from onnxfuse._lowering.kernel_ir.kernels import Kernel
+from onnxfuse._lowering.kernel_ir.kernels import AccumulationKernel, Kernel
 from onnxfuse._lowering.kernel_ir.transfer import TransferKernel
 from onnxfuse._lowering.moves import moved_pieces
 from onnxfuse._plan.kernel_graph import KernelGraph, PassContext
@@ -25,14 +25,16 @@ def _store_in_place(kernels: Sequence[Kernel], kept: Collection[Tensor]) -> dict
     remaining = dict(enumerate(kernels))
     writers: dict[Tensor, set[int]] = defaultdict(set)
     moved: set[Tensor] = set()
-    received = {x for kernel in kernels if isinstance(kernel, TransferKernel) for x in kernel.outputs}
+    fixed = {
+        x for one in kernels if isinstance(one, TransferKernel | AccumulationKernel) for x in one.outputs
+    }
     for number, kernel in enumerate(kernels):
         if changed := _producers_storing_for(kernel, remaining, writers):
             del remaining[number]
             moved.update(kernel.inputs)
         for place, one in (changed or {number: kernel}).items():
             remaining[place] = one
-            for tensor in set(one.outputs) - received:
+            for tensor in set(one.outputs) - fixed:
                 writers[tensor].add(place)
     unread = moved - {x for kernel in remaining.values() for x in kernel.inputs} - set(kept)
     for number, kernel in remaining.items():

@@ -13,9 +13,11 @@ from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import (
     REDUCED,
+    AccumulationKernel,
     AttentionKernel,
     Kernel,
     MapKernel,
+    RankingKernel,
     ReduceKernel,
     ReduceOp,
     values_of,
@@ -105,13 +107,13 @@ def _downcast(kernels: Sequence[Kernel], exposed: Collection[Tensor], half: Data
     }
     statistics_and_their_inputs = {x.tensor for x, _ in beside_reductions} - normalized
     wanted: set[Tensor] = set()
-    wide = set(exposed)
+    wide = {*exposed, *(x.update.tensor for x in kernels if isinstance(x, AccumulationKernel))}
     chosen: set[Tensor] = set()
     for kernel in reversed(kernels):
         chosen.update(
             x for x in kernel.outputs if x in wanted and x not in wide and x.dtype == DataType.FLOAT
         )
-        if isinstance(kernel, ReduceKernel | RecurrenceKernel):
+        if isinstance(kernel, ReduceKernel | RecurrenceKernel | RankingKernel | AccumulationKernel):
             wide.update(kernel.inputs)
             continue
         rounded = _rounded_operands(kernel, half)

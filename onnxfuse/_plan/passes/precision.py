@@ -45,6 +45,8 @@ def _exception(
     )
     if not positions.direct.isdisjoint(anchors):
         return PLAIN_FP32, "as it makes an angle, a coordinate or an index"
+    if any(node.op_type in ("DFT", "STFT") for node in anchors):
+        return PLAIN_FP32, "as rounding would drown a spectrum's weak bins"
     if isinstance(kernel, GemmKernel) and kernel.dtype == ir.DataType.FLOAT:
 
         def is_at_most(axes: Axes, limit: int) -> bool:

@@ -15,10 +15,12 @@ from onnxfuse._support import cores
 from onnxfuse._support.errors import UnavailableError
 from onnxfuse._target_api.target import Machine
 from onnxfuse._targets.cpu.arch import FAMILIES, CpuArch, arch_with
+from onnxfuse._targets.cpu.codegen.accumulation import AccumulationTemplate
 from onnxfuse._targets.cpu.codegen.attention.template import AttentionTemplate
 from onnxfuse._targets.cpu.codegen.gemm.grouped import GemmReduceTemplate
 from onnxfuse._targets.cpu.codegen.gemm.winograd import gemm_template
 from onnxfuse._targets.cpu.codegen.pointwise import MapTemplate, ScatterIndexTemplate
+from onnxfuse._targets.cpu.codegen.ranking import RankingTemplate
 from onnxfuse._targets.cpu.codegen.recurrence import RecurrenceTemplate
 from onnxfuse._targets.cpu.codegen.reduce import ReduceTemplate
 from onnxfuse._targets.cpu.codegen.scan import ScanTemplate
@@ -33,6 +35,8 @@ _TEMPLATES: dict[type[kernels.Kernel], type[Template[Any, Any]]] = {
     kernels.BundleKernel: MapTemplate,
     kernels.ReduceKernel: ReduceTemplate,
     kernels.ScanKernel: ScanTemplate,
+    kernels.AccumulationKernel: AccumulationTemplate,
+    kernels.RankingKernel: RankingTemplate,
     RecurrenceKernel: RecurrenceTemplate,
     kernels.ScatterIndexKernel: ScatterIndexTemplate,
     kernels.AttentionKernel: AttentionTemplate,

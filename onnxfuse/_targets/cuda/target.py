@@ -17,10 +17,12 @@ from onnxfuse._support.precision import PRECISIONS
 from onnxfuse._target_api.target import Machine
 from onnxfuse._targets.cuda.arch import GpuArch, arch_of_device
 from onnxfuse._targets.cuda.codegen.attention.template import AttentionTemplate
+from onnxfuse._targets.cuda.codegen.elementwise.accumulation import AccumulationTemplate
 from onnxfuse._targets.cuda.codegen.elementwise.pointwise import BundleTemplate, MapTemplate
 from onnxfuse._targets.cuda.codegen.elementwise.scatter_index import ScatterIndexTemplate
 from onnxfuse._targets.cuda.codegen.gemm.template import GemmTemplate
 from onnxfuse._targets.cuda.codegen.recurrence import RecurrenceTemplate
+from onnxfuse._targets.cuda.codegen.reduce.ranking import RankingTemplate
 from onnxfuse._targets.cuda.codegen.reduce.scan import ScanTemplate
 from onnxfuse._targets.cuda.codegen.reduce.template import ReduceTemplate
 from onnxfuse._targets.cuda.codegen.template import Template
@@ -33,6 +35,8 @@ _TEMPLATES: dict[type[kernels.Kernel], type[Template[Any, Any]]] = {
     kernels.BundleKernel: BundleTemplate,
     kernels.ReduceKernel: ReduceTemplate,
     kernels.ScanKernel: ScanTemplate,
+    kernels.AccumulationKernel: AccumulationTemplate,
+    kernels.RankingKernel: RankingTemplate,
     RecurrenceKernel: RecurrenceTemplate,
     kernels.ScatterIndexKernel: ScatterIndexTemplate,
     GemmKernel: GemmTemplate,

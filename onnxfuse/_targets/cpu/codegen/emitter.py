@@ -11,7 +11,16 @@ from onnxfuse._codegen.expressions import Coordinates, ExprEmitterBase
 from onnxfuse._codegen.text import braced
 from onnxfuse._ir.scalar import Apply, Constant, IndexValue, Predicate, Read, Scalar, unrounded, walk
 from onnxfuse._lowering.kernel_ir.kernels import Axes, Store, unflatten_axes
-from onnxfuse._symbolic.expression import Atom, Dim, Lookup, Variable, leaves_of, substitute
+from onnxfuse._symbolic.expression import (
+    Atom,
+    Dim,
+    Lookup,
+    Variable,
+    atoms_of,
+    divide_exactly,
+    leaves_of,
+    substitute,
+)
 from onnxfuse._targets.cpu.codegen import printer
 from onnxfuse._targets.cpu.codegen.builder import KernelBuilder
 from onnxfuse._targets.cpu.codegen.printer import lane_type, memory_type
@@ -220,8 +229,22 @@ class ExprEmitter(ExprEmitterBase):
             last = [x + (self.width - 1) * (slope or 0) for x, slope in zip(guard, steps, strict=True)]
             bits = self._scalarized(read, lanes, element, (self.bounds_checks(guard + last), vector_load()))
         else:
-            bits = self._scalarized(read, lanes, element)
+            gather = self._gather(pointer, offset) if dtype == DataType.FLOAT and not guard else None
+            bits = self._scalarized(read, lanes, element, gather)
         return self._define(read, printer.decoded(bits, dtype))
+
+    def _gather(self, pointer: str, offset: Dim) -> tuple[str, str] | None:
+        """A fast path for a load whose lanes differ only by one 32-bit lookup."""
+        match [x for x in set(atoms_of(offset)) if not self.lanes.is_uniform(x.expr)]:
+            case [Lookup() as lookup] if lookup.source.dtype == DataType.INT32:
+                start = substitute(offset, {lookup: 0})
+                if (stride := divide_exactly(offset - start, lookup.expr)) and self.lanes.is_uniform(stride):
+                    indices, bounds = self.value(lookup.source), f"{self.index(lookup.extent)}, {self.count}"
+                    arguments = (
+                        f"{pointer} + ({self.index(start)}), {indices}, {self.index(stride)}, {bounds}"
+                    )
+                    return f"are_within({indices}, {bounds})", f"gather_f32({arguments})"
+        return None
 
     def _scalarized(
         self, scalar: Scalar, lanes: str, element: Callable[[], str], fast_path: tuple[str, str] | None = None

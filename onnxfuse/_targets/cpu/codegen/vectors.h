@@ -190,3 +190,41 @@ INLINE vf32 min_f32(vf32 a, vf32 b) { return select_f32(a < b, a, b); }
 INLINE vf32 shuffle_xor(vf32 x, int distance) {
   return distance == 1 ? SHUFFLE_XOR(x, 1) : distance == 2 ? SHUFFLE_XOR(x, 2) : distance == 4 ? SHUFFLE_XOR(x, 4 % LANES) : SHUFFLE_XOR(x, 8 % LANES);
 }
+
+// A bit for each lane of a mask.
+INLINE u32 lane_bits(vi32 mask) {
+#if LANES == 16
+  return __builtin_ia32_cvtd2mask512(mask);
+#elif LANES == 8
+  return __builtin_ia32_movmskps256((vf32)mask);
+#else
+  mask &= (vi32){1, 2, 4, 8};
+  return mask[0] | mask[1] | mask[2] | mask[3];
+#endif
+}
+
+// ---- Gathers
+
+// Whether the first `count` of the `indices` are from 0 up to `extent`.
+INLINE int are_within(vi32 indices, Index extent, int count) {
+  return !(lane_bits((vu32)indices >= (u32)index_min(extent, 1ll << 31)) & ((1 << count) - 1));
+}
+
+// The `indices` must be within `extent`. If they are close together, as in a resize, one load has them all.
+#define GATHERED_LANE(from, n) from[indices[n] * stride]
+INLINE vf32 gather_f32(const f32* from, vi32 indices, Index stride, Index extent, int count) {
+#if LANES >= 8
+  const Index first = index_min(indices[0], extent - LANES);
+  const vi32 offsets = indices - (i32)first;
+  if (stride == 1 && first >= 0 && are_within(offsets, LANES, count)) {
+    vf32 y;
+    __asm__("vpermps %2, %1, %0" : "=v"(y) : "v"(offsets), "v"(load_f32(from + first, LANES)));
+    return MASK_TAIL(f32, y, count, (vf32){0});
+  }
+#endif
+#if LANES == 16
+  if (stride == 1) return __builtin_ia32_gathersiv16sf((vf32){0}, from, indices, (1 << count) - 1, 4);
+#endif
+  indices = MASK_TAIL(i32, indices, count, (vi32){0});
+  return MASK_TAIL(f32, ((vf32){ALL_LANES(GATHERED_LANE, from)}), count, (vf32){0});
+}
