@@ -48,10 +48,10 @@ LOOKUP = parse(
 # Its sizes depend on floats, so an If keeps the original nodes, and the op in its body sees no constant
 # weights. After the fallback, a second partition reads `s` as a list of sizes.
 BRANCHING = parse("""g (float[N] x) => (float[?] negated, float[?] y)
-    <float[1] share = {0.7}, int64[1] zero = {0}, int64[1] k = {1}> {
+    <float[1] share = {0.7}, int64[1] zero = {0}> {
     s = Shape(x) f = Cast<to = 1>(s) m = Mul(f, share) r = Sqrt(m) n = Cast<to = 7>(r)
     cut = Slice(x, zero, n) negated = Neg(cut)
-    top, where = TopK(x, k) wide = Expand(top, s) y = Abs(wide) }""")
+    top = Hardmax(x) wide = Expand(top, s) y = Abs(wide) }""")
 CONVOLUTIONS = parse(
     """g (float[2, 14, 13, 32] image) => (float[2, 8, 10, 64] y) {
         x = Transpose<perm = [0, 3, 1, 2]>(image)

@@ -72,10 +72,10 @@ def test_two_products_in_a_row_stay_two_kernels():
 
 def test_an_anchor_without_a_kernel_is_left_to_onnx_runtime_with_a_reason():
     model = parse("""
-        g (float[1, 2, 4, 4] x, float[1, 3, 3, 2] grid) => (float[1, 2, 3, 3] y) {
-            y = GridSample(x, grid)
+        g (float[1, 2, 4, 4] x) => (float[1, 2, 3, 3] y) {
+            y = LpPool<kernel_shape = [2, 2]>(x)
         }""")
     (fallback,) = onnxfuse.optimize(model).report["fallbacks"]
-    assert (fallback["node"], fallback["op_type"]) == ("y", "GridSample")
+    assert (fallback["node"], fallback["op_type"]) == ("y", "LpPool")
     assert "kernel" in fallback["reason"]
     assert_matches_reference(model, launches=0, fallback_nodes=1)

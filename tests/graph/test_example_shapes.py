@@ -139,7 +139,7 @@ def test_nodes_behind_a_transform_of_a_plain_signal_are_fused():
             y = Sqrt(square)
         }""",
         step=np.int64(160),
-        window=random(400),
+        window=random(1511),  # a long prime, which no kernel takes
     )
     report = onnxfuse.optimize(model).report
     (output,) = reference_outputs(model, {"x": random(*report["assumptions"]["shapes"]["x"])})

@@ -16,7 +16,7 @@ def hostile_model():
     model = parse(
         """
         g (float[M, 32] x) => (float[M, 2] y, int64[M, 2] place) {
-            p = MatMul(x, w) a = Tanh(p) q = MatMul(a, w) y, place = TopK(q, k)
+            p = MatMul(x, w) a = Tanh(p) q = MatMul(a, w) y, place = TopK<sorted = 0>(q, k)
         }""",
         w=random(32, 32) / 5,
         k=np.int64([2]),

@@ -23,7 +23,7 @@ MODEL = parse(
         first = MatMul(same, w)
         active = Relu(first)
         second = MatMul(active, v)
-        top, place = TopK(second, k)
+        top, place = TopK<sorted = 0>(second, k)
         size = Shape(second)
     }""",
     w=random(256, 256),

@@ -15,7 +15,9 @@ from onnxfuse._report.render.lines import plain_text
 from tests.support import parse, random, random_feeds
 
 MODELS = Path(__file__).parents[2] / "models"
-TOP = parse("g (float[4, 8] x) => (float[4, 2] y, int64[4, 2] i) { y, i = TopK(x, k) }", k=np.int64([2]))
+TOP = parse(
+    "g (float[4, 8] x) => (float[4, 2] y, int64[4, 2] i) { y, i = TopK<sorted = 0>(x, k) }", k=np.int64([2])
+)
 
 
 def report_of_a_run(model, feeds, device="cpu"):

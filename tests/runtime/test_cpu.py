@@ -175,7 +175,7 @@ for serves in (True, False):
 @on_linux
 @pytest.mark.parametrize("environment", [{}, {"CC": "no-such-compiler"}], ids=["fallback", "whole"])
 def test_a_forked_child_can_exit_though_onnx_runtime_has_run(tmp_path, environment):
-    model = parse("g (float[3] x) => (float[1] v, int64[1] i) { p = Exp(x) v, i = TopK(p, k) }", k=[1])
+    model = parse("g (float[3] x) => (float[3] h, int64[1] i) { p = Exp(x) h = Hardmax(p) i = ArgMax(h) }")
     onnx.save(model, path := tmp_path / "model.onnx")
     command = [sys.executable, "-c", FORKING_SERVER, path]
     assert subprocess.check_output(command, text=True, env=os.environ | environment) == "0 [1]\n" * 2

@@ -189,7 +189,7 @@ def test_a_type_that_cupy_lacks_passes_a_fallback_on_the_host(driver, dtype, on_
     model = parse(
         f"""
         g (float[4, 8] x) => ({name}[4, 8] q, float[4, 3] v) {{
-            q = QuantizeLinear(x, s, z) v, i = TopK(x, k)
+            q = QuantizeLinear(x, s, z) v, i = TopK<sorted = 0>(x, k)
         }}""",
         opset=21,
         s=np.float32(0.5),
@@ -263,7 +263,7 @@ def test_a_fallback_that_the_cuda_provider_opens_but_cannot_run_moves_to_the_cpu
     monkeypatch.setattr(ort_fallback, "_has_warned", threading.Event())
     monkeypatch.setattr(onnx_runtime, "cuda_provider_listed", lambda: True)
     monkeypatch.setattr(onnx_runtime, "open_session", opened := mock.Mock(side_effect=FailingProvider))
-    model = parse("g (float[4] x, int64[1] k) => (float[?] y) { e = Exp(x) y, i = TopK(e, k) }")
+    model = parse("g (float[4] x, int64[1] k) => (float[?] y) { e = Exp(x) y, i = TopK<sorted = 0>(e, k) }")
     session, feeds = InferenceSession(model, "cuda"), {"x": random(4), "k": np.int64([2])}
     with pytest.raises(InputError, match="TopK"):
         session.run(None, feeds | {"k": np.int64([5])})

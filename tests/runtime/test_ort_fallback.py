@@ -98,7 +98,9 @@ def test_a_result_from_before_a_fallback_outlives_the_kernels_after_it(device):
 
 
 def test_a_fallback_that_fails_is_an_error_that_the_session_outlives(device):
-    model = parse("g (float[4] x, int64[1] k) => (float[?] y, int64[?] places) { y, places = TopK(x, k) }")
+    model = parse(
+        "g (float[4] x, int64[1] k) => (float[?] y, int64[?] places) { y, places = TopK<sorted = 0>(x, k) }"
+    )
     session, good = InferenceSession(model, device), {"x": random(4), "k": np.int64([2])}
     with pytest.raises(InputError, match="TopK"):
         session.run(None, {**good, "k": np.int64([5])})
