@@ -5,6 +5,7 @@ Equal expressions are the same object, so `is` compares them and shared work is 
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -168,6 +169,16 @@ def _intern(kind: type[_Kind], *fields: Any, key: Hashable = None) -> _Kind:
 
 
 def constant(value: Any, dtype: DataType) -> Constant:
+    return _whole_constant(value, dtype) if type(value) is int else _constant(value, dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _whole_constant(value: int, dtype: DataType) -> Constant:
+    """Shape arithmetic asks for the same few many thousands of times. Floats cannot be keys: -0.0 == 0.0."""
+    return _constant(value, dtype)
+
+
+def _constant(value: Any, dtype: DataType) -> Constant:
     dtype = compute_type(dtype)
     with np.errstate(over="ignore"):
         number = np.asarray(value).astype(dtype.numpy())[()]

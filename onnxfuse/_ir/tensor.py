@@ -216,9 +216,9 @@ class Reader:
 
 def _shape_tensor_element(tensor: ShapeTensor, index: Index) -> Scalar:
     place = offset_of(index, dense_strides(tensor.shape))
-    choices = [known_scalar(value, tensor.dtype) for value in tensor.values]
     if isinstance(place, int):
-        return choices[min(max(place, 0), len(choices) - 1)]
+        return known_scalar(tensor.values[min(max(place, 0), len(tensor.values) - 1)], tensor.dtype)
+    choices = [known_scalar(value, tensor.dtype) for value in tensor.values]
     result = choices[-1]
     for number in reversed(range(len(choices) - 1)):
         if choices[number] is not choices[number + 1]:

@@ -32,6 +32,7 @@ from onnxfuse._graph.tracing.trace import context_of
 from onnxfuse._optimize.regions import choose_regions
 from onnxfuse._optimize.unfused_work import UnfusedWork, unfused_work
 from onnxfuse._support.errors import InputError
+from onnxfuse._support.gc import collector_paused
 from onnxfuse._support.precision import DEFAULT_PRECISION
 
 
@@ -41,6 +42,7 @@ class Options:
     patterns: Mapping[str, Any] = field(default_factory=dict)
     inline: bool = False
     windows: str | None = None
+    is_reported: bool = True  # if not, the original's launches and traffic are not counted
     leaves_windows_open: bool = False  # form every possible windowed op, for a session to use if it pays
 
 
@@ -66,6 +68,7 @@ class Fusion:
             inline_fused_ops(self.model)
 
 
+@collector_paused()
 def fuse(model: ir.Model, precision: str | None, shapes: Shapes, options: Options | None = None) -> None:
     """Turn a loaded model into a fused one, in place."""
     plan_fusion(model, precision, shapes, options).write()
@@ -98,16 +101,15 @@ def plan_fusion(
             removed.setdefault(step, []).extend(nodes)
 
     normalize(model, note)
-    example = _trace(model, shapes)
-    # A fused file repeats the nodes that its ops share, so only its record has the original's figures.
-    before = (
-        UnfusedWork(earlier.kernels_before, earlier.bytes_before, earlier.peak_bytes_before)
-        if earlier
-        else unfused_work(example)
-    )
+    example, before = None, UnfusedWork(0, 0, 0)
+    if earlier:
+        # A fused file repeats the nodes that its ops share, so only its record has the original's figures.
+        before = UnfusedWork(earlier.kernels_before, earlier.bytes_before, earlier.peak_bytes_before)
+    elif options.is_reported:
+        before = unfused_work(example := _trace(model, shapes))
     # Users write patterns for the graph that they know, so those are matched before it is simplified.
     matches = find_matches(model, options.patterns)
-    if simplifications := simplify(model, note):
+    if (simplifications := simplify(model, note)) or example is None:
         example = _trace(model, shapes)
     regions, refusals = choose_regions(
         model, example, selection, matches, "always" if options.leaves_windows_open else windows

@@ -81,7 +81,7 @@ class InferenceSession(OrtInterface):
             self._metadata = metadata_of(model)  # before fusing adds to it
             opened = self._open_device(choose_device(arguments))
             if not is_fused(model):
-                fuse(model, None, {}, Options(leaves_windows_open=True))
+                fuse(model, None, {}, Options(is_reported=False, leaves_windows_open=True))
             self._fused_ops = expand_fused_ops(model)
             self._expanded_model, self._graph = model, model.graph
             self._all_outputs = list(model.graph.outputs)

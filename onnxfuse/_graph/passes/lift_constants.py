@@ -30,7 +30,7 @@ def constant_node_tensor(node: ir.Node) -> ir.TensorProtocol | None:
     for name, attribute in node.attributes.items():
         match name:
             case "value":
-                return shared(attribute.as_tensor())
+                return shared(attribute.value)  # `as_tensor` checks a protocol, which is slow
             case "value_float" | "value_floats":
                 return ir.Tensor(np.array(attribute.value, np.float32))
             case "value_int" | "value_ints":
