@@ -5,6 +5,7 @@ from onnxfuse._ops import (  # noqa: F401
     attention,
     caches,
     conv_pool,
+    conv_transpose,
     fourier,
     gathers,
     generators,

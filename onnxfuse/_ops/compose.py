@@ -96,7 +96,7 @@ def strided(x: Tensor, shape: Shape, down: Callable[[Index], Index]) -> Map:
     return Map(x.dtype, shape, lambda at, index: at(x, down(index)), (), View.STRIDED, operands=(x,))
 
 
-def _rearranged(link: Link, shape: Shape, view: View) -> Map:
+def rearranged(link: Link, shape: Shape, view: View) -> Map:
     x = link.operand
     return Map(x.dtype, shape, lambda at, index: at(x, link.down(index)), (link,), view, operands=(x,))
 
@@ -105,7 +105,7 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Map:
     shape = tuple(shape)
     down = partial(reshape_index, source=shape, target=x.shape)
     up = partial(reshape_index, source=x.shape, target=shape)
-    return _rearranged(Link(x, down, up), shape, View.RESHAPE)
+    return rearranged(Link(x, down, up), shape, View.RESHAPE)
 
 
 def transpose(x: Tensor, order: Sequence[int]) -> Map:
@@ -116,7 +116,7 @@ def transpose(x: Tensor, order: Sequence[int]) -> Map:
         return tuple(index[order.index(axis)] for axis in range(x.rank))
 
     moved = [axis for axis in order if x.shape[axis] != 1]
-    return _rearranged(
+    return rearranged(
         Link(x, down, up), up(x.shape), View.RESHAPE if moved == sorted(moved) else View.STRIDED
     )
 
@@ -125,7 +125,7 @@ def flipped(x: Tensor, axis: int) -> Map:
     def mirror(index: Index) -> Index:
         return replaced(index, axis, x.shape[axis] - 1 - index[axis])
 
-    return _rearranged(Link(x, mirror, mirror), x.shape, View.STRIDED)
+    return rearranged(Link(x, mirror, mirror), x.shape, View.STRIDED)
 
 
 def sliced(x: Tensor, cuts: dict[int, tuple[Dim, Dim, int]]) -> Map:

@@ -15,7 +15,7 @@ from onnxfuse._symbolic.indexing import Index
 
 
 @dataclass
-class _Axis:
+class WindowAxis:
     """How a window slides along one spatial axis."""
 
     size: Dim
@@ -33,7 +33,7 @@ class _Axis:
         return output * self.stride + tap * self.dilation - self.before
 
 
-def _spatial_axes(call: Call, taps: Sequence[int]) -> list[_Axis]:
+def spatial_axes(call: Call, taps: Sequence[int]) -> list[WindowAxis]:
     x, count = call[0], len(taps)
     strides, dilations = (call.attribute(name) or [1] * count for name in ("strides", "dilations"))
     pads = call.attribute("pads") or [0] * (2 * count)
@@ -41,12 +41,14 @@ def _spatial_axes(call: Call, taps: Sequence[int]) -> list[_Axis]:
     call.require(fits and min(*taps, *strides, *dilations) > 0 and min(pads) >= 0, "its window is malformed")
     call.require(0 not in x.shape[1:], "its input is empty")
     call.require(call.attribute("auto_pad", "NOTSET") == "NOTSET" or not any(pads), "it is padded twice")
-    return list(map(_Axis, x.shape[2:], taps, strides, dilations, pads[:count], pads[count:]))
+    return list(map(WindowAxis, x.shape[2:], taps, strides, dilations, pads[:count], pads[count:]))
 
 
-def _slide(call: Call, taps: Sequence[int], round_up: bool = False) -> tuple[list[_Axis], tuple[Dim, ...]]:
+def _slide(
+    call: Call, taps: Sequence[int], round_up: bool = False
+) -> tuple[list[WindowAxis], tuple[Dim, ...]]:
     """The spatial axes with their padding worked out, and the output's spatial shape."""
-    axes, mode = _spatial_axes(call, taps), call.attribute("auto_pad", "NOTSET")
+    axes, mode = spatial_axes(call, taps), call.attribute("auto_pad", "NOTSET")
     call.require(mode in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), "its auto_pad is unknown")
     call.require(mode == "NOTSET" or not round_up, "it has both auto_pad and ceil_mode")
     shape = []
@@ -72,14 +74,14 @@ def _slide(call: Call, taps: Sequence[int], round_up: bool = False) -> tuple[lis
 
 
 def _padded(
-    at: Reader, x: Tensor, front: Index, axes: Sequence[_Axis], outputs: Index, taps: Index, fill: Scalar
+    at: Reader, x: Tensor, front: Index, axes: Sequence[WindowAxis], outputs: Index, taps: Index, fill: Scalar
 ) -> Scalar:
-    places = tuple(map(_Axis.place, axes, outputs, taps))
+    places = tuple(map(WindowAxis.place, axes, outputs, taps))
     conditions = [*places, *(axis.size - 1 - place for axis, place in zip(axes, places, strict=True))]
     return at.when(conditions, partial(at, x, front + places), fill)
 
 
-def _weight_taps(call: Call) -> list[int]:
+def weight_taps(call: Call) -> list[int]:
     x, weight = call[0], call[1]
     call.require(x.dtype == weight.dtype and weight.rank > 2 and weight.size != 0, "its weight is malformed")
     taps = [call.shape_env.fixed(size) for size in weight.shape[2:]]
@@ -87,13 +89,13 @@ def _weight_taps(call: Call) -> list[int]:
     return taps
 
 
-def _channels_per_group(call: Call, channels: Dim) -> tuple[int, int]:
+def channels_per_group(call: Call, channels: Dim) -> tuple[int, int]:
     groups, count = call.attribute("group", 1), call.shape_env.fixed(channels)
     call.require(groups > 0 and count % groups == 0, "its groups do not divide its channels")
     return groups, count // groups
 
 
-def _with_bias(call: Call, result: Tensor) -> Tensor:
+def with_bias(call: Call, result: Tensor) -> Tensor:
     bias = call.optional(2)
     return (
         result if bias is None else elementwise(call, operator.add, result, along_axis(call, bias, 1, result))
@@ -103,14 +105,14 @@ def _with_bias(call: Call, result: Tensor) -> Tensor:
 def _implicit_gemm(call: Call, shape: Index, k: Index, image: Term, weight: Term) -> Tensor:
     """`shape` is (batch, group, channel in group, *spatial); `k` is (*taps, input channel in group)."""
     result = Contraction(call[0].dtype, shape, k, image, weight, "conv", operands=(call[0], call[1]))
-    return _with_bias(call, reshape(result, (shape[0], shape[1] * shape[2], *shape[3:])))
+    return with_bias(call, reshape(result, (shape[0], shape[1] * shape[2], *shape[3:])))
 
 
 @op("Conv", Kind.ANCHOR)
 def convolution(call: Call) -> Tensor:
-    x, weight, taps = call[0], call[1], _weight_taps(call)
+    x, weight, taps = call[0], call[1], weight_taps(call)
     axes, spatial = _slide(call, taps)
-    groups, outputs = _channels_per_group(call, weight.shape[0])
+    groups, outputs = channels_per_group(call, weight.shape[0])
     inputs, zero = weight.shape[1], scalar.constant(0, x.dtype)
     call.require_equal([x.shape[1]], [inputs * groups])
 
@@ -120,7 +122,7 @@ def convolution(call: Call) -> Tensor:
 
     if groups > 1 and inputs == 1:
         shape = (x.shape[0], groups * outputs, *spatial)
-        return _with_bias(
+        return with_bias(
             call, Window(x.dtype, shape, "add", tuple(taps), depthwise, "conv", operands=(x, weight))
         )
     return _implicit_gemm(
@@ -131,49 +133,6 @@ def convolution(call: Call) -> Tensor:
             at, x, (index[0], index[1] * inputs + k[-1]), axes, index[3:], k[:-1], zero
         ),
         lambda at, index, k: at(weight, (index[1] * outputs + index[2], k[-1], *k[:-1])),
-    )
-
-
-@op("ConvTranspose", Kind.ANCHOR)
-def transposed_convolution(call: Call) -> Tensor:
-    x, weight, taps = call[0], call[1], _weight_taps(call)
-    axes = _spatial_axes(call, taps)
-    groups, inputs = _channels_per_group(call, weight.shape[0])
-    call.require_equal([x.shape[1]], [weight.shape[0]])
-    extras = call.attribute("output_padding") or [0] * len(axes)
-    call.require(len(extras) == len(axes), "its output_padding is malformed")
-    mode, stated = call.attribute("auto_pad", "NOTSET"), call.attribute("output_shape")
-    call.require(mode in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), "its auto_pad is unknown")
-    call.require(stated is None or len(stated) == len(axes), "its output_shape is malformed")
-    spatial = []
-    for number, (axis, extra) in enumerate(zip(axes, extras, strict=True)):
-        full = (axis.size - 1) * axis.stride + axis.span + extra
-        if stated or mode.startswith("SAME"):
-            total = full - (stated[number] if stated else axis.size * axis.stride)
-            # An output that is longer by less than a stride only gains positions that no input reaches.
-            call.require(
-                call.shape_env.at_least(total, 1 - axis.stride if stated else 0), "its padding is negative"
-            )
-            axis.before = (call.shape_env.maximum(total, 0) + (mode != "SAME_UPPER")) // 2
-            axis.after = total - axis.before
-        spatial.append(full - axis.before - axis.after)
-    call.require(all(call.shape_env.at_least(size, 1) for size in spatial), "its output is empty")
-
-    def image(at: Reader, index: Index, k: Index) -> Scalar:
-        conditions, places = [], []
-        for axis, output, tap in zip(axes, index[3:], k, strict=False):
-            scaled = output + axis.before - tap * axis.dilation
-            places.append(scaled // axis.stride)
-            conditions += [scaled, -(scaled % axis.stride), axis.size - 1 - places[-1]]
-        pixel = partial(at, x, (index[0], index[1] * inputs + k[-1], *places))
-        return at.when(conditions, pixel, scalar.constant(0, x.dtype))
-
-    return _implicit_gemm(
-        call,
-        (x.shape[0], groups, weight.shape[1], *spatial),
-        (*taps, inputs),
-        image,
-        lambda at, index, k: at(weight, (index[1] * inputs + k[-1], index[2], *k[:-1])),
     )
 
 
@@ -208,7 +167,7 @@ def pool(call: Call) -> Tensor:
             fits = call.shape_env.at_least(axis.size + axis.after - 1, axis.place(length - 1, axis.taps - 1))
             call.require(fits, "runtimes disagree on counting a window that overhangs the padding")
 
-    def cells(axis: _Axis, output: Dim) -> Scalar:
+    def cells(axis: WindowAxis, output: Dim) -> Scalar:
         low, end = (-axis.before, axis.size + axis.after) if count_padding else (0, axis.size)
         tests = [
             (axis.place(output, tap) - low, end - 1 - axis.place(output, tap)) for tap in range(axis.taps)

@@ -471,9 +471,10 @@ def _remainder(x: Dim, divisor: Dim) -> Dim:
     if digit := _low_digit(rest, divisor):
         high, count, base, low = digit
         return high % count * base + low
-    inner = lone_atom(rest)
+    shift = dict(terms_of(rest)).get((), 0)
+    inner = lone_atom(rest - shift)
     if isinstance(inner, Remainder) and divide_exactly(inner.divisor, divisor) is not None:
-        return inner.numerator % divisor
+        return (inner.numerator + shift) % divisor
     return Remainder(rest, divisor).expr
 
 

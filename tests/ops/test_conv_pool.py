@@ -18,16 +18,6 @@ TABLES = {
         "float[1, 2, 9] line, float[3, 2, 4] v, float[1, 2, 3, 4, 5] volume, float[3, 2, 2, 1, 3] w",
         ["Conv(line, v, auto_pad='VALID', strides=[2])", "Conv(volume, w, pads=[1, 0, 0, 0, 0, 1])"],
     ),
-    "transposed convolution": Table(
-        "float[2, 4, 3, 4] x, float[4, 3, 3, 2] w, float[6] bias",
-        [
-            "ConvTranspose(x, w, strides=[2, 3], pads=[1, 0, 0, 1], output_padding=[1, 0])",
-            "ConvTranspose(x, w, bias, group=2, dilations=[2, 1])",
-            "ConvTranspose(x, w, strides=[2, 1], auto_pad='SAME_UPPER')",
-            "ConvTranspose(x, w, strides=[2, 1], auto_pad='SAME_LOWER')",
-            "ConvTranspose(x, w, strides=[2, 3], output_shape=[6, 12])",
-        ],
-    ),
     "pools": Table(
         "float[2, 3, 6, N] x",
         [
