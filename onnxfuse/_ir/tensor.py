@@ -141,6 +141,7 @@ class Contraction(Tensor):
     a: Term
     b: Term
     name: Literal["gemm", "conv"]
+    a_block: int = 0  # if set, a kernel may round a to int8, with a scale for each block of this many k
 
 
 @dataclass(eq=False, repr=False)

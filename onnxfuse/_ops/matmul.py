@@ -18,7 +18,7 @@ from onnxfuse._ops.registry import Call, Kind, op
 from onnxfuse._symbolic.expression import Dim
 
 
-def _contraction(call: Call, a: Tensor, b: Tensor) -> Tensor:
+def _contraction(call: Call, a: Tensor, b: Tensor, a_block: int = 0) -> Tensor:
     call.require(a.dtype == b.dtype, "its inputs differ in type")
     call.require_equal([a.shape[-1]], [b.shape[-2]])
     batch = broadcast_shape(call, [a.shape[:-2], b.shape[:-2]])
@@ -33,19 +33,20 @@ def _contraction(call: Call, a: Tensor, b: Tensor) -> Tensor:
         lambda at, index, k: at(a, (*broadcast_index(a_stretched, index[:-2]), index[-2], *k)),
         lambda at, index, k: at(b, (*broadcast_index(b_stretched, index[:-2]), *k, index[-1])),
         "gemm",
+        a_block,
         operands=(a, b),
     )
 
 
 @op("MatMul", Kind.ANCHOR)
-def matmul(call: Call) -> Tensor:
+def matmul(call: Call, a_block: int = 0) -> Tensor:
     a, b = call[0], call[1]
     call.require(a.rank > 0 and b.rank > 0, "it multiplies a scalar")
     if a.rank > 1 and b.rank > 1:
-        return _contraction(call, a, b)
+        return _contraction(call, a, b, a_block)
     left = a if a.rank > 1 else reshape(a, (1, *a.shape))
     right = b if b.rank > 1 else reshape(b, (*b.shape, 1))
-    result = _contraction(call, left, right)
+    result = _contraction(call, left, right, a_block)
     *batch, rows, columns = result.shape
     return reshape(result, batch + [rows] * (a.rank > 1) + [columns] * (b.rank > 1))
 

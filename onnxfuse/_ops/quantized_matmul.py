@@ -1,6 +1,7 @@
 """Matrix multiplications and convolutions of quantized operands, written in terms of the plain ones."""
 
 import math
+from collections.abc import Callable
 
 from onnx_ir import DataType
 
@@ -9,6 +10,7 @@ from onnxfuse._ir.scalar import Scalar, cast
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._ops.compose import added, along_axis, elementwise, reshape, strided, transpose
 from onnxfuse._ops.conv_pool import convolution
+from onnxfuse._ops.matmul import matmul
 from onnxfuse._ops.quantization import (
     bit_fields,
     centered,
@@ -21,6 +23,8 @@ from onnxfuse._ops.quantization import (
     single,
 )
 from onnxfuse._ops.registry import Call, Kind, op
+
+_INT8_LEVEL, _INT8_BLOCK_SIZES = 4, (16, 32, 64, 128, 256)
 
 
 def _centered(call: Call, values: Tensor, zero: Tensor | None = None) -> Tensor:
@@ -120,12 +124,22 @@ def quantized_convolution(call: Call) -> Tensor:
     )
 
 
+def activation_block(attribute: Callable[[str, int], int]) -> int:
+    """The length of the blocks in which a kernel may round MatMulNBits' activations to int8, or 0.
+
+    The other levels of accuracy allow 16-bit floats, which would gain nothing.
+    """
+    size, is_asked = attribute("block_size", 0), attribute("accuracy_level", 0) == _INT8_LEVEL
+    suits = size in _INT8_BLOCK_SIZES and attribute("K", 0) % size == 0 and attribute("bits", 4) in (4, 8)
+    return size if is_asked and suits else 0
+
+
 @op("com.microsoft::MatMulNBits", Kind.ANCHOR)
 def matmul_n_bits(call: Call) -> Tensor:
     k, n, size = (call.attribute(name, 0) for name in ("K", "N", "block_size"))
     bits, scales, zeros = call.attribute("bits", 4), call[2], call.optional(3)
     call.require(call.optional(4) is None, "its blocks are shuffled by g_idx")
-    call.attribute("accuracy_level")  # the least accuracy allowed, and activations keep all of theirs
+    a_block = activation_block(call.attribute)
     call.require(not call.attribute("weight_prepacked", 0), "its weight is packed for another runtime")
     call.require(bits in (2, 4, 8), f"no kernel unpacks fields of {bits} bits")
     call.require(min(k, n, size) > 0 and size % 4 == 0, "its sizes are malformed")
@@ -148,4 +162,6 @@ def matmul_n_bits(call: Call) -> Tensor:
 
     parameters = (per_block(call, x, 1, size, shape) for x in (reshaped(scales, *blocks), zeros))
     weight = elementwise(call, real, values, *parameters, dtype=dtype)
-    return added(call, call.standard("MatMul", call[0], transpose(weight, [1, 0])), call.optional(5))
+    return added(
+        call, matmul(call.with_inputs(call[0], transpose(weight, [1, 0])), a_block), call.optional(5)
+    )

@@ -22,7 +22,7 @@ from onnxfuse._support.errors import InputError
 from onnxfuse._verify.comparison import Comparison, compare
 from onnxfuse._verify.diagnosis.rounding import Probes, differs_only_in_ties, is_typically_off
 from onnxfuse._verify.reference import open_reference, outputs_of
-from onnxfuse._verify.shortcuts import without_shortcuts
+from onnxfuse._verify.shortcuts import with_int8_activations, without_shortcuts
 from onnxfuse._verify.tolerance import NEGLIGIBLE, Tolerance
 
 _LEVELLING = {
@@ -87,11 +87,14 @@ class Pieces:
             return found
         model, feeds = load_model(self.model(piece)), self.feeds(piece)
         exact, shortcuts = without_shortcuts(model)
-        if shortcuts:
-            model, wanted = exact, outputs_of(exact, feeds)
-            found = list(_compared(given, wanted, tolerance))
+        others = []
+        for other in filter(None, (exact if shortcuts else None, with_int8_activations(model))):
+            found = list(_compared(given, wanted := outputs_of(other, feeds), tolerance))
             if not any(x.mismatch for x in found):
                 return found
+            others.append((other, wanted, found))
+        if others:
+            model, wanted, found = min(others, key=lambda x: max(y.typical_error for y in x[2]))
         probes = Probes(model, feeds, precision)
         unsettled = [x for x in _compared(probes.settled(given, wanted), wanted, tolerance) if x.mismatch]
         wrong = {x.name for x in unsettled if not probes.is_noise(x.name, given, wanted)}

@@ -11,7 +11,8 @@ import pytest
 
 from onnxfuse._toolchain.c_compiler import zig_compiler
 from tests.build.support import built, linear
-from tests.support import reference_outputs
+from tests.kernels.test_cpu_int8_blocks import model_of, product, rounding_reference
+from tests.support import random, reference_outputs
 
 ARM_ROOT = "/usr/aarch64-linux-gnu"
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 machine")
@@ -35,8 +36,9 @@ def output_of(*command, weights="model.onnx.data"):
     return finished.stdout
 
 
-def assert_right(output):
-    (y,) = reference_outputs(linear(), {"x": (np.arange(300 * 40, dtype="f") % 7 - 3).reshape(300, 40)})
+def assert_right(output, model=None):
+    x = (np.arange(300 * 40, dtype="f") % 7 - 3).reshape(300, 40)
+    (y,) = rounding_reference(model)(x=x) if model else reference_outputs(linear(), {"x": x})
     assert output.split()[:2] == ["x", "y"], output
     assert list(map(float, output.split()[2:])) == pytest.approx([y.sum(dtype=float)] * 2, rel=1e-6)
 
@@ -73,9 +75,13 @@ def test_a_processor_with_only_avx2_runs_it_and_an_older_one_is_refused(program)
 @on_x86
 def test_a_cross_build_runs_on_aarch64(tmp_path):
     emulator = qemu("aarch64")
-    built(linear(), tmp_path, platform="aarch64")
+    products = product("a", "wide", 80, 24, 4, 16), product("b", "sines", 80, 24, 8, 16)
+    first = "wide = Concat<axis = 1>(x, x) sines = Sin(wide)", {"w": random(40, 24)}
+    model = model_of(40, first, *products, last="c = MatMul(x, w) sum = Sum(a, b, c) y = Relu(sum)")
+    built(model, tmp_path, platform="aarch64")
     program = host(tmp_path, (*zig_compiler(), "-target", "aarch64-linux-gnu.2.17"))
-    assert_right(output_of(emulator, "-L", ARM_ROOT, program))
+    for processor in ("cortex-a53", "cortex-a76"):  # without and with dot products
+        assert_right(output_of(emulator, "-cpu", processor, "-L", ARM_ROOT, program), model)
 
 
 @pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])

@@ -1,8 +1,6 @@
 """What only the C templates have: their blocks and tasks, their instruction sets and their own functions."""
 
 import math
-import platform
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +10,6 @@ import pytest
 
 from onnxfuse import InferenceSession
 from onnxfuse._support import cores
-from onnxfuse._toolchain import find_c_compiler
 from tests.kernels import sanitizing
 from tests.kernels.inspection import last_calls, last_schedules
 from tests.kernels.test_attention import assert_attends, attention
@@ -25,15 +22,6 @@ from tests.ops.codes import codes
 from tests.support import assert_matches_reference, parse, random, random_feeds
 
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture(params=["native", "-mno-avx512f", "-mno-avx"])
-def instructions(request, monkeypatch):
-    """Narrower vectors too, which on x86 stand for those of other processors."""
-    if request.param != "native":
-        if platform.machine() != "x86_64":
-            pytest.skip("needs x86")
-        monkeypatch.setenv("CC", shlex.join([*find_c_compiler(), request.param]))
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -156,6 +144,8 @@ FUNCTIONS = {
     "Exp": (np.exp, 1.5e-7),
     "Tanh": (np.tanh, 3e-7),
     "Erf": (np.vectorize(math.erf), 3e-7),
+    "Sin": (np.sin, 2e-7),
+    "Cos": (np.cos, 2e-7),
     "Sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 3e-7),
 }
 
@@ -181,7 +171,11 @@ def under_the_sanitizer(*arguments):
 @pytest.mark.slow
 def test_the_sanitizer_finds_nothing_in_the_templates_and_does_find_a_planted_fault():
     """docs/cpu.md has the command that runs all the kernel tests so."""
-    finished = under_the_sanitizer(__file__, "-k", "(native and not functions) or one_past")
+    finished = under_the_sanitizer(
+        *(f"tests/kernels/test_cpu_{x}.py" for x in ("convolution", "int8_blocks", "kernels")),
+        "-k",
+        "(native and not functions) or one_past",
+    )
     assert finished.stdout.count("PASSED") >= 8 and "FAILED" not in finished.stdout, finished.stdout
     assert "test_a_read_one_past_the_end" in finished.stdout.splitlines()[-1]
     assert "heap-buffer-overflow" in finished.stderr

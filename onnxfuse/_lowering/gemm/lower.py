@@ -123,7 +123,7 @@ class _GemmLowering:
     def _kernel(
         self, parts: Sequence[GemmPart], stores: Sequence[Store], groups: Groups | None = None
     ) -> GemmKernel:
-        first = self._first_loops
+        first, a_blocks = self._first_loops, {gemm.a_block for gemm in self._own}
         kernel = GemmKernel(
             kind=self._first.name,
             stores=tuple(stores),
@@ -132,6 +132,7 @@ class _GemmLowering:
             m=first.m,
             k=axes_of(first.k),
             a=first.a,
+            a_block=a_blocks.pop() if len(a_blocks) == 1 and not self._is_swapped else 0,
             parts=tuple(parts),
             groups=groups,
         )

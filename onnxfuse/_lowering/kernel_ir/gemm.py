@@ -110,6 +110,7 @@ class GemmKernel(Kernel):
     fused_b: Scalar | None = None  # all the B operands over `n`, once they are prepacked as one
     b_quantized_dtype: DataType | None = None  # set in a quantized GEMM, where `dtype` is then that of A
     a_zero: Scalar | None = None
+    a_block: int = 0  # as in a Contraction
     b_sums: Scalar | None = None  # the sums of a constant quantized B over K
     winograd_b: Scalar | None = None  # the first of a convolution's Winograd-transformed weights, if any
     norm: FoldedNorm | None = None

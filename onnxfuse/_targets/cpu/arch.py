@@ -82,6 +82,7 @@ def arch_with(macros: Collection[str], cache_bytes: int, threads: int) -> CpuArc
             MicroTile(mr=6, nr=64, relative_cost=wide),
             MicroTile(mr=8, nr=48, relative_cost=middle),
             MicroTile(mr=12, nr=32, relative_cost=tall),
+            MicroTile(mr=12, nr=16, relative_cost=1.5),
         )
         return arch(name="AVX-512", lanes=16, tiles=tiles)
     if "__AVX2__" in macros and "__FMA__" in macros:

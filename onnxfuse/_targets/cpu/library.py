@@ -31,10 +31,10 @@ _BY_PLATFORM = {
     "x86-64": (_AVX512, _AVX2),
     "x86-64-v3": (_AVX2,),
     "x86-64-v4": (_AVX512,),
-    "aarch64": (_InstructionSet("NEON", "neon", ()),),
+    "aarch64": (_InstructionSet("NEON", "neon", (), "0", "DOT_PRODUCTS", ("-DHAS_DOT_PRODUCTS",)),),
 }
 _TARGET_TYPES = """\
-enum { AVX2 = 1, AVX512 = 2, AVX_VNNI = 4, AVX512_VNNI = 8 };
+enum { AVX2 = 1, AVX512 = 2, AVX_VNNI = 4, AVX512_VNNI = 8, DOT_PRODUCTS = 16 };
 typedef struct {
   const char* name;
   unsigned needs, vnni;

@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from onnx_ir import DataType
 
 from onnxfuse._codegen.generator import TensorLayout
-from onnxfuse._codegen.prepack import Packer, strided_form, unpack_int4
+from onnxfuse._codegen.prepack import Packer, StridedForm, strided_form, unpack_int4
 from onnxfuse._codegen.weights import Rows, Weight
 from onnxfuse._ir.dtypes import BYTES, INT4S, byte_size
 from onnxfuse._ir.scalar import Read, Scalar, cast, constant, read, with_reads
@@ -17,6 +18,8 @@ from onnxfuse._lowering.kernel_ir.kernels import Axes, extent_of, flat_index
 from onnxfuse._symbolic.expression import evaluate
 from onnxfuse._symbolic.indexing import dense_strides
 from onnxfuse._targets.cpu.arch import CpuArch
+from onnxfuse._targets.cpu.codegen.gemm import subnormals
+from onnxfuse._targets.cpu.codegen.gemm.int8_blocks import dequantization_of, suits_int8_blocks
 from onnxfuse._targets.cpu.codegen.gemm.template import tile_of
 from onnxfuse._targets.cpu.codegen.gemm.winograd import suits_winograd
 
@@ -33,6 +36,7 @@ class Panels(Weight):
     nr: int
     k_pack: int  # consecutive k values that are stored together; two int4 values share a byte
     flips_sign: bool = False  # uint8 is stored as int8
+    is_scaled: bool = False  # float32 is stored times subnormals.SCALE
 
     @property
     def shape(self) -> tuple[int, int, int, int, int]:
@@ -50,6 +54,7 @@ class Panels(Weight):
         k = self.rows.row_length
         rows = self.rows.view().reshape(batch, self.n, k)
         rows = rows ^ 0x80 if self.flips_sign else rows
+        rows = rows.view(np.float32) * np.float32(subnormals.SCALE) if self.is_scaled else rows
         if k % self.k_pack:
             rows = np.pad(rows, [(0, 0), (0, 0), (0, -k % self.k_pack)])
         panels = np.zeros((batch, count, packs, nr, self.k_pack), rows.dtype)
@@ -92,7 +97,11 @@ class CpuPacker(Packer):
         self._arch = arch
 
     def pack(self, kernel: GemmKernel) -> GemmKernel:
-        kernel = replace(kernel, parts=tuple(self._pack_part(kernel, part) for part in kernel.parts))
+        if suits_int8_blocks(kernel) and (packed := self._with_packed_codes(kernel)):
+            return packed
+        kernel = replace(
+            kernel, a_block=0, parts=tuple(self._pack_part(kernel, part) for part in kernel.parts)
+        )
         if kernel.dtype not in BYTES:
             return self._with_winograd(kernel) if suits_winograd(kernel) else kernel
         if kernel.dtype == DataType.INT8:
@@ -114,6 +123,24 @@ class CpuPacker(Packer):
         layout = TensorLayout(dtype=DataType.FLOAT, strides=(1,))
         return replace(kernel, winograd_b=read(self._register(weight, layout, (weight.nbytes // 4,)), (0,)))
 
+    def _with_packed_codes(self, kernel: GemmKernel) -> GemmKernel | None:
+        """None unless all the codes are constants."""
+        found = [(part, dequantization_of(b)) for part in kernel.parts for b in part.b_operands]
+        forms = {x.byte: self._form(kernel, x.byte, part.n) for part, x in found if x}
+        if not all(forms.values()):
+            return None
+
+        def packed(part: GemmPart, x: Read) -> Scalar:
+            if form := forms.get(x):
+                return self._panel_load(kernel, x, part.n, form, _INT8_K_PACK)
+            return self._packed_load(kernel, x, part.n, 1) or x
+
+        parts = (
+            replace(part, b_operands=tuple(with_reads(b, partial(packed, part)) for b in part.b_operands))
+            for part in kernel.parts
+        )
+        return replace(kernel, parts=tuple(parts))
+
     def _pack_part(self, kernel: GemmKernel, part: GemmPart) -> GemmPart:
         is_unsigned = kernel.b_dtype == DataType.UINT8
         operands, zeros = [], part.zeros
@@ -128,23 +155,39 @@ class CpuPacker(Packer):
             zeros = tuple(_flip_sign(x, DataType.UINT8) for x in zeros or [None] * len(operands))
         return replace(part, b_operands=tuple(operands), zeros=zeros)
 
-    def _packed_load(self, kernel: GemmKernel, load: Read, n_axes: Axes, k_pack: int) -> Scalar | None:
-        """`load`, redirected to panels. None if it is not of a constant matrix."""
-        batch = tuple(axis for axis in kernel.batch if axis in load.variables)
+    def _form(self, kernel: GemmKernel, load: Read, n_axes: Axes) -> StridedForm | None:
+        """None if `load` is not of a constant matrix."""
         is_matrix = not any(load.variables.isdisjoint(axes) for axes in (n_axes, kernel.k))
-        form = strided_form(kernel, load, batch + n_axes) if is_matrix else None
-        dtype, nr = load.tensor.dtype, tile_of(kernel, self._arch).nr
-        if form is None or not form.k_block or (k_pack > 1 and (form.k_block > 1 or dtype not in BYTES)):
+        form = strided_form(kernel, load, _batch_of(kernel, load) + n_axes) if is_matrix else None
+        return form if form and form.k_block else None
+
+    def _packed_load(self, kernel: GemmKernel, load: Read, n_axes: Axes, k_pack: int) -> Scalar | None:
+        form = self._form(kernel, load, n_axes)
+        if form is None or (k_pack > 1 and (form.k_block > 1 or load.tensor.dtype not in BYTES)):
             return None
-        flips_sign, is_int4 = k_pack > 1 and dtype == DataType.UINT8, dtype in INT4S
+        return self._panel_load(kernel, load, n_axes, form, k_pack)
+
+    def _panel_load(
+        self, kernel: GemmKernel, load: Read, n_axes: Axes, form: StridedForm, k_pack: int
+    ) -> Scalar:
+        """`load`, redirected to panels."""
+        dtype, nr, is_int8_gemm = (
+            load.tensor.dtype,
+            tile_of(kernel, self._arch).nr,
+            k_pack > 1 and kernel.dtype in BYTES,
+        )
+        flips_sign, is_int4 = is_int8_gemm and dtype == DataType.UINT8, dtype in INT4S
+        is_operand = any(load in part.b_operands for part in kernel.parts)
+        is_whole_filter = kernel.kind == "conv" and dtype == kernel.dtype == DataType.FLOAT and is_operand
         weight = Panels(
             rows=form.rows,
             n=evaluate(extent_of(n_axes), {}),
             nr=nr,
             k_pack=2 if is_int4 else k_pack,
             flips_sign=flips_sign,
+            is_scaled=is_whole_filter and subnormals.needs_scaling(form.rows),
         )
-        values = form.rows.view().view(np.int8) if k_pack > 1 and not flips_sign else None
+        values = form.rows.view().view(np.int8) if is_int8_gemm and not flips_sign else None
         layout = TensorLayout(
             dtype=DataType.UINT8 if is_int4 else DataType.INT8 if flips_sign else dtype,
             strides=dense_strides(weight.shape),
@@ -154,10 +197,18 @@ class CpuPacker(Packer):
         )
         tensor = self._register(weight, layout, weight.shape)
         n, k = flat_index(n_axes), flat_index(kernel.k) // form.k_block
-        index, within_pack = (flat_index(batch), n // nr, k // weight.k_pack, n % nr), k % weight.k_pack
+        index, within_pack = (
+            (flat_index(_batch_of(kernel, load)), n // nr, k // weight.k_pack, n % nr),
+            k % weight.k_pack,
+        )
         if is_int4:
             return unpack_int4(read(tensor, (*index, 0)), within_pack, dtype)
-        return read(tensor, (*index, within_pack))
+        stored = read(tensor, (*index, within_pack))
+        return stored * (1 / subnormals.SCALE) if weight.is_scaled else stored
+
+
+def _batch_of(kernel: GemmKernel, load: Read) -> Axes:
+    return tuple(axis for axis in kernel.batch if axis in load.variables)
 
 
 def _flip_sign(value: Scalar | None, dtype: DataType) -> Scalar:

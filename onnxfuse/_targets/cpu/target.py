@@ -1,6 +1,6 @@
 """The CPU target: generated C, compiled for the host."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,9 +17,9 @@ from onnxfuse._target_api.target import Machine
 from onnxfuse._targets.cpu.arch import FAMILIES, CpuArch, arch_with
 from onnxfuse._targets.cpu.codegen.accumulation import AccumulationTemplate
 from onnxfuse._targets.cpu.codegen.attention.template import AttentionTemplate
+from onnxfuse._targets.cpu.codegen.gemm.choice import gemm_template
 from onnxfuse._targets.cpu.codegen.gemm.grouped import GemmReduceTemplate
-from onnxfuse._targets.cpu.codegen.gemm.winograd import gemm_template
-from onnxfuse._targets.cpu.codegen.pointwise import MapTemplate, ScatterIndexTemplate
+from onnxfuse._targets.cpu.codegen.pointwise import MapTemplate, ScatterIndexTemplate, map_template
 from onnxfuse._targets.cpu.codegen.ranking import RankingTemplate
 from onnxfuse._targets.cpu.codegen.recurrence import RecurrenceTemplate
 from onnxfuse._targets.cpu.codegen.reduce import ReduceTemplate
@@ -30,8 +30,8 @@ from onnxfuse._targets.cpu.cost_model import cost_model_of
 from onnxfuse._targets.cpu.prepack import CpuPacker
 from onnxfuse._toolchain import CompileError, predefined_macros
 
-_TEMPLATES: dict[type[kernels.Kernel], type[Template[Any, Any]]] = {
-    kernels.MapKernel: MapTemplate,
+_TEMPLATES: dict[type[kernels.Kernel], Callable[..., Template[Any, Any]]] = {
+    kernels.MapKernel: map_template,
     kernels.BundleKernel: MapTemplate,
     kernels.ReduceKernel: ReduceTemplate,
     kernels.ScanKernel: ScanTemplate,

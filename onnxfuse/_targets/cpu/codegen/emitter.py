@@ -1,7 +1,7 @@
 """Emits scalar expressions as vector operations, with loop invariants hoisted."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -83,6 +83,7 @@ class ExprEmitter(ExprEmitterBase):
         self._sections: list[list[str]] = [[] for _ in range(len(loops) + 1)]
         self._levels: dict[Scalar | Atom, int] = {x.variable: level for level, x in enumerate(loops, 1)}
         self._lane_lines: list[str] = []
+        self.assumed: set[Dim] = set()  # placed conditions that the surrounding code has checked
 
     def lines(self) -> list[str]:
         lines: list[str] = []
@@ -102,6 +103,9 @@ class ExprEmitter(ExprEmitterBase):
     def value(self, root: Scalar) -> str:
         self._load_materialized(root)
         return super().value(root)
+
+    def condition(self, conditions: Iterable[Dim], per_lane: bool = False) -> str:
+        return super().condition((x for x in conditions if x not in self.assumed), per_lane)
 
     def varies(self, root: Scalar) -> bool:
         self._load_materialized(root)
@@ -195,11 +199,18 @@ class ExprEmitter(ExprEmitterBase):
         placed = list(map(self.placed, conditions))
         if not self.varies(scalar):
             return self._define(scalar, f"splat_i32(-({self.condition(placed)}))")
+        if mask := self._mask(placed):
+            return self._define(scalar, mask)
+        return self._scalarized(scalar, "i32", lambda: f"-({self.condition(placed, True)})")
+
+    def _mask(self, placed: Sequence[Dim]) -> str | None:
+        """Of the lanes in which each condition is >= 0, if all are affine across the lanes."""
         steps = list(map(self.lanes.step, placed))
         if any(step is None or abs(step) >= _MAX_LANE_STEP for step in steps):
-            return self._scalarized(scalar, "i32", lambda: f"-({self.condition(placed, True)})")
-        masks = (f"nonnegative_mask({self.index(x)}, {step})" for x, step in zip(placed, steps, strict=True))
-        return self._define(scalar, " & ".join(masks))
+            return None
+        return " & ".join(
+            f"nonnegative_mask({self.index(x)}, {y})" for x, y in zip(placed, steps, strict=True)
+        )
 
     def _read(self, read: Read) -> str:
         pointer, dtype = self._builder.input(read.tensor), self._builder.layouts[read.tensor].dtype
@@ -224,6 +235,9 @@ class ExprEmitter(ExprEmitterBase):
             bits = f"splat_{lanes}({guarded(f'{pointer}[{self.index(offset)}]', '0')})"
         elif is_vector and all(map(self.lanes.agree_on_sign, guard)):
             bits = guarded(vector_load(), f"(v{lanes}){{0}}")
+        elif step == 1 and dtype == DataType.FLOAT and (mask := self._mask(guard)):
+            active = "" if self.count == "LANES" else f" & (LANE_IDS < {self.count})"
+            bits = f"load_where({pointer} + ({self.index(offset)}), {mask}{active})"
         elif is_vector and None not in (steps := list(map(self.lanes.step, guard))):
             # The guard is affine, so if it holds in the first and last lanes it holds in all.
             last = [x + (self.width - 1) * (slope or 0) for x, slope in zip(guard, steps, strict=True)]

@@ -1,15 +1,13 @@
 """Kernels whose points are independent: elementwise ops, pooling windows and scatter index maps."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from onnx_ir import DataType
-
 from onnxfuse._codegen.function import KernelFunction
-from onnxfuse._codegen.generator import Schedule
+from onnxfuse._codegen.generator import Schedule, TensorLayout
 from onnxfuse._codegen.guards import SizeGuards
 from onnxfuse._codegen.text import braced
-from onnxfuse._ir.scalar import Apply
-from onnxfuse._ir.tensor import identity_of
+from onnxfuse._ir.tensor import Tensor, identity_of
 from onnxfuse._lowering.kernel_ir.kernels import (
     BundleKernel,
     MapKernel,
@@ -21,11 +19,13 @@ from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, host
 from onnxfuse._plan_ir.launches import Variant
 from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import Variable
+from onnxfuse._targets.cpu.arch import CpuArch
 from onnxfuse._targets.cpu.codegen import printer
 from onnxfuse._targets.cpu.codegen.builder import KernelBuilder
 from onnxfuse._targets.cpu.codegen.emitter import ExprEmitter, Loop
 from onnxfuse._targets.cpu.codegen.template import Template, grain_size, task_range
 from onnxfuse._targets.cpu.codegen.vector_loop import VectorLoop
+from onnxfuse._targets.cpu.codegen.window import SlidingWindowTemplate, accumulation, factors_of
 
 
 class MapTemplate(Template[MapKernel | BundleKernel, None]):
@@ -84,15 +84,15 @@ def _window(builder: KernelBuilder, simd: VectorLoop, kernel: MapKernel, reducti
         frame = frame.at(tap.expr, (axis,))
         loops.append(Loop(tap, f"for (Index {tap.name} = 0; {tap.name} < {tap.extent}; ++{tap.name})"))
     emitter = ExprEmitter(builder, frame, simd.vector, loops)
-    match reduction.combine, value:
-        case "add", Apply(DataType.FLOAT, "mul", factors):
-            emitter.add(f"acc = multiply_add({', '.join(map(emitter.value, factors))}, acc);")
-        case _:
-            emitter.add(
-                f"acc = {printer.vector_op(reduction.combine, value.dtype, ['acc', emitter.value(value)])};"
-            )
+    emitter.add(accumulation(reduction, "acc", map(emitter.value, factors_of(reduction))))
     start = printer.literal(identity_of(reduction.combine, value.dtype))
     return [f"v{printer.lane_type(value.dtype)} acc = {start};", *emitter.lines()]
+
+
+def map_template(
+    kernel: MapKernel, layouts: Mapping[Tensor, TensorLayout], arch: CpuArch
+) -> Template[Any, None]:
+    return SlidingWindowTemplate.of(kernel, layouts, arch) or MapTemplate(kernel, layouts, arch)
 
 
 class ScatterIndexTemplate(Template[ScatterIndexKernel, None]):

@@ -45,8 +45,17 @@ INLINE vi32 narrow_float(vf32 x, int width, int mantissa_bits, int bias, int fir
   return encoded | ((x != x) & magnitude_mask) | ((vi32)x >> 31 & (magnitude_mask + 1));
 }
 
+#if LANES >= 8 && defined(__F16C__)
+INLINE vf32 widen_float16(vi32 bits) { return X86("vcvtph2ps", narrowed_u16(bits)); }
+INLINE vi32 narrow_float16(vf32 x) {
+  vu16 bits;
+  __asm__("vcvtps2ph $0, %1, %0" : "=v"(bits) : "v"(x));
+  return widened_u16(bits);
+}
+#else
 INLINE vf32 widen_float16(vi32 bits) { return widen_float(bits, 16, 10, 15, 0x7c00, 1); }
 INLINE vi32 narrow_float16(vf32 x) { return narrow_float(x, 16, 10, 15, 0x7c00); }
+#endif
 INLINE vf32 widen_float8e5m2(vi32 bits) { return widen_float(bits, 8, 2, 15, 0x7c, 1); }
 INLINE vi32 narrow_float8e5m2(vf32 x) { return narrow_float(x, 8, 2, 15, 0x7c); }
 INLINE vf32 widen_float8e4m3fn(vi32 bits) { return widen_float(bits, 8, 3, 7, 0x7f, 0); }
@@ -134,3 +143,29 @@ INLINE vf32 erf_f32(vf32 x) {
       x * POLYNOMIAL(x * x, 7.875875e-05f, -0.00080168643f, 0.0051890872f, -0.026854211f, 0.11283594f, -0.37612626f, 1.1283791f);
   return select_f32(abs_f32(x) < 1, near_zero, with_sign_of(x, 1 - erfc_of_abs(x)));
 }
+
+// ---- Sine and cosine
+
+// Pi is subtracted in three parts. That is exact enough only for a moderate angle, and only with FMA.
+#if LANES >= 8 || defined(__aarch64__)
+#define MAX_ANGLE 0x1p16f
+#else
+#define MAX_ANGLE 0
+#endif
+
+static __attribute__((noinline, cold, unused)) vf32 with_large_angles(vf32 x, vf32 y, int is_cosine) {
+  EACH_LANE(LANES) if (__builtin_fabsf(x[lane]) > MAX_ANGLE) y[lane] = is_cosine ? __builtin_cosf(x[lane]) : __builtin_sinf(x[lane]);
+  return y;
+}
+
+INLINE vf32 sinusoid(vf32 x, int is_cosine) {
+  const vf32 angle = abs_f32(x), shift = splat_f32(is_cosine ? 0.5f : 0);
+  const vf32 rounded = multiply_add(angle, splat_f32(0.31830987f), shift) + ROUND_MAGIC, n = rounded - ROUND_MAGIC - shift;
+  vf32 r = multiply_add(n, splat_f32(-3.1415927f), angle);
+  r = multiply_add(n, splat_f32(3.430249e-15f), multiply_add(n, splat_f32(8.742278e-8f), r));
+  const vf32 sine = multiply_add(POLYNOMIAL(r * r, 2.5936158e-6f, -1.9804135e-4f, 0.008332992f, -0.16666657f), r * r * r, r);
+  const vf32 y = (vf32)((vi32)min_f32(splat_f32(1), max_f32(splat_f32(-1), sine)) ^ (vi32)rounded << 31 ^ (is_cosine ? 0 : SIGN_BIT) & (vi32)x);
+  return __builtin_expect(any_lane(angle > MAX_ANGLE), 0) ? with_large_angles(x, y, is_cosine) : y;
+}
+INLINE vf32 sin_f32(vf32 x) { return sinusoid(x, 0); }
+INLINE vf32 cos_f32(vf32 x) { return sinusoid(x, 1); }

@@ -29,6 +29,8 @@ _VECTORIZED_FLOAT_FUNCTIONS = {
     "erf",
     "one_plus_erf",
     "tanh",
+    "sin",
+    "cos",
     "sigmoid",
     "sqrt",
     "floor",

@@ -124,6 +124,21 @@ DEFINE_WIDE(i32) DEFINE_WIDE(u32) DEFINE_WIDE(f32) DEFINE_WIDE(i64) DEFINE_WIDE(
 #endif
 DEFINE_NARROW(i8, "vpmovsxbd") DEFINE_NARROW(u8, "vpmovzxbd") DEFINE_NARROW(i16, "vpmovsxwd") DEFINE_NARROW(u16, "vpmovzxwd")
 
+// Only the lanes of `mask` touch memory.
+INLINE vf32 load_where(const f32* from, vi32 mask) {
+#if LANES == 16 && !defined(__SANITIZE_ADDRESS__)
+  // A masked-off lane on an unmapped page is slow, and a vector that is wholly outside may lie anywhere.
+  const u16 bits = __builtin_ia32_cvtd2mask512(mask);
+  return bits ? __builtin_ia32_loadups512_mask(from, (vf32){0}, bits) : (vf32){0};
+#elif LANES == 8 && !defined(__SANITIZE_ADDRESS__)
+  return __builtin_ia32_movmskps256((vf32)mask) ? __builtin_ia32_maskloadps256((const vf32*)from, mask) : (vf32){0};
+#else
+  vf32 x = {0};
+  EACH_LANE(LANES) if (mask[lane]) x[lane] = from[lane];
+  return x;
+#endif
+}
+
 // Loads every other element. The second load overlaps the first, so that it reads nothing past the last one.
 #define STRIDE2_LANE(x, n) (2 * n + (2 * n >= LANES))
 INLINE vf32 load_stride2(const f32* from, int count) {
@@ -184,6 +199,16 @@ INLINE vf32 min_f32(vf32 a, vf32 b) { vf32 y; __asm__("vminps %2, %1, %0" : "=v"
 INLINE vf32 max_f32(vf32 a, vf32 b) { return select_f32(a > b, a, b); }
 INLINE vf32 min_f32(vf32 a, vf32 b) { return select_f32(a < b, a, b); }
 #endif
+
+INLINE int any_lane(vi32 mask) {
+#if LANES == 16
+  return __builtin_ia32_cvtd2mask512(mask) != 0;
+#elif LANES == 8
+  return __builtin_ia32_movmskps256((vf32)mask) != 0;
+#else
+  return (mask[0] | mask[1] | mask[2] | mask[3]) != 0;
+#endif
+}
 
 // Butterfly reduction: every lane ends up with the result.
 #define ALL_REDUCE_LANES(x, combine) UNROLLED for (int distance = 1; distance < LANES; distance *= 2) x = combine(x, shuffle_xor(x, distance))

@@ -31,7 +31,9 @@ static unsigned features_of_processor(void) {
   return features | (a >> 4 & 1 ? AVX_VNNI : 0);
 }
 #else
-static unsigned features_of_processor(void) { return 0; }
+#include <sys/auxv.h>
+
+static unsigned features_of_processor(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? DOT_PRODUCTS : 0; }
 #endif
 
 static int allowed_processors(void) {

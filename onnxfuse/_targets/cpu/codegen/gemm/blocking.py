@@ -12,7 +12,7 @@ _MAX_MC = 384
 # Small micro-tiles need a longer KC to amortize a microkernel call.
 _A_BLOCK_WIDE_NR, _A_BLOCK_NARROW_NR = (30, 128), (25, 32)
 _IMBALANCE = 0.4
-_KC_UNIT = 32  # so that each KC block starts on a vector and on a cache line
+KC_UNIT = 32  # so that each KC block starts on a vector and on a cache line
 # In units of one vector FMA.
 _PACK_COST, _FETCH_COST, _STREAM_COST, _TASK_COST = 12, 4, 32, 1000
 _MC_LIMIT = 1024
@@ -44,11 +44,13 @@ class Blocking(NamedTuple, Generic[_Size]):
     nc_panels: _Size  # NC / NR
 
 
-def kc_for(m: HostExpr, k: HostExpr, element_bytes: int, arch: CpuArch, tile: MicroTile) -> HostExpr:
+def kc_for(
+    m: HostExpr, k: HostExpr, element_bytes: int, arch: CpuArch, tile: MicroTile, unit: int = KC_UNIT
+) -> HostExpr:
     """In elements. It ignores the thread count, so that the order of accumulation does not depend on that."""
     budget, typical_mc = _a_block(element_bytes, arch, tile)
     max_kc = minimum(maximum(budget // minimum(m, typical_mc), 256), MAX_KC)
-    return maximum(even_block(k, max_kc, _KC_UNIT), _KC_UNIT)
+    return maximum(even_block(k, max_kc, unit), unit)
 
 
 def _a_block(element_bytes: int, arch: CpuArch, tile: MicroTile) -> tuple[HostExpr, int]:

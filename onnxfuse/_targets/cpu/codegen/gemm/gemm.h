@@ -5,12 +5,15 @@
 //
 // A panel may have several B operands, whose results one epilogue combines, as in SwiGLU. The generated functors:
 //
-//   pack_a(call, batch, m0, m1, k0, k1, packed, staging) packs that block of A, with rows PACK_LD apart.
+//   pack_a(call, batch, m0, m1, k0, k1, packed, staging) packs that block of A, with rows PACKED_LDA apart. It has
+//     PACKED_A_SIZE(mc) elements of room.
 //   locate_a(call, batch, row, &lda) returns a row of A in place, and its leading dimension.
 //   operand_count(panel) returns the panel's number of B operands.
 //   b_panel(call, batch, panel, operand, k0, k1, packed, staging) returns that k range of one B panel. A prepacked
 //     panel is returned in place. Any other is packed into `packed`, or is null if `packed` is null.
 //   gemv(call, batch, panel, operand, k0, k1, args, height) replaces b_panel and the microkernel if M <= GEMV_M.
+//   adjust_args(call, batch, panel, operand, k0, k1, args, scratch) completes a microkernel's arguments, where A is a
+//     patch or B has block scales. A prepacked B leaves `scratch` free.
 //   epilogue(call, batch, panel, m0, height, acc, extra) consumes a micro-tile's accumulators. Those of successive
 //     operands are `extra.operand_stride` apart.
 //
@@ -34,7 +37,8 @@ INLINE i32 sum_of_bytes(const Element* words, Index count) {
   return sum;
 }
 
-INLINE void run_gemm(const Call* call, Index task, Index m, Index n_panels, Index k, Index mc, Index nc_panels, Index kc) {
+// Returns whether all the sums were finite, if it CHECKS_FINITE.
+INLINE int run_gemm(const Call* call, Index task, Index m, Index n_panels, Index k, Index mc, Index nc_panels, Index kc) {
   const Index n_blocks = ceil_div(n_panels, nc_panels), m_blocks = ceil_div(m, mc);
   const Index batch = quotient(task, n_blocks * m_blocks), m0 = modulo(quotient(task, n_blocks), m_blocks) * mc;
   const Index first_panel = modulo(task, n_blocks) * nc_panels, end_panel = index_min(first_panel + nc_panels, n_panels);
@@ -47,17 +51,18 @@ INLINE void run_gemm(const Call* call, Index task, Index m, Index n_panels, Inde
   const int one_k_block = k <= kc;
   const Index operand_stride = ((one_k_block ? MR : mc) + 1) * NR;
   Element* const packed_a = (Element*)call->scratch;
-  Element* const ones = packed_a + (mc + LANES - 1) * PACK_LD;
+  Element* const ones = packed_a + PACKED_A_SIZE(mc);
   Element* const staging = ones + PACK_LD;
   Element* const packed_b = staging + NR * PACK_LD;
   Element* const a_sums = packed_b + MAX_OPERANDS * NR * PACK_LD;
   Element* const all_acc = a_sums + ceil_div(mc, NR) * NR;
   if (A_ZERO_POINT) __builtin_memset(ones, 1, PACK_LD * sizeof(Element));
 
+  vf32 nan_unless_finite = {0};
   Index k0 = 0;
   do {
     const Index k1 = index_min(k0 + kc, k), k_elements = (k1 - k0 + K_PACK - 1) / K_PACK;
-    Index lda = PACK_LD;
+    Index lda = PACKED_LDA;
     const Element* a = A_IN_PLACE ? locate_a(call, batch, m0, &lda) + k0 / K_PACK : packed_a;
     for (Index row = 0; row < rows && !A_IN_PLACE && K_PACK > 1 && k_elements; ++row) packed_a[row * PACK_LD + k_elements - 1] = 0;
     if (!A_IN_PLACE) pack_a(call, batch, m0, m0 + rows, k0, k1, packed_a, staging);
@@ -78,6 +83,7 @@ INLINE void run_gemm(const Call* call, Index task, Index m, Index n_panels, Inde
                                           prefetch ? prefetch : b, 0};
         if (A_ZERO_POINT) gemm[1](args + operand);
         args[operand].prefetch_step = step;
+        adjust_args(call, batch, panel, operand, k0, k1, args + operand, packed_b + operand * NR * PACK_LD);
       }
       for (Index tile = 0, row = 0; tile < tiles; ++tile) {
         const Index height = min_height + (tile < tall_tiles);
@@ -86,12 +92,15 @@ INLINE void run_gemm(const Call* call, Index task, Index m, Index n_panels, Inde
           args[operand].a = a + row * lda, args[operand].c = tile_acc + operand * operand_stride;
           if (GEMV_M) gemv(call, batch, panel, operand, k0, k1, args + operand, height);
           else gemm[height](args + operand);
-          args[operand].prefetch += k_elements / 2 * args[operand].prefetch_step;
+          args[operand].prefetch += k_elements / K_PER_PREFETCH * args[operand].prefetch_step;
         }
+        for (int operand = 0; operand < operands && CHECKS_FINITE; ++operand)
+          for (Index i = 0; i < height * NR; i += LANES) nan_unless_finite += 0 * load_f32((f32*)args[operand].c + i, LANES);
         if (k1 == k) epilogue(call, batch, panel, m0 + row, height, tile_acc, (EpilogueArgs){operand_stride, a_sums + row, acc});
         row += height;
       }
     }
     k0 = k1;
   } while (k0 < k);
+  return !any_lane(nan_unless_finite != 0);
 }

@@ -23,7 +23,7 @@ from onnxfuse._symbolic.expression import Dim, Variable, divide_exactly
 from onnxfuse._symbolic.indexing import dense_strides
 from onnxfuse._targets.cpu.arch import CpuArch
 from onnxfuse._targets.cpu.codegen.emitter import Frame
-from onnxfuse._targets.cpu.codegen.gemm.winograd import gemm_template
+from onnxfuse._targets.cpu.codegen.gemm.choice import gemm_template
 from onnxfuse._targets.cpu.codegen.reduce import ReduceTemplate
 from onnxfuse._targets.cpu.codegen.template import Template
 

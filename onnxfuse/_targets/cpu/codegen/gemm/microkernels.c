@@ -1,9 +1,7 @@
 // GEMM microkernels. The accumulators of an m x NR micro-tile stay in registers for the whole k loop.
 
 #define VECTORS (NR / LANES)
-// Up to SMALL_M rows the loop is memory-bound, and gains by prefetching B this many elements ahead.
-#define SMALL_M 3
-#define PREFETCH_DISTANCE 512
+#define SMALL_M 3  // up to which the loop is memory-bound
 #define EACH_ACCUMULATOR UNROLLED for (int row = 0; row < m; ++row) UNROLLED for (int vector = 0; vector < VECTORS; ++vector)
 
 // Left to itself, Clang loads all of a step's operands first, and then spills accumulators.
@@ -16,6 +14,17 @@
 #if LANES >= 8
 #define PAIRWISE(instruction, a, b) ({ vi32 y; __asm__(instruction " %2, %1, %0" : "=v"(y) : "v"(a), "v"(b)); y; })
 #endif
+
+// For a loop that reads memory in order. It prefetches the next 8 pages in turns, since a core gets more bandwidth
+// from several streams than from one.
+INLINE void prefetch_stream(const void* position) {
+  const u64 at = (u64)position, piece = at / 256 % 128;
+  __builtin_prefetch((const char*)((at | 32767) + 1 + piece % 8 * 4096 + piece / 8 * 256 + (at & 192)));
+}
+
+INLINE void prefetch_row(const void* row) {
+  UNROLLED for (int at = 0; at < NR * 4; at += 64) prefetch_stream((const char*)row + at);
+}
 
 // Inline assembly, because GCC otherwise picks FMA forms that move the accumulators between registers.
 INLINE vf32 madd_f32(vf32 a, vf32 b, vf32 acc) {
@@ -52,8 +61,7 @@ INLINE vi32 madd_u8s8(vi32 a, vi32 b, vi32 acc, int reduce_range) {
   INLINE void name##_rank1(v##T accs[][VECTORS], const T* a_ptr, Index lda, const T* b_ptr, int m) {                   \
     v##T b_row[VECTORS];                                                                                               \
     UNROLLED for (int vector = 0; vector < VECTORS; ++vector) b_row[vector] = load_##T(b_ptr + vector * LANES, LANES); \
-    if (m <= SMALL_M)                                                                                                  \
-      UNROLLED for (int vector = 0; vector < VECTORS; ++vector) __builtin_prefetch(b_ptr + PREFETCH_DISTANCE + vector * LANES); \
+    if (m <= SMALL_M) prefetch_row(b_ptr);                                                                             \
     UNROLLED for (int row = 0; row < m; ++row) {                                                                       \
       const v##T a = splat_##T(a_ptr[row * lda]);                                                                      \
       UNROLLED for (int vector = 0; vector < VECTORS; ++vector) {                                                      \
@@ -63,17 +71,21 @@ INLINE vi32 madd_u8s8(vi32 a, vi32 b, vi32 acc, int reduce_range) {
     }                                                                                                                  \
   }                                                                                                                    \
   INLINE void name(const MicrokernelArgs* args, int m) {                                                               \
-    const T *a_ptr = args->a, *b_ptr = args->b, *const end = a_ptr + (args->k & -2);                                   \
+    const T* b_ptr = args->b;                                                                                          \
     const char* prefetch = args->prefetch;                                                                             \
     const Index step = args->prefetch_step, lda = args->lda, ldc = args->ldc;                                          \
     v##T accs[MR][VECTORS];                                                                                            \
     EACH_ACCUMULATOR accs[row][vector] = (v##T){0};                                                                    \
-    for (; a_ptr != end; a_ptr += 2, b_ptr += 2 * NR, prefetch += step) {                                              \
-      __builtin_prefetch(prefetch, 0, 2);                                                                              \
-      name##_rank1(accs, a_ptr, lda, b_ptr, m);                                                                        \
-      name##_rank1(accs, a_ptr + 1, lda, b_ptr + NR, m);                                                               \
-    }                                                                                                                  \
-    if (args->k & 1) name##_rank1(accs, a_ptr, lda, b_ptr, m);                                                         \
+    Index segment = 0;                                                                                                 \
+    do {                                                                                                               \
+      const T *a_ptr = (const T*)args->a + (args->segments ? args->segments[segment] : 0);                             \
+      for (const T* end = a_ptr + (args->k & -2); a_ptr != end; a_ptr += 2, b_ptr += 2 * NR, prefetch += step) {       \
+        if (m > SMALL_M) __builtin_prefetch(prefetch, 0, 2);                                                           \
+        name##_rank1(accs, a_ptr, lda, b_ptr, m);                                                                      \
+        name##_rank1(accs, a_ptr + 1, lda, b_ptr + NR, m);                                                             \
+      }                                                                                                                \
+      if (args->k & 1) name##_rank1(accs, a_ptr, lda, b_ptr, m), b_ptr += NR;                                          \
+    } while (++segment < args->segment_count);                                                                         \
     T* const to = args->c;                                                                                             \
     if (args->accumulate) EACH_ACCUMULATOR accs[row][vector] += load_##T(to + row * ldc + vector * LANES, LANES);      \
     EACH_ACCUMULATOR store_##T(to + row * ldc + vector * LANES, accs[row][vector], LANES);                             \
@@ -81,6 +93,63 @@ INLINE vi32 madd_u8s8(vi32 a, vi32 b, vi32 acc, int reduce_range) {
 MICROKERNEL(gemm_f32_m, f32, madd_f32(a, b, acc))
 MICROKERNEL(gemm_u8s8_m, i32, madd_u8s8(a, b, acc, 0))
 MICROKERNEL(gemm_u8s7_m, i32, madd_u8s8(a, b, acc, 1))
+
+// Adds to each lane the dot product of four unsigned codes, each less CODE_OFFSET, and four signed bytes of `a`.
+#ifdef __aarch64__
+#define CODE_OFFSET(bits) (bits == 8 ? 128 : 0)  // NEON multiplies only bytes of the same kind
+INLINE vi32 madd_codes(vi32 codes, vi32 a, vi32 acc, int bits) {
+  if (bits == 8) codes ^= (i32)0x80808080;
+#if defined(__ARM_FEATURE_DOTPROD) || defined(HAS_DOT_PRODUCTS)
+  __asm__(".arch_extension dotprod\nsdot %0.4s, %1.16b, %2.16b" : "+w"(acc) : "w"(codes), "w"(a));
+  return acc;
+#else
+  vi32 low, high;
+  __asm__("smull %0.8h, %2.8b, %3.8b\nsmull2 %1.8h, %2.16b, %3.16b\n"
+          "saddlp %0.4s, %0.8h\nsaddlp %1.4s, %1.8h\naddp %0.4s, %0.4s, %1.4s"
+          : "=&w"(low), "=&w"(high) : "w"(codes), "w"(a));
+  return acc + low;
+#endif
+}
+#else
+#define CODE_OFFSET(bits) 0
+INLINE vi32 madd_codes(vi32 codes, vi32 a, vi32 acc, int bits) { return madd_u8s8(codes, a, acc, bits == 4); }
+#endif
+
+// A block's integer sums stay in registers, and are then scaled and added to C.
+INLINE void gemm_blocks(const MicrokernelArgs* args, int m, int bits) {
+  const i32 *a_ptr = args->a, *b_ptr = args->b;
+  const f32 *scales = args->scales, *zeros = args->zeros;
+  const char* prefetch = args->prefetch;
+  f32* const to = args->c;
+  if (!args->accumulate) EACH_ACCUMULATOR store_f32(to + row * NR + vector * LANES, (vf32){0}, LANES);
+  for (Index block = 0; block < args->k; ++block, a_ptr += 2, scales += NR, zeros += args->zeros_ld) {
+    vi32 accs[MR][VECTORS];
+    EACH_ACCUMULATOR accs[row][vector] = (vi32){0};
+    for (const i32* end = a_ptr + args->block_length / 4; a_ptr != end; a_ptr += 8 / bits, b_ptr += NR) {
+      if (m <= SMALL_M) prefetch_row(b_ptr);
+      else __builtin_prefetch(prefetch += args->prefetch_step, 0, 2);
+      UNROLLED for (int half = 0; half < 8 / bits; ++half) {
+        vi32 codes[VECTORS];
+        UNROLLED for (int vector = 0; vector < VECTORS; ++vector) {
+          const vi32 word = load_i32(b_ptr + vector * LANES, LANES);
+          codes[vector] = bits == 8 ? word : word >> 4 * half & 0x0f0f0f0f;
+        }
+        EACH_ACCUMULATOR accs[row][vector] = madd_codes(codes[vector], splat_i32(a_ptr[row * PACK_LD + half]), accs[row][vector], bits);
+      }
+    }
+    if (m <= SMALL_M) UNROLLED for (int at = 0; at < NR; at += 16) __builtin_prefetch(scales + 8 * NR + at);
+    EACH_ACCUMULATOR {
+      const f32* const scale_and_sum = (const f32*)a_ptr + row * PACK_LD;
+      const vf32 minus_zero = (f32)CODE_OFFSET(bits) - load_f32(zeros + vector * LANES, LANES);
+      const vf32 centered = multiply_add(minus_zero, splat_f32(scale_and_sum[1]), CONVERT(f32, accs[row][vector]));
+      const vf32 scale = load_f32(scales + vector * LANES, LANES) * scale_and_sum[0];
+      f32* const sum = to + row * NR + vector * LANES;
+      store_f32(sum, multiply_add(centered, scale, load_f32(sum, LANES)), LANES);
+    }
+  }
+}
+#define gemm_blocks4_m(args, m) gemm_blocks(args, m, 4)
+#define gemm_blocks8_m(args, m) gemm_blocks(args, m, 8)
 
 // Rare types go one row at a time, and rely on auto-vectorization.
 #define GENERIC_MICROKERNEL(name, T)                                                            \
@@ -117,6 +186,7 @@ static void transpose(const void* from, Index rows, Index length, void* to, Inde
 #define SPECIALIZE_ALL(name) FOR_EACH_M(SPECIALIZE, name)
 SPECIALIZE_ALL(gemm_f32_m) SPECIALIZE_ALL(gemm_f64_m) SPECIALIZE_ALL(gemm_i32_m)
 SPECIALIZE_ALL(gemm_i64_m) SPECIALIZE_ALL(gemm_u8s8_m) SPECIALIZE_ALL(gemm_u8s7_m)
+SPECIALIZE_ALL(gemm_blocks4_m) SPECIALIZE_ALL(gemm_blocks8_m)
 // A session compiles only the entries that its kernels call: those of ONLY, where GEMM_TYPES means the transpose.
 #ifdef ONLY
 #define WANTED(type) (type == ONLY)
@@ -127,5 +197,6 @@ SPECIALIZE_ALL(gemm_i64_m) SPECIALIZE_ALL(gemm_u8s8_m) SPECIALIZE_ALL(gemm_u8s7_
 #define ENTRIES(type, name) [type] = {0, FOR_EACH_M(ENTRY, WANTED(type) ? name)}
 const Microkernels TABLE_NAME = {
     {ENTRIES(GEMM_F32, gemm_f32_m), ENTRIES(GEMM_F64, gemm_f64_m), ENTRIES(GEMM_I32, gemm_i32_m),
-     ENTRIES(GEMM_I64, gemm_i64_m), ENTRIES(GEMM_U8S8, gemm_u8s8_m), ENTRIES(GEMM_U8S7, gemm_u8s7_m)},
+     ENTRIES(GEMM_I64, gemm_i64_m), ENTRIES(GEMM_U8S8, gemm_u8s8_m), ENTRIES(GEMM_U8S7, gemm_u8s7_m),
+     ENTRIES(GEMM_BLOCKS4, gemm_blocks4_m), ENTRIES(GEMM_BLOCKS8, gemm_blocks8_m)},
     WANTED(GEMM_TYPES) ? transpose : 0};

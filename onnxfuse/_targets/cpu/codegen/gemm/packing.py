@@ -22,11 +22,19 @@ def pack_row(builder: KernelBuilder, frame: Frame, operand: Scalar, dtype: DataT
     return _copy(builder, frame, operand, dtype, k, [], "to")
 
 
+def pack_pixels(
+    builder: KernelBuilder, frame: Frame, operand: Scalar, pixels: Range, channels: Axes, to: str
+) -> list[str]:
+    """Packs floats densely, channels-last."""
+    count = str(extent_of(channels))
+    return _copy_rows(builder, frame, operand, DataType.FLOAT, pixels, (channels, "0", count), to, count)
+
+
 def pack_rows(
     builder: KernelBuilder, frame: Frame, operand: Scalar, dtype: DataType, rows: Range, k: Range
 ) -> list[str]:
     """Packs A into `packed`, rows PACK_LD apart. An M-major A, such as NCHW, is transposed via `staging`."""
-    if not _prefers_axes(builder, frame, operand, dtype, rows[0], k[0]):
+    if not prefers_axes(builder, frame, operand, dtype, rows[0], k[0]):
         return _copy_rows(builder, frame, operand, dtype, rows, k, "packed", "PACK_LD")
     to = f"packed + (k_start - {k[1]})"
     k_slice = k[0], "k_start", f"index_min(k_start + LANES, {k[2]})"
@@ -38,13 +46,21 @@ def pack_rows(
 
 
 def pack_panel(
-    builder: KernelBuilder, frame: Frame, operand: Scalar, dtype: DataType, k: Range, columns: Range
+    builder: KernelBuilder,
+    frame: Frame,
+    operand: Scalar,
+    dtype: DataType,
+    k: Range,
+    columns: Range,
+    may_transpose: bool = True,
 ) -> list[str]:
     """Packs a B panel into `packed`: NR elements for each k, or for each four k of an 8-bit type.
 
     A K-major B is first copied to `staging` and then transposed.
     """
-    is_transposed = dtype in BYTES or _prefers_axes(builder, frame, operand, dtype, k[0], columns[0])
+    is_transposed = dtype in BYTES or (
+        may_transpose and prefers_axes(builder, frame, operand, dtype, k[0], columns[0])
+    )
     if is_transposed:
         copy = _copy_rows(builder, frame, operand, dtype, columns, k, "staging", "PACK_LD")
     else:
@@ -63,7 +79,7 @@ def pack_panel(
     ]
 
 
-def _prefers_axes(
+def prefers_axes(
     builder: KernelBuilder, frame: Frame, operand: Scalar, dtype: DataType, axes: Axes, usual: Axes
 ) -> bool:
     """Whether to vectorize along `axes` and transpose, because the operand is strided along `usual`."""

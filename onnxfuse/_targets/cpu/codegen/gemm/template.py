@@ -50,10 +50,8 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
     """An 8-bit GEMM arrives with an unsigned A and a signed B."""
 
     def select(self, sizes: SizeGuards, tuned: Schedule[Any] | None = None) -> GemmKey:
-        kernel, is_packed = (
-            self.kernel,
-            [self._is_packed(x) for part in self.kernel.parts for x in part.b_operands],
-        )
+        kernel = self.kernel
+        is_packed = [self._is_packed(x) for part in kernel.parts for x in part.b_operands]
 
         def bound(x: Dim, granule: int = 1) -> Any:
             return host(x) if self.arch.is_portable else sizes.upper_bound(x, granule)
@@ -76,6 +74,19 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
         function = self.function(key.gemv_rows, partial(self.write, gemv_rows=key.gemv_rows))
         return self.variant(self.launch(function, key.blocking))
 
+    def with_second_try(self, first: Launch[HostExpr], limits: Blocking[HostExpr]) -> Variant:
+        """`first`, and then this GEMM if the verdict of any of its tasks was false."""
+
+        def write(builder: KernelBuilder) -> KernelFunction:
+            valid, tasks = builder.scratch("valid", "u8"), builder.setting("first_tasks")
+            return self.write(builder, [f"if (!__builtin_memchr({valid}, 0, {tasks})) return;"])
+
+        second = self.launch(self.function("second try", write), limits, first_tasks=first.grid[0])
+        return self.variant(first, second, valid=first.grid[0])
+
+    def _verdict(self, builder: KernelBuilder) -> str:
+        return f"{builder.scratch('valid', 'u8')}[task]"
+
     def launch(
         self, function: KernelFunction, limits: Blocking[HostExpr], **settings: HostExpr
     ) -> Launch[HostExpr]:
@@ -85,11 +96,13 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
         unit = 1 + equal(limits.mc % mr, 0) * (mr - 1)  # whole micro-tiles, if the limit has them
         mc = minimum(even_block(m, limits.mc, unit), m)
         nc_panels = even_block(n_panels, limits.nc_panels, 1)
-        kc = blocking.kc_for(m, k, element_bytes, self.arch, self.tile)
+        kc = blocking.kc_for(m, k, element_bytes, self.arch, self.tile, self._kc_unit)
         # Must match the scratch layout in gemm.h. Only with several KC blocks are all accumulators kept.
         acc_rows = maximum(minimum((k - 1) // kc, 1) * (mc + 1) * nc_panels, mr + 1)
-        packed_rows = mc + (self.arch.lanes + (1 + self._max_operands) * nr)
-        elements = packed_rows * PACK_LD + mc + (1 + self._max_operands * acc_rows) * nr
+        (per_row, more), other_rows = self._packed_a_size, 1 + (1 + self._max_operands) * nr
+        elements = (
+            mc * (per_row + 1) + (more + other_rows * PACK_LD) + (1 + self._max_operands * acc_rows) * nr
+        )
         return function.launch(
             ("blocks of ", mc, " x ", nc_panels * nr, " x ", kc * self._k_pack),
             batch * ceil_div(m, mc) * ceil_div(n_panels, nc_panels),
@@ -119,6 +132,15 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
     @property
     def _acc_dtype(self) -> DataType:
         return self.kernel.acc_dtype if byte_size(self.kernel.acc_dtype) >= 4 else DataType.INT32
+
+    @property
+    def _kc_unit(self) -> int:
+        return blocking.KC_UNIT
+
+    @property
+    def _packed_a_size(self) -> tuple[int, int]:
+        """In elements: for each row, and in addition."""
+        return PACK_LD, (self.arch.lanes - 1) * PACK_LD
 
     def _operand_dtype(self, dtype: DataType) -> DataType:
         return dtype if dtype in BYTES else self._acc_dtype
@@ -160,39 +182,64 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
             f"return (const Element*)({start});",
         ]
 
-    def write(
-        self, builder: KernelBuilder, first_lines: Sequence[str] = (), gemv_rows: int = 0
-    ) -> KernelFunction:
-        kernel, element = self.kernel, printer.lane_type(self._acc_dtype)
-        frame = self.frame.at(Variable("batch", extent_of(kernel.batch)).expr, kernel.batch)
-        gemm_type = _GEMM_TYPES.get(element, "GEMM_I32")
+    def _constants(self) -> dict[str, int | str]:
+        kernel = self.kernel
+        gemm_type = _GEMM_TYPES.get(printer.lane_type(self._acc_dtype), "GEMM_I32")
         if kernel.dtype in BYTES:
             b_operands = [x for part in kernel.parts for x in part.b_operands]
             reduce_range = all(
                 isinstance(x, Read) and self.layouts[x.tensor].reduce_range for x in b_operands
             )
             gemm_type = "GEMM_U8S7" if reduce_range else "GEMM_U8S8"
-        constants = {
+        return {
             "GEMM_TYPE": gemm_type,
             "K_PACK": self._k_pack,
+            "K_PER_PREFETCH": 2,
             "A_IN_PLACE": int(self._lda != 0),
-            "GEMV_M": gemv_rows,
+            "PACKED_LDA": "PACK_LD",
+            "PACKED_A_SIZE(mc)": "((mc) * {} + {})".format(*self._packed_a_size),
             "MAX_OPERANDS": self._max_operands,
             "A_ZERO_POINT": int(kernel.a_zero is not None),
             "B_ZERO_POINT": int(kernel.has_b_zeros),
         }
-        row = Variable("row", extent_of(kernel.m))
-        k_range, a_dtype = (kernel.k, "k0", "k1"), self._operand_dtype(kernel.dtype)
+
+    def _pack_a(self, builder: KernelBuilder, frame: Frame) -> list[str]:
+        kernel = self.kernel
+        ranges = (kernel.m, "m0", "m1"), (kernel.k, "k0", "k1")
+        return pack_rows(builder, frame, kernel.a, self._operand_dtype(kernel.dtype), *ranges)
+
+    def _adjust_args(self, builder: KernelBuilder, frame: Frame) -> list[str]:
+        return []
+
+    def _helpers(self) -> list[str]:
+        """C for the functors to use."""
+        return []
+
+    def write(
+        self,
+        builder: KernelBuilder,
+        first_lines: Sequence[str] = (),
+        gemv_rows: int = 0,
+        checks_finite: bool = False,
+    ) -> KernelFunction:
+        kernel = self.kernel
+        frame = self.frame.at(Variable("batch", extent_of(kernel.batch)).expr, kernel.batch)
+        constants = self._constants() | {"GEMV_M": gemv_rows, "CHECKS_FINITE": int(checks_finite)}
         functors = [
             *(f"#define {name} {value}" for name, value in constants.items()),
+            *self._helpers(),
             *self.epilogue_functor(builder, frame),
             *functor(
                 "void",
                 "pack_a",
                 "Index batch, Index m0, Index m1, Index k0, Index k1, Element* packed, Element* staging",
-                pack_rows(builder, frame, kernel.a, a_dtype, (kernel.m, "m0", "m1"), k_range)
-                if self._lda == 0
-                else [],
+                self._pack_a(builder, frame) if self._lda == 0 else [],
+            ),
+            *functor(
+                "void",
+                "adjust_args",
+                f"{_PANEL_PARAMETERS}, MicrokernelArgs* args, Element* scratch",
+                self._adjust_args(builder, frame),
             ),
             *functor(
                 "const Element*",
@@ -209,9 +256,10 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
             "",
             *(self._gemv_functor if gemv_rows else self._b_panel_functor)(builder, frame),
         ]
-        sizes = map(builder.extent, (row.extent, self._starts[-1], extent_of(kernel.k)))
+        sizes = map(builder.extent, (extent_of(kernel.m), self._starts[-1], extent_of(kernel.k)))
         blocks = map(builder.setting, ("mc", "nc_panels", "kc"))
-        body = [*first_lines, f"run_gemm(call, task, {', '.join([*sizes, *blocks])});"]
+        verdict = f"{self._verdict(builder)} = " if checks_finite else ""
+        body = [*first_lines, f"{verdict}run_gemm(call, task, {', '.join([*sizes, *blocks])});"]
         return builder.finish(kernel.kind, body, functors, "gemm/gemm")
 
     def _b_panel_functor(self, builder: KernelBuilder, frame: Frame) -> list[str]:
@@ -278,14 +326,20 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
         return lines
 
     def _b_panel(self, builder: KernelBuilder, frame: Frame, part: GemmPart, b: Scalar) -> list[str]:
-        kernel, nr = self.kernel, self.tile.nr
+        kernel = self.kernel
         if not isinstance(b, Read) or not self._is_packed(b):
             ranges = (kernel.k, "k0", "k1"), (part.n, "n0", "n1")
             packing = pack_panel(builder, frame, b, self._operand_dtype(kernel.b_dtype), *ranges)
             return ["if (!packed) return 0;", *packing, "return packed;"]
+        return self._packed_panel(builder, frame, part, b, self._k_pack)
+
+    def _packed_panel(
+        self, builder: KernelBuilder, frame: Frame, part: GemmPart, b: Read, k_pack: int
+    ) -> list[str]:
+        nr = self.tile.nr
         part_panel = Variable("part_panel", (extent_of(part.n) + nr - 1) // nr)
-        emitter = ExprEmitter(builder, frame.at(part_panel.expr * nr, part.n).at(0, kernel.k))
-        found = f"return (const Element*)({emitter.address(b)}) + k0 / K_PACK * NR;"
+        emitter = ExprEmitter(builder, frame.at(part_panel.expr * nr, part.n).at(0, self.kernel.k))
+        found = f"return (const Element*)({emitter.address(b)}) + k0 / {k_pack} * NR;"
         return ["const Index part_panel = n0 / NR;", *emitter.lines(), found]
 
     def _epilogue(self, builder: KernelBuilder, frame: Frame, number: int) -> list[str]:

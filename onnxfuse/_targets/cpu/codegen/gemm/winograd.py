@@ -1,21 +1,18 @@
 """Generates the functors of winograd.h. A second launch redoes the convolution directly if a task failed."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from onnx_ir import DataType
 
 from onnxfuse._codegen.function import KernelFunction
-from onnxfuse._codegen.generator import Schedule, TensorLayout
+from onnxfuse._codegen.generator import Schedule
 from onnxfuse._codegen.guards import SizeGuards
 from onnxfuse._ir.scalar import Read, walk
-from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import extent_of
 from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, host, maximum, minimum, round_up
 from onnxfuse._plan_ir.launches import Variant
 from onnxfuse._symbolic.expression import Variable, evaluate, substitute, variables_of
-from onnxfuse._targets.cpu.arch import CpuArch
 from onnxfuse._targets.cpu.codegen.builder import KernelBuilder, functor
 from onnxfuse._targets.cpu.codegen.emitter import ExprEmitter
 from onnxfuse._targets.cpu.codegen.gemm.packing import pack_row
@@ -74,17 +71,12 @@ class WinogradTemplate(GemmTemplate):
             shared_bytes=4 * floats,
             settings={"block_tiles": block_tiles, "nc_panels": nc_panels},
         )
-        fallback = self.function("fallback", self._write_fallback)
-        return self.variant(first, self.launch(fallback, key.blocking, winograd_tasks=tasks), valid=tasks)
+        return self.with_second_try(first, key.blocking)
 
     @property
     def _tiles(self) -> HostExpr:
         height, width = (host(axis.extent) for axis in self.kernel.m[-2:])
         return host(extent_of(self.kernel.m[:-2])) * ceil_div(height, 2) * ceil_div(width, 2)
-
-    def _write_fallback(self, builder: KernelBuilder) -> KernelFunction:
-        valid, tasks = builder.scratch("valid", "u8"), builder.setting("winograd_tasks")
-        return self.write(builder, [f"if (!__builtin_memchr({valid}, 0, {tasks})) return;"])
 
     def _write_winograd(self, builder: KernelBuilder) -> KernelFunction:
         kernel = self.kernel
@@ -103,7 +95,7 @@ class WinogradTemplate(GemmTemplate):
         sizes = map(builder.extent, (extent_of(kernel.m[:-2]), *(axis.extent for axis in kernel.m[-2:])))
         blocks = map(builder.setting, ("block_tiles", "nc_panels"))
         arguments = ", ".join([builder.input(kernel.winograd_b.tensor), *sizes, *blocks])
-        body = [f"{builder.scratch('valid', 'u8')}[task] = run_winograd(call, task, {arguments});"]
+        body = [f"{self._verdict(builder)} = run_winograd(call, task, {arguments});"]
         return builder.finish(kernel.kind, body, functors, "gemm/winograd")
 
     def _load_pixel(self, builder: KernelBuilder) -> list[str]:
@@ -127,7 +119,3 @@ class WinogradTemplate(GemmTemplate):
         start = emitter.address(a)
         found = f"return {emitter.condition(map(emitter.placed, a.guard))} ? {start} : 0;"
         return [*emitter.lines(), found]
-
-
-def gemm_template(kernel: GemmKernel, layouts: Mapping[Tensor, TensorLayout], arch: CpuArch) -> GemmTemplate:
-    return (WinogradTemplate if kernel.winograd_b else GemmTemplate)(kernel, layouts, arch)

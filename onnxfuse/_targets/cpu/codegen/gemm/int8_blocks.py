@@ -1,0 +1,146 @@
+"""A GEMM whose B is quantized in blocks along K, and whose A may be too. Each block is a sum of integers.
+
+sum(sa a * sb (b - zb)) = sa sb (sum(a b) - zb sum(a))
+"""
+
+from typing import NamedTuple
+
+from onnx_ir import DataType
+
+from onnxfuse._codegen.text import braced
+from onnxfuse._ir.scalar import Apply, Constant, Read, Scalar, cast, constant
+from onnxfuse._lowering.kernel_ir.gemm import GemmKernel, GemmPart
+from onnxfuse._lowering.kernel_ir.kernels import extent_of
+from onnxfuse._support.locks import cached_property
+from onnxfuse._symbolic.expression import Variable, evaluate, substitute
+from onnxfuse._targets.cpu.codegen.builder import KernelBuilder, header
+from onnxfuse._targets.cpu.codegen.emitter import ExprEmitter, Frame
+from onnxfuse._targets.cpu.codegen.gemm.blocking import KC_UNIT
+from onnxfuse._targets.cpu.codegen.gemm.packing import pack_panel
+from onnxfuse._targets.cpu.codegen.gemm.template import GemmTemplate
+
+
+class Dequantization(NamedTuple):
+    """(code - zero) * scale"""
+
+    byte: Read  # that holds the code
+    bits: int
+    zero: Scalar
+    scale: Scalar
+
+
+def dequantization_of(b: Scalar) -> Dequantization | None:
+    match _uncast(b):
+        case Apply(function="mul", operands=(centered, scale)):
+            code, zero = _uncast(centered), constant(0, DataType.FLOAT)
+        case _:
+            return None
+    parts = code.operands if isinstance(code, Apply) and code.function == "sub" else (code, zero)
+    parameters = cast(parts[1], DataType.FLOAT), scale
+    match _uncast(parts[0]):
+        case Apply(function="bit_field", operands=(Read() as byte, _, Constant(value=4))):
+            return Dequantization(byte, 4, *parameters)
+        case Read(dtype=DataType.UINT8) as byte:
+            return Dequantization(byte, 8, *parameters)
+    return None
+
+
+def _uncast(x: Scalar) -> Scalar:
+    while isinstance(x, Apply) and x.function in ("cast", "round_float16", "round_bfloat16"):
+        (x,) = x.operands
+    return x
+
+
+def suits_int8_blocks(kernel: GemmKernel) -> bool:
+    found = [dequantization_of(b) for part in kernel.parts for b in part.b_operands]
+    is_alike = all(found) and len({x.bits for x in found if x}) == 1
+    return kernel.a_block != 0 and kernel.acc_dtype == DataType.FLOAT and is_alike
+
+
+class Int8BlocksTemplate(GemmTemplate):
+    """B's codes are prepacked, with four bytes of a column to a word."""
+
+    @cached_property
+    def _bits(self) -> int:
+        return self._dequantization(self.kernel.parts[0].b_operands[0]).bits
+
+    def _dequantization(self, b: Scalar) -> Dequantization:
+        found = dequantization_of(b)
+        assert found
+        return found
+
+    @cached_property
+    def _lda(self) -> int:
+        return 0
+
+    @property
+    def _kc_unit(self) -> int:
+        return max(KC_UNIT, self.kernel.a_block)
+
+    def _is_packed(self, b: Scalar) -> bool:
+        return True
+
+    def _constants(self) -> dict[str, int | str]:
+        return super()._constants() | {
+            "GEMM_TYPE": f"GEMM_BLOCKS{self._bits}",
+            "K_PER_PREFETCH": 32 // self._bits,
+            "BLOCK_LENGTH": self.kernel.a_block,
+        }
+
+    def _helpers(self) -> list[str]:
+        return [header("gemm/int8_blocks.h")]
+
+    def _pack_a(self, builder: KernelBuilder, frame: Frame) -> list[str]:
+        rounding = "for (Index row = 0; row < m1 - m0; ++row) quantize_row(packed + row * PACK_LD, k1 - k0);"
+        return [*super()._pack_a(builder, frame), rounding]
+
+    def _b_panel(self, builder: KernelBuilder, frame: Frame, part: GemmPart, b: Scalar) -> list[str]:
+        return self._packed_panel(builder, frame, part, self._dequantization(b).byte, 32 // self._bits)
+
+    def _adjust_args(self, builder: KernelBuilder, frame: Frame) -> list[str]:
+        length = self.kernel.a_block
+        block = Variable("block", evaluate(extent_of(self.kernel.k), {}) // length)
+        frame = frame.at(block.expr * length, self.kernel.k)
+
+        def parameters(part: GemmPart, b: Scalar) -> list[str]:
+            found = self._dequantization(b)
+            is_shared = found.zero.variables.isdisjoint(self.kernel.k)
+            return [
+                *self._by_block(builder, frame, part, block, "scales", found.scale, "end"),
+                "scratch += NR * PACK_LD / 2;",
+                *self._by_block(
+                    builder, frame, part, block, "zeros", found.zero, "first + 1" if is_shared else "end"
+                ),
+                f"args->zeros_ld = {0 if is_shared else 'NR'};",
+                "return;",
+            ]
+
+        return [
+            "const Index first = k0 / BLOCK_LENGTH, end = k1 / BLOCK_LENGTH;",
+            "args->k = end - first, args->block_length = BLOCK_LENGTH;",
+            *self._by_operand(builder, parameters),
+        ]
+
+    def _by_block(
+        self,
+        builder: KernelBuilder,
+        frame: Frame,
+        part: GemmPart,
+        block: Variable,
+        field: str,
+        x: Scalar,
+        end: str,
+    ) -> list[str]:
+        """Points `field` at NR values of `x` for each block: in place, if they are stored that way."""
+        nr = self.tile.nr
+        panel, column = Variable("part_panel", (extent_of(part.n) + nr - 1) // nr), Variable("column", nr)
+        if isinstance(x, Read) and self.layouts[x.tensor].dtype == DataType.FLOAT:
+            emitter = ExprEmitter(builder, frame.at(panel.expr * nr + column.expr, part.n))
+            offset = emitter.offset(x.tensor, x.index)
+            start = substitute(offset, {block: 0, column: 0})
+            if offset - start == block.expr * nr + column.expr:
+                found = f"args->{field} = {builder.input(x.tensor)} + ({emitter.index(start)}) + first * NR;"
+                return braced("", ["const Index part_panel = n0 / NR;", *emitter.lines(), found])
+        blocks, columns = ((block,), "first", end), (part.n, "n0", "n1")
+        packing = pack_panel(builder, frame, x, DataType.FLOAT, blocks, columns, may_transpose=False)
+        return braced("", ["f32* const packed = scratch;", f"args->{field} = packed;", *packing])
