@@ -39,7 +39,11 @@ def link(
     command_list: Callable[[Sequence[Command]], CommandList],
 ) -> LinkedPlan:
     """`variants` has one for each dispatch. Only the weights that their launches take are loaded."""
-    loader.load_kernels(launch for x in variants for launch in x.launches)
+    taken = [{x for launch in own.launches for x in launch.buffers if isinstance(x, int)} for own in variants]
+    used = {step.buffers[x] for step in plan.steps for x in taken[step.dispatch]}
+    used |= {x.buffer for x in plan.outputs if x.buffer is not None}
+    needed = {number: weight for number, weight in weights.items() if number in used}
+    loader.load((launch for x in variants for launch in x.launches), needed.values())
     scratch = sorted({(x.stream, x.dispatch) for x in plan.steps if variants[x.dispatch].scratch_bytes})
     names = [(*user, name) for user in scratch for name, _ in variants[user[1]].variant.scratch]
     places = {key: place for place, key in enumerate([*_HEADER, *names], len(plan.buffers))}
@@ -79,12 +83,11 @@ def link(
             waits = ()
         ends.append(len(commands) - 1)
 
-    used = {x for command in commands for x in command.buffers} | {x.buffer for x in plan.outputs}
     fixed, in_workspace = np.zeros((2, len(plan.buffers) + len(places)), np.uint64)
     in_workspace[[*temporaries, *places.values()]] = 1
     for key, (offset, _) in _HEADER.items():
         fixed[places[key]] = offset
-    for number, weight in weights.items():
-        fixed[number] = loader.weight_address(weight) if number in used else 0
-    checks_data = places[GlobalScratch.STATUS] in used
+    for number, weight in needed.items():
+        fixed[number] = loader.weights[weight].address
+    checks_data = any(places[GlobalScratch.STATUS] in x.buffers for x in commands)
     return LinkedPlan(commands, command_list(commands), fixed, in_workspace, scratch, checks_data)

@@ -1,15 +1,19 @@
 """What all runs of a session share: compiled kernels and packed weights. Neither ever changes."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 from onnxfuse._codegen.weights import Weight
 from onnxfuse._graph.io.external_data import release_mapped_pages
 from onnxfuse._plan_ir.launches import Launch
+from onnxfuse._support.parallel import meanwhile
 from onnxfuse._target_api.device import Device, Memory
 from onnxfuse._toolchain import CompileError
 
 _MOST_KERNELS = 4096
+_PARALLEL_BYTES = 2**22
+_MOST_PACKERS = 4  # each holds a second copy of one weight
 
 
 class UncompilableError(CompileError):
@@ -40,11 +44,22 @@ class Loader:
         if failures:
             raise UncompilableError(failures)
 
-    def weight_address(self, weight: Weight) -> int:
-        if (memory := self.weights.get(weight)) is None:
-            memory, array = self._device.allocate(weight.nbytes), weight.array()
-            self._device.write([(memory.address, array)])
-            self._device.synchronize()
-            self.weights[weight] = memory
+    def load(self, launches: Iterable[Launch[int]], weights: Iterable[Weight]) -> None:
+        """In the host's memory, other threads pack the weights while the kernels compile."""
+        device = self._device
+        missing = {x: device.allocate(x.nbytes) for x in dict.fromkeys(weights) if x not in self.weights}
+
+        def upload(weight: Weight) -> Weight:
+            array = weight.array()
+            device.write([(missing[weight].address, array)])
+            device.synchronize()
             release_mapped_pages()
-        return memory.address
+            return weight
+
+        order = sorted(missing, key=lambda x: -x.nbytes)
+        is_parallel = device.shares_host_memory and sum(x.nbytes for x in order) >= _PARALLEL_BYTES
+        uploads = meanwhile(upload, order, _MOST_PACKERS) if is_parallel else nullcontext(map(upload, order))
+        with uploads as uploaded:
+            self.load_kernels(launches)
+            for weight in uploaded:
+                self.weights[weight] = missing[weight]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,10 @@ import onnx_ir as ir
 
 from onnxfuse._distributed.membership import opening
 from onnxfuse._distributed.streamed_commands import Streams
-from onnxfuse._fusion.format.file_format import default_precision, expand_fused_ops, is_fused
+from onnxfuse._distributed.world import World
+from onnxfuse._fusion.format.file_format import FusedOp, default_precision, expand_fused_ops, is_fused
+from onnxfuse._graph.io.load import open_files, path_of
+from onnxfuse._graph.io.model_files import ModelFiles
 from onnxfuse._graph.io.spill import set_weights_aside
 from onnxfuse._graph.onnx_runtime import open_session, run_session
 from onnxfuse._graph.tensors import owned, replace_tensors
@@ -21,6 +25,7 @@ from onnxfuse._plan.tuning_file import read_tuning_file
 from onnxfuse._runtime.debug.headroom import Headroom
 from onnxfuse._runtime.engine import Engine, Outcome, Visit
 from onnxfuse._runtime.feeds import Inputs
+from onnxfuse._runtime.fused_cache import Original, find_fused, fuse_and_store
 from onnxfuse._runtime.interpreter import Interpreter
 from onnxfuse._runtime.ort_api.arguments import Arguments, read_arguments
 from onnxfuse._runtime.ort_api.custom_ops import refuse_custom_ops
@@ -28,15 +33,18 @@ from onnxfuse._runtime.ort_api.interface import OrtInterface
 from onnxfuse._runtime.ort_api.metadata import metadata_of
 from onnxfuse._runtime.ort_api.providers import DeviceChoice, choose_device
 from onnxfuse._runtime.ort_api.run_options import termination_check
-from onnxfuse._runtime.ort_api.session_options import apply_session_options
+from onnxfuse._runtime.ort_api.session_options import apply_session_options, thread_limit, weight_names
 from onnxfuse._runtime.values import is_on_gpu, on_host
 from onnxfuse._support.errors import BusyError, InputError
+from onnxfuse._support.files import is_rank_pattern
+from onnxfuse._support.gc import collector_paused
 from onnxfuse._support.locks import ProcessLock
 from onnxfuse._target_api.device import Device
 from onnxfuse._target_api.target import precision_on
 from onnxfuse._targets.registry import open_rank, open_session_device
 
 _CHECKER = "onnxfuse._runtime.checker"
+_Opened = tuple[DeviceChoice, Device | None, Streams | None]
 
 
 @dataclass(frozen=True)
@@ -73,22 +81,54 @@ class InferenceSession(OrtInterface):
         self._arguments, self._threads = arguments, arguments.threads and int(arguments.threads)
         self._model_path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
         self._tuning_file = None if arguments.tuning is None else read_tuning_file(arguments.tuning)
-        with opening(source, arguments.rank_timeout) as (model, self._world):
-            if arguments.sess_options is not None:
-                refuse_custom_ops(model)
-                most_threads = apply_session_options(arguments.sess_options, model)
-                self._threads = self._threads or most_threads
-            self._metadata = metadata_of(model)  # before fusing adds to it
-            opened = self._open_device(choose_device(arguments))
-            if not is_fused(model):
-                fuse(model, None, {}, Options(is_reported=False, leaves_windows_open=True))
-            self._fused_ops = expand_fused_ops(model)
-            self._expanded_model, self._graph = model, model.graph
-            self._all_outputs = list(model.graph.outputs)
-            self._has_defaults = bool(self.get_overridable_initializers())
-            self._start(*opened)
+        self._world: World | None = None
+        path = path_of(source)
+        files = open_files(path) if path and not is_rank_pattern(path) else None
+        with collector_paused():
+            stored = find_fused(files) if files else None
+            if stored and not self._apply_options(*stored):
+                opened = self._open_device(choose_device(arguments))
+                self._adopt(stored.model, expand_fused_ops(stored.model), opened, files)
+            else:
+                self._open_original(files or source, files)
 
-    def _open_device(self, choice: DeviceChoice) -> tuple[DeviceChoice, Device | None, Streams | None]:
+    def _open_original(self, source: Any, files: ModelFiles | None) -> None:
+        with opening(source, self._arguments.rank_timeout) as (model, self._world):
+            original = Original(metadata_of(model), weight_names(model))
+            has_overrides = self._apply_options(model, original)
+            opened = self._open_device(choose_device(self._arguments))
+            if is_fused(model):
+                fused_ops = expand_fused_ops(model)
+            elif files and not has_overrides and not self._world:
+                fused_ops = fuse_and_store(files, model, original, _fuse)
+            else:
+                fused_ops = _fuse(model)
+            self._adopt(model, fused_ops, opened, files)
+
+    def _apply_options(self, model: ir.Model, original: Original) -> bool:
+        """Whether they override a dimension, which the model is then to be fused for."""
+        self._metadata, options = original.metadata, self._arguments.sess_options
+        if options is None:
+            return False
+        refuse_custom_ops(model)
+        has_overrides = apply_session_options(options, model, original.weight_names)
+        self._threads = self._threads or thread_limit(options)
+        return has_overrides
+
+    def _adopt(
+        self, model: ir.Model, fused_ops: list[FusedOp], opened: _Opened, files: ModelFiles | None
+    ) -> None:
+        self._fused_ops, self._expanded_model, self._graph = fused_ops, model, model.graph
+        self._all_outputs = list(model.graph.outputs)
+        self._has_defaults = bool(self.get_overridable_initializers())
+        gc.collect(0)  # what fusing has left would keep the original weights alive
+        if files:
+            files.require_unchanged()  # reading a truncated file would end the process
+        self._start(*opened)
+        if files:
+            files.require_unchanged()
+
+    def _open_device(self, choice: DeviceChoice) -> _Opened:
         """With the choice that it came to. There is no device for a CPU without a compiler."""
         arch, threads = self._arguments.arch, self._threads
         if self._world:
@@ -112,15 +152,15 @@ class InferenceSession(OrtInterface):
         arithmetic = precision_on(device.target, precision) if device else "fp32"
         if self._world:
             self._world.agree([f"the precision {arithmetic}"])
+        # Weights are packed when a plan first needs them, which may be days from now.
+        if device is None or device.shares_host_memory:
+            set_weights_aside(model)
+        else:
+            replace_tensors(model, owned)
         if device is None:
             # Its optimizations change the results of some valid models.
             self._onnx_runtime = open_session(model, optimize=False, threads=threads)
         else:
-            # Weights are packed when a plan first needs them, which may be days from now.
-            if device.shares_host_memory:
-                set_weights_aside(model)
-            else:
-                replace_tensors(model, owned)
             interpreter = Interpreter(device, streams)
             self._engine = Engine(model, interpreter, arithmetic, threads, self._tuning_file, self._fused_ops)
         self._choice, self._device, self.device = choice, device, choice.name
@@ -202,3 +242,8 @@ class InferenceSession(OrtInterface):
             return None
         self._engine.headroom = headroom = Headroom()
         return headroom
+
+
+def _fuse(model: ir.Model) -> list[FusedOp]:
+    fuse(model, None, {}, Options(is_reported=False, leaves_windows_open=True))
+    return expand_fused_ops(model)

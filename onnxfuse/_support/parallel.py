@@ -1,6 +1,7 @@
-"""Work that mostly waits outside Python, such as for a compiler, spread over the cores."""
+"""Work that is mostly done outside Python, such as by a compiler, spread over the cores."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -16,15 +17,23 @@ def worker_count() -> int:
 
 
 def parallel_map(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
-    """After an exception, or Ctrl-C, the items that have not started never do."""
     if len(items) < 2:
         return list(map(function, items))
-    pool = ThreadPoolExecutor(worker_count())
+    with meanwhile(function, items) as results:
+        return list(results)
+
+
+@contextlib.contextmanager
+def meanwhile(
+    function: Callable[[_Item], _Result], items: Sequence[_Item], most_workers: int = _MOST_WORKERS
+) -> Iterator[Iterator[_Result]]:
+    """Threads work on `items` during the block. Those that have not started when it ends never do."""
+    pool = ThreadPoolExecutor(min(worker_count(), most_workers) if len(items) > 1 else 1)
     try:
         try:
             results = pool.map(function, items)
         except RuntimeError:  # once the main thread has returned, a pool takes no work
             results = map(function, items)
-        return list(results)
+        yield results
     finally:
         pool.shutdown(cancel_futures=True)

@@ -23,8 +23,9 @@ from onnxfuse._support.scratch import scratch_folder, temporary_folder
 
 Details = dict[str, Any]
 
-_SUFFIXES = {"cuda": ".cubin", "native": ".so", "objects": ".o", "verdicts": ".json"}  # by section
-_OWN_FILE = re.compile(r"[0-9a-f]{32}\.(json|cubin|so|o)")
+_SUFFIXES = {"cuda": ".cubin", "native": ".so", "objects": ".o", "verdicts": ".json", "models": ".onnx"}
+_PRIVATE_SECTIONS = {"models"}  # they hold parts of files that others may not be allowed to read
+_OWN_FILE = re.compile(r"[0-9a-f]{32}\.(json|cubin|so|o|onnx)")
 _USUAL_MEGABYTES, _BLOCK_BYTES = 500, 4096
 # Measuring the cache takes a call for each file, so a process that does so leaves this share of it free.
 _SLACK = 1 / 16
@@ -131,7 +132,7 @@ def _write(folder: Path, names: Sequence[str], binary: bytes, details: Details) 
     path = folder / f"{_digest(binary)}{_SUFFIXES[folder.name]}"
     record = json.dumps(_record(path.stem, details)).encode()
     files = {path.name: binary} | {f"{name}.json": record for name in names}
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(0o700 if folder.name in _PRIVATE_SECTIONS else 0o777, parents=True, exist_ok=True)
     _make_room(folder.parent, sum(_on_disk(len(x)) for x in files.values()))
     # Nothing waits for the disk: a file that a crash has cut short fails its checksum.
     with scratch_folder(folder.parent) as staging:
@@ -145,7 +146,7 @@ def _make_room(cache: Path, nbytes: int) -> None:
     _room[cache] = _room.get(cache, 0) - nbytes
     if _room[cache] >= 0:
         return
-    limit = _most_bytes()
+    limit = most_bytes()
     _room[cache] = _SLACK * limit
     files = []
     for file in (x for section in _SUFFIXES for x in (cache / section).glob("*")):
@@ -166,7 +167,7 @@ def _on_disk(nbytes: int) -> int:
     return nbytes + -nbytes % _BLOCK_BYTES
 
 
-def _most_bytes() -> int:
+def most_bytes() -> int:
     text = os.environ.get("ONNXFUSE_CACHE_MB") or str(_USUAL_MEGABYTES)
     if not re.fullmatch(r"0*[1-9][0-9]{0,11}", text):
         raise InputError(f"ONNXFUSE_CACHE_MB must be a whole number of megabytes from 1 up, not {text!r}")

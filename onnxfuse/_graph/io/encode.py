@@ -1,8 +1,9 @@
 """Encode a model as pieces of a file, without gathering its weights in memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -75,6 +76,33 @@ def encode_external(model: ir.Model, location: str) -> tuple[list[Piece], list[P
     return [_serialize(model).SerializeToString(deterministic=True)], data
 
 
+def encode_referring(model: ir.Model, files: Mapping[str, memoryview], most_bytes: int) -> bytes | None:
+    """The tensors that lie in one of the mapped `files` become external data at its location.
+
+    None if the other tensors have over `most_bytes`.
+    """
+    starts = {location: np.frombuffer(x, np.uint8).ctypes.data for location, x in files.items()}
+    originals: list[ir.TensorProtocol] = []
+
+    def referring(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        originals.append(tensor)
+        raw, size = tensor.raw, size_of(tensor)
+        if isinstance(raw, np.ndarray) and raw.flags.c_contiguous and raw.nbytes == size > 0:
+            for location, start in starts.items():
+                if 0 <= (offset := raw.ctypes.data - start) <= len(files[location]) - size:
+                    return _reference(tensor, location, offset)
+        return tensor
+
+    replace_tensors(model, referring)
+    try:
+        inline = sum(size_of(x) for x in all_tensors(model) if not isinstance(x, ir.ExternalTensor))
+        fits = inline <= min(most_bytes, _LARGEST_INLINE_BYTES)
+        return _serialize(model).SerializeToString() if fits else None
+    finally:
+        in_order = iter(originals)
+        replace_tensors(model, lambda _: next(in_order))
+
+
 def contents(pieces: Sequence[Piece]) -> Iterator[bytes | memoryview]:
     """The pieces' bytes in chunks, so that mapped weights never fill the memory."""
     held = 0
@@ -103,7 +131,7 @@ def _serialize(model: ir.Model) -> onnx.ModelProto:
         if isinstance(first_cause(error), UnicodeError):
             raise InputError("cannot write the model: its metadata has text that is not UTF-8") from error
         raise
-    require_unchanged_files(all_tensors(model))
+    require_unchanged_files(x for x in all_tensors(model) if not isinstance(x, ir.ExternalTensor))
     reveal(proto)
     return proto
 

@@ -1,5 +1,6 @@
 """Weights that lie in files beside the model."""
 
+import copy
 import mmap
 import os
 import sys
@@ -61,9 +62,12 @@ def mapped(file: IO[bytes], path: Path | None = None) -> memoryview:
 
 def require_unchanged_files(tensors: Iterable[ir.TensorProtocol]) -> None:
     """Call before reading mapped weights, since a truncated file would end the process, and again after."""
+    require_unchanged_memory(x.raw for x in tensors)
+
+
+def require_unchanged_memory(views: Iterable[object]) -> None:
     mappings = set()
-    for tensor in tensors:
-        memory = tensor.raw
+    for memory in views:
         while isinstance(memory, np.ndarray | memoryview):
             memory = memory.base if isinstance(memory, np.ndarray) else memory.obj
         if isinstance(memory, _Mapping):
@@ -96,15 +100,27 @@ class DataFiles:
     def __init__(self, model_file: Path | None) -> None:
         # A model that is a link has its data beside the link or beside the link's target.
         self._folders = [] if model_file is None else [model_file.parent, model_file.resolve().parent]
-        self._mapped: dict[tuple[str, str], tuple[Path, memoryview]] = {}
+        self._mapped: dict[tuple[str, str], tuple[tuple[Path, ...], memoryview]] = {}
+
+    @property
+    def contents(self) -> dict[str, memoryview]:
+        """Of the files so far, by location."""
+        return {location: content for (_, location), (_, content) in self._mapped.items()}
+
+    def with_file(self, location: str, content: memoryview) -> "DataFiles":
+        other = copy.copy(self)
+        other._mapped = self._mapped | {("", location): ((), content)}
+        return other
+
+    def content_of(self, location: str, folder: str = "") -> memoryview:
+        if (folder, location) not in self._mapped:
+            path = _locate(location, [Path(folder)] if folder else self._folders)
+            self._mapped[folder, location] = (path,), _map_file(path)
+        return self._mapped[folder, location][1]
 
     def map(self, tensor: ir.ExternalTensor) -> ir.TensorProtocol:
         key = (os.fspath(tensor.base_dir), os.fspath(tensor.location))
-        if key not in self._mapped:
-            path = _locate(key[1], [Path(key[0])] if key[0] else self._folders)
-            self._mapped[key] = path, _map_file(path)
-        path, content = self._mapped[key]
-
+        content = self.content_of(key[1], key[0])
         start, size = tensor.offset or 0, size_of(tensor)
         if tensor.dtype == ir.DataType.STRING or min([start, *tensor.shape.numpy()]) < 0:
             raise InputError(f"tensor {tensor.name!r} has a type, shape or offset that no data file can have")
@@ -116,7 +132,7 @@ class DataFiles:
                 f"and tensor {tensor.name!r} ends at {start + size}"
             )
         mapped = from_bytes(content[start : start + size], tensor.dtype, tensor.shape.numpy())
-        mapped.meta[FILES_KEY] = (path,)
+        mapped.meta[FILES_KEY] = self._mapped[key][0]
         return labelled_like(mapped, tensor)
 
 

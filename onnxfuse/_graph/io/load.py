@@ -23,13 +23,14 @@ from onnxfuse._graph.io.encode import first_cause
 from onnxfuse._graph.io.external_data import FILES_KEY, DataFiles, external_files, release_mapped_pages
 from onnxfuse._graph.io.foreign_types import disguised
 from onnxfuse._graph.io.limits import require_within_limits
-from onnxfuse._graph.io.read_file import Parsed, parse_bytes, read_file
+from onnxfuse._graph.io.model_files import ModelFiles
+from onnxfuse._graph.io.read_file import Parsed, file_content, parse_bytes, read_file
 from onnxfuse._graph.io.validate import sort_nodes, validate
 from onnxfuse._graph.names import make_names_unique
 from onnxfuse._graph.tensors import labelled_like, replace_tensors, unpacked
 from onnxfuse._support.errors import InputError
 
-__all__ = ["MappedPath", "external_files", "load_model"]
+__all__ = ["MappedPath", "external_files", "load_model", "open_files", "path_of"]
 
 _LARGE_BYTES = 2**18
 
@@ -49,7 +50,8 @@ class MappedPath:
 
 def load_model(source: Any, *, may_be_built: bool = False) -> ir.Model:
     """Load a path, bytes, a ModelProto, an `ir.Model` or a graphsurgeon Graph, and leave it unchanged."""
-    path = Path(os.fsdecode(source)) if isinstance(source, str | os.PathLike) else None
+    files = source if isinstance(source, ModelFiles) else None
+    path = files.path if files else path_of(source)
     if path and built_models_in(path):
         raise refusal(path)
     with _loading(path):
@@ -57,7 +59,7 @@ def load_model(source: Any, *, may_be_built: bool = False) -> ir.Model:
     if BUILD_KEY in model.metadata_props and not may_be_built:
         raise refusal(path)
     with _loading(path):
-        data_files = DataFiles(path)
+        data_files = files.data if files else DataFiles(path)
         replace_tensors(model, lambda tensor: _own(tensor, data_files))
         model.meta[FILES_KEY] = frozenset(external_files(model))
         _settle_ir_version(model)
@@ -70,6 +72,17 @@ def load_model(source: Any, *, may_be_built: bool = False) -> ir.Model:
     return model
 
 
+def path_of(source: Any) -> Path | None:
+    return Path(os.fsdecode(source)) if isinstance(source, str | os.PathLike) else None
+
+
+def open_files(path: Path) -> ModelFiles:
+    if built_models_in(path):
+        raise refusal(path)
+    with _loading(path):
+        return ModelFiles(path, file_content(path))
+
+
 @contextlib.contextmanager
 def _loading(path: Path | None) -> Iterator[None]:
     try:
@@ -80,6 +93,8 @@ def _loading(path: Path | None) -> Iterator[None]:
 
 
 def _parse(source: Any, path: Path | None) -> Parsed:
+    if isinstance(source, ModelFiles):
+        return parse_bytes(source.model)
     if path is not None:
         return read_file(path) if isinstance(source, MappedPath) else _with_copied_weights(*read_file(path))
     if isinstance(source, bytes | bytearray | memoryview):

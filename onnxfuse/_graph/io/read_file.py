@@ -25,6 +25,10 @@ _FIRST_FIELD = rf'[<{{]?\s*"?({"|".join(_FIELDS)})"?\s*[:{{]'
 
 def read_file(path: Path) -> Parsed:
     """The raw data are views of the mapped file."""
+    return parse_bytes(file_content(path))
+
+
+def file_content(path: Path) -> memoryview:
     if "\0" in str(path):
         raise InputError("it is not a valid path")
     try:
@@ -44,7 +48,7 @@ def read_file(path: Path) -> Parsed:
         ) from error
     except OSError as error:
         raise InputError(f"it cannot be read: {error.strerror}") from error
-    return parse_bytes(content)
+    return content
 
 
 def parse_bytes(content: memoryview) -> Parsed:

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import gc
 import mmap
 import os
 import shutil
@@ -14,7 +13,6 @@ import onnx_ir as ir
 
 from onnxfuse._graph.io.external_data import FILES_KEY, mapped, release_mapped_pages
 from onnxfuse._graph.tensors import (
-    all_tensors,
     from_bytes,
     labelled_like,
     owned,
@@ -45,8 +43,6 @@ def spilled(model: ir.Model, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
 
 def set_weights_aside(model: ir.Model) -> None:
     """Give the model its own copy of each weight, in temporary files, to leave memory for packed ones."""
-    if sum(map(size_of, all_tensors(model))) > _KEPT_ORIGINAL_BYTES:
-        gc.collect()  # what fusing has left would keep the originals alive
     spill = _Spill(_KEPT_ORIGINAL_BYTES)
 
     def copied(tensor: ir.TensorProtocol) -> ir.TensorProtocol:

@@ -36,14 +36,17 @@ _REFUSED_ENTRIES = {
 _REFUSED_ATTRIBUTES = ("enable_profiling", "optimized_model_filepath")
 
 
-def apply_session_options(options: Any, model: ir.Model) -> int | None:
-    """Fixes the dimensions of `model`'s inputs that they override, and returns their limit on threads."""
+def apply_session_options(options: Any, model: ir.Model, weights: list[str]) -> bool:
+    """Fixes the dimensions of `model`'s inputs that they override, and tells whether there are any.
+
+    `weights` are the `weight_names` of the model as the user knows it.
+    """
     if not isinstance(options, import_runtime().SessionOptions):
         raise InputError(f"sess_options must be an onnxruntime.SessionOptions, not {options!r}")
     # Before the probe, for which ONNX Runtime would write the files that these ask for.
     if refused := next(_refused_settings(options), None):
         raise InputError(f"onnxfuse cannot honour {refused} in sess_options")
-    free_dimensions, weights = _free_dimensions(model), _weight_names(model)
+    free_dimensions = _free_dimensions(model)
     probe = _open_probe(options, _probe(free_dimensions, weights), bool(external_files(model)))
     sizes = {x.name: x.shape[0] for x in probe.get_inputs() if isinstance(x.shape[0], int)}
     feeds = {name: np.empty((sizes.get(name, 0), 0), np.float32) for name in free_dimensions}
@@ -57,7 +60,11 @@ def apply_session_options(options: Any, model: ir.Model) -> int | None:
         value, axis = free_dimensions[name]
         value.shape = shape = ir.Shape(value.shape or ())
         shape[axis] = size
-    return options.intra_op_num_threads if options.intra_op_num_threads > 0 else None
+    return bool(sizes)
+
+
+def thread_limit(options: Any) -> int | None:
+    return None if options is None or options.intra_op_num_threads < 1 else options.intra_op_num_threads
 
 
 def _refused_settings(options: Any) -> Iterator[str]:
@@ -82,7 +89,7 @@ def _free_dimensions(model: ir.Model) -> dict[str, tuple[ir.Value, int]]:
     }
 
 
-def _weight_names(model: ir.Model) -> list[str]:
+def weight_names(model: ir.Model) -> list[str]:
     """ONNX Runtime makes initializers of Constant nodes too."""
     graphs = [graph for root in root_graphs(model) for graph in nested_graphs(root)]
     constants = (node.outputs[0].name for graph in graphs for node in graph if is_op(node, "Constant"))
