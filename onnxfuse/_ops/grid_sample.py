@@ -33,7 +33,7 @@ def _reflected(place: Scalar, size: Scalar, aligns_corners: bool) -> Scalar:
     return select(phase < size, phase, period - phase if aligns_corners else period - 1 - phase)
 
 
-@op("GridSample", Kind.POINTWISE)
+@op("GridSample", Kind.VIEW)
 def grid_sample(call: Call) -> Tensor:
     x, grid, prefix = call[0], call[1], "bi" if call.opset < 20 else ""
     modes = {"nearest": "nearest", f"{prefix}linear": "linear", f"{prefix}cubic": "cubic"}

@@ -46,6 +46,26 @@ def _gather_elements(draft, x):
     return {"axis": axis, "indices": draft.source(np.asarray(indices))}
 
 
+def _scatter_elements(draft, x):
+    reduction = {"reduction": "add"} if draft.opset >= 16 and draft.number(0, 3) else {}
+    return _gather_elements(draft, x) | {"updates": draft.operand(x.dtype, x.shape)} | reduction
+
+
+def _top_k(draft, x):
+    axis, order = _axis(draft, x), {"largest": draft.number(0, 1)} if draft.opset >= 11 else {}
+    count = draft.number(1, max(x.shape[axis], 1) if x.ndim else 1)
+    return {"axis": axis, "k": [count] if draft.opset >= 10 else count} | order
+
+
+def _recurrent(draft, x, gates):
+    """Its weights are small, so that the steps do not amplify rounding."""
+    direction, units = draft.choice(["forward", "reverse", "bidirectional"]), max(draft.size(), 1)
+    rows = (1 + (direction == "bidirectional"), gates * units)
+    weights = (draft.random().uniform(-1, 1, (*rows, n)) / max(n, 1) for n in (*(x.shape[-1:] or [1]), units))
+    w, r = (draft.source(y.astype(x.dtype), draft.flag()) for y in weights)
+    return {"direction": direction, "hidden_size": units, "W": w, "R": r}
+
+
 def _pad(draft, x):
     mode = draft.choice(["constant", "edge", "reflect"])
     if mode == "constant":
@@ -125,6 +145,10 @@ RECIPES = {
     "Slice": _slice,
     "Gather": _gather,
     "GatherElements": _gather_elements,
+    "ScatterElements": _scatter_elements,
+    "TopK": _top_k,
+    "GRU": lambda draft, x: _recurrent(draft, x, gates=3),
+    "LSTM": lambda draft, x: _recurrent(draft, x, gates=4),
     "Pad": _pad,
     "Concat": _concat,
     "Split": _split,

@@ -34,11 +34,11 @@ EXACT = VIEWS | _names("""
     Abs Add And ArgMax ArgMin BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast CastLike Ceil Clip Conv
     ConvTranspose CumSum Equal Floor Gemm Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual MatMul Max
     MaxPool Min Mul Neg Not Or ReduceL1 ReduceMax ReduceMin ReduceSum ReduceSumSquare Relu Round Shape
-    Sign Sub Sum Trilu Where Xor
+    Sign Sub Sum TopK Trilu Where Xor
 """)
 GENTLE = VIEWS | _names("""
-    Abs Add Atan AveragePool Clip Conv Cos CumSum Elu Erf Gelu Gemm GlobalAveragePool HardSigmoid
-    LeakyRelu MatMul Max MaxPool Mean Min Mul Neg ReduceMax ReduceMean ReduceMin ReduceSum Relu Shape
+    Abs Add Atan AveragePool Clip Conv Cos CumSum Elu Erf Gelu Gemm GlobalAveragePool GRU HardSigmoid
+    LeakyRelu LSTM MatMul Max MaxPool Mean Min Mul Neg ReduceMax ReduceMean ReduceMin ReduceSum Relu Shape
     Sigmoid Sin Softmax Softplus Sub Sum Tanh Trilu Where
 """)
 # What the others make of NaN and infinity, ONNX leaves open or ONNX Runtime gets wrong.
@@ -167,7 +167,9 @@ class Draft:
             operands.reverse()
         if any(x == [] for x in attributes.values()):
             return
-        names = [self._named(None).name for _ in range(2 if op_type == "Split" else 1)]
+        names = [
+            self._named(None).name for _ in range(2 if op_type in ("Split", "TopK", "GRU", "LSTM") else 1)
+        ]
         node = helper.make_node(op_type, [x.name for x in operands], names, **attributes)
         if results := self._results(node, operands):
             self.nodes.append(node)
