@@ -24,7 +24,9 @@ _ON_BOOLEANS: dict[str, Combine] = {**_COMBINES, "add": "max", "mul": "min"}
 def _scattered(call: Call, writers: range, depth: int, target: _Target) -> Tensor:
     """An update goes to its own index, with the `depth` places of `target` for its axes `writers`."""
     x, updates, reduction = call[0], call[2], call.attribute("reduction", "none")
-    call.require(reduction == "none" or reduction in _COMBINES, "its reduction is unknown")
+    call.require(
+        reduction == "none" or reduction in _COMBINES, f"kernels take the reductions {', '.join(_COMBINES)}"
+    )
     call.require(call[1].dtype.is_integer() and x.dtype == updates.dtype, "its inputs are malformed")
     if updates.size == 0:
         return reshape(x, x.shape)
