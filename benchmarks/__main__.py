@@ -13,6 +13,7 @@ from benchmarks.host.decode import decode
 from benchmarks.host.overhead import host
 from benchmarks.host.scale import scale
 from benchmarks.triton.counts import triton
+from onnxfuse._support.background import BACKGROUND
 
 benchmarks = click.Group(
     commands=[cpu, built, gpu, schedules, roofline, triton, cutlass, distributed, host, scale, decode],
@@ -21,4 +22,5 @@ benchmarks = click.Group(
 )
 
 if __name__ == "__main__":
+    BACKGROUND.stop()  # compiling ahead would disturb the timings
     benchmarks()

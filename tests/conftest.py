@@ -2,10 +2,13 @@ import pytest
 
 from benchmarks.host.fake_cupy import standing_in
 from onnxfuse._runtime import engine
+from onnxfuse._support.background import BACKGROUND
 from onnxfuse._targets.cpu.runtime.device import CpuDevice
 from onnxfuse._targets.cuda.runtime.device import require_gpu
 from onnxfuse._targets.registry import cuda_available
 from tests.kernels import sanitizing
+
+BACKGROUND.stop()  # or every test would compile kernels that it never runs
 
 
 @pytest.fixture(autouse=True)

@@ -22,6 +22,7 @@ from onnxfuse._cli.commands.verify import verify
 from onnxfuse._cli.parameters import QUIET
 from onnxfuse._cli.signals import Terminated, terminating_cleanly
 from onnxfuse._cli.status import Status, report_failure
+from onnxfuse._support.background import BACKGROUND
 
 
 @click.group(
@@ -45,6 +46,7 @@ def onnxfuse() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    BACKGROUND.stop()  # a command has no later requests to prepare for, and may be timing something
     if instruction := os.environ.get(VARIABLE):
         return shell_complete(onnxfuse, {}, "onnxfuse", VARIABLE, instruction)
     with terminal.prepared():

@@ -36,6 +36,12 @@ class Specializer:
             self.dispatch = dispatch.with_rule(guards.conditions, variant)
         return variant
 
+    def sketch(self) -> "Specializer":
+        """One to try sizes on. It has the rules so far and shares the variants, but adds no rule here."""
+        other = Specializer(self.generator, self.function, Tuning())
+        other.dispatch, other._variants = self.dispatch, self._variants
+        return other
+
     def completed(self) -> Dispatch:
         """`dispatch`, with a last rule that accepts any size."""
         if self.dispatch.rules and not self.dispatch.rules[-1].conditions:

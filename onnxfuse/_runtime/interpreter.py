@@ -1,18 +1,24 @@
 """Runs execution plans. It is the same for every device."""
 
 import contextlib
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from onnxfuse._codegen.weights import Weight
 from onnxfuse._distributed.streamed_commands import StreamedCommands, Streams
+from onnxfuse._plan.partition import Partition
 from onnxfuse._plan_ir.plan import ExecutionPlan
 from onnxfuse._runtime.executable import Backend, Binding, Executable, Specialize
 from onnxfuse._runtime.loader import Loader
+from onnxfuse._runtime.precompile import precompile
 from onnxfuse._runtime.run import Run
 from onnxfuse._runtime.workspace import WorkspacePool
+from onnxfuse._support.background import BACKGROUND
 from onnxfuse._support.locks import ProcessLock
 from onnxfuse._target_api.device import Command, CommandList, Device
+
+_MOST_NEW = 64
 
 
 class Interpreter:
@@ -21,6 +27,7 @@ class Interpreter:
     def __init__(self, device: Device, streams: Streams | None = None) -> None:
         self.device, self.streams = device, streams
         self.loader, self.workspaces, self.build_lock = Loader(device), WorkspacePool(device), ProcessLock()
+        self.new_partitions: deque[Partition] = deque(maxlen=_MOST_NEW)  # since `look_ahead`
 
         def command_list(commands: Sequence[Command]) -> CommandList:
             if streams and any(x.kernel is None for x in commands):
@@ -34,6 +41,13 @@ class Interpreter:
     ) -> Executable:
         """`weights` has the contents of the plan's weight buffers."""
         return Executable(plan, weights, self._backend, specialize)
+
+    def look_ahead(self) -> None:
+        """Starts to compile in the background what the new plans need at other sizes."""
+        partitions, self.new_partitions = self.new_partitions, deque(maxlen=_MOST_NEW)
+        for partition in (x for x in partitions.copy() if x.plan.symbols):
+            steps = precompile(partition, self.device.target, list(self.loader.kernels), self.build_lock)
+            BACKGROUND.add(self, steps)
 
     def run(
         self,

@@ -67,6 +67,7 @@ class PartitionCache:
                 return self.bind(position, values, sequences)
             loaded = self.plan(position, values, sequences)
             binding, inputs = loaded.bind(values, sequences)
+            self._interpreter.new_partitions.append(loaded.partition)
         assert binding, "a plan suits the values that it was made for"
         return loaded, binding, inputs
 

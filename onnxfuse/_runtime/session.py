@@ -221,7 +221,9 @@ class InferenceSession(OrtInterface):
         self, input_feed: Mapping[str, Any], to_host: bool, checkpoint: Callable[[], None] | None = None
     ) -> Outcome:
         outcome = self._engine.run(self._inputs.checked(input_feed), to_host, checkpoint)
-        self._last_visits, kernels = outcome.visits, self._engine.interpreter.loader.kernels
+        if (interpreter := self._engine.interpreter).new_partitions:
+            interpreter.look_ahead()
+        self._last_visits, kernels = outcome.visits, interpreter.loader.kernels
         self.stats = _stats(outcome.launches, len(outcome.fallback_nodes), len(kernels))
         return outcome
 

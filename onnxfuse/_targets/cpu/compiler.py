@@ -1,8 +1,10 @@
 """Compiles a session's kernels, with only those microkernels that they call."""
 
+import _ctypes
 import ctypes
 import functools
 import re
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,6 +26,10 @@ def compile_kernels(texts: Sequence[str], arch: CpuArch) -> list[CompiledKernel 
     called = [_microkernels_of(x, arch) for x in kernels]
     sources = list(dict.fromkeys([*kernels, *(x for own in called for x in own)]))
     libraries = dict(zip(sources, load_libraries(sources, arch.flags), strict=True))
+    # Each is unloaded with the last plan that launches it, since a process can map only so many libraries.
+    for own in (libraries[x] for x in set(kernels)):
+        if isinstance(own, ctypes.CDLL):
+            weakref.finalize(own, _ctypes.dlclose, own._handle).atexit = False
 
     def library(source: Source) -> ctypes.CDLL:
         if isinstance(found := libraries[source], CompileError):

@@ -1,6 +1,5 @@
 """The CPU as a device: compiled C kernels, and a pool of threads that runs a whole plan in one call."""
 
-import _ctypes
 import ctypes
 import itertools
 import math
@@ -46,11 +45,8 @@ class _Plan(ctypes.Structure):
 
 
 class _Kernel:
-    """Unloaded when the last plan that launches it goes, since a process can map only so many libraries."""
-
     def __init__(self, name: str, library: ctypes.CDLL) -> None:
-        self.address = _symbol_address(library[name])
-        weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
+        self.address, self._library = _symbol_address(library[name]), library  # which it keeps loaded
 
 
 class _Microkernels:
