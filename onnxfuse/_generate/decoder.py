@@ -1,5 +1,6 @@
 """Steps a decoder-only language model, whose inputs have the names that Hugging Face's exporters give."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,11 @@ from onnxfuse._fusion.format.file_format import expand_fused_ops
 from onnxfuse._graph.io.load import load_model
 from onnxfuse._graph.tracing.example_shapes import default_context, example_trace, input_shapes
 from onnxfuse._runtime.session import InferenceSession
+from onnxfuse._runtime.values import on_host
 from onnxfuse._support.errors import InputError
 
 _PAST, _PRESENT = "past_key_values", "present"
+_LEAST_CAPACITY = 256  # tokens
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids", "use_cache_branch")
 
 
@@ -32,6 +35,10 @@ class Decoder:
         self._types = {name: _dtype(x.type) for name, x in inputs.items()}
         shapes = _cache_shapes(path, {name: inputs[name].shape for name in self._presents})
         self._cache: dict[str, Any] = {name: np.zeros(x, self._types[name]) for name, x in shapes.items()}
+        # GroupQueryAttention takes a cache with room to spare, unless another node measures it.
+        caches = [x for x in session._caches if len(x.past.uses()) == 1 and x.past.name in self._presents]
+        is_masked = "attention_mask" in inputs  # which tells the true length
+        self._in_place = frozenset(caches if is_masked and len(caches) == len(self._presents) else ())
 
     def step(self, tokens: Sequence[int]) -> np.ndarray:
         """Appends `tokens`, and gives the logits of the one that follows."""
@@ -44,9 +51,23 @@ class Decoder:
             "use_cache_branch": [first > 0],
         }
         feeds = {name: np.asarray(x, self._types[name]) for name, x in values.items() if name in self._types}
-        logits, *cache = self._session.run(["logits", *self._presents.values()], feeds | self._cache)
+        if self._in_place:
+            self._make_room()
+        names = ["logits", *self._presents.values()]
+        logits, *cache = self._session._run_with_caches(names, feeds | self._cache, None, self._in_place)
         self._cache = dict(zip(self._presents, cache, strict=True))
-        return logits.reshape(-1, logits.shape[-1])[-1]
+        return on_host(logits.reshape(-1, logits.shape[-1])[-1])
+
+    def _make_room(self) -> None:
+        """The cache doubles, and stays on the device."""
+        capacity, device = next(iter(self._cache.values())).shape[2], self._session._device
+        if len(self._tokens) > capacity:
+            room = [(0, 0), (0, 0), (0, max(2 * len(self._tokens), _LEAST_CAPACITY) - capacity), (0, 0)]
+            arrays = [np.pad(on_host(x), room) for x in self._cache.values()]
+            with device.active() if device else contextlib.nullcontext():
+                self._cache = dict(
+                    zip(self._cache, device.to_device(arrays) if device else arrays, strict=True)
+                )
 
 
 def _dtype(type_name: str) -> np.dtype:

@@ -81,6 +81,14 @@ class Map(Tensor):
 
 
 @dataclass(eq=False, repr=False)
+class Update(Tensor):
+    """Its first operand, with some elements changed in that one's own memory."""
+
+    changes: Shape
+    change: Callable[[Reader, Index], tuple[Index, Scalar]]  # the place and the value of one
+
+
+@dataclass(eq=False, repr=False)
 class Reduction(Tensor):
     """Reduces its one operand over `axes`, which stay as axes of size 1."""
 

@@ -11,6 +11,7 @@ from onnxfuse._ir.tensor import (
     Scan,
     ScatterIndex,
     Tensor,
+    Update,
     View,
     Window,
 )
@@ -46,6 +47,10 @@ def lower(outputs: Sequence[Tensor], boundary: Boundary) -> Kernel:
             return lower_accumulation(region, accumulation)
         case [Ranking() as ranking]:
             return lower_ranking(region, ranking)
+    if updates := [x for x in region.anchors if isinstance(x, Update)]:
+        if updates != region.anchors or len(region.following(updates)) > len(updates):
+            raise NotOneKernelError("an update in place is stored before anything reads it")
+        return lower_pointwise(region)
     if recurrences := [x for x in region.anchors if isinstance(x, Recurrence)]:
         return lower_recurrence(region, recurrences)
     gemms, reductions = region.contractions, [x for x in region.anchors if isinstance(x, Reduction)]
@@ -80,12 +85,16 @@ def lower_in_steps(outputs: Sequence[Tensor], boundary: Boundary) -> list[Kernel
 
 def _up_to_first_barriers(region: Region) -> list[Tensor]:
     """The earliest fusion barriers, and the outputs that are views of one or depend on none."""
-    marked = [x for x in region.tensors if isinstance(x, Map) and x.is_fusion_barrier]
+    marked = [x for x in region.tensors if _is_barrier(x)]
     later = region.following(marked)
     barriers: list[Tensor] = [x for x in marked if later.isdisjoint(x.operands)]
     early = [x for x in region.outputs if x not in barriers and (x not in later or _is_view_of(x, barriers))]
     is_all = {*barriers, *early}.issuperset(region.outputs)
     return barriers if is_all or not barriers else barriers + early
+
+
+def _is_barrier(tensor: Tensor) -> bool:
+    return isinstance(tensor, Update) or (isinstance(tensor, Map) and tensor.is_fusion_barrier)
 
 
 def _is_view_of(tensor: Tensor, others: Sequence[Tensor]) -> bool:
@@ -103,7 +112,7 @@ def lower_apart(outputs: Sequence[Tensor], boundary: Boundary) -> list[Kernel]:
         return tensor in stored or boundary(tensor)
 
     for piece in Region(outputs, boundary).tensors:
-        if piece in outputs or (isinstance(piece, Map) and piece.is_fusion_barrier):
+        if piece in outputs or _is_barrier(piece):
             try:
                 kernels.append(lower([piece], is_stored))
             except NotOneKernelError:

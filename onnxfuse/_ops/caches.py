@@ -1,18 +1,27 @@
 """Writing new tokens into a KV cache, at positions that are data."""
 
+from typing import NamedTuple
+
 from onnx_ir import DataType
 
 from onnxfuse._ir import scalar
 from onnxfuse._ir.problems import Problem
 from onnxfuse._ir.scalar import Scalar, cast, equal, maximum, position, select
-from onnxfuse._ir.tensor import Map, Reader, Tensor
+from onnxfuse._ir.tensor import Map, Reader, Tensor, Update
 from onnxfuse._ops.checks import checked
-from onnxfuse._ops.compose import concatenate, elementwise, part, replaced, reshape
+from onnxfuse._ops.compose import concatenate, elementwise, filled, part, replaced, reshape
 from onnxfuse._ops.registry import Call, Kind, op
 from onnxfuse._symbolic.expression import Dim
 from onnxfuse._symbolic.indexing import Index
 
 _KEEP, _CLEAR = -1, -2  # in place of a token
+
+
+class Starts(NamedTuple):
+    """Where each sequence's new tokens go."""
+
+    given: Tensor
+    checked: Tensor  # the same, unless that is out of range
 
 
 def sources_of(
@@ -44,7 +53,28 @@ def written(cache: Tensor, new: Tensor, sources: Tensor, axis: int) -> Map:
     return Map(cache.dtype, cache.shape, element, operands=(cache, new, sources))
 
 
-@op("TensorScatter", Kind.VIEW)
+def written_in_place(cache: Tensor, new: Tensor, starts: Starts, axis: int, wraps: bool = False) -> Update:
+    """A sequence whose start is out of range keeps its cache, since the run is going to fail."""
+    capacity = cache.shape[axis]
+
+    def change(at: Reader, index: Index) -> tuple[Index, Scalar]:
+        given, start = (cast(at(x, index[:1]), DataType.INT64) for x in starts)
+        row = start + position(index[axis])
+        if wraps:
+            row = select(row < position(capacity), row, row - position(capacity))
+        place = replaced(index, axis, at.lookup(row, capacity))
+        value = at(new, index)
+        return place, value if given is start else select(equal(given, start), value, at(cache, place))
+
+    return Update(cache.dtype, cache.shape, new.shape, change, operands=(cache, new, *starts))
+
+
+def from_the_start(batch: Dim) -> Starts:
+    zeros = filled(scalar.constant(0, DataType.INT64), DataType.INT64, (batch,))
+    return Starts(zeros, zeros)
+
+
+@op("TensorScatter", Kind.VIEW, caches=((0, 0),))
 def tensor_scatter(call: Call) -> Tensor:
     cache, new, starts = call[0], call[1], call.optional(2)
     axis, mode = call.axis(call.attribute("axis", -2), cache.rank), call.attribute("mode", "linear")
@@ -54,6 +84,8 @@ def tensor_scatter(call: Call) -> Tensor:
     call.require(call.shape_env.at_least(capacity, count), "its update is longer than its cache")
     if new.size == 0:
         return reshape(cache, cache.shape)
+    if starts is None and call.is_in_place(0):
+        return written_in_place(cache, new, from_the_start(cache.shape[0]), axis)
     if starts is None:
         return concatenate(call, [new, part(cache, axis, count, call.shape_env.size(capacity - count))], axis)
     call.require_equal(starts.shape, cache.shape[:1])
@@ -66,5 +98,7 @@ def tensor_scatter(call: Call) -> Tensor:
     starts, limit = (
         (elementwise(call, wrapped, starts), capacity) if wraps else (starts, capacity - count + 1)
     )
-    starts = checked(call, starts, limit, Problem.CACHE_INDEX)
-    return written(cache, new, sources_of(call, starts, count, capacity, wraps=wraps), axis)
+    safe = checked(call, starts, limit, Problem.CACHE_INDEX)
+    if call.is_in_place(0):
+        return written_in_place(cache, new, Starts(starts, safe), axis, wraps)
+    return written(cache, new, sources_of(call, safe, count, capacity, wraps=wraps), axis)

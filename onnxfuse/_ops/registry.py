@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -67,10 +67,11 @@ class Call:
         shape_env: ShapeEnv,
         ranks: Ranks = _ALONE,
         count: Dim | None = None,
+        in_place: Container[ir.Value] = (),
     ) -> None:
         self.node, self.opset, self.shape_env, self.ranks = node, opset, shape_env, ranks
         self.count = count  # of a counted op's results, once an earlier partition has found it
-        self._inputs = inputs
+        self._inputs, self._in_place = inputs, in_place
         self.unread_attributes = set(node.attributes)
         self.checks: list[Tensor] = []  # computed in full, even where only part of a result is
 
@@ -96,6 +97,10 @@ class Call:
         described = OPS[op_type].describe(inner)
         self.checks += inner.checks
         return described if isinstance(described, Tensor) else described[0]
+
+    def is_in_place(self, output: int) -> bool:
+        """Whether the caller gave this output the memory of the cache that it updates."""
+        return output < len(self.node.outputs) and self.node.outputs[output] in self._in_place
 
     def has_output(self, output: int) -> bool:
         value = self.node.outputs[output] if output < len(self.node.outputs) else None
@@ -177,6 +182,7 @@ class Op:
     cheap: bool  # costs about one instruction per element
     host_inputs: tuple[int, ...]  # inputs whose values decide the output's shape or indexing
     shape_inputs: tuple[int, ...]  # inputs of which only the shape or type matters
+    caches: tuple[tuple[int, int], ...]  # outputs that can be updated in place, each with its input
     is_counted: bool  # a kernel must count its results before they have a shape
     # ONNX Runtime infers wrong types, or none, for a few of its own ops. It forgives that only outside a
     # function. This is told the types of a node's outputs.
@@ -193,11 +199,12 @@ def op(
     cheap: bool = False,
     host_inputs: tuple[int, ...] = (),
     shape_inputs: tuple[int, ...] = (),
+    caches: tuple[tuple[int, int], ...] = (),
     is_counted: bool = False,
     fits_a_function: Callable[[Sequence[ir.DataType]], bool] = lambda types: True,
 ) -> Callable[[_Entry], _Entry]:
     def register(describe: _Entry) -> _Entry:
-        entry = Op(kind, describe, cheap, host_inputs, shape_inputs, is_counted, fits_a_function)
+        entry = Op(kind, describe, cheap, host_inputs, shape_inputs, caches, is_counted, fits_a_function)
         OPS.update(dict.fromkeys(names.split(), entry))
         return describe
 

@@ -15,10 +15,10 @@ from onnxfuse._lowering.kernel_ir.transfer import TransferKernel
 from onnxfuse._plan.kernel_graph import KernelGraph
 from onnxfuse._plan.options import CompileOptions
 from onnxfuse._plan.specializer import Specializer
-from onnxfuse._symbolic.expression import Expr, Variable
+from onnxfuse._symbolic.expression import Atom, Division, Expr, Lookup, Variable
 
 # Most fields have these types, which are their own keys.
-_PLAIN_TYPES = frozenset({int, bool, str, type(None), ir.DataType, Expr, Variable})
+_PLAIN_TYPES = frozenset({int, bool, str, type(None), ir.DataType, Variable})
 
 
 def specializers_for(graph: KernelGraph, options: CompileOptions) -> list[Specializer]:
@@ -42,14 +42,27 @@ def _structural_key(kernel: Kernel, layouts: Mapping[Tensor, TensorLayout]) -> H
     """All that a generator can learn about `kernel`, with its tensors numbered in the order they appear."""
     scalars: dict[Scalar, int] = {}
     tensors: dict[Tensor, int] = {}
+    atoms: dict[Atom, int] = {}
     described: list[Hashable] = []
 
     def parts_of(x: Any) -> Hashable:
         return type(x), *[describe(getattr(x, name)) for name in x.__dataclass_fields__]
 
     def describe(x: Any) -> Hashable:
-        if type(x) in _PLAIN_TYPES:
+        if type(x) in _PLAIN_TYPES or (type(x) is Expr and not x.has_lookup):
             return x
+        if type(x) is Expr:  # a lookup's text holds the identity of its source
+            return frozenset((describe(monomial), factor) for monomial, factor in x.terms)
+        if isinstance(x, Lookup | Division) and x.has_lookup:
+            if x not in atoms:
+                parts = (
+                    (x.source, x.extent, x.guard, x.problem)
+                    if isinstance(x, Lookup)
+                    else (x.numerator, x.divisor)
+                )
+                described.append((type(x), describe(parts)))
+                atoms[x] = len(atoms)
+            return Atom, atoms[x]
         if isinstance(x, Scalar):
             for one in () if x in scalars else walk([x], scalars.__contains__):
                 if one not in scalars:

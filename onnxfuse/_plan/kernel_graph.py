@@ -39,7 +39,7 @@ class KernelStep:
 class KernelGraph:
     steps: Sequence[KernelStep]
     results: Mapping[ir.Value, Tensor]
-    aliases: Mapping[Tensor, Tensor]  # reshapes that need no kernel, with what they reshape
+    aliases: Mapping[Tensor, Tensor]  # reshapes that need no kernel and updates, with their originals
     rings: Mapping[FusedOp, str]  # how each op with a collective runs, and why
     stored_in_place: Sequence[FusedOp] = ()  # concatenations that their producers write
     folded_norms: Mapping[FusedOp, FusedOp] = field(default_factory=dict)  # with the GEMM that finishes each

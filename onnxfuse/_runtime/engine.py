@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnxfuse._emulator.errors import SanitizerError
 from onnxfuse._fusion.format.file_format import FusedOp, always_windows, expand_fused_ops
+from onnxfuse._graph.caches import Cache
 from onnxfuse._graph.control_flow import ControlFlow
 from onnxfuse._graph.edges import reads
 from onnxfuse._graph.passes.constants import constant_values
@@ -32,7 +33,7 @@ from onnxfuse._runtime.ort_fallback import FallbackRunner
 from onnxfuse._runtime.partition_cache import LoadedPartition, PartitionCache
 from onnxfuse._support.caches import LruCache
 
-_MOST_PROGRAMS = 16  # each for one choice of the overridable initializers that are fed
+_MOST_PROGRAMS = 16  # each for one choice of the overridable initializers that are fed, and of caches
 _LEFT_BY_TUNING = "ONNX Runtime ran it faster when the model was tuned"
 
 
@@ -89,14 +90,21 @@ class Engine:
         self.watcher: Watcher | None = None
         self.headroom: Headroom | None = None  # if set, runs measure it
         self.uncompilable: dict[ir.Node, str] = {}  # with the reasons
-        self._graphs: LruCache[frozenset[ir.Value], _Graph] = LruCache(_MOST_PROGRAMS)
+        self._graphs: LruCache[Hashable, _Graph] = LruCache(_MOST_PROGRAMS)
 
     def run(
-        self, feeds: Mapping[ir.Value, Any], to_host: bool, checkpoint: Callable[[], None] | None = None
+        self,
+        feeds: Mapping[ir.Value, Any],
+        to_host: bool,
+        checkpoint: Callable[[], None] | None = None,
+        in_place: frozenset[Cache] = frozenset(),
     ) -> Outcome:
-        """`checkpoint` is called before each pass through the body of an If or a Loop, and may raise."""
+        """`checkpoint` is called before each pass through the body of an If or a Loop, and may raise.
+
+        A cache that is `in_place` may be updated in the array that is fed, which is then its result.
+        """
         outcome = Outcome(to_host, checkpoint)
-        outcome.values = self._run_graph(self._main_graph(feeds), dict(feeds), outcome)
+        outcome.values = self._run_graph(self._main_graph(feeds, in_place), dict(feeds), outcome)
         return outcome
 
     def first_partition(self, feeds: Mapping[ir.Value, Any]) -> tuple[Partition, Sizes]:
@@ -104,15 +112,18 @@ class Engine:
         partition = self._main_graph(feeds).partitions.plan(0, feeds, {}).partition
         return partition, partition.trace.shape_env.hints
 
-    def _main_graph(self, feeds: Mapping[ir.Value, Any]) -> "_Graph":
-        if (graph := self._graphs.get(fed := frozenset(feeds))) is None:
+    def _main_graph(
+        self, feeds: Mapping[ir.Value, Any], in_place: frozenset[Cache] = frozenset()
+    ) -> "_Graph":
+        if (graph := self._graphs.get(key := (fed := frozenset(feeds), in_place))) is None:
             with self.interpreter.build_lock:
-                if (graph := self._graphs.get(fed)) is None:
+                if (graph := self._graphs.get(key)) is None:
                     context = default_context(self._model, self._constants, fed)
+                    context = replace(context, in_place=frozenset(x.present for x in in_place))
                     program = Program(
                         self._model, self.fused_ops, context, self._options, uncompilable=self.uncompilable
                     )
-                    graph = self._graphs[fed] = _Graph(program, self.interpreter)
+                    graph = self._graphs[key] = _Graph(program, self.interpreter)
         return graph
 
     def _run_graph(self, graph: "_Graph", values: dict[ir.Value, Any], outcome: Outcome) -> list[Any]:
@@ -133,7 +144,8 @@ class Engine:
         results = [values[x] if x in values else _constant(program, x) for x in graph.outputs]
         if graph.is_main and graph.may_hand_on:
             for number, x in enumerate(results):
-                results[number] = x.copy() if id(x) in handed_on and hasattr(x, "copy") else x
+                is_shared = id(x) in handed_on and graph.outputs[number] not in program.context.in_place
+                results[number] = x.copy() if is_shared and hasattr(x, "copy") else x
                 handed_on.add(id(x))
         return results
 

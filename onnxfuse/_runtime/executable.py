@@ -76,6 +76,10 @@ class Interface:
                 owners.setdefault(buffer, number)
         self.outputs = list(owners.values())
         self.repeats = [(number, buffer) for number, buffer in stored if owners.get(buffer) != number]
+        # An output that kernels update in an input's buffer, with that input's place among the interface's.
+        written = {buffer for step in plan.steps for buffer in step.writes}
+        places = {plan.inputs[number].buffer: place for place, number in enumerate(self.inputs)}
+        self.updates = {number: places[x] for number, x in self.repeats if x in written and x in places}
         self.buffers = [*(x.buffer for x in plan.inputs if x.buffer is not None), *owners]
         self.buffer_array = np.array(self.buffers, np.intp)
 

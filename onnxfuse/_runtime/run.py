@@ -71,7 +71,7 @@ class Run:
         return self.device.read([located], to_host=True)[0]
 
     def results(self) -> list[Any]:
-        """Waits for the launches. Every result is a new array."""
+        """Waits for the launches. Every result is a new array, but for an input that was updated in place."""
         device, binding, placement = self.device, self.binding, self._placement
         wanted = placement.copied_from
         if binding.linked.checks_data:
@@ -91,6 +91,8 @@ class Run:
         results: list[Any] = [None] * len(binding.outputs)
         for number, array in zip(binding.interface.outputs, self._outputs, strict=True):
             results[number] = array
+        for number, place in binding.interface.updates.items():
+            results[number] = self._inputs[place]
         for number, array in zip(placement.copied_outputs, copies, strict=True):
             results[number] = array
         for number, array in binding.host_outputs.items():
@@ -106,7 +108,8 @@ def _place(binding: Binding, given: list[int | None], workspace: Workspace) -> P
         if given[place] is None:
             offsets[place], end = end, end + round_up(binding.nbytes[buffer], ALIGNMENT)
     workspace.prepare(end)
-    bound, inputs, staged_inputs, copied = given.copy(), len(interface.inputs), [], interface.repeats.copy()
+    bound, inputs, staged_inputs, updates = given.copy(), len(interface.inputs), [], interface.updates
+    copied = [x for x in interface.repeats if x[0] not in updates or given[updates[x[0]]] is None]
     for place, offset in offsets.items():
         bound[place] = address = workspace.address + offset
         if place < inputs:

@@ -15,6 +15,7 @@ from onnxfuse._distributed.membership import opening
 from onnxfuse._distributed.streamed_commands import Streams
 from onnxfuse._distributed.world import World
 from onnxfuse._fusion.format.file_format import FusedOp, default_precision, expand_fused_ops, is_fused
+from onnxfuse._graph.caches import Cache
 from onnxfuse._graph.io.load import open_files, path_of
 from onnxfuse._graph.io.model_files import ModelFiles
 from onnxfuse._graph.io.spill import set_weights_aside
@@ -184,14 +185,27 @@ class InferenceSession(OrtInterface):
         """The named outputs, or all. They are CuPy arrays if any input is one, or another DLPack tensor on
         the GPU, and else NumPy arrays.
         """
+        return self._run_with_caches(output_names, input_feed, run_options, frozenset())
+
+    def _run_with_caches(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: Any,
+        in_place: frozenset[Cache],
+    ) -> list[Any]:
         if self._world is None:
-            return self._results(output_names, input_feed, run_options)
+            return self._results(output_names, input_feed, run_options, in_place)
         self._world.timeout = self._arguments.rank_timeout
         with self._world.together("the end of a run"):
-            return self._results(output_names, input_feed, run_options)
+            return self._results(output_names, input_feed, run_options, in_place)
 
     def _results(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: Any,
+        in_place: frozenset[Cache],
     ) -> list[Any]:
         outputs = self._all_outputs if output_names is None else self._outputs(output_names)
         checkpoint = None if run_options is None else termination_check(run_options, self._has_defaults)
@@ -200,7 +214,7 @@ class InferenceSession(OrtInterface):
                 return self._results_of_onnx_runtime(outputs, input_feed)
             to_host = not any(map(is_on_gpu, input_feed.values()))
             with self._turn, self._device.active():
-                results = self._run(input_feed, to_host, checkpoint).values
+                results = self._run(input_feed, to_host, checkpoint, in_place).values
                 if outputs is not self._all_outputs:
                     by_output = dict(zip(self._all_outputs, results, strict=True))
                     results = list(map(by_output.__getitem__, outputs))
@@ -218,9 +232,13 @@ class InferenceSession(OrtInterface):
         return results
 
     def _run(
-        self, input_feed: Mapping[str, Any], to_host: bool, checkpoint: Callable[[], None] | None = None
+        self,
+        input_feed: Mapping[str, Any],
+        to_host: bool,
+        checkpoint: Callable[[], None] | None = None,
+        in_place: frozenset[Cache] = frozenset(),
     ) -> Outcome:
-        outcome = self._engine.run(self._inputs.checked(input_feed), to_host, checkpoint)
+        outcome = self._engine.run(self._inputs.checked(input_feed), to_host, checkpoint, in_place)
         if (interpreter := self._engine.interpreter).new_partitions:
             interpreter.look_ahead()
         self._last_visits, kernels = outcome.visits, interpreter.loader.kernels

@@ -47,6 +47,7 @@ class Context:
     shape_deciders: frozenset[ir.Value]  # values whose elements may decide some shape
     control_flow: Mapping[ir.Node, ControlFlow]
     ranks: Ranks
+    in_place: frozenset[ir.Value] = frozenset()  # caches whose outputs lie in their inputs' memory
 
     @cached_property
     def nodes(self) -> list[ir.Node]:
@@ -241,9 +242,8 @@ class Trace:
             node.op_type, self.context.opset, tuple([x and x.dtype for x in inputs])
         ):
             raise UnsupportedError("the standard does not give it inputs of these types")
-        call = Call(
-            node, inputs, self.context.opset, self.shape_env, self.context.ranks, self.counts.get(node)
-        )
+        context, count = self.context, self.counts.get(node)
+        call = Call(node, inputs, context.opset, self.shape_env, context.ranks, count, context.in_place)
         described = op.describe(call)
         tensors = [described] if isinstance(described, Tensor) else list(described)
         if call.unread_attributes:

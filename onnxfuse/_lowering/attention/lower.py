@@ -16,6 +16,7 @@ from onnxfuse._symbolic.expression import (
     Variable,
     divide_exactly,
     is_within,
+    lookups_in,
     nested_atoms,
     substitute,
     variables_of,
@@ -103,7 +104,11 @@ def _lower_over(
     )
     region.require_only([], [query, key, value], "an operand needs whole rows, but is loaded in tiles")
     for operand in (query, key, value):
-        is_copied = isinstance(operand, Read) and not operand.lookups and operand.tensor.dtype == first.dtype
+        is_copied = (
+            isinstance(operand, Read)
+            and not lookups_in(*operand.index)
+            and operand.tensor.dtype == first.dtype
+        )
         _require(
             is_copied or not any(isinstance(x, Read) for x in walk([operand])),
             "a GEMM's operand must be in memory; only views of it are free",

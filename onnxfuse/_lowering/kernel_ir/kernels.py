@@ -14,7 +14,7 @@ from onnx_ir import DataType
 from onnxfuse._ir.scalar import Apply, Predicate, Read, Scalar, position, walk
 from onnxfuse._ir.tensor import Combine, Tensor
 from onnxfuse._support.locks import cached_property
-from onnxfuse._symbolic.expression import Atom, Dim, Variable, variables_of
+from onnxfuse._symbolic.expression import Atom, Dim, Variable, lookups_in, variables_of
 from onnxfuse._symbolic.indexing import Index, dense_strides, element_count, offset_of, unflatten
 
 Axes: TypeAlias = tuple[Variable, ...]  # nested loops, outermost first
@@ -165,7 +165,8 @@ class MapKernel(Kernel):
     @property
     def work(self) -> list[Work]:
         window = [Work(self.axes + self.taps, (self.reduction.value,))] if self.reduction else []
-        return [*window, Work(self.axes, self.stored_values)]
+        indirect = (position(x) for store in self.stores for x in store.index if lookups_in(x))
+        return [*window, Work(self.axes, (*self.stored_values, *indirect))]
 
     @property
     def supplied(self) -> tuple[Scalar, ...]:
@@ -179,11 +180,6 @@ class MapKernel(Kernel):
 @dataclass(frozen=True)
 class ScatterIndexKernel(MapKernel):
     """An atomic-max scatter: its one store has an indirect index, and unwritten elements hold -1."""
-
-    @property
-    def work(self) -> list[Work]:
-        (store,) = self.stores
-        return [Work(self.axes, (store.value, *map(position, store.index)))]
 
 
 @dataclass(frozen=True)

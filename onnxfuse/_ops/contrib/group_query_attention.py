@@ -4,13 +4,14 @@ Each sequence has its own length, and is padded on the right. A first prompt has
 """
 
 import operator
+from functools import partial
 
 from onnx_ir import DataType
 
 from onnxfuse._ir import scalar
 from onnxfuse._ir.problems import Problem
-from onnxfuse._ir.scalar import position, select
-from onnxfuse._ir.tensor import Tensor
+from onnxfuse._ir.scalar import Scalar, position, select
+from onnxfuse._ir.tensor import Map, Reader, Tensor
 from onnxfuse._ops.attention import (
     all_of,
     guarded_softmax,
@@ -24,7 +25,7 @@ from onnxfuse._ops.attention import (
     split_heads,
     weighted_values,
 )
-from onnxfuse._ops.caches import sources_of, written
+from onnxfuse._ops.caches import Starts, from_the_start, sources_of, written, written_in_place
 from onnxfuse._ops.checks import checked
 from onnxfuse._ops.compose import (
     concatenate,
@@ -40,8 +41,10 @@ from onnxfuse._ops.gathers import rows_of
 from onnxfuse._ops.registry import Call, Kind, op
 from onnxfuse._ops.rotary import rotated
 from onnxfuse._symbolic.expression import Dim
+from onnxfuse._symbolic.indexing import Index
 
 _PAST_KEY, _PAST_VALUE, _LAST_POSITIONS, _TOTAL, _COSINES, _SINES, _POSITIONS, _BIAS = range(3, 11)
+_CACHES = ((1, _PAST_KEY), (2, _PAST_VALUE))
 _UNTAKEN_INPUTS = {11: "attention sinks", 12: "a quantized cache", 13: "a quantized cache"}
 _UNTAKEN_INPUTS |= {14: "a norm of its queries", 15: "a norm of its keys", 16: "padded chunks"}
 _UNUSED_ATTRIBUTES: dict[str, tuple[object, ...]] = {
@@ -52,7 +55,7 @@ _UNUSED_ATTRIBUTES: dict[str, tuple[object, ...]] = {
 _UNUSED_ATTRIBUTES |= {"k_quant_type": ("NONE",), "v_quant_type": ("NONE",)}
 
 
-@op("com.microsoft::GroupQueryAttention", Kind.ANCHOR, host_inputs=(_TOTAL,))
+@op("com.microsoft::GroupQueryAttention", Kind.ANCHOR, host_inputs=(_TOTAL,), caches=_CACHES)
 def group_query_attention(call: Call) -> list[Tensor]:
     _refuse_extensions(call)
     query, key, value = _heads(call)
@@ -62,25 +65,32 @@ def group_query_attention(call: Call) -> list[Tensor]:
 
     lasts = per_batch(call, call[_LAST_POSITIONS], shape)
     starts: Tensor | None = None
+    written_at = from_the_start(batch)
     if shape_env.equal(tokens, total):
         ends = elementwise(call, lambda x: x + 1, checked(call, lasts, total, Problem.KEY_COUNT))
     else:
-        starts = elementwise(call, lambda x: x - position(tokens - 1), lasts)
-        starts = checked(call, starts, total - tokens + 1, Problem.KEY_COUNT)
+        given = elementwise(call, lambda x: x - position(tokens - 1), lasts)
+        starts = checked(call, given, total - tokens + 1, Problem.KEY_COUNT)
+        written_at = Starts(reshape(given, (batch,)), reshape(starts, (batch,)))
         ends = elementwise(call, lambda x: x + position(tokens), starts)
 
-    query, key = _rotated(call, query, key, starts)
-    # Stored, since working it out for each row of each head would take longer than copying the row.
-    sources = starts and fusion_barrier(
-        sources_of(call, reshape(starts, (batch,)), tokens, capacity, clears_rest=True)
-    )
-    keys, values = (
-        _present(call, call.optional(slot), x, sources, capacity)
-        for slot, x in ((_PAST_KEY, key), (_PAST_VALUE, value))
-    )
-    key, value = (
-        (part(x, 2, 0, total) for x in (keys, values)) if starts else _unpadded(call, ends, key, value)
-    )
+    in_place = all(call.is_in_place(output) and call[slot].shape[2] == capacity for output, slot in _CACHES)
+    query, key = _rotated(call, query, key, starts, stores_key=not in_place)
+    keys: Tensor
+    values: Tensor
+    if in_place:
+        keys, values = (
+            written_in_place(call[slot], x, written_at, 2)
+            for slot, x in ((_PAST_KEY, key), (_PAST_VALUE, value))
+        )
+    else:
+        keys, values = _presents(call, key, value, written_at.checked if starts else None, capacity)
+    if starts:
+        key, value = (
+            _filled_rows(x, ends, total) if in_place else part(x, 2, 0, total) for x in (keys, values)
+        )
+    else:
+        key, value = (fusion_barrier(_unpadded(call, ends, x)) for x in (key, value))
     scores = soft_capped(call, scaled_scores(call, query, key, call.attribute("scale") or None))
     if (bias := call.optional(_BIAS)) is not None:
         call.require(bias.rank == 4 and bias.dtype == query.dtype, "its bias is malformed")
@@ -146,7 +156,9 @@ def _lengths(call: Call, key: Tensor) -> tuple[Dim, Dim]:
     return totals[0], held
 
 
-def _rotated(call: Call, query: Tensor, key: Tensor, starts: Tensor | None) -> tuple[Tensor, Tensor]:
+def _rotated(
+    call: Call, query: Tensor, key: Tensor, starts: Tensor | None, stores_key: bool
+) -> tuple[Tensor, Tensor]:
     interleaved = call.attribute("rotary_interleaved", 0)
     if not call.attribute("do_rotary", 0):
         return query, key
@@ -161,25 +173,36 @@ def _rotated(call: Call, query: Tensor, key: Tensor, starts: Tensor | None) -> t
     elif starts:
         places = elementwise(call, operator.add, places, reshape(starts, (batch, 1)))
     cosines, sines = (rows_of(call, call[x], places, problem=Problem.POSITION) for x in (_COSINES, _SINES))
-    query, key = (fusion_barrier(rotated(call, x, cosines, sines, bool(interleaved))) for x in (query, key))
-    return query, key
+    query, key = (rotated(call, x, cosines, sines, bool(interleaved)) for x in (query, key))
+    return fusion_barrier(query), fusion_barrier(key) if stores_key else key
 
 
-def _unpadded(call: Call, ends: Tensor, *operands: Tensor) -> list[Tensor]:
+def _unpadded(call: Call, ends: Tensor, x: Tensor) -> Tensor:
     """With zeros for the padding, since a weight of 0 would not hide an infinity there."""
-    is_real = elementwise(
-        call, operator.lt, positions((operands[0].shape[2], 1), 0), ends, dtype=DataType.BOOL
-    )
-    return [
-        fusion_barrier(elementwise(call, lambda x, keeps: select(keeps, x, 0), y, is_real)) for y in operands
-    ]
+    is_real = elementwise(call, operator.lt, positions((x.shape[2], 1), 0), ends, dtype=DataType.BOOL)
+    return elementwise(call, lambda y, keeps: select(keeps, y, 0), x, is_real)
 
 
-def _present(call: Call, past: Tensor | None, new: Tensor, sources: Tensor | None, capacity: Dim) -> Tensor:
+def _filled_rows(cache: Tensor, ends: Tensor, total: Dim) -> Tensor:
+    """What follows a sequence is never loaded, since nothing has cleared it in the caller's memory."""
+
+    def element(at: Reader, index: Index) -> Scalar:
+        end = at.lookup(at(ends, (index[0], 0, 0, 0)), total + 1)
+        return at.when([end - 1 - index[2]], partial(at, cache, index), scalar.constant(0, cache.dtype))
+
+    return Map(cache.dtype, replaced(cache.shape, 2, total), element, operands=(cache, ends))
+
+
+def _presents(call: Call, key: Tensor, value: Tensor, starts: Tensor | None, capacity: Dim) -> list[Tensor]:
     """Each sequence's earlier tokens, then its new ones, and then zeros."""
+    # Stored, since working it out for each row of each head would take longer than copying the row.
+    sources = starts and fusion_barrier(sources_of(call, starts, key.shape[2], capacity, clears_rest=True))
 
     def padded(x: Tensor) -> Tensor:
         room = replaced(x.shape, 2, call.shape_env.size(capacity - x.shape[2]))
         return concatenate(call, [x, filled(scalar.constant(0, x.dtype), x.dtype, room)], 2)
 
-    return fusion_barrier(written(padded(past), new, sources, 2) if past and sources else padded(new))
+    return [
+        fusion_barrier(written(padded(past), new, sources, 2) if past and sources else padded(new))
+        for past, new in ((call.optional(_PAST_KEY), key), (call.optional(_PAST_VALUE), value))
+    ]

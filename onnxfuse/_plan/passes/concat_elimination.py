@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from onnxfuse._ir.tensor import Tensor
+from onnxfuse._ir.tensor import Tensor, Update
 from onnxfuse._lowering.cost import MOST_TENSORS
 from onnxfuse._lowering.kernel_ir.kernels import AccumulationKernel, Kernel
 from onnxfuse._lowering.kernel_ir.transfer import TransferKernel
@@ -35,7 +35,8 @@ def _store_in_place(kernels: Sequence[Kernel], kept: Collection[Tensor]) -> dict
         for place, one in (changed or {number: kernel}).items():
             remaining[place] = one
             for tensor in set(one.outputs) - fixed:
-                writers[tensor].add(place)
+                if not isinstance(tensor, Update):  # its kernel stores only a part of it
+                    writers[tensor].add(place)
     unread = moved - {x for kernel in remaining.values() for x in kernel.inputs} - set(kept)
     for number, kernel in remaining.items():
         if not unread.isdisjoint(kernel.outputs):

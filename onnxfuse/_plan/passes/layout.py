@@ -36,6 +36,7 @@ from onnxfuse._symbolic.expression import (
     Variable,
     atoms_of,
     evaluate,
+    lookups_in,
     variables_of,
 )
 from onnxfuse._symbolic.indexing import Index, dense_strides, offset_of
@@ -107,7 +108,8 @@ class _Assignment:
         accesses = [(x.tensor, x.index) for x in kernel.reads if not x.lookups and not data_of(x.tensor)]
         if isinstance(kernel, MapKernel) and not kernel.reduction:
             # Scattered stores cost more than scattered loads, which the cache absorbs.
-            accesses = [(x.tensor, x.index) for x in kernel.stores if x.tensor in self.layouts] + accesses
+            stores = (x for x in kernel.stores if x.tensor in self.layouts and not lookups_in(*x.index))
+            accesses = [(x.tensor, x.index) for x in stores] + accesses
         leading_offset: Dim = 0
         if accesses:
             tensor, index = max(accesses, key=lambda access: len(variables_of(*access[1])))

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxfuse._fusion.dataflow import Dataflow
 from onnxfuse._fusion.format.file_format import FusedOp
 from onnxfuse._fusion.planner import plan_regions
-from onnxfuse._ir.tensor import Tensor
+from onnxfuse._ir.tensor import Tensor, Update
 from onnxfuse._lowering.checks import with_checks
 from onnxfuse._lowering.collectives.ring import Queued
 from onnxfuse._lowering.kernel_ir.kernels import Kernel
@@ -63,6 +63,9 @@ class _Lowering:
         wanted = (value for node in unit for value in trace.data_outputs(node) if trace[value] in needed)
         outputs = [x for x in wanted if trace.values[trace[x]] is x or _is_read_outside(x, unit)]
         kernels = self._kernels(unit, outputs) if outputs else []
+        self.aliases |= {
+            x: x.operands[0] for kernel in kernels for x in kernel.outputs if isinstance(x, Update)
+        }
         checks = [x for node in unit for x in trace.checks[node]]
         kernels = with_checks(kernels, checks, is_outside)
         needed.update(x for kernel in kernels for x in kernel.inputs if is_outside(x))

@@ -9,6 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxfuse._graph.caches import Cache, updatable_caches
 from onnxfuse._graph.onnx_runtime import import_runtime
 from onnxfuse._runtime.ort_api.arguments import Arguments
 from onnxfuse._runtime.ort_api.io_binding import IOBinding
@@ -17,6 +18,7 @@ from onnxfuse._runtime.ort_api.ort_values import value_of_array
 from onnxfuse._runtime.ort_api.providers import CPU, CUDA, options_by_provider
 from onnxfuse._runtime.values import ValueInfo, value_info
 from onnxfuse._support.errors import InputError
+from onnxfuse._support.locks import cached_property
 from onnxfuse._target_api.device import Device
 
 
@@ -32,6 +34,20 @@ class OrtInterface(abc.ABC):
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]: ...
+
+    @abc.abstractmethod
+    def _run_with_caches(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: Any,
+        in_place: frozenset[Cache],
+    ) -> list[Any]:
+        """As `run`, but the result of a cache that is `in_place` may be its input, updated."""
+
+    @cached_property
+    def _caches(self) -> list[Cache]:
+        return updatable_caches(self._graph)
 
     @abc.abstractmethod
     def _move(self, arguments: Arguments) -> None:

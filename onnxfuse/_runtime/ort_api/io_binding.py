@@ -1,17 +1,35 @@
 """ONNX Runtime's `IOBinding`, for our sessions."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from onnxfuse._graph.caches import Cache
 from onnxfuse._runtime.ort_api.ort_values import array_of_value, gpu_for, value_of_array, view, view_of_value
 from onnxfuse._runtime.values import is_on_gpu, is_ort_value, on_host
 from onnxfuse._support.errors import InputError
+from onnxfuse._target_api.host_memory import address_of
 
 if TYPE_CHECKING:
     from onnxfuse._runtime.ort_api.interface import OrtInterface
+
+
+class _Span(NamedTuple):
+    """The memory of an array."""
+
+    is_on_gpu: bool
+    start: int
+    end: int
+
+    @classmethod
+    def of(cls, array: Any) -> "_Span | None":
+        if isinstance(array, np.ndarray):
+            return cls(False, start := address_of(array), start + array.nbytes)
+        pointer = getattr(getattr(array, "data", None), "ptr", None)
+        return None if pointer is None else cls(True, pointer, pointer + array.nbytes)
 
 
 class _Output(NamedTuple):
@@ -21,7 +39,7 @@ class _Output(NamedTuple):
 
 class IOBinding:
     """Inputs are read where they lie, at each run. An output is copied to the buffer that is bound to it,
-    after all inputs have been read, so the two may share memory.
+    after all inputs have been read, so the two may share memory. A KV cache that does is updated in place.
     """
 
     def __init__(self, session: "OrtInterface") -> None:
@@ -29,6 +47,8 @@ class IOBinding:
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, _Output] = {}
         self._results: dict[str, Any] = {}
+        self._input_spans: dict[str, _Span | None] = {}
+        self._output_spans: dict[str, _Span | None] = {}
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         # ONNX Runtime copies a strided array now, so its callers may reuse that one.
@@ -54,6 +74,7 @@ class IOBinding:
         # ONNX Runtime uploads at this point, so its callers may free or reuse the host's memory now.
         is_uploaded = isinstance(array, np.ndarray) and self._device and self._device.ort_provider
         self._inputs[name] = array.copy() if is_uploaded else array
+        self._input_spans[name] = _Span.of(self._inputs[name])
 
     def bind_output(
         self,
@@ -80,12 +101,15 @@ class IOBinding:
 
     def _bind_output(self, name: str, output: _Output) -> None:
         self._outputs[name], self._results[name] = output, output.buffer
+        self._output_spans[name] = _Span.of(output.buffer)
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
+        self._input_spans.clear()
 
     def clear_binding_outputs(self) -> None:
         self._outputs.clear()
+        self._output_spans.clear()
         self._results.clear()
 
     def synchronize_inputs(self) -> None:
@@ -117,7 +141,14 @@ class IOBinding:
         if not self._outputs:
             raise InputError("no output is bound")
         names = list(self._outputs)
-        results = dict(zip(names, session.run(names, self._inputs, run_options), strict=True))
+        arrays = session._run_with_caches(names, self._inputs, run_options, in_place := self._shared_caches())
+        # What comes back as its own input was updated in its buffer.
+        updated = {x.present.name: self._inputs[x.past.name or ""] for x in in_place}
+        results = {
+            name: x
+            for name, x in zip(names, arrays, strict=True)
+            if name not in updated or x is not updated[name]
+        }
         # All are checked before any is written.
         for name, result in results.items():
             buffer = self._outputs[name].buffer
@@ -127,6 +158,26 @@ class IOBinding:
                 )
         with self._on_device():
             self._deliver(results)
+
+    def _shared_caches(self) -> frozenset[Cache]:
+        """Those whose input and output are one buffer, which no other input overlaps."""
+        if not (caches := self._session._caches):
+            return frozenset()
+        spans, overlapped = sorted(filter(None, self._input_spans.values())), set()
+        for number, span in enumerate(spans):
+            for later in itertools.islice(spans, number + 1, None):
+                if later[:2] >= (span.is_on_gpu, span.end):
+                    break
+                overlapped |= {span, later}
+
+        def is_shared(past: str, present: str) -> bool:
+            span = self._input_spans.get(past)
+            if span is None or span != self._output_spans.get(present) or span in overlapped:
+                return False
+            array, buffer = self._inputs[past], self._outputs[present].buffer
+            return (array.dtype, array.shape) == (buffer.dtype, buffer.shape)
+
+        return frozenset(x for x in caches if is_shared(x.past.name or "", x.present.name or ""))
 
     def _deliver(self, results: dict[str, Any]) -> None:
         writes = []
