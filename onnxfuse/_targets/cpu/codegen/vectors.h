@@ -147,6 +147,13 @@ INLINE vf32 load_stride2(const f32* from, int count) {
   return SHUFFLE(low, high, ALL_LANES(STRIDE2_LANE, 0));
 }
 
+// For a loop that reads memory in order. It prefetches the next 8 pages in turns, since a core gets more bandwidth
+// from several streams than from one.
+INLINE void prefetch_stream(const void* position) {
+  const u64 at = (u64)position, piece = at / 256 % 128;
+  __builtin_prefetch((const char*)((at | 32767) + 1 + piece % 8 * 4096 + piece / 8 * 256 + (at & 192)));
+}
+
 // ---- Instructions that the vector extensions cannot express
 
 #if LANES >= 8

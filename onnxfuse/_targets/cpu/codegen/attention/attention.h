@@ -6,6 +6,8 @@
 //   pack_query(call, batch, query, to) packs one row of Q.
 //   pack_keys(call, batch, first, end, packed, staging) packs up to NR keys as a B panel.
 //   pack_values(call, batch, first, end, column, packed, staging) packs up to NR columns of those keys' values.
+//   load_keys(call, batch, first, end, to) and load_values copy plain rows. They replace those two if there are
+//     FEW_QUERIES, as in decoding, where making panels would cost more than the products.
 //   compute_per_key(call, batch, first, end, to) computes the PER_KEY subexpressions of the score that no query affects.
 //   causal_bound(call, batch, query) returns how many keys a causal mask leaves visible to the query.
 //   score_mod(call, batch, query, first, end, row, per_key) turns Q * K^T into scores, and returns each lane's maximum.
@@ -47,15 +49,87 @@ INLINE vf32 exponentiate(vf32* scores, Index count, vf32 shift) {
   return total;
 }
 
+#if FEW_QUERIES
+#define EACH_QUERY UNROLLED for (int i = 0; i < FEW_QUERIES; ++i)
+#define EACH_VECTOR(length) UNROLLED for (int at = 0; at < length; at += LANES)
+#define pack_block(...) (void)0
+
+// Lane n of the result is the sum of the lanes of x[n].
+#define UNZIP_LANE(odd, n) (2 * n + odd)
+INLINE vf32 sum_each(vf32 x[LANES]) {
+  UNROLLED for (int count = LANES / 2; count; count /= 2)
+    UNROLLED for (int n = 0; n < count; ++n)
+      x[n] = SHUFFLE(x[2 * n], x[2 * n + 1], ALL_LANES(UNZIP_LANE, 0)) + SHUFFLE(x[2 * n], x[2 * n + 1], ALL_LANES(UNZIP_LANE, 1));
+  return x[0];
+}
+
+INLINE void multiply_keys(const Call* call, Scratch* scratch, const f32* queries, Index batch, int height, Index start,
+                          Index first, Index end) {
+  for (Index key = first; key < end; key += LANES) {
+    vf32 sums[FEW_QUERIES][LANES];
+    load_keys(call, batch, key, index_min(key + LANES, end), scratch->staging);
+    for (int lane = 0; lane < LANES; ++lane) {
+      const f32* const row = scratch->staging + index_min(lane, end - 1 - key) * HEAD_DIM;
+      EACH_QUERY {
+        vf32 sum = {0};
+        EACH_VECTOR(HEAD_DIM) {
+          const int count = index_min(HEAD_DIM - at, LANES);
+          sum = multiply_add(load_f32(row + at, count), load_f32(queries + index_min(i, height - 1) * QUERY_LD + at, count), sum);
+        }
+        sums[i][lane] = sum;
+      }
+    }
+    for (int i = 0; i < FEW_QUERIES; ++i) store_f32(scratch->scores + i * BLOCK_KEYS + (key - first), sum_each(sums[i]), LANES);
+  }
+}
+
+INLINE void multiply_values(const Call* call, Scratch* scratch, RowState* rows, Index batch, int height, Index start,
+                            Index first, Index end) {
+  vf32 sums[FEW_QUERIES][PADDED_V_DIM / LANES];
+  EACH_QUERY EACH_VECTOR(PADDED_V_DIM) sums[i][at / LANES] = (vf32){0};
+  for (Index key = first; key < end;) {
+    const Index last = index_min(key + LANES, end);
+    load_values(call, batch, key, last, scratch->staging);
+    for (const f32* row = scratch->staging; key < last; ++key, row += V_HEAD_DIM)
+      EACH_QUERY EACH_VECTOR(V_HEAD_DIM)
+        sums[i][at / LANES] = multiply_add(splat_f32(scratch->scores[i * BLOCK_KEYS + (key - first)]),
+                                           load_f32(row + at, index_min(V_HEAD_DIM - at, LANES)), sums[i][at / LANES]);
+  }
+  EACH_QUERY if (i < height) EACH_VECTOR(PADDED_V_DIM) {
+    vf32* const output = (vf32*)(rows[i].output + at);
+    *output = first > 0 ? *output + sums[i][at / LANES] : sums[i][at / LANES];
+  }
+}
+#else
+INLINE void pack_block(const Call* call, Scratch* scratch, Index batch, Index start, Index first, Index end) {
+  pack_keys(call, batch, first, end, scratch->keys + (first - start) / NR * KEY_PANEL_SIZE, scratch->staging);
+  for (int column = 0; column < V_HEAD_DIM; column += NR)
+    pack_values(call, batch, first, end, column, scratch->values + column * BLOCK_KEYS + (first - start) * NR, scratch->staging);
+}
+
+INLINE void multiply_keys(const Call* call, Scratch* scratch, const f32* queries, Index batch, int height, Index start,
+                          Index first, Index end) {
+  for (Index key = first; key < end; key += NR) {
+    const f32* panel = scratch->keys + (key - start) / NR * KEY_PANEL_SIZE;
+    MICROKERNELS->gemm[GEMM_F32][height](&(MicrokernelArgs){queries, panel, scratch->scores + (key - first), HEAD_DIM, QUERY_LD,
+                                                            BLOCK_KEYS, 0, (const char*)(panel + KEY_PANEL_SIZE), 0});
+  }
+}
+
+INLINE void multiply_values(const Call* call, Scratch* scratch, RowState* rows, Index batch, int height, Index start,
+                            Index first, Index end) {
+  for (int column = 0; column < PADDED_V_DIM; column += NR) {
+    const f32* panel = scratch->values + column * BLOCK_KEYS + (first - start) * NR;
+    MICROKERNELS->gemm[GEMM_F32][height](&(MicrokernelArgs){scratch->scores, panel, rows->output + column, end - first, BLOCK_KEYS,
+                                                            sizeof(RowState) / sizeof(f32), first > 0, (const char*)panel, 0});
+  }
+}
+#endif
+
 // Updates `height` rows with the keys [first, end) of the block that begins at `start`.
 static void attend_keys(const Call* call, Scratch* scratch, const f32* queries, RowState* rows, Index batch, Index query,
                         int height, Index start, Index first, Index end) {
-  void (*const gemm)(const MicrokernelArgs*) = MICROKERNELS->gemm[GEMM_F32][height];
-  for (Index key = first; key < end; key += NR) {
-    const f32* panel = scratch->keys + (key - start) / NR * KEY_PANEL_SIZE;
-    gemm(&(MicrokernelArgs){queries, panel, scratch->scores + (key - first), HEAD_DIM, QUERY_LD, BLOCK_KEYS, 0,
-                            (const char*)(panel + KEY_PANEL_SIZE), 0});
-  }
+  multiply_keys(call, scratch, queries, batch, height, start, first, end);
   // One loop over the rows for each step, so that their latencies overlap.
   vf32 new_max[MR];
   for (int i = 0; i < height; ++i) {
@@ -76,11 +150,7 @@ static void attend_keys(const Call* call, Scratch* scratch, const f32* queries, 
     row->sum += exponentiate((vf32*)(scratch->scores + i * BLOCK_KEYS), ceil_div(end - first, LANES), shift);
     weight_mod(call, batch, query + i, first, end, scratch->scores + i * BLOCK_KEYS);
   }
-  for (int column = 0; column < PADDED_V_DIM; column += NR) {
-    const f32* panel = scratch->values + column * BLOCK_KEYS + (first - start) * NR;
-    gemm(&(MicrokernelArgs){scratch->scores, panel, rows->output + column, end - first, BLOCK_KEYS,
-                            sizeof(RowState) / sizeof(f32), first > 0, (const char*)panel, 0});
-  }
+  multiply_values(call, scratch, rows, batch, height, start, first, end);
 }
 
 INLINE void finish_row(const Call* call, Index batch, Index query, RowState* row) {
@@ -119,11 +189,8 @@ INLINE void run_attention(const Call* call, Index task, Index query_count, Index
         const Index stop = first < visible ? index_min(visible, end) : end;
         for (; packed_end < stop; packed_end += NR) {
           const Index last = index_min(packed_end + NR, end);
-          pack_keys(call, batch, packed_end, last, scratch->keys + (packed_end - start) / NR * KEY_PANEL_SIZE, scratch->staging);
+          pack_block(call, scratch, batch, start, packed_end, last);
           compute_per_key(call, batch, packed_end, last, scratch->per_key + (packed_end - start));
-          for (int column = 0; column < V_HEAD_DIM; column += NR)
-            pack_values(call, batch, packed_end, last, column, scratch->values + column * BLOCK_KEYS + (packed_end - start) * NR,
-                        scratch->staging);
         }
         attend_keys(call, scratch, queries + i * QUERY_LD, rows + i, batch, q0 + i, height, start, first, stop);
         first = stop;

@@ -1,7 +1,8 @@
 """Generates the functors of attention.h."""
 
 import math
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from onnx_ir import DataType
 
@@ -9,22 +10,24 @@ from onnxfuse._codegen.attention_weights import bind_unnormalized
 from onnxfuse._codegen.function import KernelFunction
 from onnxfuse._codegen.generator import Schedule
 from onnxfuse._codegen.guards import SizeGuards
-from onnxfuse._ir.scalar import Apply, Constant, Scalar, constant, walk
+from onnxfuse._ir.scalar import Apply, Constant, Read, Scalar, constant, walk
 from onnxfuse._lowering.kernel_ir.kernels import AttentionKernel, extent_of
 from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, host, round_up
 from onnxfuse._plan_ir.launches import Variant
 from onnxfuse._support.locks import cached_property
-from onnxfuse._symbolic.expression import Variable
+from onnxfuse._symbolic.expression import Variable, divide_exactly, terms_of
 from onnxfuse._targets.cpu.arch import PACK_LD, MicroTile
 from onnxfuse._targets.cpu.codegen import printer
 from onnxfuse._targets.cpu.codegen.attention import blocking
 from onnxfuse._targets.cpu.codegen.builder import KernelBuilder, functor
 from onnxfuse._targets.cpu.codegen.emitter import ExprEmitter, Frame
-from onnxfuse._targets.cpu.codegen.gemm.packing import pack_panel, pack_row
+from onnxfuse._targets.cpu.codegen.gemm.packing import pack_dense, pack_panel, pack_row
 from onnxfuse._targets.cpu.codegen.template import Template, even_block
-from onnxfuse._targets.cpu.codegen.vector_loop import VectorLoop
+from onnxfuse._targets.cpu.codegen.vector_loop import VectorLoop, stride_along
 
 _BLOCK_KEYS = 256
+_MOST_FEW_QUERIES = 8
+_KEY_RANGE = "Index first, Index end"
 _FLOAT = DataType.FLOAT
 
 
@@ -32,10 +35,30 @@ def _number(value: float) -> str:
     return printer.number(constant(value, _FLOAT))
 
 
-class AttentionTemplate(Template[AttentionKernel, HostExpr]):
-    """A variant's key is the most queries that one task takes."""
+class AttentionKey(NamedTuple):
+    block_queries: HostExpr  # the most that one task takes
+    few_queries: int = 0
 
-    def select(self, sizes: SizeGuards, tuned: Schedule[Any] | None = None) -> HostExpr:
+
+class AttentionTemplate(Template[AttentionKernel, AttentionKey]):
+    def select(self, sizes: SizeGuards, tuned: Schedule[Any] | None = None) -> AttentionKey:
+        if self._few_queries and sizes.at_most(extent_of(self.kernel.queries), self._few_queries):
+            return AttentionKey(self.tile.mr, self._few_queries)
+        return AttentionKey(self._block_queries(sizes))
+
+    @cached_property
+    def _few_queries(self) -> int:
+        """Those of one token, if the keys have a length of their own and lie in rows. Otherwise 0."""
+        kernel, queries = self.kernel, extent_of(self.kernel.queries)
+        count = max(sum(factor for _, factor in terms_of(queries)), 1)
+        in_rows = all(
+            isinstance(x, Read) and stride_along(self.builder(), self.frame, x, along) == 1
+            for x, along in ((kernel.key, kernel.head_dim), (kernel.value, kernel.v_head_dim))
+        )
+        may_decode = divide_exactly(queries, extent_of(kernel.keys)) is None
+        return count if in_rows and may_decode and count <= min(self.tile.mr, _MOST_FEW_QUERIES) else 0
+
+    def _block_queries(self, sizes: SizeGuards) -> HostExpr:
         batch, queries = map(extent_of, (self.kernel.batch, self.kernel.queries))
         if self.arch.is_portable:
             return blocking.block_queries_at_run_time(
@@ -45,17 +68,17 @@ class AttentionTemplate(Template[AttentionKernel, HostExpr]):
             sizes.upper_bound(batch), sizes.upper_bound(queries), self.tile.mr, self.arch.threads
         )
 
-    def generate(self, key: HostExpr) -> Variant:
+    def generate(self, key: AttentionKey) -> Variant:
         batch, queries, _, head_dim, v_head_dim = (host(extent_of(axes)) for axes in self.kernel.loops)
         mr, nr, lanes = self.tile.mr, self.tile.nr, self.arch.lanes
-        block_queries = even_block(queries, key, mr)
+        block_queries = even_block(queries, key.block_queries, mr)
         # Must match the scratch layout in attention.h.
         columns = round_up(v_head_dim, nr)
         floats = nr * PACK_LD + _BLOCK_KEYS * (mr + head_dim + lanes + columns + len(self._per_key))
         floats += block_queries * (round_up(head_dim, lanes) + columns + 2 * lanes)
         skipping = ", masked keys skipped" if self.kernel.causal_bound else ""
-        launch = self.function(None, self._write).launch(
-            (block_queries, f" queries x {_BLOCK_KEYS} keys{skipping}"),
+        launch = self.function(key.few_queries, partial(self._write, few_queries=key.few_queries)).launch(
+            (key.few_queries or block_queries, f" queries x {_BLOCK_KEYS} keys{skipping}"),
             batch * ceil_div(queries, block_queries),
             shared_bytes=4 * floats,
             settings={"block_queries": block_queries},
@@ -92,26 +115,23 @@ class AttentionTemplate(Template[AttentionKernel, HostExpr]):
             )
         return emitter.lines() if self._per_key else []
 
-    def _write(self, builder: KernelBuilder) -> KernelFunction:
+    def _write(self, builder: KernelBuilder, few_queries: int) -> KernelFunction:
         kernel, bound = self.kernel, self.kernel.causal_bound
         head = self.frame.at(Variable("batch", extent_of(kernel.batch)).expr, kernel.batch)
         frame = head.at(Variable("query", extent_of(kernel.queries)).expr, kernel.queries)
-        keys, key_block = builder.extent(extent_of(kernel.keys)), (kernel.keys, "first", "end")
-        head_dim, columns = (
-            (kernel.head_dim, "0", "HEAD_DIM"),
-            (kernel.v_head_dim, "column", "index_min(column + NR, V_HEAD_DIM)"),
-        )
+        keys, key_range = builder.extent(extent_of(kernel.keys)), _KEY_RANGE
         constants = {
             "HEAD_DIM": extent_of(kernel.head_dim),
             "V_HEAD_DIM": extent_of(kernel.v_head_dim),
             "BLOCK_KEYS": _BLOCK_KEYS,
+            "FEW_QUERIES": few_queries,
             "PER_KEY": len(self._per_key),
             "SUBTRACTS_MAX": int(kernel.is_shifted),
             "MASK_THRESHOLD": _number(bound.mask_threshold if bound else 0),
         }
         emitter = ExprEmitter(builder, frame)
         visible = emitter.index(emitter.placed(bound.keys)) if bound else keys
-        row, key_range = "Index batch, Index query", "Index first, Index end"
+        row = "Index batch, Index query"
         functors = [
             *(f"#define {name} {value}" for name, value in constants.items()),
             "",
@@ -119,20 +139,9 @@ class AttentionTemplate(Template[AttentionKernel, HostExpr]):
                 "void",
                 "pack_query",
                 f"{row}, f32* to",
-                pack_row(builder, frame, kernel.query, _FLOAT, head_dim),
+                pack_row(builder, frame, kernel.query, _FLOAT, (kernel.head_dim, "0", "HEAD_DIM")),
             ),
-            *functor(
-                "void",
-                "pack_keys",
-                f"Index batch, {key_range}, f32* packed, f32* staging",
-                pack_panel(builder, head, kernel.key, _FLOAT, head_dim, key_block),
-            ),
-            *functor(
-                "void",
-                "pack_values",
-                f"Index batch, {key_range}, Index column, f32* packed, f32* staging",
-                pack_panel(builder, head, kernel.value, _FLOAT, key_block, columns),
-            ),
+            *(self._row_loaders if few_queries else self._packers)(builder, head),
             *functor(
                 "void",
                 "compute_per_key",
@@ -153,6 +162,26 @@ class AttentionTemplate(Template[AttentionKernel, HostExpr]):
         queries, block_queries = builder.extent(extent_of(kernel.queries)), builder.setting("block_queries")
         body = [f"run_attention(call, task, {queries}, {keys}, {block_queries});"]
         return builder.finish(kernel.kind, body, functors, "attention/attention")
+
+    def _packers(self, builder: KernelBuilder, head: Frame) -> list[str]:
+        kernel, block, buffers = self.kernel, (self.kernel.keys, "first", "end"), "f32* packed, f32* staging"
+        keys = pack_panel(builder, head, kernel.key, _FLOAT, (kernel.head_dim, "0", "HEAD_DIM"), block)
+        columns = kernel.v_head_dim, "column", "index_min(column + NR, V_HEAD_DIM)"
+        values = pack_panel(builder, head, kernel.value, _FLOAT, block, columns)
+        return [
+            *functor("void", "pack_keys", f"Index batch, {_KEY_RANGE}, {buffers}", keys),
+            *functor("void", "pack_values", f"Index batch, {_KEY_RANGE}, Index column, {buffers}", values),
+        ]
+
+    def _row_loaders(self, builder: KernelBuilder, head: Frame) -> list[str]:
+        kernel, lines = self.kernel, []
+        for name, x, along in (
+            ("keys", kernel.key, kernel.head_dim),
+            ("values", kernel.value, kernel.v_head_dim),
+        ):
+            loading = pack_dense(builder, head, x, (kernel.keys, "first", "end"), along, "to", is_stream=True)
+            lines += functor("void", f"load_{name}", f"Index batch, {_KEY_RANGE}, f32* to", loading)
+        return lines
 
     def _over_keys(
         self, builder: KernelBuilder, frame: Frame, first: str = "first", end: str = "end"

@@ -15,13 +15,6 @@
 #define PAIRWISE(instruction, a, b) ({ vi32 y; __asm__(instruction " %2, %1, %0" : "=v"(y) : "v"(a), "v"(b)); y; })
 #endif
 
-// For a loop that reads memory in order. It prefetches the next 8 pages in turns, since a core gets more bandwidth
-// from several streams than from one.
-INLINE void prefetch_stream(const void* position) {
-  const u64 at = (u64)position, piece = at / 256 % 128;
-  __builtin_prefetch((const char*)((at | 32767) + 1 + piece % 8 * 4096 + piece / 8 * 256 + (at & 192)));
-}
-
 INLINE void prefetch_row(const void* row) {
   UNROLLED for (int at = 0; at < NR * 4; at += 64) prefetch_stream((const char*)row + at);
 }

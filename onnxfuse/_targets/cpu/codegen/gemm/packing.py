@@ -6,7 +6,7 @@ from onnxfuse._codegen.text import braced
 from onnxfuse._ir.dtypes import BYTES, byte_size
 from onnxfuse._ir.scalar import Read, Scalar, walk
 from onnxfuse._lowering.kernel_ir.kernels import Axes, extent_of
-from onnxfuse._symbolic.expression import Variable, divide_exactly, substitute, variables_of
+from onnxfuse._symbolic.expression import Variable, divide_exactly, lookups_in, substitute, variables_of
 from onnxfuse._targets.cpu.codegen import printer
 from onnxfuse._targets.cpu.codegen.builder import KernelBuilder
 from onnxfuse._targets.cpu.codegen.emitter import Frame, Loop
@@ -22,12 +22,20 @@ def pack_row(builder: KernelBuilder, frame: Frame, operand: Scalar, dtype: DataT
     return _copy(builder, frame, operand, dtype, k, [], "to")
 
 
-def pack_pixels(
-    builder: KernelBuilder, frame: Frame, operand: Scalar, pixels: Range, channels: Axes, to: str
+def pack_dense(
+    builder: KernelBuilder,
+    frame: Frame,
+    operand: Scalar,
+    rows: Range,
+    columns: Axes,
+    to: str,
+    is_stream: bool = False,
 ) -> list[str]:
-    """Packs floats densely, channels-last."""
-    count = str(extent_of(channels))
-    return _copy_rows(builder, frame, operand, DataType.FLOAT, pixels, (channels, "0", count), to, count)
+    """Packs whole rows as floats, with no padding. `is_stream` says that memory's bandwidth is the limit."""
+    count = str(extent_of(columns))
+    return _copy_rows(
+        builder, frame, operand, DataType.FLOAT, rows, (columns, "0", count), to, count, is_stream=is_stream
+    )
 
 
 def pack_rows(
@@ -104,6 +112,7 @@ def _copy_rows(
     to: str,
     ld: str,
     is_aligned: bool = True,
+    is_stream: bool = False,
 ) -> list[str]:
     axes, first, end = lines
     line = Variable("line", extent_of(axes))
@@ -117,6 +126,7 @@ def _copy_rows(
         [loop],
         f"{to} + (line - {first}) * {ld}",
         is_aligned,
+        is_stream,
     )
 
 
@@ -129,6 +139,7 @@ def _copy(
     outside: list[Loop],
     to: str,
     is_aligned: bool = True,
+    is_stream: bool = False,
 ) -> list[str]:
     axes, first, end = lanes
     simd = VectorLoop(
@@ -136,11 +147,13 @@ def _copy(
     )
     emitter, element = simd.emitter(outside), printer.memory_type(dtype)
     value = emitter.value(operand)
-    if outside and isinstance(operand, Read) and not operand.lookups:
+    if outside and isinstance(operand, Read) and not lookups_in(*operand.index):
         # The hardware prefetcher does not follow large strides.
         offset, line = emitter.offset(operand.tensor, operand.index), outside[0].variable
         step = divide_exactly(offset - substitute(offset, {line: 0}), line.expr)
-        if emitter.lanes.step(offset) == 1 and step and not variables_of(step):
+        if is_stream and step == extent_of(axes):
+            emitter.add(f"prefetch_stream({emitter.address(operand)});")
+        elif emitter.lanes.step(offset) == 1 and step and not variables_of(step):
             ahead = emitter.index(offset + _PREFETCH_ROWS * step)
             emitter.add(f"__builtin_prefetch({builder.input(operand.tensor)} + ({ahead}), 0, 2);")
     value = value if dtype in BYTES else printer.converted(value, operand.dtype, dtype)

@@ -18,7 +18,7 @@ from onnxfuse._symbolic.expression import Variable, evaluate
 from onnxfuse._targets.cpu.arch import MAX_KC, CpuArch
 from onnxfuse._targets.cpu.codegen.builder import KernelBuilder
 from onnxfuse._targets.cpu.codegen.emitter import Frame
-from onnxfuse._targets.cpu.codegen.gemm.packing import pack_pixels, prefers_axes
+from onnxfuse._targets.cpu.codegen.gemm.packing import pack_dense, prefers_axes
 from onnxfuse._targets.cpu.codegen.gemm.template import GemmTemplate
 from onnxfuse._targets.cpu.codegen.sliding import Slide, slide_of
 
@@ -82,7 +82,7 @@ class PatchTemplate(GemmTemplate):
             Variable("tap_line", self._lines),
         )
         frame = slide.at(frame.at(line.expr, self._line_axes), pixel.expr)
-        packing = pack_pixels(
+        packing = pack_dense(
             builder,
             frame,
             self.kernel.a,
