@@ -12,11 +12,12 @@ from benchmarks.gpu.schedules import schedules
 from benchmarks.host.decode import decode
 from benchmarks.host.overhead import host
 from benchmarks.host.scale import scale
+from benchmarks.start.first_answer import start
 from benchmarks.triton.counts import triton
 from onnxfuse._support.background import BACKGROUND
 
 benchmarks = click.Group(
-    commands=[cpu, built, gpu, schedules, roofline, triton, cutlass, distributed, host, scale, decode],
+    commands=[cpu, start, built, gpu, schedules, roofline, triton, cutlass, distributed, host, scale, decode],
     context_settings={"help_option_names": ["-h", "--help"]},
     help="The benchmarks of onnxfuse. docs/benchmarks.md has their methods and figures.",
 )
