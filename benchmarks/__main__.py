@@ -4,6 +4,7 @@ import click
 
 from benchmarks.built.deployment import built
 from benchmarks.cpu.latency import cpu
+from benchmarks.cpu.tokens import tokens
 from benchmarks.cutlass.counts import cutlass
 from benchmarks.distributed.overlap import distributed
 from benchmarks.gpu.check import gpu
@@ -17,7 +18,21 @@ from benchmarks.triton.counts import triton
 from onnxfuse._support.background import BACKGROUND
 
 benchmarks = click.Group(
-    commands=[cpu, start, built, gpu, schedules, roofline, triton, cutlass, distributed, host, scale, decode],
+    commands=[
+        cpu,
+        tokens,
+        start,
+        built,
+        gpu,
+        schedules,
+        roofline,
+        triton,
+        cutlass,
+        distributed,
+        host,
+        scale,
+        decode,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
     help="The benchmarks of onnxfuse. docs/benchmarks.md has their methods and figures.",
 )

@@ -1,5 +1,6 @@
 """The benchmarks' access to the inside of a session. No other module reads a session's private members."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from onnxfuse._plan_ir.launches import Launch, text_at
 from onnxfuse._plan_ir.plan import BufferKind
 from onnxfuse._runtime import session as session_module
 from onnxfuse._runtime.debug.replay import replays_of
+from onnxfuse._runtime.ort_fallback import FallbackRunner
 from onnxfuse._runtime.run import Run
 from onnxfuse._targets.cuda.arch import Family, GpuArch, arch_of_device
 from onnxfuse._targets.registry import open_session_device
@@ -167,6 +169,21 @@ def device_microseconds(session: InferenceSession, launch: Callable[[], None]) -
     """The median time of what `launch` puts on the session's stream."""
     with session._device.active():
         return session._device.microseconds(launch)
+
+
+def share_in_fallbacks(run: Callable[[], object]) -> float:
+    """Of the time that `run` takes."""
+    spent, untimed = [], FallbackRunner.run
+
+    def timed(*arguments: Any) -> Any:
+        began, result = time.perf_counter(), untimed(*arguments)
+        spent.append(time.perf_counter() - began)
+        return result
+
+    with mock.patch.object(FallbackRunner, "run", timed):
+        start = time.perf_counter()
+        run()
+        return sum(spent) / (time.perf_counter() - start)
 
 
 def stream_of(session: InferenceSession) -> int:

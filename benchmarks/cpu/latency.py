@@ -17,8 +17,9 @@ import onnxfuse
 from benchmarks import options
 from benchmarks.cpu.memory import peak_megabytes
 from benchmarks.cpu.peak import fma_loop
-from benchmarks.cpu.peers import open_peers, require_agreement
+from benchmarks.cpu.peers import SETTLING_SECONDS, open_peers, require_agreement
 from benchmarks.figures import ratio
+from benchmarks.internals import share_in_fallbacks
 from benchmarks.workloads.case import Case, Instance, StoredModel
 from benchmarks.workloads.gemm import PlainGemm
 from benchmarks.workloads.reference import reference_outputs
@@ -36,9 +37,13 @@ _FLOAT_MODELS = (
     "distilgpt2",
     "smollm2",
 )
+_PUBLISHED = (
+    *("smollm2-genai", "smollm2-genai-int4", "silero-vad", "ocr-detector", "ocr-recognizer", "minilm"),
+    *("minilm-int8", "minilm-int4", "minilm-half", "kokoro", "whisper-decoder", "whisper-decoder-merged"),
+    "piper",
+)
 _GEMM = Case("gemm", PlainGemm(1024, 1024, 1024))
 _ROUNDS = 11
-_SETTLING_SECONDS = 0.06  # for the previous runtime's threads to stop spinning
 
 
 @dataclass
@@ -48,12 +53,14 @@ class Latency:
     speed_up: Spread
     share_of_peak: Spread
     peak_gigaflops: float
+    share_in_fallbacks: float
     peak_megabytes: dict[str, float] | None = None
 
     def __str__(self) -> str:
         return (
             f"{self.speed_up:.2f} times as fast as {self.faster_peer}; "
             f"{self.share_of_peak:.0%} of {self.peak_gigaflops:.0f} GFLOP/s; "
+            f"{self.share_in_fallbacks:.1%} in fallbacks; "
             f"ms: {', '.join(f'{name} {x:.1f}' for name, x in self.milliseconds.items())}"
         )
 
@@ -61,6 +68,9 @@ class Latency:
 @click.command(short_help="Time the cpu device beside ONNX Runtime and OpenVINO.")
 @click.argument("zoo", type=options.FOLDER)
 @click.argument("names", nargs=-1)
+@click.option(
+    "--published", is_flag=True, help="Time the files that others exported, beside stock ONNX Runtime."
+)
 @click.option("--threads", type=click.IntRange(1), help="[default: one for each core]")
 @click.option("--seconds", default=10.0, show_default=True, help="For each model.")
 @click.option("--kernels", is_flag=True, help="Also time each of our kernels, with a warm cache.")
@@ -69,6 +79,7 @@ class Latency:
 def cpu(
     zoo: Path,
     names: tuple[str, ...],
+    published: bool,
     threads: int | None,
     seconds: float,
     kernels: bool,
@@ -80,27 +91,25 @@ def cpu(
     ZOO is the folder that scripts.zoo wrote, and NAMES are models in it. The name `gemm` is a float32 GEMM
     with M = N = K = 1024. Without the package `openvino`, that peer is left out.
     """
-    names, threads, latencies = (
-        names or (*_FLOAT_MODELS, "minilm-int8", _GEMM.name),
-        thread_count(threads),
-        {},
-    )
+    averaged = _PUBLISHED if published else _FLOAT_MODELS
+    names = names or (averaged if published else (*averaged, "minilm-int8", _GEMM.name))
+    threads, latencies = thread_count(threads), {}
     if missing := [x for x in names if x != _GEMM.name and not (zoo / x / "model.onnx").exists()]:
         raise click.UsageError(f"{zoo} has no model named {', '.join(missing)}")
     for name in names:
         case = _GEMM if name == _GEMM.name else Case(name, StoredModel(zoo / name))
         with tempfile.TemporaryDirectory() as folder:
             instance, expected = _as_a_file(case, Path(folder))
-            peers = open_peers(name, instance, expected, threads, Path(folder))
+            peers = open_peers(name, instance, expected, threads, Path(folder), only_stock=published)
             latencies[name] = latency = _measure(instance, expected, peers, threads, seconds, kernels)
             print(f"{name}: {latency}", flush=True)
             if memory:
                 latency.peak_megabytes = found = peak_megabytes(instance, threads, Path(folder))
                 print("  peak MB:", ", ".join(f"{who} {x:.0f}" for who, x in found.items()), flush=True)
             del peers  # their weights, before the next model's are loaded
-    if ratios := [latencies[name].speed_up.median for name in _FLOAT_MODELS if name in latencies]:
+    if ratios := [latencies[name].speed_up.median for name in averaged if name in latencies]:
         mean = statistics.geometric_mean(ratios)
-        print(f"geometric mean over {len(ratios)} float models: {mean:.2f}, least {min(ratios):.2f}")
+        print(f"geometric mean over {len(ratios)} models: {mean:.2f}, least {min(ratios):.2f}")
     options.write_json(json_file, latencies)
 
 
@@ -139,10 +148,11 @@ def _measure(
         speed_up=ratio(rounds, faster, "onnxfuse"),
         share_of_peak=spread([flops / x["onnxfuse"] / (peak_flops / x["peak"]) for x in rounds], quantiles=4),
         peak_gigaflops=peak_flops / medians["peak"] / 1e9,
+        share_in_fallbacks=statistics.median(share_in_fallbacks(ours) for _ in range(3)),
     )
 
 
 def _turn(run: Callable[[], object], seconds: float) -> float:
-    time.sleep(_SETTLING_SECONDS)
+    time.sleep(SETTLING_SECONDS)
     run()  # brings its weights back into the caches
     return median_seconds(run, seconds)

@@ -14,6 +14,7 @@ from benchmarks.workloads.graph import Feeds
 from onnxfuse._graph.onnx_runtime import open_session
 
 Run = Callable[[], Any]
+SETTLING_SECONDS = 0.06  # for the previous runtime's threads to stop spinning
 
 # The families that ONNX Runtime's transformer optimizer is told of, with their heads and hidden sizes.
 _TRANSFORMERS = {
@@ -36,11 +37,11 @@ def require_agreement(output: np.ndarray, expected: np.ndarray) -> None:
 
 
 def open_peers(
-    name: str, instance: Instance, expected: np.ndarray, threads: int, folder: Path
+    name: str, instance: Instance, expected: np.ndarray, threads: int, folder: Path, only_stock: bool
 ) -> dict[str, Run]:
     """Those that run the model, which is a file, and give `expected` as its first output."""
-    openers = {"ONNX Runtime": _onnx_runtime, "OpenVINO": _openvino}
-    if name in _TRANSFORMERS:
+    openers = {"ONNX Runtime": _onnx_runtime} | ({} if only_stock else {"OpenVINO": _openvino})
+    if name in _TRANSFORMERS and not only_stock:
         opener = functools.partial(_transformer_optimizer, _TRANSFORMERS[name], folder)
         openers["ONNX Runtime with its transformer optimizer"] = opener
     runs = {}

@@ -3,16 +3,13 @@
 import _ctypes
 import ctypes
 import functools
-import re
 import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from onnxfuse._targets.cpu.arch import CpuArch
-from onnxfuse._targets.cpu.codegen.builder import header, microkernel_source
+from onnxfuse._targets.cpu.codegen.microkernels import BODY_START, entries_called, microkernel_source, tile_of
 from onnxfuse._toolchain import CompileError, Source, load_libraries
-
-_BODY_START = "#define KERNEL_ARGS"
 
 
 class CompiledKernel(NamedTuple):
@@ -38,7 +35,7 @@ def compile_kernels(texts: Sequence[str], arch: CpuArch) -> list[CompiledKernel 
 
     def compiled(kernel: Source, own: list[Source]) -> CompiledKernel | CompileError:
         try:
-            return CompiledKernel(library(kernel), _tile_of(kernel), list(map(library, own)))
+            return CompiledKernel(library(kernel), tile_of(kernel.headers), list(map(library, own)))
         except CompileError as error:
             return error
 
@@ -46,28 +43,15 @@ def compile_kernels(texts: Sequence[str], arch: CpuArch) -> list[CompiledKernel 
 
 
 def split(text: str) -> Source:
-    headers, start, rest = text.partition(_BODY_START)
+    headers, start, rest = text.partition(BODY_START)
     return Source(headers, start + rest)
 
 
-def _tile_of(kernel: Source) -> int:
-    return int(kernel.headers.partition("#define MICRO_TILE_ID ")[2].split(maxsplit=1)[0])
-
-
 def _microkernels_of(kernel: Source, arch: CpuArch) -> list[Source]:
-    """As a linker would find them: by the names that the kernel uses."""
-    parts = sorted(set(_part_names().findall(kernel.body)))
-    return [_microkernels(arch, _tile_of(kernel), part) for part in parts]
+    return [_microkernels(arch, tile_of(kernel.headers), x) for x in sorted(entries_called(kernel.body))]
 
 
 @functools.cache
-def _part_names() -> re.Pattern[str]:
-    (types,) = re.findall(r"enum \{([^}]*)\} GemmType;", header("interface.h"))
-    return re.compile(rf"\b({'|'.join(re.findall(r'GEMM_[A-Z0-9_]+', types))}|(?<=->)transpose)\b")
-
-
-@functools.cache
-def _microkernels(arch: CpuArch, tile: int, part: str) -> Source:
-    wanted = "GEMM_TYPES" if part == "transpose" else part
-    source = microkernel_source(arch, arch.tiles[tile], "table")
-    return Source(f"#define ONLY {wanted}\n{source}\n", "const Index table_bytes = sizeof table;\n")
+def _microkernels(arch: CpuArch, tile: int, entry: str) -> Source:
+    source = microkernel_source(arch, tile, "table", [entry])
+    return Source(f"{source}\n", "const Index table_bytes = sizeof table;\n")

@@ -1,13 +1,14 @@
 """The cpu device's part in a built library: kernels for each instruction set, and the code that picks one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from onnxfuse._plan_ir.launches import KernelSource
 from onnxfuse._targets.cpu.arch import FAMILIES, arch_with
-from onnxfuse._targets.cpu.codegen.builder import header, microkernel_source
+from onnxfuse._targets.cpu.codegen.builder import header
 from onnxfuse._targets.cpu.codegen.gemm import blocking
+from onnxfuse._targets.cpu.codegen.microkernels import entries_called, microkernel_source, tile_of
 from onnxfuse._targets.cpu.target import CpuTarget
 from onnxfuse._toolchain import INTERRUPTS_HEADER, Platform, Unit
 
@@ -23,6 +24,7 @@ class _InstructionSet(NamedTuple):
     vnni_flags: tuple[str, ...] = ()
 
 
+_VNNI_ENTRIES = ("GEMM_U8S8", "GEMM_U8S7", "GEMM_BLOCKS4", "GEMM_BLOCKS8")
 _V3 = ("-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2")
 _V4 = (*_V3, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
 _AVX2 = _InstructionSet("AVX2", "avx2", _V3, "AVX2", "AVX_VNNI", ("-mavxvnni",))
@@ -65,17 +67,18 @@ class CpuLibrary:
             )
             declarations += (f"Kernel {name};" for name in names)
             tables = []
-            for suffix, more in (("", ()), ("_vnni", isa.vnni_flags)):
-                names_of_tiles = [
-                    f"microkernels{x}_{isa.symbol}{suffix * bool(more)}"
-                    for x in range(len(target.arch.tiles))
-                ]
-                if more or not suffix:
-                    for name, tile in zip(names_of_tiles, target.arch.tiles, strict=True):
-                        units.append(Unit(microkernel_source(target.arch, tile, name), (*flags, *more)))
+            for with_vnni in (False, True):
+                row = ["0"] * len(target.arch.tiles)
+                for tile, entries in _entries_by_tile(own).items():
+                    is_special = with_vnni and not entries.isdisjoint(_VNNI_ENTRIES)
+                    name = f"microkernels{tile}_{isa.symbol}{'_vnni' * is_special}"
+                    if is_special or not with_vnni:
+                        source = microkernel_source(target.arch, tile, name, entries)
+                        units.append(Unit(source, (*flags, *isa.vnni_flags * is_special)))
                         declarations.append(f"extern const Microkernels {name};")
-                tables.append(_array("const Microkernels* const", (f"&{x}" for x in names_of_tiles)))
-            table = _array("Kernel* const", iter([*names, "0"]))
+                    row[tile] = f"&{name}"
+                tables.append(_array("const Microkernels* const", row))
+            table = _array("Kernel* const", [*names, "0"])
             rows.append(f'  {{"{isa.family}", {isa.needs}, {isa.vnni}, {table}, {{{", ".join(tables)}}}}},')
         arch = self.targets[0].arch
         device = [
@@ -98,10 +101,18 @@ class CpuLibrary:
         return _BY_PLATFORM[self.platform.name]
 
 
+def _entries_by_tile(kernels: Sequence[KernelSource]) -> dict[int, set[str]]:
+    found: dict[int, set[str]] = {}
+    for kernel in kernels:
+        if entries := entries_called(kernel.source):
+            found.setdefault(tile_of(kernel.source), set()).update(entries)
+    return found
+
+
 def blocking_source() -> str:
     definitions = (f"#define {name} {value}" for name, value in blocking.C_CONSTANTS.items())
     return "\n".join([*definitions, header("../runtime/blocking.c")])
 
 
-def _array(element: str, items: Iterator[str]) -> str:
+def _array(element: str, items: Iterable[str]) -> str:
     return f"({element}[]){{{', '.join(items)}}}"

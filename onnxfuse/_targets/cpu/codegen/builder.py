@@ -103,13 +103,5 @@ def functor(result: str, name: str, parameters: str, lines: Iterable[str]) -> li
     return [*braced(opening, ["KERNEL_ARGS", *lines]), ""]
 
 
-def microkernel_source(arch: CpuArch, tile: MicroTile, name: str) -> str:
-    """It defines the `Microkernels` called `name`."""
-    each_m = " ".join(f"F(name, {rows})" for rows in range(1, tile.mr + 1))
-    macros = [f"#define FOR_EACH_M(F, name) {each_m}", f"#define TABLE_NAME {name}"]
-    files = map(header, ("interface.h", "vectors.h", "gemm/microkernels.c"))
-    return "\n".join([*arch.definitions(tile), *macros, *files])
-
-
 def pool_source(arch: CpuArch) -> str:
     return "\n".join([*arch.definitions(arch.tiles[0]), header("interface.h"), header("../runtime/pool.c")])

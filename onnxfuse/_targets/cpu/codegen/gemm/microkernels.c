@@ -180,16 +180,11 @@ static void transpose(const void* from, Index rows, Index length, void* to, Inde
 SPECIALIZE_ALL(gemm_f32_m) SPECIALIZE_ALL(gemm_f64_m) SPECIALIZE_ALL(gemm_i32_m)
 SPECIALIZE_ALL(gemm_i64_m) SPECIALIZE_ALL(gemm_u8s8_m) SPECIALIZE_ALL(gemm_u8s7_m)
 SPECIALIZE_ALL(gemm_blocks4_m) SPECIALIZE_ALL(gemm_blocks8_m)
-// A session compiles only the entries that its kernels call: those of ONLY, where GEMM_TYPES means the transpose.
-#ifdef ONLY
-#define WANTED(type) (type == ONLY)
-#else
-#define WANTED(type) 1
-#endif
+#define TRANSPOSE GEMM_TYPES
 #define ENTRY(choice, m) choice##m : 0,
 #define ENTRIES(type, name) [type] = {0, FOR_EACH_M(ENTRY, WANTED(type) ? name)}
 const Microkernels TABLE_NAME = {
     {ENTRIES(GEMM_F32, gemm_f32_m), ENTRIES(GEMM_F64, gemm_f64_m), ENTRIES(GEMM_I32, gemm_i32_m),
      ENTRIES(GEMM_I64, gemm_i64_m), ENTRIES(GEMM_U8S8, gemm_u8s8_m), ENTRIES(GEMM_U8S7, gemm_u8s7_m),
      ENTRIES(GEMM_BLOCKS4, gemm_blocks4_m), ENTRIES(GEMM_BLOCKS8, gemm_blocks8_m)},
-    WANTED(GEMM_TYPES) ? transpose : 0};
+    WANTED(TRANSPOSE) ? transpose : 0};
