@@ -101,7 +101,7 @@ def cpu(
         with tempfile.TemporaryDirectory() as folder:
             instance, expected = _as_a_file(case, Path(folder))
             peers = open_peers(name, instance, expected, threads, Path(folder), only_stock=published)
-            latencies[name] = latency = _measure(instance, expected, peers, threads, seconds, kernels)
+            latencies[name] = latency = _measure(name, instance, expected, peers, threads, seconds, kernels)
             print(f"{name}: {latency}", flush=True)
             if memory:
                 latency.peak_megabytes = found = peak_megabytes(instance, threads, Path(folder))
@@ -123,6 +123,7 @@ def _as_a_file(case: Case, folder: Path) -> tuple[Instance, np.ndarray]:
 
 
 def _measure(
+    name: str,
     instance: Instance,
     expected: np.ndarray,
     peers: dict[str, Callable[[], object]],
@@ -133,7 +134,7 @@ def _measure(
     flops = onnxfuse.optimize(instance.model, shapes=instance.shapes).report["summary"]["flops"]
     session = onnxfuse.InferenceSession(instance.model, "cpu", threads=threads)
     ours = functools.partial(session.run, None, instance.feeds)
-    require_agreement(ours()[0], expected)
+    require_agreement(name, ours()[0], expected)
     peak, peak_flops = fma_loop(threads)
     runs = {"onnxfuse": ours, **peers, "peak": peak}
     turns = {name: functools.partial(_turn, x, seconds / _ROUNDS / len(runs)) for name, x in runs.items()}

@@ -27,13 +27,21 @@ _TRANSFORMERS = {
     "distilgpt2": ("gpt2", 12, 768),
     "smollm2": ("gpt2", 9, 576),
 }
+_FREE_PHASE = ("kokoro",)  # waveforms whose phase moves with any rounding
+_FRAME = 1024  # samples
 
 
-def require_agreement(output: np.ndarray, expected: np.ndarray) -> None:
+def require_agreement(name: str, output: np.ndarray, expected: np.ndarray) -> None:
     """Only that it is the same model: a fast wrong answer does not count."""
-    cosine = np.vdot(*(x / np.linalg.norm(x) for x in (np.float64(output), np.float64(expected))))
+    both = [_spectrogram(x) if name in _FREE_PHASE else np.float64(x) for x in (output, expected)]
+    cosine = np.vdot(*(x / np.linalg.norm(x) for x in both))
     if not cosine > 0.98:
         raise ValueError(f"its output has a cosine of {cosine:.3f} with the golden one")
+
+
+def _spectrogram(waveform: np.ndarray) -> np.ndarray:
+    frames = np.lib.stride_tricks.sliding_window_view(waveform.reshape(-1), _FRAME)[:: _FRAME // 4]
+    return np.abs(np.fft.rfft(frames * np.hanning(_FRAME)))
 
 
 def open_peers(
@@ -48,7 +56,7 @@ def open_peers(
     for peer, opener in openers.items():
         try:
             run = opener(instance.model, instance.feeds, threads)
-            require_agreement(run()[0], expected)
+            require_agreement(name, run()[0], expected)
             runs[peer] = run
         except Exception as error:  # each runtime has its own exceptions
             print(f"{name}: {peer} is left out: {str(error)[:200]}", file=sys.stderr)

@@ -117,7 +117,8 @@ def _figures(
     yield Figure("imports", ours.importing, "s", note=f"(ONNX Runtime's: {peer.importing:.2f})")
     if ours.stalls:
         worst = max(ours.stalls, key=ours.stalls.__getitem__)
-        note = f"at {later[worst]}, of {len(ours.stalls)} requests (ONNX Runtime's: {max(peer.stalls.values()):.2f})"
+        theirs = f"(ONNX Runtime's: {max(peer.stalls.values()):.2f})"
+        note = f"at {later[worst]}, of {len(ours.stalls)} requests {theirs}"
         yield Figure("longest stall", ours.stalls[worst], "s", _MOST_STALL_SECONDS, note)
 
 

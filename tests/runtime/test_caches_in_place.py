@@ -96,3 +96,34 @@ def test_tensor_scatter(device, mode, starts, other):
     present, y = reference_outputs(model, feeds)
     assert_close(run_sharing(InferenceSession(model, device), feeds, {"present": "past"}), [y])
     assert_close(feeds["past"], present)
+
+
+def test_a_cache_on_the_gpu_is_neither_copied_nor_moved(driver, monkeypatch):
+    session, feeds = InferenceSession(LAYER, "cuda"), step(1, 9, [8])
+    (y, *presents), binding = reference_outputs(LAYER, feeds), session.io_binding()
+    monkeypatch.setattr(binding, "_deliver", lambda results: delivered.update(results))
+    caches, delivered = {x: session._device.cupy.asarray(feeds[x]) for x in CACHES.values()}, {}
+    for name, array in feeds.items():
+        binding.bind_cpu_input(name, array)
+    binding.bind_output("y")
+    for present, past in CACHES.items():
+        place = "cuda", 0, np.float32, caches[past].shape, caches[past].data.ptr
+        binding.bind_input(past, *place)
+        binding.bind_output(present, *place)
+    session.run_with_iobinding(binding)
+    assert list(delivered) == ["y"]
+    assert_close(delivered["y"].get(), y)
+    assert_close([x.get()[:, :, :9] for x in caches.values()], [x[:, :, :9] for x in presents])
+
+
+def test_a_cache_that_is_bound_again_elsewhere_is_copied():
+    session, feeds, other = InferenceSession(LAYER, "cpu"), step(1, 9, [8]), np.zeros((1, 2, 20, 32), "f")
+    binding = session.io_binding()
+    for name, array in feeds.items():
+        binding.bind_cpu_input(name, array)
+    for array in (feeds["past_k"], other):
+        feeds["past_k"][...] = before = step(1, 9, [8])["past_k"]
+        binding.bind_output("keys", "cpu", 0, np.float32, array.shape, array.ctypes.data)
+        session.run_with_iobinding(binding)
+    np.testing.assert_array_equal(feeds["past_k"], before)
+    assert_close(other[:, :, :9], reference_outputs(LAYER, feeds)[1][:, :, :9])

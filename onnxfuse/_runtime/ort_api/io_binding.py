@@ -1,7 +1,6 @@
 """ONNX Runtime's `IOBinding`, for our sessions."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -49,6 +48,8 @@ class IOBinding:
         self._results: dict[str, Any] = {}
         self._input_spans: dict[str, _Span | None] = {}
         self._output_spans: dict[str, _Span | None] = {}
+        self._cache_names = {x.name for cache in session._caches for x in cache}
+        self._paired: dict[Cache, _Span] | None = None  # kept, since a decoder runs once for each token
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         # ONNX Runtime copies a strided array now, so its callers may reuse that one.
@@ -75,6 +76,7 @@ class IOBinding:
         is_uploaded = isinstance(array, np.ndarray) and self._device and self._device.ort_provider
         self._inputs[name] = array.copy() if is_uploaded else array
         self._input_spans[name] = _Span.of(self._inputs[name])
+        self._forget_pairs(name)
 
     def bind_output(
         self,
@@ -102,14 +104,17 @@ class IOBinding:
     def _bind_output(self, name: str, output: _Output) -> None:
         self._outputs[name], self._results[name] = output, output.buffer
         self._output_spans[name] = _Span.of(output.buffer)
+        self._forget_pairs(name)
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
         self._input_spans.clear()
+        self._paired = None
 
     def clear_binding_outputs(self) -> None:
         self._outputs.clear()
         self._output_spans.clear()
+        self._paired = None
         self._results.clear()
 
     def synchronize_inputs(self) -> None:
@@ -161,23 +166,32 @@ class IOBinding:
 
     def _shared_caches(self) -> frozenset[Cache]:
         """Those whose input and output are one buffer, which no other input overlaps."""
-        if not (caches := self._session._caches):
+        if not self._session._caches:
             return frozenset()
+        if self._paired is None:
+            self._paired = self._paired_caches()
         spans, overlapped = sorted(filter(None, self._input_spans.values())), set()
-        for number, span in enumerate(spans):
-            for later in itertools.islice(spans, number + 1, None):
-                if later[:2] >= (span.is_on_gpu, span.end):
-                    break
-                overlapped |= {span, later}
+        reach = _Span(False, 0, 0)  # of those so far, the one that ends last
+        for span in spans:
+            if span.is_on_gpu == reach.is_on_gpu and span.start < reach.end:
+                overlapped |= {span, reach}
+            if span.is_on_gpu != reach.is_on_gpu or span.end > reach.end:
+                reach = span
+        return frozenset(x for x, span in self._paired.items() if span not in overlapped)
 
-        def is_shared(past: str, present: str) -> bool:
-            span = self._input_spans.get(past)
-            if span is None or span != self._output_spans.get(present) or span in overlapped:
-                return False
-            array, buffer = self._inputs[past], self._outputs[present].buffer
-            return (array.dtype, array.shape) == (buffer.dtype, buffer.shape)
+    def _paired_caches(self) -> dict[Cache, _Span]:
+        paired = {}
+        for cache in self._session._caches:
+            past, present = cache.past.name or "", cache.present.name or ""
+            if (span := self._input_spans.get(past)) and span == self._output_spans.get(present):
+                array, buffer = self._inputs[past], self._outputs[present].buffer
+                if (array.dtype, array.shape) == (buffer.dtype, buffer.shape):
+                    paired[cache] = span
+        return paired
 
-        return frozenset(x for x in caches if is_shared(x.past.name or "", x.present.name or ""))
+    def _forget_pairs(self, name: str) -> None:
+        if name in self._cache_names:
+            self._paired = None
 
     def _deliver(self, results: dict[str, Any]) -> None:
         writes = []

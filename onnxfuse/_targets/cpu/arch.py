@@ -52,8 +52,9 @@ class CpuArch:
     @property
     def flags(self) -> list[str]:
         """For the C compiler."""
-        wide = ["-mprefer-vector-width=512"] if self.name == "AVX-512" else []
-        return ["-fwrapv", "-fno-strict-aliasing", "-fno-trapping-math", "-Wno-psabi", "-pipe", *wide]
+        flags = ["-fwrapv", "-fno-strict-aliasing", "-fno-trapping-math", "-Wno-psabi", "-pipe"]
+        flags += ["-mprefer-vector-width=512"] if self.name == "AVX-512" else []
+        return [*flags, "-DIS_PORTABLE"] if self.is_portable else flags
 
     def tile_for(self, widths: Sequence[Dim], multiple: int = 0) -> MicroTile:
         """The cheapest micro-tile, with each of `widths` padded to whole panels. NR divides `multiple`."""

@@ -22,6 +22,7 @@ from onnxfuse._targets.cpu.codegen.gemm import subnormals
 from onnxfuse._targets.cpu.codegen.gemm.int8_blocks import dequantization_of, suits_int8_blocks
 from onnxfuse._targets.cpu.codegen.gemm.template import tile_of
 from onnxfuse._targets.cpu.codegen.gemm.winograd import suits_winograd
+from onnxfuse._targets.cpu.exact_halves import exact_half_type
 
 _INT8_K_PACK = 4  # the int8 microkernel takes four k values from each 32-bit word, as VNNI does
 _MASKED_TAP_RATIO = 2.0**-30  # to a filter's largest tap. No tap is that small by chance.
@@ -95,10 +96,12 @@ class CpuPacker(Packer):
     ) -> None:
         super().__init__(layouts, weights)
         self._arch = arch
+        self._half_type: DataType | None = None
 
     def pack(self, kernel: GemmKernel) -> GemmKernel:
         if suits_int8_blocks(kernel) and (packed := self._with_packed_codes(kernel)):
             return packed
+        self._half_type = self._exact_half_type(kernel)
         kernel = replace(
             kernel, a_block=0, parts=tuple(self._pack_part(kernel, part) for part in kernel.parts)
         )
@@ -108,6 +111,13 @@ class CpuPacker(Packer):
             a, zero = (_flip_sign(x, DataType.INT8) for x in (kernel.a, kernel.a_zero))
             kernel = replace(kernel, a=a, a_zero=zero)
         return replace(kernel, dtype=DataType.UINT8, b_quantized_dtype=DataType.INT8)
+
+    def _exact_half_type(self, kernel: GemmKernel) -> DataType | None:
+        if kernel.kind == "conv" or kernel.dtype != DataType.FLOAT:
+            return None
+        operands = ((part, b) for part in kernel.parts for b in part.b_operands)
+        forms = [self._form(kernel, b, part.n) if isinstance(b, Read) else None for part, b in operands]
+        return exact_half_type([x.rows for x in forms if x]) if all(forms) else None
 
     def _with_winograd(self, kernel: GemmKernel) -> GemmKernel:
         b = kernel.b
@@ -171,16 +181,13 @@ class CpuPacker(Packer):
         self, kernel: GemmKernel, load: Read, n_axes: Axes, form: StridedForm, k_pack: int
     ) -> Scalar:
         """`load`, redirected to panels."""
-        dtype, nr, is_int8_gemm = (
-            load.tensor.dtype,
-            tile_of(kernel, self._arch).nr,
-            k_pack > 1 and kernel.dtype in BYTES,
-        )
+        dtype, nr = self._half_type or load.tensor.dtype, tile_of(kernel, self._arch).nr
+        is_int8_gemm = k_pack > 1 and kernel.dtype in BYTES
         flips_sign, is_int4 = is_int8_gemm and dtype == DataType.UINT8, dtype in INT4S
         is_operand = any(load in part.b_operands for part in kernel.parts)
         is_whole_filter = kernel.kind == "conv" and dtype == kernel.dtype == DataType.FLOAT and is_operand
         weight = Panels(
-            rows=form.rows,
+            rows=replace(form.rows, dtype=dtype),
             n=evaluate(extent_of(n_axes), {}),
             nr=nr,
             k_pack=2 if is_int4 else k_pack,

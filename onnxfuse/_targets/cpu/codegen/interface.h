@@ -28,12 +28,16 @@ typedef struct {
   // For GEMM_BLOCKS4 and GEMM_BLOCKS8, where k counts blocks: B's NR scales and zero points for each block.
   const f32 *scales, *zeros;
   Index block_length, zeros_ld;
+  f32* widened;  // for GEMM_F16 and GEMM_BF16: where to leave B as float32, or null
 } MicrokernelArgs;
 
 // GEMM_U8S7 is GEMM_U8S8 with B in [-64, 64], as in ONNX Runtime's reduce_range.
 // In GEMM_BLOCKS4 and GEMM_BLOCKS8, B has unsigned codes of that many bits, and C is float32. A block of A has int8
 // codes, and then its scale and the sum of its codes as floats.
-typedef enum { GEMM_F32, GEMM_F64, GEMM_I32, GEMM_I64, GEMM_U8S8, GEMM_U8S7, GEMM_BLOCKS4, GEMM_BLOCKS8, GEMM_TYPES } GemmType;
+// GEMM_F16 and GEMM_BF16 are GEMM_F32 with a B of those types.
+typedef enum {
+  GEMM_F32, GEMM_F16, GEMM_BF16, GEMM_F64, GEMM_I32, GEMM_I64, GEMM_U8S8, GEMM_U8S7, GEMM_BLOCKS4, GEMM_BLOCKS8, GEMM_TYPES
+} GemmType;
 
 // Compiled once for each micro-tile shape, and shared by all kernels. `gemm` is indexed by type and m.
 typedef struct {

@@ -33,5 +33,5 @@ def microkernel_source(arch: CpuArch, tile: int, name: str, entries: Iterable[st
         f"#define TABLE_NAME {name}",
         f"#define WANTED(entry) ({' || '.join(f'entry == {x}' for x in sorted(entries))})",
     ]
-    files = map(header, ("interface.h", "vectors.h", "gemm/microkernels.c"))
+    files = map(header, ("interface.h", "vectors.h", "primitives.h", "gemm/microkernels.c"))
     return "\n".join([*arch.definitions(arch.tiles[tile]), *macros, *files])

@@ -147,11 +147,20 @@ INLINE vf32 load_stride2(const f32* from, int count) {
   return SHUFFLE(low, high, ALL_LANES(STRIDE2_LANE, 0));
 }
 
-// For a loop that reads memory in order. It prefetches the next 8 pages in turns, since a core gets more bandwidth
-// from several streams than from one.
-INLINE void prefetch_stream(const void* position) {
+#if defined(IS_PORTABLE)
+extern int is_intel;
+#elif defined(__x86_64__) && !defined(__SSE4A__)
+#define is_intel 1
+#else
+#define is_intel 0
+#endif
+
+// For a loop that reads memory in order. An Intel core gets more bandwidth from several streams than from one, so it
+// prefetches the next 8 pages in turns. That halves an AMD core's, which needs help only if the loop `is_busy` too.
+INLINE void prefetch_stream(const void* position, int is_busy) {
   const u64 at = (u64)position, piece = at / 256 % 128;
-  __builtin_prefetch((const char*)((at | 32767) + 1 + piece % 8 * 4096 + piece / 8 * 256 + (at & 192)));
+  if (is_intel) __builtin_prefetch((const char*)((at | 32767) + 1 + piece % 8 * 4096 + piece / 8 * 256 + (at & 192)));
+  else if (is_busy) __builtin_prefetch((const char*)position + 8192, 0, 2);
 }
 
 // ---- Instructions that the vector extensions cannot express

@@ -26,7 +26,7 @@ static int block_sizes(Index count, Index limit, Index unit, Index threads, Inde
 
 // NC in panels, times MC_LIMIT, plus MC.
 Index gemm_blocking(Index batch, Index m, Index n_panels, Index operands, Index k, Index is_b_packed, Index is_a_in_place,
-                    Index budget, Index kc, Index mr, Index nr, Index lanes, Index threads) {
+                    Index a_cost, Index budget, Index kc, Index mr, Index nr, Index lanes, Index threads) {
   if (m < 1 || n_panels < 1 || batch < 1) return MC_LIMIT + 1;
   const double vectors = (double)(nr * operands) / lanes;
   Index mcs[MOST_BLOCK_SIZES], ncs[MOST_BLOCK_SIZES], best = 0;
@@ -38,7 +38,7 @@ Index gemm_blocking(Index batch, Index m, Index n_panels, Index operands, Index 
     for (const Index* nc = ncs; nc < ncs + nc_count; ++nc) {
       const Index tasks = batch * ceil_div(m, *mc) * ceil_div(n_panels, *nc);
       const double per_b_vector = larger(*mc + (is_b_packed ? FETCH_COST : PACK_COST), STREAM_COST);
-      double fetching_a = (double)(*mc * PACK_COST) / lanes;
+      double fetching_a = (double)(*mc * a_cost) / lanes;
       if (is_a_in_place && kc >= k) fetching_a *= larger((double)*nc / n_panels, (double)threads / tasks);
       const double task = (*nc * vectors * per_b_vector + fetching_a) * k + TASK_COST;
       const double cost = task * (ceil_div(tasks, threads) + (threads > 1) * IMBALANCE);

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import math
+import time
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from onnxfuse._targets.cpu.arch import arch_with
 from onnxfuse._targets.cpu.codegen.builder import pool_source
 from onnxfuse._targets.cpu.compiler import CompiledKernel
 from onnxfuse._targets.cpu.runtime.output_pool import OutputPool
+from onnxfuse._targets.cpu.runtime.thread_choice import ThreadChoice
 from onnxfuse._targets.cpu.target import CpuTarget
 from onnxfuse._toolchain import INTERRUPTS_HEADER, interruptible, load_shared_library, predefined_macros
 
@@ -35,6 +37,7 @@ _PLAN_FIELDS = (
     "addresses",
     "scratch",
     "scratch_bytes",
+    "is_alone",
 )
 
 
@@ -137,7 +140,7 @@ class CpuDevice(HostDevice):
     def command_list(self, commands: Sequence[Command]) -> "CpuCommands":
         return CpuCommands(self, commands)
 
-    def run(self, tables: Sequence[int], addresses: Addresses, scratch_bytes: int) -> None:
+    def run(self, tables: Sequence[int], addresses: Addresses, scratch_bytes: int, alone: bool) -> None:
         """`tables` are the first fields of a plan."""
         pool = self._take_pool()
         try:
@@ -148,6 +151,7 @@ class CpuDevice(HostDevice):
                 address_of(addresses),
                 pool.scratch.address,
                 pool.scratch_bytes,
+                alone,
             )
             self._run_plan(pool.handle, ctypes.byref(plan))
         finally:
@@ -185,6 +189,7 @@ class BoundCpuCommands:
         own = [(*x.grid[:1], *x.scalars) for x in launches]
         starts = itertools.accumulate(map(len, own[:-1]), initial=len(own))
         self._commands, self._scalars = commands, _words(itertools.chain(starts, *own))
+        self._threads = ThreadChoice()
         self._scratch_bytes = max((x.shared_bytes for x in launches), default=0)
         self._tables = (
             len(commands.commands),
@@ -192,7 +197,9 @@ class BoundCpuCommands:
         )
 
     def run(self, addresses: Addresses) -> None:
-        self._commands.device.run(self._tables, addresses, self._scratch_bytes)
+        alone, start = self._threads.is_alone, time.perf_counter()
+        self._commands.device.run(self._tables, addresses, self._scratch_bytes, alone)
+        self._threads.note(time.perf_counter() - start)
 
 
 def _words(numbers: Iterable[Any]) -> np.ndarray:

@@ -29,6 +29,7 @@ typedef struct {
   char* const* addresses;
   char* scratch;
   Index scratch_bytes;  // of one thread
+  Index is_alone;       // the caller takes all the tasks
 } Plan;
 
 typedef struct Pool Pool;
@@ -161,7 +162,7 @@ static void rewind_pool(Pool* pool) {
 
 // One call at a time. `caller` is null outside Python.
 static void run_on_pool(Pool* pool, const Plan* plan, Caller* caller) {
-  const int needs_threads = is_shared(plan);
+  const int needs_threads = !plan->is_alone && is_shared(plan);
   if (needs_threads && pool->process != getpid()) start(pool);
   rewind_pool(pool);
   if (needs_threads) offer(pool, plan);

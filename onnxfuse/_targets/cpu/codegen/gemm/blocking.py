@@ -14,13 +14,13 @@ _A_BLOCK_WIDE_NR, _A_BLOCK_NARROW_NR = (30, 128), (25, 32)
 _IMBALANCE = 0.4
 KC_UNIT = 32  # so that each KC block starts on a vector and on a cache line
 # In units of one vector FMA.
-_PACK_COST, _FETCH_COST, _STREAM_COST, _TASK_COST = 12, 4, 32, 1000
+PACK_COST, _FETCH_COST, _STREAM_COST, _TASK_COST = 12, 4, 32, 1000
 _MC_LIMIT = 1024
 C_CONSTANTS = {
     "MAX_MC": _MAX_MC,
     "MC_LIMIT": _MC_LIMIT,
     "IMBALANCE": _IMBALANCE,
-    "PACK_COST": _PACK_COST,
+    "PACK_COST": PACK_COST,
     "FETCH_COST": _FETCH_COST,
     "STREAM_COST": _STREAM_COST,
     "TASK_COST": _TASK_COST,
@@ -37,6 +37,7 @@ class GemmProblem(NamedTuple, Generic[_Size]):
     element_bytes: int
     is_b_packed: bool
     is_a_in_place: bool
+    a_cost: int = PACK_COST  # of fetching a vector of A
 
 
 class Blocking(NamedTuple, Generic[_Size]):
@@ -60,16 +61,16 @@ def _a_block(element_bytes: int, arch: CpuArch, tile: MicroTile) -> tuple[HostEx
 
 def chosen_at_run_time(problem: GemmProblem[HostExpr], arch: CpuArch, tile: MicroTile) -> Blocking[HostExpr]:
     """What `choose` gives, from its twin in runtime/blocking.c."""
-    batch, m, n_panels, operands, k, element_bytes, is_b_packed, is_a_in_place = problem
+    batch, m, n_panels, operands, k, element_bytes, is_b_packed, is_a_in_place, a_cost = problem
     budget, kc = _a_block(element_bytes, arch, tile)[0], kc_for(m, k, element_bytes, arch, tile)
-    sizes = batch, m, n_panels, operands, k, int(is_b_packed), int(is_a_in_place), budget, kc
+    sizes = batch, m, n_panels, operands, k, int(is_b_packed), int(is_a_in_place), a_cost, budget, kc
     both = call("gemm_blocking", *sizes, tile.mr, tile.nr, arch.lanes, arch.run_threads)
     return Blocking(mc=both % _MC_LIMIT, nc_panels=both // _MC_LIMIT)
 
 
 @functools.lru_cache(maxsize=4096)
 def choose(problem: GemmProblem[int], arch: CpuArch, tile: MicroTile) -> Blocking[int]:
-    batch, m, n_panels, operands, k, element_bytes, is_b_packed, is_a_in_place = problem
+    batch, m, n_panels, operands, k, element_bytes, is_b_packed, is_a_in_place, a_cost = problem
     budget = evaluate(_a_block(element_bytes, arch, tile)[0], {})
     kc = evaluate(kc_for(m, k, element_bytes, arch, tile), {})
     max_mc = min(max(budget // kc, tile.mr), _MAX_MC)
@@ -78,8 +79,8 @@ def choose(problem: GemmProblem[int], arch: CpuArch, tile: MicroTile) -> Blockin
 
     def cost(blocking: Blocking[int]) -> float:
         tasks = batch * ceil_div(m, blocking.mc) * ceil_div(n_panels, blocking.nc_panels)
-        per_b_vector = max(blocking.mc + (_FETCH_COST if is_b_packed else _PACK_COST), _STREAM_COST)
-        fetching_a = blocking.mc * _PACK_COST / arch.lanes
+        per_b_vector = max(blocking.mc + (_FETCH_COST if is_b_packed else PACK_COST), _STREAM_COST)
+        fetching_a = blocking.mc * a_cost / arch.lanes
         if is_a_reused:
             fetching_a *= max(blocking.nc_panels / n_panels, arch.threads / tasks)
         task = (blocking.nc_panels * vectors * per_b_vector + fetching_a) * k + _TASK_COST

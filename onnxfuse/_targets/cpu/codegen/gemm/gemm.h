@@ -17,6 +17,8 @@
 //   epilogue(call, batch, panel, m0, height, acc, extra) consumes a micro-tile's accumulators. Those of successive
 //     operands are `extra.operand_stride` apart.
 //
+// A B of 16-bit floats is widened by the first micro-tile that reads it, whose microkernel has FIRST_GEMM_TYPE.
+//
 // For the zero-point correction of 8-bit operands, `extra` has B's column sums if A_ZERO_POINT, and A's row sums if
 // B_ZERO_POINT.
 
@@ -78,7 +80,7 @@ INLINE int run_gemm(const Call* call, Index task, Index m, Index n_panels, Index
       for (int operand = 0; operand < operands; ++operand) {
         const void* b = b_panel(call, batch, panel, operand, k0, k1, packed_b + operand * NR * PACK_LD, staging);
         const void* prefetch = operand < operand_count(next) ? b_panel(call, batch, next, operand, next_k0, 0, 0, 0) : 0;
-        const Index step = prefetch ? index_min(ceil_div(2 * NR * sizeof(Element), tiles), 64) : 0;
+        const Index step = prefetch ? index_min(ceil_div(2 * NR * B_BYTES, tiles), 64) : 0;
         args[operand] = (MicrokernelArgs){ones, b, acc + operand * operand_stride, k_elements, lda, NR, k0 > 0,
                                           prefetch ? prefetch : b, 0};
         if (A_ZERO_POINT) gemm[1](args + operand);
@@ -91,7 +93,12 @@ INLINE int run_gemm(const Call* call, Index task, Index m, Index n_panels, Index
         for (int operand = 0; operand < operands; ++operand) {
           args[operand].a = a + row * lda, args[operand].c = tile_acc + operand * operand_stride;
           if (GEMV_M) gemv(call, batch, panel, operand, k0, k1, args + operand, height);
-          else gemm[height](args + operand);
+          else if (FIRST_GEMM_TYPE == GEMM_TYPE || tile) gemm[height](args + operand);
+          else {
+            args[operand].widened = tiles > 1 ? (f32*)packed_b + operand * NR * PACK_LD : 0;
+            MICROKERNELS->gemm[FIRST_GEMM_TYPE][height](args + operand);
+            args[operand].b = args[operand].widened;
+          }
           args[operand].prefetch += k_elements / K_PER_PREFETCH * args[operand].prefetch_step;
         }
         for (int operand = 0; operand < operands && CHECKS_FINITE; ++operand)

@@ -60,6 +60,8 @@ def suits_int8_blocks(kernel: GemmKernel) -> bool:
 class Int8BlocksTemplate(GemmTemplate):
     """B's codes are prepacked, with four bytes of a column to a word."""
 
+    _A_COST = 400  # each task rounds its own rows, and B streams several times as fast as floats do
+
     @cached_property
     def _bits(self) -> int:
         return self._dequantization(self.kernel.parts[0].b_operands[0]).bits

@@ -15,8 +15,8 @@
 #define PAIRWISE(instruction, a, b) ({ vi32 y; __asm__(instruction " %2, %1, %0" : "=v"(y) : "v"(a), "v"(b)); y; })
 #endif
 
-INLINE void prefetch_row(const void* row) {
-  UNROLLED for (int at = 0; at < NR * 4; at += 64) prefetch_stream((const char*)row + at);
+INLINE void prefetch_row(const void* row, int element_bytes, int is_busy) {
+  UNROLLED for (int at = 0; at < NR * element_bytes; at += 64) prefetch_stream((const char*)row + at, is_busy);
 }
 
 // Inline assembly, because GCC otherwise picks FMA forms that move the accumulators between registers.
@@ -50,42 +50,52 @@ INLINE vi32 madd_u8s8(vi32 a, vi32 b, vi32 acc, int reduce_range) {
 #endif
 }
 
-#define MICROKERNEL(name, T, update)                                                                                   \
-  INLINE void name##_rank1(v##T accs[][VECTORS], const T* a_ptr, Index lda, const T* b_ptr, int m) {                   \
-    v##T b_row[VECTORS];                                                                                               \
-    UNROLLED for (int vector = 0; vector < VECTORS; ++vector) b_row[vector] = load_##T(b_ptr + vector * LANES, LANES); \
-    if (m <= SMALL_M) prefetch_row(b_ptr);                                                                             \
-    UNROLLED for (int row = 0; row < m; ++row) {                                                                       \
-      const v##T a = splat_##T(a_ptr[row * lda]);                                                                      \
-      UNROLLED for (int vector = 0; vector < VECTORS; ++vector) {                                                      \
-        const v##T b = b_row[vector], acc = accs[row][vector];                                                         \
-        accs[row][vector] = update;                                                                                    \
-      }                                                                                                                \
-    }                                                                                                                  \
-  }                                                                                                                    \
-  INLINE void name(const MicrokernelArgs* args, int m) {                                                               \
-    const T* b_ptr = args->b;                                                                                          \
-    const char* prefetch = args->prefetch;                                                                             \
-    const Index step = args->prefetch_step, lda = args->lda, ldc = args->ldc;                                          \
-    v##T accs[MR][VECTORS];                                                                                            \
-    EACH_ACCUMULATOR accs[row][vector] = (v##T){0};                                                                    \
-    Index segment = 0;                                                                                                 \
-    do {                                                                                                               \
-      const T *a_ptr = (const T*)args->a + (args->segments ? args->segments[segment] : 0);                             \
-      for (const T* end = a_ptr + (args->k & -2); a_ptr != end; a_ptr += 2, b_ptr += 2 * NR, prefetch += step) {       \
-        if (m > SMALL_M) __builtin_prefetch(prefetch, 0, 2);                                                           \
-        name##_rank1(accs, a_ptr, lda, b_ptr, m);                                                                      \
-        name##_rank1(accs, a_ptr + 1, lda, b_ptr + NR, m);                                                             \
-      }                                                                                                                \
-      if (args->k & 1) name##_rank1(accs, a_ptr, lda, b_ptr, m), b_ptr += NR;                                          \
-    } while (++segment < args->segment_count);                                                                         \
-    T* const to = args->c;                                                                                             \
-    if (args->accumulate) EACH_ACCUMULATOR accs[row][vector] += load_##T(to + row * ldc + vector * LANES, LANES);      \
-    EACH_ACCUMULATOR store_##T(to + row * ldc + vector * LANES, accs[row][vector], LANES);                             \
+#define WIDENED(ahead) (widened ? widened + (b_ptr + ahead - (typeof(b_ptr))args->b) : 0)
+#define MICROKERNEL(name, T, B, load_b, update)                                                                                \
+  INLINE void name##_rank1(v##T accs[][VECTORS], const T* a_ptr, Index lda, const B* b_ptr, f32* widened, int m) {             \
+    v##T b_row[VECTORS];                                                                                                       \
+    UNROLLED for (int vector = 0; vector < VECTORS; ++vector) b_row[vector] = load_b(b_ptr + vector * LANES);                  \
+    if (sizeof(B) == 2 && widened)                                                                                             \
+      UNROLLED for (int vector = 0; vector < VECTORS; ++vector) store_##T((T*)widened + vector * LANES, b_row[vector], LANES); \
+    if (m <= SMALL_M) prefetch_row(b_ptr, sizeof(B), sizeof(B) == 2);                                                          \
+    UNROLLED for (int row = 0; row < m; ++row) {                                                                               \
+      const v##T a = splat_##T(a_ptr[row * lda]);                                                                              \
+      UNROLLED for (int vector = 0; vector < VECTORS; ++vector) {                                                              \
+        const v##T b = b_row[vector], acc = accs[row][vector];                                                                 \
+        accs[row][vector] = update;                                                                                            \
+      }                                                                                                                        \
+    }                                                                                                                          \
+  }                                                                                                                            \
+  INLINE void name(const MicrokernelArgs* args, int m) {                                                                       \
+    const B* b_ptr = args->b;                                                                                                  \
+    f32* const widened = sizeof(B) == 2 ? args->widened : 0;                                                                   \
+    const char* prefetch = args->prefetch;                                                                                     \
+    const Index step = args->prefetch_step, lda = args->lda, ldc = args->ldc;                                                  \
+    v##T accs[MR][VECTORS];                                                                                                    \
+    EACH_ACCUMULATOR accs[row][vector] = (v##T){0};                                                                            \
+    Index segment = 0;                                                                                                         \
+    do {                                                                                                                       \
+      const T *a_ptr = (const T*)args->a + (args->segments ? args->segments[segment] : 0);                                     \
+      for (const T* end = a_ptr + (args->k & -2); a_ptr != end; a_ptr += 2, b_ptr += 2 * NR, prefetch += step) {               \
+        if (m > SMALL_M) __builtin_prefetch(prefetch, 0, 2);                                                                   \
+        name##_rank1(accs, a_ptr, lda, b_ptr, WIDENED(0), m);                                                                  \
+        name##_rank1(accs, a_ptr + 1, lda, b_ptr + NR, WIDENED(NR), m);                                                        \
+      }                                                                                                                        \
+      if (args->k & 1) name##_rank1(accs, a_ptr, lda, b_ptr, WIDENED(0), m), b_ptr += NR;                                      \
+    } while (++segment < args->segment_count);                                                                                 \
+    T* const to = args->c;                                                                                                     \
+    if (args->accumulate) EACH_ACCUMULATOR accs[row][vector] += load_##T(to + row * ldc + vector * LANES, LANES);              \
+    EACH_ACCUMULATOR store_##T(to + row * ldc + vector * LANES, accs[row][vector], LANES);                                     \
   }
-MICROKERNEL(gemm_f32_m, f32, madd_f32(a, b, acc))
-MICROKERNEL(gemm_u8s8_m, i32, madd_u8s8(a, b, acc, 0))
-MICROKERNEL(gemm_u8s7_m, i32, madd_u8s8(a, b, acc, 1))
+#define LOAD_F32(from) load_f32(from, LANES)
+#define LOAD_I32(from) load_i32(from, LANES)
+#define LOAD_F16(from) widen_float16(load_u16(from, LANES))
+#define LOAD_BF16(from) widen_bfloat16(load_u16(from, LANES))
+MICROKERNEL(gemm_f32_m, f32, f32, LOAD_F32, madd_f32(a, b, acc))
+MICROKERNEL(gemm_f16_m, f32, u16, LOAD_F16, madd_f32(a, b, acc))
+MICROKERNEL(gemm_bf16_m, f32, u16, LOAD_BF16, madd_f32(a, b, acc))
+MICROKERNEL(gemm_u8s8_m, i32, i32, LOAD_I32, madd_u8s8(a, b, acc, 0))
+MICROKERNEL(gemm_u8s7_m, i32, i32, LOAD_I32, madd_u8s8(a, b, acc, 1))
 
 // Adds to each lane the dot product of four unsigned codes, each less CODE_OFFSET, and four signed bytes of `a`.
 #ifdef __aarch64__
@@ -119,7 +129,7 @@ INLINE void gemm_blocks(const MicrokernelArgs* args, int m, int bits) {
     vi32 accs[MR][VECTORS];
     EACH_ACCUMULATOR accs[row][vector] = (vi32){0};
     for (const i32* end = a_ptr + args->block_length / 4; a_ptr != end; a_ptr += 8 / bits, b_ptr += NR) {
-      if (m <= SMALL_M) prefetch_row(b_ptr);
+      if (m <= SMALL_M) prefetch_row(b_ptr, 4, 1);
       else __builtin_prefetch(prefetch += args->prefetch_step, 0, 2);
       UNROLLED for (int half = 0; half < 8 / bits; ++half) {
         vi32 codes[VECTORS];
@@ -179,12 +189,13 @@ static void transpose(const void* from, Index rows, Index length, void* to, Inde
 #define SPECIALIZE_ALL(name) FOR_EACH_M(SPECIALIZE, name)
 SPECIALIZE_ALL(gemm_f32_m) SPECIALIZE_ALL(gemm_f64_m) SPECIALIZE_ALL(gemm_i32_m)
 SPECIALIZE_ALL(gemm_i64_m) SPECIALIZE_ALL(gemm_u8s8_m) SPECIALIZE_ALL(gemm_u8s7_m)
-SPECIALIZE_ALL(gemm_blocks4_m) SPECIALIZE_ALL(gemm_blocks8_m)
+SPECIALIZE_ALL(gemm_f16_m) SPECIALIZE_ALL(gemm_bf16_m) SPECIALIZE_ALL(gemm_blocks4_m) SPECIALIZE_ALL(gemm_blocks8_m)
 #define TRANSPOSE GEMM_TYPES
 #define ENTRY(choice, m) choice##m : 0,
 #define ENTRIES(type, name) [type] = {0, FOR_EACH_M(ENTRY, WANTED(type) ? name)}
 const Microkernels TABLE_NAME = {
     {ENTRIES(GEMM_F32, gemm_f32_m), ENTRIES(GEMM_F64, gemm_f64_m), ENTRIES(GEMM_I32, gemm_i32_m),
      ENTRIES(GEMM_I64, gemm_i64_m), ENTRIES(GEMM_U8S8, gemm_u8s8_m), ENTRIES(GEMM_U8S7, gemm_u8s7_m),
+     ENTRIES(GEMM_F16, gemm_f16_m), ENTRIES(GEMM_BF16, gemm_bf16_m),
      ENTRIES(GEMM_BLOCKS4, gemm_blocks4_m), ENTRIES(GEMM_BLOCKS8, gemm_blocks8_m)},
     WANTED(TRANSPOSE) ? transpose : 0};

@@ -152,7 +152,7 @@ def _copy(
         offset, line = emitter.offset(operand.tensor, operand.index), outside[0].variable
         step = divide_exactly(offset - substitute(offset, {line: 0}), line.expr)
         if is_stream and step == extent_of(axes):
-            emitter.add(f"prefetch_stream({emitter.address(operand)});")
+            emitter.add(f"prefetch_stream({emitter.address(operand)}, 1);")
         elif emitter.lanes.step(offset) == 1 and step and not variables_of(step):
             ahead = emitter.index(offset + _PREFETCH_ROWS * step)
             emitter.add(f"__builtin_prefetch({builder.input(operand.tensor)} + ({ahead}), 0, 2);")

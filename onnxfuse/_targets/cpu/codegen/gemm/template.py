@@ -32,6 +32,7 @@ from onnxfuse._targets.cpu.codegen.vector_loop import VectorLoop
 
 _K_GRANULE = 32  # a K that grows, as a cache does, keeps its blocking for at least this long
 _GEMM_TYPES = {"f32": "GEMM_F32", "f64": "GEMM_F64", "i64": "GEMM_I64", "u64": "GEMM_I64"}
+_HALF_GEMM_TYPES = {DataType.FLOAT16: "GEMM_F16", DataType.BFLOAT16: "GEMM_BF16"}
 _PANEL_PARAMETERS = "Index batch, Index panel, int operand, Index k0, Index k1"
 _EPILOGUE_ARGS = "typedef struct { Index operand_stride; const Element *a_sums, *b_sums; } EpilogueArgs;"
 
@@ -49,6 +50,8 @@ class GemmKey(NamedTuple):
 class GemmTemplate(Template[GemmKernel, GemmKey]):
     """An 8-bit GEMM arrives with an unsigned A and a signed B."""
 
+    _A_COST = blocking.PACK_COST
+
     def select(self, sizes: SizeGuards, tuned: Schedule[Any] | None = None) -> GemmKey:
         kernel = self.kernel
         is_packed = [self._is_packed(x) for part in kernel.parts for x in part.b_operands]
@@ -65,6 +68,7 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
             element_bytes=byte_size(self._acc_dtype),
             is_b_packed=all(is_packed),
             is_a_in_place=self._lda != 0,
+            a_cost=self._A_COST,
         )
         gemv_rows = 0 if any(is_packed) else gemv_m(kernel, sizes)
         choose = blocking.chosen_at_run_time if self.arch.is_portable else blocking.choose
@@ -149,7 +153,16 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
         if not isinstance(b, Read) or b.guard:
             return False
         layout = self.layouts[b.tensor]
-        return layout.packed and layout.dtype == self._operand_dtype(self.kernel.b_dtype)
+        return layout.packed and layout.dtype == (self._half_type or self._operand_dtype(self.kernel.b_dtype))
+
+    @cached_property
+    def _half_type(self) -> DataType | None:
+        """That of all the B operands, if they are prepacked in one that a microkernel widens."""
+        operands = [b for part in self.kernel.parts for b in part.b_operands]
+        layouts = [self.layouts[b.tensor] if isinstance(b, Read) and not b.guard else None for b in operands]
+        types = {x.dtype if x and x.packed else None for x in layouts}
+        suits = self.kernel.kind != "conv" and self._acc_dtype == DataType.FLOAT and len(types) == 1
+        return types.pop() if suits and types <= _HALF_GEMM_TYPES.keys() else None
 
     @cached_property
     def _lda(self) -> Dim:
@@ -194,6 +207,8 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
         return {
             "GEMM_TYPE": gemm_type,
             "K_PACK": self._k_pack,
+            "FIRST_GEMM_TYPE": _HALF_GEMM_TYPES[self._half_type] if self._half_type else "GEMM_TYPE",
+            "B_BYTES": 2 if self._half_type else "sizeof(Element)",
             "K_PER_PREFETCH": 2,
             "A_IN_PLACE": int(self._lda != 0),
             "PACKED_LDA": "PACK_LD",
@@ -339,7 +354,9 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
         nr = self.tile.nr
         part_panel = Variable("part_panel", (extent_of(part.n) + nr - 1) // nr)
         emitter = ExprEmitter(builder, frame.at(part_panel.expr * nr, part.n).at(0, self.kernel.k))
-        found = f"return (const Element*)({emitter.address(b)}) + k0 / {k_pack} * NR;"
+        found = (
+            f"return (const Element*)((const char*)({emitter.address(b)}) + k0 / {k_pack} * NR * B_BYTES);"
+        )
         return ["const Index part_panel = n0 / NR;", *emitter.lines(), found]
 
     def _epilogue(self, builder: KernelBuilder, frame: Frame, number: int) -> list[str]:
