@@ -114,6 +114,7 @@ def tokens(model: Path, gguf: Path | None, cached: tuple[int, ...], threads: int
     # A step reads all of a product's weights, and only a row of an embedding or of a rotary table.
     weights = {x for node in graph if node.op_type.startswith("MatMul") for x in node.inputs[1:] if x}
     weights = {y for x in weights for y in (x.producer().inputs if x.producer() else [x])}
+    # These are the file's bytes, of which onnxfuse reads half if 16 bits hold them exactly.
     weight_bytes = sum(x.const_value.nbytes for x in weights if x.const_value is not None)
     for length in cached:
         prompt = list(itertools.islice(itertools.cycle(theirs), length))
@@ -129,13 +130,11 @@ def tokens(model: Path, gguf: Path | None, cached: tuple[int, ...], threads: int
         medians = {name: statistics.median(x[name] for x in timed) for name in turns}
         print(f"{length} tokens cached: {1e3 * medians['onnxfuse']:.1f} ms a token")
         for name in (x for x in turns if x not in ("onnxfuse", _MEMORY)):
-            print(
-                f"  {ratio(timed, name, 'onnxfuse'):.2f} times as fast as {name}, at {1e3 * medians[name]:.1f} ms"
-            )
+            speed_up = ratio(timed, name, "onnxfuse")
+            print(f"  {speed_up:.2f} times as fast as {name}, at {1e3 * medians[name]:.1f} ms")
         bandwidth = read_bytes / medians[_MEMORY] / 1e9
-        print(
-            f"  {ratio(timed, _MEMORY, 'onnxfuse'):.0%} of {bandwidth:.1f} GB/s, for {step_bytes / 1e6:.0f} MB"
-        )
+        share = ratio(timed, _MEMORY, "onnxfuse")
+        print(f"  {share:.0%} of {bandwidth:.1f} GB/s, for {step_bytes / 1e6:.0f} MB")
         print("  prefill, ms:", ", ".join(f"{name} {1e3 * x:.0f}" for name, x in prefill.items()), flush=True)
     is_quantized = any(node.op_type == "MatMulNBits" for node in graph)
     sys.exit(int(session.stats.fallback_nodes > 0 or (same < len(ours) and not is_quantized)))

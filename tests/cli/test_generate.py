@@ -8,8 +8,10 @@ import onnx
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from onnxfuse import InferenceSession
+from onnxfuse._generate.decoder import Decoder
 from onnxfuse._generate.sampling import Sampler
-from tests.support import parse, reference_outputs
+from tests.support import assert_close, parse, random, reference_outputs
 
 DECODER = Path(__file__).parents[2] / "models/decoder/model.onnx"
 WORDS = ["zero", "one", "two", "\x1b[2J", "four", "five"]
@@ -54,6 +56,28 @@ def test_a_cache_gives_the_tokens_that_the_whole_text_does(cli):
     outcome = cli("generate", "model.onnx", "--prompt", "w3 w9 w4", "--max-tokens", 6, "--device", "cpu")
     assert outcome.stdout.split() == [f"w{x}" for x in tokens[3:]]
     assert "6 tokens on cpu" in outcome.stderr and "tokens a second" in outcome.stderr
+
+
+def test_a_cache_that_is_updated_in_place_outgrows_its_room(tmp_path):
+    model = parse(
+        """g (int64[1, S] input_ids, int64[1, T] attention_mask, float[1, 1, P, 16] past_key_values_k,
+              float[1, 1, P, 16] past_key_values_v)
+            => (float[1, S, 32] logits, float[1, 1, T, 16] present_k, float[1, 1, T, 16] present_v) {
+            qkv = Gather(table, input_ids)  size = Size(attention_mask)  total = Cast<to = 6>(size)
+            lasts = Sub(total, one)
+            logits, present_k, present_v = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 1>(
+                qkv, "", "", past_key_values_k, past_key_values_v, lasts, total)
+        }""",
+        table=random(9, 64),
+        one=np.int32([1]),
+    )
+    onnx.save(model, path := tmp_path / "model.onnx")
+    decoder, ids = Decoder(path, InferenceSession(path, "cpu")), random(1, 260, dtype=np.uint8).astype(int)
+    steps = [decoder.step(ids[0, :100].tolist()), *(decoder.step([x]) for x in ids[0, 100:])]
+    empty = dict.fromkeys(["past_key_values_k", "past_key_values_v"], np.zeros((1, 1, 0, 16), np.float32))
+    whole = reference_outputs(model, {"input_ids": ids, "attention_mask": np.ones_like(ids), **empty})[0]
+    assert len(decoder._in_place) == 2
+    assert_close(np.array(steps), whole[0, 99:])
 
 
 @pytest.mark.parametrize(

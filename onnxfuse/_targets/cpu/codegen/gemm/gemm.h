@@ -22,6 +22,8 @@
 // For the zero-point correction of 8-bit operands, `extra` has B's column sums if A_ZERO_POINT, and A's row sums if
 // B_ZERO_POINT.
 
+#define SMALL_B (1 << 17)  // elements
+
 #if GEMV_M
 #define b_panel(...) (const void*)0
 #else
@@ -70,6 +72,8 @@ INLINE int run_gemm(const Call* call, Index task, Index m, Index n_panels, Index
     if (!A_IN_PLACE) pack_a(call, batch, m0, m0 + rows, k0, k1, packed_a, staging);
     for (Index row = 0; row < rows && B_ZERO_POINT; ++row)
       a_sums[row] = (k0 ? a_sums[row] : 0) + sum_of_bytes(a + row * lda, k_elements);
+    // A small B stays in the cache, so the next task's rows of A are prefetched in its place.
+    const int prefetches_a = A_IN_PLACE && n_blocks == 1 && m_blocks > 2 && one_k_block && k && n_panels * k_elements * NR <= SMALL_B;
     for (Index panel = first_panel; panel < end_panel; ++panel) {
       // After the last panel, prefetch the first of the next task, which this thread most likely takes.
       const int operands = operand_count(panel), is_last = panel + 1 == end_panel, to_next_k_block = is_last && k1 < k;
@@ -85,6 +89,11 @@ INLINE int run_gemm(const Call* call, Index task, Index m, Index n_panels, Index
                                           prefetch ? prefetch : b, 0};
         if (A_ZERO_POINT) gemm[1](args + operand);
         args[operand].prefetch_step = step;
+        if (prefetches_a && !operand) {
+          const Index share = rows * lda / n_panels;
+          args->prefetch = (const char*)(a + rows * lda + panel * share);
+          args->prefetch_step = index_min(ceil_div(share * sizeof(Element) * K_PER_PREFETCH, tiles * k_elements), 64);
+        }
         adjust_args(call, batch, panel, operand, k0, k1, args + operand, packed_b + operand * NR * PACK_LD);
       }
       for (Index tile = 0, row = 0; tile < tiles; ++tile) {

@@ -21,7 +21,7 @@ from onnxfuse._targets.cpu.codegen.vector_loop import stride_along
 
 _POINTS, _CHANNEL_UNIT = 16, 16
 # With few channels the transforms outweigh the saving. With many, or with few tiles, the larger weights do.
-_MIN_CHANNELS, _MAX_WEIGHTS, _MIN_TILES = 32, 2**17, 24
+_MIN_CHANNELS, _MIN_FILTERS, _MAX_WEIGHTS, _MIN_TILES = 32, 17, 2**17, 24
 _MAX_TILES, _L2_PERCENT = 48, 45
 
 
@@ -41,7 +41,9 @@ def suits_winograd(kernel: GemmKernel) -> bool:
         for scalar in scalars
         for x in scalar.indices
     )
-    is_profitable = min(channels, filters) >= _MIN_CHANNELS and channels * filters <= _MAX_WEIGHTS
+    is_profitable = (
+        channels >= _MIN_CHANNELS and filters >= _MIN_FILTERS and channels * filters <= _MAX_WEIGHTS
+    )
     return is_profitable and is_unit_stride and not any(x.lookups for x in scalars)
 
 
