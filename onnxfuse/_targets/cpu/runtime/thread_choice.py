@@ -3,26 +3,22 @@
 No result depends on the number of threads, so only the time changes.
 """
 
+import math
+
 _SHORT_SECONDS = 200e-6
-_LOSSES_ALLOWED, _RUNS_BETWEEN_TRIES = 3, 512
+_TRIES = 8  # of each way, since the first runs are cold
 
 
 class ThreadChoice:
     def __init__(self) -> None:
-        self.is_alone, self._shared_seconds = False, _SHORT_SECONDS
-        self._runs_left = _LOSSES_ALLOWED  # before the other way is taken
+        self.is_alone, self._runs, self._least = False, 0, {False: math.inf, True: math.inf}
 
     def note(self, seconds: float) -> None:
         """Of the run that has just ended."""
-        if not self.is_alone:
-            is_latest = self._runs_left < _LOSSES_ALLOWED  # a best time of long ago is no fair rival
-            self._shared_seconds = min(self._shared_seconds, seconds) if is_latest else seconds
-            self._runs_left -= 1
-            if self._runs_left <= 0 and self._shared_seconds < _SHORT_SECONDS:
-                self.is_alone, self._runs_left = True, _LOSSES_ALLOWED
-        elif seconds <= self._shared_seconds:
-            self._runs_left = _LOSSES_ALLOWED
-        elif self._runs_left > 1:
-            self._runs_left -= 1
-        else:
-            self.is_alone, self._runs_left = False, _RUNS_BETWEEN_TRIES
+        if self._runs < 2 * _TRIES:
+            self._least[self.is_alone] = min(self._least[self.is_alone], seconds)
+            self._runs += 1
+            if self._runs == _TRIES:
+                self.is_alone = self._least[False] < _SHORT_SECONDS
+            elif self._runs == 2 * _TRIES:
+                self.is_alone = self._least[True] < self._least[False]

@@ -41,9 +41,7 @@ def suits_winograd(kernel: GemmKernel) -> bool:
         for scalar in scalars
         for x in scalar.indices
     )
-    is_profitable = (
-        channels >= _MIN_CHANNELS and filters >= _MIN_FILTERS and channels * filters <= _MAX_WEIGHTS
-    )
+    is_profitable = channels >= _MIN_CHANNELS and _MIN_FILTERS <= filters <= _MAX_WEIGHTS // channels
     return is_profitable and is_unit_stride and not any(x.lookups for x in scalars)
 
 
