@@ -63,6 +63,12 @@ def test_built_compares_three_sizes_and_soaks(tmp_path):
     assert soak["runs"] > 0 and soak["wrong"] == 0
 
 
+@pytest.mark.slow
+def test_start_times_new_processes():
+    printed = run_benchmark("start", ROOT / "models", "cnn", "--rounds", 1, "--pause", 0, is_timed=True)
+    assert "filled cache over ONNX Runtime" in printed
+
+
 def test_host_holds_the_mean_decode_step_to_its_target():
     printed = run_benchmark(
         "host", ENCODER, DECODER, "--repeats", 3, "--steps", 10, "--runs", 1, is_timed=True
