@@ -25,7 +25,7 @@ def assign_precisions(graph: KernelGraph, context: PassContext) -> KernelGraph:
         precision = precision_on(
             options.target, (step.fused_op and step.fused_op.precision) or options.precision
         )
-        may_round = PLAIN_FP32 in options.target.precisions and precision != PLAIN_FP32
+        may_round = precision != precision_on(options.target, PLAIN_FP32)
         if may_round and isinstance(kernel, GemmKernel | AttentionKernel) and kernel.dtype in _ROUNDED_TYPES:
             precision, reason = _exception(kernel, step.nodes, precision, context) or (precision, "")
         if precision != kernel.precision or reason:
@@ -43,10 +43,12 @@ def _exception(
         context.positions(),
         context.trace.shape_env,
     )
+    exact = precision_on(context.options.target, PLAIN_FP32)
+    unit = "tensor cores" if exact == PLAIN_FP32 else precision
     if not positions.direct.isdisjoint(anchors):
-        return PLAIN_FP32, "as it makes an angle, a coordinate or an index"
+        return exact, "as it makes an angle, a coordinate or an index"
     if any(node.op_type in ("DFT", "STFT") for node in anchors):
-        return PLAIN_FP32, "as rounding would drown a spectrum's weak bins"
+        return exact, "as rounding would drown a spectrum's weak bins"
     if isinstance(kernel, GemmKernel) and kernel.dtype == ir.DataType.FLOAT:
 
         def is_at_most(axes: Axes, limit: int) -> bool:
@@ -55,11 +57,11 @@ def _exception(
             return (isinstance(extent, int) or precision != "fp32") and shape_env.at_least(limit, extent)
 
         if is_at_most(kernel.k, _MMA_K):
-            return PLAIN_FP32, "as its K is too small for tensor cores"
+            return exact, f"as its K is too small for {unit}"
         # A convolution loads each input again for each tap, and then has the arithmetic to wait for.
         is_read_once = kernel.kind == "gemm" or all(axis.extent == 1 for axis in kernel.k[:-1])
         if is_read_once and is_at_most(kernel.n, _SMALL_N):
-            return PLAIN_FP32, "as its N is too small for tensor cores"
+            return exact, f"as its N is too small for {unit}"
     if precision != "fp32" and not positions.nodes.isdisjoint(anchors):
         return "fp32", "as an angle, a coordinate or an index depends on it"
     return None

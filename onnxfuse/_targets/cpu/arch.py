@@ -22,6 +22,12 @@ FAMILIES: dict[str, set[str]] = {
     "NEON": {"__aarch64__"},
     "other": set(),
 }
+# What a family's members may have in addition, and the macros of which any tells it.
+FEATURES = {
+    "VNNI": ("__AVX512VNNI__", "__AVXVNNI__"),
+    "dot products": ("__ARM_FEATURE_DOTPROD",),
+    "BF16": ("__AVX512BF16__",),
+}
 
 
 class MicroTile(NamedTuple):
@@ -40,6 +46,11 @@ class CpuArch:
     cache_bytes: int  # one core's L2
     threads: int
     is_portable: bool = False  # for a built library, which learns its cache and threads only when it runs
+    features: tuple[str, ...] = ()  # those of FEATURES that kernels use
+
+    @property
+    def has_bf16(self) -> bool:
+        return "BF16" in self.features
 
     @property
     def run_threads(self) -> HostExpr:
@@ -75,10 +86,14 @@ class CpuArch:
 
 def arch_with(macros: Collection[str], cache_bytes: int, threads: int) -> CpuArch:
     """The architecture for which the C compiler predefines `macros`."""
-    arch = partial(CpuArch, cache_bytes=cache_bytes, threads=threads)
+    is_amd = "__SSE4A__" in macros  # only AMD has SSE4a
+    features = [name for name, own in FEATURES.items() if any(x in macros for x in own)]
+    # Intel's vdpbf16ps is slower than its float32 FMA.
+    used = tuple(x for x in features if x != "BF16" or (is_amd and _AVX512.issubset(macros)))
+    arch = partial(CpuArch, cache_bytes=cache_bytes, threads=threads, features=used)
     if _AVX512.issubset(macros):
-        # Only AMD has SSE4a. The costs were measured on a Zen 4 and on a Xeon.
-        wide, middle, tall = (1, 1.05, 1.2) if "__SSE4A__" in macros else (1.04, 1, 1.1)
+        # The costs were measured on a Zen 4 and on a Xeon.
+        wide, middle, tall = (1, 1.05, 1.2) if is_amd else (1.04, 1, 1.1)
         tiles = (
             MicroTile(mr=6, nr=64, relative_cost=wide),
             MicroTile(mr=8, nr=48, relative_cost=middle),

@@ -20,7 +20,7 @@ from onnxfuse._symbolic.indexing import dense_strides
 from onnxfuse._targets.cpu.arch import CpuArch
 from onnxfuse._targets.cpu.codegen.gemm import subnormals
 from onnxfuse._targets.cpu.codegen.gemm.int8_blocks import dequantization_of, suits_int8_blocks
-from onnxfuse._targets.cpu.codegen.gemm.template import tile_of
+from onnxfuse._targets.cpu.codegen.gemm.template import multiplies_pairs, tile_of
 from onnxfuse._targets.cpu.codegen.gemm.winograd import suits_winograd
 from onnxfuse._targets.cpu.exact_halves import exact_half_type
 
@@ -61,7 +61,8 @@ class Panels(Weight):
         panels = np.zeros((batch, count, packs, nr, self.k_pack), rows.dtype)
         for panel in range(count):
             columns = rows[:, panel * nr : (panel + 1) * nr].reshape(batch, -1, packs, self.k_pack)
-            panels[:, panel, :, : columns.shape[1]] = columns.swapaxes(1, 2)
+            for place in range(self.k_pack):  # NumPy is slow on a short last axis
+                panels[:, panel, :, : columns.shape[1], place] = columns[..., place].swapaxes(1, 2)
         return panels[..., 0] & 15 | panels[..., 1] << 4 if self.rows.dtype in INT4S else panels
 
 
@@ -155,7 +156,9 @@ class CpuPacker(Packer):
         is_unsigned = kernel.b_dtype == DataType.UINT8
         operands, zeros = [], part.zeros
         for b in part.b_operands:
-            if kernel.dtype not in BYTES:
+            if multiplies_pairs(kernel) and (packed := self._paired_load(kernel, b, part.n)):
+                operands.append(packed)
+            elif kernel.dtype not in BYTES:
                 operands.append(with_reads(b, lambda x: self._packed_load(kernel, x, part.n, 1) or x))
             elif isinstance(b, Read) and (packed := self._packed_load(kernel, b, part.n, _INT8_K_PACK)):
                 operands.append(packed)
@@ -177,11 +180,23 @@ class CpuPacker(Packer):
             return None
         return self._panel_load(kernel, load, n_axes, form, k_pack)
 
+    def _paired_load(self, kernel: GemmKernel, b: Scalar, n_axes: Axes) -> Scalar | None:
+        form = self._form(kernel, b, n_axes) if isinstance(b, Read) else None
+        if not isinstance(b, Read) or form is None or form.k_block > 1:
+            return None
+        return self._panel_load(kernel, b, n_axes, form, 2, DataType.BFLOAT16)
+
     def _panel_load(
-        self, kernel: GemmKernel, load: Read, n_axes: Axes, form: StridedForm, k_pack: int
+        self,
+        kernel: GemmKernel,
+        load: Read,
+        n_axes: Axes,
+        form: StridedForm,
+        k_pack: int,
+        dtype: DataType | None = None,
     ) -> Scalar:
         """`load`, redirected to panels."""
-        dtype, nr = self._half_type or load.tensor.dtype, tile_of(kernel, self._arch).nr
+        dtype, nr = dtype or self._half_type or load.tensor.dtype, tile_of(kernel, self._arch).nr
         is_int8_gemm = k_pack > 1 and kernel.dtype in BYTES
         flips_sign, is_int4 = is_int8_gemm and dtype == DataType.UINT8, dtype in INT4S
         is_operand = any(load in part.b_operands for part in kernel.parts)

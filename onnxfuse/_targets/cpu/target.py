@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from onnx_ir import DataType
+
 from onnxfuse._codegen.generator import Generator, TensorLayout
 from onnxfuse._codegen.weights import Weight
 from onnxfuse._ir.tensor import Tensor
@@ -14,7 +16,7 @@ from onnxfuse._lowering.kernel_ir.recurrence import RecurrenceKernel
 from onnxfuse._support import cores
 from onnxfuse._support.errors import UnavailableError
 from onnxfuse._target_api.target import Machine
-from onnxfuse._targets.cpu.arch import FAMILIES, CpuArch, arch_with
+from onnxfuse._targets.cpu.arch import FAMILIES, FEATURES, CpuArch, arch_with
 from onnxfuse._targets.cpu.codegen.accumulation import AccumulationTemplate
 from onnxfuse._targets.cpu.codegen.attention.template import AttentionTemplate
 from onnxfuse._targets.cpu.codegen.gemm.choice import gemm_template
@@ -47,7 +49,6 @@ _TEMPLATES: dict[type[kernels.Kernel], Callable[..., Template[Any, Any]]] = {
 class CpuTarget:
     arch: CpuArch
 
-    precisions = ("fp32",)
     overlaps_transfers = False  # its cores copy their own messages, so nothing hides a transfer
     folds_norms = is_tunable = False
 
@@ -62,20 +63,32 @@ class CpuTarget:
 
     @classmethod
     def of_machine(cls, machine: Machine) -> "CpuTarget | None":
-        macros = FAMILIES.get(machine.name)
-        return None if macros is None else cls(arch_with(macros, machine.memory, machine.cores))
+        family, *features = machine.name.split(" + ")
+        if family not in FAMILIES or not FEATURES.keys() >= set(features):
+            return None
+        macros = FAMILIES[family] | {FEATURES[x][0] for x in features}
+        return cls(arch_with(macros, machine.memory, machine.cores))
 
     @property
     def machine(self) -> Machine:
-        x = replace(self.arch, is_portable=False)
+        x = replace(self.arch, is_portable=False, features=())
         family = next(
             name for name, macros in FAMILIES.items() if arch_with(macros, x.cache_bytes, x.threads) == x
         )
-        return Machine(arch=x.name, name=family, cores=x.threads, memory=x.cache_bytes)
+        name = " + ".join([family, *self.arch.features])
+        return Machine(arch=x.name, name=name, cores=x.threads, memory=x.cache_bytes)
+
+    @property
+    def precisions(self) -> tuple[str, ...]:
+        return ("fp32", "bf16") if self.arch.has_bf16 else ("fp32",)
 
     @property
     def cost_model(self) -> CostModel:
         return cost_model_of(self.arch)
+
+    def cost_model_for(self, operands: DataType) -> CostModel:
+        """With the GEMM rate of `operands`, where the precision lets them be multiplied as they are."""
+        return cost_model_of(self.arch, operands)
 
     def prepack(
         self, kernel: GemmKernel, layouts: dict[Tensor, TensorLayout], weights: dict[Tensor, Weight]

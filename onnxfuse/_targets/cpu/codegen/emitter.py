@@ -113,9 +113,12 @@ class ExprEmitter(ExprEmitterBase):
 
     def store(self, store: Store) -> None:
         pointer, dtype = self._builder.output(store.tensor), self._builder.layouts[store.tensor].dtype
-        bits = printer.encoded(self.value(unrounded(store.value, dtype)), dtype)
-        offset = self.offset(store.tensor, store.index)
-        if self.lanes.step(offset) == 1:
+        value = self.value(unrounded(store.value, dtype))
+        bits, offset = printer.encoded(value, dtype), self.offset(store.tensor, store.index)
+        is_downcast = dtype == DataType.BFLOAT16 and store.tensor.dtype == DataType.FLOAT
+        if self.lanes.step(offset) == 1 and is_downcast:
+            self.add(f"store_bfloat16({pointer} + ({self.index(offset)}), {value}, {self.count});")
+        elif self.lanes.step(offset) == 1:
             self.add(f"store_{memory_type(dtype)}({pointer} + ({self.index(offset)}), {bits}, {self.count});")
         else:
             self.for_each_lane(lambda: f"{pointer}[{self.index(offset, True)}] = {bits}[lane];")

@@ -13,7 +13,7 @@ typedef double f64;
 typedef i64 Index;
 
 // One microkernel call: C[m x NR] = A[m x k] * B[k x NR], for m <= MR. Sizes count elements, and an element of
-// an 8-bit operand is a 32-bit word that packs four k values.
+// an 8-bit operand is a 32-bit word that packs four k values. In GEMM_PAIRS it packs two.
 typedef struct {
   const void* a;
   const void* b;         // a packed panel: NR elements for each k
@@ -34,9 +34,10 @@ typedef struct {
 // GEMM_U8S7 is GEMM_U8S8 with B in [-64, 64], as in ONNX Runtime's reduce_range.
 // In GEMM_BLOCKS4 and GEMM_BLOCKS8, B has unsigned codes of that many bits, and C is float32. A block of A has int8
 // codes, and then its scale and the sum of its codes as floats.
-// GEMM_F16 and GEMM_BF16 are GEMM_F32 with a B of those types.
+// GEMM_F16 and GEMM_BF16 are GEMM_F32 with a B of those types. In GEMM_PAIRS both operands are bfloat16.
 typedef enum {
-  GEMM_F32, GEMM_F16, GEMM_BF16, GEMM_F64, GEMM_I32, GEMM_I64, GEMM_U8S8, GEMM_U8S7, GEMM_BLOCKS4, GEMM_BLOCKS8, GEMM_TYPES
+  GEMM_F32, GEMM_F16, GEMM_BF16, GEMM_PAIRS, GEMM_F64, GEMM_I32, GEMM_I64, GEMM_U8S8, GEMM_U8S7, GEMM_BLOCKS4, GEMM_BLOCKS8,
+  GEMM_TYPES
 } GemmType;
 
 // Compiled once for each micro-tile shape, and shared by all kernels. `gemm` is indexed by type and m.

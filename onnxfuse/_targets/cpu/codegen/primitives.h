@@ -65,6 +65,15 @@ INLINE vi32 narrow_bfloat16(vf32 x) {
   const vu32 bits = (vu32)x;
   return (vi32)((bits + 0x7fff + (bits >> 16 & 1)) >> 16) | ((x != x) & 0x7fff);
 }
+#if LANES == 16 && defined(__AVX512BF16__)
+// For what the precision rounds, and not the model: a subnormal becomes zero, as it would in the product.
+INLINE vu16 flushed_bfloat16(vf32 x) { vu16 y; __asm__("vcvtneps2bf16 %1, %0" : "=v"(y) : "v"(x)); return y; }
+INLINE void store_bfloat16(u16* to, vf32 x, int count) {
+  const vu16 bits = flushed_bfloat16(x);
+  if (__builtin_expect(count == LANES, 1)) __builtin_memcpy(to, &bits, sizeof bits);
+  else store_u16(to, widened_u16(bits), count);
+}
+#endif
 INLINE vi32 widen_int4(vi32 bits) { return bits << 28 >> 28; }
 INLINE vi32 narrow_int4(vi32 x) { return x & 15; }
 INLINE vi32 widen_uint4(vi32 bits) { return bits & 15; }

@@ -66,12 +66,17 @@ INLINE vi32 nonnegative_mask(Index first, int step) {
 // ---- Loads and stores. Only the first `count` lanes touch memory, and the others load as zero.
 
 #if LANES == 16 && !defined(__SANITIZE_ADDRESS__)
-#define HAS_MASKED_MOVE(T) (sizeof(T) == 4)
-INLINE void masked_load(void* to, const void* from, int count) {
-  *(vf32*)to = __builtin_ia32_loadups512_mask((const f32*)from, (vf32){0}, (1 << count) - 1);
+#define HAS_MASKED_MOVE(T) (sizeof(T) <= 4)
+typedef char Chars __attribute__((vector_size(LANES)));
+INLINE void masked_load(void* to, const void* from, int count, int bytes) {
+  if (bytes == 1) *(Chars*)to = __builtin_ia32_loaddquqi128_mask(from, (Chars){0}, (1 << count) - 1);
+  else if (bytes == 2) *(vi16*)to = __builtin_ia32_loaddquhi256_mask(from, (vi16){0}, (1 << count) - 1);
+  else *(vf32*)to = __builtin_ia32_loadups512_mask(from, (vf32){0}, (1 << count) - 1);
 }
-INLINE void masked_store(void* to, const void* from, int count) {
-  __builtin_ia32_storeups512_mask((f32*)to, *(const vf32*)from, (1 << count) - 1);
+INLINE void masked_store(void* to, const void* from, int count, int bytes) {
+  if (bytes == 1) __builtin_ia32_storedquqi128_mask(to, *(const Chars*)from, (1 << count) - 1);
+  else if (bytes == 2) __builtin_ia32_storedquhi256_mask(to, *(const vi16*)from, (1 << count) - 1);
+  else __builtin_ia32_storeups512_mask(to, *(const vf32*)from, (1 << count) - 1);
 }
 #else
 #define HAS_MASKED_MOVE(T) 0
@@ -83,7 +88,7 @@ INLINE void masked_store(void* to, const void* from, int count) {
   INLINE v##Lane load_##T(const T* from, int count) {                              \
     v##T x;                                                                        \
     if (__builtin_expect(count == LANES, 1)) __builtin_memcpy(&x, from, sizeof x); \
-    else if (HAS_MASKED_MOVE(T)) masked_load(&x, from, count);                     \
+    else if (HAS_MASKED_MOVE(T)) masked_load(&x, from, count, sizeof(T));          \
     else {                                                                         \
       v##T tail = {0};                                                             \
       __builtin_memcpy(&tail, from, count * sizeof(T));                            \
@@ -94,7 +99,7 @@ INLINE void masked_store(void* to, const void* from, int count) {
   INLINE void store_##T(T* to, v##Lane values, int count) {                        \
     const v##T x = narrowed_##T(values);                                           \
     if (__builtin_expect(count == LANES, 1)) __builtin_memcpy(to, &x, sizeof x);   \
-    else if (HAS_MASKED_MOVE(T)) masked_store(to, &x, count);                      \
+    else if (HAS_MASKED_MOVE(T)) masked_store(to, &x, count, sizeof(T));           \
     else {                                                                         \
       const v##T tail = x;                                                         \
       __builtin_memcpy(to, &tail, count * sizeof(T));                              \
@@ -108,13 +113,18 @@ DEFINE_WIDE(i32) DEFINE_WIDE(u32) DEFINE_WIDE(f32) DEFINE_WIDE(i64) DEFINE_WIDE(
 
 // GCC scalarizes conversions between 8 and 32 bits, unless it is given the instruction or goes through 16 bits.
 #if LANES >= 8 && !defined(__clang__)
+#if LANES == 16
+#define NARROWED(T, x) ({ v##T y; if (sizeof(T) == 1) __asm__("vpmovdb %1, %0" : "=v"(y) : "v"(x)); else y = CONVERT(T, x); y; })
+#else
+#define NARROWED(T, x) CONVERT(T, CONVERT(i16, x))
+#endif
 #define DEFINE_NARROW(T, extension)                                        \
   INLINE vi32 widened_##T(v##T x) {                                        \
     vi32 wide;                                                             \
     __asm__(extension " %1, %0" : "=v"(wide) : "vm"(x));                   \
     return wide;                                                           \
   }                                                                        \
-  INLINE v##T narrowed_##T(vi32 x) { return CONVERT(T, CONVERT(i16, x)); } \
+  INLINE v##T narrowed_##T(vi32 x) { return NARROWED(T, x); }              \
   DEFINE_LOAD_STORE(T, i32)
 #else
 #define DEFINE_NARROW(T, extension)                           \
@@ -123,6 +133,27 @@ DEFINE_WIDE(i32) DEFINE_WIDE(u32) DEFINE_WIDE(f32) DEFINE_WIDE(i64) DEFINE_WIDE(
   DEFINE_LOAD_STORE(T, i32)
 #endif
 DEFINE_NARROW(i8, "vpmovsxbd") DEFINE_NARROW(u8, "vpmovzxbd") DEFINE_NARROW(i16, "vpmovsxwd") DEFINE_NARROW(u16, "vpmovzxwd")
+
+// Where a word packs several lines' values, adds one line's `bits`. The first line clears the rest of the word.
+INLINE void store_in_words(void* words, vi32 bits, Index line, int width, int count) {
+  const int shift = line * width & 31;
+  bits = (bits & ((1 << width) - 1)) << shift;
+  store_i32(words, shift ? bits | load_i32(words, count) : bits, count);
+}
+
+// Copies `count` bytes, or writes the low byte of `fill` if `from` is null.
+INLINE void copy_bytes(void* to, const void* from, int fill, Index count) {
+#if LANES == 16 && !defined(__SANITIZE_ADDRESS__)
+  typedef char Line __attribute__((vector_size(64), aligned(1)));
+  const Line fills = (Line){0} + (char)fill;
+  for (; count >= 64; count -= 64, to += 64, from += from ? 64 : 0) *(Line*)to = from ? *(const Line*)from : fills;
+  const u64 mask = (1ull << count) - 1;
+  if (count) __builtin_ia32_storedquqi512_mask(to, from ? __builtin_ia32_loaddquqi512_mask(from, fills, mask) : fills, mask);
+#else
+  if (from) __builtin_memcpy(to, from, count);
+  else __builtin_memset(to, fill, count);
+#endif
+}
 
 // Only the lanes of `mask` touch memory.
 INLINE vf32 load_where(const f32* from, vi32 mask) {

@@ -15,14 +15,18 @@
 //   nan_row_result(call, batch, query) returns the result of a query whose whole softmax row is NaN.
 //   epilogue(call, batch, query, output) consumes one row.
 //
+// If K_PACK is 2, Q, K, V and the weights are packed as pairs of bfloat16, and the scores stay float32.
+//
 // SUBTRACTS_MAX says that the model's softmax subtracts the row maximum. Masked keys are skipped, except in a row whose
 // maximum is at most MASK_THRESHOLD, where they still carry weight.
 
 INLINE vf32 add_f32(vf32 a, vf32 b) { return a + b; }
 
 #define PADDED_V_DIM ((V_HEAD_DIM + NR - 1) / NR * NR)
-#define QUERY_LD ((HEAD_DIM + LANES - 1) / LANES * LANES)
-#define KEY_PANEL_SIZE ((HEAD_DIM + LANES) * NR)
+#define HEAD_WORDS ((HEAD_DIM + K_PACK - 1) / K_PACK)
+#define QUERY_LD ((HEAD_WORDS + LANES - 1) / LANES * LANES)
+#define KEY_PANEL_SIZE ((HEAD_WORDS + LANES) * NR)
+#define BLOCK_WORDS (BLOCK_KEYS / K_PACK)
 
 // The online softmax of one query. `sum` and `output` are scaled by exp(-max).
 typedef struct {
@@ -31,8 +35,8 @@ typedef struct {
 } RowState;
 
 typedef struct {
-  f32 scores[MR * BLOCK_KEYS], staging[NR * PACK_LD], keys[BLOCK_KEYS / NR * KEY_PANEL_SIZE], values[BLOCK_KEYS * PADDED_V_DIM];
-  f32 per_key[PER_KEY * BLOCK_KEYS];
+  f32 scores[MR * BLOCK_KEYS], staging[NR * PACK_LD], keys[BLOCK_KEYS / NR * KEY_PANEL_SIZE], values[BLOCK_WORDS * PADDED_V_DIM];
+  f32 pairs[MR * BLOCK_WORDS], per_key[PER_KEY * BLOCK_KEYS];
 } Scratch;
 
 // In place. Returns each lane's sum. A weight small enough to make subnormal products, which are slow, flushes to zero.
@@ -46,6 +50,47 @@ INLINE vf32 exponentiate(vf32* scores, Index count, vf32 shift) {
     total += (a + b) + (c + d);
   }
   for (; count; --count, ++scores) total += *scores = WEIGHT(*scores);
+  return total;
+}
+
+#if K_PACK == 2
+INLINE vf32 as_pairs(vf32 low, vf32 high) { vf32 y; __asm__("vcvtne2ps2bf16 %1, %2, %0" : "=v"(y) : "v"(low), "v"(high)); return y; }
+
+// As exponentiate, into `pairs`. The relative error of 1.1e-4 is far below that of the rounding.
+INLINE vf32 exponentiate_to_pairs(const vf32* scores, Index count, vf32 shift, vf32* pairs) {
+#define ROUGH_WEIGHT(score) ({                                                                                \
+  const vf32 x = max_f32(splat_f32(-127 / 1.442695f), score - shift), log2e = splat_f32(1.442695f);           \
+  const vf32 rounded = multiply_add(x, log2e, splat_f32(ROUND_MAGIC + 127));                                  \
+  const vf32 r = multiply_add(x, log2e, (ROUND_MAGIC + 127) - rounded);                                       \
+  POLYNOMIAL(r, 0.05500893f, 0.24221097f, 0.69328293f, 1) * (vf32)((vi32)rounded << 23); })
+  vf32 total = {0};
+  for (; count >= 4; count -= 4, scores += 4) {
+    const vf32 a = ROUGH_WEIGHT(scores[0]), b = ROUGH_WEIGHT(scores[1]), c = ROUGH_WEIGHT(scores[2]), d = ROUGH_WEIGHT(scores[3]);
+    *pairs++ = as_pairs(a, b), *pairs++ = as_pairs(c, d);
+    total += (a + b) + (c + d);
+  }
+  for (u16* to = (u16*)pairs; count; --count, ++scores, to += LANES) {
+    const vf32 weights = ROUGH_WEIGHT(*scores);
+    store_bfloat16(to, weights, LANES), total += weights;
+  }
+  return total;
+}
+#endif
+
+// Leaves row i's weights where multiply_values reads them. Returns each lane's sum of exponentials.
+INLINE vf32 make_weights(const Call* call, Scratch* scratch, Index batch, Index query, int i, Index first, Index end, vf32 shift) {
+  f32* const scores = scratch->scores + i * BLOCK_KEYS;
+  const Index vectors = ceil_div(end - first, LANES);
+#if K_PACK == 2
+  f32* const pairs = scratch->pairs + i * BLOCK_WORDS;
+  if (!HAS_WEIGHT_MOD) return exponentiate_to_pairs((vf32*)scores, vectors, shift, (vf32*)pairs);
+#endif
+  const vf32 total = exponentiate((vf32*)scores, vectors, shift);
+  weight_mod(call, batch, query + i, first, end, scores);
+#if K_PACK == 2
+  for (Index key = 0; key < end - first; key += LANES)
+    store_bfloat16((u16*)pairs + key, load_f32(scores + key, index_min(end - first - key, LANES)), LANES);
+#endif
   return total;
 }
 
@@ -104,24 +149,25 @@ INLINE void multiply_values(const Call* call, Scratch* scratch, RowState* rows, 
 INLINE void pack_block(const Call* call, Scratch* scratch, Index batch, Index start, Index first, Index end) {
   pack_keys(call, batch, first, end, scratch->keys + (first - start) / NR * KEY_PANEL_SIZE, scratch->staging);
   for (int column = 0; column < V_HEAD_DIM; column += NR)
-    pack_values(call, batch, first, end, column, scratch->values + column * BLOCK_KEYS + (first - start) * NR, scratch->staging);
+    pack_values(call, batch, first, end, column, scratch->values + column * BLOCK_WORDS + (first - start) / K_PACK * NR, scratch->staging);
 }
 
 INLINE void multiply_keys(const Call* call, Scratch* scratch, const f32* queries, Index batch, int height, Index start,
                           Index first, Index end) {
   for (Index key = first; key < end; key += NR) {
     const f32* panel = scratch->keys + (key - start) / NR * KEY_PANEL_SIZE;
-    MICROKERNELS->gemm[GEMM_F32][height](&(MicrokernelArgs){queries, panel, scratch->scores + (key - first), HEAD_DIM, QUERY_LD,
-                                                            BLOCK_KEYS, 0, (const char*)(panel + KEY_PANEL_SIZE), 0});
+    MICROKERNELS->gemm[GEMM_TYPE][height](&(MicrokernelArgs){queries, panel, scratch->scores + (key - first), HEAD_WORDS, QUERY_LD,
+                                                             BLOCK_KEYS, 0, (const char*)(panel + KEY_PANEL_SIZE), 0});
   }
 }
 
 INLINE void multiply_values(const Call* call, Scratch* scratch, RowState* rows, Index batch, int height, Index start,
                             Index first, Index end) {
   for (int column = 0; column < PADDED_V_DIM; column += NR) {
-    const f32* panel = scratch->values + column * BLOCK_KEYS + (first - start) * NR;
-    MICROKERNELS->gemm[GEMM_F32][height](&(MicrokernelArgs){scratch->scores, panel, rows->output + column, end - first, BLOCK_KEYS,
-                                                            sizeof(RowState) / sizeof(f32), first > 0, (const char*)panel, 0});
+    const f32* panel = scratch->values + column * BLOCK_WORDS + (first - start) / K_PACK * NR;
+    MICROKERNELS->gemm[GEMM_TYPE][height](&(MicrokernelArgs){K_PACK == 2 ? scratch->pairs : scratch->scores, panel,
+                                                             rows->output + column, ceil_div(end - first, K_PACK), BLOCK_WORDS,
+                                                             sizeof(RowState) / sizeof(f32), first > 0, (const char*)panel, 0});
   }
 }
 #endif
@@ -147,8 +193,7 @@ static void attend_keys(const Call* call, Scratch* scratch, const f32* queries, 
       for (int column = 0; column < PADDED_V_DIM; column += LANES) *(vf32*)(row->output + column) *= rescale;
     }
     row->max = new_max[i][0];
-    row->sum += exponentiate((vf32*)(scratch->scores + i * BLOCK_KEYS), ceil_div(end - first, LANES), shift);
-    weight_mod(call, batch, query + i, first, end, scratch->scores + i * BLOCK_KEYS);
+    row->sum += make_weights(call, scratch, batch, query, i, first, end, shift);
   }
   multiply_values(call, scratch, rows, batch, height, start, first, end);
 }
@@ -173,6 +218,7 @@ INLINE void run_attention(const Call* call, Index task, Index query_count, Index
   f32* const queries = (f32*)(scratch + 1);
   RowState* const rows = (RowState*)(queries + block_queries * QUERY_LD);
   for (Index i = 0; i < count; ++i) {
+    if (HEAD_DIM % K_PACK) queries[i * QUERY_LD + HEAD_WORDS - 1] = 0;
     pack_query(call, batch, q0 + i, queries + i * QUERY_LD);
     rows[i].sum = (vf32){0}, rows[i].max = -INFINITE;
   }

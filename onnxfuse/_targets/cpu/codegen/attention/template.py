@@ -21,7 +21,8 @@ from onnxfuse._targets.cpu.codegen import printer
 from onnxfuse._targets.cpu.codegen.attention import blocking
 from onnxfuse._targets.cpu.codegen.builder import KernelBuilder, functor
 from onnxfuse._targets.cpu.codegen.emitter import ExprEmitter, Frame
-from onnxfuse._targets.cpu.codegen.gemm.packing import pack_dense, pack_panel, pack_row
+from onnxfuse._targets.cpu.codegen.gemm.packing import k_pack_of, pack_dense, pack_panel, pack_row
+from onnxfuse._targets.cpu.codegen.gemm.template import multiplies_pairs
 from onnxfuse._targets.cpu.codegen.template import Template, even_block
 from onnxfuse._targets.cpu.codegen.vector_loop import VectorLoop, stride_along
 
@@ -74,7 +75,7 @@ class AttentionTemplate(Template[AttentionKernel, AttentionKey]):
         block_queries = even_block(queries, key.block_queries, mr)
         # Must match the scratch layout in attention.h.
         columns = round_up(v_head_dim, nr)
-        floats = nr * PACK_LD + _BLOCK_KEYS * (mr + head_dim + lanes + columns + len(self._per_key))
+        floats = nr * PACK_LD + _BLOCK_KEYS * (2 * mr + head_dim + lanes + columns + len(self._per_key))
         floats += block_queries * (round_up(head_dim, lanes) + columns + 2 * lanes)
         skipping = ", masked keys skipped" if self.kernel.causal_bound else ""
         launch = self.function(key.few_queries, partial(self._write, few_queries=key.few_queries)).launch(
@@ -120,7 +121,12 @@ class AttentionTemplate(Template[AttentionKernel, AttentionKey]):
         head = self.frame.at(Variable("batch", extent_of(kernel.batch)).expr, kernel.batch)
         frame = head.at(Variable("query", extent_of(kernel.queries)).expr, kernel.queries)
         keys, key_range = builder.extent(extent_of(kernel.keys)), _KEY_RANGE
+        dtype = DataType.BFLOAT16 if multiplies_pairs(kernel) and not few_queries else _FLOAT
+        weight_mod = self._weight_mod(builder, frame)
         constants = {
+            "GEMM_TYPE": "GEMM_F32" if dtype == _FLOAT else "GEMM_PAIRS",
+            "K_PACK": k_pack_of(dtype),
+            "HAS_WEIGHT_MOD": int(bool(weight_mod)),
             "HEAD_DIM": extent_of(kernel.head_dim),
             "V_HEAD_DIM": extent_of(kernel.v_head_dim),
             "BLOCK_KEYS": _BLOCK_KEYS,
@@ -139,9 +145,9 @@ class AttentionTemplate(Template[AttentionKernel, AttentionKey]):
                 "void",
                 "pack_query",
                 f"{row}, f32* to",
-                pack_row(builder, frame, kernel.query, _FLOAT, (kernel.head_dim, "0", "HEAD_DIM")),
+                pack_row(builder, frame, kernel.query, dtype, (kernel.head_dim, "0", "HEAD_DIM")),
             ),
-            *(self._row_loaders if few_queries else self._packers)(builder, head),
+            *(self._row_loaders(builder, head) if few_queries else self._packers(builder, head, dtype)),
             *functor(
                 "void",
                 "compute_per_key",
@@ -155,7 +161,7 @@ class AttentionTemplate(Template[AttentionKernel, AttentionKey]):
                 f"{row}, {key_range}, f32* row, const f32* per_key",
                 self._score_mod(builder, frame),
             ),
-            *functor("void", "weight_mod", f"{row}, {key_range}, f32* row", self._weight_mod(builder, frame)),
+            *functor("void", "weight_mod", f"{row}, {key_range}, f32* row", weight_mod),
             *functor("f32", "nan_row_result", row, self._nan_row_result(builder, frame)),
             *functor("void", "epilogue", f"{row}, const f32* output", self._epilogue(builder, frame)),
         ]
@@ -163,11 +169,11 @@ class AttentionTemplate(Template[AttentionKernel, AttentionKey]):
         body = [f"run_attention(call, task, {queries}, {keys}, {block_queries});"]
         return builder.finish(kernel.kind, body, functors, "attention/attention")
 
-    def _packers(self, builder: KernelBuilder, head: Frame) -> list[str]:
+    def _packers(self, builder: KernelBuilder, head: Frame, dtype: DataType) -> list[str]:
         kernel, block, buffers = self.kernel, (self.kernel.keys, "first", "end"), "f32* packed, f32* staging"
-        keys = pack_panel(builder, head, kernel.key, _FLOAT, (kernel.head_dim, "0", "HEAD_DIM"), block)
+        keys = pack_panel(builder, head, kernel.key, dtype, (kernel.head_dim, "0", "HEAD_DIM"), block)
         columns = kernel.v_head_dim, "column", "index_min(column + NR, V_HEAD_DIM)"
-        values = pack_panel(builder, head, kernel.value, _FLOAT, block, columns)
+        values = pack_panel(builder, head, kernel.value, dtype, block, columns)
         return [
             *functor("void", "pack_keys", f"Index batch, {_KEY_RANGE}, {buffers}", keys),
             *functor("void", "pack_values", f"Index batch, {_KEY_RANGE}, Index column, {buffers}", values),

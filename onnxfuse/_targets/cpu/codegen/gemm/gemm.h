@@ -68,7 +68,7 @@ INLINE int run_gemm(const Call* call, Index task, Index m, Index n_panels, Index
     const Index k1 = index_min(k0 + kc, k), k_elements = (k1 - k0 + K_PACK - 1) / K_PACK;
     Index lda = PACKED_LDA;
     const Element* a = A_IN_PLACE ? locate_a(call, batch, m0, &lda) + k0 / K_PACK : packed_a;
-    for (Index row = 0; row < rows && !A_IN_PLACE && K_PACK > 1 && k_elements; ++row) packed_a[row * PACK_LD + k_elements - 1] = 0;
+    for (Index row = 0; row < rows && !A_IN_PLACE && (k1 - k0) % K_PACK; ++row) packed_a[row * PACK_LD + k_elements - 1] = 0;
     if (!A_IN_PLACE) pack_a(call, batch, m0, m0 + rows, k0, k1, packed_a, staging);
     for (Index row = 0; row < rows && B_ZERO_POINT; ++row)
       a_sums[row] = (k0 ? a_sums[row] : 0) + sum_of_bytes(a + row * lda, k_elements);

@@ -17,11 +17,15 @@ _K_UNROLL = 16  # no quantization block is shorter, so an unrolled group has one
 _PREFETCH_GROUPS = 8
 
 
+def has_few_rows(kernel: GemmKernel, sizes: SizeGuards) -> bool:
+    return sizes.at_most(extent_of(kernel.m), _MAX_M)
+
+
 def gemv_m(kernel: GemmKernel, sizes: SizeGuards) -> int:
     """The M to generate a GEMV for, or 0 if the kernel needs the microkernel."""
     m, k = extent_of(kernel.m), extent_of(kernel.k)
     suits = kernel.acc_dtype == DataType.FLOAT and isinstance(k, int) and k > 0 and k % _K_UNROLL == 0
-    return 0 if not suits or not sizes.at_most(m, _MAX_M) else 1 if sizes.at_most(m, 1) else _MAX_M
+    return 0 if not suits or not has_few_rows(kernel, sizes) else 1 if sizes.at_most(m, 1) else _MAX_M
 
 
 def gemv_body(

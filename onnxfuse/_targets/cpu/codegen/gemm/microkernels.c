@@ -29,6 +29,16 @@ INLINE vf32 madd_f32(vf32 a, vf32 b, vf32 acc) {
 #endif
 }
 
+// Adds to each lane the dot product of two pairs of bfloat16. Subnormal operands and sums count as zero.
+INLINE vf32 madd_pairs(vf32 a, vf32 b, vf32 acc) {
+#ifdef __AVX512BF16__
+  __asm__ IN_ORDER("vdpbf16ps %2, %1, %0" : "+v"(acc) : "v"(a), "v"(b));
+#else
+  __builtin_trap();
+#endif
+  return acc;
+}
+
 // Adds to each lane the dot product of four unsigned bytes of `a` and four signed bytes of `b`.
 INLINE vi32 madd_u8s8(vi32 a, vi32 b, vi32 acc, int reduce_range) {
 #if LANES == 16 && defined(__AVX512VNNI__)
@@ -94,6 +104,7 @@ INLINE vi32 madd_u8s8(vi32 a, vi32 b, vi32 acc, int reduce_range) {
 MICROKERNEL(gemm_f32_m, f32, f32, LOAD_F32, madd_f32(a, b, acc))
 MICROKERNEL(gemm_f16_m, f32, u16, LOAD_F16, madd_f32(a, b, acc))
 MICROKERNEL(gemm_bf16_m, f32, u16, LOAD_BF16, madd_f32(a, b, acc))
+MICROKERNEL(gemm_pairs_m, f32, f32, LOAD_F32, madd_pairs(a, b, acc))
 MICROKERNEL(gemm_u8s8_m, i32, i32, LOAD_I32, madd_u8s8(a, b, acc, 0))
 MICROKERNEL(gemm_u8s7_m, i32, i32, LOAD_I32, madd_u8s8(a, b, acc, 1))
 
@@ -188,7 +199,7 @@ static void transpose(const void* from, Index rows, Index length, void* to, Inde
 #define SPECIALIZE(name, m) static void name##m(const MicrokernelArgs* args) { name(args, m); }
 #define SPECIALIZE_ALL(name) FOR_EACH_M(SPECIALIZE, name)
 SPECIALIZE_ALL(gemm_f32_m) SPECIALIZE_ALL(gemm_f64_m) SPECIALIZE_ALL(gemm_i32_m)
-SPECIALIZE_ALL(gemm_i64_m) SPECIALIZE_ALL(gemm_u8s8_m) SPECIALIZE_ALL(gemm_u8s7_m)
+SPECIALIZE_ALL(gemm_i64_m) SPECIALIZE_ALL(gemm_u8s8_m) SPECIALIZE_ALL(gemm_u8s7_m) SPECIALIZE_ALL(gemm_pairs_m)
 SPECIALIZE_ALL(gemm_f16_m) SPECIALIZE_ALL(gemm_bf16_m) SPECIALIZE_ALL(gemm_blocks4_m) SPECIALIZE_ALL(gemm_blocks8_m)
 #define TRANSPOSE GEMM_TYPES
 #define ENTRY(choice, m) choice##m : 0,
@@ -196,6 +207,6 @@ SPECIALIZE_ALL(gemm_f16_m) SPECIALIZE_ALL(gemm_bf16_m) SPECIALIZE_ALL(gemm_block
 const Microkernels TABLE_NAME = {
     {ENTRIES(GEMM_F32, gemm_f32_m), ENTRIES(GEMM_F64, gemm_f64_m), ENTRIES(GEMM_I32, gemm_i32_m),
      ENTRIES(GEMM_I64, gemm_i64_m), ENTRIES(GEMM_U8S8, gemm_u8s8_m), ENTRIES(GEMM_U8S7, gemm_u8s7_m),
-     ENTRIES(GEMM_F16, gemm_f16_m), ENTRIES(GEMM_BF16, gemm_bf16_m),
+     ENTRIES(GEMM_F16, gemm_f16_m), ENTRIES(GEMM_BF16, gemm_bf16_m), ENTRIES(GEMM_PAIRS, gemm_pairs_m),
      ENTRIES(GEMM_BLOCKS4, gemm_blocks4_m), ENTRIES(GEMM_BLOCKS8, gemm_blocks8_m)},
     WANTED(TRANSPOSE) ? transpose : 0};

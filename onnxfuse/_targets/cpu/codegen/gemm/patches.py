@@ -51,16 +51,22 @@ class PatchTemplate(GemmTemplate):
         is_packed = all(self._is_packed(b) for part in kernel.parts for b in part.b_operands)
         # Planar channels are better transposed, a tap at a time.
         is_planar = prefers_axes(self.builder(), Frame(), kernel.a, DataType.FLOAT, kernel.m, kernel.k)
-        return self if is_packed and not is_planar and self._channels <= MAX_KC else None
+        fits = self._channels % self._k_pack == 0 and self._words <= MAX_KC
+        return self if is_packed and not is_planar and fits else None
+
+    @property
+    def _words(self) -> int:
+        """Of one pixel."""
+        return self._channels // self._k_pack
 
     @property
     def _taps_per_segment(self) -> int:
         taps = self._slide.taps
-        return taps if self._slide.dilation == 1 and taps * self._channels <= _MAX_SEGMENT else 1
+        return taps if self._slide.dilation == 1 and taps * self._words <= _MAX_SEGMENT else 1
 
     @property
     def _kc_unit(self) -> int:
-        return self._taps_per_segment * self._channels
+        return self._taps_per_segment * self._words
 
     @property
     def _lda(self) -> int:
@@ -68,15 +74,15 @@ class PatchTemplate(GemmTemplate):
 
     @property
     def _packed_a_size(self) -> tuple[int, int]:
-        pixel = self._lines * self._channels
+        pixel = self._lines * self._words
         return self._slide.stride * pixel, self._slide.span * pixel
 
     def _constants(self) -> dict[str, int | str]:
-        return super()._constants() | {"PACKED_LDA": self._slide.stride * self._channels}
+        return super()._constants() | {"PACKED_LDA": self._slide.stride * self._words}
 
     def _pack_a(self, builder: KernelBuilder, frame: Frame) -> list[str]:
         """The first KC block packs the whole patch, a line for each of the outer taps."""
-        slide, channels = self._slide, self._channels
+        slide = self._slide
         pixel, line = (
             Variable("pixel", slide.pixels(slide.position.extent)),
             Variable("tap_line", self._lines),
@@ -88,7 +94,8 @@ class PatchTemplate(GemmTemplate):
             self.kernel.a,
             ((pixel,), "first", "end"),
             self._channel_axes,
-            f"packed + tap_line * LINE_PIXELS * {channels}",
+            f"packed + tap_line * LINE_PIXELS * {self._words}",
+            dtype=self._operand_dtype(self.kernel.dtype),
         )
         return [
             f"const Index first = m0 * {slide.stride}, end = (m1 - 1) * {slide.stride} + {slide.span};",
@@ -98,13 +105,13 @@ class PatchTemplate(GemmTemplate):
 
     def _adjust_args(self, builder: KernelBuilder, frame: Frame) -> list[str]:
         slide, length = self._slide, self._kc_unit
-        tap = f"(k0 / {length} + segment) * {self._taps_per_segment}"
+        tap = f"(k0 / {length * self._k_pack} + segment) * {self._taps_per_segment}"
         pixel = (
             f"tap / {slide.taps} * LINE_PIXELS + tap % {slide.taps} * {slide.dilation} + {slide.first_offset}"
         )
-        offsets = [f"const Index tap = {tap};", f"((Index*)scratch)[segment] = ({pixel}) * {self._channels};"]
+        offsets = [f"const Index tap = {tap};", f"((Index*)scratch)[segment] = ({pixel}) * {self._words};"]
         return [
-            f"args->k = {length}, args->segment_count = (k1 - k0) / {length};",
+            f"args->k = {length}, args->segment_count = (k1 - k0) / {length * self._k_pack};",
             "args->segments = (Index*)scratch;",
             *braced("for (Index segment = 0; segment < args->segment_count; ++segment)", offsets),
         ]

@@ -14,7 +14,7 @@ from onnxfuse._codegen.text import braced
 from onnxfuse._ir.dtypes import BYTES, byte_size
 from onnxfuse._ir.scalar import Read, Scalar
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel, GemmPart
-from onnxfuse._lowering.kernel_ir.kernels import extent_of
+from onnxfuse._lowering.kernel_ir.kernels import AttentionKernel, extent_of
 from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, equal, host, maximum, minimum
 from onnxfuse._plan_ir.launches import Launch, Variant
 from onnxfuse._support.locks import cached_property
@@ -26,7 +26,7 @@ from onnxfuse._targets.cpu.codegen.emitter import ExprEmitter, Frame, Loop
 from onnxfuse._targets.cpu.codegen.gemm import blocking
 from onnxfuse._targets.cpu.codegen.gemm.blocking import Blocking, GemmProblem
 from onnxfuse._targets.cpu.codegen.gemm.gemv import gemv_body, gemv_m
-from onnxfuse._targets.cpu.codegen.gemm.packing import pack_panel, pack_rows
+from onnxfuse._targets.cpu.codegen.gemm.packing import k_pack_of, pack_panel, pack_rows
 from onnxfuse._targets.cpu.codegen.template import Template, even_block
 from onnxfuse._targets.cpu.codegen.vector_loop import VectorLoop
 
@@ -39,6 +39,11 @@ _EPILOGUE_ARGS = "typedef struct { Index operand_stride; const Element *a_sums, 
 
 def tile_of(kernel: GemmKernel, arch: CpuArch) -> MicroTile:
     return arch.tile_for([extent_of(part.n) for part in kernel.parts])
+
+
+def multiplies_pairs(kernel: GemmKernel | AttentionKernel) -> bool:
+    """Whether its operands stay bfloat16. That flushes subnormals, so only its precision can allow it."""
+    return kernel.precision == "bf16" and kernel.dtype == DataType.BFLOAT16
 
 
 class GemmKey(NamedTuple):
@@ -70,7 +75,7 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
             is_a_in_place=self._lda != 0,
             a_cost=self._A_COST,
         )
-        gemv_rows = 0 if any(is_packed) else gemv_m(kernel, sizes)
+        gemv_rows = 0 if self.has_packed_b else gemv_m(kernel, sizes)
         choose = blocking.chosen_at_run_time if self.arch.is_portable else blocking.choose
         return GemmKey(choose(problem, self.arch, self.tile), gemv_rows)
 
@@ -118,6 +123,10 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
     def tile(self) -> MicroTile:
         return tile_of(self.kernel, self.arch)
 
+    @property
+    def has_packed_b(self) -> bool:
+        return any(self._is_packed(x) for part in self.kernel.parts for x in part.b_operands)
+
     @cached_property
     def _starts(self) -> list[Dim]:
         """The first panel of each part, and the end of the last."""
@@ -131,7 +140,7 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
 
     @property
     def _k_pack(self) -> int:
-        return 4 if self.kernel.dtype in BYTES else 1
+        return k_pack_of(self._operand_dtype(self.kernel.dtype))
 
     @property
     def _acc_dtype(self) -> DataType:
@@ -147,7 +156,7 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
         return PACK_LD, (self.arch.lanes - 1) * PACK_LD
 
     def _operand_dtype(self, dtype: DataType) -> DataType:
-        return dtype if dtype in BYTES else self._acc_dtype
+        return dtype if dtype in BYTES or multiplies_pairs(self.kernel) else self._acc_dtype
 
     def _is_packed(self, b: Scalar) -> bool:
         if not isinstance(b, Read) or b.guard:
@@ -162,7 +171,7 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
         layouts = [self.layouts[b.tensor] if isinstance(b, Read) and not b.guard else None for b in operands]
         types = {x.dtype if x and x.packed else None for x in layouts}
         suits = self.kernel.kind != "conv" and self._acc_dtype == DataType.FLOAT and len(types) == 1
-        return types.pop() if suits and types <= _HALF_GEMM_TYPES.keys() else None
+        return types.pop() if suits and self._k_pack == 1 and types <= _HALF_GEMM_TYPES.keys() else None
 
     @cached_property
     def _lda(self) -> Dim:
@@ -205,7 +214,7 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
             )
             gemm_type = "GEMM_U8S7" if reduce_range else "GEMM_U8S8"
         return {
-            "GEMM_TYPE": gemm_type,
+            "GEMM_TYPE": "GEMM_PAIRS" if multiplies_pairs(kernel) else gemm_type,
             "K_PACK": self._k_pack,
             "FIRST_GEMM_TYPE": _HALF_GEMM_TYPES[self._half_type] if self._half_type else "GEMM_TYPE",
             "B_BYTES": 2 if self._half_type else "sizeof(Element)",
