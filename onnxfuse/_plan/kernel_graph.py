@@ -41,6 +41,7 @@ class KernelGraph:
     results: Mapping[ir.Value, Tensor]
     aliases: Mapping[Tensor, Tensor]  # reshapes that need no kernel and updates, with their originals
     rings: Mapping[FusedOp, str]  # how each op with a collective runs, and why
+    cut_from: Mapping[Tensor, Tensor] = field(default_factory=dict)  # some rows, with their whole tensor
     stored_in_place: Sequence[FusedOp] = ()  # concatenations that their producers write
     folded_norms: Mapping[FusedOp, FusedOp] = field(default_factory=dict)  # with the GEMM that finishes each
     downcast: Mapping[Tensor, ir.DataType] = field(default_factory=dict)  # float32, but stored in a half type

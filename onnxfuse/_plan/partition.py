@@ -20,6 +20,7 @@ from onnxfuse._plan.passes.concat_elimination import eliminate_concats
 from onnxfuse._plan.passes.layout import assign_layouts
 from onnxfuse._plan.passes.lower import lower_nodes
 from onnxfuse._plan.passes.mixed_precision import downcast_to_half
+from onnxfuse._plan.passes.needed_rows import keep_needed_rows
 from onnxfuse._plan.passes.norm_folding import fold_norms
 from onnxfuse._plan.passes.precision import assign_precisions
 from onnxfuse._plan.specializer import Specializer
@@ -30,6 +31,7 @@ from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import evaluate
 
 _PASSES: tuple[Callable[[KernelGraph, PassContext], KernelGraph], ...] = (
+    keep_needed_rows,
     eliminate_concats,
     assign_precisions,
     downcast_to_half,

@@ -38,6 +38,7 @@ def downcast_to_half(graph: KernelGraph, context: PassContext) -> KernelGraph:
     graph = replace(graph, steps=[replace(x, kernel=_with_half_operands(x.kernel)) for x in graph.steps])
     positions = context.positions().values
     wide = [*graph.exposed, *(tensor for tensor, value in context.trace.values.items() if value in positions)]
+    wide += [rows for rows, whole in graph.cut_from.items() if context.trace.values.get(whole) in positions]
     return replace(graph, downcast={x: half for half in halves for x in _downcast(graph.kernels, wide, half)})
 
 

@@ -23,7 +23,7 @@ class Headroom:
         for step in run.step_by_step():
             for tensor in downcast_inputs(graph, graph.steps[step].kernel):
                 if (owner := graph.owner(tensor)) not in graph.weights:
-                    value = partition.trace.values.get(tensor)
+                    value = partition.trace.values.get(partition.graph.cut_from.get(tensor, tensor))
                     name = (value and value.name) or "a tensor inside a node"
                     self._include(name, run.read(partition.buffers[owner]))
 
