@@ -17,6 +17,7 @@ class VectorLoop:
     The trailing axes that all `accesses` can treat as one are collapsed into the inner, vectorized loop.
     The outer loop counts those lines.
     `is_aligned` says that each bound is a multiple of the vector width, or the end of the axes.
+    `is_whole` says that the range is one of whole vectors.
     """
 
     def __init__(
@@ -29,6 +30,7 @@ class VectorLoop:
         first: str,
         end: str,
         is_aligned: bool = True,
+        is_whole: bool = False,
     ) -> None:
         self._builder, lanes = builder, builder.arch.lanes
         split = _inner_start(builder, frame, axes, accesses)
@@ -36,6 +38,7 @@ class VectorLoop:
         line, along = Variable(f"{name}_line", extent_of(outer)), Variable(name, extent_of(inner))
         self.frame = frame.at(line.expr, outer).at(along.expr, inner)
         is_full = is_aligned and isinstance(along.extent, int) and along.extent % lanes == 0
+        is_full |= is_whole and not outer
         self.vector = VectorLanes(
             along=along,
             active="LANES" if is_full else f"{name}_count",

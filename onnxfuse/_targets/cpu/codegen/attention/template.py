@@ -10,6 +10,7 @@ from onnxfuse._codegen.attention_weights import bind_unnormalized
 from onnxfuse._codegen.function import KernelFunction
 from onnxfuse._codegen.generator import Schedule
 from onnxfuse._codegen.guards import SizeGuards
+from onnxfuse._codegen.text import braced
 from onnxfuse._ir.scalar import Apply, Constant, Read, Scalar, constant, walk
 from onnxfuse._lowering.kernel_ir.kernels import AttentionKernel, extent_of
 from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, host, round_up
@@ -26,7 +27,7 @@ from onnxfuse._targets.cpu.codegen.gemm.template import multiplies_pairs
 from onnxfuse._targets.cpu.codegen.template import Template, even_block
 from onnxfuse._targets.cpu.codegen.vector_loop import VectorLoop, stride_along
 
-_BLOCK_KEYS = 256
+_BLOCK_WORDS = 256  # of keys, which is twice as many in bfloat16
 _MOST_FEW_QUERIES = 8
 _KEY_RANGE = "Index first, Index end"
 _FLOAT = DataType.FLOAT
@@ -75,11 +76,12 @@ class AttentionTemplate(Template[AttentionKernel, AttentionKey]):
         block_queries = even_block(queries, key.block_queries, mr)
         # Must match the scratch layout in attention.h.
         columns = round_up(v_head_dim, nr)
-        floats = nr * PACK_LD + _BLOCK_KEYS * (2 * mr + head_dim + lanes + columns + len(self._per_key))
+        block_keys = _BLOCK_WORDS * k_pack_of(self._operand_dtype(key.few_queries))
+        floats = nr * PACK_LD + block_keys * (2 * mr + head_dim + lanes + columns + len(self._per_key))
         floats += block_queries * (round_up(head_dim, lanes) + columns + 2 * lanes)
         skipping = ", masked keys skipped" if self.kernel.causal_bound else ""
         launch = self.function(key.few_queries, partial(self._write, few_queries=key.few_queries)).launch(
-            (key.few_queries or block_queries, f" queries x {_BLOCK_KEYS} keys{skipping}"),
+            (key.few_queries or block_queries, f" queries x {block_keys} keys{skipping}"),
             batch * ceil_div(queries, block_queries),
             shared_bytes=4 * floats,
             settings={"block_queries": block_queries},
@@ -88,7 +90,10 @@ class AttentionTemplate(Template[AttentionKernel, AttentionKey]):
 
     @cached_property
     def tile(self) -> MicroTile:
-        return self.arch.tile_for([extent_of(self.kernel.v_head_dim)], _BLOCK_KEYS)
+        return self.arch.tile_for([extent_of(self.kernel.v_head_dim)], _BLOCK_WORDS)
+
+    def _operand_dtype(self, few_queries: int) -> DataType:
+        return DataType.BFLOAT16 if multiplies_pairs(self.kernel) and not few_queries else _FLOAT
 
     @cached_property
     def _per_key(self) -> list[Scalar]:
@@ -121,7 +126,7 @@ class AttentionTemplate(Template[AttentionKernel, AttentionKey]):
         head = self.frame.at(Variable("batch", extent_of(kernel.batch)).expr, kernel.batch)
         frame = head.at(Variable("query", extent_of(kernel.queries)).expr, kernel.queries)
         keys, key_range = builder.extent(extent_of(kernel.keys)), _KEY_RANGE
-        dtype = DataType.BFLOAT16 if multiplies_pairs(kernel) and not few_queries else _FLOAT
+        dtype = self._operand_dtype(few_queries)
         weight_mod = self._weight_mod(builder, frame)
         constants = {
             "GEMM_TYPE": "GEMM_F32" if dtype == _FLOAT else "GEMM_PAIRS",
@@ -129,7 +134,7 @@ class AttentionTemplate(Template[AttentionKernel, AttentionKey]):
             "HAS_WEIGHT_MOD": int(bool(weight_mod)),
             "HEAD_DIM": extent_of(kernel.head_dim),
             "V_HEAD_DIM": extent_of(kernel.v_head_dim),
-            "BLOCK_KEYS": _BLOCK_KEYS,
+            "BLOCK_KEYS": _BLOCK_WORDS * k_pack_of(dtype),
             "FEW_QUERIES": few_queries,
             "PER_KEY": len(self._per_key),
             "SUBTRACTS_MAX": int(kernel.is_shifted),
@@ -195,7 +200,18 @@ class AttentionTemplate(Template[AttentionKernel, AttentionKey]):
         return VectorLoop(builder, frame, self.kernel.keys, [], "key", first, end)
 
     def _score_mod(self, builder: KernelBuilder, frame: Frame) -> list[str]:
-        kernel, simd = self.kernel, self._over_keys(builder, frame)
+        """Whole vectors have a loop of their own, which needs no mask."""
+        whole = VectorLoop(builder, frame, self.kernel.keys, [], "key", "first", "tail", is_whole=True)
+        return [
+            "vf32 row_max = splat_f32(-INFINITE);",
+            "const Index tail = end - modulo(end - first, LANES);",
+            *braced("", self._scores(whole)),
+            *braced("if (tail < end)", self._scores(self._over_keys(builder, frame, "tail"))),
+            "return row_max;",
+        ]
+
+    def _scores(self, simd: VectorLoop) -> list[str]:
+        kernel = self.kernel
         emitter, scaling = simd.emitter(), f" * {_number(kernel.scale)}" * (kernel.scale != 1)
         emitter.compute(kernel.qk, f"load_f32(row + (key - first), LANES){scaling}")
         for number, x in enumerate(self._per_key):
@@ -211,7 +227,7 @@ class AttentionTemplate(Template[AttentionKernel, AttentionKey]):
         emitter.add(f"const vf32 scores = {scores};")
         emitter.add("store_f32(row + (key - first), scores, LANES);")
         emitter.add("row_max = max_f32(scores, row_max);")
-        return ["vf32 row_max = splat_f32(-INFINITE);", *emitter.lines(), "return row_max;"]
+        return emitter.lines()
 
     def _weight_mod(self, builder: KernelBuilder, frame: Frame) -> list[str]:
         emitter = self._over_keys(builder, frame).emitter()
