@@ -79,7 +79,14 @@ class Interface:
         # An output that kernels update in an input's buffer, with that input's place among the interface's.
         written = {buffer for step in plan.steps for buffer in step.writes}
         places = {plan.inputs[number].buffer: place for place, number in enumerate(self.inputs)}
-        self.updates = {number: places[x] for number, x in self.repeats if x in written and x in places}
+        # A view of it has another shape, so it is copied out as any other repeat is.
+        self.updates = {
+            number: places[x]
+            for number, x in self.repeats
+            if x in written
+            and x in places
+            and plan.outputs[number].shape == plan.inputs[self.inputs[places[x]]].shape
+        }
         self.buffers = [*(x.buffer for x in plan.inputs if x.buffer is not None), *owners]
         self.buffer_array = np.array(self.buffers, np.intp)
 

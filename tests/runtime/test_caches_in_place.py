@@ -98,6 +98,32 @@ def test_tensor_scatter(device, mode, starts, other):
     assert_close(feeds["past"], present)
 
 
+@pytest.mark.parametrize(
+    ("shape", "rest"),
+    [
+        ("2, 15", "y = Reshape(present, flat)"),
+        ("2, 5, 3", "y = Reshape(present, whole)"),
+        ("2, 5, 3", "rows = Reshape(present, flat)  top = Hardmax(rows)  y = Reshape(top, whole)"),
+    ],
+    ids=["as an output", "of the same shape", "for ONNX Runtime"],
+)
+def test_a_view_of_the_present_keeps_its_own_shape_and_memory(device, shape, rest):
+    model = parse(
+        f"""g (float[2, 5, 3] past, float[2, 2, 3] new) => (float[2, 5, 3] present, float[{shape}] y) {{
+            present = TensorScatter(past, new)
+            {rest}
+        }}""",
+        opset=24,
+        flat=np.int64([2, 15]),
+        whole=np.int64([2, 5, 3]),
+    )
+    feeds = {"past": random(2, 5, 3), "new": random(2, 2, 3, seed=1)}
+    _, y = reference_outputs(model, feeds)
+    outputs = run_sharing(InferenceSession(model, device), feeds, {"present": "past"})
+    feeds["past"][:] = 0
+    assert_close(outputs, [y])
+
+
 def test_a_cache_on_the_gpu_is_neither_copied_nor_moved(driver, monkeypatch):
     session, feeds = InferenceSession(LAYER, "cuda"), step(1, 9, [8])
     (y, *presents), binding = reference_outputs(LAYER, feeds), session.io_binding()
