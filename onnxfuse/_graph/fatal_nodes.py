@@ -100,6 +100,8 @@ def _operand_problem(
         case "com.microsoft::SkipLayerNormalization" | "com.microsoft::SkipSimplifiedLayerNormalization":
             if 0 in (shape(1) or ()) and all(shape(0) or [None]):
                 return "cannot add an empty input 1 to an input 0 that is not"
+        case "LSTM" if tuple((shape(0) or ())[:2]) == (0, 0):
+            return "cannot run, since input 0 is empty"
         case "STFT" if (length := optional_input(node, 3)) and (frame := elements_of(length)) is not None:
             if (frame < 1).any():
                 return "has a frame_length below 1"

@@ -47,6 +47,7 @@ def test_a_node_is_refused_on_load(inputs, node, message):
 @pytest.mark.parametrize(
     ("inputs", "body", "message"),
     [
+        ("float[N, N, 2] x, float[1, 8, 2] w", "y = LSTM<hidden_size = 2>(x, w, w)", "input 0 is empty"),
         (f"float[N, 1, 2] x, {GATES}", "v = Relu(x)  y = GRU<hidden_size = 2>(v, w, w)", "input 0 is empty"),
         ("float[2, 1] x, int64[2] n", "v = Squeeze(x)  y = ReverseSequence(v, n)", "rank of at least 2"),
         ("float[1, 9, 1] x, int64 step, int64 n", 'm = Sub(n, n)  y = STFT(x, step, "", m)', "frame_length"),
