@@ -154,7 +154,7 @@ def matmul_n_bits(call: Call) -> Tensor:
     if zeros is None or zeros.dtype == DataType.UINT8:
         zeros = packed_zeros(call, zeros, bits, blocks)
     else:
-        zeros = reshaped(zeros, *blocks)
+        zeros, a_block = reshaped(zeros, *blocks), 0  # ONNX Runtime keeps float activations here too
 
     def real(value: Scalar, scale: Scalar, zero: Scalar) -> Scalar:
         # A zero point that is not packed may be any real.

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxfuse._graph.copying import copy_model
 from onnxfuse._graph.edges import root_graphs
 from onnxfuse._graph.names import value_names
-from onnxfuse._graph.schemas import is_op
+from onnxfuse._graph.schemas import is_op, optional_input
 from onnxfuse._ops.quantized_matmul import activation_block
 
 
@@ -40,7 +40,8 @@ def with_int8_activations(model: ir.Model) -> ir.Model | None:
         names = value_names(root)
         for node in list(root.all_nodes()):
             block = activation_block(node.attributes.get_int) if node.op_type == "MatMulNBits" else 0
-            if block and node.graph and (scales := node.inputs[2]) and scales.dtype:
+            has_real_zeros = (zeros := optional_input(node, 3)) and zeros.dtype != ir.DataType.UINT8
+            if block and not has_real_zeros and node.graph and (scales := node.inputs[2]) and scales.dtype:
                 steps = _rounded_in_blocks(node.inputs[0], block, scales.dtype)
                 _insert_before(node, steps, partial(names.fresh, "rounded"))
                 is_changed = True

@@ -50,11 +50,18 @@ def test_every_height_and_several_blocks_of_k(instructions, bits, block, zeros):
     assert sum(x.nbytes for x in weights_of(session)) < 1280 * 96 * (bits + 1.1) / 8
 
 
-@pytest.mark.parametrize(("block", "zeros"), [(16, "packed"), (64, "real")])
+@pytest.mark.parametrize(("block", "zeros"), [(16, "packed"), (64, "packed")])
 def test_siblings_with_zero_points(block, zeros):
     products = (product(name, "x", 192, n, 4, block, zeros) for name, n in {"a": 40, "b": 40, "c": 9}.items())
     model = model_of(192, *products, last="y = Mul(a, b)", outputs="float[M, 40] y, float[M, 9] c")
     assert_matches_reference(model, "cpu", reference=rounding_reference(model), launches=1, M=[1, 20])
+
+
+@pytest.mark.parametrize(("bits", "block", "zeros"), [(8, 32, "none"), (4, 64, "none"), (4, 32, "real")])
+def test_a_sibling_of_another_kind_changes_neither_s_arithmetic(bits, block, zeros):
+    products = product("a", "x", 128, 40, 4, 32), product("c", "x", 128, 24, bits, block, zeros)
+    model = model_of(128, *products, outputs="float[M, 40] y, float[M, 24] c")
+    assert_matches_reference(model, "cpu", reference=rounding_reference(model), launches=2, M=[3])
 
 
 def test_the_largest_codes_do_not_saturate(instructions):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from onnxfuse._ir.scalar import Read, Scalar
+from onnxfuse._ir.scalar import Apply, Read, Scalar, walk
 from onnxfuse._ir.tensor import Contraction, Map, Reduction, Tensor, View
 from onnxfuse._lowering.gemm.grouped import ResultLoops, lower_groups, with_tile_fit
 from onnxfuse._lowering.gemm.quantized import with_quantized_operands
@@ -48,6 +48,10 @@ def lower_gemms(region: Region, gemms: Sequence[Contraction], reductions: Sequen
         if lowering.share_a():
             return with_quantized_operands(lowering.grouped(reductions) if reductions else lowering.plain())
     raise NotOneKernelError("GEMMs share a kernel only if they share an operand")
+
+
+def _has_bit_fields(operand: Scalar) -> bool:
+    return any(isinstance(x, Apply) and x.function == "bit_field" for x in walk([operand]))
 
 
 class _GemmLowering:
@@ -124,6 +128,9 @@ class _GemmLowering:
         self, parts: Sequence[GemmPart], stores: Sequence[Store], groups: Groups | None = None
     ) -> GemmKernel:
         first, a_blocks = self._first_loops, {gemm.a_block for gemm in self._own}
+        # Together they would lose their int8 activations, and fusing must not change the arithmetic.
+        if any(a_blocks) and len(a_blocks) + len({_has_bit_fields(x.b) for x in self._own.values()}) > 2:
+            raise NotOneKernelError("the GEMMs are not quantized alike")
         kernel = GemmKernel(
             kind=self._first.name,
             stores=tuple(stores),
