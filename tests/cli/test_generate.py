@@ -115,6 +115,18 @@ def test_bad_usage_gets_one_line(counter, options, words):
     assert counter(*options).is_refusal(words)
 
 
+def test_the_end_of_the_context_is_named(cli):
+    text = """g (int64[1, S] input_ids, int64[1, S] position_ids) => (float[1, S, 6] logits) {
+        logits = Gather(table, position_ids) }"""
+    onnx.save(parse(text, table=np.eye(6, dtype=np.float32)[:3]), "model.onnx")
+    write_tokenizer(WORDS)
+    outcome = cli("generate", "model.onnx", "--device", "cpu", "--prompt", "one two")
+    assert outcome.status == 2 and "2 tokens on cpu" in outcome.stderr
+    assert "does not take token 4, so its context is probably full" in outcome.stderr
+    outcome = cli("generate", "model.onnx", "--device", "cpu", "--prompt", "one two one two")
+    assert outcome.is_refusal("more than its context holds")
+
+
 def test_another_model_s_tokenizer_is_named(counter):
     write_tokenizer(WORDS[:2])
     assert counter("one").is_refusal("has no token 2")

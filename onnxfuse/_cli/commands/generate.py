@@ -65,8 +65,15 @@ def generate(
     with terminal.progress(f"Starting {model}"):
         session = InferenceSession(model, device, precision, threads)
         decoder = Decoder(model, session)
-        first = sample(decoder.step(given))
+        try:
+            first = sample(decoder.step(given))
+        except InputError as error:
+            raise InputError(
+                f"{model} does not take the prompt's {counted(len(given), 'token')}, which may be "
+                f"more than its context holds, or another model's: {error}"
+            ) from error
     waited, made = time.perf_counter() - start, list[int]()
+    refusals: list[InputError] = []
 
     def tokens() -> Iterator[int]:
         token = first
@@ -76,10 +83,19 @@ def generate(
             if len(made) == max_tokens:
                 return
             began = time.perf_counter()
-            token = sample(decoder.step([token]))
+            try:
+                token = sample(decoder.step([token]))
+            except InputError as error:
+                refusals.append(error)
+                return
             steps.append(time.perf_counter() - began)
 
     terminal.stream(vocabulary.pieces(given, tokens()))
     # The median leaves out the steps that compile.
     rate = f", then {1 / statistics.median(steps):.1f} tokens a second" if steps else ""
     terminal.note(f"{counted(len(made), 'token')} on {session.device}: the first after {waited:.1f} s{rate}")
+    if refusals:
+        length = len(given) + len(made)
+        raise InputError(
+            f"{model} does not take token {length:,}, so its context is probably full: {refusals[0]}"
+        )
