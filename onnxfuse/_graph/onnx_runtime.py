@@ -130,21 +130,25 @@ def is_opening_stock_session() -> bool:
     return _is_opening.get()
 
 
-def run_session(session: Any, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
+def run_session(
+    session: Any, output_names: Sequence[str] | None, feeds: Mapping[str, Any], options: Any = None
+) -> list[Any]:
     """As `session.run`, but arrays of bfloat16 and the other ml_dtypes go in and come out too."""
     types = {output.name: output.type for output in session.get_outputs()}
     names = list(output_names or (output.name for output in session.get_outputs()))
     try:
         fed = {name: _feedable(value) for name, value in feeds.items()}
         if not any(types.get(name) in _EXTENDED_TYPES for name in names):
-            return list(session.run(names, fed))
+            return list(session.run(names, fed, options))
         # Only `run` gives sequences and maps, and only `run_with_ort_values` the extended types.
         tensors = [name for name in names if types.get(name, "").startswith("tensor(")]
         others = [name for name in names if name not in tensors]
-        results = dict(zip(others, session.run(others, fed), strict=True)) if others else {}
+        results = dict(zip(others, session.run(others, fed, options), strict=True)) if others else {}
         wrap = import_runtime().OrtValue.ortvalue_from_numpy
         fed = {name: wrap(value) if isinstance(value, np.ndarray) else value for name, value in fed.items()}
-        results.update(zip(tensors, map(to_array, session.run_with_ort_values(tensors, fed)), strict=True))
+        results.update(
+            zip(tensors, map(to_array, session.run_with_ort_values(tensors, fed, options)), strict=True)
+        )
         return [results[name] for name in names]
     except MemoryError:
         raise

@@ -200,6 +200,18 @@ def test_a_build_says_its_speed_and_warns_if_it_is_slower(theirs, words, tmp_pat
     assert words in capfd.readouterr()[theirs < 2]
 
 
+def test_a_loop_that_does_not_end_on_made_up_inputs_is_not_timed(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("onnxfuse._cli.commands.build._MOST_SECONDS_FOR_A_RUN", 0.2)
+    text = """g (float[4] x) => (float[4] y) {
+        y = Loop(, yes, x) <body = l (int64 i, bool go, float[4] v) => (bool on, float[4] r) {
+            on = Identity(go)  r = Cos(v) }>
+    }"""
+    onnx.save(parse(text, yes=np.array(True)), "loop.onnx")
+    assert main(["build", "loop.onnx", "-o", "out", *(["--target", ONE_TARGET] if ONE_TARGET else [])]) == 0
+    assert "a run had not ended" in capfd.readouterr().err
+
+
 def test_a_build_that_cannot_run_here_says_that_its_speed_is_unknown(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     onnx.save(linear(), "linear.onnx")

@@ -17,6 +17,7 @@ from onnxfuse._support.platforms import MACHINES
 if TYPE_CHECKING:
     from onnxfuse._build.build import Built
 
+_MOST_SECONDS_FOR_A_RUN = 15
 _MOST_LISTED, _SECONDS_TIMED = 5, 2
 
 
@@ -101,7 +102,8 @@ def _say_speed(built: Path, original: Path, shapes: dict[str, tuple[int, ...]]) 
         with terminal.progress(f"Timing {built}"):
             session = BuiltSession(load_built(built, None, None))
             try:
-                (feeds,) = feeds_to_time(original, session, shapes, None)
+                with session.limited_to(_MOST_SECONDS_FOR_A_RUN):
+                    (feeds,) = feeds_to_time(original, session, shapes, None)
             except InputError as error:
                 raise InputError(
                     "it does not take made-up inputs: give real ones to onnxfuse bench"
@@ -112,7 +114,10 @@ def _say_speed(built: Path, original: Path, shapes: dict[str, tuple[int, ...]]) 
         terminal.complain("warning", f"its speed is unknown, since it could not be timed here: {error}")
         return
     if difference := result.latencies[1].disagreement:
-        terminal.complain("warning", f"its outputs differ, so let onnxfuse verify judge them: {difference}")
+        terminal.tell(
+            f"On made-up inputs its outputs differ, as quantization or random ops can make them. "
+            f"onnxfuse verify can judge that: {difference}"
+        )
     ratio = result.latencies[1].over_ours.median
     words = f"{ratio:.2f} times as fast as {original} in ONNX Runtime, at {shapes_text(result.shapes)}"
     if ratio < 1:

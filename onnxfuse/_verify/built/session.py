@@ -3,8 +3,9 @@
 import contextlib
 import itertools
 import re
+import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,6 +48,7 @@ class BuiltSession:
     """`is_repeatable` seeds random ops as the reference's are, and starts them anew at each run."""
 
     def __init__(self, built: BuiltModel, threads: int | None = None, is_repeatable: bool = False) -> None:
+        self._run_options: Any = None
         self.built, self._threads = built, threads
         self._is_seeded = is_repeatable and seed_random_ops(built.model)
         op_types = {x.op_type for x in built.model.graph.all_nodes()}
@@ -69,9 +71,25 @@ class BuiltSession:
 
     def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
         try:
-            return run_session(self._open() if self._is_seeded else self._session, output_names, feeds)
+            session = self._open() if self._is_seeded else self._session
+            return run_session(session, output_names, feeds, self._run_options)
         except InputError as error:
             raise self._explained(error) from error
+
+    @contextlib.contextmanager
+    def limited_to(self, seconds: float) -> Iterator[None]:
+        """Stops its runs once that time is up, since a Loop need not end on made-up inputs."""
+        self._run_options = options = import_runtime().RunOptions()
+        (timer := threading.Timer(seconds, setattr, (options, "terminate", True))).start()
+        try:
+            yield
+        except InputError as error:
+            if options.terminate:
+                raise OnnxfuseError(f"a run had not ended after {seconds:g} seconds") from error
+            raise
+        finally:
+            timer.cancel()
+            self._run_options = None
 
     def profile(self, feeds: Mapping[str, Any]) -> Profile:
         """What ONNX Runtime's profiler sees of a run, in a new session, since a profile ends only once."""
