@@ -28,6 +28,7 @@ from onnxfuse._verify.data.data_sets import DataSets, load_original
 from onnxfuse._verify.data.golden_data import DataSet
 from onnxfuse._verify.data.recording import record
 from onnxfuse._verify.diagnosis.diagnose import Mismatch
+from onnxfuse._verify.in_place import feeds_with_room, run_in_place
 from onnxfuse._verify.op_by_op import amplification, passes_op_by_op
 from onnxfuse._verify.options import Options
 from onnxfuse._verify.reference import (
@@ -115,6 +116,11 @@ class _Verifier:
                 )
             coverage.add(session._expanded_model, recording)
             used |= session._engine.tuning.used
+            if feeds := feeds_with_room(session, data_set, outputs):
+                if run.differs or self._is_random or self._is_a_rank:
+                    unconfirmed.append(f"The update of the KV cache in place, on {data_set.name}.")
+                elif (in_place := run_in_place(session, data_set, feeds, outputs)).differs:
+                    runs.append(in_place)
             failed = failed or (trial if run.differs and not run.is_excused else None)
         gaps = [*data_sets.not_exercised, *unconfirmed, *coverage.gaps()]
         if doubt := stock.doubt if stock else "which cannot run its collectives":

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
+from onnxfuse import InferenceSession
 from onnxfuse._graph.io.load import load_model
 from tests.support import parse
 
@@ -31,6 +32,21 @@ def test_what_did_not_run_is_in_the_text_the_json_and_the_junit(cli):
     assert fused_ops.startswith("2 fused ops that never ran")
     assert outcome.status == 0 and all(x in outcome.stdout for x in gaps)
     assert [x.get("message") for x in ElementTree.parse("r.xml").iter("skipped")] == gaps
+
+
+def test_a_cache_is_also_run_in_place(cli, monkeypatch):
+    text = """g (float[2, 5, 3] past, float[2, 2, 3] new) => (float[2, 5, 3] present, float[2, 5, 3] y) {
+        present = TensorScatter(past, new)  y = Neg(present) }"""
+    onnx.save(parse(text, opset=24), "model.onnx")
+    assert cli("verify", "model.onnx", "--device", "cpu", "-q").stdout == ""
+    run = InferenceSession._run_with_caches
+
+    def wrong_in_place(session, names, feeds, options, in_place):
+        return [x + bool(in_place) for x in run(session, names, feeds, options, in_place)]
+
+    monkeypatch.setattr(InferenceSession, "_run_with_caches", wrong_in_place)
+    outcome = cli("verify", "model.onnx", "--device", "cpu")
+    assert outcome.status == 1 and "with the KV cache in place" in outcome.stdout
 
 
 def test_generated_inputs_leave_nothing_out(cli):
