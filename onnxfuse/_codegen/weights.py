@@ -20,6 +20,10 @@ class Weight:
         """The bits to upload."""
         raise NotImplementedError
 
+    def as_stored(self) -> np.ndarray | None:
+        """The model's own memory, if that already holds these bits."""
+        return None
+
 
 @dataclass(frozen=True)
 class Rows(Weight):
@@ -49,6 +53,11 @@ class Rows(Weight):
         return np.ndarray(
             self.shape, bits.dtype, bits, self.offset * width, [step * width for step in self.strides]
         )
+
+    def as_stored(self) -> np.ndarray | None:
+        if self.dtype != self.data.dtype or self.tf32 or self.pitch > self.row_length:
+            return None
+        return view if (view := self.view()).flags.c_contiguous else None
 
     def array(self) -> np.ndarray:
         rows = np.ascontiguousarray(self.view()).reshape(-1, self.row_length)

@@ -5,14 +5,17 @@ from contextlib import nullcontext
 from typing import Any
 
 from onnxfuse._codegen.weights import Weight
-from onnxfuse._graph.io.external_data import release_mapped_pages
+from onnxfuse._graph.io.external_data import is_in_private_file, release_mapped_pages
 from onnxfuse._plan_ir.launches import Launch
+from onnxfuse._plan_ir.plan import ALIGNMENT
 from onnxfuse._support.parallel import meanwhile
 from onnxfuse._target_api.device import Device, Memory
+from onnxfuse._target_api.host_memory import HostMemory
 from onnxfuse._toolchain import CompileError
 
 _MOST_KERNELS = 4096
 _PARALLEL_BYTES = 2**22
+_LEAST_MAPPED_BYTES = 2**22  # a smaller table is soon read whole, and a copy has huge pages
 _MOST_PACKERS = 4  # each holds a second copy of one weight
 
 
@@ -47,7 +50,10 @@ class Loader:
     def load(self, launches: Iterable[Launch[int]], weights: Iterable[Weight]) -> None:
         """In the host's memory, other threads pack the weights while the kernels compile."""
         device = self._device
-        missing = {x: device.allocate(x.nbytes) for x in dict.fromkeys(weights) if x not in self.weights}
+        new = [x for x in dict.fromkeys(weights) if x not in self.weights]
+        if device.shares_host_memory:
+            self.weights |= {x: memory for x in new if (memory := _in_place(x))}
+        missing = {x: device.allocate(x.nbytes) for x in new if x not in self.weights}
 
         def upload(weight: Weight) -> Weight:
             array = weight.array()
@@ -63,3 +69,14 @@ class Loader:
             self.load_kernels(launches)
             for weight in uploaded:
                 self.weights[weight] = missing[weight]
+
+
+def _in_place(weight: Weight) -> Memory | None:
+    """A large weight that needs no packing, such as an embedding table, stays in the session's own file.
+
+    Only the pages that runs read then take memory.
+    """
+    array = weight.as_stored() if weight.nbytes >= _LEAST_MAPPED_BYTES else None
+    if array is None or not is_in_private_file(array) or array.ctypes.data % ALIGNMENT:
+        return None
+    return HostMemory(array.ctypes.data, array)

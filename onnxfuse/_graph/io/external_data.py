@@ -66,14 +66,20 @@ def require_unchanged_files(tensors: Iterable[ir.TensorProtocol]) -> None:
 
 
 def require_unchanged_memory(views: Iterable[object]) -> None:
-    mappings = set()
-    for memory in views:
-        while isinstance(memory, np.ndarray | memoryview):
-            memory = memory.base if isinstance(memory, np.ndarray) else memory.obj
-        if isinstance(memory, _Mapping):
-            mappings.add(memory)
-    for mapping in mappings:
-        mapping.require_unchanged()
+    for mapping in set(map(_mapping_of, views)):
+        if mapping is not None:
+            mapping.require_unchanged()
+
+
+def is_in_private_file(array: np.ndarray) -> bool:
+    """Whether it is mapped from a file that nobody else can write to."""
+    return (mapping := _mapping_of(array)) is not None and mapping.origin is None
+
+
+def _mapping_of(memory: object) -> _Mapping | None:
+    while isinstance(memory, np.ndarray | memoryview):
+        memory = memory.base if isinstance(memory, np.ndarray) else memory.obj
+    return memory if isinstance(memory, _Mapping) else None
 
 
 def _most_maps() -> int:

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from onnxfuse._graph.io.external_data import FILES_KEY, mapped, release_mapped_pages
 from onnxfuse._graph.tensors import (
+    all_tensors,
     from_bytes,
     labelled_like,
     owned,
@@ -23,7 +24,7 @@ from onnxfuse._graph.tensors import (
 
 _KEY = "onnxfuse.spill"
 _KEPT_BYTES, _KEPT_ORIGINAL_BYTES = 2**27, 2**25  # in memory, for each model
-_SMALLEST_BYTES, _FILE_BYTES = 2**16, 2**30
+_SMALLEST_BYTES, _CHUNK_BYTES, _FILE_BYTES = 2**16, 2**23, 2**30
 _LEFT_FREE_BYTES = 2**28  # for the compiler, which cannot do without the temporary folder
 
 
@@ -43,7 +44,8 @@ def spilled(model: ir.Model, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
 
 def set_weights_aside(model: ir.Model) -> None:
     """Give the model its own copy of each weight, in temporary files, to leave memory for packed ones."""
-    spill = _Spill(_KEPT_ORIGINAL_BYTES)
+    is_small = sum(map(size_of, all_tensors(model))) <= _KEPT_ORIGINAL_BYTES
+    spill = _Spill(_KEPT_ORIGINAL_BYTES if is_small else 0)
 
     def copied(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         with contextlib.suppress(OSError):
@@ -75,9 +77,11 @@ class _Spill:
             self._file, self._content, self._used = file, mapped(file), 0
         start, self._used = self._used, self._used + size + -size % mmap.PAGESIZE
         self._file.seek(start)
-        self._file.write(raw_bytes(tensor))
+        content = raw_bytes(tensor)
+        for at in range(0, size, _CHUNK_BYTES):  # reading a mapped tensor makes it resident
+            self._file.write(content[at : at + _CHUNK_BYTES])
+            release_mapped_pages()
         self._file.flush()
-        release_mapped_pages()
         stored = from_bytes(self._content[start : start + size], tensor.dtype, tensor.shape.numpy())
         return labelled_like(stored, tensor)
 
