@@ -58,7 +58,7 @@ class FusedOp(TypedDict):
     bytes_before: NotRequired[Annotated[int, "The traffic of its nodes, at one kernel for each."]]
     flops: int
     arithmetic: NotRequired[
-        Annotated[str, "What multiplies on a GPU: float, split tf32, tf32, half or 8-bit."]
+        Annotated[str, "What multiplies: float, split tf32, tf32, half, 8-bit, Winograd 2x2 or Winograd 4x4."]
     ]
     is_folded: NotRequired[Annotated[bool, "A norm whose work is in the kernels of the GEMMs around it."]]
 

@@ -40,6 +40,7 @@ def calls_of(partition, sizes):
             source=launch.kernel and launch.kernel.source,
             schedule=text_at(launch.schedule, sizes),
             settings=variant.settings_at(sizes),
+            arithmetic=variant.arithmetic,
             grid=launch.grid,
             transfer=launch.transfer,
         )

@@ -110,4 +110,4 @@ def test_a_product_that_makes_an_angle_says_why_it_stays_float32():
         onnxfuse.optimize(model, "fp16", device=x).report["fused_ops"] for x in ("emulator", "cpu")
     )
     assert gpu["arithmetic"] == "float" and "an angle" in gpu["schedule"]
-    assert "arithmetic" not in cpu and "an angle" not in cpu["schedule"]
+    assert cpu["arithmetic"] == "float" and "an angle" not in cpu["schedule"]

@@ -86,6 +86,8 @@ def _as_quantized(x: Scalar, k: Axes) -> _Quantized | None:
             return quantized and replace(
                 quantized, value=select(inside, quantized.value, quantized.zero or 0)
             )
+        case Apply(function="mul", operands=(inner, Constant(value=1))):
+            return _as_quantized(inner, k)
         case Apply(function="mul", operands=(a, b)):
             for operand, factor in ((a, b), (b, a)):
                 if (scale := _invariant_in_k(factor, k)) and (quantized := _as_quantized(operand, k)):
@@ -121,13 +123,14 @@ def _invariant_in_k(x: Scalar, k: Axes) -> Scalar | None:
 
 
 def _as_zero_point(zero: Scalar, dtype: DataType) -> Scalar | None:
-    while (
-        isinstance(zero, Apply) and zero.function == "cast" and zero.dtype in (DataType.FLOAT, DataType.INT32)
-    ):
-        (zero,) = zero.operands
-    if isinstance(zero, Constant):
-        low, high = limits(dtype)
-        return constant(zero.value, dtype) if low <= zero.value <= high and zero.value % 1 == 0 else None
+    match zero:
+        case Apply(DataType.FLOAT | DataType.INT32, "cast", (inner,)) | Apply(
+            _, "mul", (inner, Constant(value=1))
+        ):
+            return _as_zero_point(inner, dtype)
+        case Constant(value=value):
+            low, high = limits(dtype)
+            return constant(value, dtype) if low <= value <= high and value % 1 == 0 else None
     return zero if zero.dtype == dtype else None
 
 

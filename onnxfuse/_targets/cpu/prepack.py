@@ -38,13 +38,14 @@ class Panels(Weight):
     k_pack: int  # consecutive k values that are stored together; two int4 values share a byte
     flips_sign: bool = False  # uint8 is stored as int8
     is_scaled: bool = False  # float32 is stored times subnormals.SCALE
+    has_sums: bool = False  # a panel ends with its int8 columns' sums, as one more word of each
 
     @property
     def shape(self) -> tuple[int, int, int, int, int]:
         k = self.rows.row_length
         batch = math.prod(self.rows.shape) // (self.n * k)
         pack_elements = 1 if self.rows.dtype in INT4S else self.k_pack
-        return batch, -(-self.n // self.nr), -(-k // self.k_pack), self.nr, pack_elements
+        return batch, -(-self.n // self.nr), -(-k // self.k_pack) + self.has_sums, self.nr, pack_elements
 
     @property
     def nbytes(self) -> int:
@@ -60,9 +61,16 @@ class Panels(Weight):
             rows = np.pad(rows, [(0, 0), (0, 0), (0, -k % self.k_pack)])
         panels = np.zeros((batch, count, packs, nr, self.k_pack), rows.dtype)
         for panel in range(count):
-            columns = rows[:, panel * nr : (panel + 1) * nr].reshape(batch, -1, packs, self.k_pack)
+            columns = rows[:, panel * nr : (panel + 1) * nr].reshape(
+                batch, -1, packs - self.has_sums, self.k_pack
+            )
             for place in range(self.k_pack):  # NumPy is slow on a short last axis
-                panels[:, panel, :, : columns.shape[1], place] = columns[..., place].swapaxes(1, 2)
+                panels[:, panel, : columns.shape[2], : columns.shape[1], place] = columns[
+                    ..., place
+                ].swapaxes(1, 2)
+        if self.has_sums:
+            sums = panels.view(np.int8).sum(axis=2, dtype=np.int32).sum(axis=-1, dtype=np.int32)
+            panels.view(np.int32)[:, :, -1, :, 0] = sums
         return panels[..., 0] & 15 | panels[..., 1] << 4 if self.rows.dtype in INT4S else panels
 
 
@@ -208,6 +216,7 @@ class CpuPacker(Packer):
             k_pack=2 if is_int4 else k_pack,
             flips_sign=flips_sign,
             is_scaled=is_whole_filter and subnormals.needs_scaling(form.rows),
+            has_sums=is_int8_gemm,
         )
         values = form.rows.view().view(np.int8) if is_int8_gemm and not flips_sign else None
         layout = TensorLayout(

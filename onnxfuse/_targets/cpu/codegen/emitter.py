@@ -9,7 +9,18 @@ from onnx_ir import DataType
 
 from onnxfuse._codegen.expressions import Coordinates, ExprEmitterBase
 from onnxfuse._codegen.text import braced
-from onnxfuse._ir.scalar import Apply, Constant, IndexValue, Predicate, Read, Scalar, unrounded, walk
+from onnxfuse._ir.dtypes import BYTES, limits
+from onnxfuse._ir.scalar import (
+    Apply,
+    Constant,
+    IndexValue,
+    Predicate,
+    Read,
+    Scalar,
+    constant,
+    unrounded,
+    walk,
+)
 from onnxfuse._lowering.kernel_ir.kernels import Axes, Store, unflatten_axes
 from onnxfuse._symbolic.expression import (
     Atom,
@@ -24,6 +35,7 @@ from onnxfuse._symbolic.expression import (
 from onnxfuse._targets.cpu.codegen import printer
 from onnxfuse._targets.cpu.codegen.builder import KernelBuilder
 from onnxfuse._targets.cpu.codegen.printer import lane_type, memory_type
+from onnxfuse._targets.cpu.codegen.requantization import Requantization, requantization_of
 
 _MAX_LANE_STEP = 2**24  # keeps lane * step within 32 bits
 
@@ -102,7 +114,15 @@ class ExprEmitter(ExprEmitterBase):
 
     def value(self, root: Scalar) -> str:
         self._load_materialized(root)
+        codes = walk([root], self._texts.__contains__)
+        for code in (x for x in codes if x.dtype in BYTES and x not in self._texts):
+            if found := requantization_of(code):
+                self._texts[code] = self._requantized(code, found)
         return super().value(root)
+
+    def _requantized(self, code: Scalar, found: Requantization) -> str:
+        scale, (low, high) = printer.number(constant(found.scale, DataType.FLOAT)), limits(code.dtype)
+        return self._define(code, f"quantize({super().value(found.x)}, {scale}, {found.zero}, {low}, {high})")
 
     def condition(self, conditions: Iterable[Dim], per_lane: bool = False) -> str:
         return super().condition((x for x in conditions if x not in self.assumed), per_lane)
@@ -178,6 +198,8 @@ class ExprEmitter(ExprEmitterBase):
         function, dtype = scalar.function, scalar.operands[-1].dtype
         operands = [self._texts[x] for x in scalar.operands]
         match scalar:
+            case Apply(DataType.FLOAT, "mul" | "div", (_, Constant(value=1))):
+                return self._define(scalar, operands[0])
             # These cannot overflow, so they need no wrap-around.
             case Apply(DataType.INT8, "cast") if _magnitude_bound(scalar) < 128:
                 return self._define(scalar, operands[0])

@@ -1,14 +1,16 @@
 """Kernels whose points are independent: elementwise ops, pooling windows and scatter index maps."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnxfuse._codegen.function import KernelFunction
 from onnxfuse._codegen.generator import Schedule, TensorLayout
 from onnxfuse._codegen.guards import SizeGuards
 from onnxfuse._codegen.text import braced
+from onnxfuse._ir.scalar import Read
 from onnxfuse._ir.tensor import Tensor, identity_of
 from onnxfuse._lowering.kernel_ir.kernels import (
+    Axes,
     BundleKernel,
     MapKernel,
     ReduceOp,
@@ -24,8 +26,10 @@ from onnxfuse._targets.cpu.codegen import printer
 from onnxfuse._targets.cpu.codegen.builder import KernelBuilder
 from onnxfuse._targets.cpu.codegen.emitter import ExprEmitter, Loop
 from onnxfuse._targets.cpu.codegen.template import Template, grain_size, task_range
-from onnxfuse._targets.cpu.codegen.vector_loop import VectorLoop
+from onnxfuse._targets.cpu.codegen.vector_loop import Access, VectorLoop, stride_along
 from onnxfuse._targets.cpu.codegen.window import SlidingWindowTemplate, accumulation, factors_of
+
+_FEW_PLANES = 4  # as an image has
 
 
 class MapTemplate(Template[MapKernel | BundleKernel, None]):
@@ -66,7 +70,8 @@ class MapTemplate(Template[MapKernel | BundleKernel, None]):
     def _points(self, builder: KernelBuilder, kernel: MapKernel) -> list[str]:
         reduction = kernel.reduction
         accesses = self.accesses([reduction.value] if reduction else [], kernel.stores)
-        simd = VectorLoop(builder, self.frame, kernel.axes, accesses, "point", "first", "end")
+        axes = self._loop_order(builder, kernel.axes, accesses)
+        simd = VectorLoop(builder, self.frame, axes, accesses, "point", "first", "end")
         emitter = simd.emitter()
         if reduction:
             for line in _window(builder, simd, kernel, reduction):
@@ -75,6 +80,15 @@ class MapTemplate(Template[MapKernel | BundleKernel, None]):
         for store in kernel.stores:
             emitter.store(store)
         return emitter.lines()
+
+    def _loop_order(self, builder: KernelBuilder, axes: Axes, accesses: Sequence[Access]) -> Axes:
+        """To interleave a few planes, the lanes run along each. Otherwise most of them would be idle."""
+        if len(axes) < 2 or not isinstance(axes[-1].extent, int) or axes[-1].extent > _FEW_PLANES:
+            return axes
+        reads = [x for x in accesses if isinstance(x, Read) and x.variables >= set(axes[-2:])]
+        are_planar = all(stride_along(builder, self.frame, x, axes[:-1]) == 1 for x in reads)
+        is_longer = not isinstance(axes[-2].extent, int) or axes[-2].extent > _FEW_PLANES
+        return (*axes[:-2], axes[-1], axes[-2]) if reads and are_planar and is_longer else axes
 
 
 def _window(builder: KernelBuilder, simd: VectorLoop, kernel: MapKernel, reduction: ReduceOp) -> list[str]:

@@ -92,6 +92,18 @@ INLINE vf32 polynomial(vf32 x, const f32* coefficients, int count) {
 
 // 1.5 * 2^23: adding it rounds to an integer, and leaves that integer in the low mantissa bits.
 #define ROUND_MAGIC 12582912.0f
+
+// QuantizeLinear with constants. NaN gives `low`. With FMA, one correction of x * (1 / scale) gives the correctly
+// rounded quotient, in half the time of a division.
+INLINE vi32 quantize(vf32 x, f32 scale, int zero, int low, int high) {
+  x = min_f32(max_f32(x, splat_f32((low - zero) * scale)), splat_f32((high - zero) * scale));
+  if (scale != 1 && HAS_FMA) {
+    const vf32 inverse = splat_f32(1 / scale), rough = x * inverse;
+    x = multiply_add(multiply_add(rough, splat_f32(-scale), x), inverse, rough);
+  } else if (scale != 1) x /= scale;
+  return (vi32)(x + ROUND_MAGIC) - ((vi32)splat_f32(ROUND_MAGIC) - zero);
+}
+
 INLINE vf32 exp2_int(vi32 exponent) { return (vf32)((exponent + 127) << 23); }
 
 // Range reduction: exp(x) = 2^exponent * (1 + the result).
@@ -156,11 +168,7 @@ INLINE vf32 erf_f32(vf32 x) {
 // ---- Sine and cosine
 
 // Pi is subtracted in three parts. That is exact enough only for a moderate angle, and only with FMA.
-#if LANES >= 8 || defined(__aarch64__)
-#define MAX_ANGLE 0x1p16f
-#else
-#define MAX_ANGLE 0
-#endif
+#define MAX_ANGLE (HAS_FMA ? 0x1p16f : 0)
 
 static __attribute__((noinline, cold, unused)) vf32 with_large_angles(vf32 x, vf32 y, int is_cosine) {
   EACH_LANE(LANES) if (__builtin_fabsf(x[lane]) > MAX_ANGLE) y[lane] = is_cosine ? __builtin_cosf(x[lane]) : __builtin_sinf(x[lane]);

@@ -53,9 +53,11 @@ class Template(Generator[_Kernel, _Key]):
     def tile(self) -> MicroTile:
         return self.arch.tiles[0]
 
-    def variant(self, *launches: Launch[HostExpr], **scratch: HostExpr) -> Variant:
+    def variant(
+        self, *launches: Launch[HostExpr], arithmetic: str | None = None, **scratch: HostExpr
+    ) -> Variant:
         temporaries = {name: host(x.size * byte_size(x.dtype)) for x, name in self.temporaries.items()}
-        return Variant.of(launches, scratch | temporaries)
+        return Variant.of(launches, scratch | temporaries, arithmetic=arithmetic)
 
     def builder(self) -> KernelBuilder:
         return KernelBuilder(self.layouts, self.operands, self.arch, self.tile, self.temporaries)

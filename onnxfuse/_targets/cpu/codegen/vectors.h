@@ -222,6 +222,11 @@ INLINE vf32 sqrt_f32(vf32 x) { return ROUND(x, 0, "fsqrt", __builtin_sqrtf); }
 #ifndef __has_builtin
 #define __has_builtin(name) 0
 #endif
+#if LANES >= 8 || defined(__aarch64__)
+#define HAS_FMA 1
+#else
+#define HAS_FMA 0
+#endif
 // Fused, where the processor has FMA.
 INLINE vf32 multiply_add(vf32 a, vf32 b, vf32 sum) {
 #if (LANES >= 8 || defined(__aarch64__)) && __has_builtin(__builtin_elementwise_fma)

@@ -86,7 +86,8 @@ class AttentionTemplate(Template[AttentionKernel, AttentionKey]):
             shared_bytes=4 * floats,
             settings={"block_queries": block_queries},
         )
-        return self.variant(launch)
+        is_float = self._operand_dtype(key.few_queries) == _FLOAT
+        return self.variant(launch, arithmetic="float" if is_float else "half")
 
     @cached_property
     def tile(self) -> MicroTile:

@@ -13,6 +13,7 @@ _MAX_MC = 384
 _A_BLOCK_WIDE_NR, _A_BLOCK_NARROW_NR = (30, 128), (25, 32)
 _IMBALANCE = 0.4
 KC_UNIT = 32  # so that each KC block starts on a vector and on a cache line
+LEAST_MAX_KC = 256  # no K of up to this many elements is split
 # In units of one vector FMA.
 PACK_COST, _FETCH_COST, _STREAM_COST, _TASK_COST = 12, 4, 32, 1000
 _MC_LIMIT = 1024
@@ -50,7 +51,7 @@ def kc_for(
 ) -> HostExpr:
     """In elements. It ignores the thread count, so that the order of accumulation does not depend on that."""
     budget, typical_mc = _a_block(element_bytes, arch, tile)
-    max_kc = minimum(maximum(budget // minimum(m, typical_mc), 256), MAX_KC)
+    max_kc = minimum(maximum(budget // minimum(m, typical_mc), LEAST_MAX_KC), MAX_KC)
     return maximum(even_block(k, max_kc, unit), unit)
 
 

@@ -20,7 +20,7 @@
 // A B of 16-bit floats is widened by the first micro-tile that reads it, whose microkernel has FIRST_GEMM_TYPE.
 //
 // For the zero-point correction of 8-bit operands, `extra` has B's column sums if A_ZERO_POINT, and A's row sums if
-// B_ZERO_POINT.
+// B_ZERO_POINT. If B_HAS_SUMS, the former follow each panel's last k.
 
 #define SMALL_B (1 << 17)  // elements
 
@@ -60,7 +60,7 @@ INLINE int run_gemm(const Call* call, Index task, Index m, Index n_panels, Index
   Element* const packed_b = staging + NR * PACK_LD;
   Element* const a_sums = packed_b + MAX_OPERANDS * NR * PACK_LD;
   Element* const all_acc = a_sums + ceil_div(mc, NR) * NR;
-  if (A_ZERO_POINT) __builtin_memset(ones, 1, PACK_LD * sizeof(Element));
+  if (A_ZERO_POINT && !B_HAS_SUMS) __builtin_memset(ones, 1, PACK_LD * sizeof(Element));
 
   vf32 nan_unless_finite = {0};
   Index k0 = 0;
@@ -68,7 +68,7 @@ INLINE int run_gemm(const Call* call, Index task, Index m, Index n_panels, Index
     const Index k1 = index_min(k0 + kc, k), k_elements = (k1 - k0 + K_PACK - 1) / K_PACK;
     Index lda = PACKED_LDA;
     const Element* a = A_IN_PLACE ? locate_a(call, batch, m0, &lda) + k0 / K_PACK : packed_a;
-    for (Index row = 0; row < rows && !A_IN_PLACE && (k1 - k0) % K_PACK; ++row) packed_a[row * PACK_LD + k_elements - 1] = 0;
+    for (Index row = 0; row < rows && !A_IN_PLACE && (k1 - k0) % K_PACK; ++row) packed_a[row * PACKED_LDA + k_elements - 1] = 0;
     if (!A_IN_PLACE) pack_a(call, batch, m0, m0 + rows, k0, k1, packed_a, staging);
     for (Index row = 0; row < rows && B_ZERO_POINT; ++row)
       a_sums[row] = (k0 ? a_sums[row] : 0) + sum_of_bytes(a + row * lda, k_elements);
@@ -87,7 +87,7 @@ INLINE int run_gemm(const Call* call, Index task, Index m, Index n_panels, Index
         const Index step = prefetch ? index_min(ceil_div(2 * NR * B_BYTES, tiles), 64) : 0;
         args[operand] = (MicrokernelArgs){ones, b, acc + operand * operand_stride, k_elements, lda, NR, k0 > 0,
                                           prefetch ? prefetch : b, 0};
-        if (A_ZERO_POINT) gemm[1](args + operand);
+        if (A_ZERO_POINT && !B_HAS_SUMS) gemm[1](args + operand);
         args[operand].prefetch_step = step;
         if (prefetches_a && !operand) {
           const Index share = rows * lda / n_panels;
@@ -112,6 +112,8 @@ INLINE int run_gemm(const Call* call, Index task, Index m, Index n_panels, Index
         }
         for (int operand = 0; operand < operands && CHECKS_FINITE; ++operand)
           for (Index i = 0; i < height * NR; i += LANES) nan_unless_finite += 0 * load_f32((f32*)args[operand].c + i, LANES);
+        for (int operand = 0; operand < operands && A_ZERO_POINT && B_HAS_SUMS && k1 == k && !tile; ++operand)
+          __builtin_memcpy(acc + operand * operand_stride, (const Element*)args[operand].b + k_elements * NR, NR * sizeof(Element));
         if (k1 == k) epilogue(call, batch, panel, m0 + row, height, tile_acc, (EpilogueArgs){operand_stride, a_sums + row, acc});
         row += height;
       }

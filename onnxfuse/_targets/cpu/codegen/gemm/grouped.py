@@ -85,7 +85,11 @@ class GemmReduceTemplate(Template[GemmKernel, tuple[Any, Any]]):
 
     def generate(self, key: tuple[Any, Any]) -> Variant:
         gemm, reduction = self._gemm.generate(key[0]), self._reduction.generate(key[1])
-        return Variant.of(gemm.launches + reduction.launches, dict(gemm.scratch + reduction.scratch))
+        return Variant.of(
+            gemm.launches + reduction.launches,
+            dict(gemm.scratch + reduction.scratch),
+            arithmetic=gemm.arithmetic,
+        )
 
 
 class _GroupReduction(ReduceTemplate):

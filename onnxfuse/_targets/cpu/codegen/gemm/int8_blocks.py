@@ -13,6 +13,7 @@ from onnxfuse._lowering.kernel_ir.gemm import GemmKernel, GemmPart
 from onnxfuse._lowering.kernel_ir.kernels import extent_of
 from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import Variable, evaluate, substitute
+from onnxfuse._targets.cpu.arch import PACK_LD
 from onnxfuse._targets.cpu.codegen.builder import KernelBuilder, header
 from onnxfuse._targets.cpu.codegen.emitter import ExprEmitter, Frame
 from onnxfuse._targets.cpu.codegen.gemm.blocking import KC_UNIT
@@ -78,6 +79,10 @@ class Int8BlocksTemplate(GemmTemplate):
     @property
     def _kc_unit(self) -> int:
         return max(KC_UNIT, self.kernel.a_block)
+
+    @property
+    def _packed_lda(self) -> int:
+        return PACK_LD
 
     def _is_packed(self, b: Scalar) -> bool:
         return True

@@ -48,9 +48,9 @@ def pack_dense(
 def pack_rows(
     builder: KernelBuilder, frame: Frame, operand: Scalar, dtype: DataType, rows: Range, k: Range
 ) -> list[str]:
-    """Packs A into `packed`, rows PACK_LD apart. An M-major A, such as NCHW, is transposed via `staging`."""
+    """Packs A into `packed`, rows PACKED_LDA apart. An M-major A, such as NCHW, goes via `staging`."""
     if not prefers_axes(builder, frame, operand, dtype, rows[0], k[0]):
-        return _copy_rows(builder, frame, operand, dtype, rows, k, "packed", "PACK_LD")
+        return _copy_rows(builder, frame, operand, dtype, rows, k, "packed", "PACKED_LDA")
     k_pack = k_pack_of(dtype)
     to, step = f"packed + (k_start - {k[1]}) / {k_pack}", f"{k_pack} * LANES"
     k_slice = k[0], "k_start", f"index_min(k_start + {step}, {k[2]})"
@@ -58,7 +58,7 @@ def pack_rows(
         *_copy_rows(
             builder, frame, operand, dtype, k_slice, rows, "staging", "PACK_LD", is_aligned=False, are_k=True
         ),
-        f"MICROKERNELS->transpose(staging, LANES, {rows[2]} - {rows[1]}, {to}, PACK_LD);",
+        f"MICROKERNELS->transpose(staging, LANES, {rows[2]} - {rows[1]}, {to}, PACKED_LDA);",
     ]
     return braced(f"for (Index k_start = {k[1]}; k_start < {k[2]}; k_start += {step})", lines)
 

@@ -48,11 +48,10 @@ class PatchTemplate(GemmTemplate):
         if slide is None or slide.span > _MAX_SPAN or not isinstance(extent_of(kernel.k), int):
             return None
         self = cls(kernel, layouts, arch, slide)
-        is_packed = all(self._is_packed(b) for part in kernel.parts for b in part.b_operands)
         # Planar channels are better transposed, a tap at a time.
         is_planar = prefers_axes(self.builder(), Frame(), kernel.a, DataType.FLOAT, kernel.m, kernel.k)
         fits = self._channels % self._k_pack == 0 and self._words <= MAX_KC
-        return self if is_packed and not is_planar and fits else None
+        return self if self._is_all_packed and not is_planar and fits else None
 
     @property
     def _words(self) -> int:
@@ -77,8 +76,9 @@ class PatchTemplate(GemmTemplate):
         pixel = self._lines * self._words
         return self._slide.stride * pixel, self._slide.span * pixel
 
-    def _constants(self) -> dict[str, int | str]:
-        return super()._constants() | {"PACKED_LDA": self._slide.stride * self._words}
+    @property
+    def _packed_lda(self) -> int:
+        return self._slide.stride * self._words
 
     def _pack_a(self, builder: KernelBuilder, frame: Frame) -> list[str]:
         """The first KC block packs the whole patch, a line for each of the outer taps."""

@@ -13,6 +13,7 @@ from onnxfuse._targets.cpu.codegen.builder import KernelBuilder
 from onnxfuse._targets.cpu.codegen.emitter import ExprEmitter, Frame, Loop
 
 _LONG_RUN = 32  # bytes
+_FEW_RUNS = 9
 
 
 def copy_runs(
@@ -44,11 +45,16 @@ def copy_runs(
 
     inner, run = axes[split:], Variable("run", extent_of(axes[:split]))
     length, width = builder.extent(extent_of(inner)), byte_size(dtype)
+    unrolling = (
+        "UNROLLED " if end.isdigit() and isinstance(run.extent, int) and run.extent <= _FEW_RUNS else ""
+    )
     bounds = f"const Index from = run * {length}, low = index_max({first} - from, 0), " + (
         f"high = index_min({end} - from, {length});"
     )
     loop = Loop(
-        run, f"for (Index run = quotient({first}, {length}); run * {length} < {end}; ++run)", [bounds]
+        run,
+        f"{unrolling}for (Index run = quotient({first}, {length}); run * {length} < {end}; ++run)",
+        [bounds],
     )
     emitter = ExprEmitter(builder, frame.at(run.expr, axes[:split]).at(0, inner), loops=[*outside, loop])
     is_inside = emitter.condition(emitter.placed(_least(x, inner)) for x in inside)

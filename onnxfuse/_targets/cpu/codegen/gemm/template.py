@@ -14,11 +14,11 @@ from onnxfuse._codegen.text import braced
 from onnxfuse._ir.dtypes import BYTES, byte_size
 from onnxfuse._ir.scalar import Read, Scalar
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel, GemmPart
-from onnxfuse._lowering.kernel_ir.kernels import AttentionKernel, extent_of
+from onnxfuse._lowering.kernel_ir.kernels import AttentionKernel, Store, extent_of
 from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, equal, host, maximum, minimum
 from onnxfuse._plan_ir.launches import Launch, Variant
 from onnxfuse._support.locks import cached_property
-from onnxfuse._symbolic.expression import Dim, Variable, divide_exactly, substitute, variables_of
+from onnxfuse._symbolic.expression import Dim, Variable, divide_exactly, lookups_in, substitute, variables_of
 from onnxfuse._targets.cpu.arch import PACK_LD, CpuArch, MicroTile
 from onnxfuse._targets.cpu.codegen import printer
 from onnxfuse._targets.cpu.codegen.builder import KernelBuilder, functor
@@ -28,7 +28,7 @@ from onnxfuse._targets.cpu.codegen.gemm.blocking import Blocking, GemmProblem
 from onnxfuse._targets.cpu.codegen.gemm.gemv import gemv_body, gemv_m
 from onnxfuse._targets.cpu.codegen.gemm.packing import k_pack_of, pack_panel, pack_rows
 from onnxfuse._targets.cpu.codegen.template import Template, even_block
-from onnxfuse._targets.cpu.codegen.vector_loop import VectorLoop
+from onnxfuse._targets.cpu.codegen.vector_loop import Access, VectorLoop
 
 _K_GRANULE = 32  # a K that grows, as a cache does, keeps its blocking for at least this long
 _GEMM_TYPES = {"f32": "GEMM_F32", "f64": "GEMM_F64", "i64": "GEMM_I64", "u64": "GEMM_I64"}
@@ -59,7 +59,6 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
 
     def select(self, sizes: SizeGuards, tuned: Schedule[Any] | None = None) -> GemmKey:
         kernel = self.kernel
-        is_packed = [self._is_packed(x) for part in kernel.parts for x in part.b_operands]
 
         def bound(x: Dim, granule: int = 1) -> Any:
             return host(x) if self.arch.is_portable else sizes.upper_bound(x, granule)
@@ -71,7 +70,7 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
             operands=self._max_operands,
             k=ceil_div(bound(extent_of(kernel.k), _K_GRANULE), self._k_pack),
             element_bytes=byte_size(self._acc_dtype),
-            is_b_packed=all(is_packed),
+            is_b_packed=self._is_all_packed,
             is_a_in_place=self._lda != 0,
             a_cost=self._A_COST,
         )
@@ -81,9 +80,11 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
 
     def generate(self, key: GemmKey) -> Variant:
         function = self.function(key.gemv_rows, partial(self.write, gemv_rows=key.gemv_rows))
-        return self.variant(self.launch(function, key.blocking))
+        return self.variant(self.launch(function, key.blocking), arithmetic=self._arithmetic)
 
-    def with_second_try(self, first: Launch[HostExpr], limits: Blocking[HostExpr]) -> Variant:
+    def with_second_try(
+        self, first: Launch[HostExpr], limits: Blocking[HostExpr], arithmetic: str = "float"
+    ) -> Variant:
         """`first`, and then this GEMM if the verdict of any of its tasks was false."""
 
         def write(builder: KernelBuilder) -> KernelFunction:
@@ -91,7 +92,13 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
             return self.write(builder, [f"if (!__builtin_memchr({valid}, 0, {tasks})) return;"])
 
         second = self.launch(self.function("second try", write), limits, first_tasks=first.grid[0])
-        return self.variant(first, second, valid=first.grid[0])
+        return self.variant(first, second, arithmetic=arithmetic, valid=first.grid[0])
+
+    @property
+    def _arithmetic(self) -> str:
+        if self.kernel.dtype in BYTES or self.kernel.a_block:
+            return "8-bit"
+        return "half" if multiplies_pairs(self.kernel) else "float"
 
     def _verdict(self, builder: KernelBuilder) -> str:
         return f"{builder.scratch('valid', 'u8')}[task]"
@@ -127,6 +134,10 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
     def has_packed_b(self) -> bool:
         return any(self._is_packed(x) for part in self.kernel.parts for x in part.b_operands)
 
+    @property
+    def _is_all_packed(self) -> bool:
+        return all(self._is_packed(x) for part in self.kernel.parts for x in part.b_operands)
+
     @cached_property
     def _starts(self) -> list[Dim]:
         """The first panel of each part, and the end of the last."""
@@ -153,7 +164,13 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
     @property
     def _packed_a_size(self) -> tuple[int, int]:
         """In elements: for each row, and in addition."""
-        return PACK_LD, (self.arch.lanes - 1) * PACK_LD
+        return self._packed_lda, (self.arch.lanes - 1) * self._packed_lda
+
+    @property
+    def _packed_lda(self) -> int:
+        """Short rows lie close together, an odd number of cache lines apart."""
+        k = extent_of(self.kernel.k)
+        return min((ceil_div(k, 16 * self._k_pack) | 1) * 16, PACK_LD) if isinstance(k, int) else PACK_LD
 
     def _operand_dtype(self, dtype: DataType) -> DataType:
         return dtype if dtype in BYTES or multiplies_pairs(self.kernel) else self._acc_dtype
@@ -220,16 +237,18 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
             "B_BYTES": 2 if self._half_type else "sizeof(Element)",
             "K_PER_PREFETCH": 2,
             "A_IN_PLACE": int(self._lda != 0),
-            "PACKED_LDA": "PACK_LD",
+            "PACKED_LDA": self._packed_lda,
             "PACKED_A_SIZE(mc)": "((mc) * {} + {})".format(*self._packed_a_size),
             "MAX_OPERANDS": self._max_operands,
             "A_ZERO_POINT": int(kernel.a_zero is not None),
+            "B_HAS_SUMS": int(self._is_all_packed),
             "B_ZERO_POINT": int(kernel.has_b_zeros),
         }
 
     def _pack_a(self, builder: KernelBuilder, frame: Frame) -> list[str]:
-        kernel = self.kernel
-        ranges = (kernel.m, "m0", "m1"), (kernel.k, "k0", "k1")
+        kernel, k = self.kernel, extent_of(self.kernel.k)
+        is_one_block = isinstance(k, int) and k <= blocking.LEAST_MAX_KC * self._k_pack
+        ranges = (kernel.m, "m0", "m1"), ((kernel.k, "0", str(k)) if is_one_block else (kernel.k, "k0", "k1"))
         return pack_rows(builder, frame, kernel.a, self._operand_dtype(kernel.dtype), *ranges)
 
     def _adjust_args(self, builder: KernelBuilder, frame: Frame) -> list[str]:
@@ -391,4 +410,18 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
             emitter.compute(result, value if scale is None else f"{value} * {emitter.value(scale)}")
         for store in stores:
             emitter.store(store)
+        self._prefetch_next_tile(builder, emitter, accesses, row)
         return [*emitter.lines(), "return;"]
+
+    def _prefetch_next_tile(
+        self, builder: KernelBuilder, emitter: ExprEmitter, accesses: Sequence[Access], row: Variable
+    ) -> None:
+        """The hardware does not follow a panel down the rows, and a short K would wait for memory."""
+        for x in accesses:
+            if isinstance(x, Read | Store) and not lookups_in(*x.index):
+                offset = emitter.offset(x.tensor, x.index)
+                step = substitute(offset, {row: row.expr + 1}) - offset
+                if emitter.lanes.step(offset) == 1 and step and not variables_of(step):
+                    pointer = builder.output(x.tensor) if isinstance(x, Store) else builder.input(x.tensor)
+                    ahead = emitter.index(offset + self.tile.mr * step)
+                    emitter.add(f"__builtin_prefetch({pointer} + ({ahead}), 0, 2);")

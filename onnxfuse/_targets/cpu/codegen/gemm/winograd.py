@@ -71,7 +71,7 @@ class WinogradTemplate(GemmTemplate):
             shared_bytes=4 * floats,
             settings={"block_tiles": block_tiles, "nc_panels": nc_panels},
         )
-        return self.with_second_try(first, key.blocking)
+        return self.with_second_try(first, key.blocking, "Winograd 2x2")
 
     @property
     def _tiles(self) -> HostExpr:

@@ -1,0 +1,66 @@
+"""The cpu device's short cuts with 8-bit values, which must all be exact."""
+
+import numpy as np
+import pytest
+
+from onnxfuse import InferenceSession
+from tests.kernels.inspection import last_calls
+from tests.ops.codes import codes
+from tests.support import assert_matches_reference, parse, random
+
+
+def test_quantizing_rounds_as_a_division_does_next_to_every_tie(instructions):
+    scales = np.float32([1, 0.1, 3, 0.016325941, np.nextafter(np.float32(2), 0), 7e-18, 1e-30])
+    zeros = [np.uint8(0), np.int8(-3), np.uint8(255), np.uint8(125), np.int8(127), np.uint8(1), np.int8(0)]
+    numbers = range(len(scales))
+    model = parse(
+        f"""g ({", ".join(f"float[N] x{i}" for i in numbers)})
+           => ({", ".join(f"{zeros[i].dtype}[N] y{i}" for i in numbers)}) {{
+            {" ".join(f"y{i} = QuantizeLinear(x{i}, s{i}, z{i})" for i in numbers)}
+        }}""",
+        **{f"s{i}": scales[i] for i in numbers},
+        **{f"z{i}": zeros[i] for i in numbers},
+    )
+    ties = np.arange(-260, 260, dtype=np.float32) + np.float32(0.5)
+    near = ((ties * scale).view(np.int32)[:, None] + np.arange(-3, 4, dtype=np.int32) for scale in scales)
+    inputs = [np.append(x.view(np.float32), np.float32([np.inf, -np.inf, 3e38, 1e-45, -0.0])) for x in near]
+    results = InferenceSession(model, "cpu").run(None, {f"x{i}": inputs[i] for i in numbers})
+    for x, scale, zero, y in zip(inputs, scales, zeros, results, strict=True):
+        with np.errstate(over="ignore"):
+            steps, limits = np.rint(x / scale) + zero, np.iinfo(zero.dtype)
+        np.testing.assert_array_equal(y, steps.clip(limits.min, limits.max), err_msg=str(scale))
+
+
+@pytest.mark.parametrize(
+    ("weight", "attributes"),
+    [((5, 3, 7, 7), "pads = [3, 3, 3, 2], strides = [2, 2]"), ((20, 470, 3, 3), "pads = [1, 0, 2, 1]")],
+    ids=["several taps to a run", "runs across blocks of k"],
+)
+def test_a_convolution_copies_runs_of_pixels_and_pads_with_the_zero_point(weight, attributes):
+    model = parse(
+        f"""g (float[2, 1, H, W] x) => (int32[2, {weight[0]}, ?, ?] y) {{
+            first = Conv(x, v) q = QuantizeLinear(first, scale, zero)
+            y = ConvInteger<{attributes}>(q, w, zero)
+        }}""",
+        v=random(weight[1], 1, 1, 1),
+        scale=np.float32(0.02),
+        zero=np.uint8(77),
+        w=codes(np.uint8, *weight),
+    )
+    source = last_calls(assert_matches_reference(model, "cpu", H=[2, 5], W=[2, 19]))[-1].source
+    assert "if (high - low ==" in source and "#define B_HAS_SUMS 1" in source
+
+
+def test_rows_with_their_own_scales_and_zero_points_are_multiplied_as_bytes():
+    model = parse(
+        """g (uint8[M, 70] q, uint8[M, 1] z, float[M, 1] step) => (float[M, 33] y) {
+            steps = DequantizeLinear(q, one) zero = DequantizeLinear(z, one) centered = Sub(steps, zero)
+            x = Mul(centered, step) w = DequantizeLinear(codes, scales) y = MatMul(x, w)
+        }""",
+        one=np.float32(1),
+        codes=codes(np.int8, 70, 33),
+        scales=random(33),
+    )
+    feeds = dict.fromkeys("qz", lambda shape: codes(np.uint8, *shape))
+    (call,) = last_calls(assert_matches_reference(model, "cpu", feeds=feeds, M=[1, 14]))
+    assert call.arithmetic == "8-bit"
