@@ -16,6 +16,7 @@ from onnxfuse._lowering.kernel_ir.transfer import TransferKernel
 from onnxfuse._plan.options import CompileOptions
 from onnxfuse._plan.passes.positions import Positions
 from onnxfuse._plan_ir.plan import Stream
+from onnxfuse._symbolic.expression import Dim
 
 
 class Count(NamedTuple):
@@ -23,6 +24,13 @@ class Count(NamedTuple):
 
     node: ir.Node
     value: ir.Value
+
+
+class Padding(NamedTuple):
+    """In every row of the input `mask`, the first element is 1, and all from `start` on are 0."""
+
+    mask: Tensor
+    start: Dim
 
 
 @dataclass(frozen=True)
@@ -75,3 +83,4 @@ class PassContext:
     trace: Trace
     options: CompileOptions
     positions: Callable[[], Positions]  # found only when a pass asks
+    padding: Padding | None = None

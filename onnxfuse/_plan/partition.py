@@ -22,6 +22,7 @@ from onnxfuse._plan.passes.lower import lower_nodes
 from onnxfuse._plan.passes.mixed_precision import downcast_to_half
 from onnxfuse._plan.passes.needed_rows import keep_needed_rows
 from onnxfuse._plan.passes.norm_folding import fold_norms
+from onnxfuse._plan.passes.padding import skip_padding
 from onnxfuse._plan.passes.precision import assign_precisions
 from onnxfuse._plan.specializer import Specializer
 from onnxfuse._plan_ir.host_expr import Sizes
@@ -31,6 +32,7 @@ from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import evaluate
 
 _PASSES: tuple[Callable[[KernelGraph, PassContext], KernelGraph], ...] = (
+    skip_padding,
     keep_needed_rows,
     eliminate_concats,
     assign_precisions,

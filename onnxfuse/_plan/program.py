@@ -20,7 +20,7 @@ from onnxfuse._graph.tracing.trace import Context, Trace, is_size_list, op_for
 from onnxfuse._ir.tensor import ShapeTensor, Tensor
 from onnxfuse._ops.contrib.collectives import is_collective
 from onnxfuse._ops.registry import UnsupportedError, find_op
-from onnxfuse._plan.kernel_graph import Count, PassContext
+from onnxfuse._plan.kernel_graph import Count, Padding, PassContext
 from onnxfuse._plan.options import CompileOptions
 from onnxfuse._plan.partition import Fallback, Partition, plan_partition
 from onnxfuse._plan.passes.positions import Positions, find_positions
@@ -36,6 +36,8 @@ class Program:
     `make_example` gives that graph's trace at example shapes. It tells which sizes are likely to change and
     which to be equal, where a wrong guess costs only time. Without `reads_sizes`, a node whose shape depends
     on what kernels computed is a fallback.
+
+    With a `mask`, runs also give the value `padding_start`, and both are as in `Padding`.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class Program:
         uncompilable: Mapping[ir.Node, str] = MappingProxyType({}),
         positions: Callable[[], Positions] | None = None,
         reads_sizes: bool = True,
+        mask: ir.Value | None = None,
     ) -> None:
         self.model, self.context, self._options = model, context, options
         self._fused_ops, self._make_example = fused_ops, make_example
@@ -58,7 +61,8 @@ class Program:
         self._uncompilable = uncompilable  # with the reasons; a session adds to it
         self.positions = positions or cache(partial(find_positions, context))
         self._bodies: dict[ir.Graph, Program] = {}
-        self._reads_sizes = reads_sizes
+        self._reads_sizes, self._mask = reads_sizes, mask
+        self.padding_start = ir.Value(name="start of the padding")
         # A count passes from one partition to the next as a value that is in no graph.
         self.counts = {
             node: ir.Value(name=f"count of {node.name}")
@@ -132,7 +136,8 @@ class Program:
 
         trace, stop = shape_env.settle(trace_to_fallback)
         traced, waiting = nodes[start:stop], next(iter(trace.awaited), None)
-        context, results = PassContext(trace, self._options, self.positions), self._results(traced, stop)
+        context = PassContext(trace, self._options, self.positions, self._padding(signature, trace, specs))
+        results = self._results(traced, stop)
         plan = partial(plan_partition, context, signature.tensors, traced, results, self._fused_op_of)
         if waiting and waiting in self.counts:
             trace.define(self.counts[waiting], trace.awaited[waiting])
@@ -155,6 +160,12 @@ class Program:
             reasons[node] = reason
         end = stop + len(reasons)
         return plan(Fallback(reasons, self._results(nodes[stop:end], end)) if reasons else None, end)
+
+    def _padding(self, signature: Signature, trace: Trace, specs: TensorSpecs) -> Padding | None:
+        if self._mask is None or (mask := signature.tensors.get(self._mask)) is None:
+            return None
+        start = signature.add_count(self.padding_start, specs(self.padding_start))
+        return Padding(mask, start) if start and trace.shape_env.at_least(mask.shape[1], start) else None
 
     def _can_read(self, trace: Trace, sizes: Tensor, results: Collection[ir.Value]) -> bool:
         """Whether `sizes` is among a partition's `results`, as a list that the next one makes symbols of."""

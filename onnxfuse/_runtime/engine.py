@@ -30,11 +30,13 @@ from onnxfuse._runtime.executable import Binding
 from onnxfuse._runtime.interpreter import Interpreter
 from onnxfuse._runtime.loader import UncompilableError
 from onnxfuse._runtime.ort_fallback import FallbackRunner
+from onnxfuse._runtime.padding import find_padding
 from onnxfuse._runtime.partition_cache import LoadedPartition, PartitionCache
 from onnxfuse._support.caches import LruCache
 
-_MOST_PROGRAMS = 16  # each for one choice of the overridable initializers that are fed, and of caches
+_MOST_PROGRAMS = 16  # each for one choice of fed initializers, of caches in place and of a mask
 _LEFT_BY_TUNING = "ONNX Runtime ran it faster when the model was tuned"
+_Fallbacks = dict[tuple[ir.Node, int, int], FallbackRunner]
 
 
 class Visit(NamedTuple):
@@ -104,7 +106,12 @@ class Engine:
         A cache that is `in_place` may be updated in the array that is fed, which is then its result.
         """
         outcome = Outcome(to_host, checkpoint)
-        outcome.values = self._run_graph(self._main_graph(feeds, in_place), dict(feeds), outcome)
+        # On a GPU, more launches and a CUDA graph for each length could cost more than this saves.
+        padding = find_padding(feeds) if self.interpreter.device.shares_host_memory else None
+        graph, values = self._main_graph(feeds, in_place, padding[0] if padding else None), dict(feeds)
+        if padding:
+            values[graph.program.padding_start] = np.array([padding[1]], np.int64)
+        outcome.values = self._run_graph(graph, values, outcome)
         return outcome
 
     def first_partition(self, feeds: Mapping[ir.Value, Any]) -> tuple[Partition, Sizes]:
@@ -113,17 +120,27 @@ class Engine:
         return partition, partition.trace.shape_env.hints
 
     def _main_graph(
-        self, feeds: Mapping[ir.Value, Any], in_place: frozenset[Cache] = frozenset()
+        self,
+        feeds: Mapping[ir.Value, Any],
+        in_place: frozenset[Cache] = frozenset(),
+        mask: ir.Value | None = None,
     ) -> "_Graph":
-        if (graph := self._graphs.get(key := (fed := frozenset(feeds), in_place))) is None:
+        if (graph := self._graphs.get(key := (fed := frozenset(feeds), in_place, mask))) is None:
             with self.interpreter.build_lock:
                 if (graph := self._graphs.get(key)) is None:
                     context = default_context(self._model, self._constants, fed)
                     context = replace(context, in_place=frozenset(x.present for x in in_place))
                     program = Program(
-                        self._model, self.fused_ops, context, self._options, uncompilable=self.uncompilable
+                        self._model,
+                        self.fused_ops,
+                        context,
+                        self._options,
+                        uncompilable=self.uncompilable,
+                        mask=mask,
                     )
-                    graph = self._graphs[key] = _Graph(program, self.interpreter)
+                    # A fallback holds weights, and the state of its random generators.
+                    fallbacks = self._main_graph(feeds, in_place).fallbacks if mask else {}
+                    graph = self._graphs[key] = _Graph(program, self.interpreter, fallbacks)
         return graph
 
     def _run_graph(self, graph: "_Graph", values: dict[ir.Value, Any], outcome: Outcome) -> list[Any]:
@@ -216,7 +233,7 @@ class Engine:
 class _Graph:
     """The main graph or a body, with all that has been built to run it."""
 
-    def __init__(self, program: Program, interpreter: Interpreter) -> None:
+    def __init__(self, program: Program, interpreter: Interpreter, fallbacks: _Fallbacks) -> None:
         graph, self.program, self._interpreter = program.context.graph, program, interpreter
         self.length, self.outputs = len(program.context.nodes), list(graph.outputs)
         self.is_main = graph is program.model.graph
@@ -224,15 +241,16 @@ class _Graph:
         self.may_hand_on = len(set(self.outputs)) < len(self.outputs) or any(
             (node := x.producer()) is None or node in program.context.control_flow for x in self.outputs
         )
-        self.partitions = PartitionCache(program, interpreter)
-        self.fallbacks: dict[tuple[ir.Node, int, int], FallbackRunner] = {}
+        self.partitions, self.fallbacks = PartitionCache(program, interpreter), fallbacks
         self._bodies: dict[ir.Graph, _Graph] = {}
         self._dead: dict[tuple[int, int], list[ir.Value]] = {}
 
     def inside(self, body: ir.Graph) -> "_Graph":
         if body not in self._bodies:
             with self._interpreter.build_lock:
-                self._bodies.setdefault(body, _Graph(self.program.inside(body), self._interpreter))
+                self._bodies.setdefault(
+                    body, _Graph(self.program.inside(body), self._interpreter, self.fallbacks)
+                )
         return self._bodies[body]
 
     def dead_after(self, start: int, end: int) -> list[ir.Value]:

@@ -69,7 +69,7 @@ def with_causal_bound(kernel: AttentionKernel) -> AttentionKernel:
     )
     if not kernel.queries or any(key in variables_of(*x.indices) for x in factors):
         return kernel
-    definitions = {x: _definition(x, key) for x in kernel.reads if key in x.variables}
+    definitions = {x: definition(x, key) for x in kernel.reads if key in x.variables}
     conditions = (x for scalar in walk([kernel.score, *definitions.values()]) for x in _conditions(scalar))
     # Scores and data are only assumed to stay some way below the largest value of their type.
     ceiling = float(ml_dtypes.finfo(kernel.qk.tensor.dtype.numpy()).max) / 8
@@ -92,7 +92,7 @@ def _reads_of(score: Scalar, kernel: AttentionKernel) -> set[Scalar]:
     return {kernel.qk, *(x for x in walk([score], lambda x: x is kernel.qk) if isinstance(x, Read))}
 
 
-def _definition(read: Read, key: Variable) -> Scalar:
+def definition(read: Read, key: Variable) -> Scalar:
     """What `read` would be if the pointwise work behind it had not been stored."""
     if read.guard:
         return read
@@ -148,14 +148,15 @@ def _find_triangle(values: np.ndarray) -> _Triangle | None:
     return diagonal, below if is_even else None, above
 
 
-def _position(x: Scalar) -> Dim | None:
+def as_position(x: Scalar) -> Dim | None:
+    """`x` as an index, if it is arithmetic on indices alone."""
     if x.dtype not in _POSITION_TYPES:
         return None
     if isinstance(x, IndexValue | Constant):
         return x.value if isinstance(x, IndexValue) else int(x.value)
     if not isinstance(x, Apply) or x.function not in ("cast", *_ARITHMETIC):
         return None
-    operands = list(map(_position, x.operands))
+    operands = list(map(as_position, x.operands))
     if None in operands:
         return None
     return operands[0] if x.function == "cast" else _ARITHMETIC[x.function](*operands)
@@ -166,7 +167,7 @@ def _conditions(x: Scalar) -> Iterator[Dim]:
     if isinstance(x, Predicate):
         yield from x.conditions
     elif isinstance(x, Apply) and x.function in ("less", "less_equal"):
-        low, high = map(_position, x.operands)
+        low, high = map(as_position, x.operands)
         if low is not None and high is not None:
             yield high - low - int(x.function == "less")
 

@@ -17,11 +17,15 @@ _Kernel = TypeVar("_Kernel", bound=Kernel)
 Access = Callable[[Tensor, Index], tuple[Tensor, Index]]
 
 
-def with_loop(kernel: _Kernel, old: Variable, new: Variable | None, values: Mapping[Atom, Dim]) -> _Kernel:
-    """`kernel` with the loop `new`, or none, for `old`, and with `values` for what was made of that.
+def may_edit_loop(kernel: Kernel, loop: Variable) -> bool:
+    """A lookup reports a bad index in any turn, so all its turns must run."""
+    indirect = (lookup.variables for x in kernel.scalars for lookup in x.lookups)
+    guards = (variables_of(*x.guard) for x in kernel.reads)
+    return not any(loop in x for x in (*indirect, *guards))
 
-    No lookup and no read's guard may depend on `old`.
-    """
+
+def with_loop(kernel: _Kernel, old: Variable, new: Variable | None, values: Mapping[Atom, Dim]) -> _Kernel:
+    """`kernel` with the loop `new`, or none, for `old`, and with `values` for what was made of that."""
 
     def moved(index: Index) -> Index:
         return tuple(substitute(x, values) if old in variables_of(x) else x for x in index)

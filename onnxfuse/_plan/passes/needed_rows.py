@@ -21,8 +21,8 @@ from onnxfuse._lowering.kernel_ir.kernels import (
 )
 from onnxfuse._lowering.kernel_ir.transfer import TransferKernel
 from onnxfuse._plan.kernel_graph import KernelGraph, KernelStep, PassContext
-from onnxfuse._plan.passes.kernel_editing import with_accesses, with_loop
-from onnxfuse._plan.passes.row_ranges import RowRange, ranges_read, split_row
+from onnxfuse._plan.passes.kernel_editing import may_edit_loop, with_accesses, with_loop
+from onnxfuse._plan.passes.row_ranges import RowRange, covering_both, ranges_read, split_row
 from onnxfuse._symbolic.expression import (
     Atom,
     Dim,
@@ -31,7 +31,6 @@ from onnxfuse._symbolic.expression import (
     Variable,
     divide_exactly,
     lone_atom,
-    variables_of,
 )
 from onnxfuse._symbolic.indexing import Index
 
@@ -88,37 +87,41 @@ class _Demand:
         for read in kernel.reads:
             owner = self._owner(read.tensor)
             if owner in self._written and (known := self._ranges.get(owner)) != []:
-                self._ranges[owner] = [
-                    x for x in ranges_read(read, self._guards) if known is None or x in known
-                ]
+                found = ranges_read(read, self._guards)
+                self._ranges[owner] = found if known is None else covering_both(known, found)
 
     def narrowed(self, kernel: Kernel) -> list[Kernel]:
         """What takes the place of `kernel`."""
         if not any(map(self._ranges.get, kernel.outputs)):
             return [kernel]
-        if shorter := self._shortened(kernel):
-            return [shorter]
         if isinstance(kernel, GemmKernel) and len(kernel.parts) > 1:
-            # Attention needs few queries, but all the keys and values that were fused with them.
-            numbers = range(len(kernel.parts))
-            own = {x: shorter for x in numbers if (shorter := self._shortened(_with_parts(kernel, [x])))}
-            if own:
-                rest = [x for x in numbers if x not in own]
-                return [*own.values(), *([_with_parts(kernel, rest)] if rest else [])]
-        return [kernel]
+            # Attention may need other rows of the queries than of the keys and values beside them.
+            by_cut: dict[_Cut | None, list[int]] = defaultdict(list)
+            for part in range(len(kernel.parts)):
+                by_cut[self._cut_of(_with_parts(kernel, [part]))].append(part)
+            if len(by_cut) > 1:
+                return [self._shortened(_with_parts(kernel, parts)) for parts in by_cut.values()]
+        return [self._shortened(kernel)]
 
     def _need_whole(self, tensors: Iterable[Tensor]) -> None:
         self._ranges |= {self._owner(x): [] for x in tensors}
 
-    def _shortened(self, kernel: Kernel) -> Kernel | None:
-        cuts = [dict(self._cuts(x)) for x in kernel.stores]
-        for cut in cuts[0] if len(kernel.stores) == len(kernel.outputs) else ():
-            loop, rows = cut
-            if all(cut in x for x in cuts) and _may_shorten(kernel, loop):
-                for store, own in zip(kernel.stores, cuts, strict=True):
-                    self.chosen |= dict.fromkeys([store.tensor, *self._aliases[store.tensor]], own[cut])
-                return _over_range(kernel, loop, rows)
-        return None
+    def _shortened(self, kernel: Kernel) -> Kernel:
+        if (cut := self._cut_of(kernel)) is None:
+            return kernel
+        for store in kernel.stores:
+            rows = dict(self._cuts(store))[cut]
+            self.chosen |= dict.fromkeys([store.tensor, *self._aliases[store.tensor]], rows)
+        return _over_range(kernel, *cut)
+
+    def _cut_of(self, kernel: Kernel) -> _Cut | None:
+        if not kernel.stores or len(kernel.stores) > len(kernel.outputs):
+            return None
+        first, *others = (dict(self._cuts(x)) for x in kernel.stores)
+        shared = (cut for cut in first if all(cut in x for x in others))
+        return next(
+            (x for x in shared if x[0] in _independent_loops(kernel) and may_edit_loop(kernel, x[0])), None
+        )
 
     def _cuts(self, store: Store) -> Iterator[tuple[_Cut, RowRange]]:
         """Each range that is read of the store's tensor and that one loop makes."""
@@ -142,13 +145,6 @@ def _over_range(kernel: Kernel, loop: Variable, rows: RowRange) -> Kernel:
         values[Quotient(loop.expr, rows.period)] = kept // rows.length
         values[Remainder(loop.expr, rows.period)] = rows.start + kept % rows.length
     return with_loop(kernel, loop, new, values)
-
-
-def _may_shorten(kernel: Kernel, loop: Variable) -> bool:
-    """A lookup reports a bad index in any row, so all its rows must run."""
-    indirect = (lookup.variables for x in kernel.scalars for lookup in x.lookups)
-    guards = (variables_of(*x.guard) for x in kernel.reads)
-    return loop in _independent_loops(kernel) and not any(loop in x for x in (*indirect, *guards))
 
 
 def _independent_loops(kernel: Kernel) -> Axes:

@@ -36,6 +36,11 @@ class RowRange(NamedTuple):
                 return axis
         return None
 
+    def contains(self, other: "RowRange") -> bool:
+        before = other.start - self.start
+        is_alike = (self.width, self.period) == (other.width, other.period)
+        return is_alike and is_nonnegative(before) and is_nonnegative(self.length - other.length - before)
+
     def kept_of(self, extent: Dim) -> Dim:
         return extent // self.period * self.length
 
@@ -80,6 +85,12 @@ def ranges_read(read: Read, guards: Collection[Dim]) -> list[RowRange]:
                 if period == extent or (holds(start) and holds(period - start - length)):
                     ranges.append(RowRange(width, period, start, length))
     return ranges
+
+
+def covering_both(first: list[RowRange], second: list[RowRange]) -> list[RowRange]:
+    """Of the ranges that hold one read or the other, those that hold both."""
+    pairs = [pair for a in first for b in second for pair in ((a, b), (b, a))]
+    return list(dict.fromkeys(outer for outer, inner in pairs if outer.contains(inner)))
 
 
 def _periods(place: Dim, extent: Dim) -> Iterator[Dim]:
