@@ -11,6 +11,7 @@ from types import MappingProxyType
 
 import onnx_ir as ir
 
+from onnxfuse._fusion.find_row_dequantization import row_dequantization
 from onnxfuse._graph.edges import reads
 from onnxfuse._graph.tracing.trace import Trace
 from onnxfuse._ir.dtypes import FLOATS
@@ -39,6 +40,7 @@ class Dataflow:
         self.stored = set(results)  # values that must reach memory, however the rest is fused
         self.free: set[ir.Node] = set()
         self.owned: list[ir.Node] = []
+        self._row_dequantizations = {x for node in nodes for x in row_dequantization(trace, node)}
         self._sort_nodes()
         self._owned = set(self.owned)
         self.readers: dict[ir.Value, list[ir.Node]] = defaultdict(list)
@@ -106,7 +108,7 @@ class Dataflow:
         """Whether the node cheaply widens narrow elements to floats. Recomputing that saves traffic."""
         op, result = op_of(node), self.trace[node.outputs[0]]
         inputs = [self.trace[value] for value in self.trace.data_inputs(node)]
-        return (
+        return node in self._row_dequantizations or (
             op.kind == Kind.POINTWISE
             and op.cheap
             and result.dtype in FLOATS

@@ -64,3 +64,45 @@ def test_rows_with_their_own_scales_and_zero_points_are_multiplied_as_bytes():
     feeds = dict.fromkeys("qz", lambda shape: codes(np.uint8, *shape))
     (call,) = last_calls(assert_matches_reference(model, "cpu", feeds=feeds, M=[1, 14]))
     assert call.arithmetic == "8-bit"
+
+
+@pytest.mark.parametrize("is_fed", [False, True], ids=["weight", "input"])
+def test_the_pairs_of_weights_that_could_saturate_are_exact_among_those_that_cannot(instructions, is_fed):
+    pairs = np.int8(
+        [[64, 64], [64, 65], [-128, 0], [-128, -1], [127, 127], [-128, -128], [127, -128], [1, 127]]
+    )
+    choices = np.random.default_rng(0).integers(0, 20 * len(pairs), (2150, 37))
+    b = (
+        np.where((choices < len(pairs))[..., None], pairs[choices % len(pairs)], 3)
+        .swapaxes(1, 2)
+        .reshape(-1, 37)
+    )
+    model = parse(
+        "g (uint8[M, 4300] a, int8[4300, 37] b) => (int32[M, 37] y) { y = MatMulInteger(a, b, zero) }",
+        zero=np.uint8(9),
+        **({} if is_fed else {"b": b}),
+    )
+    session = InferenceSession(model, "cpu")
+    for rows in (9, 10, 47):
+        a = 255 - codes(np.uint8, rows, 4300) // 200
+        (y,) = session.run(None, {"a": a, **({"b": b} if is_fed else {})})
+        np.testing.assert_array_equal(y, (a.astype(int) - 9) @ b.astype(int))
+
+
+def test_a_product_is_given_the_codes_of_tokens_that_are_quantized_on_the_fly():
+    model = parse(
+        """g (float[M, 70] x) => (float[M, 33] y) {
+            low = ReduceMin(x, last) high = ReduceMax(x, last) span = Sub(high, low) step = Div(span, most)
+            offset = Div(low, step) below = Neg(offset) z = QuantizeLinear(below, one)
+            zero = DequantizeLinear(z, one) scaled = Div(x, step) shifted = Add(scaled, zero)
+            q = QuantizeLinear(shifted, one) steps = DequantizeLinear(q, one) centered = Sub(steps, zero)
+            rounded = Mul(centered, step) w = DequantizeLinear(codes, scales) y = MatMul(rounded, w)
+        }""",
+        last=np.int64([-1]),
+        one=np.float32(1),
+        most=np.float32(255),
+        codes=codes(np.int8, 70, 33),
+        scales=random(33),
+    )
+    calls = last_calls(assert_matches_reference(model, "cpu", M=[1, 14]))
+    assert [(x.kind, x.arithmetic) for x in calls] == [("reduce", None), ("gemm", "8-bit")]

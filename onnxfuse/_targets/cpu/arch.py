@@ -53,6 +53,10 @@ class CpuArch:
         return "BF16" in self.features
 
     @property
+    def sums_bytes_in_16_bits(self) -> bool:
+        return self.lanes >= 8 and "VNNI" not in self.features
+
+    @property
     def run_threads(self) -> HostExpr:
         return THREADS if self.is_portable else self.threads
 

@@ -12,6 +12,12 @@ typedef float f32;
 typedef double f64;
 typedef i64 Index;
 
+// Words that are added to one vector of a panel's columns, each at its own k.
+typedef struct {
+  const i32 *words, *places;
+  Index count;
+} Excess;
+
 // One microkernel call: C[m x NR] = A[m x k] * B[k x NR], for m <= MR. Sizes count elements, and an element of
 // an 8-bit operand is a 32-bit word that packs four k values. In GEMM_PAIRS it packs two.
 typedef struct {
@@ -29,9 +35,10 @@ typedef struct {
   const f32 *scales, *zeros;
   Index block_length, zeros_ld;
   f32* widened;  // for GEMM_F16 and GEMM_BF16: where to leave B as float32, or null
+  const Excess* excess;  // for GEMM_U8S7: one for each vector of B, or null
 } MicrokernelArgs;
 
-// GEMM_U8S7 is GEMM_U8S8 with B in [-64, 64], as in ONNX Runtime's reduce_range.
+// GEMM_U8S7 is GEMM_U8S8 where no pair of B's bytes sums to over 128 in magnitude, as with ONNX Runtime's reduce_range.
 // In GEMM_BLOCKS4 and GEMM_BLOCKS8, B has unsigned codes of that many bits, and C is float32. A block of A has int8
 // codes, and then its scale and the sum of its codes as floats.
 // GEMM_F16 and GEMM_BF16 are GEMM_F32 with a B of those types. In GEMM_PAIRS both operands are bfloat16.
@@ -45,6 +52,7 @@ typedef struct {
   void (*gemm[GEMM_TYPES][MR + 1])(const MicrokernelArgs*);
   // Transposes 32-bit elements whose rows are PACK_LD apart. Both extents are rounded up to whole vectors.
   void (*transpose)(const void* from, Index rows, Index length, void* to, Index to_ld);
+  Index has_vnni;  // which a built library learns only when it runs
 } Microkernels;
 
 typedef struct {

@@ -116,7 +116,11 @@ DEFINE_WIDE(i32) DEFINE_WIDE(u32) DEFINE_WIDE(f32) DEFINE_WIDE(i64) DEFINE_WIDE(
 #if LANES == 16
 #define NARROWED(T, x) ({ v##T y; if (sizeof(T) == 1) __asm__("vpmovdb %1, %0" : "=v"(y) : "v"(x)); else y = CONVERT(T, x); y; })
 #else
-#define NARROWED(T, x) CONVERT(T, CONVERT(i16, x))
+INLINE u64 low_bytes(vi32 x) {
+  __asm__("vpshufb %1, %0, %0\nvpermd %0, %2, %0" : "+&x"(x) : "x"(splat_i32(0x0c080400)), "x"((vi32){0, 4}));
+  return ((u64 __attribute__((vector_size(32))))x)[0];
+}
+#define NARROWED(T, x) ({ v##T y; if (sizeof(T) == 1) *(u64*)&y = low_bytes(x); else y = CONVERT(T, x); y; })
 #endif
 #define DEFINE_NARROW(T, extension)                                        \
   INLINE vi32 widened_##T(v##T x) {                                        \

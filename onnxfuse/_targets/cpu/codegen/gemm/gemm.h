@@ -18,11 +18,17 @@
 //     operands are `extra.operand_stride` apart.
 //
 // A B of 16-bit floats is widened by the first micro-tile that reads it, whose microkernel has FIRST_GEMM_TYPE.
+// If EXCESS_SIZE, enough rows pay for splitting a panel of bytes as excess.h does, and then use SPLIT_GEMM_TYPE.
 //
 // For the zero-point correction of 8-bit operands, `extra` has B's column sums if A_ZERO_POINT, and A's row sums if
 // B_ZERO_POINT. If B_HAS_SUMS, the former follow each panel's last k.
 
 #define SMALL_B (1 << 17)  // elements
+#define MIN_SPLIT_ROWS 10
+
+#if !EXCESS_SIZE
+#define split_off_excess(...) (void)0
+#endif
 
 #if GEMV_M
 #define b_panel(...) (const void*)0
@@ -48,7 +54,8 @@ INLINE int run_gemm(const Call* call, Index task, Index m, Index n_panels, Index
   const Index first_panel = modulo(task, n_blocks) * nc_panels, end_panel = index_min(first_panel + nc_panels, n_panels);
   const Index rows = index_min(m - m0, mc), tiles = ceil_div(rows, MR);
   const Index min_height = quotient(rows, tiles), tall_tiles = rows - tiles * min_height;
-  void (*const *gemm)(const MicrokernelArgs*) = MICROKERNELS->gemm[GEMM_TYPE];
+  const int splits = EXCESS_SIZE && rows >= MIN_SPLIT_ROWS && !MICROKERNELS->has_vnni;
+  void (*const *gemm)(const MicrokernelArgs*) = MICROKERNELS->gemm[splits ? SPLIT_GEMM_TYPE : GEMM_TYPE];
 
   // For each panel and operand, the accumulators are one row for B's column sums and then one for each row of A.
   // With a single KC block a micro-tile is finished at once, so all of them reuse the same rows.
@@ -58,7 +65,8 @@ INLINE int run_gemm(const Call* call, Index task, Index m, Index n_panels, Index
   Element* const ones = packed_a + PACKED_A_SIZE(mc);
   Element* const staging = ones + PACK_LD;
   Element* const packed_b = staging + NR * PACK_LD;
-  Element* const a_sums = packed_b + MAX_OPERANDS * NR * PACK_LD;
+  Element* const excess_room = packed_b + MAX_OPERANDS * NR * PACK_LD;
+  Element* const a_sums = excess_room + MAX_OPERANDS * EXCESS_SIZE;
   Element* const all_acc = a_sums + ceil_div(mc, NR) * NR;
   if (A_ZERO_POINT && !B_HAS_SUMS) __builtin_memset(ones, 1, PACK_LD * sizeof(Element));
 
@@ -81,20 +89,28 @@ INLINE int run_gemm(const Call* call, Index task, Index m, Index n_panels, Index
       const Index next_k0 = to_next_k_block ? k1 : is_last ? 0 : k0;
       Element* const acc = all_acc + (one_k_block ? 0 : (panel - first_panel) * MAX_OPERANDS * operand_stride);
       MicrokernelArgs args[MAX_OPERANDS];
+      Excess excess[MAX_OPERANDS][NR / LANES];
       for (int operand = 0; operand < operands; ++operand) {
-        const void* b = b_panel(call, batch, panel, operand, k0, k1, packed_b + operand * NR * PACK_LD, staging);
+        Element* const own_b = packed_b + operand * NR * PACK_LD;
+        const void* b = b_panel(call, batch, panel, operand, k0, k1, own_b, staging);
         const void* prefetch = operand < operand_count(next) ? b_panel(call, batch, next, operand, next_k0, 0, 0, 0) : 0;
         const Index step = prefetch ? index_min(ceil_div(2 * NR * B_BYTES, tiles), 64) : 0;
         args[operand] = (MicrokernelArgs){ones, b, acc + operand * operand_stride, k_elements, lda, NR, k0 > 0,
                                           prefetch ? prefetch : b, 0};
         if (A_ZERO_POINT && !B_HAS_SUMS) gemm[1](args + operand);
+        if (A_ZERO_POINT && B_HAS_SUMS && k1 == k)
+          __builtin_memcpy(args[operand].c, (const Element*)b + k_elements * NR, NR * sizeof(Element));
+        if (splits) {
+          split_off_excess(b, k_elements, own_b, excess_room + operand * EXCESS_SIZE, excess[operand]);
+          args[operand].b = own_b, args[operand].excess = excess[operand];
+        }
         args[operand].prefetch_step = step;
         if (prefetches_a && !operand) {
           const Index share = rows * lda / n_panels;
           args->prefetch = (const char*)(a + rows * lda + panel * share);
           args->prefetch_step = index_min(ceil_div(share * sizeof(Element) * K_PER_PREFETCH, tiles * k_elements), 64);
         }
-        adjust_args(call, batch, panel, operand, k0, k1, args + operand, packed_b + operand * NR * PACK_LD);
+        adjust_args(call, batch, panel, operand, k0, k1, args + operand, own_b);
       }
       for (Index tile = 0, row = 0; tile < tiles; ++tile) {
         const Index height = min_height + (tile < tall_tiles);
@@ -112,8 +128,6 @@ INLINE int run_gemm(const Call* call, Index task, Index m, Index n_panels, Index
         }
         for (int operand = 0; operand < operands && CHECKS_FINITE; ++operand)
           for (Index i = 0; i < height * NR; i += LANES) nan_unless_finite += 0 * load_f32((f32*)args[operand].c + i, LANES);
-        for (int operand = 0; operand < operands && A_ZERO_POINT && B_HAS_SUMS && k1 == k && !tile; ++operand)
-          __builtin_memcpy(acc + operand * operand_stride, (const Element*)args[operand].b + k_elements * NR, NR * sizeof(Element));
         if (k1 == k) epilogue(call, batch, panel, m0 + row, height, tile_acc, (EpilogueArgs){operand_stride, a_sums + row, acc});
         row += height;
       }

@@ -11,6 +11,12 @@
 #define IN_ORDER
 #endif
 
+#if (LANES == 16 && defined(__AVX512VNNI__)) || (LANES == 8 && defined(__AVXVNNI__))
+#define HAS_VNNI 1
+#else
+#define HAS_VNNI 0
+#endif
+
 #if LANES >= 8
 #define PAIRWISE(instruction, a, b) ({ vi32 y; __asm__(instruction " %2, %1, %0" : "=v"(y) : "v"(a), "v"(b)); y; })
 #endif
@@ -41,15 +47,15 @@ INLINE vf32 madd_pairs(vf32 a, vf32 b, vf32 acc) {
 
 // Adds to each lane the dot product of four unsigned bytes of `a` and four signed bytes of `b`.
 INLINE vi32 madd_u8s8(vi32 a, vi32 b, vi32 acc, int reduce_range) {
-#if LANES == 16 && defined(__AVX512VNNI__)
+#if HAS_VNNI && LANES == 16
   __asm__ IN_ORDER("vpdpbusd %2, %1, %0" : "+v"(acc) : "v"(a), "v"(b));
   return acc;
-#elif LANES == 8 && defined(__AVXVNNI__)
+#elif HAS_VNNI
   __asm__ IN_ORDER("%{vex%} vpdpbusd %2, %1, %0" : "+x"(acc) : "x"(a), "x"(b));
   return acc;
 #elif LANES >= 8
   typedef i16 Shorts __attribute__((vector_size(sizeof(vi32))));
-  // vpmaddubsw saturates at 16 bits, which cannot happen if b is in [-64, 64].
+  // vpmaddubsw saturates at 16 bits, which cannot happen if each pair of b sums to at most 128 in magnitude.
   if (reduce_range) acc += PAIRWISE("vpmaddwd", PAIRWISE("vpmaddubsw", a, b), splat_i32(0x10001));
   else acc += PAIRWISE("vpmaddwd", a & 0xff00ff, (Shorts)b << 8 >> 8) + PAIRWISE("vpmaddwd", a >> 8 & 0xff00ff, (Shorts)b >> 8);
   __asm__ IN_ORDER("" : "+v"(acc));  // or the compiler reassociates the additions, and spills registers
@@ -60,8 +66,20 @@ INLINE vi32 madd_u8s8(vi32 a, vi32 b, vi32 acc, int reduce_range) {
 #endif
 }
 
+INLINE void add_excess(vi32 accs[][VECTORS], const MicrokernelArgs* args, int m) {
+  if (!args->excess) return;
+  UNROLLED for (int vector = 0; vector < VECTORS; ++vector) {
+    const Excess excess = args->excess[vector];
+    for (Index i = 0; i < excess.count; ++i) {
+      const vi32 b = load_i32(excess.words + i * LANES, LANES);
+      const i32* const a_ptr = (const i32*)args->a + excess.places[i];
+      UNROLLED for (int row = 0; row < m; ++row) accs[row][vector] = madd_u8s8(splat_i32(a_ptr[row * args->lda]), b, accs[row][vector], 1);
+    }
+  }
+}
+
 #define WIDENED(ahead) (widened ? widened + (b_ptr + ahead - (typeof(b_ptr))args->b) : 0)
-#define MICROKERNEL(name, T, B, load_b, update)                                                                                \
+#define MICROKERNEL(name, T, B, load_b, update, ...)                                                                           \
   INLINE void name##_rank1(v##T accs[][VECTORS], const T* a_ptr, Index lda, const B* b_ptr, f32* widened, int m) {             \
     v##T b_row[VECTORS];                                                                                                       \
     UNROLLED for (int vector = 0; vector < VECTORS; ++vector) b_row[vector] = load_b(b_ptr + vector * LANES);                  \
@@ -93,6 +111,7 @@ INLINE vi32 madd_u8s8(vi32 a, vi32 b, vi32 acc, int reduce_range) {
       }                                                                                                                        \
       if (args->k & 1) name##_rank1(accs, a_ptr, lda, b_ptr, WIDENED(0), m), b_ptr += NR;                                      \
     } while (++segment < args->segment_count);                                                                                 \
+    __VA_ARGS__;                                                                                                               \
     T* const to = args->c;                                                                                                     \
     if (args->accumulate) EACH_ACCUMULATOR accs[row][vector] += load_##T(to + row * ldc + vector * LANES, LANES);              \
     EACH_ACCUMULATOR store_##T(to + row * ldc + vector * LANES, accs[row][vector], LANES);                                     \
@@ -106,7 +125,7 @@ MICROKERNEL(gemm_f16_m, f32, u16, LOAD_F16, madd_f32(a, b, acc))
 MICROKERNEL(gemm_bf16_m, f32, u16, LOAD_BF16, madd_f32(a, b, acc))
 MICROKERNEL(gemm_pairs_m, f32, f32, LOAD_F32, madd_pairs(a, b, acc))
 MICROKERNEL(gemm_u8s8_m, i32, i32, LOAD_I32, madd_u8s8(a, b, acc, 0))
-MICROKERNEL(gemm_u8s7_m, i32, i32, LOAD_I32, madd_u8s8(a, b, acc, 1))
+MICROKERNEL(gemm_u8s7_m, i32, i32, LOAD_I32, madd_u8s8(a, b, acc, 1), add_excess(accs, args, m))
 
 // Adds to each lane the dot product of four unsigned codes, each less CODE_OFFSET, and four signed bytes of `a`.
 #ifdef __aarch64__
@@ -209,4 +228,4 @@ const Microkernels TABLE_NAME = {
      ENTRIES(GEMM_I64, gemm_i64_m), ENTRIES(GEMM_U8S8, gemm_u8s8_m), ENTRIES(GEMM_U8S7, gemm_u8s7_m),
      ENTRIES(GEMM_F16, gemm_f16_m), ENTRIES(GEMM_BF16, gemm_bf16_m), ENTRIES(GEMM_PAIRS, gemm_pairs_m),
      ENTRIES(GEMM_BLOCKS4, gemm_blocks4_m), ENTRIES(GEMM_BLOCKS8, gemm_blocks8_m)},
-    WANTED(TRANSPOSE) ? transpose : 0};
+    WANTED(TRANSPOSE) ? transpose : 0, HAS_VNNI};

@@ -21,7 +21,7 @@ from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import Dim, Variable, divide_exactly, lookups_in, substitute, variables_of
 from onnxfuse._targets.cpu.arch import PACK_LD, CpuArch, MicroTile
 from onnxfuse._targets.cpu.codegen import printer
-from onnxfuse._targets.cpu.codegen.builder import KernelBuilder, functor
+from onnxfuse._targets.cpu.codegen.builder import KernelBuilder, functor, header
 from onnxfuse._targets.cpu.codegen.emitter import ExprEmitter, Frame, Loop
 from onnxfuse._targets.cpu.codegen.gemm import blocking
 from onnxfuse._targets.cpu.codegen.gemm.blocking import Blocking, GemmProblem
@@ -119,6 +119,7 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
         elements = (
             mc * (per_row + 1) + (more + other_rows * PACK_LD) + (1 + self._max_operands * acc_rows) * nr
         )
+        elements += self._max_operands * self._excess_size
         return function.launch(
             ("blocks of ", mc, " x ", nc_panels * nr, " x ", kc * self._k_pack),
             batch * ceil_div(m, mc) * ceil_div(n_panels, nc_panels),
@@ -221,19 +222,30 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
             f"return (const Element*)({start});",
         ]
 
+    @cached_property
+    def _has_seven_bits(self) -> bool:
+        operands = (x for part in self.kernel.parts for x in part.b_operands)
+        return all(isinstance(x, Read) and self.layouts[x.tensor].reduce_range for x in operands)
+
+    @cached_property
+    def _excess_size(self) -> int:
+        """In words, for each operand. It is 0 where no product can saturate."""
+        may_saturate = (
+            self.kernel.dtype in BYTES and self.arch.sums_bytes_in_16_bits and not self._has_seven_bits
+        )
+        return (self.tile.nr + self.tile.nr // self.arch.lanes) * PACK_LD if may_saturate else 0
+
     def _constants(self) -> dict[str, int | str]:
         kernel = self.kernel
         gemm_type = _GEMM_TYPES.get(printer.lane_type(self._acc_dtype), "GEMM_I32")
         if kernel.dtype in BYTES:
-            b_operands = [x for part in kernel.parts for x in part.b_operands]
-            reduce_range = all(
-                isinstance(x, Read) and self.layouts[x.tensor].reduce_range for x in b_operands
-            )
-            gemm_type = "GEMM_U8S7" if reduce_range else "GEMM_U8S8"
+            gemm_type = "GEMM_U8S7" if self._has_seven_bits else "GEMM_U8S8"
         return {
             "GEMM_TYPE": "GEMM_PAIRS" if multiplies_pairs(kernel) else gemm_type,
             "K_PACK": self._k_pack,
             "FIRST_GEMM_TYPE": _HALF_GEMM_TYPES[self._half_type] if self._half_type else "GEMM_TYPE",
+            "SPLIT_GEMM_TYPE": "GEMM_U8S7" if self._excess_size else "GEMM_TYPE",
+            "EXCESS_SIZE": self._excess_size,
             "B_BYTES": 2 if self._half_type else "sizeof(Element)",
             "K_PER_PREFETCH": 2,
             "A_IN_PLACE": int(self._lda != 0),
@@ -256,7 +268,7 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
 
     def _helpers(self) -> list[str]:
         """C for the functors to use."""
-        return []
+        return [header("gemm/excess.h")] if self._excess_size else []
 
     def write(
         self,
@@ -362,7 +374,7 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
             body = lines_for(number, part)
             if with_columns:
                 start, columns = self._starts[number], builder.extent(extent_of(part.n))
-                n1 = f"index_min(n0 + NR, {columns})"
+                n1 = f"index_min(n0 + NR, {columns})" if extent_of(part.n) % self.tile.nr else "n0 + NR"
                 body.insert(0, f"const Index n0 = (panel - {start}) * NR, n1 = {n1};")
             is_last = part is self.kernel.parts[-1]
             lines += body if is_last else braced(f"if (panel < {self._starts[number + 1]})", body)
