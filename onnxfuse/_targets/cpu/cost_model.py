@@ -31,5 +31,5 @@ def _speedup(arch: CpuArch, operands: DataType) -> float:
         return 2 if operands == DataType.BFLOAT16 and arch.has_bf16 else 1
     if "VNNI" in arch.features or "dot products" in arch.features:
         return 4
-    # Four products of each lane take two multiplies and two additions, or more on narrower vectors.
-    return 1.3 if arch.lanes >= 8 else 0.7
+    # Four products of each lane take two multiplies, or many more on narrower vectors.
+    return 2 if arch.lanes >= 8 else 0.7

@@ -18,7 +18,7 @@
 //     operands are `extra.operand_stride` apart.
 //
 // A B of 16-bit floats is widened by the first micro-tile that reads it, whose microkernel has FIRST_GEMM_TYPE.
-// If EXCESS_SIZE, enough rows pay for splitting a panel of bytes as excess.h does, and then use SPLIT_GEMM_TYPE.
+// If EXCESS_SIZE, enough rows pay for splitting a panel of bytes as excess.h does, and then use GEMM_TYPE_IF_SPLIT.
 //
 // For the zero-point correction of 8-bit operands, `extra` has B's column sums if A_ZERO_POINT, and A's row sums if
 // B_ZERO_POINT. If B_HAS_SUMS, the former follow each panel's last k.
@@ -55,7 +55,7 @@ INLINE int run_gemm(const Call* call, Index task, Index m, Index n_panels, Index
   const Index rows = index_min(m - m0, mc), tiles = ceil_div(rows, MR);
   const Index min_height = quotient(rows, tiles), tall_tiles = rows - tiles * min_height;
   const int splits = EXCESS_SIZE && rows >= MIN_SPLIT_ROWS && !MICROKERNELS->has_vnni;
-  void (*const *gemm)(const MicrokernelArgs*) = MICROKERNELS->gemm[splits ? SPLIT_GEMM_TYPE : GEMM_TYPE];
+  void (*const *gemm)(const MicrokernelArgs*) = MICROKERNELS->gemm[splits ? GEMM_TYPE_IF_SPLIT : GEMM_TYPE];
 
   // For each panel and operand, the accumulators are one row for B's column sums and then one for each row of A.
   // With a single KC block a micro-tile is finished at once, so all of them reuse the same rows.

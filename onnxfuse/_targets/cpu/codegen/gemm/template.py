@@ -244,7 +244,7 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
             "GEMM_TYPE": "GEMM_PAIRS" if multiplies_pairs(kernel) else gemm_type,
             "K_PACK": self._k_pack,
             "FIRST_GEMM_TYPE": _HALF_GEMM_TYPES[self._half_type] if self._half_type else "GEMM_TYPE",
-            "SPLIT_GEMM_TYPE": "GEMM_U8S7" if self._excess_size else "GEMM_TYPE",
+            "GEMM_TYPE_IF_SPLIT": "GEMM_U8S7" if self._excess_size else "GEMM_TYPE",
             "EXCESS_SIZE": self._excess_size,
             "B_BYTES": 2 if self._half_type else "sizeof(Element)",
             "K_PER_PREFETCH": 2,
