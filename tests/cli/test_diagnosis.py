@@ -168,10 +168,10 @@ def test_a_lower_precisions_rounding_is_excused_only_on_made_up_inputs_and_defau
         assert diagnosis(cli, *arguments, *options)["cause"] == "rounding"
 
 
-def test_on_the_processor_a_failure_is_not_blamed_on_tf32(cli):
-    optimized(cli, LAYERS, "--precision", "tf32")
+def test_on_the_processor_a_failure_is_not_blamed_on_fp16(cli):
+    optimized(cli, LAYERS, "--precision", "fp16")
     outcome = cli(*AGAINST, "--device", "cpu", "--atol", "0", "--rtol", "0")
-    assert outcome.status == 1 and "a wider tolerance" in outcome.stdout and "tf32" not in outcome.stdout
+    assert outcome.status == 1 and "a wider tolerance" in outcome.stdout and "fp16" not in outcome.stdout
 
 
 def test_the_verdict_is_printed_before_the_cause_is_sought(cli, write_model, monkeypatch, capfd):

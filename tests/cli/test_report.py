@@ -59,12 +59,12 @@ def test_a_json_file_gets_json(cli, write_model):
 
 @pytest.mark.parametrize("source", ["Out.ONNX", "Out.report.json"])
 def test_a_model_is_shown_on_the_device_of_its_report_unless_another_is_named(cli, write_model, source):
-    cli("optimize", write_model(), "-o", "Out.ONNX", "--device", "cpu", "--precision", "tf32")
+    cli("optimize", write_model(), "-o", "Out.ONNX", "--device", "cpu", "--precision", "fp16")
     shown = cli("report", source, "--kernels", "out").stdout
-    assert " cpu, " in shown and "tf32" not in shown
+    assert " cpu, " in shown and "fp16" not in shown
     assert [x.suffix for x in Path("out").iterdir()] == [".c"]
-    assert "cuda, sm_90, tf32" in cli("report", source, "--arch", "sm_90").stdout
-    assert "emulator, sm_80, tf32" in cli("report", source, "--device", "emulator").stdout
+    assert "cuda, sm_90, fp16" in cli("report", source, "--arch", "sm_90").stdout
+    assert "emulator, sm_80, fp16" in cli("report", source, "--device", "emulator").stdout
     assert cli("report", source, "-o", "Out.ONNX").is_refusal("it is an input")
 
 

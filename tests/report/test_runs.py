@@ -106,11 +106,11 @@ def test_a_node_that_is_never_launched_is_not_said_to_run():
 
 def test_the_device_changes_the_report_and_not_the_model():
     path = MODELS / "encoder" / "model.onnx"
-    gpu, cpu = (onnxfuse.optimize(path, "tf32", device=x) for x in ("emulator", "cpu"))
+    gpu, cpu = (onnxfuse.optimize(path, "fp16", device=x) for x in ("emulator", "cpu"))
     assert gpu.model.SerializeToString() == cpu.model.SerializeToString()
-    assert facts(gpu.report)["Target"] == "emulator, sm_80, tf32"
+    assert facts(gpu.report)["Target"] == "emulator, sm_80, fp16"
     assert facts(cpu.report)["Target"].startswith("cpu, ")
-    assert "sm_80" not in str(cpu.report) and "tf32" not in str(cpu.report)
+    assert "sm_80" not in str(cpu.report) and "fp16" not in str(cpu.report)
     for result in (gpu, cpu):
         again = describe(result.model, platform_of(result.report["assumptions"])).report
         assert again | {"model": "model.onnx"} == result.report

@@ -21,11 +21,15 @@ from onnxfuse._targets.cpu.arch import CpuArch
 from onnxfuse._targets.cpu.codegen.gemm import subnormals
 from onnxfuse._targets.cpu.codegen.gemm.int8_blocks import dequantization_of, suits_int8_blocks
 from onnxfuse._targets.cpu.codegen.gemm.template import multiplies_pairs, tile_of
-from onnxfuse._targets.cpu.codegen.gemm.winograd import suits_winograd
+from onnxfuse._targets.cpu.codegen.gemm.winograd import outputs_for, suits_winograd
 from onnxfuse._targets.cpu.exact_halves import exact_half_type
 
 _INT8_K_PACK = 4  # the int8 microkernel takes four k values from each 32-bit word, as VNNI does
 _MASKED_TAP_RATIO = 2.0**-30  # to a filter's largest tap. No tap is that small by chance.
+_FILTER_TRANSFORMS = {
+    2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
+    4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
+}
 
 
 @dataclass(frozen=True)
@@ -76,13 +80,14 @@ class Panels(Weight):
 
 @dataclass(frozen=True)
 class WinogradPanels(Weight):
-    """The filter transform G g G^T of F(2 x 2, 3 x 3), applied to a convolution's panels."""
+    """The filter transform G g G^T of F(outputs x outputs, 3 x 3), applied to a convolution's panels."""
 
     direct: Panels
+    outputs: int
 
     @property
     def nbytes(self) -> int:
-        return self.direct.nbytes // 9 * 16
+        return self.direct.nbytes // 9 * (self.outputs + 2) ** 2
 
     @property
     def has_masked_taps(self) -> bool:
@@ -92,7 +97,7 @@ class WinogradPanels(Weight):
 
     def array(self) -> np.ndarray:
         taps = self.direct.array().view(np.float32).reshape(self.direct.shape[1], 3, 3, -1)
-        transform = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
+        transform = _FILTER_TRANSFORMS[self.outputs]
         with np.errstate(all="ignore"):
             return np.einsum("ia,jb,pabc->pijc", transform, transform, taps).astype(np.float32)
 
@@ -137,7 +142,7 @@ class CpuPacker(Packer):
             or direct.shape[2] != extent_of(kernel.k)
         ):
             return kernel
-        if (weight := WinogradPanels(direct)).has_masked_taps:
+        if (weight := WinogradPanels(direct, outputs_for(kernel, self._arch))).has_masked_taps:
             return kernel
         layout = TensorLayout(dtype=DataType.FLOAT, strides=(1,))
         return replace(kernel, winograd_b=read(self._register(weight, layout, (weight.nbytes // 4,)), (0,)))

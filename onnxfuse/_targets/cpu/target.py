@@ -80,7 +80,7 @@ class CpuTarget:
 
     @property
     def precisions(self) -> tuple[str, ...]:
-        return ("fp32", "bf16") if self.arch.has_bf16 else ("fp32",)
+        return ("fp32", "tf32", "bf16") if self.arch.has_bf16 else ("fp32", "tf32")
 
     @property
     def cost_model(self) -> CostModel:

@@ -1,5 +1,6 @@
 """Generates the functors of winograd.h. A second launch redoes the convolution directly if a task failed."""
 
+import math
 from typing import Any
 
 from onnx_ir import DataType
@@ -12,17 +13,22 @@ from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import extent_of
 from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, host, maximum, minimum, round_up
 from onnxfuse._plan_ir.launches import Variant
+from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import Variable, evaluate, substitute, variables_of
+from onnxfuse._targets.cpu.arch import CpuArch
 from onnxfuse._targets.cpu.codegen.builder import KernelBuilder, functor
 from onnxfuse._targets.cpu.codegen.emitter import ExprEmitter
 from onnxfuse._targets.cpu.codegen.gemm.packing import pack_row
 from onnxfuse._targets.cpu.codegen.gemm.template import GemmKey, GemmTemplate
 from onnxfuse._targets.cpu.codegen.vector_loop import stride_along
+from onnxfuse._targets.cpu.cost_model import cost_model_of
 
-_POINTS, _CHANNEL_UNIT = 16, 16
+_CHANNEL_UNIT = 16
 # With few channels the transforms outweigh the saving. With many, or with few tiles, the larger weights do.
-_MIN_CHANNELS, _MIN_FILTERS, _MAX_WEIGHTS, _MIN_TILES = 32, 17, 2**17, 24
+_MIN_CHANNELS, _MIN_FILTERS, _MAX_WEIGHTS = 32, 17, 2**17
+_MIN_TILES = {2: 24, 4: 12}  # by the outputs along a tile's side
 _MAX_TILES, _L2_PERCENT = 48, 45
+_TRANSFORM_INSTRUCTIONS = 16  # for each point of each channel and filter, loads and stores included
 
 
 def suits_winograd(kernel: GemmKernel) -> bool:
@@ -45,18 +51,50 @@ def suits_winograd(kernel: GemmKernel) -> bool:
     return is_profitable and is_unit_stride and not any(x.lookups for x in scalars)
 
 
+def outputs_for(kernel: GemmKernel, arch: CpuArch) -> int:
+    """Along a tile's side. Four round about ten times as much as two, which only tf32 allows."""
+    if kernel.precision != "tf32":
+        return 2
+    height, width = (axis.extent for axis in kernel.m[-2:])
+    if not isinstance(height, int) or not isinstance(width, int):
+        return 4
+    images, model = extent_of(kernel.m[:-2]), cost_model_of(arch)
+    channels, filters = evaluate(kernel.k[-1].extent, {}), evaluate(extent_of(kernel.n), {})
+
+    def nanoseconds(outputs: int) -> float:
+        tiles = (
+            (images if isinstance(images, int) else 1) * ceil_div(height, outputs) * ceil_div(width, outputs)
+        )
+        multiplying = 2 * tiles * channels * filters / model.gemm_flops_per_ns
+        fetching = 4 * channels * filters / model.memory_bytes_per_ns
+        transforming = _TRANSFORM_INSTRUCTIONS * tiles * (channels + filters) / model.instructions_per_ns
+        is_used = tiles >= _MIN_TILES[outputs]
+        return (outputs + 2) ** 2 * (max(multiplying, fetching) + transforming) if is_used else math.inf
+
+    return min((2, 4), key=nanoseconds)
+
+
 class WinogradTemplate(GemmTemplate):
+    @cached_property
+    def _outputs(self) -> int:
+        return outputs_for(self.kernel, self.arch)
+
     def select(self, sizes: SizeGuards, tuned: Schedule[Any] | None = None) -> GemmKey:
         is_large = all(sizes.at_least(axis.extent, 4) for axis in self.kernel.m[-2:])
-        return super().select(sizes)._replace(winograd=is_large and sizes.at_least(self._tiles, _MIN_TILES))
+        return (
+            super()
+            .select(sizes)
+            ._replace(winograd=is_large and sizes.at_least(self._tiles, _MIN_TILES[self._outputs]))
+        )
 
     def generate(self, key: GemmKey) -> Variant:
         if not key.winograd:
             return super().generate(key)
         tiles, nr, threads = self._tiles, self.tile.nr, self.arch.run_threads
         channels, panels = evaluate(self.kernel.k[-1].extent, {}), host(self._starts[-1])
-        fitting = self.arch.cache_share(_L2_PERCENT) // (4 * _POINTS * (channels + nr // 2))
-        m_blocks = ceil_div(tiles, minimum(maximum(fitting, _MIN_TILES + 1), _MAX_TILES))
+        outputs, points = self._outputs, (self._outputs + 2) ** 2
+        fitting = self.arch.cache_share(_L2_PERCENT) // (4 * points * (channels + nr // 2))
+        m_blocks = ceil_div(tiles, minimum(maximum(fitting, _MIN_TILES[2] + 1), _MAX_TILES))
         # Once every thread has a block, all get equally many.
         m_blocks = minimum(round_up(m_blocks, threads), m_blocks + m_blocks // threads * threads)
         block_tiles = ceil_div(tiles, m_blocks)
@@ -64,25 +102,26 @@ class WinogradTemplate(GemmTemplate):
         nc_panels = ceil_div(panels, ceil_div(threads, m_blocks))
         tasks = m_blocks * ceil_div(panels, nc_panels)
         # Must match the scratch layout in winograd.h.
-        floats = _POINTS * (block_tiles * (channels + nr) + 2 * self.arch.lanes + channels) + channels
+        floats = points * (block_tiles * (channels + nr) + 2 * self.arch.lanes + channels) + channels
         first = self.function("winograd", self._write_winograd).launch(
             ("Winograd, blocks of ", block_tiles, " tiles x ", nc_panels * nr),
             tasks,
             shared_bytes=4 * floats,
             settings={"block_tiles": block_tiles, "nc_panels": nc_panels},
         )
-        return self.with_second_try(first, key.blocking, "Winograd 2x2")
+        return self.with_second_try(first, key.blocking, f"Winograd {outputs}x{outputs}")
 
     @property
     def _tiles(self) -> HostExpr:
-        height, width = (host(axis.extent) for axis in self.kernel.m[-2:])
-        return host(extent_of(self.kernel.m[:-2])) * ceil_div(height, 2) * ceil_div(width, 2)
+        height, width = (ceil_div(host(axis.extent), self._outputs) for axis in self.kernel.m[-2:])
+        return host(extent_of(self.kernel.m[:-2])) * height * width
 
     def _write_winograd(self, builder: KernelBuilder) -> KernelFunction:
         kernel = self.kernel
         assert isinstance(kernel.winograd_b, Read)
         constants = {
             "CHANNELS": kernel.k[-1].extent,
+            "OUTPUTS": self._outputs,
             "PANELS": self._starts[-1],
             "MAX_TILES": _MAX_TILES,
         }
