@@ -17,6 +17,7 @@ from onnxfuse._plan.emit import emit_plan
 from onnxfuse._plan.kernel_graph import Count, KernelGraph, KernelStep, PassContext
 from onnxfuse._plan.passes.causal_bounds import bound_causal_attention
 from onnxfuse._plan.passes.concat_elimination import eliminate_concats
+from onnxfuse._plan.passes.distances import store_by_distance
 from onnxfuse._plan.passes.layout import assign_layouts
 from onnxfuse._plan.passes.lower import lower_nodes
 from onnxfuse._plan.passes.mixed_precision import downcast_to_half
@@ -34,6 +35,7 @@ from onnxfuse._symbolic.expression import evaluate
 _PASSES: tuple[Callable[[KernelGraph, PassContext], KernelGraph], ...] = (
     skip_padding,
     keep_needed_rows,
+    store_by_distance,
     eliminate_concats,
     assign_precisions,
     downcast_to_half,
