@@ -9,9 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from onnxfuse._targets.cpu.arch import FAMILIES, arch_with
+from onnxfuse._targets.cpu.codegen.microkernels import microkernel_source
 from onnxfuse._toolchain.c_compiler import zig_compiler
 from tests.build.support import built, linear
 from tests.kernels.test_cpu_int8_blocks import model_of, product, rounding_reference
+from tests.ops.codes import codes
 from tests.support import random, reference_outputs
 
 ARM_ROOT = "/usr/aarch64-linux-gnu"
@@ -77,11 +80,37 @@ def test_a_cross_build_runs_on_aarch64(tmp_path):
     emulator = qemu("aarch64")
     products = product("a", "wide", 80, 24, 4, 16), product("b", "sines", 80, 24, 8, 16)
     first = "wide = Concat<axis = 1>(x, x) sines = Sin(wide)", {"w": random(40, 24)}
-    model = model_of(40, first, *products, last="c = MatMul(x, w) sum = Sum(a, b, c) y = Relu(sum)")
+    in_bytes = (
+        "q = QuantizeLinear(x, step, zero) n = MatMulInteger(q, v, zero) "
+        "f = Cast<to = 1>(n) d = Mul(f, step)",
+        {"step": np.float32(2**-5), "zero": np.uint8(120), "v": codes(np.int8, 40, 24) // 64},
+    )
+    last = "c = MatMul(x, w) sum = Sum(a, b, c, d) y = Relu(sum)"
+    model = model_of(40, first, in_bytes, *products, last=last)
     built(model, tmp_path, platform="aarch64")
     program = host(tmp_path, (*zig_compiler(), "-target", "aarch64-linux-gnu.2.17"))
-    for processor in ("cortex-a53", "cortex-a76"):  # without and with dot products
+    for processor in ("cortex-a53", "cortex-a76", "max"):  # plain, with dot products, and with i8mm
         assert_right(output_of(emulator, "-cpu", processor, "-L", ARM_ROOT, program), model)
+
+
+@on_x86
+@pytest.mark.parametrize(
+    ("processor", "flag", "instruction"),
+    [
+        ("cortex-a53", "-O2", "mla"),
+        ("cortex-a76", "-mcpu=cortex_a76", "udot"),
+        ("max", "-mcpu=neoverse_v1", "usmmla"),
+    ],
+)
+def test_arms_byte_products_are_exact_at_every_height(tmp_path, processor, flag, instruction):
+    emulator, arch = qemu("aarch64"), arch_with(FAMILIES["NEON"], 2**20, 1)
+    main = Path(__file__).with_name("byte_products.c").read_text()
+    (tmp_path / "main.c").write_text(f"{microkernel_source(arch, 0, 'table', ['GEMM_U8S8'])}\n{main}")
+    compiler = [*zig_compiler(), "-target", "aarch64-linux-gnu.2.17", "-O2", *arch.flags, flag, "main.c"]
+    for output in (["-o", "main"], ["-S", "-o", "main.s"]):
+        subprocess.run([*compiler, *output], cwd=tmp_path, check=True)
+    assert instruction in (tmp_path / "main.s").read_text()
+    assert output_of(emulator, "-cpu", processor, "-L", ARM_ROOT, tmp_path / "main") == "0 wrong\n"
 
 
 @pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])

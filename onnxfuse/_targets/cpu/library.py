@@ -20,28 +20,32 @@ class _InstructionSet(NamedTuple):
     symbol: str
     flags: tuple[str, ...]
     needs: str = "0"  # a feature of runtime/library.c
-    vnni: str = "0"  # one that gives it faster 8-bit microkernels
-    vnni_flags: tuple[str, ...] = ()
+    # Features that give it faster 8-bit microkernels, the best last, each with the flag that they need.
+    extensions: tuple[tuple[str, str], ...] = ()
 
 
-_VNNI_ENTRIES = ("GEMM_U8S8", "GEMM_U8S7", "GEMM_BLOCKS4", "GEMM_BLOCKS8")
+_BYTE_ENTRIES = ("GEMM_U8S8", "GEMM_U8S7", "GEMM_BLOCKS4", "GEMM_BLOCKS8")
 _V3 = ("-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2")
 _V4 = (*_V3, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
-_AVX2 = _InstructionSet("AVX2", "avx2", _V3, "AVX2", "AVX_VNNI", ("-mavxvnni",))
-_AVX512 = _InstructionSet("AVX-512", "avx512", _V4, "AVX512", "AVX512_VNNI", ("-mavx512vnni",))
+_AVX2 = _InstructionSet("AVX2", "avx2", _V3, "AVX2", (("AVX_VNNI", "-mavxvnni"),))
+_AVX512 = _InstructionSet("AVX-512", "avx512", _V4, "AVX512", (("AVX512_VNNI", "-mavx512vnni"),))
+_NEON = _InstructionSet(
+    "NEON", "neon", (), "0", (("DOT_PRODUCTS", "-DHAS_DOT_PRODUCTS"), ("I8MM", "-DHAS_I8MM"))
+)
 _BY_PLATFORM = {
     "x86-64": (_AVX512, _AVX2),
     "x86-64-v3": (_AVX2,),
     "x86-64-v4": (_AVX512,),
-    "aarch64": (_InstructionSet("NEON", "neon", (), "0", "DOT_PRODUCTS", ("-DHAS_DOT_PRODUCTS",)),),
+    "aarch64": (_NEON,),
 }
 _TARGET_TYPES = """\
-enum { AVX2 = 1, AVX512 = 2, AVX_VNNI = 4, AVX512_VNNI = 8, DOT_PRODUCTS = 16 };
+enum { AVX2 = 1, AVX512 = 2, AVX_VNNI = 4, AVX512_VNNI = 8, DOT_PRODUCTS = 16, I8MM = 32 };
+enum { MOST_EXTENSIONS = 2 };
 typedef struct {
   const char* name;
-  unsigned needs, vnni;
+  unsigned needs, extensions[MOST_EXTENSIONS];
   Kernel* const* kernels;
-  const Microkernels* const* microkernels[2];  // without and with VNNI
+  const Microkernels* const* microkernels[1 + MOST_EXTENSIONS];  // with none, and with each
 } CpuTarget;"""
 
 
@@ -67,19 +71,22 @@ class CpuLibrary:
             )
             declarations += (f"Kernel {name};" for name in names)
             tables = []
-            for with_vnni in (False, True):
+            for feature, flag in (("", ""), *isa.extensions):
                 row = ["0"] * len(target.arch.tiles)
                 for tile, entries in _entries_by_tile(own).items():
-                    is_special = with_vnni and not entries.isdisjoint(_VNNI_ENTRIES)
-                    name = f"microkernels{tile}_{isa.symbol}{'_vnni' * is_special}"
-                    if is_special or not with_vnni:
+                    is_special = bool(feature) and not entries.isdisjoint(_BYTE_ENTRIES)
+                    name = f"microkernels{tile}_{isa.symbol}{f'_{feature.lower()}' * is_special}"
+                    if is_special or not feature:
                         source = microkernel_source(target.arch, tile, name, entries)
-                        units.append(Unit(source, (*flags, *isa.vnni_flags * is_special)))
+                        units.append(Unit(source, (*flags, *[flag] * is_special)))
                         declarations.append(f"extern const Microkernels {name};")
                     row[tile] = f"&{name}"
                 tables.append(_array("const Microkernels* const", row))
             table = _array("Kernel* const", [*names, "0"])
-            rows.append(f'  {{"{isa.family}", {isa.needs}, {isa.vnni}, {table}, {{{", ".join(tables)}}}}},')
+            features = ", ".join(feature for feature, _ in isa.extensions)
+            rows.append(
+                f'  {{"{isa.family}", {isa.needs}, {{{features}}}, {table}, {{{", ".join(tables)}}}}},'
+            )
         arch = self.targets[0].arch
         device = [
             "#define _GNU_SOURCE",

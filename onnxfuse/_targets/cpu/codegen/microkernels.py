@@ -33,5 +33,6 @@ def microkernel_source(arch: CpuArch, tile: int, name: str, entries: Iterable[st
         f"#define TABLE_NAME {name}",
         f"#define WANTED(entry) ({' || '.join(f'entry == {x}' for x in sorted(entries))})",
     ]
-    files = map(header, ("interface.h", "vectors.h", "primitives.h", "gemm/microkernels.c"))
+    own = ["gemm/accumulators.h", *["gemm/neon_bytes.h"] * (arch.name == "NEON"), "gemm/microkernels.c"]
+    files = map(header, ("interface.h", "vectors.h", "primitives.h", *own))
     return "\n".join([*arch.definitions(arch.tiles[tile]), *macros, *files])

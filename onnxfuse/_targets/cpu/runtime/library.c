@@ -37,7 +37,10 @@ static unsigned features_of_processor(void) {
 #else
 #include <sys/auxv.h>
 
-static unsigned features_of_processor(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? DOT_PRODUCTS : 0; }
+static unsigned features_of_processor(void) {
+  const unsigned long i8mm = 1 << 13;  // HWCAP2_I8MM, which older headers lack
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? DOT_PRODUCTS | (getauxval(AT_HWCAP2) & i8mm ? I8MM : 0) : 0;
+}
 #endif
 
 static int allowed_processors(void) {
@@ -146,7 +149,9 @@ int device_open(Session* session, Error* error) {
   while (target < end && (features & target->needs) != target->needs) ++target;
   if (target == end) return fail(error, FAILURE, "this processor is too old for this library, which needs %s", end[-1].name);
   if (!(session->device = malloc(sizeof(struct Device)))) return fail(error, FAILURE, "out of memory");
-  *session->device = (struct Device){target, target->microkernels[!!(features & target->vnni)], cache_bytes(), allowed_processors()};
+  int level = MOST_EXTENSIONS;
+  while (level && !(features & target->extensions[level - 1])) --level;
+  *session->device = (struct Device){target, target->microkernels[level], cache_bytes(), allowed_processors()};
   session->target = target - TARGETS;
   count_users(1);
   return 0;

@@ -1,16 +1,5 @@
 // GEMM microkernels. The accumulators of an m x NR micro-tile stay in registers for the whole k loop.
 
-#define VECTORS (NR / LANES)
-#define SMALL_M 3  // up to which the loop is memory-bound
-#define EACH_ACCUMULATOR UNROLLED for (int row = 0; row < m; ++row) UNROLLED for (int vector = 0; vector < VECTORS; ++vector)
-
-// Left to itself, Clang loads all of a step's operands first, and then spills accumulators.
-#ifdef __clang__
-#define IN_ORDER volatile
-#else
-#define IN_ORDER
-#endif
-
 #if (LANES == 16 && defined(__AVX512VNNI__)) || (LANES == 8 && defined(__AVXVNNI__))
 #define HAS_VNNI 1
 #else
@@ -124,15 +113,20 @@ MICROKERNEL(gemm_f32_m, f32, f32, LOAD_F32, madd_f32(a, b, acc))
 MICROKERNEL(gemm_f16_m, f32, u16, LOAD_F16, madd_f32(a, b, acc))
 MICROKERNEL(gemm_bf16_m, f32, u16, LOAD_BF16, madd_f32(a, b, acc))
 MICROKERNEL(gemm_pairs_m, f32, f32, LOAD_F32, madd_pairs(a, b, acc))
+#ifdef HAS_DOT_PRODUCTS
+#define gemm_u8s8_m(args, m) gemm_neon_bytes(args, m)
+#define gemm_u8s7_m(args, m) gemm_neon_bytes(args, m)
+#else
 MICROKERNEL(gemm_u8s8_m, i32, i32, LOAD_I32, madd_u8s8(a, b, acc, 0))
 MICROKERNEL(gemm_u8s7_m, i32, i32, LOAD_I32, madd_u8s8(a, b, acc, 1), add_excess(accs, args, m))
+#endif
 
 // Adds to each lane the dot product of four unsigned codes, each less CODE_OFFSET, and four signed bytes of `a`.
 #ifdef __aarch64__
 #define CODE_OFFSET(bits) (bits == 8 ? 128 : 0)  // NEON multiplies only bytes of the same kind
 INLINE vi32 madd_codes(vi32 codes, vi32 a, vi32 acc, int bits) {
   if (bits == 8) codes ^= (i32)0x80808080;
-#if defined(__ARM_FEATURE_DOTPROD) || defined(HAS_DOT_PRODUCTS)
+#ifdef HAS_DOT_PRODUCTS
   __asm__(".arch_extension dotprod\nsdot %0.4s, %1.16b, %2.16b" : "+w"(acc) : "w"(codes), "w"(a));
   return acc;
 #else
