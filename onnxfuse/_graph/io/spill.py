@@ -7,6 +7,7 @@ import os
 import shutil
 import tempfile
 import weakref
+from collections.abc import Callable
 from typing import IO
 
 import onnx_ir as ir
@@ -34,12 +35,27 @@ def spilled(model: ir.Model, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         not model.meta.get(FILES_KEY)
         or tensor.dtype == ir.DataType.STRING
         or size_of(tensor) < _SMALLEST_BYTES
+        or (isinstance(tensor, ir.LazyTensor) and size_of(tensor) > _KEPT_ORIGINAL_BYTES)  # it moves itself
     ):
         return tensor
     try:
         return model.meta.setdefault(_KEY, _Spill(_KEPT_BYTES)).add(tensor)
     except OSError:  # then memory may still do
         return tensor
+
+
+def made_when_read(
+    make: Callable[[], ir.TensorProtocol], dtype: ir.DataType, shape: ir.Shape
+) -> ir.LazyTensor:
+    """A large one then gets a file of its own, since any thread or forked child may be its first reader."""
+
+    def stored() -> ir.TensorProtocol:
+        tensor = make()
+        with contextlib.suppress(OSError):
+            return _Spill(_KEPT_ORIGINAL_BYTES).add(tensor)
+        return tensor
+
+    return ir.LazyTensor(stored, dtype, shape, cache=True)
 
 
 def set_weights_aside(model: ir.Model) -> None:

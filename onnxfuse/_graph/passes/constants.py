@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxfuse._graph.control_flow import driven_graphs
 from onnxfuse._graph.edges import reads
 from onnxfuse._graph.extract import extract
-from onnxfuse._graph.io.spill import spilled
+from onnxfuse._graph.io.spill import made_when_read, spilled
 from onnxfuse._graph.onnx_runtime import open_session, run_session
 from onnxfuse._graph.passes.exact_ops import division_traps, exact_arrays, row_major_tensor
 from onnxfuse._graph.passes.lift_constants import constant_node_tensor
@@ -95,7 +95,7 @@ def _deferred(array: np.ndarray) -> ir.TensorProtocol:
     if array.flags.c_contiguous or array.nbytes <= _FREE_BYTES:
         return row_major_tensor(array)
     dtype, shape = ir.DataType.from_numpy(array.dtype), ir.Shape(array.shape)
-    return ir.LazyTensor(functools.partial(row_major_tensor, array), dtype, shape, cache=True)
+    return made_when_read(functools.partial(row_major_tensor, array), dtype, shape)
 
 
 def _predicted_size(

@@ -13,6 +13,8 @@ from onnxfuse._codegen.generator import TensorLayout
 from onnxfuse._codegen.prepack import data_of, static
 from onnxfuse._codegen.recurrent_weights import with_packed_weights
 from onnxfuse._codegen.weights import Rows, Weight
+from onnxfuse._graph.io.external_data import release_mapped_pages
+from onnxfuse._graph.tensors import size_of
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import (
@@ -43,6 +45,7 @@ from onnxfuse._symbolic.indexing import Index, dense_strides, offset_of
 from onnxfuse._target_api.target import Target
 
 _LONG_RUN = 16  # elements
+_MOST_SCANNED_BYTES = 2**24
 
 
 def assign_layouts(graph: KernelGraph, context: PassContext) -> KernelGraph:
@@ -57,6 +60,7 @@ class _Assignment:
         self.layouts: dict[Tensor, TensorLayout] = {}
         self.weights: dict[Tensor, Weight] = {}
         self._target, self._hints, self._types = target, hints, graph.downcast
+        self._scanned_bytes = 0
         self._order = functools.cache(functools.partial(_axis_order, hints))
         for tensor in graph.exposed:
             self._assign(tensor, range(tensor.rank))
@@ -74,7 +78,7 @@ class _Assignment:
         if isinstance(kernel, BundleKernel):
             return replace(kernel, domains=tuple(self.place(member).loops[0] for member in kernel.members))
         if isinstance(kernel, GemmKernel):
-            kernel = self._target.prepack(kernel, self.layouts, self.weights)
+            kernel = self._prepacked(kernel)
         if isinstance(kernel, RecurrenceKernel):
             kernel = with_packed_weights(kernel, self.layouts, self.weights)
         for one in kernel.reads:
@@ -95,6 +99,15 @@ class _Assignment:
                 order = self._order(store.index, loops)
                 preferred, _ = self._preferred.get(store.tensor, (order, ""))
                 self._assign(store.tensor, preferred if preferred[-1:] == order[-1:] else order)
+        return kernel
+
+    def _prepacked(self, kernel: GemmKernel) -> GemmKernel:
+        """A target may read the weights to choose their packing, which would leave them all resident."""
+        self._scanned_bytes += sum(size_of(data) for x in kernel.inputs if (data := data_of(x)))
+        kernel = self._target.prepack(kernel, self.layouts, self.weights)
+        if self._scanned_bytes > _MOST_SCANNED_BYTES:
+            release_mapped_pages()
+            self._scanned_bytes = 0
         return kernel
 
     def _with_ordered_loops(self, kernel: Kernel) -> tuple[Kernel, Axes]:
