@@ -3,6 +3,7 @@
 import click
 
 from benchmarks.built.deployment import built
+from benchmarks.cpu.calibrated import auto
 from benchmarks.cpu.latency import cpu
 from benchmarks.cpu.tokens import tokens
 from benchmarks.cutlass.counts import cutlass
@@ -20,6 +21,7 @@ from onnxfuse._support.background import BACKGROUND
 benchmarks = click.Group(
     commands=[
         cpu,
+        auto,
         tokens,
         start,
         built,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from onnxfuse._support.errors import InputError, OnnxfuseError, UnavailableError
 
 if TYPE_CHECKING:
-    from onnxfuse._optimize.result import optimize
+    from onnxfuse._optimizer import optimize
     from onnxfuse._runtime.patch import patch_onnxruntime
     from onnxfuse._runtime.session import InferenceSession
 
@@ -21,7 +21,7 @@ __all__ = [
 
 # Imported on first use, so that `onnxfuse --help` does not wait for onnx and NumPy.
 _HOMES = {
-    "optimize": "onnxfuse._optimize.result",
+    "optimize": "onnxfuse._optimizer",
     "InferenceSession": "onnxfuse._runtime.session",
     "patch_onnxruntime": "onnxfuse._runtime.patch",
 }

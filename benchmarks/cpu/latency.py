@@ -4,7 +4,6 @@ import functools
 import itertools
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,13 +16,13 @@ import onnxfuse
 from benchmarks import options
 from benchmarks.cpu.memory import peak_megabytes
 from benchmarks.cpu.peak import fma_loop
-from benchmarks.cpu.peers import SETTLING_SECONDS, open_peers, require_agreement
+from benchmarks.cpu.peers import open_peers, require_agreement, settled_seconds
 from benchmarks.figures import ratio
 from benchmarks.internals import share_in_fallbacks
 from benchmarks.workloads.case import Case, Instance, StoredModel
 from benchmarks.workloads.gemm import PlainGemm
 from benchmarks.workloads.reference import reference_outputs
-from onnxfuse._bench.interleaving import Spread, interleaved_rounds, median_seconds, spread
+from onnxfuse._bench.interleaving import Spread, interleaved_rounds, spread
 from onnxfuse._bench.timing import kernel_times
 from onnxfuse._support.cores import thread_count
 
@@ -73,7 +72,7 @@ class Latency:
 )
 @click.option("--threads", type=click.IntRange(1), help="[default: one for each core]")
 @click.option("--seconds", default=10.0, show_default=True, help="For each model.")
-@click.option("--kernels", is_flag=True, help="Also time each of our kernels, with a warm cache.")
+@click.option("--kernels", is_flag=True, help="Also time each of our kernels.")
 @click.option("--memory", is_flag=True, help="Also measure peak memory.")
 @options.JSON
 def cpu(
@@ -137,7 +136,9 @@ def _measure(
     require_agreement(name, ours()[0], expected)
     peak, peak_flops = fma_loop(threads)
     runs = {"onnxfuse": ours, **peers, "peak": peak}
-    turns = {name: functools.partial(_turn, x, seconds / _ROUNDS / len(runs)) for name, x in runs.items()}
+    turns = {
+        name: functools.partial(settled_seconds, x, seconds / _ROUNDS / len(runs)) for name, x in runs.items()
+    }
     rounds = list(itertools.islice(interleaved_rounds(turns), _ROUNDS))
     medians = {name: statistics.median(x[name] for x in rounds) for name in runs}
     faster = min(peers, key=medians.__getitem__)
@@ -151,9 +152,3 @@ def _measure(
         peak_gigaflops=peak_flops / medians["peak"] / 1e9,
         share_in_fallbacks=statistics.median(share_in_fallbacks(ours) for _ in range(3)),
     )
-
-
-def _turn(run: Callable[[], object], seconds: float) -> float:
-    time.sleep(SETTLING_SECONDS)
-    run()  # brings its weights back into the caches
-    return median_seconds(run, seconds)

@@ -3,6 +3,7 @@
 import functools
 import logging
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 
 from benchmarks.workloads.case import Instance
 from benchmarks.workloads.graph import Feeds
+from onnxfuse._bench.interleaving import median_seconds
 from onnxfuse._graph.onnx_runtime import open_session
 
 Run = Callable[[], Any]
@@ -29,6 +31,12 @@ _TRANSFORMERS = {
 }
 _FREE_PHASE = ("kokoro",)  # waveforms that any rounding changes, in ONNX Runtime too
 _FRAME = 1024  # samples
+
+
+def settled_seconds(run: Callable[[], object], seconds: float) -> float:
+    time.sleep(SETTLING_SECONDS)
+    run()  # brings its weights back into the caches
+    return median_seconds(run, seconds)
 
 
 def require_agreement(name: str, output: np.ndarray, expected: np.ndarray) -> None:
@@ -51,7 +59,7 @@ def open_peers(
     """Those that run the model, which is a file, and give `expected` as its first output."""
     openers = {"ONNX Runtime": _onnx_runtime} | ({} if only_stock else {"OpenVINO": _openvino})
     if name in _TRANSFORMERS and not only_stock:
-        opener = functools.partial(_transformer_optimizer, _TRANSFORMERS[name], folder)
+        opener = functools.partial(_transformer_optimizer, name, folder)
         openers["ONNX Runtime with its transformer optimizer"] = opener
     runs = {}
     for peer, opener in openers.items():
@@ -70,16 +78,21 @@ def _onnx_runtime(path: Path, feeds: Feeds, threads: int) -> Run:
     )
 
 
-def _transformer_optimizer(
-    family: tuple[str, int, int], folder: Path, path: Path, feeds: Feeds, threads: int
-) -> Run:
+def transformer_optimized(name: str, path: Path, folder: Path) -> Path | None:
+    """None for a model of no family that the optimizer knows."""
     from onnxruntime.transformers import optimizer
 
+    if name not in _TRANSFORMERS:
+        return None
     logging.disable(logging.WARNING)
-    model = optimizer.optimize_model(str(path), *family, opt_level=0)
+    model = optimizer.optimize_model(str(path), *_TRANSFORMERS[name], opt_level=0)
     model.save_model_to_file(str(optimized := folder / "transformer.onnx"))
     logging.disable(logging.NOTSET)
-    return _onnx_runtime(optimized, feeds, threads)
+    return optimized
+
+
+def _transformer_optimizer(name: str, folder: Path, path: Path, feeds: Feeds, threads: int) -> Run:
+    return _onnx_runtime(transformer_optimized(name, path, folder) or path, feeds, threads)
 
 
 def _openvino(path: Path, feeds: Feeds, threads: int) -> Run:

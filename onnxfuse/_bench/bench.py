@@ -3,8 +3,10 @@
 import functools
 import logging
 import platform
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from onnxfuse._bench.baselines import Rival, gpu_rivals, host_rival
 from onnxfuse._bench.inputs import Feeds, disagreement, named_outputs, on_device
@@ -12,6 +14,7 @@ from onnxfuse._bench.interleaving import Spread, spread
 from onnxfuse._bench.timing import KernelTime, interleaved_microseconds, kernel_times
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._verify.built.session import BuiltSession
+from onnxfuse._verify.tolerance import Setting
 
 FORMAT_VERSION = 1
 _spread = functools.partial(spread, quantiles=10)
@@ -38,14 +41,18 @@ class Benchmark:
     library_calls: int | None = None  # by a built model
 
 
-def benchmark(
-    session: InferenceSession, original: Path, feeds: Feeds, seconds: float, threads: int | None
-) -> Benchmark:
+class Options(NamedTuple):
+    seconds: float
+    threads: int | None
+    tolerance: Sequence[Setting] | None = ()  # None compares no outputs
+
+
+def benchmark(session: InferenceSession, original: Path, feeds: Feeds, options: Options) -> Benchmark:
     ours = named_outputs(session, session.run(None, feeds))
     gpu = session._device.target.machine if session._device and session._device.ort_provider else None
     if gpu is None:
-        rivals = [host_rival(original, feeds, threads)]
-    elif not (rivals := list(gpu_rivals(original, session, feeds, ours, threads))):
+        rivals = [host_rival(original, feeds, options.threads)]
+    elif not (rivals := list(gpu_rivals(original, session, feeds, ours, options.threads))):
         logging.getLogger("onnxfuse").warning(
             "ONNX Runtime's CUDA provider cannot run %s, so there is nothing to compare with; "
             'pip install "onnxruntime-gpu[cuda,cudnn]" brings its libraries',
@@ -61,7 +68,7 @@ def benchmark(
         shapes=_shapes(feeds),
         launches=session.stats.launches,
         fallback_nodes=session.stats.fallback_nodes,
-        latencies=_latencies(Rival("onnxfuse", run, ours), rivals, precision, seconds),
+        latencies=_latencies(Rival("onnxfuse", run, ours), rivals, precision, options),
         kernels=sorted(
             kernel_times(session, feeds) if session._device else [],
             key=lambda x: -x.launches * x.microseconds,
@@ -69,13 +76,11 @@ def benchmark(
     )
 
 
-def benchmark_built(
-    session: BuiltSession, original: Path, feeds: Feeds, seconds: float, threads: int | None
-) -> Benchmark:
+def benchmark_built(session: BuiltSession, original: Path, feeds: Feeds, options: Options) -> Benchmark:
     """Both run in ONNX Runtime, on the same providers."""
     run, built = functools.partial(session.run, None, feeds), session.built
     ours = Rival(f"ONNX Runtime with {built.library.name}", run, named_outputs(session, run()))
-    profile, rival = session.profile(feeds), host_rival(original, feeds, threads, session.providers)
+    profile, rival = session.profile(feeds), host_rival(original, feeds, options.threads, session.providers)
     return Benchmark(
         device=built.device,
         hardware=platform.machine(),
@@ -83,7 +88,7 @@ def benchmark_built(
         shapes=_shapes(feeds),
         launches=None,
         fallback_nodes=profile.fallback_nodes,
-        latencies=_latencies(ours, [rival], built.precision, seconds),
+        latencies=_latencies(ours, [rival], built.precision, options),
         kernels=[],
         library_calls=profile.calls.total(),
     )
@@ -93,14 +98,16 @@ def _shapes(feeds: Feeds) -> dict[str, list[int]]:
     return {name: list(x.shape) for name, x in feeds.items() if hasattr(x, "shape")}
 
 
-def _latencies(ours: Rival, rivals: list[Rival], precision: str, seconds: float) -> list[Latency]:
-    times = interleaved_microseconds([x.run for x in (ours, *rivals)], seconds)
+def _latencies(ours: Rival, rivals: list[Rival], precision: str, options: Options) -> list[Latency]:
+    times = interleaved_microseconds([x.run for x in (ours, *rivals)], options.seconds)
     return [
         Latency(
             name=x.name,
             microseconds=_spread(own),
             over_ours=_spread([a / b for a, b in zip(own, times[0], strict=True)]),
-            disagreement=None if x is ours else disagreement(ours.outputs, x.outputs, precision),
+            disagreement=None
+            if x is ours or options.tolerance is None
+            else disagreement(ours.outputs, x.outputs, precision, options.tolerance),
         )
         for x, own in zip((ours, *rivals), times, strict=True)
     ]

@@ -1,6 +1,6 @@
 """The inputs that a model is timed on, and whether two runs on them agree."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from onnxfuse._verify.comparison import compare
 from onnxfuse._verify.data import golden_data
 from onnxfuse._verify.data.generated_inputs import guess_inputs
 from onnxfuse._verify.reference import input_signature, shows_something, signature
-from onnxfuse._verify.tolerance import NEGLIGIBLE, Tolerance
+from onnxfuse._verify.tolerance import NEGLIGIBLE, Setting, Tolerance
 
 Feeds = dict[str, Any]
 
@@ -72,9 +72,11 @@ def is_plain_array(x: Any) -> bool:
     )
 
 
-def disagreement(outputs: Mapping[str, Any], expected: Mapping[str, Any], precision: str) -> str | None:
+def disagreement(
+    outputs: Mapping[str, Any], expected: Mapping[str, Any], precision: str, settings: Iterable[Setting] = ()
+) -> str | None:
     """The first, by the tolerance of `onnxfuse verify`."""
-    tolerance = Tolerance(precision=precision, negligible=NEGLIGIBLE)
+    tolerance = Tolerance(precision=precision, negligible=NEGLIGIBLE).with_settings(settings)
     found = (
         x
         for name, value in expected.items()

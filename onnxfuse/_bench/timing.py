@@ -1,7 +1,7 @@
 """Time on the GPU itself, between events, and time on the host's clock."""
 
 import itertools
-from collections import Counter
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,9 +9,11 @@ from typing import Any
 
 from onnxfuse._bench.interleaving import interleaved_rounds, median_seconds
 from onnxfuse._plan_ir.launches import text_at
+from onnxfuse._report.naming import main_node
 from onnxfuse._runtime.debug.replay import Replay, replays_of
 from onnxfuse._runtime.run import Run
 from onnxfuse._runtime.session import InferenceSession
+from onnxfuse._target_api.device import ProfiledCommands
 
 _WARM_UPS, _REPEATS, _ROUNDS = 3, 10, 15
 
@@ -25,10 +27,11 @@ class KernelTime:
     schedule: str
     launches: int
     microseconds: float
+    fused_ops: list[str]  # the id of each launch that is a fused op's
+    node: str  # the one that does most of the first launch's work
 
 
 def kernel_times(session: InferenceSession, feeds: Mapping[str, Any]) -> list[KernelTime]:
-    """Each on its real inputs, with a warm cache. Repeating it in one graph hides the graph's own cost."""
     found: list[KernelTime] = []
     with replays_of(session, feeds) as replays:
         for x in replays:
@@ -38,20 +41,40 @@ def kernel_times(session: InferenceSession, feeds: Mapping[str, Any]) -> list[Ke
 
 def _time_each(replay: Replay, found: list[KernelTime], run: Run) -> None:
     partition, binding = replay.partition, replay.binding
-    untimed = Counter(command.launch for command in binding.linked.commands)
-    for command in binding.linked.commands:
+    alike: dict[int, list[tuple[int, float]]] = {}
+    for command, microseconds in zip(binding.linked.commands, _command_times(run), strict=True):
+        alike.setdefault(command.launch, []).append((command.step, microseconds))
+    for number, own in alike.items():
+        launch, steps = binding.launches[number], [partition.graph.steps[step] for step, _ in own]
+        place = partition.specializers[partition.plan.steps[own[0][0]].dispatch].place(binding.sizes)
+        timed = KernelTime(
+            name=launch.name,
+            extents=list(place.extents),
+            schedule=text_at(launch.schedule, binding.sizes),
+            launches=len(own),
+            microseconds=statistics.fmean(x for _, x in own),
+            fused_ops=[x.fused_op.id for x in steps if x.fused_op],
+            node=main_node([(x.name or "", x.op_type) for x in steps[0].nodes]),
+        )
+        found.append(timed)
+
+
+def _command_times(run: Run) -> list[float]:
+    """Within whole runs where the device can, so that the caches hold what they would.
+
+    Else each launch is repeated on its real inputs in one graph, which hides the graph's own cost.
+    """
+    commands, bound = run.binding.linked.commands, run.binding.commands
+    if isinstance(bound, ProfiledCommands):
+        rounds = [bound.microseconds_of_each(run.addresses) for _ in range(_REPEATS)]
+        return [float(statistics.median(x)) for x in zip(*rounds, strict=True)]
+    times: dict[int, float] = {}
+    for command in commands:
         run.only([command]).run(run.addresses)
-        if count := untimed.pop(command.launch, 0):
-            launch, repeated = binding.launches[command.launch], run.only([command] * _REPEATS)
-            place = partition.specializers[partition.plan.steps[command.step].dispatch].place(binding.sizes)
-            timed = KernelTime(
-                name=launch.name,
-                extents=list(place.extents),
-                schedule=text_at(launch.schedule, binding.sizes),
-                launches=count,
-                microseconds=run.device.microseconds(partial(repeated.run, run.addresses)) / _REPEATS,
-            )
-            found.append(timed)
+        if command.launch not in times:
+            repeated = partial(run.only([command] * _REPEATS).run, run.addresses)
+            times[command.launch] = run.device.microseconds(repeated) / _REPEATS
+    return [times[x.launch] for x in commands]
 
 
 def interleaved_microseconds(runs: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:

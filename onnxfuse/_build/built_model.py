@@ -18,6 +18,7 @@ from onnxfuse._graph.passes.remove_dead_code import remove_dead_nodes, remove_un
 from onnxfuse._graph.rewrite import remove_nodes
 from onnxfuse._graph.schemas import schema_of
 from onnxfuse._graph.tensors import all_tensors, size_of
+from onnxfuse._optimize.calibration_record import CALIBRATION_KEY
 
 DOMAIN_PREFIX = "onnxfuse.build."
 # What ONNX Runtime 1.17 reads. A model says no more than it needs, so that old releases load it.
@@ -59,7 +60,7 @@ def rewrite(
     make_names_unique(main)
     model.opset_imports[domain] = 1
     _declare_only_what_is_used(model)
-    for key in [x for x in model.metadata_props if x.startswith("onnxfuse.")]:
+    for key in [x for x in model.metadata_props if x.startswith("onnxfuse.") and x != CALIBRATION_KEY]:
         del model.metadata_props[key]
     model.metadata_props[BUILD_KEY] = json.dumps(description, separators=(",", ":"))
 

@@ -54,13 +54,14 @@ _MOST_SECONDS = 86400
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 
-class _Seconds(click.FloatRange):
+class _Number(click.FloatRange):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        seconds = super().convert(value, param, ctx)
-        return self.fail(f"{value} is not a number.", param, ctx) if math.isnan(seconds) else seconds
+        number = super().convert(value, param, ctx)
+        return self.fail(f"{value} is not a number.", param, ctx) if math.isnan(number) else number
 
 
-SECONDS = _Seconds(0, _MOST_SECONDS, min_open=True)
+MIN_COSINE = _Number(0, 1, min_open=True, max_open=True)
+SECONDS = _Number(0, _MOST_SECONDS, min_open=True)
 RANK_TIMEOUT = click.option(
     "--rank-timeout",
     type=SECONDS,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnxfuse._fusion.dataflow import Dataflow
-from onnxfuse._fusion.format.file_format import FusedOp
+from onnxfuse._fusion.format.file_format import FusedOp, marked_precision
 from onnxfuse._fusion.format.write_functions import FunctionCall, FunctionTable
 from onnxfuse._fusion.outline import Region, Regions, live_values
 from onnxfuse._graph.copying import Copier
@@ -20,7 +20,7 @@ from onnxfuse._graph.edges import reads
 from onnxfuse._graph.rewrite import remove_nodes
 from onnxfuse._graph.schemas import schema_of
 from onnxfuse._graph.tracing.trace import Trace
-from onnxfuse._ops.registry import op_of
+from onnxfuse._ops.registry import Kind, op_of
 
 
 class _Unit(NamedTuple):
@@ -53,7 +53,7 @@ def _form_in_graph(
         calls.append(
             FunctionCall(
                 fused_op=FusedOp(
-                    region.id, function.name, nodes, region.fallback, is_skipped=region.is_skipped
+                    region.id, function.name, nodes, region.fallback, _precision(nodes), region.is_skipped
                 ),
                 function=function,
                 inputs=region.inputs,
@@ -67,6 +67,12 @@ def _form_in_graph(
         remove_nodes(graph, [node for node in graph if node not in staying])
         graph.extend(ordered)
     return calls
+
+
+def _precision(nodes: Sequence[ir.Node]) -> str | None:
+    """A fused op has a precision of its own if each of its products is marked with it."""
+    marks = {marked_precision([x]) for x in nodes if op_of(x).kind == Kind.ANCHOR}
+    return marks.pop() if len(marks) == 1 else None
 
 
 def _unshared(body: Sequence[ir.Node], copies: Mapping[ir.Node, int], trace: Trace) -> list[ir.Node]:

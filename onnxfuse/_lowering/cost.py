@@ -10,6 +10,7 @@ from onnxfuse._ir.scalar import Apply, Read, Scalar, walk
 from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import (
+    AttentionKernel,
     Kernel,
     ReduceKernel,
     Work,
@@ -29,7 +30,7 @@ MOST_SCALARS, MOST_TENSORS = 512, 24
 _ARITHMETIC = {"add", "sub", "mul", "neg", "abs", "min", "max", "floor", "ceil", "rint", "cast", "bit_field"}
 _LOGIC = {"less", "less_equal", "equal", "and", "or", "xor", "not", "select"}
 _ONE_INSTRUCTION = _ARITHMETIC | _LOGIC
-_LIBRARY_CALL, _CACHED_LOAD = 12, 4
+_LIBRARY_CALL, _CACHED_LOAD, _SOFTMAX = 12, 4, 18
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +97,20 @@ def scalar_instructions(kernel: Kernel, size_of: SizeOf) -> int:
         size_of(extent_of(work.axes) * work.repeats) * instructions_per_point(kernel, work)
         for work in kernel.work
     )
+
+
+def instructions_beside_products(kernel: Kernel, size_of: SizeOf) -> int:
+    """`scalar_instructions` without the loads of GEMM operands, which a peak rate allows for."""
+    loads = (
+        size_of(extent_of(work.axes) * work.repeats) * _CACHED_LOAD
+        for work in kernel.operand_work
+        for x in walk(work.scalars)
+        if isinstance(x, Read)
+    )
+    scores = (
+        extent_of(kernel.batch, kernel.queries, kernel.keys) if isinstance(kernel, AttentionKernel) else 0
+    )
+    return scalar_instructions(kernel, size_of) - sum(loads) + _SOFTMAX * size_of(scores)
 
 
 def seconds(kernel: Kernel, size_of: SizeOf, model: CostModel) -> float:

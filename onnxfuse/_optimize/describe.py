@@ -23,6 +23,7 @@ from onnxfuse._graph.io.load import load_model
 from onnxfuse._graph.tracing.example_bodies import ExampleTrace
 from onnxfuse._graph.tracing.example_shapes import Shapes, default_context, example_trace, input_shapes
 from onnxfuse._graph.tracing.probe import Prober
+from onnxfuse._optimize.calibration_record import read_calibration
 from onnxfuse._optimize.pipeline import Fusion, plan_fusion
 from onnxfuse._optimize.plan_listing import plan_lines
 from onnxfuse._optimize.platform import Platform, gpu_platform, platform_of
@@ -33,12 +34,13 @@ from onnxfuse._plan.options import CompileOptions
 from onnxfuse._plan.program import Program
 from onnxfuse._report import schema
 from onnxfuse._report.baseline import Regression, compare_reports
+from onnxfuse._report.estimate import estimated_nanoseconds
 from onnxfuse._report.storage import read_report
 from onnxfuse._support.errors import InputError
 from onnxfuse._support.gc import collector_paused
 from onnxfuse._support.precision import checked_precision
 from onnxfuse._target_api.target import precision_on
-from onnxfuse._targets.registry import DEFAULT_ARCH
+from onnxfuse._targets.registry import DEFAULT_ARCH, target_roofline
 
 
 @dataclass
@@ -109,7 +111,9 @@ def describe_fused(
     is_as_in_a_session = not shapes and not any(x.needs_probe for x in example.nested())
     program = Program(model, fused_ops, context, options, (lambda: example) if is_as_in_a_session else None)
     tally.add_graph(program, example, runs=1)
+    roofline = target_roofline(platform.target)
     for fused_op, row in tally.rows.items():
+        row["nanoseconds"] = round(estimated_nanoseconds(row, roofline))
         if not row["kernels"] and not row["schedule"]:
             is_left = not tally.fallbacks.keys().isdisjoint(fused_op.nodes)
             row["schedule"] = "left to ONNX Runtime" if is_left else "no launch: no kernel reads its elements"
@@ -144,6 +148,8 @@ def describe_fused(
         },
         graph=vertices(example, tally),
     )
+    if calibration := read_calibration(model):
+        report["calibration"] = calibration
     if not record.peak_bytes_before:
         del report["summary"]["peak_bytes_before"]
     return Description(

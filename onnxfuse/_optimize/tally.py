@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnxfuse._fusion.format.file_format import FusedOp
 from onnxfuse._graph.tracing.example_bodies import ExampleTrace
 from onnxfuse._graph.tracing.trace import Trace
+from onnxfuse._lowering.cost import instructions_beside_products
 from onnxfuse._optimize.unfused_work import is_free, node_traffic
 from onnxfuse._optimize.unplanned import unplanned_nodes
 from onnxfuse._plan.partition import Partition
@@ -110,6 +111,9 @@ class Tally:
             row["flops"] += flops
             if flops and variant.arithmetic:
                 row["arithmetic"] = variant.arithmetic
+            row["instructions"] = row.get("instructions", 0) + instructions_beside_products(
+                step.kernel, lambda x: evaluate(x, sizes)
+            )
 
 
 def _example_count(trace: Trace, node: ir.Node) -> TensorSpec:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
+from onnxfuse._report.formats import calibration_facts
 from onnxfuse._report.render.wording import counted, quantity, shapes_text
 from onnxfuse._report.schema import Fallback, FusedOp, Refusal, Report
 
@@ -87,6 +88,7 @@ def facts(report: Report) -> dict[str, str]:
         "Target": ", ".join(
             filter(None, [assumed.get("device"), assumed["arch"], threads, assumed["precision"]])
         ),
+        **calibration_facts(report),
     }
 
 

@@ -60,6 +60,8 @@ class FusedOp(TypedDict):
     arithmetic: NotRequired[
         Annotated[str, "What multiplies: float, split tf32, tf32, half, 8-bit, Winograd 2x2 or Winograd 4x4."]
     ]
+    instructions: NotRequired[Annotated[int, "A rough count of its scalar work, besides the products."]]
+    nanoseconds: NotRequired[Annotated[int, "An estimate of one run's time on the assumed hardware."]]
     is_folded: NotRequired[Annotated[bool, "A norm whose work is in the kernels of the GEMMs around it."]]
 
 
@@ -88,6 +90,51 @@ class Vertex(TypedDict):
     reads: Annotated[list[int], "The places in the list of the earlier steps that it needs."]
 
 
+class Tolerance(TypedDict):
+    """What each output must meet on each data set."""
+
+    min_cosine: NotRequired[float]
+    rtol: NotRequired[float]
+    atol: NotRequired[float]
+
+
+class Region(TypedDict):
+    """The products of one fused op, which are narrowed together."""
+
+    nodes: list[str]
+    format: Annotated[
+        str, "float32, tf32, fp16, bf16, int8, int8 per token, fp8, int8 weights or int4 weights."
+    ]
+    error_share: Annotated[
+        float, "Of the outputs' squared error, as estimated from the region's sensitivity."
+    ]
+    reason: NotRequired[Annotated[str, "Why it has not got a faster format."]]
+
+
+class Point(TypedDict):
+    """One choice of formats for all regions."""
+
+    speed_up: Annotated[float, "Over float32, as estimated."]
+    error: Annotated[float, "As a share of the tolerance, on the worst data set and output."]
+
+
+class Calibration(TypedDict):
+    """What --precision auto chose, and the evidence."""
+
+    tolerance: Tolerance
+    device: Annotated[str, "That the choice was made for and proved on."]
+    calibration_sets: int
+    held_out_sets: int
+    error: NotRequired[Annotated[float, "As a share of the tolerance, on the worst held-out set and output."]]
+    cosine: NotRequired[Annotated[float, "The least on a held-out set."]]
+    speed_up: Annotated[float, "Over float32, as estimated."]
+    measured_speed_up: NotRequired[Annotated[float, "As timed by optimize. The model does not keep it."]]
+    reason: NotRequired[Annotated[str, "Why the whole model stays as it was."]]
+    regions: list[Region]
+    frontier: Annotated[list[Point], "The fastest choice for each error, which is estimated too."]
+    trials: Annotated[list[Point], "The choices that were run on the calibration sets, with measured errors."]
+
+
 class Report(TypedDict):
     """What onnxfuse fused in a model, what it did not, and why."""
 
@@ -101,3 +148,4 @@ class Report(TypedDict):
     fallbacks: list[Fallback]
     other_nodes: NotRequired[Annotated[dict[str, list[str]], "The remaining nodes, by what became of them."]]
     graph: NotRequired[list[Vertex]]
+    calibration: NotRequired[Calibration]

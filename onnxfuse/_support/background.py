@@ -8,10 +8,12 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator
+from contextvars import ContextVar
 
 _DELAY_SECONDS = 0.2  # so that a program that wants one answer has ended before any work starts
 _PAUSE_SECONDS = 0.001  # between steps, to hand over the GIL and the locks
 _MOST_EXIT_SECONDS, _MOST_JOBS = 10, 256
+_is_declining = ContextVar("is_declining", default=False)
 
 
 class Background:
@@ -31,11 +33,20 @@ class Background:
     def add(self, owner: object, steps: Iterator[None]) -> None:
         """The steps are taken for as long as `owner` lives, so they must not refer to it."""
         with self._lock, contextlib.suppress(RuntimeError):  # the system may refuse a thread
-            if not self._stopped.is_set():
+            if not self._stopped.is_set() and not _is_declining.get():
                 self._jobs.append((weakref.ref(owner), steps))
                 if self._thread is None:
                     (thread := threading.Thread(target=self._work, name="onnxfuse", daemon=True)).start()
                     self._thread = thread
+
+    @contextlib.contextmanager
+    def declining(self) -> Iterator[None]:
+        """Takes no work from this thread, whose sessions will get no later requests."""
+        token = _is_declining.set(True)
+        try:
+            yield
+        finally:
+            _is_declining.reset(token)
 
     def wait(self, seconds: float | None = None) -> None:
         if thread := self._thread:

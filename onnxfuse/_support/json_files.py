@@ -12,8 +12,16 @@ from pathlib import Path
 from onnxfuse._support.errors import InputError
 
 _JSON_NAMES = {dict: "an object", list: "a list", str: "a string", int: "a count", bool: "true or false"}
+_JSON_NAMES[float] = "a number, zero or more"
 
-_SCHEMA_TYPES = {dict: "object", list: "array", str: "string", int: "integer", bool: "boolean"}
+_SCHEMA_TYPES = {
+    dict: "object",
+    list: "array",
+    str: "string",
+    int: "integer",
+    bool: "boolean",
+    float: "number",
+}
 _fields_of = functools.cache(typing.get_type_hints)
 
 _Content = typing.TypeVar("_Content")
@@ -40,18 +48,19 @@ def read_versioned(path: str | Path, schema: type[_Content], noun: str, latest_v
             f"{path} has {noun} format {version} and this onnxfuse reads up to {latest_version}: "
             "upgrade onnxfuse"
         )
-    if flaw := _first_flaw(content, schema, noun.split()[0]):
+    if flaw := first_flaw(content, schema, noun.split()[0]):
         raise InputError(f"{path} is a damaged {noun}: {flaw}")
     return typing.cast(_Content, content)
 
 
-def _first_flaw(value: object, annotation: typing.Any, place: str) -> str | None:
+def first_flaw(value: object, annotation: typing.Any, place: str) -> str | None:
     """Say where `value` departs from its type in the schema. Unknown keys are allowed."""
     if annotation is object:
         return None
     is_record = typing.is_typeddict(annotation)
     expected = dict if is_record else typing.get_origin(annotation) or annotation
-    if type(value) is not expected or (type(value) is int and not 0 <= value < 2**128):
+    has_type = type(value) is expected or (type(value), expected) == (int, float)
+    if not has_type or (isinstance(value, int | float) and not 0 <= value < 2**128):
         return f"{place} is not {_JSON_NAMES[expected]}"
     parts: list[tuple[object, object, str]] = []
     if isinstance(value, dict) and is_record:
@@ -65,7 +74,7 @@ def _first_flaw(value: object, annotation: typing.Any, place: str) -> str | None
     elif isinstance(value, list):
         item_type = typing.get_args(annotation)[0]
         parts = [(item, item_type, f"{place}[{index}]") for index, item in enumerate(value)]
-    return next((flaw for part in parts if (flaw := _first_flaw(*part))), None)
+    return next((flaw for part in parts if (flaw := first_flaw(*part))), None)
 
 
 def json_schema(annotation: typing.Any) -> dict[str, object]:
@@ -86,4 +95,4 @@ def json_schema(annotation: typing.Any) -> dict[str, object]:
     schema: dict[str, object] = {"type": _SCHEMA_TYPES[origin or annotation]}
     if origin is not None:
         schema["items" if origin is list else "additionalProperties"] = json_schema(arguments[-1])
-    return schema | ({"minimum": 0} if annotation is int else {})
+    return schema | ({"minimum": 0} if annotation in (int, float) else {})

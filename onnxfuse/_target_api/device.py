@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
@@ -34,6 +34,13 @@ class Command(NamedTuple):
 class BoundCommands(Protocol):
     def run(self, addresses: Addresses) -> None:
         """The launches may still be under way when this returns."""
+
+
+@runtime_checkable
+class ProfiledCommands(Protocol):
+    """Bound commands that can time each of themselves within one whole run."""
+
+    def microseconds_of_each(self, addresses: Addresses) -> list[float]: ...
 
 
 class CommandList(Protocol):

@@ -6,11 +6,13 @@ from onnxfuse._distributed.streamed_commands import Streams
 from onnxfuse._distributed.world import World
 from onnxfuse._support.errors import ExhaustedError, InputError, OnnxfuseError, UnavailableError
 from onnxfuse._target_api.device import Device
+from onnxfuse._target_api.roofline import Roofline
 from onnxfuse._target_api.target import Machine, Target
+from onnxfuse._targets.cpu.roofline import cpu_roofline
 from onnxfuse._targets.cpu.runtime.device import CpuDevice, open_cpu_rank
 from onnxfuse._targets.cpu.target import CpuTarget
 from onnxfuse._targets.cuda.arch import DEFAULT_ARCH, GPUS, arch_named, switched_off
-from onnxfuse._targets.cuda.cost_model import Roofline, roofline_of
+from onnxfuse._targets.cuda.cost_model import roofline_of
 from onnxfuse._targets.cuda.first_use.comparison import Planner, serve
 from onnxfuse._targets.cuda.first_use.verdicts import checked_gpu
 from onnxfuse._targets.cuda.runtime.device import CudaDevice, local_gpu, require_gpu
@@ -122,6 +124,17 @@ def gpu_target(arch: str = DEFAULT_ARCH) -> Target:
 
 def gpu_rooflines() -> list[Roofline]:
     return list(map(roofline_of, GPUS.values()))
+
+
+def target_roofline(target: Target) -> Roofline:
+    if isinstance(target, CudaTarget):
+        return roofline_of(target.arch)
+    assert isinstance(target, CpuTarget)
+    return cpu_roofline(target.arch)
+
+
+def multiplies_fp8(target: Target) -> bool:
+    return isinstance(target, CudaTarget) and target.arch.has_fp8
 
 
 def local_target(name: str, may_look_for_a_gpu: bool = True) -> Target:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnxfuse._report.render.wording import shape_text
-from onnxfuse._verify.tolerance import Tolerance, scale
+from onnxfuse._verify.tolerance import Tolerance, cosine_share, scale
 
 _TOP = (1, 5)
 
@@ -96,17 +96,24 @@ def _compare_floats(name: str, ours: np.ndarray, golden: np.ndarray, tolerance: 
         absolute = tolerance.absolute(expected[is_finite], golden.dtype.name)
         allowed = np.where(is_finite, absolute + tolerance.rtol * np.abs(expected), 0.0)
     ranks = wide is np.float64 and got.ndim > 0 and got.size > 0
-    excess = np.where(error > allowed, error, 0.0)
+    excess = np.where(error > allowed if tolerance.checks_elements else np.isinf(error), error, 0.0)
     complaint = f"are off by more than {absolute:.2g} + {tolerance.rtol:.2g} * |expected|"
+    mismatch = _mismatch(
+        excess, ours, golden, complaint if tolerance.checks_elements else "differ infinitely"
+    )
+    if tolerance.min_cosine is not None and not mismatch:
+        share = cosine_share(got[both_finite], expected[both_finite], tolerance.min_cosine)
+        if share > 1:
+            mismatch = f"the error is {share:.3g} times what a cosine of {tolerance.min_cosine:g} allows"
     return Comparison(
         name,
         elements=int(np.count_nonzero(~np.isnan(expected))),
-        mismatch=_mismatch(excess, ours, golden, complaint),
+        mismatch=mismatch,
         differing=int(np.count_nonzero(excess)),
         largest_error=float(error.max(initial=0.0)),
         scale=scale(expected[is_finite]),
         typical_error=_typical_error(got[both_finite], expected[both_finite]),
-        cosine=_cosine(got[both_finite], expected[both_finite]),
+        cosine=cosine(got[both_finite], expected[both_finite]),
         top_k={k: _top_agreement(got, expected, k) for k in _TOP if ranks and 2 * k <= got.shape[-1]},
         non_finite=int(np.count_nonzero(~is_same & ~both_finite)),
         blank=blankness(expected),
@@ -120,7 +127,7 @@ def _typical_error(got: np.ndarray, expected: np.ndarray) -> float:
         return float(np.linalg.norm(got / largest - expected / largest) / np.linalg.norm(expected / largest))
 
 
-def _cosine(got: np.ndarray, expected: np.ndarray) -> float | None:
+def cosine(got: np.ndarray, expected: np.ndarray) -> float | None:
     if not (got.any() and expected.any()):
         return None
     a, b = (x / np.abs(x).max() for x in (got, expected))  # so that no square overflows

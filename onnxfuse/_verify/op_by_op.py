@@ -15,7 +15,7 @@ from onnxfuse._verify.trial import Trial
 def passes_op_by_op(trial: Trial) -> list[str]:
     """Why the outputs could not decide, and what was checked instead. Empty if the model fails."""
     try:
-        precision = trial.session._arithmetic
+        precision = trial.precision
         sensitivity = trial.sensitivity(excused_precision(trial.data_set, precision))
         evidence = amplification(sensitivity, trial.data_set, trial.outputs, precision, trial.on_step)
         if evidence is None:

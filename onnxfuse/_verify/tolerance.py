@@ -1,8 +1,8 @@
 """How far a floating-point output may be from its golden value. docs/verify.md gives the reasons."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,20 +12,25 @@ from onnxfuse._support.errors import InputError
 # zero in a tensor of large values is allowed this share of the tensor's scale.
 _ROUNDING_SHARE = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
 # What computing a float32 model at each precision adds.
-_PRECISION_SHARE = {"fp32": 0, "ieee": 0, "tf32": 3e-3, "fp16": 5e-3, "bf16": 4e-2}
+PRECISION_SHARE = {"fp32": 0, "ieee": 0, "tf32": 3e-3, "fp16": 5e-3, "bf16": 4e-2}
 # The default atol would pass anything in a small tensor, so it shrinks with the scale.
 _MOST_ATOL_SHARE = 1e-3
 NEGLIGIBLE = 1e-6  # ONNX Runtime's approximations of functions that level off are off by nearly that
 # Masks fill with -1e4 or less, give or take the value that the fill was added to.
-_MASK_FILL = -9000.0
+MASK_FILL = -9000.0
 _MOST_MEDIANS = 1000.0
 
 
 class Setting(NamedTuple):
     output: str | None  # None for all
-    key: str  # rtol or atol
+    key: str  # rtol, atol or min_cosine
     value: float
     is_flag: bool = False  # or else from a data.json
+
+
+def settings_of(stated: Mapping[str, Any]) -> list[Setting]:
+    """For all outputs, from the tolerance that a model was calibrated to."""
+    return [Setting(None, key, stated[key], True) for key in ("rtol", "atol", "min_cosine") if key in stated]
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,8 @@ class Tolerance:
     is_exact: bool = False  # `atol` was given, so nothing is added for the precision either
     is_chosen: bool = False  # by the user, in whole or in part, so that nothing excuses missing it
     negligible: float = 0  # an error that is allowed however small the tensor's values are
+    min_cosine: float | None = None  # for each whole tensor
+    checks_elements: bool = True  # a cosine alone does not
     settings: tuple[Setting, ...] = ()  # still to be applied, in this order
 
     def with_settings(self, settings: Iterable[Setting]) -> "Tolerance":
@@ -54,8 +61,12 @@ class Tolerance:
     def of(self, output: str) -> "Tolerance":
         own = replace(self, settings=())
         for x in (x for x in self.settings if x.output in (None, output)):
+            if x.key == "min_cosine":
+                checks_elements = own.is_chosen and own.checks_elements
+                own = replace(own, min_cosine=x.value, checks_elements=checks_elements, is_chosen=True)
+                continue
             own = replace(own, rtol=x.value) if x.key == "rtol" else replace(own, atol=x.value, is_exact=True)
-            own = replace(own, is_stated=own.is_stated or not x.is_flag, is_chosen=True)
+            own = replace(own, is_stated=own.is_stated or not x.is_flag, is_chosen=True, checks_elements=True)
         return own
 
     def absolute(self, golden: np.ndarray, type_name: str) -> float:
@@ -68,13 +79,30 @@ class Tolerance:
             allowed = min(allowed, _MOST_ATOL_SHARE * size if size else NEGLIGIBLE)
             allowed = max(allowed, _ROUNDING_SHARE.get(type_name, 0) * size, self.negligible)
         if type_name == "float32":
-            allowed += _PRECISION_SHARE[self.precision] * size
+            allowed += PRECISION_SHARE[self.precision] * size
         return allowed
+
+
+def cosine_share(got: np.ndarray, expected: np.ndarray, min_cosine: float) -> float:
+    """The error's length, as a share of the longest that ensures `min_cosine`. All values are finite.
+
+    A cosine itself would pass a result of the wrong size, and any single number of the right sign. Mask
+    fills would hide every other element, so they are judged apart.
+    """
+    is_fill, shares = expected.real <= MASK_FILL, [0.0]
+    for part in (is_fill, ~is_fill) if is_fill.any() else (...,):
+        golden = expected[part].astype(np.result_type(expected, np.float64)).ravel()
+        unit = np.abs(golden).max(initial=0) or 1  # so that no square overflows
+        with np.errstate(over="ignore"):
+            error = np.linalg.norm(got[part].ravel() / unit - golden / unit)
+        allowed = np.linalg.norm(golden / unit) * np.sqrt(1 - min_cosine**2) or NEGLIGIBLE
+        shares.append(float(error / allowed))
+    return max(shares)
 
 
 def scale(golden: np.ndarray) -> float:
     """The largest magnitude, except that mask fills and outliers may not excuse every other element."""
-    magnitudes = np.abs(golden[(golden.real > _MASK_FILL) & (golden != 0)])
+    magnitudes = np.abs(golden[(golden.real > MASK_FILL) & (golden != 0)])
     if not magnitudes.size:
         return 0.0
     return min(float(magnitudes.max()), max(1.0, _MOST_MEDIANS * float(np.median(magnitudes))))

@@ -10,12 +10,14 @@ from onnxfuse._fusion.format.file_format import is_fused
 from onnxfuse._runtime.debug.observation import Observation, Recording
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._support.locks import cached_property
+from onnxfuse._target_api.target import precision_on
 from onnxfuse._verify.comparison import compare_all
 from onnxfuse._verify.data.golden_data import DataSet
 from onnxfuse._verify.diagnosis.wrong_kernel import KernelCheck, check_kernels
 from onnxfuse._verify.diagnosis.wrong_rewrite import RewriteCheck, check_rewrites
 from onnxfuse._verify.reference import outputs_of
 from onnxfuse._verify.sensitivity import Sensitivity
+from onnxfuse._verify.tolerance import PRECISION_SHARE
 
 
 @dataclass
@@ -33,6 +35,13 @@ class Trial:
     @property
     def reference(self) -> ir.Model:
         return self.original or self.model
+
+    @cached_property
+    def precision(self) -> str:
+        """The coarsest that any of the session's kernels computes at."""
+        target, fused_ops = self.session._engine.interpreter.device.target, self.session._engine.fused_ops
+        own = (precision_on(target, x.precision) for x in fused_ops if x.precision)
+        return max([self.session._arithmetic, *own], key=PRECISION_SHARE.__getitem__)
 
     @cached_property
     def reference_outputs(self) -> Mapping[str, Any]:
@@ -61,7 +70,7 @@ class Trial:
 
     @cached_property
     def kernels(self) -> KernelCheck:
-        return check_kernels(self._observations, self.session._arithmetic, self.on_step)
+        return check_kernels(self._observations, self.precision, self.on_step)
 
     @cached_property
     def rewrites(self) -> RewriteCheck:
@@ -72,8 +81,7 @@ class Trial:
         outputs = outputs_of(self.session._expanded_model, self.data_set.inputs)
         if not any(x.mismatch for x in compare_all(outputs, self.reference_outputs, self.data_set.tolerance)):
             return RewriteCheck()
-        precision = self.session._arithmetic
-        return check_rewrites(self._observations, self.outputs, self.reference, precision, self.on_step)
+        return check_rewrites(self._observations, self.outputs, self.reference, self.precision, self.on_step)
 
     @cached_property
     def _observations(self) -> list[Observation]:

@@ -61,33 +61,38 @@ def bench(
       onnxfuse bench model.fused.onnx --against model.onnx --shape input_ids=8x128
     """
     from onnxfuse import InferenceSession
-    from onnxfuse._bench.bench import FORMAT_VERSION, benchmark, benchmark_built
+    from onnxfuse._bench.bench import FORMAT_VERSION, Options, benchmark, benchmark_built
     from onnxfuse._bench.inputs import feeds_to_time
     from onnxfuse._fusion.format.file_format import is_fused
+    from onnxfuse._optimize.calibration_record import calibrated_tolerance
     from onnxfuse._verify.built.files import load_built
     from onnxfuse._verify.built.session import BuiltSession
+    from onnxfuse._verify.tolerance import settings_of
 
     if (built := built_model_at(model)) and not against:
         raise InputError(f"{model} is built, so name the model to time it beside with --against")
     model, original = built or model, against or model
     is_original_fused = is_fused(load_unsplit(original, "bench"))
-    if against and not built:
-        load_unsplit(model, "bench")
+    build = load_built(built, device, precision, arch=arch, tuning=tuning) if built else None
+    calibrated = calibrated_tolerance(build.model if build else load_unsplit(model, "bench"))
+    options = Options(seconds, threads, None if calibrated and not data else settings_of(calibrated))
     if json_path is not None:
         outputs.check_output(json_path, outputs.protected([model, against], [data, tuning]))
     if is_original_fused:
         terminal.complain(
             "warning", f"ONNX Runtime gets {original}, which is fused; --against names the original"
         )
+    if options.tolerance is None:
+        terminal.complain("warning", f"{model} was calibrated, so its outputs are compared only on --data")
     with terminal.progress(f"Timing {model}"):
-        if built:
-            stock = BuiltSession(load_built(built, device, precision, arch=arch, tuning=tuning), threads)
+        if build:
+            stock = BuiltSession(build, threads)
             data_sets = feeds_to_time(original, stock, shapes, data)
-            results = [benchmark_built(stock, original, x, seconds, threads) for x in data_sets]
+            results = [benchmark_built(stock, original, x, options) for x in data_sets]
         else:
             session = InferenceSession(model, device, precision, threads, arch=arch, tuning=tuning)
             data_sets = feeds_to_time(model, session, shapes, data)
-            results = [benchmark(session, original, x, seconds, threads) for x in data_sets]
+            results = [benchmark(session, original, x, options) for x in data_sets]
     for number, result in enumerate(results):
         terminal.show(*[""] * bool(number), *_lines(model, result))
     if json_path is not None:

@@ -93,7 +93,7 @@ def build(
 
 
 def _say_speed(built: Path, original: Path, shapes: dict[str, tuple[int, ...]]) -> None:
-    from onnxfuse._bench.bench import benchmark_built
+    from onnxfuse._bench.bench import Options, benchmark_built
     from onnxfuse._bench.inputs import feeds_to_time
     from onnxfuse._verify.built.files import load_built
     from onnxfuse._verify.built.session import BuiltSession
@@ -108,7 +108,7 @@ def _say_speed(built: Path, original: Path, shapes: dict[str, tuple[int, ...]]) 
                 raise InputError(
                     "it does not take made-up inputs: give real ones to onnxfuse bench"
                 ) from error
-            result = benchmark_built(session, original, feeds, _SECONDS_TIMED, None)
+            result = benchmark_built(session, original, feeds, Options(_SECONDS_TIMED, None))
     # The files are whole, and may be for another machine.
     except OnnxfuseError as error:
         terminal.complain("warning", f"its speed is unknown, since it could not be timed here: {error}")

@@ -14,6 +14,7 @@ from onnxfuse._cli.parameters import (
     ARCH,
     BASELINE,
     DATA,
+    MIN_COSINE,
     PATH,
     QUIET,
     RANK_TIMEOUT,
@@ -63,6 +64,9 @@ _FOR_ONE_MODEL = ("against", "data", "record", "baseline", "tuning")
     help="The absolute tolerance, with nothing added.",
 )
 @click.option(
+    "--min-cosine", type=MIN_COSINE, metavar="X", help="Judge each output as a whole, by its cosine."
+)
+@click.option(
     "--device",
     type=click.Choice(["cuda", "emulator", "cpu", "auto"]),
     help="Where to run. [default: cuda with a GPU, else emulator]",
@@ -94,6 +98,7 @@ def verify(
     target: Path,
     rtol: list[tuple[str | None, float]],
     atol: list[tuple[str | None, float]],
+    min_cosine: float | None,
     junit: Path | None,
     json_path: Path | None,
     rank_timeout: float | None,
@@ -127,7 +132,8 @@ def verify(
     if len(models) > 1 and (name := next((x for x in _FOR_ONE_MODEL if options[x]), None)):
         raise InputError(f"--{name} is for one model, and {target} holds {len(models)}: name one")
     _check_destinations([x for x in (junit, prints_text and json_path) if x], models, options)
-    given = [("rtol", rtol), ("atol", atol)]
+    cosines: list[tuple[str | None, float]] = [(None, min_cosine)] if min_cosine else []
+    given = [("rtol", rtol), ("atol", atol), ("min_cosine", cosines)]
     options["tolerances"] = [
         Setting(output, key, x, is_flag=True) for key, pairs in given for output, x in pairs
     ]

@@ -22,8 +22,9 @@ _VERSIONS_WITH_IMPLIED_TF32 = ("1", "1.1")
 SOURCE_NODES_KEY = "onnxfuse.source_nodes"  # on each fused op: a JSON list, one name per node of its body
 FALLBACK_KEY = "onnxfuse.fallback"  # on a fused op that ONNX Runtime is to run: the reason
 SKIPPED_KEY = "onnxfuse.skipped"  # on a fused op whose kernels are to hold no other's work, or on its nodes
+PRECISION_KEY = "onnxfuse.precision"  # on the model, and on a fused op that has its own, or on its nodes
 _INLINED_KEY = "onnxfuse.fused_op"  # on each node of an inlined body: [id, function, source name, fallback]
-_VERSION_KEY, _PRECISION_KEY, _RECORD_KEY = "onnxfuse.format_version", "onnxfuse.precision", "onnxfuse.record"
+_VERSION_KEY, _RECORD_KEY = "onnxfuse.format_version", "onnxfuse.record"
 _WINDOWS_KEY = "onnxfuse.windows"  # "always", if windowed ops are to have windows even where they do not pay
 
 
@@ -65,7 +66,7 @@ def is_fused(model: ir.Model) -> bool:
 
 def mark(model: ir.Model, precision: str, record: Record) -> None:
     model.metadata_props[_VERSION_KEY] = _LATEST_VERSION
-    model.metadata_props[_PRECISION_KEY] = precision
+    model.metadata_props[PRECISION_KEY] = precision
     model.metadata_props[_RECORD_KEY] = json.dumps(asdict(record), separators=(",", ":"))
 
 
@@ -79,15 +80,21 @@ def set_always_windows(model: ir.Model, is_wanted: bool) -> None:
 
 
 def default_precision(model: ir.Model) -> str:
-    precision = model.metadata_props.get(_PRECISION_KEY)
+    precision = model.metadata_props.get(PRECISION_KEY)
     if precision not in PRECISIONS:
         raise InputError(
-            f"the model's {_PRECISION_KEY} is {precision!r}, which this onnxfuse does not know: "
+            f"the model's {PRECISION_KEY} is {precision!r}, which this onnxfuse does not know: "
             f"upgrade onnxfuse, or ask for one of {', '.join(PRECISIONS)}"
         )
     if precision == "tf32" and model.metadata_props.get(_VERSION_KEY) in _VERSIONS_WITH_IMPLIED_TF32:
         return DEFAULT_PRECISION
     return precision
+
+
+def marked_precision(nodes: Sequence[ir.Node]) -> str | None:
+    """The one that all of their marks name. One that this release does not know is the session's."""
+    marks = {x.metadata_props[PRECISION_KEY] for x in nodes if PRECISION_KEY in x.metadata_props}
+    return marks.pop() if len(marks) == 1 and marks <= set(PRECISIONS) else None
 
 
 def read_record(model: ir.Model) -> Record:
@@ -122,6 +129,7 @@ def expand_fused_ops(model: ir.Model) -> list[FusedOp]:
                     fused_ops.append(FusedOp(name, function, [], fallback or None))
                 fused_ops[-1].nodes.append(node)
                 fused_ops[-1].is_skipped = bool(node.metadata_props.pop(SKIPPED_KEY, None))
+                fused_ops[-1].precision = fused_ops[-1].precision or marked_precision([node])
             elif fused_op := _expand(node, graph, model, names):
                 fused_ops.append(fused_op)
             for body in subgraphs(node):
@@ -164,7 +172,10 @@ def _expand(call: ir.Node, graph: ir.Graph, model: ir.Model, names: Names) -> Fu
     )
     nodes = [copier.node(node) for node in function]
     sources = _texts(call.metadata_props.get(SOURCE_NODES_KEY, ""), len(nodes))
+    precision = marked_precision([call])
     for number, node in enumerate(nodes):
+        if precision:  # so that it survives fusing afresh
+            node.metadata_props[PRECISION_KEY] = precision
         node.name = sources[number] if sources else f"{call.name}/{number}"
         for value in node.outputs:
             value.name = value.name and names.fresh(f"{call.name}/{value.name}")
@@ -172,7 +183,7 @@ def _expand(call: ir.Node, graph: ir.Graph, model: ir.Model, names: Names) -> Fu
     hand_over(call.outputs, [copier.value(value) for value in function.outputs])
     graph.remove(call, safe=True)
     fallback, is_skipped = call.metadata_props.get(FALLBACK_KEY) or None, SKIPPED_KEY in call.metadata_props
-    return FusedOp(call.name or "", function.name, nodes, fallback, is_skipped=is_skipped)
+    return FusedOp(call.name or "", function.name, nodes, fallback, precision, is_skipped)
 
 
 def _take_label(node: ir.Node) -> list[str] | None:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxfuse._fusion.format.file_format import (
     FALLBACK_KEY,
     OPSET_VERSION,
+    PRECISION_KEY,
     SKIPPED_KEY,
     SOURCE_NODES_KEY,
     FusedOp,
@@ -136,6 +137,8 @@ def _call_node(call: FunctionCall) -> ir.Node:
     node.metadata_props[SOURCE_NODES_KEY] = json.dumps(sources, separators=(",", ":"))
     if fused_op.fallback:
         node.metadata_props[FALLBACK_KEY] = fused_op.fallback
+    if fused_op.precision:
+        node.metadata_props[PRECISION_KEY] = fused_op.precision
     if fused_op.is_skipped:
         node.metadata_props[SKIPPED_KEY] = "1"
     return node

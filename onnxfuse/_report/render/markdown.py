@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from onnxfuse._report import digest
 from onnxfuse._report.baseline import Regression
-from onnxfuse._report.render.wording import counted, printable, quantity
+from onnxfuse._report.formats import region_rows
+from onnxfuse._report.render.wording import counted, percent, printable, quantity
 from onnxfuse._report.schema import Report
 
 # GitHub takes 65,536 characters in a comment.
-_MOST_ROWS, _MOST_SECTION_CHARACTERS, _LONGEST_TEXT = 40, 12_000, 400
+_MOST_ROWS, _MOST_SECTION_CHARACTERS, _LONGEST_TEXT = 40, 10_000, 400
 _MARKUP = re.compile(r"[&<>\[\]\\`*~|$!#@\"]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", re.IGNORECASE)
 
 
@@ -36,6 +37,12 @@ def report_markdown(report: Report, regression: Regression | None = None) -> str
     ]
     headings = ["Count", "First id", "Nodes", "Traffic each", "Share", "Schedule"]
     lines += _section(counted(len(report["fused_ops"]), "fused op"), headings, "><<>><", layers)
+    regions = [
+        [_code(x.node), _text(x.format), percent(x.error_share), percent(x.time_share), _text(x.reason)]
+        for x in region_rows(report)
+    ]
+    headings = ["At", "Format", "Error", "Time", "Why not faster"]
+    lines += _section(f"The formats of {counted(len(regions), 'region')}", headings, "<<>><", regions)
     for title, heading, misses in (
         (
             f"{counted(len(report['refusals']), 'fusion')} refused",

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from onnxfuse._report import digest
+from onnxfuse._report.formats import RegionRow, region_rows
 from onnxfuse._report.render.lines import Line, Prose, indented
-from onnxfuse._report.render.wording import printable, quantity
+from onnxfuse._report.render.wording import percent, printable, quantity
 from onnxfuse._report.schema import Report
 
 _LABEL_WIDTH, _BAR_WIDTH = 18, 12
@@ -40,6 +41,7 @@ def report_lines(report: Report) -> Iterator[Line]:
     yield from summary_lines(report)
     sections = {
         "Fused ops, by their share of the traffic": _layer_lines(digest.layers(report)),
+        "Regions, by their share of the error or the time": _region_lines(region_rows(report)),
         "Not fused, by the traffic that it costs": miss_lines(digest.near_misses(report["refusals"])),
         "Run by ONNX Runtime, by its traffic": miss_lines(digest.left_nodes(report["fallbacks"])),
     }
@@ -64,6 +66,14 @@ def _layer_lines(layers: Sequence[digest.Layers]) -> Iterator[Line]:
         yield [(count, ""), (name, f"bold {style}"), ("".join(figures), ""), (bar and f" {bar}", style)]
         details = (digest.op_list(op), ""), (op["schedule"], "dim")
         yield from (indented(len(count) + 4, text, shade) for text, shade in details if text)
+
+
+def _region_lines(regions: Sequence[RegionRow]) -> Iterator[Line]:
+    width = max((len(x.format) for x in regions), default=0)
+    yield from [[(f"  Error   Time  {'Format':<{width}}  At", "dim")]] * bool(regions)
+    for x in regions:
+        yield f"  {percent(x.error_share):>5}  {percent(x.time_share):>5}  {x.format:<{width}}  {x.node}"
+        yield from [indented(width + 20, x.reason, "dim")] * bool(x.reason)
 
 
 def miss_lines(misses: Sequence[digest.Miss]) -> Iterator[Line]:

@@ -25,6 +25,10 @@ def quantity(amount: int, unit: str) -> str:
     return f"{amount / 1000**power:.1f} {'kMGTP'[power - 1]}{unit}"
 
 
+def percent(share: float) -> str:
+    return f"{share:.1%}" if 0 < share < 0.0995 else f"{share:.0%}"
+
+
 def shape_text(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
@@ -35,6 +39,11 @@ def shapes_text(shapes: Mapping[str, Sequence[int]], at_most: int = 6) -> str:
     if len(listed) > at_most:
         listed[at_most - 1 :] = [f"and {len(listed) - at_most + 1} more"]
     return ", ".join(listed) or "no inputs"
+
+
+def tolerance_text(stated: Mapping[str, object]) -> str:
+    names = {"min_cosine": "cosine", "rtol": "rtol", "atol": "atol"}
+    return " and ".join(f"{name} of {stated[key]}" for key, name in names.items() if key in stated)
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
 
 from onnxfuse._lowering.cost import REFERENCE, CostModel
+from onnxfuse._target_api.roofline import Roofline
 from onnxfuse._targets.cuda.arch import GPUS, Family, GpuArch
 from onnxfuse._targets.cuda.arithmetic import Math
 
@@ -46,16 +46,6 @@ def peak_flops_per_nanosecond(arch: GpuArch, math: Math) -> float:
     )
 
 
-class Roofline(NamedTuple):
-    """A GPU's peaks, for each nanosecond."""
-
-    name: str
-    arch: str
-    bytes: float
-    flops: dict[str, float]  # by the report's name for the arithmetic
-    launch: int  # nanoseconds
-
-
 def roofline_of(arch: GpuArch) -> Roofline:
     lacking = (Math.SPLIT_TF32, Math.TF32) if arch.is_turing else ()
     flops = {x.value: peak_flops_per_nanosecond(arch, Math.SIMT if x in lacking else x) for x in Math}
@@ -64,6 +54,7 @@ def roofline_of(arch: GpuArch) -> Roofline:
         arch=arch.arch,
         bytes=arch.gigabytes_per_second,
         flops=flops,
+        instructions=1 / issue_nanoseconds(arch, 1),
         launch=launch_nanoseconds(arch),
     )
 

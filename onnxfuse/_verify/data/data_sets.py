@@ -12,6 +12,8 @@ from onnxfuse._graph.io.built import BUILD_KEY
 from onnxfuse._graph.io.load import load_model
 from onnxfuse._graph.io.read_file import read_file
 from onnxfuse._graph.tracing.example_shapes import Shapes, require_fitting_shapes
+from onnxfuse._optimize.calibration_record import calibrated_tolerance
+from onnxfuse._report.render.wording import tolerance_text
 from onnxfuse._support.errors import InputError
 from onnxfuse._support.locks import cached_property
 from onnxfuse._verify.data import golden_data
@@ -26,6 +28,7 @@ from onnxfuse._verify.reference import (
     narrow_like,
     signature,
 )
+from onnxfuse._verify.tolerance import settings_of
 
 
 def load_original(options: Options, model: ir.Model) -> tuple[ir.Model | None, dict[str, str]]:
@@ -58,6 +61,7 @@ class DataSets:
         self._has_reference = original is not None or BUILD_KEY not in model.metadata_props
         self._has_golden_data = self._replaces_outputs = False
         self.not_exercised: list[str] = []
+        self.calibrated_to = calibrated_tolerance(model)
 
     def _find_data_sets(self) -> tuple[list[Path], list[Path]]:
         """The certain data sets, and NumPy's files beside them, which may be anything."""
@@ -87,6 +91,8 @@ class DataSets:
             if extra := [name for name in required if name not in self.reference.inputs]:
                 raise InputError(f"{self._path} needs the input {extra[0]!r}, which {options.against} lacks")
             inputs, outputs = self.reference.inputs, self.reference.outputs
+        if not self._places and self.calibrated_to and self._original is not None:
+            raise InputError(f"{self._path} was calibrated on real inputs, so give some with --data")
         if not self._places and self._has_reference:
             generated = self._generated(options.shapes)
             tolerance = golden_data.read_tolerance(self._path)
@@ -123,7 +129,11 @@ class DataSets:
         return GeneratedData(self.reference, shapes, self._options.seed or 0)
 
     def fitted(self, data_set: DataSet, session: Any) -> DataSet:
-        tolerance = data_set.tolerance.with_settings(self._options.tolerances)
+        tolerance = data_set.tolerance
+        # Its own function bodies are no measure of what calibration has cost.
+        if self.calibrated_to and (self._original is not None or self._has_golden_data):
+            tolerance = replace(tolerance, settings=(*settings_of(self.calibrated_to), *tolerance.settings))
+        tolerance = tolerance.with_settings(self._options.tolerances)
         own = [*signature(session.get_outputs()), *data_set.outputs]
         if any(x.output not in (None, *own) for x in tolerance.settings):
             # Flags and a data.json may be meant for another model of the same call or folder.
@@ -132,6 +142,15 @@ class DataSets:
         return replace(data_set, tolerance=tolerance)
 
     def source(self) -> str:
+        is_judged_by_it = self.calibrated_to and (self._original is not None or self._has_golden_data)
+        limit = (
+            f", at the {tolerance_text(self.calibrated_to)} that it was calibrated to"
+            if is_judged_by_it
+            else ""
+        )
+        return self._source() + limit
+
+    def _source(self) -> str:
         if self._has_golden_data:
             return "golden data"
         if self._original is not None:

@@ -12,6 +12,8 @@ from onnxfuse._support.errors import InputError
 from onnxfuse._support.scratch import scratch_folder
 from onnxfuse._verify.data.golden_data import DataSet
 
+GENERATED_MARK = "GENERATED.txt"
+
 
 def record(data_set: DataSet, parent: Path, input_names: list[str]) -> Path:
     """Write atomically to the first free `test_data_set_N`. Golden data is never overwritten."""
@@ -20,6 +22,10 @@ def record(data_set: DataSet, parent: Path, input_names: list[str]) -> Path:
         (own := scratch / "data").mkdir()
         _write_values(own, "input", data_set.inputs, input_names)
         _write_values(own, "output", data_set.outputs, list(data_set.outputs))
+        if data_set.contents is not None:
+            (own / GENERATED_MARK).write_text(
+                "These inputs were generated, so they cannot calibrate a model.\n"
+            )
         folders = (parent / f"test_data_set_{number}" for number in itertools.count())
         return own.rename(next(x for x in folders if not x.exists()))
 

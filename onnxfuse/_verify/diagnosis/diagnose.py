@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnxfuse._fusion.format.file_format import FusedOp, expand_fused_ops, is_fused, read_record
 from onnxfuse._graph.copying import copy_model
+from onnxfuse._optimize.calibration_record import calibrated_tolerance
 from onnxfuse._report.schema import SourceNode
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._support.errors import InputError
@@ -29,6 +30,12 @@ from onnxfuse._verify.trial import Trial
 _MOST_IDS = 8  # in a command; past that it names their kinds
 _NOT_ITS_DATA = "The model itself does not give the golden outputs in ONNX Runtime."
 _FILE_OR_DATA = "--against ORIGINAL tells if the file or the data is at fault."
+_BEYOND_CALIBRATION = Diagnosis(
+    "rounding",
+    "The formats that calibration chose do not meet the tolerance on these inputs.",
+    ["If no data set passes, the expected outputs may be another model's."],
+    remedy="optimize the original again, with inputs like these in --data or with a tighter tolerance",
+)
 
 
 @dataclass
@@ -113,6 +120,8 @@ class Mismatch:
 
     def _beyond_the_kernels(self, kernels: KernelCheck) -> Diagnosis:
         trial, model, original = self.trial, self.trial.model, self.trial.original
+        if calibrated_tolerance(model) and (original or trial.is_golden):
+            return _BEYOND_CALIBRATION
         if self._is_right(trial.session._expanded_model):
             return self._rounding(kernels)
         if trial.sensitivity("fp32").amplifies:
@@ -160,7 +169,7 @@ class Mismatch:
         )
 
     def _rounding(self, kernels: KernelCheck, is_file_right: bool = True) -> Diagnosis:
-        trial, precision = self.trial, self.trial.session._arithmetic
+        trial, precision = self.trial, self.trial.precision
         details = ["The fused file gives the expected outputs in ONNX Runtime."] * is_file_right
         if kernels.unchecked or not kernels.checked:
             return Diagnosis("unknown", "No one op was found to be wrong.", details)

@@ -38,6 +38,7 @@ _PLAN_FIELDS = (
     "scratch",
     "scratch_bytes",
     "is_alone",
+    "stamps",
 )
 
 
@@ -140,7 +141,9 @@ class CpuDevice(HostDevice):
     def command_list(self, commands: Sequence[Command]) -> "CpuCommands":
         return CpuCommands(self, commands)
 
-    def run(self, tables: Sequence[int], addresses: Addresses, scratch_bytes: int, alone: bool) -> None:
+    def run(
+        self, tables: Sequence[int], addresses: Addresses, scratch_bytes: int, alone: bool, stamps: int = 0
+    ) -> None:
         """`tables` are the first fields of a plan."""
         pool = self._take_pool()
         try:
@@ -152,6 +155,7 @@ class CpuDevice(HostDevice):
                 pool.scratch.address,
                 pool.scratch_bytes,
                 alone,
+                stamps,
             )
             self._run_plan(pool.handle, ctypes.byref(plan))
         finally:
@@ -200,6 +204,11 @@ class BoundCpuCommands:
         alone, start = self._threads.is_alone, time.perf_counter()
         self._commands.device.run(self._tables, addresses, self._scratch_bytes, alone)
         self._threads.note(time.perf_counter() - start)
+
+    def microseconds_of_each(self, addresses: Addresses) -> list[float]:
+        stamps, device = np.zeros(len(self._commands.commands) + 1, np.int64), self._commands.device
+        device.run(self._tables, addresses, self._scratch_bytes, self._threads.is_alone, address_of(stamps))
+        return list(np.diff(stamps) / 1000)
 
 
 def _words(numbers: Iterable[Any]) -> np.ndarray:

@@ -30,6 +30,7 @@ typedef struct {
   char* scratch;
   Index scratch_bytes;  // of one thread
   Index is_alone;       // the caller takes all the tasks
+  Index* stamps;        // null, or zeros for the time at which the plan starts and each launch ends
 } Plan;
 
 typedef struct Pool Pool;
@@ -79,10 +80,20 @@ static int must_stop(Pool* pool, Caller* caller) {
   return LOAD(pool->is_stopped);
 }
 
+// The first thread to get there writes it, since another may be late.
+static void stamp(const Plan* plan, Index place) {
+  if (!plan->stamps) return;
+  struct timespec now;
+  Index unset = 0;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  __atomic_compare_exchange_n(plan->stamps + place, &unset, now.tv_sec * 1000000000LL + now.tv_nsec, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+}
+
 // `caller` is null in the pool's own threads.
 static void work(Pool* pool, const Plan* plan, int self, Caller* caller) {
   Call call = {plan->addresses, 0, 0, plan->scratch + self * plan->scratch_bytes, plan->microkernels};
   Index due = 0;
+  stamp(plan, 0);
   for (Index number = 0; number < plan->launch_count; ++number) {
     const Launch* launch = plan->launches + number;
     const Index *scalars = plan->scalars + plan->scalars[launch->bound], tasks = scalars[0];
@@ -99,6 +110,7 @@ static void work(Pool* pool, const Plan* plan, int self, Caller* caller) {
       if (LOAD(pool->is_stopped)) return;
       relax(spins);
     }
+    stamp(plan, number + 1);
   }
 }
 

@@ -1,0 +1,46 @@
+"""What every rendering of a report shows of `--precision auto`."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from onnxfuse._report.render.wording import counted, tolerance_text
+from onnxfuse._report.schema import Report
+
+
+class RegionRow(NamedTuple):
+    node: str  # its first product
+    format: str
+    error_share: float
+    time_share: float  # of the fused op that holds it
+    reason: str
+
+
+def calibration_facts(report: Report) -> dict[str, str]:
+    if not (calibration := report.get("calibration")):
+        return {}
+    goal = f"{tolerance_text(calibration['tolerance'])} on {calibration['device']}"
+    if "reason" in calibration:
+        return {"Precision": f"float32 stays, since {calibration['reason']}", "Tolerance": goal}
+    formats = Counter(x["format"] for x in calibration["regions"])
+    measured = f"{x:.2f}x measured, " if (x := calibration.get("measured_speed_up")) else ""
+    return {
+        "Precision": ", ".join(f"{count:,} in {name}" for name, count in formats.most_common()),
+        "Over float32": f"{measured}{calibration['speed_up']:.2f}x estimated",
+        "Tolerance": f"{goal}, calibrated on {counted(calibration['calibration_sets'], 'data set')}",
+        "Proved": f"on {calibration['held_out_sets']:,} others, with {calibration.get('error', 0):.0%} of "
+        f"the tolerance used at most and a cosine of at least {calibration.get('cosine', 0):.6f}",
+    }
+
+
+def region_rows(report: Report) -> list[RegionRow]:
+    """Those that matter most to the error or the time come first."""
+    if "calibration" not in report:
+        return []
+    times = {x["name"]: op.get("nanoseconds", 0) for op in report["fused_ops"] for x in op["nodes"]}
+    total = sum(op.get("nanoseconds", 0) for op in report["fused_ops"]) or 1
+    rows = (
+        RegionRow(node, x["format"], x["error_share"], times.get(node, 0) / total, x.get("reason", ""))
+        for x in report["calibration"]["regions"]
+        for node in x["nodes"][:1]
+    )
+    return sorted(rows, key=lambda x: -max(x.error_share, x.time_share))
