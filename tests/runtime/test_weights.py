@@ -32,8 +32,8 @@ def test_the_callers_array_may_change(device):
 
 @pytest.mark.parametrize("is_set_aside", [True, False])
 def test_an_embedding_table_is_read_in_the_sessions_own_file(monkeypatch, tmp_path, is_set_aside):
-    if is_set_aside:
-        monkeypatch.setattr(spill, "_KEPT_ORIGINAL_BYTES", 2**20)
+    if not is_set_aside:
+        monkeypatch.setattr(spill, "_KEPT_ORIGINAL_BYTES", 2**25)
     table, ids = random(9000, 256), np.array([8999, 0, 4321])
     model = parse("g (int64[3] ids) => (float[3, 256] y) { y = Gather(table, ids) }", table=table)
     onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="data")
@@ -46,7 +46,7 @@ def test_an_embedding_table_is_read_in_the_sessions_own_file(monkeypatch, tmp_pa
 
 
 def test_the_transposed_copy_of_a_tied_table_does_not_stay_in_memory(monkeypatch):
-    monkeypatch.setattr(spill, "_KEPT_ORIGINAL_BYTES", 2**20)
+    monkeypatch.setattr(spill, "_KEPT_LAZY_BYTES", 2**20)
     table, ids = random(9000, 256), np.array([8999, 0, 4321])
     model = parse(
         """g (int64[3] ids) => (float[3, 9000] y) {

@@ -24,7 +24,8 @@ from onnxfuse._graph.tensors import (
 )
 
 _KEY = "onnxfuse.spill"
-_KEPT_BYTES, _KEPT_ORIGINAL_BYTES = 2**27, 2**25  # in memory, for each model
+_KEPT_BYTES, _KEPT_ORIGINAL_BYTES = 2**27, 2**23  # in memory, for each model
+_KEPT_LAZY_BYTES = 2**25  # for each tensor, since a file for each takes descriptors
 _SMALLEST_BYTES, _CHUNK_BYTES, _FILE_BYTES = 2**16, 2**23, 2**30
 _LEFT_FREE_BYTES = 2**28  # for the compiler, which cannot do without the temporary folder
 
@@ -35,7 +36,7 @@ def spilled(model: ir.Model, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         not model.meta.get(FILES_KEY)
         or tensor.dtype == ir.DataType.STRING
         or size_of(tensor) < _SMALLEST_BYTES
-        or (isinstance(tensor, ir.LazyTensor) and size_of(tensor) > _KEPT_ORIGINAL_BYTES)  # it moves itself
+        or (isinstance(tensor, ir.LazyTensor) and size_of(tensor) > _KEPT_LAZY_BYTES)  # it moves itself
     ):
         return tensor
     try:
@@ -52,7 +53,7 @@ def made_when_read(
     def stored() -> ir.TensorProtocol:
         tensor = make()
         with contextlib.suppress(OSError):
-            return _Spill(_KEPT_ORIGINAL_BYTES).add(tensor)
+            return _Spill(_KEPT_LAZY_BYTES).add(tensor)
         return tensor
 
     return ir.LazyTensor(stored, dtype, shape, cache=True)
