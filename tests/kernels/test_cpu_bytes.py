@@ -5,7 +5,7 @@ import pytest
 
 from onnxfuse import InferenceSession
 from tests.kernels.inspection import last_calls
-from tests.ops.codes import codes
+from tests.ops.codes import INT4, codes
 from tests.support import assert_matches_reference, parse, random
 
 
@@ -106,3 +106,21 @@ def test_a_product_is_given_the_codes_of_tokens_that_are_quantized_on_the_fly():
     )
     calls = last_calls(assert_matches_reference(model, "cpu", M=[1, 14]))
     assert [(x.kind, x.arithmetic) for x in calls] == [("reduce", None), ("gemm", "8-bit")]
+
+
+@pytest.mark.parametrize("columns", [192, 77], ids=["whole panels", "ragged"])
+@pytest.mark.parametrize("dtype", [np.int8, INT4], ids=["int8", "int4"])
+def test_a_few_rows_scale_the_sums_of_their_products_with_codes(instructions, dtype, columns):
+    attributes, shape = (
+        ("axis = 0, block_size = 32", (34, columns)) if dtype is INT4 else ("axis = 1", (columns,))
+    )
+    model = parse(
+        f"""g (float[M, 1088] x) => (float[M, {columns}] y) {{
+            w = DequantizeLinear<{attributes}>(codes, scales) y = MatMul(x, w)
+        }}""",
+        opset=21,
+        codes=codes(dtype, 1088, columns),
+        scales=random(*shape),
+    )
+    (call,) = last_calls(assert_matches_reference(model, "cpu", M=[1, 3, 4]))
+    assert "multiply_add((CHAINS" in call.source

@@ -200,6 +200,11 @@ class ExprEmitter(ExprEmitterBase):
         match scalar:
             case Apply(DataType.FLOAT, "mul" | "div", (_, Constant(value=1))):
                 return self._define(scalar, operands[0])
+            case Apply(DataType.INT8, "sub") if (field := _signed_nibble(scalar)) and not self.varies(
+                field[1]
+            ):
+                byte, first = map(self._texts.__getitem__, field)
+                return self._define(scalar, f"{byte} << (28 - (i32){first}[0]) >> 28")
             # These cannot overflow, so they need no wrap-around.
             case Apply(DataType.INT8, "cast") if _magnitude_bound(scalar) < 128:
                 return self._define(scalar, operands[0])
@@ -318,6 +323,18 @@ class ExprEmitter(ExprEmitterBase):
         name, level = f"v{next(self._builder.numbers)}", self._level(scalar)
         self._sections[level].append(f"const v{lane_type(scalar.dtype)} {name} = {text};")
         return name
+
+
+def _signed_nibble(x: Scalar) -> tuple[Scalar, Scalar] | None:
+    """The byte and the first bit, if `x` is the sign extension of four of its bits."""
+    match x:
+        case Apply(
+            _, "sub", (Apply(_, "xor", (Apply(_, "cast", (bits,)), Constant(value=8))), Constant(value=8))
+        ):
+            match bits:
+                case Apply(DataType.UINT8, "bit_field", (byte, first, Constant(value=4))):
+                    return byte, first
+    return None
 
 
 def _magnitude_bound(x: Scalar) -> float:

@@ -247,6 +247,16 @@ INLINE vf32 multiply_add(vf32 a, vf32 b, vf32 sum) {
 #endif
 }
 
+// GCC otherwise finishes one chain of an unrolled loop before it starts the next, and spills their operands.
+INLINE vf32 multiply_add_in_order(vf32 a, vf32 b, vf32 sum) {
+#if LANES >= 8
+  __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return multiply_add(a, b, sum);
+#endif
+}
+
 // Both return `b` if either operand is NaN.
 #if LANES >= 8
 INLINE vf32 max_f32(vf32 a, vf32 b) { vf32 y; __asm__("vmaxps %2, %1, %0" : "=v"(y) : "v"(a), "v"(b)); return y; }

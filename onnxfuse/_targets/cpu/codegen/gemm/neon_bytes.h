@@ -66,7 +66,10 @@ INLINE void gemm_neon_bytes(const MicrokernelArgs* args, int m) {
     __builtin_prefetch(args->prefetch + i / 2 * args->prefetch_step, 0, 2);
     vi32 b[VECTORS];
     UNROLLED for (int vector = 0; vector < VECTORS; ++vector) b[vector] = load_i32(panel + i * NR + vector * LANES, LANES);
-    EACH_ACCUMULATOR ADD_WORD(accs[row][vector], splat_i32(a[row * lda + i]), b[vector]);
+    UNROLLED for (int row = 0; row < m; ++row) {
+      const vi32 word = splat_i32(a[row * lda + i]);
+      UNROLLED for (int vector = 0; vector < VECTORS; ++vector) ADD_WORD(accs[row][vector], word, b[vector]);
+    }
   }
   i32* const to = args->c;
   if (args->accumulate) EACH_ACCUMULATOR accs[row][vector] += load_i32(to + row * ldc + vector * LANES, LANES);
