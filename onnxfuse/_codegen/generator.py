@@ -27,7 +27,7 @@ class TensorLayout:
     strides: tuple[Dim, ...]
     offset: Dim = 0
     packed: bool = False  # as a GEMM's mainloop reads it: padded, and on a GPU already rounded
-    reduce_range: bool = False  # its bytes are all from -64 to 64
+    reduce_range: bool = False  # no pair of its bytes sums to over 128 in magnitude
 
 
 class TunableConfig(Protocol):

@@ -25,6 +25,7 @@ from onnxfuse._targets.cpu.codegen.gemm.winograd import outputs_for, suits_winog
 from onnxfuse._targets.cpu.exact_halves import exact_half_type
 
 _INT8_K_PACK = 4  # the int8 microkernel takes four k values from each 32-bit word, as VNNI does
+_ROWS_AT_ONCE = 64
 _MASKED_TAP_RATIO = 2.0**-30  # to a filter's largest tap. No tap is that small by chance.
 _FILTER_TRANSFORMS = {
     2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
@@ -223,13 +224,12 @@ class CpuPacker(Packer):
             is_scaled=is_whole_filter and subnormals.needs_scaling(form.rows),
             has_sums=is_int8_gemm,
         )
-        values = form.rows.view().view(np.int8) if is_int8_gemm and not flips_sign else None
         layout = TensorLayout(
             dtype=DataType.UINT8 if is_int4 else DataType.INT8 if flips_sign else dtype,
             strides=dense_strides(weight.shape),
             # The microkernel can read these in place; block scales and int4 need a prologue first.
             packed=form.k_block == 1 and not is_int4,
-            reduce_range=bool(values is not None and values.min() >= -64 and values.max() <= 64),
+            reduce_range=is_int8_gemm and not flips_sign and _cannot_saturate(form.rows),
         )
         tensor = self._register(weight, layout, weight.shape)
         n, k = flat_index(n_axes), flat_index(kernel.k) // form.k_block
@@ -241,6 +241,16 @@ class CpuPacker(Packer):
             return unpack_int4(read(tensor, (*index, 0)), within_pack, dtype)
         stored = read(tensor, (*index, within_pack))
         return stored * (1 / subnormals.SCALE) if weight.is_scaled else stored
+
+
+def _cannot_saturate(rows: Rows) -> bool:
+    """Whether no pair of int8 neighbours sums to over 128. Most weights show one in their first rows."""
+    codes = rows.view().view(np.int8).reshape(-1, rows.row_length)
+    for start in range(0, len(codes), _ROWS_AT_ONCE):
+        some = codes[start : start + _ROWS_AT_ONCE]
+        if np.abs(np.add(some[:, :-1:2], some[:, 1::2], dtype=np.int16)).max(initial=0) > 128:
+            return False
+    return True
 
 
 def _batch_of(kernel: GemmKernel, load: Read) -> Axes:

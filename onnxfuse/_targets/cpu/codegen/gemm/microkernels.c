@@ -45,8 +45,14 @@ INLINE vi32 madd_u8s8(vi32 a, vi32 b, vi32 acc, int reduce_range) {
 #elif LANES >= 8
   typedef i16 Shorts __attribute__((vector_size(sizeof(vi32))));
   // vpmaddubsw saturates at 16 bits, which cannot happen if each pair of b sums to at most 128 in magnitude.
-  if (reduce_range) acc += PAIRWISE("vpmaddwd", PAIRWISE("vpmaddubsw", a, b), splat_i32(0x10001));
-  else acc += PAIRWISE("vpmaddwd", a & 0xff00ff, (Shorts)b << 8 >> 8) + PAIRWISE("vpmaddwd", a >> 8 & 0xff00ff, (Shorts)b >> 8);
+  if (reduce_range) {
+    // AVX2 has no register to spare for the ones.
+    static const vi32 ones = {ALL_LANES(SAME_VALUE, 0x10001)};
+    vi32 sums;
+    __asm__ volatile("vpmaddubsw %3, %2, %1\nvpmaddwd %4, %1, %1\nvpaddd %1, %0, %0" : "+v"(acc), "=&v"(sums) : "v"(a), "v"(b), "m"(ones));
+    return acc;
+  }
+  acc += PAIRWISE("vpmaddwd", a & 0xff00ff, (Shorts)b << 8 >> 8) + PAIRWISE("vpmaddwd", a >> 8 & 0xff00ff, (Shorts)b >> 8);
   __asm__ IN_ORDER("" : "+v"(acc));  // or the compiler reassociates the additions, and spills registers
   return acc;
 #else

@@ -223,7 +223,7 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
         ]
 
     @cached_property
-    def _has_seven_bits(self) -> bool:
+    def _has_small_pairs(self) -> bool:
         operands = (x for part in self.kernel.parts for x in part.b_operands)
         return all(isinstance(x, Read) and self.layouts[x.tensor].reduce_range for x in operands)
 
@@ -231,7 +231,7 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
     def _excess_size(self) -> int:
         """In words, for each operand. It is 0 where no product can saturate."""
         may_saturate = (
-            self.kernel.dtype in BYTES and self.arch.sums_bytes_in_16_bits and not self._has_seven_bits
+            self.kernel.dtype in BYTES and self.arch.sums_bytes_in_16_bits and not self._has_small_pairs
         )
         return (self.tile.nr + self.tile.nr // self.arch.lanes) * PACK_LD if may_saturate else 0
 
@@ -239,7 +239,7 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
         kernel = self.kernel
         gemm_type = _GEMM_TYPES.get(printer.lane_type(self._acc_dtype), "GEMM_I32")
         if kernel.dtype in BYTES:
-            gemm_type = "GEMM_U8S7" if self._has_seven_bits else "GEMM_U8S8"
+            gemm_type = "GEMM_U8S7" if self._has_small_pairs else "GEMM_U8S8"
         return {
             "GEMM_TYPE": "GEMM_PAIRS" if multiplies_pairs(kernel) else gemm_type,
             "K_PACK": self._k_pack,
