@@ -124,3 +124,33 @@ def test_a_few_rows_scale_the_sums_of_their_products_with_codes(instructions, dt
     )
     (call,) = last_calls(assert_matches_reference(model, "cpu", M=[1, 3, 4]))
     assert "multiply_add((CHAINS" in call.source
+
+
+def test_an_epilogue_in_several_loops_keeps_what_the_later_ones_need(instructions):
+    model = parse(
+        """g (int8[M, 70] q, float[M, 33] r) => (float[M, 33] gate, float[M, 33] y, float[M, 21] z) {
+            x = DequantizeLinear(q, step) u = DequantizeLinear(a, step) v = DequantizeLinear(b, step)
+            w = DequantizeLinear(c, step) first = MatMul(x, u) gate = Add(first, r) up = MatMul(x, v)
+            s = Sigmoid(gate) silu = Mul(gate, s) t = Tanh(up) both = Mul(silu, t) y = Add(both, r)
+            third = MatMul(x, w) z = Erf(third)
+        }""",
+        step=np.float32(0.005),
+        a=codes(np.int8, 70, 33),
+        b=codes(np.int8, 33, 70).T,
+        c=codes(np.int8, 70, 21),
+    )
+    feeds = {"q": lambda shape: codes(np.int8, *shape)}
+    (call,) = last_calls(assert_matches_reference(model, "cpu", feeds=feeds, M=[1, 29]))
+    assert "kept1" in call.source
+
+
+@pytest.mark.parametrize(
+    ("pair", "gemm_type"), [((127, 1), "U8S7"), ((127, -128), "U8S7"), ((-127, -2), "U8S8")]
+)
+def test_only_weights_with_no_pair_that_could_saturate_skip_the_search_for_one(pair, gemm_type):
+    b = np.full((9, 70), 64, np.int8)
+    b[6:8, -1], b[8] = pair, 127
+    model = parse("g (uint8[2, 9] a) => (int32[2, 70] y) { y = MatMulInteger(a, b) }", b=b)
+    session, a = InferenceSession(model, "cpu"), np.full((2, 9), 255, np.uint8)
+    np.testing.assert_array_equal(session.run(None, {"a": a})[0], a.astype(int) @ b)
+    assert f"#define GEMM_TYPE GEMM_{gemm_type}" in last_calls(session)[0].source

@@ -27,6 +27,7 @@ from onnxfuse._targets.cpu.codegen.gemm import blocking
 from onnxfuse._targets.cpu.codegen.gemm.blocking import Blocking, GemmProblem
 from onnxfuse._targets.cpu.codegen.gemm.gemv import gemv_body, gemv_m
 from onnxfuse._targets.cpu.codegen.gemm.packing import k_pack_of, pack_panel, pack_rows
+from onnxfuse._targets.cpu.codegen.gemm.stages import early_stages
 from onnxfuse._targets.cpu.codegen.template import Template, even_block
 from onnxfuse._targets.cpu.codegen.vector_loop import Access, VectorLoop
 
@@ -404,7 +405,35 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
         row = Variable("row", extent_of(kernel.m))
         accesses = self.accesses(filter(None, (*part.scales, *part.zeros)), kernel.stores_of(number))
         simd = VectorLoop(builder, frame.at(row.expr, kernel.m), part.n, accesses, "column", "n0", "n1")
-        emitter = simd.emitter([Loop(row, "for (Index row = m0; row < m0 + height; ++row)")])
+        # Beside products in float32, the gain is too small to measure.
+        is_staged = len(simd.loops) == 1 and self.kernel.dtype in BYTES
+        stages = early_stages([x.value for x in stores], part.results) if is_staged else []
+        lines, kept = list[str](), dict[Scalar, str]()
+
+        def next_loop() -> ExprEmitter:
+            emitter = simd.emitter([Loop(row, "for (Index row = m0; row < m0 + height; ++row)")])
+            self._compute_results(builder, emitter, simd, part)
+            for x, place in kept.items():
+                emitter.compute(x, place)
+            return emitter
+
+        for stage in stages:
+            emitter = next_loop()
+            for x in stage:
+                lines.append(f"vf32 kept{len(kept)}[MR][NR / LANES];")
+                kept[x] = f"kept{len(kept)}[row - m0][quotient(column - n0, LANES)]"
+                emitter.add(f"{kept[x]} = {emitter.value(x)};")
+            lines += braced("", emitter.lines())
+        emitter = next_loop()
+        for store in stores:
+            emitter.store(store)
+        self._prefetch_next_tile(builder, emitter, accesses, row)
+        return [*lines, *emitter.lines(), "return;"]
+
+    def _compute_results(
+        self, builder: KernelBuilder, emitter: ExprEmitter, simd: VectorLoop, part: GemmPart
+    ) -> None:
+        kernel = self.kernel
         element = printer.lane_type(self._acc_dtype)
         for operand, (result, zero, scale) in enumerate(
             itertools.zip_longest(part.results, part.zeros, part.scales)
@@ -420,10 +449,6 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
                 value += f" - {emitter.value(zero)} * {centered}"
             value = printer.converted(f"({value})", self._acc_dtype, result.dtype)
             emitter.compute(result, value if scale is None else f"{value} * {emitter.value(scale)}")
-        for store in stores:
-            emitter.store(store)
-        self._prefetch_next_tile(builder, emitter, accesses, row)
-        return [*emitter.lines(), "return;"]
 
     def _prefetch_next_tile(
         self, builder: KernelBuilder, emitter: ExprEmitter, accesses: Sequence[Access], row: Variable
