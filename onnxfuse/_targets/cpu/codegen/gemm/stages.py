@@ -14,7 +14,7 @@ _LONG_CHAINS = ("erf", "one_plus_erf", "exp", "sigmoid", "tanh")
 
 
 def early_stages(stored: Sequence[Scalar], results: Collection[Scalar]) -> list[list[Scalar]]:
-    """What each loop before the last one keeps: all that precedes the first long chain, and then its result."""
+    """What each loop but the last keeps: what precedes the first long chain, and then its result."""
     made = dict.fromkeys(results)
     for x in walk(stored, made.__contains__):
         if not made.keys().isdisjoint(x.dependencies):
