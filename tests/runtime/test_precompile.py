@@ -16,9 +16,11 @@ from onnxfuse._runtime import interpreter
 from onnxfuse._support.background import Background
 from tests.support import parse, random
 
-# Its weights are widened as they are read, so few rows take a GEMV.
+# Its weights are dequantized as they are read, so few rows take a GEMV on every instruction set.
 MODEL = parse(
-    "g (float16[M, 32] x) => (float16[M, 16] y) { y = MatMul(x, w) }", w=random(32, 16, dtype=np.float16)
+    "g (float[M, 32] x) => (float[M, 16] y) { w = DequantizeLinear(codes, scale)  y = MatMul(x, w) }",
+    codes=random(32, 16, dtype=np.int8),
+    scale=np.float32(0.1),
 )
 
 
@@ -30,7 +32,7 @@ def background(monkeypatch):
 
 
 def answers(session, *sizes):
-    return [session.run(None, {"x": random(x, 32, dtype=np.float16)})[0].tobytes() for x in sizes]
+    return [session.run(None, {"x": random(x, 32)})[0].tobytes() for x in sizes]
 
 
 def test_other_sizes_find_their_kernels_built_and_give_the_same_bits(background):
@@ -76,7 +78,7 @@ def test_work_ends_with_its_owner_and_a_failure_spares_the_next(background):
 SERVER = """
 import os, pathlib, signal, sys, time, numpy, onnxfuse
 session = onnxfuse.InferenceSession(sys.argv[1], "cpu")
-def answer(rows): return session.run(None, {"x": numpy.zeros((rows, 32), "e")})[0].shape[0]
+def answer(rows): return session.run(None, {"x": numpy.zeros((rows, 32), "f")})[0].shape[0]
 answer(50)
 (folder := pathlib.Path(sys.argv[2])).joinpath("hold").touch()
 while not (folder / "held").exists():
