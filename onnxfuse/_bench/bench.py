@@ -11,7 +11,13 @@ from typing import NamedTuple
 from onnxfuse._bench.baselines import Rival, gpu_rivals, host_rival
 from onnxfuse._bench.inputs import Feeds, disagreement, named_outputs, on_device
 from onnxfuse._bench.interleaving import Spread, spread
-from onnxfuse._bench.timing import KernelTime, interleaved_microseconds, kernel_times
+from onnxfuse._bench.timing import (
+    FallbackTime,
+    KernelTime,
+    fallback_times,
+    interleaved_microseconds,
+    kernel_times,
+)
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._verify.built.session import BuiltSession
 from onnxfuse._verify.tolerance import Setting
@@ -38,6 +44,7 @@ class Benchmark:
     fallback_nodes: int
     latencies: list[Latency]  # ours first
     kernels: list[KernelTime]
+    fallbacks: list[FallbackTime]
     library_calls: int | None = None  # by a built model
 
 
@@ -73,6 +80,7 @@ def benchmark(session: InferenceSession, original: Path, feeds: Feeds, options: 
             kernel_times(session, feeds) if session._device else [],
             key=lambda x: -x.launches * x.microseconds,
         ),
+        fallbacks=fallback_times(session, feeds) if session._device else [],
     )
 
 
@@ -90,6 +98,7 @@ def benchmark_built(session: BuiltSession, original: Path, feeds: Feeds, options
         fallback_nodes=profile.fallback_nodes,
         latencies=_latencies(ours, [rival], built.precision, options),
         kernels=[],
+        fallbacks=[],
         library_calls=profile.calls.total(),
     )
 

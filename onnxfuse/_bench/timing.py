@@ -10,7 +10,7 @@ from typing import Any
 from onnxfuse._bench.interleaving import interleaved_rounds, median_seconds
 from onnxfuse._plan_ir.launches import text_at
 from onnxfuse._report.naming import main_node
-from onnxfuse._runtime.debug.replay import Replay, replays_of
+from onnxfuse._runtime.debug.replay import Replay, fallback_seconds, replays_of
 from onnxfuse._runtime.run import Run
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._target_api.device import ProfiledCommands
@@ -31,9 +31,27 @@ class KernelTime:
     node: str  # the one that does most of the first launch's work
 
 
+@dataclass
+class FallbackTime:
+    """Of one subgraph in ONNX Runtime, over a whole run."""
+
+    nodes: list[str]
+    microseconds: float
+
+
+def fallback_times(session: InferenceSession, feeds: Mapping[str, Any]) -> list[FallbackTime]:
+    rounds = [
+        fallback_seconds(session, feeds) for _ in range(_WARM_UPS if session.stats.fallback_nodes else 0)
+    ]
+    return [
+        FallbackTime([x.name or "" for x in nodes], 1e6 * statistics.median(x.get(nodes, 0) for x in rounds))
+        for nodes in (rounds[0] if rounds else ())
+    ]
+
+
 def kernel_times(session: InferenceSession, feeds: Mapping[str, Any]) -> list[KernelTime]:
     found: list[KernelTime] = []
-    with replays_of(session, feeds) as replays:
+    with replays_of(session, feeds, bodies=True) as replays:
         for x in replays:
             x.interpreter.run(x.binding, x.inputs, to_host=True, launch=partial(_time_each, x, found))
     return found

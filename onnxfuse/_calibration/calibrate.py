@@ -15,7 +15,7 @@ from onnxfuse._calibration.frontier import Choice, Option, frontier
 from onnxfuse._calibration.goal import Goal
 from onnxfuse._calibration.regions import Region
 from onnxfuse._calibration.samples import Samples
-from onnxfuse._calibration.search import LEAST_SPEED_UP, Search
+from onnxfuse._calibration.search import Search
 from onnxfuse._fusion.format.file_format import is_fused, mark, read_record
 from onnxfuse._graph.copying import copy_model
 from onnxfuse._graph.opsets import with_opset
@@ -26,6 +26,7 @@ from onnxfuse._optimize.calibration_record import write_calibration
 from onnxfuse._optimize.pipeline import Fusion, Options, fuse, plan_fusion
 from onnxfuse._optimize.platform import Platform
 from onnxfuse._report import schema
+from onnxfuse._report.formats import LEAST_SPEED_UP
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._support.background import BACKGROUND
 from onnxfuse._support.errors import InputError

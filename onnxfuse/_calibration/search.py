@@ -20,7 +20,6 @@ from onnxfuse._support.locks import cached_property
 from onnxfuse._verify.data.golden_data import DataSet
 from onnxfuse._verify.reference import signature
 
-LEAST_SPEED_UP = 1.05  # that is worth any error
 _LEAST_STEP = 1.02  # in speed, that is worth another trial
 _MOST_TRIALS, _MOST_PROOFS = 4, 3
 _AIM = 0.95  # of the tolerance, so that a trial is likelier to pass than to miss by a little

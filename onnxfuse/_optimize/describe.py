@@ -4,7 +4,7 @@ import itertools
 import os
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from onnxfuse._graph.tracing.example_bodies import ExampleTrace
 from onnxfuse._graph.tracing.example_shapes import Shapes, default_context, example_trace, input_shapes
 from onnxfuse._graph.tracing.probe import Prober
 from onnxfuse._optimize.calibration_record import read_calibration
-from onnxfuse._optimize.pipeline import Fusion, plan_fusion
+from onnxfuse._optimize.pipeline import Fusion, Options, fuse, plan_fusion
 from onnxfuse._optimize.plan_listing import plan_lines
 from onnxfuse._optimize.platform import Platform, gpu_platform, platform_of
 from onnxfuse._optimize.report_graph import other_nodes, vertices
@@ -48,6 +48,7 @@ class Description:
     report: schema.Report
     kernels: dict[str, str]  # source by kernel name
     plan_lines: Callable[[], list[str]]
+    is_of_a_plain_model: bool = False
 
 
 @collector_paused()
@@ -72,6 +73,15 @@ def describe(
         shapes,
         fusion,
     )
+
+
+@collector_paused()
+def describe_as_run(source: Path, platform: Platform, precision: str | None, shapes: Shapes) -> Description:
+    """As a session would run it at `shapes`. A session fuses a plain model without knowing those."""
+    if is_plain := not is_fused(model := load_model(source)):
+        fuse(model, None, {}, Options())
+    described = describe_fused(model, source.name, platform, precision or default_precision(model), shapes)
+    return replace(described, is_of_a_plain_model=is_plain)
 
 
 def compare_with_baseline(source: Any, path: Path) -> Regression:
@@ -152,9 +162,8 @@ def describe_fused(
         report["calibration"] = calibration
     if not record.peak_bytes_before:
         del report["summary"]["peak_bytes_before"]
-    return Description(
-        report, tally.kernels, partial(plan_lines, model.graph, tally.partitions, tally.fallbacks)
-    )
+    lines = partial(plan_lines, model.graph, tally.partitions, tally.fallbacks)
+    return Description(report, tally.kernels, lines, is_of_a_plain_model=fusion is not None)
 
 
 def _example(

@@ -46,6 +46,8 @@ class Tally:
         for fused_op, row in self.rows.items():
             if fused_op.nodes and fused_op.nodes[0].graph is program.context.graph:
                 _add_nodes(row, fused_op, example.trace)
+                if runs != 1:
+                    row["runs"] = runs
         while position < len(program.context.nodes):
             if flow := program.control_flow_at(position):
                 path = example.paths[flow.node]

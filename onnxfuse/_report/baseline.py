@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from onnxfuse._report import digest
+from onnxfuse._report.naming import op_list
 from onnxfuse._report.render.lines import Line, Prose, indented
 from onnxfuse._report.render.wording import counted
 from onnxfuse._report.schema import FusedOp, Report
@@ -90,7 +90,7 @@ def _losses(report: Report, baseline: Report) -> Iterator[Loss]:
             pieces = counted(len(set.union(*(owners[x] for x in own))), "fused op")
             fate = "now run by ONNX Runtime" if left.intersection(own) else f"now in {pieces}"
             reason = next((f": {reasons[x]}" for x in own if x in reasons), "")
-            yield Loss(op["id"], digest.op_list(op), fate + reason)
+            yield Loss(op["id"], op_list(op), fate + reason)
 
 
 def _names(op: FusedOp) -> set[str]:

@@ -1,19 +1,13 @@
-"""What every rendering of a report shows: its figures before and after, and its repeated parts folded."""
+"""What every rendering of a report shows first: its figures before and after."""
 
-import itertools
-import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import NamedTuple, TypeVar
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from onnxfuse._report.formats import calibration_facts
 from onnxfuse._report.render.wording import counted, quantity, shapes_text
-from onnxfuse._report.schema import Fallback, FusedOp, Refusal, Report
+from onnxfuse._report.schema import Report
 
-_Item = TypeVar("_Item")
-
-# The numbers that tell one layer's names from the next one's: layer.3, Add_17, val_2.
-_NUMBER_IN_A_NAME = re.compile(r"(?<=[^\W\d][_./:-])\d+|(?<=/)\d+")
 _MOST_OPS_LISTED = 12
 
 
@@ -22,28 +16,6 @@ class Change(NamedTuple):
     before: str
     after: str
     gain: str
-
-
-class Layers(NamedTuple):
-    """Fused ops that differ only in their layer."""
-
-    first: FusedOp
-    repeats: int
-    share: float  # of all the fused ops' traffic
-
-
-class Miss(NamedTuple):
-    """Refusals or fallbacks that differ only in their layer. Reads as "{subject} at {node}: {reason}"."""
-
-    subject: str
-    node: str
-    reason: str
-    repeats: int
-    nbytes: int  # of them all
-
-    @property
-    def cost(self) -> str:
-        return quantity(self.nbytes, "B") if self.nbytes else ""
 
 
 def changes(report: Report) -> list[Change]:
@@ -131,51 +103,3 @@ def _tally(counts: Mapping[str, int], at_most: int | None = None) -> str:
     listed = [f"{count:,} {name}" for name, count in ranked[:at_most] if count]
     rest = sum(counts.values()) - sum(count for _, count in ranked[:at_most])
     return ", ".join(listed + [f"and {rest:,} more"] * (rest > 0)) or "none"
-
-
-def layers(report: Report) -> list[Layers]:
-    """The groups of fused ops, those with the most traffic first."""
-    total = max(sum(op["bytes"] for op in report["fused_ops"]), 1)
-    groups = _folded(
-        report["fused_ops"], lambda op: (op["kind"], op_list(op), op["schedule"], op["bytes"], op["flops"])
-    )
-    return sorted(
-        (Layers(x[0], len(x), len(x) * x[0]["bytes"] / total) for x in groups), key=lambda x: -x.share
-    )
-
-
-def op_list(op: FusedOp) -> str:
-    working = [x for x in op["nodes"] if not x.get("is_free")] or op["nodes"]
-    runs = [(name, len(list(run))) for name, run in itertools.groupby(x["op_type"] for x in working)]
-    listed = [op_type if count == 1 else f"{op_type} x{count}" for op_type, count in runs[:_MOST_OPS_LISTED]]
-    if rest := sum(count for _, count in runs[_MOST_OPS_LISTED:]):
-        listed.append(f"and {rest} more")
-    return ", ".join(listed)
-
-
-def near_misses(refusals: Iterable[Refusal]) -> list[Miss]:
-    return _costliest_first(
-        Miss(f"{x['kind']} not fused", x["node"], x["reason"], 1, x.get("bytes", 0)) for x in refusals
-    )
-
-
-def left_nodes(fallbacks: Iterable[Fallback]) -> list[Miss]:
-    return _costliest_first(
-        Miss(x["op_type"], x["node"], x["reason"], 1, x.get("bytes", 0)) for x in fallbacks
-    )
-
-
-def _costliest_first(misses: Iterable[Miss]) -> list[Miss]:
-    groups = _folded(misses, lambda x: (x.subject, _NUMBER_IN_A_NAME.sub("#", x.reason)))
-    folded = (
-        max(alike, key=lambda x: x.nbytes)._replace(repeats=len(alike), nbytes=sum(x.nbytes for x in alike))
-        for alike in groups
-    )
-    return sorted(folded, key=lambda x: (-x.nbytes, -x.repeats))
-
-
-def _folded(items: Iterable[_Item], likeness: Callable[[_Item], Hashable]) -> list[list[_Item]]:
-    groups: dict[Hashable, list[_Item]] = {}
-    for item in items:
-        groups.setdefault(likeness(item), []).append(item)
-    return list(groups.values())

@@ -4,10 +4,12 @@ import difflib
 import re
 from collections.abc import Iterator
 
-from onnxfuse._report import digest
+from onnxfuse._report import misses
+from onnxfuse._report.commands import Commands
+from onnxfuse._report.profile import Profile
 from onnxfuse._report.render.lines import Line, Prose, indented
 from onnxfuse._report.render.text import miss_lines
-from onnxfuse._report.render.wording import counted, printable, quantity
+from onnxfuse._report.render.wording import counted, duration, printable, quantity
 from onnxfuse._report.schema import FusedOp, Report
 from onnxfuse._support.errors import InputError
 from onnxfuse._support.kinds import WINDOWED
@@ -15,9 +17,9 @@ from onnxfuse._support.kinds import WINDOWED
 _MOST_SUGGESTIONS, _MOST_OWNERS = 5, 3
 
 
-def explanation(report: Report, name: str) -> list[Line]:
+def explanation(profile: Profile, commands: Commands, name: str) -> list[Line]:
     """`name` is a node's or a fused op's, as it is or as a report prints it, or a part that only one has."""
-    name = _resolved(report, name)
+    name = _resolved(report := profile.report, name)
     owners = [
         op for op in report["fused_ops"] if op["id"] == name or any(x["name"] == name for x in op["nodes"])
     ]
@@ -26,10 +28,13 @@ def explanation(report: Report, name: str) -> list[Line]:
         lines.append(
             indented(2, f"It costs too little to store, so each of {len(owners):,} fused ops recomputes it.")
         )
-    lines += (line for op in owners[:_MOST_OWNERS] for line in _fused_op_lines(op, name))
+    lines += (line for op in owners[:_MOST_OWNERS] for line in _fused_op_lines(profile, op, name))
     lines += (
         indented(2, f"ONNX Runtime runs it: {x['reason']}") for x in report["fallbacks"] if x["node"] == name
     )
+    for miss in (x for x in misses.left(profile, commands) if name in x.nodes):
+        together = f"With {len(miss.nodes) - 1:,} like it, it" if len(miss.nodes) > 1 else "It"
+        lines.append(indented(2, f"{together} takes {miss.cost}, {profile.basis}. {miss.cure.words}"))
     lines += (indented(2, fate) for fate, names in report.get("other_nodes", {}).items() if name in names)
     own = {name, *(x["name"] for op in owners[:1] * (len(owners) == 1) for x in op["nodes"])}
     refusals = [
@@ -38,15 +43,21 @@ def explanation(report: Report, name: str) -> list[Line]:
         if x["node"] in own or re.search(rf"(?<!\S){re.escape(name)}(?![^\s,])", x["reason"])
     ]
     if refusals:
-        lines += ["", [("Not fused further", "bold")], *miss_lines(digest.near_misses(refusals))]
+        lines += [
+            "",
+            [("Not fused further", "bold")],
+            *miss_lines(misses.refused(profile, commands, refusals)),
+        ]
     return lines
 
 
-def _fused_op_lines(op: FusedOp, name: str) -> Iterator[Line]:
+def _fused_op_lines(profile: Profile, op: FusedOp, name: str) -> Iterator[Line]:
     kind = "windowed op" if op["kind"] == WINDOWED else op["kind"]
     whole = f"{kind} of {counted(len(op['nodes']), 'node')}"
     yield indented(2, f"A fused {whole}." if op["id"] == name else f"It is in {op['id']}, a fused {whole}.")
+    rank = next(rank for rank, x in enumerate(profile.layers, 1) if any(y is op for y in x.ops))
     rows = {
+        "Time": f"{duration(profile.of(op))}, {profile.basis}; rank {rank} of {len(profile.layers)}",
         "Kernels": ", ".join(op["kernels"]),
         "Schedule": op["schedule"],
         "Traffic": quantity(op["bytes"], "B"),

@@ -3,8 +3,11 @@
 from collections import Counter
 from typing import NamedTuple
 
+from onnxfuse._report.profile import Profile
 from onnxfuse._report.render.wording import counted, tolerance_text
-from onnxfuse._report.schema import Report
+from onnxfuse._report.schema import Report, Tolerance
+
+LEAST_SPEED_UP = 1.05  # that is worth any error
 
 
 class RegionRow(NamedTuple):
@@ -32,14 +35,26 @@ def calibration_facts(report: Report) -> dict[str, str]:
     }
 
 
-def region_rows(report: Report) -> list[RegionRow]:
+def with_twice_the_error(tolerance: Tolerance) -> Tolerance:
+    looser = Tolerance()
+    if "min_cosine" in tolerance:  # one less a cosine grows with the error's square
+        looser["min_cosine"] = max(
+            round(1 - 4 * (1 - tolerance["min_cosine"]), 12), tolerance["min_cosine"] / 2
+        )
+    if "rtol" in tolerance:
+        looser["rtol"] = 2 * tolerance["rtol"]
+    if "atol" in tolerance:
+        looser["atol"] = 2 * tolerance["atol"]
+    return looser
+
+
+def region_rows(profile: Profile) -> list[RegionRow]:
     """Those that matter most to the error or the time come first."""
-    if "calibration" not in report:
+    if "calibration" not in (report := profile.report):
         return []
-    times = {x["name"]: op.get("nanoseconds", 0) for op in report["fused_ops"] for x in op["nodes"]}
-    total = sum(op.get("nanoseconds", 0) for op in report["fused_ops"]) or 1
+    times = {x["name"]: profile.of(op) for op in report["fused_ops"] for x in op["nodes"]}
     rows = (
-        RegionRow(node, x["format"], x["error_share"], times.get(node, 0) / total, x.get("reason", ""))
+        RegionRow(node, x["format"], x["error_share"], profile.share(times.get(node, 0)), x.get("reason", ""))
         for x in report["calibration"]["regions"]
         for node in x["nodes"][:1]
     )

@@ -1,10 +1,14 @@
-"""Naming a fused op by the source node that its user knows."""
+"""Naming a fused op by the source nodes that its user knows, and folding those that are alike."""
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
 
 from onnxfuse._report.schema import FusedOp
 
+_Item = TypeVar("_Item")
+_MOST_OPS_LISTED = 12
 # The op types that say most of a fused op, in that order. An attention is known by its Softmax.
 _TELLING = tuple(
     map(
@@ -28,3 +32,19 @@ def main_node(nodes: Sequence[tuple[str, str]]) -> str:
 def title(op: FusedOp) -> str:
     working = [x for x in op["nodes"] if not x.get("is_free")] or op["nodes"]
     return main_node([(x["name"], x["op_type"]) for x in working]) or op["id"]
+
+
+def op_list(op: FusedOp) -> str:
+    working = [x for x in op["nodes"] if not x.get("is_free")] or op["nodes"]
+    runs = [(name, len(list(run))) for name, run in itertools.groupby(x["op_type"] for x in working)]
+    listed = [op_type if count == 1 else f"{op_type} x{count}" for op_type, count in runs[:_MOST_OPS_LISTED]]
+    if rest := sum(count for _, count in runs[_MOST_OPS_LISTED:]):
+        listed.append(f"and {rest} more")
+    return ", ".join(listed)
+
+
+def folded(items: Iterable[_Item], likeness: Callable[[_Item], Hashable]) -> list[list[_Item]]:
+    groups: dict[Hashable, list[_Item]] = {}
+    for item in items:
+        groups.setdefault(likeness(item), []).append(item)
+    return list(groups.values())

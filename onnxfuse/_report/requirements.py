@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping
 
-from onnxfuse._report.digest import near_misses
+from onnxfuse._report.commands import Commands
+from onnxfuse._report.misses import refused
+from onnxfuse._report.profile import Profile
 from onnxfuse._report.render.lines import Line
 from onnxfuse._report.render.text import miss_lines
 from onnxfuse._report.schema import FusedOp, Report
 from onnxfuse._support.kinds import is_of_kind
 
 
-def unmet_requirements(report: Report, requirements: Mapping[str, int]) -> list[Line]:
+def unmet_requirements(report: Report, requirements: Mapping[str, int], commands: Commands) -> list[Line]:
     """Lines that say what is lacking, and why. A fused op that ONNX Runtime runs does not count."""
     lines: list[Line] = []
     for kind, count in requirements.items():
@@ -17,7 +19,7 @@ def unmet_requirements(report: Report, requirements: Mapping[str, int]) -> list[
         if found < count:
             lines.append(f"Required {count:,} {kind}, but {found:,} fused.")
             refusals = (x for x in report["refusals"] if is_of_kind(x["kind"], kind))
-            lines += miss_lines(near_misses(refusals))
+            lines += miss_lines(refused(Profile(report), commands, refusals))
     return lines
 
 

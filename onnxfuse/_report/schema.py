@@ -62,6 +62,8 @@ class FusedOp(TypedDict):
     ]
     instructions: NotRequired[Annotated[int, "A rough count of its scalar work, besides the products."]]
     nanoseconds: NotRequired[Annotated[int, "An estimate of one run's time on the assumed hardware."]]
+    measured_nanoseconds: NotRequired[Annotated[int, "One run's time, as bench found it."]]
+    runs: NotRequired[Annotated[int, "How often it runs in an If or a Loop. Left out if that is once."]]
     is_folded: NotRequired[Annotated[bool, "A norm whose work is in the kernels of the GEMMs around it."]]
 
 
@@ -79,6 +81,7 @@ class Fallback(TypedDict):
     op_type: str
     reason: str
     bytes: NotRequired[Annotated[int, "The node's traffic."]]
+    measured_nanoseconds: NotRequired[Annotated[int, "Its share, by traffic, of its subgraph's time."]]
     is_untaken: NotRequired[Annotated[bool, "True in a body that the figures do not run, and else left out."]]
 
 
@@ -135,6 +138,13 @@ class Calibration(TypedDict):
     trials: Annotated[list[Point], "The choices that were run on the calibration sets, with measured errors."]
 
 
+class Measurement(TypedDict):
+    """What bench timed, besides the fused ops and the fallbacks."""
+
+    nanoseconds: Annotated[int, "Of a whole call, on the host's clock."]
+    other_nanoseconds: Annotated[int, "Of the kernels that belong to no fused op."]
+
+
 class Report(TypedDict):
     """What onnxfuse fused in a model, what it did not, and why."""
 
@@ -149,3 +159,4 @@ class Report(TypedDict):
     other_nodes: NotRequired[Annotated[dict[str, list[str]], "The remaining nodes, by what became of them."]]
     graph: NotRequired[list[Vertex]]
     calibration: NotRequired[Calibration]
+    measurement: NotRequired[Measurement]

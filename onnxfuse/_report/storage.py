@@ -10,7 +10,7 @@ from onnxfuse._report.schema import FORMAT_VERSION, Report
 from onnxfuse._support.errors import InputError
 from onnxfuse._support.json_files import json_schema, read_versioned
 
-_ENDING = ".report.json"
+_ENDING, _BENCH_ENDING = ".report.json", ".bench.report.json"
 
 
 def report_path(model: str | os.PathLike[str]) -> Path:
@@ -18,11 +18,17 @@ def report_path(model: str | os.PathLike[str]) -> Path:
     return path.parent / ((path.stem if path.suffix.lower() == ".onnx" else path.name) + _ENDING)
 
 
+def bench_report_path(model: Path) -> Path:
+    own = report_path(model)
+    return own.with_name(own.name.removesuffix(_ENDING) + _BENCH_ENDING)
+
+
 def model_beside(report: Path) -> Path:
     """The model that a report was written with. If there is none, the name that it would usually have."""
     stem = report.name[: -len(_ENDING)] if report.name.lower().endswith(_ENDING) else report.name
-    suffixes = map("".join, itertools.product(".", "oO", "nN", "nN", "xX"))
-    models = [report.parent / (stem + suffix) for suffix in suffixes]
+    suffixes = list(map("".join, itertools.product(".", "oO", "nN", "nN", "xX")))
+    stems = dict.fromkeys([stem, stem.removesuffix(".bench")])
+    models = [report.parent / (stem + suffix) for stem in stems for suffix in suffixes]
     return next(filter(Path.is_file, models), models[0])
 
 

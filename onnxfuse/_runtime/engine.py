@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -61,6 +62,8 @@ class Watcher(Protocol):
     """Told what a run does, in bodies too."""
 
     def partition_ran(self, visit: Visit, inputs: Sequence[Any]) -> None: ...
+
+    def fallback_ran(self, fallback: Fallback, seconds: float) -> None: ...
 
     def graph_ran(self, program: Program, values: Mapping[ir.Value, Any]) -> None:
         """`values` has all that went into or came out of its partitions, fallbacks, Ifs and Loops."""
@@ -203,8 +206,11 @@ class Engine:
         if self.watcher:
             self.watcher.partition_ran(visit, inputs)
         if fallback := partition.fallback:
+            start = time.perf_counter()
             values |= self._fallback_runner(graph, fallback).run(values, outcome.sequence_types)
             outcome.fallback_nodes.update(fallback.reasons)
+            if self.watcher:
+                self.watcher.fallback_ran(fallback, time.perf_counter() - start)
         return partition.end
 
     def _launch(

@@ -14,8 +14,12 @@ class Roofline(NamedTuple):
     instructions: float  # scalar ones
     launch: int  # nanoseconds
 
+    def own(self, arithmetic: str) -> str:
+        """What this device would multiply with in its place."""
+        return arithmetic if arithmetic in self.flops else "float"
+
     def multiplying(self, flops: float, arithmetic: str) -> float:
-        return flops / self.flops.get(arithmetic, self.flops["float"])
+        return flops / self.flops[self.own(arithmetic)]
 
     def nanoseconds(
         self, launches: int, moved: float, flops: float, arithmetic: str, instructions: float

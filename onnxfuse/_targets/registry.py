@@ -122,6 +122,12 @@ def gpu_target(arch: str = DEFAULT_ARCH) -> Target:
     return CudaTarget(arch_named(arch))
 
 
+def target_of_gpu(name: str) -> Target:
+    if found := next((x for x in GPUS.values() if x.name.casefold() == name.casefold()), None):
+        return CudaTarget(found)
+    raise InputError(f"--gpu {name} is not one of {', '.join(GPUS)}")
+
+
 def gpu_rooflines() -> list[Roofline]:
     return list(map(roofline_of, GPUS.values()))
 

@@ -109,7 +109,7 @@ class _Verifier:
             trial = Trial(
                 self._model, self._original, session, recording, data_set, is_golden, outputs, self._on_step
             )
-            runs.append(run := _judged(trial, stock))
+            runs.append(run := _judged(trial, stock, data_sets.for_stock_runtime(data_set)))
             if run.is_excused and is_golden and not trial.sensitivity("fp32").gives(data_set.outputs):
                 unconfirmed.append(
                     f"The golden outputs of {data_set.name}, in which rounding would hide a small error."
@@ -182,7 +182,7 @@ def _outputs(session: InferenceSession, data_set: DataSet) -> dict[str, Any]:
     return dict(zip(signature(session.get_outputs()), values, strict=True))
 
 
-def _judged(trial: Trial, stock: StockRuntime | None) -> Run:
+def _judged(trial: Trial, stock: StockRuntime | None, for_stock: DataSet) -> Run:
     """Without `stock` it is a rank's model, which cannot be run in parts."""
     data_set, stats = trial.data_set, trial.session.stats
     run = compared(data_set, trial.outputs, trial.session._arithmetic, stats.launches, stats.fallback_nodes)
@@ -194,6 +194,7 @@ def _judged(trial: Trial, stock: StockRuntime | None) -> Run:
         run = replace(run, is_excused=True, op_by_op=findings)
     trial.on_step("running the fused file in stock ONNX Runtime")
     fault = stock.fault(
-        data_set, lambda x: bool(amplification(trial.sensitivity("fp32"), data_set, x, "fp32", trial.on_step))
+        for_stock,
+        lambda x: bool(amplification(trial.sensitivity("fp32"), data_set, x, "fp32", trial.on_step)),
     )
     return replace(run, stock_fault=fault)

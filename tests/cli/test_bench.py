@@ -39,7 +39,7 @@ def test_on_a_gpu_each_kernel_gets_a_row(cli, write_model, driver, monkeypatch):
     assert outcome.status == 0 and "nothing to compare with" in outcome.stderr
     (run,) = figures()
     assert sum(x["launches"] for x in run["kernels"]) == run["launches"] >= 2
-    assert all(x["microseconds"] > 0 and x["name"] in outcome.stdout for x in run["kernels"])
+    assert all(x["microseconds"] > 0 and f"\n{x['node']} " in outcome.stdout for x in run["kernels"])
 
 
 def test_outputs_that_differ_fail_the_run(cli, write_model):

@@ -1,4 +1,5 @@
 import json
+import shlex
 from pathlib import Path
 
 import pytest
@@ -71,3 +72,58 @@ def test_a_model_is_shown_on_the_device_of_its_report_unless_another_is_named(cl
 @pytest.mark.parametrize("options", [["--arch", "sm_90"], ["--gpu", "T4", "--format", "html"]])
 def test_a_gpus_option_is_refused_for_the_cpu(cli, write_model, options):
     assert cli("report", write_model(), "--device", "cpu", *options).is_refusal("a GPU's")
+
+
+@pytest.fixture
+def benched(cli, write_model):
+    write_model(body='["/Add"] t = Add(x, x) ["/Hardmax"] h = Hardmax(t) ["/Softmax"] y = Softmax(h)')
+    cli("optimize", "model.onnx")
+    outcome = cli("bench", "model.fused.onnx", "--device", "cpu", "--seconds", 0.01, "--shape", "x=77")
+    assert outcome.status == 0
+    return outcome
+
+
+@pytest.mark.parametrize("source", [[], ["model.fused.onnx"], ["model.fused.bench.report.json"]])
+def test_after_bench_the_times_are_measured_at_its_shapes(cli, benched, source):
+    assert all(f"\n{x} " in benched.stdout for x in ("/Add", "/Hardmax", "/Softmax"))
+    shown = cli("report", *source).stdout
+    assert "by their measured time" in shown and "x=77" in shown and "To measure" not in shown
+    report = json.loads(cli("report", *source, "--format", "json").stdout)
+    assert all(x["measured_nanoseconds"] > 0 for x in (*report["fused_ops"], *report["fallbacks"]))
+    assert "#define KERNEL_ARGS" in cli("report", *source, "--format", "html").stdout
+
+
+def test_times_are_not_shown_for_other_hardware_or_another_model(cli, benched, write_model):
+    assert "estimated for the H100" in cli("report", "model.fused.onnx", "--gpu", "h100").stdout
+    assert "estimated for the A100" in cli("report", "model.fused.onnx", "--device", "emulator").stdout
+    cli("optimize", write_model())
+    outcome = cli("report", "model.fused.onnx")
+    assert "measured" not in outcome.stdout and "other kernels" in outcome.stderr
+
+
+def test_a_loops_body_is_measured_and_counts_for_each_trip(cli, write_model):
+    body = "b (int64 i, bool c, float[N] v) => (bool d, float[N] w) { d = Identity(c) w = Sin(v) }"
+    write_model(body=f'n = Constant<value = int64 {{5}}>() y = Loop<body = {body}>(n, "", x)')
+    assert cli("bench", "model.onnx", "--device", "cpu", "--seconds", 0.01).status == 0
+    (op,) = json.loads(cli("report", "model.onnx", "--format", "json").stdout)["fused_ops"]
+    assert op["runs"] == 5 and op["measured_nanoseconds"] > 0
+
+
+@pytest.mark.parametrize("option", [("--fallback", "pointwise"), ("--skip", "pointwise")])
+def test_the_first_advice_is_a_command_that_works(cli, write_model, option):
+    cli("optimize", write_model("my model.onnx", "t = Erf(x) y = Tanh(t)"), *option)
+    shown = cli("report", "my model.fused.onnx").stdout.splitlines()
+    program, *arguments = shlex.split(next(x for x in shown if x.lstrip().startswith("onnxfuse ")))
+    cured = cli(*arguments).stdout
+    assert program == "onnxfuse" and "2 -> 1" in cured and "Fallbacks         none" in cured
+
+
+@pytest.mark.parametrize("older", ["old.onnx", "old.report.json"])
+@pytest.mark.parametrize("form", ["text", "markdown", "html"])
+def test_against_shows_what_changed(cli, write_model, older, form):
+    cli("optimize", write_model(), "-o", "old.onnx")
+    write_model(body="t = Add(x, x) u = Tanh(t) y = Relu(u)")
+    outcome = cli("report", "model.onnx", "--against", older, "--format", form)
+    assert outcome.status == 0 and "gains Tanh" in outcome.stdout
+    assert cli("report", "model.onnx", "--against", older, "-o", "old.onnx").is_refusal("it is an input")
+    assert cli("report", "model.onnx", "--against", "gone.json").is_refusal("gone.json")

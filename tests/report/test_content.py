@@ -10,7 +10,9 @@ import pytest
 import onnxfuse
 from onnxfuse import InputError
 from onnxfuse._graph.io.load import load_model
+from onnxfuse._report.commands import Commands
 from onnxfuse._report.explain import explanation
+from onnxfuse._report.profile import Profile
 from onnxfuse._report.render.lines import plain_text
 from onnxfuse._report.storage import report_schema
 from tests.support import parse, random
@@ -70,13 +72,13 @@ def test_the_graph_has_each_step_after_what_it_reads(made):
     ],
 )
 def test_a_node_is_explained(made, node, words):
-    assert words in plain_text(explanation(made, node))
+    assert words in plain_text(explanation(Profile(made), Commands.of(made), node))
 
 
 @pytest.mark.parametrize(("name", "words"), [("secnod", "the nearest are second"), ("s", "nodes have 's'")])
 def test_a_name_that_is_not_one_nodes_gets_suggestions(made, name, words):
     with pytest.raises(InputError, match=words):
-        explanation(made, name)
+        explanation(Profile(made), Commands.of(made), name)
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "models").rglob("model.onnx")), ids=lambda x: x.parent.name)

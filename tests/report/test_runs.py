@@ -9,8 +9,10 @@ import onnxfuse
 from onnxfuse._optimize import describe
 from onnxfuse._optimize.platform import platform_of
 from onnxfuse._report.baseline import compare_reports
+from onnxfuse._report.commands import Commands
 from onnxfuse._report.digest import facts
 from onnxfuse._report.explain import explanation
+from onnxfuse._report.profile import Profile
 from onnxfuse._report.render.lines import plain_text
 from tests.support import parse, random, random_feeds
 
@@ -101,7 +103,10 @@ def test_a_node_that_is_never_launched_is_not_said_to_run():
             y = Shape<start = 1>(wide)
         }""")
     report = report_of_a_run(model, {"x": random(5, 3)})
-    assert all("no launch" in plain_text(explanation(report, x)) for x in ("sums", "wide"))
+    assert all(
+        "no launch" in plain_text(explanation(Profile(report), Commands.of(report), x))
+        for x in ("sums", "wide")
+    )
 
 
 def test_the_device_changes_the_report_and_not_the_model():

@@ -1,55 +1,84 @@
 from rich.cells import cell_len
 
+from onnxfuse._report.commands import Commands
+from onnxfuse._report.profile import Profile
 from onnxfuse._report.render.lines import plain_text
 from onnxfuse._report.render.text import report_lines, summary_lines
 
 
 def report_text(report, width=None):
-    return plain_text(report_lines(report), width)
+    return plain_text(report_lines(Profile(report), Commands.of(report)), width)
 
 
 def summary_text(report):
-    return plain_text(summary_lines(report))
+    return plain_text(summary_lines(Profile(report)))
 
 
 def test_the_summary_comes_first_and_like_rows_are_folded(report):
     report["summary"] |= {"peak_bytes_before": 4000, "peak_bytes_after": 6000}
     report["refusals"].append({"kind": "gemm + reduce", "node": "norm", "reason": "too wide", "bytes": 2000})
-    assert report_text(report) == (
-        "model.onnx\n"
-        "  Launches          1,200 -> 4         300.0x fewer\n"
-        "  Memory traffic    1.0 MB -> 512 B    1,953.1x less\n"
-        "  Peak activations  4.0 kB -> 6.0 kB   1.5x more\n"
-        "  Fallbacks         1 node left to ONNX Runtime: 1 CumSum\n"
-        "  Fusions           3 gemm, 1 reduce\n"
-        "  Refused           3 attention, 1 gemm + reduce\n"
-        "  Simplified        7 constants folded\n"
-        "  Arithmetic        8.0 GFLOP\n"
-        "  Shapes assumed    ids=1x128\n"
-        "  Target            sm_80, tf32\n"
-        "\n"
-        "Fused ops, by their share of the traffic\n"
-        "  Count  First id  Traffic each  Work each  Share\n"
-        "      3  gemm_0          1.5 MB  2.0 GFLOP    75% ############\n"
-        "           MatMul, Add x2\n"
-        "           tile 64x64\n"
-        "      1  reduce_3        1.5 MB  2.0 GFLOP    25% ####\n"
-        "           Softmax\n"
-        "           tile 64x64\n"
-        "\n"
-        "Not fused, by the traffic that it costs\n"
-        "  2.0 kB  gemm + reduce not fused at norm: too wide\n"
-        "          attention not fused at /layer.0/Softmax: /layer.0/Pad reads it (and 2 more like it)\n"
-        "\n"
-        "Run by ONNX Runtime, by its traffic\n"
-        "  CumSum at sum: it has no kernel\n"
+    assert (
+        report_text(report, 100)
+        == """\
+model.onnx
+  Time              440 us, estimated for the A100
+  Launches          1,200 -> 4         300.0x fewer
+  Memory traffic    1.0 MB -> 512 B    1,953.1x less
+  Peak activations  4.0 kB -> 6.0 kB   1.5x more
+  Costliest          72%  /layer.0/MatMul and 2 like it
+                     24%  /layer.3/Softmax
+  Fallbacks         1 node left to ONNX Runtime: 1 CumSum
+  Shapes assumed    ids=1x128
+
+What would save most time
+   up to 90%  Quantize the layers that can bear it. SAMPLES is a folder of real inputs as .npz
+              files, and ORIGINAL.onnx the model before fusion.
+              onnxfuse optimize ORIGINAL.onnx --precision auto --data SAMPLES --min-cosine 0.999
+   up to 87%  Multiply in float16, and check that the outputs bear it.
+              onnxfuse optimize model.onnx --precision fp16 --verify
+  up to 4.5%  1 node in ONNX Runtime: CumSum at sum. Export it without that feature, or do it
+              outside the model.
+              onnxfuse report model.onnx --explain sum
+
+Fused ops, by their estimated time
+  Rank    Time  Share  Count              First node
+     1  315 us    72%      3  ##########  /layer.0/MatMul
+        gemm_0: MatMul, Add x2
+        98% of the float peak; 1.5 MB and 2.0 GFLOP each; tile 64x64
+     2  105 us    24%      1  ###         /layer.3/Softmax
+        reduce_3: Softmax
+        98% of the float peak; 1.5 MB and 2.0 GFLOP; tile 64x64
+
+Run by ONNX Runtime, by its estimated time
+  20.0 us (4.5%)  CumSum at sum: it has no kernel
+                  Export it without that feature, or do it outside the model.
+                  onnxfuse report model.onnx --explain sum
+
+Not fused, by the estimated time that it costs
+  7.50 us (1.7%)  attention not fused at /layer.0/Softmax: /layer.0/Pad reads it (and 2 more like
+                  it)
+                  Export it as MatMul, Softmax over the keys and MatMul, with only pointwise ops
+                  between.
+                  onnxfuse report model.onnx --explain /layer.0/Softmax
+  2.50 us (0.6%)  gemm + reduce not fused at norm: too wide
+                  Nothing is needed: it is an ordinary boundary between two kernels.
+
+Summary
+  Fusions           3 gemm, 1 reduce
+  Refused           3 attention, 1 gemm + reduce
+  Simplified        7 constants folded
+  Arithmetic        8.0 GFLOP
+  Target            sm_80, tf32
+
+To measure these times: onnxfuse bench model.onnx
+"""
     )
 
 
 def test_folding_to_a_width_loses_no_word(report):
     report["refusals"][0]["reason"] = "\u6a21\u578b and " * 30
     folded = report_text(report, 80)
-    assert max(map(cell_len, folded.splitlines())) <= 80
+    assert max(cell_len(x) for x in folded.splitlines() if "onnxfuse " not in x) <= 80  # commands stay whole
     assert folded.split() == report_text(report).split()
 
 

@@ -12,13 +12,15 @@ from onnxfuse._cli.folders import built_model_at
 from onnxfuse._cli.parameters import PATH, SECONDS, TUNING, timing_options
 from onnxfuse._cli.rank_files import load_unsplit
 from onnxfuse._cli.status import Status
-from onnxfuse._report.render.wording import aligned, counted, shape_text, shapes_text
-from onnxfuse._support.errors import InputError
+from onnxfuse._report.render.wording import aligned, counted, printable, shape_text, shapes_text
+from onnxfuse._report.storage import bench_report_path
+from onnxfuse._support.errors import InputError, OnnxfuseError
 from onnxfuse._support.json_files import json_bytes
 
 if TYPE_CHECKING:
     from onnxfuse._bench.bench import Benchmark
     from onnxfuse._bench.interleaving import Spread
+    from onnxfuse._runtime.session import InferenceSession
 
 
 @click.command(short_help="Time a model beside ONNX Runtime.")
@@ -95,6 +97,8 @@ def bench(
             results = [benchmark(session, original, x, options) for x in data_sets]
     for number, result in enumerate(results):
         terminal.show(*[""] * bool(number), *_lines(model, result))
+    if not build and results[0].kernels:
+        _keep_times(model, session, results[0], [model, against], [data, tuning, json_path])
     if json_path is not None:
         content = {"format_version": FORMAT_VERSION, "model": model.name, "against": original.name}
         outputs.write_output(
@@ -106,6 +110,24 @@ def bench(
         if any(x.disagreement for result in results for x in result.latencies)
         else Status.FINE
     )
+
+
+def _keep_times(
+    model: Path,
+    session: "InferenceSession",
+    result: "Benchmark",
+    models: list[Path | None],
+    others: list[Path | None],
+) -> None:
+    from onnxfuse._bench.measured_report import measured_report
+
+    path = bench_report_path(model)
+    try:
+        outputs.check_output(path, outputs.protected(models, others))
+        outputs.write_output(path, json_bytes(measured_report(model, session, result)))
+        terminal.note(f"Wrote {path}, so onnxfuse report now shows these times")
+    except OnnxfuseError as error:  # the model may lie where nothing can be written
+        terminal.complain("warning", f"the times were not kept for onnxfuse report: {error}")
 
 
 def _lines(model: Path, result: "Benchmark") -> Iterator[str]:
@@ -126,16 +148,20 @@ def _lines(model: Path, result: "Benchmark") -> Iterator[str]:
         for x in result.latencies
         if x.disagreement
     )
-    if total := sum(x.launches * x.microseconds for x in result.kernels):
+    steps = [
+        (x.launches * x.microseconds, x.node, x.launches, shape_text(x.extents), x.schedule)
+        for x in result.kernels
+    ]
+    steps += (
+        (x.microseconds, x.nodes[0], 1, "", f"{counted(len(x.nodes), 'node')} in ONNX Runtime")
+        for x in result.fallbacks
+    )
+    if total := sum(x[0] for x in steps):
         rows = [
-            [
-                x.name,
-                shape_text(x.extents),
-                str(x.launches),
-                f"{x.microseconds:,.1f}",
-                f"{x.launches * x.microseconds / total:.1%}",
-                x.schedule,
-            ]
-            for x in result.kernels
+            [printable(node), loops, str(count), f"{time / count:,.1f}", f"{time / total:.1%}", schedule]
+            for time, node, count, loops, schedule in sorted(steps, reverse=True)
         ]
-        yield from ["", *aligned([["kernel", "loops", "launches", "us each", "share", "schedule"], *rows])]
+        yield from [
+            "",
+            *aligned([["first node", "loops", "launches", "us each", "share", "schedule"], *rows]),
+        ]

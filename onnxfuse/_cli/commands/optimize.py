@@ -18,8 +18,10 @@ from onnxfuse._cli.parameters import (
 )
 from onnxfuse._cli.rank_files import files_of, require_rank_field
 from onnxfuse._cli.status import Status
+from onnxfuse._report.commands import Commands
+from onnxfuse._report.profile import Profile
 from onnxfuse._report.render.lines import indented
-from onnxfuse._report.render.text import summary_lines
+from onnxfuse._report.render.text import advice_lines, summary_lines
 from onnxfuse._report.requirements import unmet_requirements
 from onnxfuse._report.storage import report_path
 from onnxfuse._support.errors import InputError
@@ -170,17 +172,20 @@ def optimize(
             for source, destination in files.items()
         }
         reports = [x.report for x in results.values()]
-        report = next((x for x in reports if unmet_requirements(x, requirements)), reports[0])
-        unmet = unmet_requirements(report, requirements)
+        commands = Commands.of(reports[0], str(model), str(model))
+        report = next((x for x in reports if unmet_requirements(x, requirements, commands)), reports[0])
+        unmet = unmet_requirements(report, requirements, commands)
         if not unmet:
             for destination, result in results.items():
                 with outputs.writing(destination):
                     result.save(destination)
     if unmet:
-        terminal.show(*summary_lines(report), *unmet, "Nothing was written.")
+        terminal.show(*summary_lines(Profile(report)), *unmet, "Nothing was written.")
         return Status.MISMATCH
     counted_on = report["assumptions"]["device"]
-    terminal.tell(*summary_lines(report))
+    terminal.tell(*summary_lines(profile := Profile(report)))
+    if not is_rank_pattern(model):
+        terminal.tell(*advice_lines(profile, commands._replace(model=str(output))), "")
     if device is None and chosen not in ("cuda", AUTO):
         terminal.tell(indented(0, _WHY_THIS_DEVICE[counted_on]))
     terminal.tell(*(indented(0, f"Wrote {x} and {report_path(x)}") for x in results))

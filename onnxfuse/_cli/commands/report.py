@@ -1,34 +1,32 @@
 """onnxfuse report"""
 
-import contextlib
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from onnxfuse._cli import outputs, terminal
 from onnxfuse._cli.parameters import BASELINE, DEVICE, PATH, QUIET
+from onnxfuse._cli.report_source import Hardware, Source
 from onnxfuse._cli.status import Status
 from onnxfuse._report import storage
 from onnxfuse._report.baseline import Regression, compare_reports, regression_lines
+from onnxfuse._report.comparison import compare
 from onnxfuse._report.digest import is_for_cpu
+from onnxfuse._report.estimate import roofline_for
 from onnxfuse._report.explain import explanation
+from onnxfuse._report.profile import Profile
 from onnxfuse._report.render.lines import Line, plain_text
-from onnxfuse._report.render.markdown import report_markdown
-from onnxfuse._report.render.text import report_lines
+from onnxfuse._report.render.markdown import comparison_markdown, report_markdown
+from onnxfuse._report.render.text import comparison_lines, report_lines
 from onnxfuse._report.render.wording import counted
 from onnxfuse._report.schema import Report
 from onnxfuse._support.errors import InputError
 from onnxfuse._support.json_files import json_bytes
 
-if TYPE_CHECKING:
-    from onnxfuse._optimize.describe import Description
-    from onnxfuse._optimize.platform import Platform
-
 _FORMATS_BY_SUFFIX = {".json": "json", ".md": "markdown", ".html": "html"}
 
 
-@click.command(short_help="Show what was fused, what was not, and why.")
+@click.command(short_help="Show where the time goes, and what would save most.")
 @click.argument("source", metavar="[MODEL]", type=PATH, required=False)
 @click.option(
     "--format",
@@ -48,7 +46,10 @@ _FORMATS_BY_SUFFIX = {".json": "json", ".md": "markdown", ".html": "html"}
     help="What to count for. [default: that of the saved report, else as for optimize]",
 )
 @click.option("--arch", metavar="ARCH", help="The GPU architecture to plan for. [default: sm_80]")
-@click.option("--gpu", metavar="NAME", help="The GPU that the HTML roofline starts with, such as H100.")
+@click.option("--gpu", metavar="NAME", help="The GPU to estimate the times for, such as H100.")
+@click.option(
+    "--against", type=PATH, metavar="OLD", help="Show what has changed since this model or report, op by op."
+)
 @BASELINE
 @click.option("--schema", is_flag=True, help="Print the JSON Schema of a report instead.")
 @QUIET
@@ -62,90 +63,86 @@ def report(
     device: str | None,
     arch: str | None,
     gpu: str | None,
+    against: Path | None,
     baseline: Path | None,
     schema: bool,
 ) -> Status:
-    """Show what was fused, what was not, and why.
+    """Show where the time goes, what would save most, and what was not fused.
 
     MODEL is a fused model, a saved report, or a plain model, for which this is a dry run. Without
-    it, the newest report in the current folder is shown.
+    it, the newest report in the current folder is shown. Times are estimates until bench has run.
 
     \b
     Example:
       onnxfuse report model.fused.onnx --format html -o report.html
+      onnxfuse report new.fused.onnx --against old.fused.report.json --format markdown
       onnxfuse report --explain layer.0/attention/self/Softmax
     """
     if schema:
         if output is not None:
             outputs.check_output(
-                output, outputs.protected([source, source and storage.model_beside(source)], [baseline])
+                output,
+                outputs.protected([source, source and storage.model_beside(source)], [against, baseline]),
             )
         _deliver(json_bytes(storage.report_schema()).decode(), output)
         return Status.FINE
     form = form or _FORMATS_BY_SUFFIX.get(output.suffix.lower() if output else "", "text")
     if (explain is not None or plan) and form != "text":
         raise InputError(f"{'--plan' if plan else '--explain'} answers in text, not in {form}")
-    if explain is not None and plan:
-        raise InputError("--explain and --plan each replace the report: choose one")
-    if gpu is not None and form != "html":
-        raise InputError(f"--gpu is for the roofline of the html format, and this is {form}")
+    if (explain is not None) + plan + (against is not None) > 1:
+        raise InputError("--explain, --plan and --against each replace the report: choose one")
+    if against is not None and form == "json":
+        raise InputError("--against answers in text, markdown or html, not in json")
     if source is None:
         source = storage.newest_report(Path())
         terminal.note(f"Showing {source}")
-    saved = storage.read_report(source) if storage.looks_like_report(source) else None
-    model = source if saved is None else storage.model_beside(source)
+    own, older, hardware = Source(source), Source(against) if against else None, Hardware(device, arch, gpu)
     if output is not None:
         # A saved report's model is as much an input as the report, whether or not it is read.
-        outputs.check_output(output, outputs.protected([model], [source, baseline]))
-    regression = None if baseline is None else _regression(model, saved, baseline)
+        outputs.check_output(
+            output,
+            outputs.protected([own.model, older.model if older else None], [source, against, baseline]),
+        )
+    regression = None if baseline is None else _regression(own.model, own.saved, baseline)
 
-    sources: dict[str, str] = {}
     lines: list[Line] = []
-    own = saved and saved["assumptions"]
-    is_as_saved = own and device in (None, own.get("device", "cuda")) and arch in (None, own["arch"])
-    if saved is not None and kernels is None and not plan and is_as_saved:
-        content = saved
-        if form == "html" and model.is_file():
-            with contextlib.suppress(InputError):  # the page says which sources it lacks
-                sources = _describe(model, _platform(None, None, saved), saved).kernels
+    described = None
+    if own.saved is not None and kernels is None and not plan and hardware.is_that_of(own.saved):
+        content, sources = own.saved, own.kernels() if form == "html" else {}
     else:
-        if saved is not None and not model.is_file():
-            raise InputError(
-                f"--plan, --kernels, --device and --arch need a model, "
-                f"and {source} has none beside it: name one"
-            )
-        if is_as_saved:
-            platform = _platform(None, None, saved)
-        else:
-            platform = _platform(device or (gpu and "cuda"), arch, saved or _report_beside(model))
-        described = _describe(model, platform, saved)
+        described = own.described(hardware)
         content, sources = described.report, described.kernels
         lines += described.plan_lines() if plan else ()
     if gpu is not None and is_for_cpu(content):
-        raise InputError("--gpu is for a GPU's roofline, and these figures are for cpu: add --device cuda")
+        raise InputError("--gpu is a GPU's name, and these figures are for cpu: add --device cuda")
     if kernels is not None:
-        _write_kernels(sources, ".c" if is_for_cpu(content) else ".cu", kernels, model)
+        _write_kernels(sources, ".c" if is_for_cpu(content) else ".cu", kernels, own.model)
 
+    roofline = None if gpu is None else roofline_for(content["assumptions"], gpu)
+    profile, commands, name = Profile(content, roofline), own.commands(content, described), content["model"]
+    comparison = compare(content, older.like(content), str(against), roofline) if older else None
     verdict = list(regression_lines(regression)) if regression else []
-    if form == "text":
-        if not plan:
-            lines = list(report_lines(content)) if explain is None else explanation(content, explain)
-        _deliver([*lines, "", *verdict] if verdict else lines, output)
+    if form == "json":
+        _deliver(json_bytes(content).decode(), output)
+    elif form == "html":
+        from onnxfuse._report.render.html import report_html
+
+        _deliver(report_html(profile, commands, sources, comparison), output)
+    elif form == "markdown" and comparison:
+        _deliver(comparison_markdown(name, comparison, regression), output)
+    elif form == "markdown":
+        _deliver(report_markdown(profile, commands, regression), output)
     else:
-        _deliver(_rendered(form, content, sources, gpu, regression), output)
+        if explain is not None:
+            lines = explanation(profile, commands, explain)
+        elif not plan:
+            lines = list(
+                comparison_lines(name, comparison) if comparison else report_lines(profile, commands)
+            )
+        _deliver([*lines, "", *verdict] if verdict else lines, output)
     if output is not None or form != "text":
         (terminal.note if regression and regression.passed else terminal.alert)(*verdict)
     return Status.MISMATCH if regression and not regression.passed else Status.FINE
-
-
-def _rendered(
-    form: str, content: Report, sources: dict[str, str], gpu: str | None, regression: Regression | None
-) -> str:
-    if form == "html":
-        from onnxfuse._report.render.html import report_html
-
-        return report_html(content, sources, gpu)
-    return report_markdown(content, regression) if form == "markdown" else json_bytes(content).decode()
 
 
 def _deliver(rendered: str | list[Line], output: Path | None) -> None:
@@ -171,31 +168,6 @@ def _regression(model: Path, saved: Report | None, baseline: Path) -> Regression
     if theirs["shapes"] != own["shapes"] or not same_hardware(theirs["arch"], own["arch"]):
         raise InputError(f"{baseline} was counted for other shapes or another device: name the model itself")
     return compare_reports(saved, earlier, str(baseline))
-
-
-def _report_beside(model: Path) -> Report | None:
-    with contextlib.suppress(InputError):
-        return storage.read_report(storage.report_path(model))
-    return None
-
-
-def _platform(device: str | None, arch: str | None, saved: Report | None) -> "Platform":
-    from onnxfuse._optimize.platform import gpu_platform, platform_for, platform_of
-
-    if arch is None:
-        return platform_of(saved["assumptions"]) if saved and device is None else platform_for(device)
-    if device in ("cpu", "auto"):
-        raise InputError(f"--arch is a GPU's, so it cannot go with --device {device}")
-    return gpu_platform(arch, device or "cuda")
-
-
-def _describe(model: Path, platform: "Platform", saved: Report | None) -> "Description":
-    from onnxfuse._optimize import describe
-
-    # The cpu device's fp32 says nothing of the model's own precision.
-    precision = saved["assumptions"]["precision"] if saved and not is_for_cpu(saved) else None
-    with terminal.progress(f"Planning {model}"):
-        return describe(model, platform, precision, saved["assumptions"]["shapes"] if saved else None)
 
 
 def _write_kernels(sources: dict[str, str], suffix: str, folder: Path, model: Path) -> None:

@@ -10,39 +10,37 @@ from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
-from onnxfuse._report import digest
+from onnxfuse._report.commands import Commands
+from onnxfuse._report.comparison import Comparison
+from onnxfuse._report.profile import Profile
+from onnxfuse._report.render.page_data import page_data
 from onnxfuse._report.render.wording import printable
-from onnxfuse._report.schema import Report
-from onnxfuse._support.errors import InputError
-from onnxfuse._targets.registry import gpu_rooflines
 
-_SCRIPTS = ("elements", "graph", "charts", "details", "page")
+_SCRIPTS = (
+    "dagre.min",
+    "elements",
+    "address",
+    "sections",
+    "calibration",
+    "layout",
+    "graph",
+    "details",
+    "search",
+    "page",
+)
 
 
-def report_html(report: Report, sources: Mapping[str, str], gpu: str | None = None) -> str:
-    """`sources` are the kernels' by name, as far as they are known. The roofline starts at `gpu`."""
+def report_html(
+    profile: Profile, commands: Commands, sources: Mapping[str, str], comparison: Comparison | None = None
+) -> str:
+    """`sources` are the kernels' by name, as far as they are known."""
     # Kernels share their headers, so each paragraph is stored once.
     paragraphs: dict[str, int] = {}
     kernels = {
         name: [paragraphs.setdefault(x, len(paragraphs)) for x in source.split("\n\n")]
         for name, source in sources.items()
     }
-    shown = {
-        "report": report,
-        "changes": [x._asdict() for x in digest.changes(report)],
-        "facts": list(digest.facts(report).items()),
-        "caveats": digest.caveats(report),
-        "layers": [
-            {"id": x.first["id"], "repeats": x.repeats, "share": x.share} for x in digest.layers(report)
-        ],
-        "misses": [x._asdict() for x in digest.near_misses(report["refusals"])],
-        "left": [x._asdict() for x in digest.left_nodes(report["fallbacks"])],
-        "opLists": list(map(digest.op_list, report["fused_ops"])),
-        "leftOps": digest.left_ops(report),
-        "language": "C" if digest.is_for_cpu(report) else "CUDA",
-        "gpus": [] if digest.is_for_cpu(report) else [x._asdict() for x in gpu_rooflines()],
-        "gpu": _gpu_named(gpu, report["assumptions"]["arch"]),
-    }
+    shown = page_data(profile, commands, comparison)
     data = json.dumps(
         _printable(shown) | {"kernels": kernels, "paragraphs": list(paragraphs)}, separators=(",", ":")
     )
@@ -58,15 +56,6 @@ def report_html(report: Report, sources: Mapping[str, str], gpu: str | None = No
     for name, text in parts.items():
         page = page.replace(f"@{name}@", text)
     return page
-
-
-def _gpu_named(name: str | None, arch: str) -> str:
-    gpus = gpu_rooflines()
-    if name is None:
-        return next((x.name for x in gpus if x.arch == arch.removesuffix("a")), "A100")
-    if found := next((x.name for x in gpus if x.name.casefold() == name.casefold()), None):
-        return found
-    raise InputError(f"--gpu {name} is not one of {', '.join(x.name for x in gpus)}")
 
 
 def _printable(value: Any) -> Any:

@@ -3,61 +3,102 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from onnxfuse._report import digest
+from onnxfuse._report import digest, misses
+from onnxfuse._report.advice import NO_ADVICE, advice
 from onnxfuse._report.baseline import Regression
+from onnxfuse._report.commands import Commands
+from onnxfuse._report.comparison import Comparison
 from onnxfuse._report.formats import region_rows
-from onnxfuse._report.render.wording import counted, percent, printable, quantity
-from onnxfuse._report.schema import Report
+from onnxfuse._report.naming import op_list
+from onnxfuse._report.profile import Profile
+from onnxfuse._report.render.wording import counted, duration, percent, printable
 
 # GitHub takes 65,536 characters in a comment.
-_MOST_ROWS, _MOST_SECTION_CHARACTERS, _LONGEST_TEXT = 40, 10_000, 400
+_MOST_ROWS, _MOST_SECTION_CHARACTERS, _LONGEST_TEXT = 40, 9_000, 400
+_ROWS_IN_SIGHT = 8
 _MARKUP = re.compile(r"[&<>\[\]\\`*~|$!#@\"]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", re.IGNORECASE)
 
 
-def report_markdown(report: Report, regression: Regression | None = None) -> str:
-    lines = [f"### onnxfuse: {_code(report['model'])}", ""]
+def report_markdown(profile: Profile, commands: Commands, regression: Regression | None = None) -> str:
+    report = profile.report
+    lines = [f"### onnxfuse: {_code(report['model'])}", "", f"**Time:** {_text(profile.text)}", ""]
     lines += _table(
         ["", "Before", "After", ""],
         "<>><",
         ([x.label, x.before, f"**{x.after}**", x.gain] for x in digest.changes(report)),
     )
+    lines += ["", "**What would save most time**", ""]
+    lines += [
+        f"1. {x.gain.capitalize()}: {_text(x.words)}<br/>{_code(x.command)}"
+        for x in advice(profile, commands)
+    ] or [NO_ADVICE]
     lines += ["", *(f"- **{label}:** {_text(x)}" for label, x in digest.facts(report).items())]
     lines += (line for x in digest.caveats(report) for line in ("", f"> {x}"))
     lines += _regression(regression) if regression else []
     layers = [
         [
-            str(count),
-            _code(op["id"]),
-            _text(digest.op_list(op)),
-            quantity(op["bytes"], "B"),
-            f"{share:.0%}",
-            _text(op["schedule"]),
+            duration(x.nanoseconds),
+            _text(percent(x.share)),
+            f"{len(x.ops):,}",
+            _code(x.title),
+            _code(x.ops[0]["id"]),
+            _text(op_list(x.ops[0])),
+            _text(x.roofline_text),
+            _text(x.ops[0]["schedule"]),
         ]
-        for op, count, share in digest.layers(report)
+        for x in profile.layers
     ]
-    headings = ["Count", "First id", "Nodes", "Traffic each", "Share", "Schedule"]
-    lines += _section(counted(len(report["fused_ops"]), "fused op"), headings, "><<>><", layers)
+    headings = ["Time", "Share", "Count", "First node", "First id", "Nodes", "Roofline", "Schedule"]
+    lines += _section(counted(len(report["fused_ops"]), "fused op"), headings, ">>><<<<<", layers)
     regions = [
-        [_code(x.node), _text(x.format), percent(x.error_share), percent(x.time_share), _text(x.reason)]
-        for x in region_rows(report)
+        [
+            _code(x.node),
+            _text(x.format),
+            _text(percent(x.error_share)),
+            _text(percent(x.time_share)),
+            _text(x.reason),
+        ]
+        for x in region_rows(profile)
     ]
     headings = ["At", "Format", "Error", "Time", "Why not faster"]
     lines += _section(f"The formats of {counted(len(regions), 'region')}", headings, "<<>><", regions)
-    for title, heading, misses in (
-        (
-            f"{counted(len(report['refusals']), 'fusion')} refused",
-            "Traffic lost",
-            digest.near_misses(report["refusals"]),
-        ),
-        (
-            f"{counted(len(report['fallbacks']), 'node')} in ONNX Runtime",
-            "Traffic",
-            digest.left_nodes(report["fallbacks"]),
-        ),
+    for title, found in (
+        (f"{counted(len(report['fallbacks']), 'node')} in ONNX Runtime", misses.left(profile, commands)),
+        (f"{counted(len(report['refusals']), 'fusion')} refused", misses.refused(profile, commands)),
     ):
-        rows = [[x.cost, str(x.repeats), _text(x.subject), _code(x.node), _text(x.reason)] for x in misses]
-        lines += _section(title, [heading, "Count", "What", "At", "Why"], ">><<<", rows)
+        rows = [
+            [
+                _text(x.cost),
+                f"{len(x.nodes):,}",
+                _text(x.subject),
+                _code(x.nodes[0]),
+                _text(x.reason),
+                _cure(x.cure),
+            ]
+            for x in found
+        ]
+        lines += _section(title, ["Cost", "Count", "What", "At", "Why", "Cure"], ">><<<<", rows)
     return "\n".join([*lines, ""])
+
+
+def comparison_markdown(model: str, comparison: Comparison, regression: Regression | None = None) -> str:
+    lines = [f"### onnxfuse: {_code(model)} against {_code(comparison.name)}", ""]
+    lines += _table(["", "Before", "After", "Change"], "<>>>", comparison.totals)
+    lines += ["", f"Times are {_text(comparison.basis)}. Unchanged: {counted(comparison.unchanged, 'op')}."]
+    lines += (line for x in comparison.caveats for line in ("", f"> {_text(x)}"))
+    lines += _regression(regression) if regression else []
+    headings, sides = ["First node", "Count", "Before", "After", "Change", "What changed"], "<>>>><"
+    rows = [
+        [_code(x.title), f"{x.repeats:,}", *x.cells, _text(x.changes or "only its time")]
+        for x in comparison.rows
+    ]
+    lines += ["", *_table(headings, sides, rows[:_ROWS_IN_SIGHT])] * bool(rows)
+    rest = rows[_ROWS_IN_SIGHT:]
+    return "\n".join([*lines, *_section(counted(len(rest), "smaller change"), headings, sides, rest), ""])
+
+
+def _cure(cure: misses.Cure) -> str:
+    return _text(cure.words) + f"<br/>{_code(cure.command)}" * bool(cure.command)
 
 
 def _regression(regression: Regression) -> Iterator[str]:

@@ -25,7 +25,17 @@ def quantity(amount: int, unit: str) -> str:
     return f"{amount / 1000**power:.1f} {'kMGTP'[power - 1]}{unit}"
 
 
+def duration(nanoseconds: float) -> str:
+    """With three digits: 1234567 gives "1.23 ms"."""
+    rounded = float(f"{nanoseconds:.3g}")
+    size, unit = next(x for x in ((1e9, "s"), (1e6, "ms"), (0, "us")) if rounded >= x[0])
+    value = rounded / (size or 1e3)
+    return f"{value:,.{0 if value >= 100 or not value else 1 if value >= 10 else 2}f} {unit}"
+
+
 def percent(share: float) -> str:
+    if 0 < share < 0.0005:
+        return "<0.1%"
     return f"{share:.1%}" if 0 < share < 0.0995 else f"{share:.0%}"
 
 

@@ -12,6 +12,7 @@ from onnxfuse._codegen.generator import TensorLayout
 from onnxfuse._fusion.format.file_format import FusedOp
 from onnxfuse._graph.passes.constants import Constants
 from onnxfuse._ir.tensor import Tensor
+from onnxfuse._plan.partition import Fallback
 from onnxfuse._plan.program import Program
 from onnxfuse._plan_ir.host_expr import Sizes
 from onnxfuse._plan_ir.launches import text_at
@@ -81,6 +82,9 @@ class Recording:
         self._visits[visit.partition.trace.context.graph].append(visit)
         self.launched.update(step.fused_op for step in graph.steps if step.fused_op)
         self.launched.update(graph.stored_in_place, graph.folded_norms)
+
+    def fallback_ran(self, fallback: Fallback, seconds: float) -> None:
+        pass
 
     def graph_ran(self, program: Program, values: Mapping[ir.Value, Any]) -> None:
         graph = program.context.graph

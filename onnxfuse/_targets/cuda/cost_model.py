@@ -48,7 +48,7 @@ def peak_flops_per_nanosecond(arch: GpuArch, math: Math) -> float:
 
 def roofline_of(arch: GpuArch) -> Roofline:
     lacking = (Math.SPLIT_TF32, Math.TF32) if arch.is_turing else ()
-    flops = {x.value: peak_flops_per_nanosecond(arch, Math.SIMT if x in lacking else x) for x in Math}
+    flops = {x.value: peak_flops_per_nanosecond(arch, x) for x in Math if x not in lacking}
     return Roofline(
         name=arch.name,
         arch=arch.arch,

@@ -13,6 +13,7 @@ from onnxfuse._graph.io.load import load_model
 from onnxfuse._graph.io.read_file import read_file
 from onnxfuse._graph.tracing.example_shapes import Shapes, require_fitting_shapes
 from onnxfuse._optimize.calibration_record import calibrated_tolerance
+from onnxfuse._report.formats import with_twice_the_error
 from onnxfuse._report.render.wording import tolerance_text
 from onnxfuse._support.errors import InputError
 from onnxfuse._support.locks import cached_property
@@ -130,8 +131,7 @@ class DataSets:
 
     def fitted(self, data_set: DataSet, session: Any) -> DataSet:
         tolerance = data_set.tolerance
-        # Its own function bodies are no measure of what calibration has cost.
-        if self.calibrated_to and (self._original is not None or self._has_golden_data):
+        if self._is_held_to_calibration:
             tolerance = replace(tolerance, settings=(*settings_of(self.calibrated_to), *tolerance.settings))
         tolerance = tolerance.with_settings(self._options.tolerances)
         own = [*signature(session.get_outputs()), *data_set.outputs]
@@ -141,14 +141,24 @@ class DataSets:
             tolerance.require_known(own, [name for path in others for name in _output_names(path)])
         return replace(data_set, tolerance=tolerance)
 
-    def source(self) -> str:
-        is_judged_by_it = self.calibrated_to and (self._original is not None or self._has_golden_data)
-        limit = (
-            f", at the {tolerance_text(self.calibrated_to)} that it was calibrated to"
-            if is_judged_by_it
-            else ""
+    def for_stock_runtime(self, data_set: DataSet) -> DataSet:
+        """Calibration proved the device's own rounding, and ONNX Runtime's may fall either side of it."""
+        if not self._is_held_to_calibration:
+            return data_set
+        settings = [*settings_of(with_twice_the_error(self.calibrated_to)), *self._options.tolerances]
+        return replace(
+            data_set,
+            tolerance=replace(data_set.tolerance, settings=(*data_set.tolerance.settings, *settings)),
         )
-        return self._source() + limit
+
+    @property
+    def _is_held_to_calibration(self) -> bool:
+        """Its own function bodies are no measure of what calibration has cost."""
+        return bool(self.calibrated_to) and (self._original is not None or self._has_golden_data)
+
+    def source(self) -> str:
+        limit = f", at the {tolerance_text(self.calibrated_to)} that it was calibrated to"
+        return self._source() + limit * self._is_held_to_calibration
 
     def _source(self) -> str:
         if self._has_golden_data:

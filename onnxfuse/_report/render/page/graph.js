@@ -1,92 +1,113 @@
-// The steps of the main graph, in rows from top to bottom.
+// Drawing the graph and its overview, zooming, and moving through it by keyboard.
 
-const BOX = { width: 168, height: 36, across: 10, down: 16, perRow: 3, margin: 30 };
-const MOST_DRAWN = 5000, FAR_ROWS = 9;
-const vertices = (report.graph ?? []).map((vertex) => ({ ...vertex, readers: [], edges: [] }));
+const ZOOM = { step: 1.25, least: 0.02, most: 3, readable: 0.85 };
+let drawing = { boxes: new Map(), edges: [] }, scale, chosenVertex;
 
-// Each step lies below all that it reads, and a step that only feeds others lies just above the first.
-function arrange() {
-  vertices.forEach((vertex, place) => {
-    vertex.sources = vertex.reads.filter((source) => source < place).map((source) => vertices[source]);
-    vertex.sources.forEach((source) => source.readers.push(vertex));
-    vertex.level = largest(vertex.sources.map((source) => source.level + 1), 0);
-  });
-  const levels = [];
-  for (const vertex of [...vertices].reverse()) {
-    if (vertex.readers.length) vertex.level = -largest(vertex.readers.map((reader) => 1 - reader.level), -Infinity);
-  }
-  for (const vertex of vertices) (levels[vertex.level] ??= []).push(vertex);
-  const width = BOX.perRow * (BOX.width + BOX.across) + 2 * BOX.margin;
-  let rows = 0;
-  for (const level of levels.filter(Boolean)) {
-    const isEnd = (vertex) => Number(!vertex.sources.length || !vertex.readers.length);
-    level.sort((a, b) => isEnd(a) - isEnd(b));
-    for (let first = 0; first < level.length; first += BOX.perRow, rows += 1) {
-      const row = level.slice(first, first + BOX.perRow);
-      // Steps that go on take the middle, so that a chain runs straight down.
-      const columns = row.length === 2 && isEnd(row[0]) === isEnd(row[1]) ? [-0.5, 0.5] : [0, 1, -1];
-      row.forEach((vertex, place) => {
-        vertex.row = rows;
-        vertex.x = width / 2 + columns[place] * (BOX.width + BOX.across);
-        vertex.y = 4 + rows * (BOX.height + BOX.down);
-      });
-    }
-  }
-  return { width, height: rows * (BOX.height + BOX.down) };
+const tail = (text, most) => (text.length > most ? `\u2026${text.slice(1 - most)}` : text);
+const head = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}\u2026` : text);
+
+// Without moving the page, which stays on the graph.
+function chooseInGraph(vertex, keepsHistory = true) {
+  if (!vertex) return;
+  const address = addressOf(targetOf(vertex));
+  history[keepsHistory && address !== location.hash ? "pushState" : "replaceState"](null, "", address);
+  show(targetOf(vertex));
 }
 
-function edgeBetween(from, to) {
-  const rows = to.row - from.row, [top, bottom] = [from.y + BOX.height, to.y];
-  let d = `M${from.x} ${top}C${from.x} ${top + 10} ${to.x} ${bottom - 10} ${to.x} ${bottom}`;
-  if (rows > 1) {
-    // Around the steps in between, on the left, and the further out the longer it is. The longest share one lane.
-    const near = Math.max(Math.min(from.x, to.x) - BOX.width / 2 - 4 - 8 * Math.log2(rows), 12);
-    const lane = rows > FAR_ROWS ? 4 : near;
-    const [start, end] = [from.x - BOX.width / 2, to.x - BOX.width / 2], [a, b] = [top - 10, bottom + 10];
-    d = `M${start} ${a}Q${lane} ${a} ${lane} ${a + 24}V${b - 24}Q${lane} ${b} ${end} ${b}`;
-  }
-  const edge = svg("path", { d, class: rows > FAR_ROWS ? "edge far" : "edge" });
-  from.edges.push(edge);
-  to.edges.push(edge);
-  return edge;
-}
-
-function fusedOpOf(vertex) {
-  const op = fusedOps.get(vertex.name);
-  return op?.kind === vertex.kind ? op : undefined;
-}
-
-function boxOf(vertex) {
-  const op = fusedOpOf(vertex), isEnd = vertex.kind === "input" || vertex.kind === "output";
-  const choose = () => show(vertex.name, vertex);
+function boxOf(vertex, { x, y }) {
+  const { op } = vertex, name = op?.title ?? vertex.name, time = op ? view.ops[op.place][0] : "";
+  const frame = (shift) => svg("rect", { x: shift, y: shift, ...BOX, rx: vertex.isEnd ? 18 : 5 });
   const attributes = {
-    class: "vertex", "data-kind": vertex.kind, tabindex: 0, role: "button",
-    transform: `translate(${vertex.x - BOX.width / 2} ${vertex.y})`,
-    click: choose, keydown: (event) => event.key === "Enter" && choose(),
+    id: `step-${vertex.place}`, class: "vertex", "data-kind": vertex.kind, role: "option", "aria-label": `${name}, ${vertex.kind} ${time}`,
+    transform: `translate(${x - BOX.width / 2} ${y - BOX.height / 2})`, click: () => chooseInGraph(vertex),
   };
-  vertex.box = svg("g", attributes,
-    svg("title", {}, op ? `${op.id}: ${op.opList}` : vertex.name),
-    svg("rect", { width: BOX.width, height: BOX.height, rx: isEnd ? 16 : 5 }),
-    svg("text", { class: "title", x: 11, y: 15 }, shortened(vertex.name, 21)),
-    svg("text", { class: "faint", x: 11, y: 29 }, shortened(op ? op.opList : vertex.kind, 24)));
-  return vertex.box;
+  const right = { x: BOX.width - 8, "text-anchor": "end" }, count = isFolded(vertex) ? `\u00d7${vertex.run.layers.length}` : "";
+  return svg("g", attributes,
+    svg("title", {}, op ? `${name}: ${op.opList}` : name), count && frame(4), frame(0),
+    svg("text", { class: "title", x: 10, y: 16 }, tail(name, count ? 19 : 23)), svg("text", { ...right, y: 16 }, count),
+    svg("text", { class: "faint", x: 10, y: 31 }, head(op?.opList ?? vertex.kind, 17)), svg("text", { ...right, y: 31 }, time));
 }
 
-function drawGraph() {
-  if (!vertices.length || vertices.length > MOST_DRAWN) {
-    const why = vertices.length ? `${whole(vertices.length)} steps are too many to draw.` : "This report has no graph.";
-    return byId("graph").append(html("p", { class: "note" }, `${why} Search finds every node.`));
-  }
-  const size = arrange(), edges = vertices.flatMap((to) => to.sources.map((from) => edgeBetween(from, to)));
-  edges.sort((a, b) => b.classList.contains("far") - a.classList.contains("far"));
-  byId("graph").append(svg("svg", { viewBox: `0 0 ${size.width} ${size.height}` }, edges, vertices.map(boxOf)));
-  byId("legend").append(...[...new Set(vertices.map((vertex) => vertex.kind))].sort().map((kind) => chip(kind)));
+function drawGraph(chosen) {
+  const drawn = drawnAround(chosen), key = [view.name, byId("fold").checked, ...drawn.boxes.map((vertex) => vertex.place)].join();
+  if (key === drawing.key || !drawn.boxes.length) return;
+  const layout = laidOut(drawn), { width, height } = layout.graph();
+  const boxes = new Map(drawn.boxes.map((vertex) => [vertex, boxOf(vertex, layout.node(String(vertex.place)))]));
+  const edges = drawn.edges.map((ends) => {
+    const { points } = layout.edge(...ends.map((vertex) => String(vertex.place)));
+    return { ends, line: svg("polyline", { class: "edge", points: points.map(({ x, y }) => `${x},${y}`).join(" ") }) };
+  });
+  const picture = svg("svg", { viewBox: `0 0 ${width} ${height}` }, edges.map(({ line }) => line), [...boxes.values()]);
+  drawing = { key, boxes, edges, picture, width, height };
+  const part = `Steps ${whole(drawn.first + 1)} to ${whole(drawn.first + drawn.count)} of ${whole(drawn.total)}. The strip above leads to the others.`;
+  fill("legend", [...new Set(vertices.map((vertex) => vertex.kind))].sort().map((kind) => chip(kind)),
+    drawn.count < drawn.total && html("span", { class: "faint" }, part));
+  fill("graph", picture);
+  zoomTo(scale ?? Math.max(Math.min(byId("graph").clientWidth / width, 1), ZOOM.readable));
+}
+
+function zoomTo(wanted) {
+  const frame = byId("graph"), ratio = (wanted = Math.min(Math.max(wanted, ZOOM.least), ZOOM.most)) / (scale ?? wanted);
+  const [x, y] = [frame.scrollLeft + frame.clientWidth / 2, frame.scrollTop + frame.clientHeight / 2];
+  scale = wanted;
+  filled(drawing.picture, { width: drawing.width * scale, height: drawing.height * scale }, []);
+  frame.scrollTo(x * ratio - frame.clientWidth / 2, y * ratio - frame.clientHeight / 2);
 }
 
 function markInGraph(vertex) {
-  for (const element of byId("graph").querySelectorAll(".chosen")) element.classList.remove("chosen");
-  if (!vertex?.box) return;
-  for (const element of [vertex.box, ...vertex.edges]) element.classList.add("chosen");
-  const box = vertex.box.getBoundingClientRect(), frame = byId("graph").getBoundingClientRect();
-  if (box.top < frame.top || box.bottom > frame.bottom) byId("graph").scrollTop += box.top - frame.top - frame.height / 2;
+  drawGraph(chosenVertex = vertex);
+  for (const [other, box] of drawing.boxes) box.setAttribute("aria-selected", other === vertex);
+  for (const { ends, line } of drawing.edges) line.classList.toggle("chosen", ends.includes(vertex));
+  for (const other of steps) other.strip?.classList.toggle("chosen", other === vertex);
+  const box = drawing.boxes.get(vertex), frame = byId("graph");
+  frame.setAttribute("aria-activedescendant", box?.id ?? "");
+  if (!box) return;
+  const [inner, outer] = [box, frame].map((element) => element.getBoundingClientRect());
+  if (inner.top < outer.top || inner.bottom > outer.bottom) frame.scrollTop += inner.top - outer.top - outer.height / 2;
+  if (inner.left < outer.left || inner.right > outer.right) frame.scrollLeft += inner.left - outer.left - (outer.width - inner.width) / 2;
+}
+
+function drawOverview() {
+  const left = new Map(view.left.flatMap((miss) => miss.nodes.map((node) => [node, miss.share / miss.nodes.length])));
+  let x = 0;
+  for (const vertex of steps) {
+    // Even a step that takes no time can be chosen.
+    const width = 1000 * (vertex.op ? view.ops[vertex.op.place][1] : left.get(vertex.name) ?? 0) + 100 / steps.length;
+    vertex.strip = svg("rect", { "data-kind": vertex.kind, x, width, height: 1, click: () => chooseInGraph(vertex) },
+      svg("title", {}, vertex.op?.title ?? vertex.name));
+    x += width;
+  }
+  fill("overview", x && svg("svg", { viewBox: `0 0 ${x} 1`, preserveAspectRatio: "none", "aria-hidden": true }, steps.map((vertex) => vertex.strip)));
+}
+
+function startGraph() {
+  if (!vertices.length) {
+    byId("explorer").querySelector(".tools").hidden = true;
+    return fill("graph", html("p", { class: "note" }, "This report has no graph. Search finds every node."));
+  }
+  const frame = byId("graph"), zoomBy = (ratio) => () => drawing.picture && zoomTo(scale * ratio);
+  const fit = () => drawing.picture && zoomTo(Math.min(frame.clientWidth / drawing.width, frame.clientHeight / drawing.height));
+  const choose = (find) => () => chooseInGraph(find(unfoldedSteps(), chosenVertex), false);
+  const inLayer = (step) => choose((_, at) => at?.run?.layers[at.layer + step]?.[at.slot]);
+  const keys = new Map(Object.entries({
+    ArrowDown: choose((all, at) => all[all.indexOf(at) + 1]), ArrowUp: choose((all, at) => all[all.indexOf(at) - 1]),
+    Home: choose((all) => all[0]), End: choose((all) => all.at(-1)), ArrowRight: inLayer(1), ArrowLeft: inLayer(-1),
+    "+": zoomBy(ZOOM.step), "=": zoomBy(ZOOM.step), "-": zoomBy(1 / ZOOM.step), 0: fit, Enter: () => byId("details").focus(),
+  }));
+  frame.addEventListener("keydown", (event) => {
+    if (!keys.has(event.key) || event.altKey || event.ctrlKey || event.metaKey) return;
+    event.preventDefault();
+    keys.get(event.key)();
+  });
+  // A pinch on a touchpad arrives as a wheel with Ctrl.
+  frame.addEventListener("wheel", (event) => {
+    if (!event.ctrlKey) return;
+    event.preventDefault();
+    zoomBy(ZOOM.step ** Math.max(Math.min(-event.deltaY / 40, 1), -1))();
+  }, { passive: false });
+  byId("zoom-in").addEventListener("click", zoomBy(ZOOM.step));
+  byId("zoom-out").addEventListener("click", zoomBy(1 / ZOOM.step));
+  byId("zoom-fit").addEventListener("click", fit);
+  byId("fold").addEventListener("change", () => markInGraph(chosenVertex));
+  byId("folding").hidden = !runs.length;
 }

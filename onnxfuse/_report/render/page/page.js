@@ -1,47 +1,43 @@
-// Fills the page.
+// Fills the page, and follows its address.
 
-function card(label, before, after, remark, mood) {
-  const figures = html("div", {}, before && `${before} \u2192 `, html("b", {}, after));
-  return html("div", { class: "card" }, html("div", {}, label), figures, html("div", { class: mood }, remark || "\u00a0"));
+function showAddressed() {
+  const costliest = ops[view.layers[0]?.ops[0]], target = addressed() ?? (costliest && { op: costliest });
+  target ? show(target) : markInGraph();
 }
 
-function fillSection(id, columns, rows) {
-  byId(id).hidden = !rows.length;
-  byId(id).append(table(columns, rows));
+function follow() {
+  if (!addressed()) return location.hash || showAddressed();
+  showAddressed();
+  byId("details").scrollIntoView({ block: "nearest" });
+  byId("details").focus({ preventScroll: true });
 }
 
-const link = (name) => html("button", { class: "name", click: () => reveal(name) }, name);
-const missRow = (miss) => [miss.nbytes ? quantity(miss.nbytes, "B") : "", whole(miss.repeats), miss.subject, link(miss.node), miss.reason];
-const facts = new Map(data.facts), fallbacks = report.summary.fallback_nodes;
+function drawView() {
+  drawCards();
+  drawCostliest();
+  drawAdvice();
+  drawMisses("left", view.left, "Run by ONNX Runtime", view.isMeasured ? "measured" : "estimated, at least");
+  drawMisses("refused", view.refused, "Not fused", "by the estimated time that it costs");
+  if (report.calibration) drawCalibration();
+  drawOverview();
+  showAddressed();
+}
 
+const facts = new Map(data.facts);
 document.title = `onnxfuse: ${report.model}`;
-byId("model").textContent = report.model;
-byId("assumptions").textContent = `Counted for ${facts.get("Target")}, at ${facts.get("Shapes assumed")}`;
-byId("cards").append(
-  ...data.changes.map(({ label, before, after, gain }) => card(label, before, after, gain, gain.endsWith("more") ? "bad" : "good")),
-  card("Nodes left to ONNX Runtime", "", whole(fallbacks), fallbacks ? data.leftOps : "all on generated kernels", fallbacks ? "bad" : "good"));
-byId("caveats").textContent = data.caveats.join(" ");
-byId("facts").append(definitions(data.facts));
-fillSection("layers", { Count: "figure", "First id": "whole", Nodes: "", "Traffic each": "figure", Share: "figure", Schedule: "" },
-  data.layers.map(({ id, repeats, share }) => {
-    const op = fusedOps.get(id);
-    return [whole(repeats), chip(op.kind, link(id)), op.opList, quantity(op.bytes, "B"), `${Math.round(100 * share)}%`, op.schedule];
-  }));
-fillSection("misses", { Traffic: "figure", Count: "figure", What: "whole", At: "wide", Why: "" }, data.misses.map(missRow));
-fillSection("left", { Traffic: "figure", Count: "figure", Op: "whole", At: "wide", Why: "" }, data.left.map(missRow));
-
-if (data.gpus.length) {
-  byId("gpu").append(...data.gpus.map(({ name }) => html("option", {}, name)));
-  byId("gpu").value = data.gpu;
-  byId("gpu").addEventListener("change", drawRoofline);
-  drawRoofline();
-} else {
-  // A processor's peak rates are not known, so the summary takes the roofline's place.
-  byId("roofline").closest("section").replaceWith(byId("facts"));
-}
-byId("search").addEventListener("input", search);
-byId("search").addEventListener("keydown", (event) => event.key === "Enter" && byId("results").querySelector("button")?.click());
+fill("model", report.model);
+fill("assumptions", `Counted for ${facts.get("Target")}, at ${facts.get("Shapes assumed")}`);
+fill("caveats", data.caveats.join(" "));
+fill("facts", heading("Summary"), definitions(data.facts));
+fill("gpu", data.views.map(({ name }) => html("option", {}, name))).addEventListener("change", () => {
+  view = data.views[byId("gpu").selectedIndex];
+  drawView();
+});
+byId("hardware").hidden = data.views.length < 2;
+if (data.comparison) drawComparison(data.comparison);
 drawTraffic();
-drawGraph();
-const first = report.fused_ops.find((op) => op.kind === "attention") ?? report.fused_ops[0];
-if (first) show(first.id);
+startGraph();
+startSearch();
+drawView();
+if (addressed()) follow();
+addEventListener("hashchange", follow);

@@ -156,5 +156,8 @@ def _variant(template: Template[Any, Any], members: Sequence[MapTemplate], size_
 
     function = template.function(size_class, None, write)
     blocks = sum(ceil_div(host(x), _THREADS * width) for x, width in zip(counts, widths, strict=True))
-    launch = function.launch(f"{', '.join(map(str, widths))} per thread", blocks, threads=_THREADS)
+    each = " or ".join(map(str, sorted(set(widths))))
+    words = f"{each} element{'s' * (max(widths) > 1)} per thread"
+    words = f"{len(members)} loops in one launch, {words}" if len(members) > 1 else words
+    launch = function.launch(words, blocks, threads=_THREADS)
     return Variant.of([launch], arithmetic=template.fastest_math.value)
