@@ -28,6 +28,7 @@ OnStep = Callable[[str], None]
 
 _LEAST_SAVING = 0.001  # of the model's time
 _MOST_PROBED_SETS, _MOST_PROBING_FLOPS = 4, 2e12
+_SPENT_ON_ROOM = 0.2  # of the tolerance's square, at most
 _HOPELESS = 1e6  # a squared error
 
 
@@ -77,17 +78,19 @@ class Analysis:
         )
         quantizers: dict[tuple[Region, Format], Quantizer] = {}
         probes: dict[Region, Quantizer | None] = {}
+        roomier: dict[Region, list[Quantizer]] = {}
         for number, (region, own) in enumerate(self._savings.items(), 1):
             on_step(f"scales, region {number} of {len(self._savings)}")
             if region in seen:
                 found = Quantizers(region, seen[region])
                 quantizers |= {(region, form): x for form in own if (x := found.best(form))}
                 probes[region] = found.probe()
+                if best := quantizers.get((region, Format.INT8)):
+                    roomier[region] = list(found.roomier(best))
             elif region.products:
                 region.reason = "its input is empty or not finite on the calibration sets"
             else:
                 probes[region] = None
-        self._narrower = Narrower(seen, quantizers)
         if not probes:
             return {}
         count = min(max(int(_MOST_PROBING_FLOPS / len(probes) / max(self._flops, 1)), 1), _MOST_PROBED_SETS)
@@ -99,6 +102,13 @@ class Analysis:
             goal,
             lambda x: on_step(f"sensitivity, region {x + 1} of {len(probes)}"),
         )
+        # Where rounding hardly shows in the outputs, room for new inputs is nearly free.
+        for region, wide in roomier.items():
+            best, probe = quantizers[region, Format.INT8], probes[region]
+            spare = _SPENT_ON_ROOM / len(probes) * (probe.error if probe else 0)
+            affordable = (x for x in wide if errors[region] * (x.error - best.error) <= spare)
+            quantizers[region, Format.INT8] = next(affordable, best)
+        self._narrower = Narrower(seen, quantizers)
         return {x: list(self._options_of(x, probes[x], errors[x], quantizers)) for x in probes}
 
     def _options_of(

@@ -19,7 +19,8 @@ from onnxfuse._calibration.statistics import Statistics
 from onnxfuse._support.locks import cached_property
 
 _STRENGTHS = (0, 0.25, 0.5, 0.75, 1)  # how much of the channels' spread moves into the weights
-_HEADROOMS = (0.5, 0.7, 1, 1.2, 1.5, 2)  # a calibrated range over the one that was seen
+_HEADROOMS = (0.5, 0.7, 1, 1.2, 1.5, 2, 3)  # a calibrated range over the one that was seen
+_WIDE_HEADROOMS = (4, 2.8, 2, 1.4)
 _SAMPLED_COLUMNS = 128
 _FEWEST_ROWS = 256  # to calibrate a range on
 _LEAST_SPREAD = 0.1  # of the channels' mean, since one that was quiet may not stay so
@@ -76,6 +77,19 @@ class Quantizers:
             found = self._per_token() if form == Format.INT8_PER_TOKEN else self._weights_only(form)
         return min(found, key=lambda x: x.error, default=None)
 
+    def roomier(self, best: Quantizer) -> Iterator[Quantizer]:
+        """int8 with ranges far beyond those that were seen, the widest first.
+
+        A channel that answers to one class or word may have been quiet in every calibration set. So the first
+        ones give each channel the range of the loudest.
+        """
+        low, high = self._seen.lows[0], self._seen.highs[0]
+        for smoothing in (np.ones_like(best.factor), best.factor):
+            weight_error = self._weight_error(smoothing, Format.INT8)
+            for headroom in _WIDE_HEADROOMS:
+                quantizer = self._covering(low, high, smoothing, headroom)
+                yield quantizer._replace(error=weight_error + self._calibrated_rounding_error(quantizer))
+
     def probe(self) -> Quantizer:
         """Rounding to steps of `1 / factor`, which errs about as int8 would at its best."""
         factor = (
@@ -111,14 +125,16 @@ class Quantizers:
 
     def _calibrated(self) -> Iterator[Quantizer]:
         seen = self._seen
+        # New data will fare as the extremes do under ranges that were calibrated without them. That takes
+        # more than one data set, since those of one picture or speaker are alike.
+        unseen = max(len(seen.lows) // 4, 1)
         spreads = np.sqrt(seen.variance), seen.highs[0] - seen.lows[0]
         for smoothing in itertools.chain(*map(self._smoothings, spreads)):
             weight_error = self._weight_error(smoothing, Format.INT8)
             for headroom in _HEADROOMS:
                 quantizer = self._covering(seen.lows[0], seen.highs[0], smoothing, headroom)
-                # New data will fare as the extremes do under ranges that were calibrated without them.
-                unaware = self._covering(seen.lows[1], seen.highs[1], smoothing, headroom)
-                rounding = self._rounding_error(quantizer.factor, self._nonzero_share if self._is_conv else 1)
+                unaware = self._covering(seen.lows[unseen], seen.highs[unseen], smoothing, headroom)
+                rounding = self._calibrated_rounding_error(quantizer)
                 yield quantizer._replace(error=weight_error + rounding + self._clipping_error(unaware))
 
     def _covering(
@@ -159,6 +175,10 @@ class Quantizers:
 
     def _rounding_error(self, factor: np.ndarray, share: np.ndarray | float = 1) -> float:
         return float(_UNIFORM * (share * self._energy / factor**2).sum())
+
+    def _calibrated_rounding_error(self, quantizer: Quantizer) -> float:
+        """Without an offset, zeros are exact."""
+        return self._rounding_error(quantizer.factor, self._nonzero_share if self._is_conv else 1)
 
     def _floating_error(self, bits: int) -> float:
         return float(_FLOATING * 4.0**-bits * (self._seen.variance + self._seen.mean**2) @ self._energy)
