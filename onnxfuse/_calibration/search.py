@@ -72,7 +72,7 @@ class Search:
                 return proof
             self.failed_proofs.append(proof)
             correction = _correction(proof.choice, proof.error)
-            end = min(place, _fitting(choices, correction) + 1)
+            end = min(place, max(_fitting(choices, correction), 0) + 1)
         return None
 
     def measured_speed_up(self, choice: Choice) -> Spread:
