@@ -5,6 +5,7 @@ import click
 from benchmarks.built.deployment import built
 from benchmarks.cpu.calibrated import auto
 from benchmarks.cpu.latency import cpu
+from benchmarks.cpu.ranks import ranks
 from benchmarks.cpu.tokens import tokens
 from benchmarks.cutlass.counts import cutlass
 from benchmarks.distributed.overlap import distributed
@@ -22,6 +23,7 @@ benchmarks = click.Group(
     commands=[
         cpu,
         auto,
+        ranks,
         tokens,
         start,
         built,

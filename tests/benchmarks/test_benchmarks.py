@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 from benchmarks.figures import Figure, report
@@ -16,6 +17,8 @@ from benchmarks.host.concurrency import concurrency_figures
 from benchmarks.workloads.case import Case
 from benchmarks.workloads.gemm import GeluGemm
 from onnxfuse import InferenceSession
+from tests.calibration.models import TOKENS, WIDTH, layers, write_sets
+from tests.support import parse, random
 
 ROOT = Path(__file__).parents[2]
 ENCODER, DECODER = (ROOT / "models" / name / "model.onnx" for name in ("encoder", "decoder"))
@@ -43,6 +46,47 @@ def test_cpu_compares_with_a_peer(tmp_path):
     row = json.loads((tmp_path / "figures.json").read_text())["encoder"]
     assert {"onnxfuse", "ONNX Runtime"} == row["peak_megabytes"].keys() <= row["milliseconds"].keys()
     assert 0 < row["speed_up"]["low"] <= row["speed_up"]["median"] <= row["speed_up"]["high"]
+
+
+@pytest.mark.slow
+def test_auto_is_judged_on_unseen_inputs_beside_onnx_runtimes_quantizer(tmp_path):
+    (place := tmp_path / "layers").mkdir()
+    onnx.save(layers(), place / "model.onnx")
+    write_sets(place / "samples")
+    write_sets(place / "unseen", lambda seed: random(TOKENS, WIDTH, seed=100 + seed), count=2)
+    run_benchmark("auto", tmp_path, "layers", "--seconds", 0, "--json", figures := tmp_path / "figures.json")
+    assert [0.99 < x <= 1 for x in json.loads(figures.read_text())["layers"]["least_cosines"].values()] == [
+        True
+    ] * 2
+
+
+@pytest.mark.slow
+def test_ranks_names_the_measured_rank_of_each_op_that_was_estimated_costliest(tmp_path):
+    (place := tmp_path / "layers" / "test_data_set_0").mkdir(parents=True)
+    onnx.save(layers(), place.parent / "model.onnx")
+    onnx.save_tensor(onnx.numpy_helper.from_array(random(TOKENS, WIDTH), "x"), place / "input_0.pb")
+    assert re.match(r"layers: ranks \[(1, 2|2, 1)\] of 2", run_benchmark("ranks", tmp_path))
+
+
+@pytest.mark.slow
+def test_tokens_decodes_in_place_beside_onnx_runtime(tmp_path):
+    past = "float[1, 1, P, 16] 'past_key_values.key', float[1, 1, P, 16] 'past_key_values.value'"
+    present = "float[1, 1, T, 16] 'present.key', float[1, 1, T, 16] 'present.value'"
+    text = f"""g (int64[1, S] input_ids, int64[1, T] attention_mask, {past})
+        => (float[1, S, 32] logits, {present}) {{
+        x = Gather(table, input_ids)  q = MatMul(x, wq)  k = MatMul(x, wk)  v = MatMul(x, wv)
+        count = ReduceSum<keepdims = 0>(attention_mask, one)  last = Sub(count, one)
+        lengths = Cast<to = 6>(last)  shape = Shape(attention_mask)  size = Gather(shape, axis)
+        total = Cast<to = 6>(size)
+        logits, 'present.key', 'present.value' =
+            com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 1>(
+                q, k, v, 'past_key_values.key', 'past_key_values.value', lengths, total)
+    }}""".replace("'", '"')
+    weights = {"wq": random(32, 32), "wk": random(32, 16), "wv": random(32, 16, seed=1)}
+    model = parse(text, table=random(32, 32, seed=1) / 4, one=np.int64([1]), axis=np.int64(1), **weights)
+    onnx.save(model, path := tmp_path / "model.onnx")
+    printed = run_benchmark("tokens", path, "--cached", 10, "--rounds", 2)
+    assert "the first 64 of 64 greedy tokens agree; 0 fallbacks" in printed
 
 
 @pytest.mark.slow
