@@ -73,6 +73,7 @@ INLINE void add_excess(vi32 accs[][VECTORS], const MicrokernelArgs* args, int m)
   }
 }
 
+#define IS_BUSY(T) (!HAS_VNNI && __builtin_types_compatible_p(T, i32))  // with bytes
 #define WIDENED(ahead) (widened ? widened + (b_ptr + ahead - (typeof(b_ptr))args->b) : 0)
 #define MICROKERNEL(name, T, B, load_b, update, ...)                                                                           \
   INLINE void name##_rank1(v##T accs[][VECTORS], const T* a_ptr, Index lda, const B* b_ptr, f32* widened, int m) {             \
@@ -80,7 +81,7 @@ INLINE void add_excess(vi32 accs[][VECTORS], const MicrokernelArgs* args, int m)
     UNROLLED for (int vector = 0; vector < VECTORS; ++vector) b_row[vector] = load_b(b_ptr + vector * LANES);                  \
     if (sizeof(B) == 2 && widened)                                                                                             \
       UNROLLED for (int vector = 0; vector < VECTORS; ++vector) store_##T((T*)widened + vector * LANES, b_row[vector], LANES); \
-    if (m <= SMALL_M) prefetch_row(b_ptr, sizeof(B), sizeof(B) == 2);                                                          \
+    if (m <= SMALL_M) prefetch_row(b_ptr, sizeof(B), sizeof(B) == 2 || IS_BUSY(T));                                            \
     UNROLLED for (int row = 0; row < m; ++row) {                                                                               \
       const v##T a = splat_##T(a_ptr[row * lda]);                                                                              \
       UNROLLED for (int vector = 0; vector < VECTORS; ++vector) {                                                              \
