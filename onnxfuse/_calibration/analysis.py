@@ -22,7 +22,7 @@ from onnxfuse._optimize.describe import describe_fused
 from onnxfuse._optimize.pipeline import Options, plan_fusion
 from onnxfuse._optimize.platform import Platform
 from onnxfuse._report import schema
-from onnxfuse._targets.registry import multiplies_fp8, target_roofline
+from onnxfuse._targets.registry import multiplies_fp8, prefers_small_pairs, target_roofline
 
 OnStep = Callable[[str], None]
 
@@ -82,7 +82,7 @@ class Analysis:
         for number, (region, own) in enumerate(self._savings.items(), 1):
             on_step(f"scales, region {number} of {len(self._savings)}")
             if region in seen:
-                found = Quantizers(region, seen[region])
+                found = Quantizers(region, seen[region], prefers_small_pairs(self._platform.target))
                 quantizers |= {(region, form): x for form in own if (x := found.best(form))}
                 probes[region] = found.probe()
                 if best := quantizers.get((region, Format.INT8)):

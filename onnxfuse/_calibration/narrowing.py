@@ -70,7 +70,7 @@ class Narrower:
 def _quantized_weight(product: Product, form: Format, quantizer: Quantizer, mean: np.ndarray) -> _Weight:
     matrix, factor = product.matrix, quantizer.factor.astype(np.float32)
     scaled = matrix / factor[:, None, None]
-    codes, scales = round_weights(scaled, form)
+    codes, scales = round_weights(scaled, form, quantizer.limits_pairs)
     rounded = (codes * scales).reshape(matrix.shape)
     # In two terms, so that a large mean does not cancel.
     bias = np.einsum("k,ktn->n", (mean * factor).astype(np.float32), scaled - rounded, dtype=np.float64)

@@ -23,6 +23,7 @@ _HEADROOMS = (0.5, 0.7, 1, 1.2, 1.5, 2, 3)  # a calibrated range over the one th
 _WIDE_HEADROOMS = (4, 2.8, 2, 1.4)
 _SAMPLED_COLUMNS = 128
 _FEWEST_ROWS = 256  # to calibrate a range on
+_FEWEST_PAIRED_ROWS = 10  # with fewer, memory is the limit
 _LEAST_SPREAD = 0.1  # of the channels' mean, since one that was quiet may not stay so
 _LARGEST_FP8, _LARGEST_FP16 = 448, 65504
 _FLOAT_HEADROOM = 4  # which costs a floating-point format no digits
@@ -36,14 +37,21 @@ class Quantizer(NamedTuple):
     factor: np.ndarray
     offset: np.ndarray | None = None
     zero_point: int = 0
+    limits_pairs: bool = False  # of weights, as `round_weights` does
 
 
-def round_weights(matrix: np.ndarray, form: Format) -> tuple[np.ndarray, np.ndarray]:
-    """Codes as floats, in groups along the first axis, and scales that broadcast against them."""
+def round_weights(matrix: np.ndarray, form: Format, limits_pairs: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Codes as floats, in groups along the first axis, and scales that broadcast against them.
+
+    With `limits_pairs` the codes of two neighbouring input channels sum to at most 128 in magnitude too.
+    """
     most = {Format.FP8: _LARGEST_FP8, Format.INT4_WEIGHTS: 7}.get(form, 127)
     columns = matrix.shape[-1]
     groups = matrix.reshape((-1, BLOCK, columns) if form == Format.INT4_WEIGHTS else (1, -1, columns))
-    scales = np.maximum(np.abs(groups).max(1, keepdims=True) / most, _TINY).astype(np.float32)
+    peaks = np.abs(groups).max(1, keepdims=True)
+    if limits_pairs:
+        peaks = np.maximum(peaks, np.abs(matrix[:-1:2] + matrix[1::2]).max((0, 1), initial=0))
+    scales = np.maximum(peaks / most, _TINY).astype(np.float32)
     codes = groups / scales
     if form == Format.FP8:
         return codes.astype(ml_dtypes.float8_e4m3fn).astype(np.float32), scales
@@ -51,7 +59,8 @@ def round_weights(matrix: np.ndarray, form: Format) -> tuple[np.ndarray, np.ndar
 
 
 class Quantizers:
-    def __init__(self, region: Region, seen: Statistics) -> None:
+    def __init__(self, region: Region, seen: Statistics, prefers_small_pairs: bool = False) -> None:
+        self._limits_pairs = prefers_small_pairs and region.input_size >= _FEWEST_PAIRED_ROWS * len(seen.mean)
         self._seen, self._is_conv = seen, bool(region.spatial_rank)
         matrices = [x.matrix for x in region.products]
         count = sum(x.shape[-1] for x in matrices)
@@ -75,7 +84,8 @@ class Quantizers:
             found = self._fp8()
         else:
             found = self._per_token() if form == Format.INT8_PER_TOKEN else self._weights_only(form)
-        return min(found, key=lambda x: x.error, default=None)
+        best = min(found, key=lambda x: x.error, default=None)
+        return best and best._replace(limits_pairs=self._has_pairs(form))
 
     def roomier(self, best: Quantizer) -> Iterator[Quantizer]:
         """int8 with ranges far beyond those that were seen, the widest first.
@@ -88,7 +98,8 @@ class Quantizers:
             weight_error = self._weight_error(smoothing, Format.INT8)
             for headroom in _WIDE_HEADROOMS:
                 quantizer = self._covering(low, high, smoothing, headroom)
-                yield quantizer._replace(error=weight_error + self._calibrated_rounding_error(quantizer))
+                error = weight_error + self._calibrated_rounding_error(quantizer)
+                yield quantizer._replace(error=error, limits_pairs=best.limits_pairs)
 
     def probe(self) -> Quantizer:
         """Rounding to steps of `1 / factor`, which errs about as int8 would at its best."""
@@ -98,6 +109,9 @@ class Quantizers:
             / np.sqrt(self._seen.variance.mean() + _TINY) ** 0.5
         )
         return Quantizer(self._rounding_error(factor, self._nonzero_share), factor)
+
+    def _has_pairs(self, form: Format) -> bool:
+        return self._limits_pairs and form in (Format.INT8, Format.INT8_PER_TOKEN)
 
     def _rounded(self, form: Format) -> Iterator[Quantizer]:
         largest = max(self._peaks.max(), self._weight_peaks.max())
@@ -188,7 +202,7 @@ class Quantizers:
         by_channel = np.zeros(len(factor))
         for columns in self._columns:
             scaled = columns / factor.astype(np.float32)[:, None, None]
-            codes, scales = round_weights(scaled, form)
+            codes, scales = round_weights(scaled, form, self._has_pairs(form))
             by_channel += np.square((codes * scales).reshape(scaled.shape) - scaled).sum((1, 2))
         return float(self._columns_per_sample * by_channel @ (self._seen.variance * factor**2))
 

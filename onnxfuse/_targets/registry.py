@@ -139,6 +139,11 @@ def target_roofline(target: Target) -> Roofline:
     return cpu_roofline(target.arch)
 
 
+def prefers_small_pairs(target: Target) -> bool:
+    """Whether an int8 GEMM is faster if no two neighbouring weights sum to over 128."""
+    return isinstance(target, CpuTarget) and target.arch.sums_bytes_in_16_bits
+
+
 def multiplies_fp8(target: Target) -> bool:
     return isinstance(target, CudaTarget) and target.arch.has_fp8
 

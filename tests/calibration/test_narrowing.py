@@ -8,7 +8,7 @@ import pytest
 import onnxfuse
 from onnxfuse._calibration.formats import Format
 from onnxfuse._calibration.narrowing import Narrower
-from onnxfuse._calibration.quantizers import Quantizers
+from onnxfuse._calibration.quantizers import Quantizers, round_weights
 from onnxfuse._calibration.regions import find_regions
 from onnxfuse._calibration.statistics import gather_statistics
 from onnxfuse._graph.copying import copy_model
@@ -70,3 +70,11 @@ def test_a_marked_product_rounds_in_a_float32_session(ptx_device, form):
         reference_outputs(model, feeds),
     )
     assert 0.3 < np.mean((ours - exact) ** 2) * 48 / predicted < 3
+
+
+@pytest.mark.parametrize("channels", [1, 7, 64])
+def test_limited_pairs_cannot_saturate_16_bits(channels):
+    codes, scales = round_weights(matrix := random(channels, 9, 40), Format.INT8, limits_pairs=True)
+    by_channel = codes.reshape(matrix.shape)
+    assert np.abs(by_channel[:-1:2] + by_channel[1::2]).max(initial=0) <= 128 and np.abs(codes).max() <= 127
+    assert np.all(np.abs(by_channel * scales - matrix) <= 0.5001 * scales)
