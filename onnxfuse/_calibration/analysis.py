@@ -22,6 +22,7 @@ from onnxfuse._optimize.describe import describe_fused
 from onnxfuse._optimize.pipeline import Options, plan_fusion
 from onnxfuse._optimize.platform import Platform
 from onnxfuse._report import schema
+from onnxfuse._target_api.target import precision_on
 from onnxfuse._targets.registry import multiplies_fp8, prefers_small_pairs, target_roofline
 
 OnStep = Callable[[str], None]
@@ -47,10 +48,11 @@ class Analysis:
         self.regions = list(find_regions(fusion, report["fused_ops"]))
         self.nanoseconds = sum(x["nanoseconds"] for x in report["fused_ops"])
         self._flops = report["summary"]["flops"]
-        # Where both exist they are equally fast, and float16 keeps more digits.
+        # Where both exist they are equally fast, and float16 keeps more digits. A CPU's tf32 is Winograd.
         spare = Format.BF16 if Format.FP16 in target.precisions else None
+        spare = Format.TF32 if Format.WINOGRAD in target.precisions else spare
         rounded = {
-            form: {x["id"]: x for x in report_at(form.value)["fused_ops"]}
+            form: {x["id"]: x for x in report_at(precision_on(target, form))["fused_ops"]}
             for form in SIGNIFICAND_BITS
             if form in target.precisions and form != spare
         }
@@ -61,6 +63,11 @@ class Analysis:
             least = _LEAST_SAVING * self.nanoseconds
             if found := {form: x for form, x in found.items() if x > least and self._with_opset(form.opset)}:
                 self._savings[region] = found
+            elif not region.products and region.row["kind"] != "attention":
+                region.reason = (
+                    "only a MatMul, a Gemm or an ungrouped Conv is quantized, and only if its weight is an "
+                    "initializer that is no input"
+                )
             else:
                 region.reason = f"no narrow format would make the model faster on {platform.device}"
 
@@ -88,7 +95,7 @@ class Analysis:
                 if best := quantizers.get((region, Format.INT8)):
                     roomier[region] = list(found.roomier(best))
             elif region.products:
-                region.reason = "its input is empty or not finite on the calibration sets"
+                region.reason = "its input is empty, NaN, infinite or huge on a calibration set"
             else:
                 probes[region] = None
         if not probes:
@@ -109,7 +116,10 @@ class Analysis:
             affordable = (x for x in wide if errors[region] * (x.error - best.error) <= spare)
             quantizers[region, Format.INT8] = next(affordable, best)
         self._narrower = Narrower(seen, quantizers)
-        return {x: list(self._options_of(x, probes[x], errors[x], quantizers)) for x in probes}
+        options = {x: list(self._options_of(x, probes[x], errors[x], quantizers)) for x in probes}
+        for region in (x for x, own in options.items() if not own):
+            region.reason = "the calibration sets give it too few rows, or only zeros"
+        return options
 
     def _options_of(
         self,

@@ -119,14 +119,13 @@ def _narrow(
     search = Search(analysis, samples, goal, open_session, on_step)
     record["regions"] = _regions(analysis.regions, {}, Choice({}))
     if not analysis.regions:
-        return unchanged("it has no GEMM, convolution or attention")
+        return unchanged("no GEMM, convolution or attention of it has work for our kernels at these shapes")
     if all(x.reason for x in analysis.regions):
-        costliest = max(analysis.regions, key=lambda x: x.row["nanoseconds"])
-        return unchanged(
-            f"no region can be narrowed. At the costliest, {costliest.nodes[0]}, {costliest.reason}"
-        )
+        return unchanged(_why_no_region(analysis))
     if (error := search.float32_error()) > 1:
-        return unchanged(f"it amplifies rounding or draws random numbers: even in float32, {_missing(error)}")
+        return unchanged(
+            f"even in float32 {_missing(error)}: the tolerance is too tight, or outputs are random"
+        )
     by_region = analysis.options(samples, goal, on_step)
     choices = [x for x in frontier(by_region) if analysis.speed_up(x) >= LEAST_SPEED_UP]
     proof = search.fastest(choices)
@@ -145,7 +144,14 @@ def _narrow(
     return analysis.narrowed(proof.choice), _figure(measured.median) if measured else None
 
 
+def _why_no_region(analysis: Analysis) -> str:
+    costliest = max(analysis.regions, key=lambda x: x.row["nanoseconds"])
+    return f"no region can be narrowed. At the costliest, {costliest.nodes[0]}, {costliest.reason}"
+
+
 def _why_none(search: Search, analysis: Analysis) -> str:
+    if all(x.reason for x in analysis.regions):
+        return _why_no_region(analysis)
     if search.failed_proofs:
         missing = _missing(search.failed_proofs[-1].error)
         return f"what passed on the calibration sets failed on the held-out ones, where {missing}"
@@ -181,7 +187,8 @@ def _regions(
         elif faster:
             nearest = min(faster, key=lambda x: x.squared_error)
             error = math.sqrt(nearest.squared_error)
-            row["reason"] = f"{nearest.format} here alone would use {error:.0%} of the tolerance"
+            used = f"use {error:.0%} of" if error < 10 else "err by over ten times"
+            row["reason"] = f"{nearest.format} here alone would {used} the tolerance"
     return rows
 
 

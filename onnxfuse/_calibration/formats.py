@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from onnxfuse._calibration.regions import Region
 from onnxfuse._report import schema
+from onnxfuse._support.precision import WINOGRAD
 from onnxfuse._target_api.roofline import Roofline
 
 BLOCK = 32  # of 4-bit weights along K, with one scale
@@ -20,6 +21,7 @@ class Format(enum.StrEnum):
     """The values are those of the report. Where one is a precision's name, it is that precision."""
 
     FLOAT32 = "float32"
+    WINOGRAD = WINOGRAD
     TF32 = "tf32"
     FP16 = "fp16"
     BF16 = "bf16"
@@ -35,7 +37,8 @@ class Format(enum.StrEnum):
         return {Format.FP8: 19, Format.INT4_WEIGHTS: 21}.get(self, 13)
 
 
-SIGNIFICAND_BITS = {Format.TF32: 11, Format.FP16: 11, Format.BF16: 8}  # of the formats that only round
+# Of the formats that only round. Winograd's transforms err about as much as keeping that many would.
+SIGNIFICAND_BITS = {Format.WINOGRAD: 16, Format.TF32: 11, Format.FP16: 11, Format.BF16: 8}
 
 
 def savings(

@@ -10,7 +10,7 @@ import numpy as np
 from onnxfuse._report import schema
 from onnxfuse._support.errors import InputError
 from onnxfuse._verify.comparison import compare, cosine
-from onnxfuse._verify.tolerance import Tolerance, cosine_share, settings_of
+from onnxfuse._verify.tolerance import Tolerance, cosine_share, examples_of, settings_of
 
 
 class Goal:
@@ -28,6 +28,8 @@ class Goal:
             raise InputError(
                 f"the least cosine must lie between 0 and 1, as 0.999 does, and not at {min_cosine}"
             )
+        if rtol is not None or atol is not None:  # or `verify`'s default for the other would be spent too
+            stated |= {"rtol": rtol or 0, "atol": atol or 0}
         self.stated = cast(schema.Tolerance, {key: float(x) for key, x in stated.items()})
         self._tolerance = Tolerance().with_settings(settings_of(self.stated))
 
@@ -49,7 +51,7 @@ class Goal:
         if not is_finite.all():
             if not np.array_equal(ours[~is_finite], golden[~is_finite], equal_nan=True):
                 return math.inf
-            ours, golden = ours[is_finite], golden[is_finite]
+            ours, golden = (np.where(is_finite, x, 0) for x in (ours, golden))
         if not np.isfinite(ours).all():
             return math.inf
         ours, golden, share = ours.astype(np.float64), golden.astype(np.float64), 0.0
@@ -67,8 +69,8 @@ def least_cosine(outputs: Mapping[str, Any], expected: Mapping[str, Any]) -> flo
     for _, ours, golden in _pairs(outputs, expected):
         if _are_floats(ours, golden):
             both = np.isfinite(ours) & np.isfinite(golden)
-            value = cosine(ours[both].astype(np.float64), golden[both].astype(np.float64))
-            found.append(1 if value is None else max(value, 0))
+            a, b = (examples_of(np.where(both, x, 0).astype(np.float64)) for x in (ours, golden))
+            found += (max(x, 0) for x in map(cosine, a, b) if x is not None)
     return min(found)
 
 

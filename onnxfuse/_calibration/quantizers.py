@@ -167,7 +167,7 @@ class Quantizers:
         return Quantizer(0, factor, -center * factor + (leaning - 0.5) * spare, 128)
 
     def _clipping_error(self, quantizer: Quantizer) -> float:
-        seen, (_, factor, offset, zero_point) = self._seen, quantizer
+        seen, (_, factor, offset, zero_point, _) = self._seen, quantizer
         middle = (127.5 - zero_point - (0 if offset is None else offset)) / factor
 
         def excess(rows: np.ndarray) -> np.ndarray:

@@ -42,7 +42,7 @@ class Samples:
         if not any(is_float(x) and shows_something(x) for x in tensors):
             raise InputError(
                 f"on the inputs in {data} the model gives no varying floating-point output for a tolerance "
-                "to apply to; if it ends in ArgMax or the like, make the scores an output too"
+                "to apply to; if it ends in ArgMax or the like, make the scores its output instead"
             )
 
     def held_out(self) -> Iterator[DataSet]:

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 class Hardware(NamedTuple):
     """As the options name it."""
 
-    device: str | None
-    arch: str | None
-    gpu: str | None
+    device: str | None = None
+    arch: str | None = None
+    gpu: str | None = None
 
     def is_that_of(self, report: Report) -> bool:
         own = report["assumptions"]
@@ -62,31 +62,49 @@ class Source:
                 f"and {self.path} has none beside it: name one"
             )
         is_as_saved = hardware.is_that_of(self.saved) and not hardware.gpu
-        return self._described((Hardware(None, None, None) if is_as_saved else hardware).platform(self.saved))
+        return self._described((Hardware() if is_as_saved else hardware).platform(self.saved))
 
     def kernels(self) -> dict[str, str]:
         """Those of a saved report, as far as its model gives them."""
         with contextlib.suppress(InputError):  # the page says which sources it lacks
-            return self.described(Hardware(None, None, None)).kernels
+            return self.described(Hardware()).kernels
         return {}
 
-    def like(self, other: Report) -> Report:
-        """Its report, to set beside `other`. A model is counted for the same hardware and shapes."""
-        from onnxfuse._optimize import describe
-        from onnxfuse._optimize.platform import platform_of
+    def beside(self, older: "Source", hardware: Hardware) -> tuple["Description", Report]:
+        """Both, measured if both are. Otherwise each model is counted as the other side was."""
+        if self.saved is None and (timed := older.saved or older._measured_report(hardware)):
+            measured = self._measured(hardware) if "measurement" in timed else None
+            if measured and measured.report["assumptions"]["shapes"] == timed["assumptions"]["shapes"]:
+                return measured, timed
+        if self.saved is not None:
+            described = self.described(hardware)
+        elif older.saved is not None:
+            described = self._counted_like(older.saved, hardware)
+        else:
+            described = self._described(hardware.platform(_read(storage.report_path(self.model))))
+        return described, older.like(described.report)
 
+    def like(self, other: Report) -> Report:
+        """Its report, to set beside `other`."""
         if self.saved is not None:
             return self.saved
-        assumed = other["assumptions"]
-        measured = "measurement" in other and self._measured(
-            Hardware(assumed.get("device"), assumed["arch"], None)
-        )
-        if measured and measured.report["assumptions"]["shapes"] == assumed["shapes"]:
-            return measured.report
+        measured = self._measured_report(Hardware()) if "measurement" in other else None
+        if measured and measured["assumptions"]["shapes"] == other["assumptions"]["shapes"]:
+            return measured
+        return self._counted_like(other, Hardware()).report
+
+    def _counted_like(self, other: Report, hardware: Hardware) -> "Description":
+        from onnxfuse._optimize import describe
+
+        platform = hardware.platform(other)
         with terminal.progress(f"Planning {self.model}"):
-            with contextlib.suppress(InputError):  # a new export may have other inputs
-                return describe(self.model, platform_of(assumed), None, assumed["shapes"]).report
-            return describe(self.model, platform_of(assumed)).report
+            with contextlib.suppress(InputError):  # another export may have other inputs
+                return describe(self.model, platform, None, other["assumptions"]["shapes"])
+            return describe(self.model, platform)
+
+    def _measured_report(self, hardware: Hardware) -> Report | None:
+        measured = self._measured(hardware)
+        return measured.report if measured else None
 
     def commands(self, report: Report, described: "Description | None") -> Commands:
         """The report beside a fused model names its original, which is looked for in the same folder."""
@@ -117,14 +135,17 @@ class Source:
         from onnxfuse._optimize.platform import platform_of
 
         path = storage.bench_report_path(self.model)
-        timed = _read(path)
+        if (timed := _read(path)) is None and path.exists():
+            terminal.note(f"{path} is not a report, so these times are estimates")
         if not timed or "measurement" not in timed or hardware.gpu or not hardware.is_that_of(timed):
             return None
         assumed = timed["assumptions"]
         with terminal.progress(f"Planning {self.model}"), contextlib.suppress(InputError):
             described = describe_as_run(self.model, platform_of(assumed), None, assumed["shapes"])
             if _plan_of(described.report) == _plan_of(timed):
-                described.report = timed
+                own = described.report
+                own["fused_ops"], own["fallbacks"] = timed["fused_ops"], timed["fallbacks"]
+                own["measurement"] = timed["measurement"]
                 return described
         terminal.note(f"The times in {path} are of other kernels than this model's, so these are estimates")
         return None
@@ -132,7 +153,9 @@ class Source:
 
 def _plan_of(report: Report) -> object:
     """A kernel's name is a hash of its source, so this changes with the precision and the release too."""
-    return [(x["id"], x["kernels"], x["bytes"]) for x in report["fused_ops"]], report["summary"]
+    return [(x["id"], x["kernels"], x["bytes"]) for x in report["fused_ops"]], [
+        x["node"] for x in report["fallbacks"]
+    ]
 
 
 def _read(path: Path) -> Report | None:

@@ -112,6 +112,12 @@ def describe_fused(
     record, fused_ops = read_record(model), fusion.fused_ops if fusion else expand_fused_ops(model)
     shapes = shapes or record.shapes
     example, before = _example(model, record, shapes, fusion.example if fusion else None)
+    growth = 1.0
+    if not fusion and shapes != record.shapes:
+        # The record is of the shapes that it was fused for, and the original is not here to count again.
+        then, now = unfused_work(_example(model, record, record.shapes, None)[0]), unfused_work(example)
+        growth, peak = now.moved / max(then.moved, 1), before.peak * now.peak // max(then.peak, 1)
+        before = before._replace(moved=round(before.moved * growth), peak=peak)
     context = example.trace.context
     options = CompileOptions(
         platform.target, precision_on(platform.target, precision), always_overlaps=always_windows(model)
@@ -147,7 +153,7 @@ def describe_fused(
         simplifications=record.simplifications,
         fused_ops=list(rows.values()),
         refusals=[
-            schema.Refusal(kind=kind, node=node, reason=reason, bytes=nbytes)
+            schema.Refusal(kind=kind, node=node, reason=reason, bytes=round(nbytes * growth))
             for (kind, node, reason), nbytes in zip(record.refusals, costs, strict=False)
             if (kind, node) not in tally.overcome
         ],

@@ -58,9 +58,12 @@ class Tally:
                 continue
             partition = whole or program.partition(position, specs)
             self._add_partition(partition, runs)
+            first = len(self.fallbacks)
             for node, reason in partition.fallback.reasons.items() if partition.fallback else ():
                 if node not in unplanned:
                     self._add_fallback(example.trace, node, reason, runs)
+                    if len(self.fallbacks) > first + 1:
+                        self.fallbacks[node]["shares_call"] = True
                 elif unplanned[node]:
                     self.launched[node] = runs
                     self.launches += runs

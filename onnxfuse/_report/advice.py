@@ -20,13 +20,14 @@ _LEAST_HOST_SHARE = 0.1  # less may be the noise between two timings
 
 
 class Advice(NamedTuple):
-    share: float  # of a call's time, that it would save at best
+    share: float  # of a call's time, that it would save
     words: str
     command: str
+    is_bound: bool = True  # it cannot save more
 
     @property
     def gain(self) -> str:
-        return f"up to {percent(self.share)}"
+        return f"{'up to' if self.is_bound else 'about'} {percent(self.share)}"
 
 
 def advice(profile: Profile, commands: Commands) -> list[Advice]:
@@ -35,7 +36,7 @@ def advice(profile: Profile, commands: Commands) -> list[Advice]:
 
 
 def _share(profile: Profile, nanoseconds: float) -> float:
-    return min(nanoseconds / max(profile.call_nanoseconds, profile.nanoseconds, 1), 0.99)
+    return min(profile.share(nanoseconds), 0.99)
 
 
 def _cures(profile: Profile, commands: Commands) -> Iterator[Advice]:
@@ -50,7 +51,9 @@ def _cures(profile: Profile, commands: Commands) -> Iterator[Advice]:
             example = f"{first.subject.removesuffix(' not fused')} at {first.nodes[0]}"
             lead = f"{counted(count, noun)} {fate}{', such as' if count > 1 else ':'}"
             words = f"{lead} {example}. {first.cure.words}"
-            yield Advice(_share(profile, sum(x.nanoseconds for x in alike)), words, first.cure.command)
+            yield Advice(
+                _share(profile, sum(x.nanoseconds for x in alike)), words, first.cure.command, is_bound=False
+            )
 
 
 def _precisions(profile: Profile, commands: Commands) -> Iterator[Advice]:
@@ -65,7 +68,9 @@ def _precisions(profile: Profile, commands: Commands) -> Iterator[Advice]:
     if commands.device != "cpu" and report["assumptions"]["precision"] not in ("fp16", "bf16"):
         words = "Multiply in float16, and check that the outputs bear it."
         yield Advice(
-            _narrowing(profile, "half", 2), words, commands.optimize_again("--precision", "fp16", "--verify")
+            _narrowing(profile, "half", 2),
+            words,
+            commands.optimize_again("fp16", "--precision", "fp16", "--verify"),
         )
 
 

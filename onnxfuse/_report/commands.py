@@ -17,11 +17,20 @@ class Commands(NamedTuple):
     def of(report: Report, model: str | None = None, original: str | None = None) -> "Commands":
         return Commands(model or report["model"], original, report["assumptions"].get("device", "cuda"))
 
-    def optimize_again(self, *options: str) -> str:
-        return _line("optimize", self.model, *options, *self._cpu)
+    def optimize_again(self, tag: str, *options: str) -> str:
+        return _line("optimize", self.model, "-o", self._output(tag), *options, *self._cpu)
 
     def calibrate(self, *tolerance: str) -> str:
-        options = "--precision", "auto", "--data", "SAMPLES", *tolerance, *self._cpu
+        options = (
+            "-o",
+            self._output("auto"),
+            "--precision",
+            "auto",
+            "--data",
+            "SAMPLES",
+            *tolerance,
+            *self._cpu,
+        )
         return _line("optimize", self.original or _UNKNOWN, *options)
 
     @property
@@ -44,6 +53,11 @@ class Commands(NamedTuple):
 
     def build(self) -> str:
         return _line("build", self.model, "-o", "deploy", *(() if self._cpu else ("--device", "cuda")))
+
+    def _output(self, tag: str) -> str:
+        """Never the model's own name, so that the two can be compared."""
+        stem = self.model.removesuffix(".onnx").removesuffix(".fused")
+        return _path(f"{stem}.{tag}.fused.onnx")
 
     @property
     def _cpu(self) -> tuple[str, ...]:

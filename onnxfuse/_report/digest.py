@@ -92,9 +92,7 @@ def caveats(report: Report) -> list[str]:
     elif all(len(op["nodes"]) <= 1 for op in report["fused_ops"]):
         lines.append("No two nodes were fused: each generated kernel does the work of one.")
     if not report["assumptions"]["exact"]:
-        lines.append(
-            "Some shapes or branches depend on the data or do not fit, so these figures are estimates."
-        )
+        lines.append("Some shapes or branches depend on the data or do not fit, so the counts are estimates.")
     return lines
 
 

@@ -4,6 +4,7 @@ from onnxfuse._report.schema import Assumptions, Fallback, FusedOp
 from onnxfuse._target_api.roofline import Roofline
 
 _FALLBACK_CALL = 20_000  # nanoseconds, to leave the plan for ONNX Runtime and come back
+_FALLBACK_NODE = 1000
 
 
 def roofline_for(assumed: Assumptions, gpu: str | None = None) -> Roofline:
@@ -28,8 +29,10 @@ def estimated_nanoseconds(op: FusedOp, roofline: Roofline) -> float:
 
 
 def fallback_nanoseconds(node: Fallback, roofline: Roofline) -> float:
-    """A lower bound, since its arithmetic is not counted."""
-    return _FALLBACK_CALL + node.get("bytes", 0) / roofline.bytes
+    """Its arithmetic is not known."""
+    return (_FALLBACK_NODE if node.get("shares_call") else _FALLBACK_CALL) + node.get(
+        "bytes", 0
+    ) / roofline.bytes
 
 
 def round_trip_nanoseconds(launches: int, moved: int, roofline: Roofline) -> float:

@@ -61,7 +61,8 @@ def refused(profile: Profile, commands: Commands, refusals: Iterable[Refusal] | 
     for alike in folded(refusals, lambda x: (x["kind"], _NUMBER_IN_A_NAME.sub("#", x["reason"]))):
         alike.sort(key=lambda x: -x.get("bytes", 0))
         first, nbytes = alike[0], sum(x.get("bytes", 0) for x in alike)
-        time = round_trip_nanoseconds(len(alike), nbytes, profile.roofline)
+        launches = len(alike) * (2 if first["kind"] == "attention" else 1)  # which would join three kernels
+        time = round_trip_nanoseconds(launches, nbytes, profile.roofline)
         cure, nodes = _refusal_cure(first, profile.share(time), commands), [x["node"] for x in alike]
         found.append(
             Miss(
@@ -88,7 +89,7 @@ def left(profile: Profile, commands: Commands) -> list[Miss]:
 def _refusal_cure(refusal: Refusal, share: float, commands: Commands) -> Cure:
     kind, reason = refusal["kind"], refusal["reason"]
     if "on request" in reason or reason.endswith(" was asked for"):
-        return Cure("Optimize it again without --skip and --only.", commands.optimize_again())
+        return Cure("Optimize it again without --skip and --only.", commands.optimize_again("new"))
     if kind == "pattern":
         return Cure("Change the pattern, or leave it out.")
     if kind != "attention":
@@ -103,7 +104,7 @@ def _refusal_cure(refusal: Refusal, share: float, commands: Commands) -> Cure:
 def _fallback_cure(node: Fallback, share: float, commands: Commands) -> Cure:
     reason = node["reason"]
     if "on request" in reason:
-        return Cure("Give it back to its kernels.", commands.optimize_again("--fallback", "none"))
+        return Cure("Give it back to its kernels.", commands.optimize_again("new", "--fallback", "none"))
     if node.get("is_untaken") and not share:
         return _nothing("these inputs do not take its branch")
     if share < NEGLIGIBLE:

@@ -59,7 +59,17 @@ class Profile:
         return 0 if node.get("is_untaken") else estimate.fallback_nanoseconds(node, self.roofline)
 
     def share(self, nanoseconds: float) -> float:
-        return min(nanoseconds / self.nanoseconds, 1) if self.nanoseconds else 0
+        """Of a whole call. Kernels that were timed alone may add up to more than that."""
+        return min(nanoseconds / max(self.call_nanoseconds, self.nanoseconds, 1), 1)
+
+    def other_costs(self) -> dict[str, float]:
+        """The time that is neither a fused op's nor a fallback's, by its description."""
+        alone = next((x["name"] for x in self.report.get("graph", ()) if x["kind"] == "kernel"), None)
+        costs = {
+            "Kernels outside fused ops" + (f", such as {alone}" if alone else ""): self.other_nanoseconds,
+            "The host, between kernels": self.call_nanoseconds - self.nanoseconds,
+        }
+        return {name: x for name, x in costs.items() if x > 0}
 
     @property
     def call_nanoseconds(self) -> float:

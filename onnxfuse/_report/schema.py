@@ -82,6 +82,7 @@ class Fallback(TypedDict):
     reason: str
     bytes: NotRequired[Annotated[int, "The node's traffic."]]
     measured_nanoseconds: NotRequired[Annotated[int, "Its share, by traffic, of its subgraph's time."]]
+    shares_call: NotRequired[Annotated[bool, "True if it is in the subgraph of the fallback before it."]]
     is_untaken: NotRequired[Annotated[bool, "True in a body that the figures do not run, and else left out."]]
 
 
@@ -106,7 +107,7 @@ class Region(TypedDict):
 
     nodes: list[str]
     format: Annotated[
-        str, "float32, tf32, fp16, bf16, int8, int8 per token, fp8, int8 weights or int4 weights."
+        str, "float32, winograd, tf32, fp16, bf16, int8, int8 per token, fp8, int8 weights or int4 weights."
     ]
     error_share: Annotated[
         float, "Of the outputs' squared error, as estimated from the region's sensitivity."

@@ -5,6 +5,7 @@ from onnxfuse._support.errors import InputError
 DEFAULT_PRECISION = "fp32"
 PLAIN_FP32 = "ieee"  # fp32 with no tensor core, so that products of whole numbers are exact
 AUTO = "auto"  # for `optimize` alone, which then chooses one for each region
+WINOGRAD = "winograd"  # for a fused op's mark alone: what tf32 means on a CPU, and fp32 on a GPU
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", PLAIN_FP32)
 
 

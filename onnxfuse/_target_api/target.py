@@ -9,6 +9,7 @@ from onnxfuse._ir.tensor import Tensor
 from onnxfuse._lowering.cost import CostModel
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._lowering.kernel_ir.kernels import Kernel
+from onnxfuse._support.precision import WINOGRAD
 
 
 class Machine(NamedTuple):
@@ -62,4 +63,6 @@ def same_hardware(arch: str, other: str) -> bool:
 
 def precision_on(target: Target, precision: str) -> str:
     """The precision that `target` really computes at."""
-    return precision if precision in target.precisions else "fp32"
+    if precision not in target.precisions:
+        return "fp32"
+    return "tf32" if precision == WINOGRAD else str(precision)

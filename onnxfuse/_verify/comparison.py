@@ -102,7 +102,9 @@ def _compare_floats(name: str, ours: np.ndarray, golden: np.ndarray, tolerance: 
         excess, ours, golden, complaint if tolerance.checks_elements else "differ infinitely"
     )
     if tolerance.min_cosine is not None and not mismatch:
-        share = cosine_share(got[both_finite], expected[both_finite], tolerance.min_cosine)
+        share = cosine_share(
+            np.where(both_finite, got, 0), np.where(both_finite, expected, 0), tolerance.min_cosine
+        )
         if share > 1:
             mismatch = f"the error is {share:.3g} times what a cosine of {tolerance.min_cosine:g} allows"
     return Comparison(

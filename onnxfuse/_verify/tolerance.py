@@ -19,6 +19,7 @@ NEGLIGIBLE = 1e-6  # ONNX Runtime's approximations of functions that level off a
 # Masks fill with -1e4 or less, give or take the value that the fill was added to.
 MASK_FILL = -9000.0
 _MOST_MEDIANS = 1000.0
+_SHORTEST_EXAMPLE = 8
 
 
 class Setting(NamedTuple):
@@ -45,7 +46,7 @@ class Tolerance:
     is_exact: bool = False  # `atol` was given, so nothing is added for the precision either
     is_chosen: bool = False  # by the user, in whole or in part, so that nothing excuses missing it
     negligible: float = 0  # an error that is allowed however small the tensor's values are
-    min_cosine: float | None = None  # for each whole tensor
+    min_cosine: float | None = None  # for each example
     checks_elements: bool = True  # a cosine alone does not
     settings: tuple[Setting, ...] = ()  # still to be applied, in this order
 
@@ -83,21 +84,27 @@ class Tolerance:
         return allowed
 
 
+def examples_of(x: np.ndarray) -> np.ndarray:
+    """A row for each item of the first axis, unless those are too short to have a direction."""
+    return x.reshape(len(x) if x.ndim > 1 and x.size >= _SHORTEST_EXAMPLE * len(x) > 0 else 1, -1)
+
+
 def cosine_share(got: np.ndarray, expected: np.ndarray, min_cosine: float) -> float:
-    """The error's length, as a share of the longest that ensures `min_cosine`. All values are finite.
+    """The worst example's error, as a share of the longest that ensures `min_cosine`. All values are finite.
 
     A cosine itself would pass a result of the wrong size, and any single number of the right sign. Mask
     fills would hide every other element, so they are judged apart.
     """
-    is_fill, shares = expected.real <= MASK_FILL, [0.0]
-    for part in (is_fill, ~is_fill) if is_fill.any() else (...,):
-        golden = expected[part].astype(np.result_type(expected, np.float64)).ravel()
-        unit = np.abs(golden).max(initial=0) or 1  # so that no square overflows
+    is_fill, share = expected.real <= MASK_FILL, 0.0
+    for part in (is_fill, ~is_fill) if is_fill.any() else (True,):
+        ours, golden = (examples_of(np.where(part, x, np.float64(0))) for x in (got, expected))
+        unit = np.abs(golden).max(1, initial=0, keepdims=True)  # so that no square overflows
+        unit[unit == 0] = 1
         with np.errstate(over="ignore"):
-            error = np.linalg.norm(got[part].ravel() / unit - golden / unit)
-        allowed = np.linalg.norm(golden / unit) * np.sqrt(1 - min_cosine**2) or NEGLIGIBLE
-        shares.append(float(error / allowed))
-    return max(shares)
+            errors = np.linalg.norm(ours / unit - golden / unit, axis=1)
+        allowed = np.linalg.norm(golden / unit, axis=1) * np.sqrt(1 - min_cosine**2)
+        share = max(share, float((errors / np.where(allowed, allowed, NEGLIGIBLE)).max()))
+    return share
 
 
 def scale(golden: np.ndarray) -> float:

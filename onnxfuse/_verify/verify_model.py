@@ -13,6 +13,7 @@ from onnxfuse._graph.copying import copy_model
 from onnxfuse._graph.io.built import is_built_file
 from onnxfuse._graph.io.load import load_model
 from onnxfuse._graph.ranks import collectives_in
+from onnxfuse._optimize.calibration_record import read_calibration
 from onnxfuse._optimize.describe import compare_with_baseline
 from onnxfuse._optimize.pipeline import Options as FusingOptions
 from onnxfuse._optimize.pipeline import fuse
@@ -144,7 +145,11 @@ class _Verifier:
 
     def _open(self) -> InferenceSession:
         options = self._options
-        device = resolve_device(options.device or ("cuda" if cuda_available() else "emulator"))
+        calibration = read_calibration(self._model)
+        is_for_cpu = calibration and "reason" not in calibration and calibration["device"] == "cpu"
+        device = resolve_device(
+            options.device or ("cpu" if is_for_cpu else "cuda" if cuda_available() else "emulator")
+        )
         if not self._is_a_rank:
             # A session that lacks a compiler would go on in ONNX Runtime, and be compared with itself.
             require_device(device, options.arch)

@@ -65,7 +65,7 @@ def test_the_region_that_would_break_the_tolerance_is_the_one_that_is_spared(dat
     model = parse(text, a=weight(WIDTH, WIDTH) / 20, b=500 * weight(WIDTH, WIDTH, seed=1))
     result = auto(model, data)
     assert formats(result) == {"calm": "int8", "touchy": "float32"}
-    assert any("of the tolerance" in x.get("reason", "") for x in result.report["calibration"]["regions"])
+    assert any("the tolerance" in x.get("reason", "") for x in result.report["calibration"]["regions"])
 
 
 def test_outlier_channels_are_smoothed(tmp_path):
@@ -178,3 +178,41 @@ def test_too_little_or_wrong_data_is_refused(tmp_path, count, make, words):
 def test_a_tolerance_that_means_nothing_is_refused(data, tolerance):
     with pytest.raises(onnxfuse.InputError, match="must"):
         auto(layers(), data, **tolerance)
+
+
+def test_an_atol_alone_has_no_rtol_added(tmp_path):
+    text = f"g (float[M, {WIDTH}] x) => (float[M, 512] y) {{ p = MatMul(x, w)  y = Add(p, level) }}"
+    model = parse(text, w=weight(WIDTH, 512), level=np.float32(300))
+    assert_unchanged(auto(model, write_sets(tmp_path), atol=1e-3), model, "no narrow format meets")
+
+
+def test_each_example_of_a_batch_meets_the_cosine(tmp_path):
+    sizes = np.logspace(-3, 0, TOKENS, dtype="f")[:, None]
+    model = parse(
+        f"g (float[M, {WIDTH}] x) => (float[M, 2048] y) {{ y = MatMul(x, w) }}", w=weight(WIDTH, 2048)
+    )
+    result = auto(model, write_sets(tmp_path, lambda seed: sizes * random(TOKENS, WIDTH, seed=seed)))
+    (expected,) = reference_outputs(model, {"x": (x := sizes * random(TOKENS, WIDTH, seed=77))})
+    assert formats(result)["y"] != "float32" and min(map(cosine, run(result.model, x), expected)) > 0.999
+
+
+def test_winograd_tiles_that_were_proved_on_a_cpu_round_nothing_on_a_gpu(tmp_path):
+    text = "g (float[1, 64, 32, 32] x) => (float[1, 64, 32, 32] y) { y = Conv<pads = [1, 1, 1, 1]>(x, w) }"
+    model, x = parse(text, w=random(64, 64, 3, 3) / 24), random(1, 64, 32, 32, seed=50)
+    result = auto(model, write_sets(tmp_path, lambda seed: random(*x.shape, seed=seed)), rtol=1e-4, atol=1e-4)
+    assert (
+        formats(result) == {"y": "winograd"} and result.report["fused_ops"][0]["arithmetic"] == "Winograd 4x4"
+    )
+    (ours,) = onnxfuse.InferenceSession(result.model, "emulator").run(None, {"x": x})
+    np.testing.assert_allclose(ours, reference_outputs(model, {"x": x})[0], rtol=1e-4, atol=1e-4)
+
+
+def test_a_channel_that_was_quiet_in_calibration_is_not_clipped(tmp_path):
+    gains = np.where(np.arange(WIDTH) % 16, 1, 0.02).astype(np.float32)
+    model = parse(
+        f"g (float[M, {WIDTH}] x) => (float[M, 512] y) {{ y = MatMul(x, w) }}", w=weight(WIDTH, 512)
+    )
+    data = write_sets(tmp_path, lambda seed: gains * random(TOKENS, WIDTH, seed=seed))
+    result, x = auto(model, data, min_cosine=0.99), random(TOKENS, WIDTH, seed=60)
+    assert formats(result) == {"y": "int8"}
+    assert cosine(run(result.model, x), reference_outputs(model, {"x": x})[0]) > 0.99

@@ -34,7 +34,7 @@ def test_verify_holds_it_to_its_tolerance_on_real_inputs_only(cli, calibrated):
     write_sets(Path("loud"), lambda seed: 30 * random(TOKENS, WIDTH, seed=seed), count=1)
     outcome = cli("verify", *AGAINST, "--data", "loud")
     assert outcome.status == 1 and "formats that calibration chose" in outcome.stdout
-    assert cli("verify", "model.fused.onnx", "--device", "cpu").status == 0
+    assert "PASS model.fused.onnx on cpu" in cli("verify", "model.fused.onnx").stdout
 
 
 def test_bench_compares_its_outputs_on_real_inputs_only(cli, calibrated):

@@ -127,3 +127,24 @@ def test_against_shows_what_changed(cli, write_model, older, form):
     assert outcome.status == 0 and "gains Tanh" in outcome.stdout
     assert cli("report", "model.onnx", "--against", older, "-o", "old.onnx").is_refusal("it is an input")
     assert cli("report", "model.onnx", "--against", "gone.json").is_refusal("gone.json")
+
+
+def test_the_figures_before_fusion_follow_the_shapes_of_bench(cli, benched):
+    measured = json.loads(cli("report", "model.fused.onnx", "--format", "json").stdout)["summary"]
+    cli("optimize", "model.onnx", "--shape", "x=77", "--device", "cpu")
+    assert measured == json.loads(Path("model.fused.report.json").read_text())["summary"]
+    assert "measured" in cli("report", "model.fused.onnx").stdout
+
+
+@pytest.mark.parametrize("older", ["model.fused.report.json", "model.onnx"])
+def test_timing_one_side_changes_no_comparison(cli, benched, older):
+    shown = cli("report", "model.fused.onnx", "--against", older).stdout
+    assert "%" not in shown and "A100" in shown and "differ" not in shown
+
+
+def test_bench_keeps_another_models_report(cli, write_model):
+    cli("optimize", write_model(), "-o", "model.bench.onnx")
+    before = Path("model.bench.report.json").read_bytes()
+    outcome = cli("bench", "model.onnx", "--device", "cpu", "--seconds", 0.01)
+    assert outcome.status == 0 and "not kept" in outcome.stderr
+    assert Path("model.bench.report.json").read_bytes() == before

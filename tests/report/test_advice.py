@@ -67,4 +67,4 @@ def test_a_cpu_is_not_told_of_float16_and_a_name_stays_one_argument():
     model = parse("g (float[512, 512] x) => (float[512, 512] y) { y = MatMul(x, w) }", w=random(512, 512))
     report = describe(model, platform_for("cpu")).report
     (only,) = advice(Profile(report), Commands.of(report, "a.onnx", "-b $(c).onnx"))
-    assert only.command.startswith("onnxfuse optimize './-b $(c).onnx' --precision auto")
+    assert only.command.startswith("onnxfuse optimize './-b $(c).onnx' -o a.auto.fused.onnx --precision auto")

@@ -17,9 +17,7 @@ def summary_text(report):
 def test_the_summary_comes_first_and_like_rows_are_folded(report):
     report["summary"] |= {"peak_bytes_before": 4000, "peak_bytes_after": 6000}
     report["refusals"].append({"kind": "gemm + reduce", "node": "norm", "reason": "too wide", "bytes": 2000})
-    assert (
-        report_text(report, 100)
-        == """\
+    expected = """\
 model.onnx
   Time              440 us, estimated for the A100
   Launches          1,200 -> 4         300.0x fewer
@@ -27,21 +25,22 @@ model.onnx
   Peak activations  4.0 kB -> 6.0 kB   1.5x more
   Costliest          72%  /layer.0/MatMul and 2 like it
                      24%  /layer.3/Softmax
+                    4.5%  The nodes in ONNX Runtime
   Fallbacks         1 node left to ONNX Runtime: 1 CumSum
   Shapes assumed    ids=1x128
 
 What would save most time
    up to 90%  Quantize the layers that can bear it. SAMPLES is a folder of real inputs as .npz
               files, and ORIGINAL.onnx the model before fusion.
-              onnxfuse optimize ORIGINAL.onnx --precision auto --data SAMPLES --min-cosine 0.999
+              onnxfuse optimize ORIGINAL.onnx -o model.auto.fused.onnx --precision auto --data SAMPLES --min-cosine 0.999
    up to 87%  Multiply in float16, and check that the outputs bear it.
-              onnxfuse optimize model.onnx --precision fp16 --verify
-  up to 4.5%  1 node in ONNX Runtime: CumSum at sum. Export it without that feature, or do it
+              onnxfuse optimize model.onnx -o model.fp16.fused.onnx --precision fp16 --verify
+  about 4.5%  1 node in ONNX Runtime: CumSum at sum. Export it without that feature, or do it
               outside the model.
               onnxfuse report model.onnx --explain sum
 
 Fused ops, by their estimated time
-  Rank    Time  Share  Count              First node
+  Rank    Time  Share  Count              Node
      1  315 us    72%      3  ##########  /layer.0/MatMul
         gemm_0: MatMul, Add x2
         98% of the float peak; 1.5 MB and 2.0 GFLOP each; tile 64x64
@@ -55,7 +54,7 @@ Run by ONNX Runtime, by its estimated time
                   onnxfuse report model.onnx --explain sum
 
 Not fused, by the estimated time that it costs
-  7.50 us (1.7%)  attention not fused at /layer.0/Softmax: /layer.0/Pad reads it (and 2 more like
+  15.0 us (3.4%)  attention not fused at /layer.0/Softmax: /layer.0/Pad reads it (and 2 more like
                   it)
                   Export it as MatMul, Softmax over the keys and MatMul, with only pointwise ops
                   between.
@@ -71,8 +70,8 @@ Summary
   Target            sm_80, tf32
 
 To measure these times: onnxfuse bench model.onnx
-"""
-    )
+"""  # noqa: E501
+    assert report_text(report, 100) == expected
 
 
 def test_folding_to_a_width_loses_no_word(report):

@@ -13,7 +13,7 @@ from onnxfuse._cli.parameters import PATH, SECONDS, TUNING, timing_options
 from onnxfuse._cli.rank_files import load_unsplit
 from onnxfuse._cli.status import Status
 from onnxfuse._report.render.wording import aligned, counted, printable, shape_text, shapes_text
-from onnxfuse._report.storage import bench_report_path
+from onnxfuse._report.storage import bench_report_path, read_report
 from onnxfuse._support.errors import InputError, OnnxfuseError
 from onnxfuse._support.json_files import json_bytes
 
@@ -124,6 +124,8 @@ def _keep_times(
     path = bench_report_path(model)
     try:
         outputs.check_output(path, outputs.protected(models, others))
+        if path.exists() and "measurement" not in read_report(path):
+            raise InputError(f"{path} is another model's report")
         outputs.write_output(path, json_bytes(measured_report(model, session, result)))
         terminal.note(f"Wrote {path}, so onnxfuse report now shows these times")
     except OnnxfuseError as error:  # the model may lie where nothing can be written
@@ -163,5 +165,5 @@ def _lines(model: Path, result: "Benchmark") -> Iterator[str]:
         ]
         yield from [
             "",
-            *aligned([["first node", "loops", "launches", "us each", "share", "schedule"], *rows]),
+            *aligned([["node", "loops", "launches", "us each", "share", "schedule"], *rows]),
         ]

@@ -106,11 +106,11 @@ def report(
     regression = None if baseline is None else _regression(own.model, own.saved, baseline)
 
     lines: list[Line] = []
-    described = None
+    described = earlier = None
     if own.saved is not None and kernels is None and not plan and hardware.is_that_of(own.saved):
         content, sources = own.saved, own.kernels() if form == "html" else {}
     else:
-        described = own.described(hardware)
+        described, earlier = own.beside(older, hardware) if older else (own.described(hardware), None)
         content, sources = described.report, described.kernels
         lines += described.plan_lines() if plan else ()
     if gpu is not None and is_for_cpu(content):
@@ -120,7 +120,7 @@ def report(
 
     roofline = None if gpu is None else roofline_for(content["assumptions"], gpu)
     profile, commands, name = Profile(content, roofline), own.commands(content, described), content["model"]
-    comparison = compare(content, older.like(content), str(against), roofline) if older else None
+    comparison = compare(content, earlier or older.like(content), str(against), roofline) if older else None
     verdict = list(regression_lines(regression)) if regression else []
     if form == "json":
         _deliver(json_bytes(content).decode(), output)

@@ -64,7 +64,7 @@ _FOR_ONE_MODEL = ("against", "data", "record", "baseline", "tuning")
     help="The absolute tolerance, with nothing added.",
 )
 @click.option(
-    "--min-cosine", type=MIN_COSINE, metavar="X", help="Judge each output as a whole, by its cosine."
+    "--min-cosine", type=MIN_COSINE, metavar="X", help="Judge each example of each output by its cosine."
 )
 @click.option(
     "--device",

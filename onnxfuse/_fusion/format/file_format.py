@@ -12,7 +12,7 @@ from onnxfuse._graph.edges import subgraphs
 from onnxfuse._graph.names import Names, make_names_unique, value_names
 from onnxfuse._graph.schemas import FUSED_DOMAIN
 from onnxfuse._support.errors import InputError
-from onnxfuse._support.precision import DEFAULT_PRECISION, PRECISIONS
+from onnxfuse._support.precision import DEFAULT_PRECISION, PRECISIONS, WINOGRAD
 
 OPSET_VERSION = 1  # of the fused ops' domain
 _VERSIONS = ("1", "1.1", "1.2")
@@ -94,7 +94,7 @@ def default_precision(model: ir.Model) -> str:
 def marked_precision(nodes: Sequence[ir.Node]) -> str | None:
     """The one that all of their marks name. One that this release does not know is the session's."""
     marks = {x.metadata_props[PRECISION_KEY] for x in nodes if PRECISION_KEY in x.metadata_props}
-    return marks.pop() if len(marks) == 1 and marks <= set(PRECISIONS) else None
+    return marks.pop() if len(marks) == 1 and marks <= {*PRECISIONS, WINOGRAD} else None
 
 
 def read_record(model: ir.Model) -> Record:

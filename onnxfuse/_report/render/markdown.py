@@ -48,7 +48,7 @@ def report_markdown(profile: Profile, commands: Commands, regression: Regression
         ]
         for x in profile.layers
     ]
-    headings = ["Time", "Share", "Count", "First node", "First id", "Nodes", "Roofline", "Schedule"]
+    headings = ["Time", "Share", "Count", "Node", "First id", "Nodes", "Roofline", "Schedule"]
     lines += _section(counted(len(report["fused_ops"]), "fused op"), headings, ">>><<<<<", layers)
     regions = [
         [
@@ -87,7 +87,7 @@ def comparison_markdown(model: str, comparison: Comparison, regression: Regressi
     lines += ["", f"Times are {_text(comparison.basis)}. Unchanged: {counted(comparison.unchanged, 'op')}."]
     lines += (line for x in comparison.caveats for line in ("", f"> {_text(x)}"))
     lines += _regression(regression) if regression else []
-    headings, sides = ["First node", "Count", "Before", "After", "Change", "What changed"], "<>>>><"
+    headings, sides = ["Node", "Count", "Before", "After", "Change", "What changed"], "<>>>><"
     rows = [
         [_code(x.title), f"{x.repeats:,}", *x.cells, _text(x.changes or "only its time")]
         for x in comparison.rows

@@ -61,7 +61,7 @@ def _view(profile: Profile, commands: Commands) -> dict[str, Any]:
             | cost(x.nanoseconds)
             for x in profile.layers
         ],
-        "other": cost(profile.other_nanoseconds),
+        "others": [{"name": name} | cost(x) for name, x in profile.other_costs().items()],
         "leftCost": cost(profile.left_nanoseconds),
         "advice": [x._asdict() | {"gain": x.gain} for x in advice(profile, commands)],
         "left": list(map(miss, misses.left(profile, commands))),

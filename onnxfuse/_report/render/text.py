@@ -68,9 +68,16 @@ def _figure_lines(profile: Profile) -> Iterator[Line]:
         )
         gain = [(gap + change.gain, color)] if change.gain else []
         yield [(f"  {change.label:<{_LABEL_WIDTH}}{change.before} -> ", ""), (change.after, "bold"), *gain]
-    for place, x in enumerate(x for x in profile.layers[:_COSTLIEST_SHOWN] if x.nanoseconds):
-        lead = f"  {'' if place else 'Costliest':<{_LABEL_WIDTH}}{percent(x.share):>4}  "
-        yield Prose([(lead, "")], x.title + f" and {len(x.ops) - 1:,} like it" * (len(x.ops) > 1))
+    costs = [
+        (x.nanoseconds, x.title + f" and {len(x.ops) - 1:,} like it" * (len(x.ops) > 1))
+        for x in profile.layers
+    ]
+    costs += [(x, name) for name, x in profile.other_costs().items()]
+    costs.append((profile.left_nanoseconds, "The nodes in ONNX Runtime"))
+    costs = sorted((x for x in costs if x[0]), key=lambda x: -x[0])
+    for place, (time, name) in enumerate(costs[:_COSTLIEST_SHOWN]):
+        label = "" if place else "Costliest"
+        yield Prose([(f"  {label:<{_LABEL_WIDTH}}{percent(profile.share(time)):>4}  ", "")], name)
 
 
 def _fact_lines(facts: dict[str, str]) -> Iterator[Line]:
@@ -97,7 +104,7 @@ def _layer_lines(layers: Sequence[Layers]) -> Iterator[Line]:
     heading, *figures = (
         "".join(f"  {x:>{width}}" for x, width in zip(row, widths, strict=True)) for row in rows
     )
-    yield from [[(f"{heading}  {'':<{_BAR_WIDTH}}  First node", "dim")]] * bool(layers)
+    yield from [[(f"{heading}  {'':<{_BAR_WIDTH}}  Node", "dim")]] * bool(layers)
     for line, x in zip(figures, layers, strict=True):
         op, bar = x.ops[0], "#" * round(_BAR_WIDTH * x.share / (layers[0].share or 1))
         style = _KIND_STYLES.get(op["kind"], "yellow")
@@ -139,7 +146,7 @@ def comparison_lines(model: str, comparison: Comparison) -> Iterator[Line]:
     yield indented(2, f"Times are {comparison.basis}.", "dim")
     yield from (indented(2, x, "yellow") for x in comparison.caveats)
     rows = [["", *x.cells, f"{x.repeats:,}", ""] for x in comparison.rows]
-    heading, *figures = aligned([["", "Before", "After", "Change", "Count", "First node"], *rows])
+    heading, *figures = aligned([["", "Before", "After", "Change", "Count", "Node"], *rows])
     yield from ("", [(heading, "dim")]) if rows else ()
     for line, x in zip(figures, comparison.rows, strict=True):
         yield [(f"{line}  ", "red" if x.after > x.before else "green"), (x.title, "bold")]

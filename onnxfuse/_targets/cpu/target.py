@@ -15,6 +15,7 @@ from onnxfuse._lowering.kernel_ir.gemm import GemmKernel
 from onnxfuse._lowering.kernel_ir.recurrence import RecurrenceKernel
 from onnxfuse._support import cores
 from onnxfuse._support.errors import UnavailableError
+from onnxfuse._support.precision import WINOGRAD
 from onnxfuse._target_api.target import Machine
 from onnxfuse._targets.cpu.arch import FAMILIES, FEATURES, CpuArch, arch_with
 from onnxfuse._targets.cpu.codegen.accumulation import AccumulationTemplate
@@ -80,7 +81,7 @@ class CpuTarget:
 
     @property
     def precisions(self) -> tuple[str, ...]:
-        return ("fp32", "tf32", "bf16") if self.arch.has_bf16 else ("fp32", "tf32")
+        return ("fp32", "tf32", WINOGRAD, *("bf16",) * self.arch.has_bf16)
 
     @property
     def cost_model(self) -> CostModel:

@@ -158,7 +158,7 @@ class DataSets:
 
     def source(self) -> str:
         limit = f", at the {tolerance_text(self.calibrated_to)} that it was calibrated to"
-        return self._source() + limit * self._is_held_to_calibration
+        return self._source() + limit * (self._is_held_to_calibration and not self._options.tolerances)
 
     def _source(self) -> str:
         if self._has_golden_data:

@@ -16,7 +16,7 @@ function drawView() {
   drawCards();
   drawCostliest();
   drawAdvice();
-  drawMisses("left", view.left, "Run by ONNX Runtime", view.isMeasured ? "measured" : "estimated, at least");
+  drawMisses("left", view.left, "Run by ONNX Runtime", view.isMeasured ? "measured" : "estimated, without its arithmetic");
   drawMisses("refused", view.refused, "Not fused", "by the estimated time that it costs");
   if (report.calibration) drawCalibration();
   drawOverview();

@@ -26,7 +26,7 @@ function drawCostliest() {
   rows.push(
     ...view.left.filter((miss) => miss.share).map((miss) =>
       ({ ...miss, kind: "fallback", name: [chip("fallback", ""), nodeLink(miss.nodes[0])], remark: `${miss.subject} in ONNX Runtime` })),
-    ...(view.other.share ? [{ ...view.other, kind: "kernel", name: "Kernels outside fused ops" }] : []));
+    ...view.others.map((other) => ({ ...other, kind: "other" })));
   rows.sort((a, b) => b.share - a.share);
   const row = ({ rank, kind, name, share, time, percent, efficiency = 0, remark }) => html("li", { "data-kind": kind },
     html("span", { class: "rank" }, rank && String(rank)), html("span", { class: "what" }, name),
@@ -61,7 +61,7 @@ function drawComparison({ name, basis, totals, caveats, rows, unchanged }) {
   const row = (one) => [
     subject(one), whole(one.repeats), one.cells[0], one.cells[1],
     html("span", { class: one.after > one.before ? "bad" : "good" }, one.cells[2]), one.changes || "only its time"];
-  const columns = { "First node": "wide", Count: "figure", Before: "figure", After: "figure", Change: "figure", "What changed": "" };
+  const columns = { Node: "wide", Count: "figure", Before: "figure", After: "figure", Change: "figure", "What changed": "" };
   fill("comparison",
     heading(`Changes since ${name}`, basis),
     definitions(totals.map(([label, before, after, change]) => [label, `${before} \u2192 ${after}${change && ` (${change})`}`])),
