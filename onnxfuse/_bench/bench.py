@@ -3,6 +3,7 @@
 import functools
 import logging
 import platform
+import timeit
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ from onnxfuse._verify.built.session import BuiltSession
 from onnxfuse._verify.tolerance import Setting
 
 FORMAT_VERSION = 1
+_CALLS_ALONE = 10
 _spread = functools.partial(spread, quantiles=10)
 
 
@@ -45,6 +47,7 @@ class Benchmark:
     latencies: list[Latency]  # ours first
     kernels: list[KernelTime]
     fallbacks: list[FallbackTime]
+    fastest_microseconds: float | None = None  # of a call with no other runtime between, to set beside those
     library_calls: int | None = None  # by a built model
 
 
@@ -81,6 +84,7 @@ def benchmark(session: InferenceSession, original: Path, feeds: Feeds, options: 
             key=lambda x: -x.launches * x.microseconds,
         ),
         fallbacks=fallback_times(session, feeds) if session._device else [],
+        fastest_microseconds=1e6 * min(timeit.repeat(run, number=1, repeat=_CALLS_ALONE)),
     )
 
 

@@ -30,6 +30,7 @@ def measured_report(model: Path, session: InferenceSession, result: Benchmark) -
             nodes[name]["measured_nanoseconds"] = round(
                 1000 * subgraph.microseconds * size / sum(sizes.values())
             )
-    whole = round(1000 * result.latencies[0].microseconds.median)
+    # With a median, the machine's noise would count as the host's time.
+    whole = round(1000 * (result.fastest_microseconds or 0))
     report["measurement"] = Measurement(nanoseconds=whole, other_nanoseconds=other + times.total())
     return report

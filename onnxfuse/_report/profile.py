@@ -59,8 +59,7 @@ class Profile:
         return 0 if node.get("is_untaken") else estimate.fallback_nanoseconds(node, self.roofline)
 
     def share(self, nanoseconds: float) -> float:
-        """Of a whole call. Kernels that were timed alone may add up to more than that."""
-        return min(nanoseconds / max(self.call_nanoseconds, self.nanoseconds, 1), 1)
+        return min(nanoseconds / max(self.call_nanoseconds, 1), 1)
 
     def other_costs(self) -> dict[str, float]:
         """The time that is neither a fused op's nor a fallback's, by its description."""
@@ -74,7 +73,7 @@ class Profile:
     @property
     def call_nanoseconds(self) -> float:
         """With the host's work too, where that was measured."""
-        return self._measurement["nanoseconds"] if self._measurement else self.nanoseconds
+        return max(self._measurement["nanoseconds"] if self._measurement else 0, self.nanoseconds)
 
     @property
     def basis(self) -> str:

@@ -142,7 +142,7 @@ class Calibration(TypedDict):
 class Measurement(TypedDict):
     """What bench timed, besides the fused ops and the fallbacks."""
 
-    nanoseconds: Annotated[int, "Of a whole call, on the host's clock."]
+    nanoseconds: Annotated[int, "Of the fastest whole call, on the host's clock."]
     other_nanoseconds: Annotated[int, "Of the kernels that belong to no fused op."]
 
 

@@ -25,7 +25,7 @@ function boxOf(vertex, { x, y }) {
   return svg("g", attributes,
     svg("title", {}, op ? `${name}: ${op.opList}` : name), count && frame(4), frame(0),
     svg("text", { class: "title", x: 10, y: 16 }, tail(name, count ? 19 : 23)), svg("text", { ...right, y: 16 }, count),
-    svg("text", { class: "faint", x: 10, y: 31 }, head(op?.opList ?? vertex.kind, 17)), svg("text", { ...right, y: 31 }, time));
+    svg("text", { class: "faint", x: 10, y: 31 }, head(op?.opList ?? vertex.kind, 15)), svg("text", { ...right, y: 31 }, time));
 }
 
 function drawGraph(chosen) {
