@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import onnxfuse
+from onnxfuse._report.commands import Commands
 from onnxfuse._report.requirements import unmet_requirements
 from onnxfuse._targets.cuda.codegen.gemm.problem import GemmConfig, Mainloop
 from onnxfuse._targets.cuda.target import CudaTarget
@@ -237,10 +238,10 @@ def test_the_report_says_where_the_norm_went_and_a_fallback_takes_it_back():
     assert (norm["kernels"], report["summary"]["kernels_after"]) == ([], 2)
     assert norm["schedule"] == "no launch: it is folded into the GEMMs before and after it"
     assert consumer["schedule"].endswith("norm folded in")
-    assert not unmet_requirements(report, {"reduce": 1}) and not report["refusals"]
+    assert not unmet_requirements(report, {"reduce": 1}, Commands.of(report)) and not report["refusals"]
     left = onnxfuse.optimize(model_of(), fallback=[norm["id"]], **options).report
     assert left["summary"]["fallback_nodes"] == 1 and "norm folded in" not in str(left)
-    assert unmet_requirements(left, {"reduce": 1})
+    assert unmet_requirements(left, {"reduce": 1}, Commands.of(left))
 
 
 def test_a_wrong_fold_is_blamed_on_the_gemm_and_its_norm(tmp_path):

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from onnxfuse._toolchain import CompileError, Source, load_libraries, unity
@@ -75,5 +77,5 @@ def test_a_model_compiles_each_kernel_once_and_only_the_microkernels_that_it_cal
         w=random(64, 64) / 8,
     )
     assert_matches_reference(model, "cpu", launches=3, M=[9])
-    assert sorted(x.count("#define KERNEL_ARGS") for x in units if "ONLY" not in x) == [3]
-    assert [x.split()[2] for x in units if x.startswith("#define ONLY")] == ["GEMM_F32"]
+    assert sorted(x.count("#define KERNEL_ARGS") for x in units if "#define WANTED" not in x) == [3]
+    assert re.findall(r"#define WANTED\(entry\) \(entry == (.*)\)", "".join(units)) == ["GEMM_F32"]
