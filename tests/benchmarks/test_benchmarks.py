@@ -113,6 +113,7 @@ def test_start_times_new_processes():
     assert "filled cache over ONNX Runtime" in printed
 
 
+@pytest.mark.slow
 def test_host_holds_the_mean_decode_step_to_its_target():
     printed = run_benchmark(
         "host", ENCODER, DECODER, "--repeats", 3, "--steps", 10, "--runs", 1, is_timed=True
@@ -143,6 +144,7 @@ def test_decode_follows_onnx_runtime():
     assert [x.split()[1] for x in steps] == ["6", "7", "8"]
 
 
+@pytest.mark.slow
 def test_no_estimate_is_under_the_roofline(tmp_path):
     run_benchmark("roofline", "--only", "ResNet", "--json", tmp_path / "figures.json")
     figures = json.loads((tmp_path / "figures.json").read_text())

@@ -165,12 +165,16 @@ print("finished")
     ("moment", "failure", "timeout", "words"),
     [
         ("between", "sys.exit(0)", 600, "rank 1 has ended"),
-        ("between", "raise KeyError('its own')", 600, "rank 1 has ended"),
-        ("between", "time.sleep(3600)", 8, "another rank did not answer within 8 s"),
-        ("between", "os.kill(os.getpid(), signal.SIGKILL)", 600, "BAD TERMINATION"),
+        pytest.param("between", "raise KeyError('its own')", 600, "rank 1 has ended", marks=pytest.mark.slow),
+        pytest.param(
+            "between", "time.sleep(3600)", 8, "another rank did not answer within 8 s", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            "between", "os.kill(os.getpid(), signal.SIGKILL)", 600, "BAD TERMINATION", marks=pytest.mark.slow
+        ),
         ("transfer", "os.kill(os.getpid(), signal.SIGKILL)", 600, "BAD TERMINATION"),
         ("transfer", "raise MemoryError('its own')", 600, "MemoryError: its own"),
-        ("start", "sys.exit('its own')", 8, "did not start within 8 s"),
+        pytest.param("start", "sys.exit('its own')", 8, "did not start within 8 s", marks=pytest.mark.slow),
     ],
 )
 def test_a_rank_that_dies_or_stalls_ends_them_all(mpi, moment, failure, timeout, words):

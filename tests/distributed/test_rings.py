@@ -82,6 +82,7 @@ def test_a_product_then_an_all_reduce_keeps_each_bias_on_its_side(ranks, host_de
         ("float[14, 24] x", "p = MatMul(x, w) r = Reshape(p, split) y = ReduceScatter<axis = 1>(r)", "M"),
     ],
 )
+@pytest.mark.slow
 def test_any_dimension_of_the_gemm_may_be_the_sharded_one(ranks, host_device, inputs, body, dimension):
     weights = {"w": (24, 10), "v": (24, 4), "square": (24, 24), "flat": [-1, 24], "split": [2, 7, 10]}
     weights |= {"zero": [0], "seven": [7]}
@@ -137,6 +138,7 @@ def test_a_partial_result_that_others_read_is_still_stored(ranks, host_device):
         (ml_dtypes.float8_e4m3fn, "DequantizeLinear(q, scale)", "half"),
     ],
 )
+@pytest.mark.slow
 def test_codes_travel_with_their_own_ranks_scales(
     ranks, host_device, collective, dtype, dequantize, arithmetic
 ):
@@ -174,6 +176,7 @@ def test_codes_travel_with_their_own_ranks_scales(
         ),
     ],
 )
+@pytest.mark.slow
 def test_an_all_to_all_is_pipelined_with_its_product(ranks, host_device, size, body, words):
     weights = {"w": (8, 12), "experts": (6, 8, 12), "deep": (48, 12), "heads": [1, -1, 48]}
     models = rank_models(f"g (float[6, S, 8] x) => (float[?, S, 12] y) {{ {body} }}", size, **weights)

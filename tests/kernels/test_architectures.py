@@ -143,6 +143,7 @@ def test_ptxas_finds_no_reason_to_serialize_wgmma(arithmetic):
 
 @pytest.mark.parametrize("arithmetic", ["tf32", "fp16"])
 @pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.slow
 def test_every_template_runs_on_every_architecture(arch, arithmetic):
     element, dtype, precision = ARITHMETICS[arithmetic]
     assert_matches_reference(

@@ -53,6 +53,7 @@ def assert_attends(model, device, precision, **sizes):
 
 @pytest.mark.parametrize("schedule", ATTENTION_CONFIGS[1:], ids=lambda x: str(dataclasses.astuple(x)))
 @pytest.mark.parametrize("arithmetic", ["tf32", "fp16", "fp32"])
+@pytest.mark.slow
 def test_every_schedule_handles_ragged_queries_and_keys(ptx_device, schedule, arithmetic):
     element, _, precision = ARITHMETICS[arithmetic]
     sizes = {"S": [schedule.queries + 3, 1], "T": [2 * schedule.keys + 5, 3]}

@@ -78,6 +78,7 @@ def test_every_config_reads_operands_whose_k_is_the_outer_axis(ptx_device, confi
 
 
 @pytest.mark.parametrize("config", SMALLER, ids=shown)
+@pytest.mark.slow
 def test_every_config_convolves_with_packed_weights_and_stores_channels_first(ptx_device, config):
     model = parse(
         """

@@ -79,6 +79,7 @@ SPELLINGS = ["DequantizeLinear", "DequantizeLinear, zeros", "MatMulNBits", "MatM
     ("element", "precision"), [("float", "tf32"), ("float", "fp16"), ("float16", "tf32")]
 )
 @pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.slow
 def test_four_bit_siblings_share_a_gemv(device, spelling, element, precision):
     session = assert_matches_reference(four_bit_siblings(spelling, element), device, precision, 1, M=[20, 1])
     assert_scheduled(session, "GEMV", cpu_define="GEMV_M 1")

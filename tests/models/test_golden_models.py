@@ -95,7 +95,7 @@ def test_with_no_options(folder, fused, device):
 
 
 @for_each([x for x in FOLDERS if has_a_product(x) and x.name not in ONLY_AT_FP32])
-@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+@pytest.mark.parametrize("precision", [pytest.param("tf32", marks=pytest.mark.slow), "fp16"])
 def test_at_a_lower_precision(folder, fused, precision, ptx_device):
     verification = verify_model(fused(folder), data=folder, device=ptx_device, precision=precision)
     assert [each for each in verification.comparisons if each.mismatch] == []

@@ -17,10 +17,15 @@ int is_intel;  // for the kernels' prefetching
 #if defined(__x86_64__)
 #include <cpuid.h>
 
-static unsigned features_of_processor(void) {
-  unsigned a, b, c, d, basic, saved, features = 0;
+// On load, since sessions may open while others run.
+__attribute__((constructor)) static void find_vendor(void) {
+  unsigned a, b, c, d;
   __cpuid(0, a, b, c, d);
   is_intel = b == signature_INTEL_ebx;
+}
+
+static unsigned features_of_processor(void) {
+  unsigned a, b, c, d, basic, saved, features = 0;
   __cpuid(1, a, b, basic, d);
   const unsigned wanted = 1 << 12 | 1 << 27 | 1 << 28 | 1 << 29;  // FMA, XGETBV, AVX and F16C
   if ((basic & wanted) != wanted || __get_cpuid_max(0, 0) < 7) return 0;
