@@ -71,9 +71,10 @@ _BYTES: list[Row] = [
 ]
 # At these precisions TMA loads only the activations between two kernels, since an input needs converting.
 _HALVES = "fp16-precision bf16-precision"
+# Of the last layer only the class token is computed, so it takes two.
 _LAYER = (
-    Vit(replace(VIT_BASE, layers=1, positions=1025), 15, 512),
-    Vit(replace(VIT_BASE, layers=1, heads=2, inner=512, positions=226), 2, 240),
+    Vit(replace(VIT_BASE, layers=2, positions=1025), 15, 512),
+    Vit(replace(VIT_BASE, layers=2, heads=2, inner=512, positions=226), 2, 240),
 )
 _BLOCKS = ResNet((1, 1), 64, 31, 224), ResNet((1, 1), 64, 2, 52)
 _FAMILIES: dict[Family, list[Row]] = {
