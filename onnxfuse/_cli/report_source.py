@@ -55,7 +55,7 @@ class Source:
         """With the times of `bench`, unless the options name other hardware than it ran on."""
         if self.saved is None:
             measured = self._measured(hardware)
-            return measured or self._described(hardware.platform(_read(storage.report_path(self.model))))
+            return measured or self._estimated(hardware)
         if not self.model.is_file():
             raise InputError(
                 "--plan, --kernels, --device and --arch need a model, "
@@ -81,7 +81,7 @@ class Source:
         elif older.saved is not None:
             described = self._counted_like(older.saved, hardware)
         else:
-            described = self._described(hardware.platform(_read(storage.report_path(self.model))))
+            described = self._estimated(hardware)
         return described, older.like(described.report)
 
     def like(self, other: Report) -> Report:
@@ -118,6 +118,10 @@ class Source:
                     report, model, str(original) if original.is_file() and original != self.model else None
                 )
         return Commands.of(report, model)
+
+    def _estimated(self, hardware: Hardware) -> "Description":
+        """A model, by default for the hardware of the report beside it."""
+        return self._described(hardware.platform(_read(storage.report_path(self.model))))
 
     def _described(self, platform: "Platform") -> "Description":
         from onnxfuse._optimize import describe

@@ -15,7 +15,7 @@ NEGLIGIBLE = 0.01  # of a run's time
 # The numbers that tell one layer's names from the next one's: layer.3, Add_17, val_2.
 _NUMBER_IN_A_NAME = re.compile(r"(?<=[^\W\d][_./:-])\d+|(?<=/)\d+")
 
-# Words of a reason, and the change to the model that removes it. A test makes each of these reasons.
+# Words of a reason, and the change to the model that removes it.
 _FALLBACK_CURES = {
     "kernels need opset": "Export the model again with opset 17 or later.",
     "is newer than opset": "Upgrade onnxfuse, or export the model with an older opset.",
@@ -44,8 +44,7 @@ class Miss(NamedTuple):
     subject: str
     nodes: list[str]
     reason: str
-    nbytes: int  # of them all, as the time is
-    nanoseconds: float
+    nanoseconds: float  # of them all
     share: float
     cure: Cure
 
@@ -65,9 +64,7 @@ def refused(profile: Profile, commands: Commands, refusals: Iterable[Refusal] | 
         time = round_trip_nanoseconds(launches, nbytes, profile.roofline)
         cure, nodes = _refusal_cure(first, profile.share(time), commands), [x["node"] for x in alike]
         found.append(
-            Miss(
-                f"{first['kind']} not fused", nodes, first["reason"], nbytes, time, profile.share(time), cure
-            )
+            Miss(f"{first['kind']} not fused", nodes, first["reason"], time, profile.share(time), cure)
         )
     return sorted(found, key=lambda x: (not x.cure.is_needed, -x.nanoseconds))
 
@@ -76,13 +73,9 @@ def left(profile: Profile, commands: Commands) -> list[Miss]:
     found, fallbacks = [], profile.report["fallbacks"]
     for alike in folded(fallbacks, lambda x: (x["op_type"], _NUMBER_IN_A_NAME.sub("#", x["reason"]))):
         alike.sort(key=lambda x: -profile.of_fallback(x))
-        first, nbytes, time = (
-            alike[0],
-            sum(x.get("bytes", 0) for x in alike),
-            sum(map(profile.of_fallback, alike)),
-        )
+        first, time = alike[0], sum(map(profile.of_fallback, alike))
         cure, nodes = _fallback_cure(first, profile.share(time), commands), [x["node"] for x in alike]
-        found.append(Miss(first["op_type"], nodes, first["reason"], nbytes, time, profile.share(time), cure))
+        found.append(Miss(first["op_type"], nodes, first["reason"], time, profile.share(time), cure))
     return sorted(found, key=lambda x: -x.nanoseconds)
 
 
