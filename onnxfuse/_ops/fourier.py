@@ -14,7 +14,16 @@ import onnx_ir as ir
 from onnxfuse._ir.dtypes import compute_type
 from onnxfuse._ir.scalar import Scalar, constant, equal, select
 from onnxfuse._ir.tensor import Contraction, Map, Placeholder, Reader, Tensor
-from onnxfuse._ops.compose import elementwise, fusion_barrier, part, positions, reshape, strided, transpose
+from onnxfuse._ops.compose import (
+    elementwise,
+    fusion_barrier,
+    part,
+    positions,
+    reduce,
+    reshape,
+    strided,
+    transpose,
+)
 from onnxfuse._ops.reductions import converted
 from onnxfuse._ops.registry import Call, Kind, UnsupportedError, op
 from onnxfuse._symbolic.expression import Dim
@@ -69,13 +78,35 @@ def _transform(
     call: Call, x: Tensor, length: int, outputs: int, parts: int = 2, is_inverse: bool = False
 ) -> Tensor:
     """The first `outputs` of the transform of x, which is (..., sample, part), cut or padded to `length`."""
-    dtype, wide, front = x.dtype, compute_type(x.dtype), x.shape[:-2]
+    dtype, wide = x.dtype, compute_type(x.dtype)
     x, parts_in = _fitted(converted(call, x, wide), length), call.shape_env.fixed(x.shape[-1])
     sign, scale = (1, 1 / length) if is_inverse else (-1, 1.0)
     inner = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
-    if length <= _LONGEST_DIRECT or inner < _LEAST_FACTOR:
-        table = _Table(length, (1, length, parts_in, outputs, parts), sign, scale, wide)
-        return converted(call, _multiplied(call, x, table), dtype)
+    table = _Table(length, (1, length, parts_in, outputs, parts), sign, scale, wide)
+    is_direct = length <= _LONGEST_DIRECT or inner < _LEAST_FACTOR
+    y = _multiplied(call, x, table) if is_direct else _in_two_steps(call, x, inner, table)
+    return converted(call, y if is_inverse else _without_empty_bins(call, y, x), dtype)
+
+
+def _without_empty_bins(call: Call, spectrum: Tensor, x: Tensor) -> Tensor:
+    """A real part that cancels exactly becomes a small fraction of one rounding, unless all of x is zero.
+
+    ONNX Runtime leaves rounding noise in such a bin, and models rely on it: an exported phase is
+    Atan(imaginary / real), where 0 / 0 would make a whole waveform NaN.
+    """
+    peak = fusion_barrier(reduce(elementwise(call, abs, x), "max", (x.rank - 2, x.rank - 1)))
+    floor = float(np.finfo(x.dtype.numpy()).eps) / 256
+
+    def floored(value: Scalar, peak: Scalar, part: Scalar) -> Scalar:
+        return select(equal(value, 0) & equal(part, 0), floor * peak, value)
+
+    return elementwise(call, floored, spectrum, peak, positions((2,), 0))
+
+
+def _in_two_steps(call: Call, x: Tensor, inner: int, table: _Table) -> Tensor:
+    """The product with `table`, whose length has the factor `inner`."""
+    length, (_, _, parts_in, outputs, parts), sign, scale, wide = table
+    front = x.shape[:-2]
 
     def swapped(y: Tensor) -> Tensor:
         return transpose(y, [*range(len(front)), y.rank - 2, y.rank - 3, y.rank - 1])
@@ -87,7 +118,7 @@ def _transform(
     x = swapped(fusion_barrier(x))
     x = _multiplied(call, x, _Table(length, (outer, inner, 2, columns, parts), sign, scale, wide))
     x = reshape(swapped(fusion_barrier(x)), (*front, columns * outer, parts))
-    return converted(call, part(x, len(front), 0, outputs), dtype)
+    return part(x, len(front), 0, outputs)
 
 
 def _fitted(x: Tensor, length: int) -> Tensor:

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
@@ -28,9 +29,9 @@ def test_every_op_has_a_case():
 @pytest.mark.parametrize(
     ("signal", "node", "launches"),
     [
-        ("float[2, 700, 1]", "STFT(x, step, window)", 3),
-        ("double[5, 2, 2]", "DFT(x, seven, first)", 1),
-        ("float[1, 9, 1]", "DFT<onesided = 1>(x, seven)", 1),
+        ("float[2, 700, 1]", "STFT(x, step, window)", 4),
+        ("double[5, 2, 2]", "DFT(x, seven, first)", 2),
+        ("float[1, 9, 1]", "DFT<onesided = 1>(x, seven)", 2),
         ("float[2, 6, 2]", "DFT<onesided = 1, inverse = 1>(x, seven)", 1),
         ("float[1, 145, 2]", "DFT<onesided = 1, inverse = 1>(x)", 2),
     ],
@@ -56,6 +57,26 @@ def test_a_spectrum_is_never_rounded_and_its_real_bins_are_exactly_real():
     (y,) = onnxfuse.InferenceSession(onnxfuse.optimize(model, "fp16").model, "emulator").run(None, {"x": x})
     assert_close(y, ReferenceEvaluator(model).run(None, {"x": x})[0])
     assert not y[:, [0, 32], 1].any()
+
+
+@pytest.mark.parametrize("length", [20, 400])
+def test_only_a_silent_frame_has_bins_without_a_phase(length, device):
+    """Most bins of a constant frame cancel, as in a vocoder's unvoiced stretches."""
+    model = parse(
+        f"""g (float[3, {length}, 1] x) => (float[3, 1, ?, 1] phase, float[3, 1, ?, 2] z) {{
+            z = STFT(x, length, "", length)
+            real, imaginary = Split<axis = 3, num_outputs = 2>(z)
+            ratio = Div(imaginary, real)
+            phase = Atan(ratio)
+        }}""",
+        20,
+        length=length,
+    )
+    x = np.repeat(np.float32([0.25, -(2.0**-20), 0]), length).reshape(3, length, 1)
+    phase, z = onnxfuse.InferenceSession(model, device).run(None, {"x": x})
+    assert np.isfinite(phase[:2]).all()
+    assert (abs(z[:, 0, 1:]) <= 1e-5 * length * abs(x[:, :1])).all()
+    assert np.isnan(phase[2]).all()
 
 
 def test_a_long_prime_length_is_refused():
