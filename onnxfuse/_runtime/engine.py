@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnxfuse._emulator.errors import SanitizerError
 from onnxfuse._fusion.format.file_format import FusedOp, always_windows, expand_fused_ops
 from onnxfuse._graph.caches import Cache
-from onnxfuse._graph.control_flow import ControlFlow
+from onnxfuse._graph.control_flow import ControlFlow, If
 from onnxfuse._graph.edges import reads
 from onnxfuse._graph.passes.constants import constant_values
 from onnxfuse._graph.tracing.example_shapes import default_context
@@ -32,19 +32,13 @@ from onnxfuse._runtime.interpreter import Interpreter
 from onnxfuse._runtime.loader import UncompilableError
 from onnxfuse._runtime.ort_fallback import FallbackRunner
 from onnxfuse._runtime.padding import find_padding
-from onnxfuse._runtime.partition_cache import LoadedPartition, PartitionCache
+from onnxfuse._runtime.partition_cache import LoadedPartition, PartitionCache, Visit
+from onnxfuse._runtime.recording import Histories, History, Recording
 from onnxfuse._support.caches import LruCache
 
 _MOST_PROGRAMS = 16  # each for one choice of fed initializers, of caches in place and of a mask
 _LEFT_BY_TUNING = "ONNX Runtime ran it faster when the model was tuned"
 _Fallbacks = dict[tuple[ir.Node, int, int], FallbackRunner]
-
-
-class Visit(NamedTuple):
-    """A partition that ran."""
-
-    partition: Partition
-    binding: Binding
 
 
 class Outcome:
@@ -56,6 +50,7 @@ class Outcome:
         self.visits: list[Visit] = []  # of the main graph
         self.fallback_nodes: set[ir.Node] = set()
         self.sequence_types: dict[ir.Value, Any] = {}  # of results that are not tensors
+        self.recording: Recording | None = None  # dropped at a step that cannot be replayed
 
 
 class Watcher(Protocol):
@@ -96,6 +91,8 @@ class Engine:
         self.headroom: Headroom | None = None  # if set, runs measure it
         self.uncompilable: dict[ir.Node, str] = {}  # with the reasons
         self._graphs: LruCache[Hashable, _Graph] = LruCache(_MOST_PROGRAMS)
+        is_replayable = interpreter.device.shares_host_memory and not interpreter.streams
+        self._histories = Histories() if is_replayable else None
 
     def run(
         self,
@@ -108,14 +105,34 @@ class Engine:
 
         A cache that is `in_place` may be updated in the array that is fed, which is then its result.
         """
-        outcome = Outcome(to_host, checkpoint)
         # On a GPU, more launches and a CUDA graph for each length could cost more than this saves.
         padding = find_padding(feeds) if self.interpreter.device.shares_host_memory else None
-        graph, values = self._main_graph(feeds, in_place, padding[0] if padding else None), dict(feeds)
+        graph = self._main_graph(feeds, in_place, padding[0] if padding else None)
         if padding:
-            values[graph.program.padding_start] = np.array([padding[1]], np.int64)
-        outcome.values = self._run_graph(graph, values, outcome)
+            feeds = {**feeds, graph.program.padding_start: np.array([padding[1]], np.int64)}
+        outcome = Outcome(to_host, checkpoint)
+        if (
+            self._histories
+            and not (in_place or self.watcher)
+            and (history := self._histories.of(graph, feeds))
+        ):
+            outcome.values = self._replay_or_run(graph, feeds, outcome, history)
+        else:
+            outcome.values = self._run_graph(graph, dict(feeds), outcome)
         return outcome
+
+    def _replay_or_run(
+        self, graph: "_Graph", feeds: Mapping[ir.Value, Any], outcome: Outcome, history: History
+    ) -> list[Any]:
+        if recording := history.replayed(feeds):
+            outcome.launches, outcome.visits = recording.launches, recording.visits
+            return history.give_back(recording)
+        outcome.recording = recording = history.start_recording(feeds)
+        results = self._run_graph(graph, dict(recording.feeds if recording else feeds), outcome)
+        if not (recording := outcome.recording):
+            return results
+        recording.results, recording.launches, recording.visits = results, outcome.launches, outcome.visits
+        return history.give_back(recording)
 
     def first_partition(self, feeds: Mapping[ir.Value, Any]) -> tuple[Partition, Sizes]:
         """As a run would plan it, without compiling or running anything."""
@@ -162,7 +179,7 @@ class Engine:
         if self.watcher:
             self.watcher.graph_ran(program, values)
         results = [values[x] if x in values else _constant(program, x) for x in graph.outputs]
-        if graph.is_main and graph.may_hand_on:
+        if graph.is_main and graph.may_hand_on and not outcome.recording:  # whose results are all copied
             for number, x in enumerate(results):
                 is_shared = id(x) in handed_on and graph.outputs[number] not in program.context.in_place
                 results[number] = x.copy() if is_shared and hasattr(x, "copy") else x
@@ -181,6 +198,10 @@ class Engine:
             return self._run_graph(graph.inside(body), scope, outcome)
 
         operand = partial(_operand, graph.program, values)
+        if outcome.recording and isinstance(flow, If):
+            outcome.recording.guard(operand(flow.condition))
+        else:
+            outcome.recording = None
         return drive(flow, operand, run_body, graph.program, self.interpreter.device)
 
     def _run_partition(
@@ -199,7 +220,11 @@ class Engine:
         to_host = (
             outcome.to_host and graph.is_main and not partition.fallback and partition.end == graph.length
         )
-        values |= zip(partition.graph.results, self._launch(loaded, binding, inputs, to_host), strict=True)
+        if outcome.recording and not partition.fallback and outcome.recording.has_room_for(binding):
+            results = outcome.recording.run(self.interpreter, binding, inputs)
+        else:
+            results, outcome.recording = self._launch(loaded, binding, inputs, to_host), None
+        values |= zip(partition.graph.results, results, strict=True)
         outcome.launches += len(binding.linked.commands)
         if graph.is_main:
             outcome.visits.append(visit)

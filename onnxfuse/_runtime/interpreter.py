@@ -13,7 +13,7 @@ from onnxfuse._runtime.executable import Backend, Binding, Executable, Specializ
 from onnxfuse._runtime.loader import Loader
 from onnxfuse._runtime.precompile import precompile
 from onnxfuse._runtime.run import Run
-from onnxfuse._runtime.workspace import WorkspacePool
+from onnxfuse._runtime.workspace import Workspace, WorkspacePool
 from onnxfuse._support.background import BACKGROUND
 from onnxfuse._support.locks import ProcessLock
 from onnxfuse._target_api.device import Command, CommandList, Device
@@ -49,6 +49,9 @@ class Interpreter:
             steps = precompile(partition, self.device.target, list(self.loader.kernels), self.build_lock)
             BACKGROUND.add(self, steps)
 
+    def new_run(self, binding: Binding, workspace: Workspace, to_host: bool) -> Run:
+        return Run(self.device, self._backend.command_list, binding, workspace, to_host)
+
     def run(
         self,
         binding: Binding,
@@ -58,7 +61,7 @@ class Interpreter:
     ) -> list[Any]:
         """The plan's outputs. `launch` takes over the launching, in order to watch it or to time it."""
         workspace = self.workspaces.take()
-        run = Run(self.device, self._backend.command_list, binding, workspace, to_host)
+        run = self.new_run(binding, workspace, to_host)
         try:
             # A transfer may outlive a run that fails, so a rank uses only memory that it keeps.
             run.bind(inputs, in_place=self.streams is None)

@@ -1,7 +1,7 @@
 """The partitions of one graph that have been planned so far, and which of them suits a run's values."""
 
 from collections.abc import Container, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -15,6 +15,13 @@ from onnxfuse._runtime.values import ONNX_TYPES, on_host, spec_of
 from onnxfuse._support.gc import collector_paused
 
 _MOST_PLANS = 32  # at one position; past that the oldest is planned again when it is next needed
+
+
+class Visit(NamedTuple):
+    """A partition that ran."""
+
+    partition: Partition
+    binding: Binding
 
 
 class LoadedPartition:

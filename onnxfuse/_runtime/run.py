@@ -49,7 +49,7 @@ class Run:
             workspace.prepare(placement.workspace_bytes)
         else:
             placement = binding.placement = _place(binding, given, workspace)
-        self._placement, self.addresses = placement, placement.addresses
+        self.placement, self.addresses = placement, placement.addresses
         if placement.staged_inputs:
             device.write([(address, arrays[place]) for address, place in placement.staged_inputs])
 
@@ -72,7 +72,7 @@ class Run:
 
     def results(self) -> list[Any]:
         """Waits for the launches. Every result is a new array, but for an input that was updated in place."""
-        device, binding, placement = self.device, self.binding, self._placement
+        device, binding, placement = self.device, self.binding, self.placement
         wanted = placement.copied_from
         if binding.linked.checks_data:
             located = placement.workspace + STATUS_OFFSET, WORD, (1,)

@@ -24,7 +24,7 @@ from onnxfuse._graph.tensors import owned, replace_tensors
 from onnxfuse._optimize.pipeline import Options, fuse
 from onnxfuse._plan.tuning_file import read_tuning_file
 from onnxfuse._runtime.debug.headroom import Headroom
-from onnxfuse._runtime.engine import Engine, Outcome, Visit
+from onnxfuse._runtime.engine import Engine, Outcome
 from onnxfuse._runtime.feeds import Inputs
 from onnxfuse._runtime.fused_cache import Original, find_fused, fuse_and_store
 from onnxfuse._runtime.interpreter import Interpreter
@@ -35,6 +35,7 @@ from onnxfuse._runtime.ort_api.metadata import metadata_of
 from onnxfuse._runtime.ort_api.providers import DeviceChoice, choose_device
 from onnxfuse._runtime.ort_api.run_options import termination_check
 from onnxfuse._runtime.ort_api.session_options import apply_session_options, thread_limit, weight_names
+from onnxfuse._runtime.partition_cache import Visit
 from onnxfuse._runtime.values import is_on_gpu, on_host
 from onnxfuse._support.errors import BusyError, InputError
 from onnxfuse._support.files import is_rank_pattern

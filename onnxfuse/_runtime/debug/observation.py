@@ -16,8 +16,9 @@ from onnxfuse._plan.partition import Fallback
 from onnxfuse._plan.program import Program
 from onnxfuse._plan_ir.host_expr import Sizes
 from onnxfuse._plan_ir.launches import text_at
-from onnxfuse._runtime.engine import Engine, Visit
+from onnxfuse._runtime.engine import Engine
 from onnxfuse._runtime.interpreter import Interpreter
+from onnxfuse._runtime.partition_cache import Visit
 from onnxfuse._runtime.run import Run
 from onnxfuse._runtime.values import on_host
 from onnxfuse._symbolic.expression import Dim, evaluate

@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from onnxfuse._plan.partition import Fallback, Partition
 from onnxfuse._plan.program import Program
-from onnxfuse._runtime.engine import Visit
 from onnxfuse._runtime.executable import Binding
 from onnxfuse._runtime.interpreter import Interpreter
+from onnxfuse._runtime.partition_cache import Visit
 from onnxfuse._runtime.run import Run
 from onnxfuse._runtime.session import InferenceSession
 
