@@ -1,5 +1,6 @@
 """MatMulNBits at accuracy_level=4, where the cpu device rounds activations to int8."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -64,8 +65,18 @@ def test_a_sibling_of_another_kind_changes_neither_s_arithmetic(bits, block, zer
     assert_matches_reference(model, "cpu", reference=rounding_reference(model), launches=2, M=[3])
 
 
-def test_the_largest_codes_do_not_saturate(instructions):
-    text, own = product("a", "x", 256, 16, 8, 256)
+@pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
+def test_scales_that_16_bits_hold_are_stored_in_them(half):
+    text, own = product("a", "x", 1280, 64, 4, 32)
+    own["a_scales"] = own["a_scales"].astype(half).astype(np.float32)
+    model = model_of(1280, (text, own))
+    session = assert_matches_reference(model, "cpu", reference=rounding_reference(model), M=[1, 7])
+    assert sum(x.nbytes for x in weights_of(session)) == own["a_codes"].nbytes + 2 * own["a_scales"].size
+
+
+@pytest.mark.parametrize(("bits", "block"), [(8, 256), (4, 256), (4, 32)])
+def test_the_largest_codes_do_not_saturate(instructions, bits, block):
+    text, own = product("a", "x", 256, 16, bits, block)
     own["a_codes"][:] = 255
     model = model_of(256, (text, own))
     feeds = {"x": lambda shape: np.ones(shape) * [[1], [-1]]}

@@ -33,12 +33,9 @@ _TESTS: dict[DataType, Callable[[np.ndarray], bool]] = {
 }
 
 
-def exact_half_type(weights: list[Rows]) -> DataType | None:
+def exact_half_type(weights: list[Rows], least_elements: int = _LEAST_ELEMENTS) -> DataType | None:
     """One that holds them all, if they are large enough to gain."""
-    if (
-        any(x.dtype != DataType.FLOAT for x in weights)
-        or sum(x.nbytes for x in weights) < 4 * _LEAST_ELEMENTS
-    ):
+    if any(x.dtype != DataType.FLOAT for x in weights) or sum(x.nbytes for x in weights) < 4 * least_elements:
         return None
     return next((dtype for dtype in _TESTS if all(_fits(x.data, dtype) for x in weights)), None)
 

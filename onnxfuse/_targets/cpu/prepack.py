@@ -158,7 +158,11 @@ class CpuPacker(Packer):
         def packed(part: GemmPart, x: Read) -> Scalar:
             if form := forms.get(x):
                 return self._panel_load(kernel, x, part.n, form, _INT8_K_PACK)
-            return self._packed_load(kernel, x, part.n, 1) or x
+            parameters = self._form(kernel, x, part.n)
+            if parameters is None:
+                return x
+            half_type = exact_half_type([parameters.rows], least_elements=0)
+            return self._panel_load(kernel, x, part.n, parameters, 1, half_type)
 
         parts = (
             replace(part, b_operands=tuple(with_reads(b, partial(packed, part)) for b in part.b_operands))

@@ -18,6 +18,8 @@ typedef struct {
   Index count;
 } Excess;
 
+typedef enum { SCALES_F32, SCALES_F16, SCALES_BF16 } ScaleType;
+
 // One microkernel call: C[m x NR] = A[m x k] * B[k x NR], for m <= MR. Sizes count elements, and an element of
 // an 8-bit operand is a 32-bit word that packs four k values. In GEMM_PAIRS it packs two.
 typedef struct {
@@ -32,8 +34,10 @@ typedef struct {
   const Index* segments;
   Index segment_count;
   // For GEMM_BLOCKS4 and GEMM_BLOCKS8, where k counts blocks: B's NR scales and zero points for each block.
-  const f32 *scales, *zeros;
+  const void* scales;
+  const f32* zeros;
   Index block_length, zeros_ld;
+  ScaleType scale_type;
   f32* widened;  // for GEMM_F16 and GEMM_BF16: where to leave B as float32, or null
   const Excess* excess;  // for GEMM_U8S7: one for each vector of B, or null
 } MicrokernelArgs;

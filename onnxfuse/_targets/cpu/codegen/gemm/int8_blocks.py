@@ -20,6 +20,12 @@ from onnxfuse._targets.cpu.codegen.gemm.blocking import KC_UNIT
 from onnxfuse._targets.cpu.codegen.gemm.packing import pack_panel
 from onnxfuse._targets.cpu.codegen.gemm.template import GemmTemplate
 
+_SCALE_TYPES = {
+    DataType.FLOAT: "SCALES_F32",
+    DataType.FLOAT16: "SCALES_F16",
+    DataType.BFLOAT16: "SCALES_BF16",
+}
+
 
 class Dequantization(NamedTuple):
     """(code - zero) * scale"""
@@ -109,15 +115,20 @@ class Int8BlocksTemplate(GemmTemplate):
         block = Variable("block", evaluate(extent_of(self.kernel.k), {}) // length)
         frame = frame.at(block.expr * length, self.kernel.k)
 
+        def by_block(part: GemmPart, field: str, x: Scalar, end: str) -> list[str]:
+            """Points `field` at NR values of `x` for each block."""
+            blocks, columns = ((block,), "first", end), (part.n, "n0", "n1")
+            packing = pack_panel(builder, frame, x, DataType.FLOAT, blocks, columns, may_transpose=False)
+            return braced("", ["f32* const packed = scratch;", f"args->{field} = packed;", *packing])
+
         def parameters(part: GemmPart, b: Scalar) -> list[str]:
             found = self._dequantization(b)
             is_shared = found.zero.variables.isdisjoint(self.kernel.k)
+            in_place = self._scales_in_place(builder, frame, part, block, found.scale)
             return [
-                *self._by_block(builder, frame, part, block, "scales", found.scale, "end"),
+                *(in_place or by_block(part, "scales", found.scale, "end")),
                 "scratch += NR * PACK_LD / 2;",
-                *self._by_block(
-                    builder, frame, part, block, "zeros", found.zero, "first + 1" if is_shared else "end"
-                ),
+                *by_block(part, "zeros", found.zero, "first + 1" if is_shared else "end"),
                 f"args->zeros_ld = {0 if is_shared else 'NR'};",
                 "return;",
             ]
@@ -128,26 +139,21 @@ class Int8BlocksTemplate(GemmTemplate):
             *self._by_operand(builder, parameters),
         ]
 
-    def _by_block(
-        self,
-        builder: KernelBuilder,
-        frame: Frame,
-        part: GemmPart,
-        block: Variable,
-        field: str,
-        x: Scalar,
-        end: str,
+    def _scales_in_place(
+        self, builder: KernelBuilder, frame: Frame, part: GemmPart, block: Variable, x: Scalar
     ) -> list[str]:
-        """Points `field` at NR values of `x` for each block: in place, if they are stored that way."""
+        """No lines, unless NR scales are stored for each block."""
         nr = self.tile.nr
         panel, column = Variable("part_panel", (extent_of(part.n) + nr - 1) // nr), Variable("column", nr)
-        if isinstance(x, Read) and self.layouts[x.tensor].dtype == DataType.FLOAT:
-            emitter = ExprEmitter(builder, frame.at(panel.expr * nr + column.expr, part.n))
-            offset = emitter.offset(x.tensor, x.index)
-            start = substitute(offset, {block: 0, column: 0})
-            if offset - start == block.expr * nr + column.expr:
-                found = f"args->{field} = {builder.input(x.tensor)} + ({emitter.index(start)}) + first * NR;"
-                return braced("", ["const Index part_panel = n0 / NR;", *emitter.lines(), found])
-        blocks, columns = ((block,), "first", end), (part.n, "n0", "n1")
-        packing = pack_panel(builder, frame, x, DataType.FLOAT, blocks, columns, may_transpose=False)
-        return braced("", ["f32* const packed = scratch;", f"args->{field} = packed;", *packing])
+        if not isinstance(x, Read) or not (scale_type := _SCALE_TYPES.get(self.layouts[x.tensor].dtype)):
+            return []
+        emitter = ExprEmitter(builder, frame.at(panel.expr * nr + column.expr, part.n))
+        offset = emitter.offset(x.tensor, x.index)
+        start = substitute(offset, {block: 0, column: 0})
+        if offset - start != block.expr * nr + column.expr:
+            return []
+        found = [
+            f"args->scales = {builder.input(x.tensor)} + ({emitter.index(start)}) + first * NR;",
+            f"args->scale_type = {scale_type};",
+        ]
+        return braced("", ["const Index part_panel = n0 / NR;", *emitter.lines(), *found])

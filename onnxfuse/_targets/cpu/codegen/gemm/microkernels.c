@@ -149,38 +149,79 @@ INLINE vi32 madd_codes(vi32 codes, vi32 a, vi32 acc, int bits) {
 INLINE vi32 madd_codes(vi32 codes, vi32 a, vi32 acc, int bits) { return madd_u8s8(codes, a, acc, bits == 4); }
 #endif
 
-// A block's integer sums stay in registers, and are then scaled and added to C.
-INLINE void gemm_blocks(const MicrokernelArgs* args, int m, int bits) {
-  const i32 *a_ptr = args->a, *b_ptr = args->b;
-  const f32 *scales = args->scales, *zeros = args->zeros;
-  const char* prefetch = args->prefetch;
-  f32* const to = args->c;
-  if (!args->accumulate) EACH_ACCUMULATOR store_f32(to + row * NR + vector * LANES, (vf32){0}, LANES);
-  for (Index block = 0; block < args->k; ++block, a_ptr += 2, scales += NR, zeros += args->zeros_ld) {
-    vi32 accs[MR][VECTORS];
-    EACH_ACCUMULATOR accs[row][vector] = (vi32){0};
-    for (const i32* end = a_ptr + args->block_length / 4; a_ptr != end; a_ptr += 8 / bits, b_ptr += NR) {
-      if (m <= SMALL_M) prefetch_row(b_ptr, 4, 1);
-      else __builtin_prefetch(prefetch += args->prefetch_step, 0, 2);
-      UNROLLED for (int half = 0; half < 8 / bits; ++half) {
-        vi32 codes[VECTORS];
-        UNROLLED for (int vector = 0; vector < VECTORS; ++vector) {
-          const vi32 word = load_i32(b_ptr + vector * LANES, LANES);
-          codes[vector] = bits == 8 ? word : word >> 4 * half & 0x0f0f0f0f;
-        }
-        EACH_ACCUMULATOR accs[row][vector] = madd_codes(codes[vector], splat_i32(a_ptr[row * PACK_LD + half]), accs[row][vector], bits);
+// Without VNNI, the products of 4-bit codes are summed in 16 bits, which hold those of 32 k: 16 * 15 * 127 in a lane.
+#if LANES >= 8 && !HAS_VNNI
+#define SUMS_IN_16_BITS(bits) (bits == 4)
+INLINE vi32 madd_in_16_bits(vi32 codes, vi32 a, vi32 acc, int is_first) {
+  vi32 pairs;
+  if (is_first) __asm__ volatile("vpmaddubsw %2, %1, %0" : "=v"(acc) : "v"(codes), "v"(a));
+  else __asm__ volatile("vpmaddubsw %3, %2, %1\nvpaddw %1, %0, %0" : "+v"(acc), "=&v"(pairs) : "v"(codes), "v"(a));
+  return acc;
+}
+#define widen_pairs(x) PAIRWISE("vpmaddwd", x, splat_i32(0x10001))
+#else
+#define SUMS_IN_16_BITS(bits) 0
+#define madd_in_16_bits(codes, a, acc, is_first) acc
+#define widen_pairs(x) x
+#endif
+
+// Adds the products of `length` k, which is 16 or 32.
+INLINE void add_codes(vi32 accs[][VECTORS], const i32* a_ptr, const i32* b_ptr, const char** prefetch, Index step, int length, int m,
+                      int bits) {
+  vi32 shorts[MR][VECTORS];
+  UNROLLED for (int word = 0; word < length * bits / 32; ++word, b_ptr += NR) {
+    if (m <= SMALL_M) prefetch_row(b_ptr, 4, 1);
+    else __builtin_prefetch(*prefetch += step, 0, 2);
+    UNROLLED for (int half = 0; half < 8 / bits; ++half, ++a_ptr) {
+      vi32 codes[VECTORS];
+      UNROLLED for (int vector = 0; vector < VECTORS; ++vector) {
+        const vi32 both = load_i32(b_ptr + vector * LANES, LANES);
+        codes[vector] = bits == 8 ? both : both >> 4 * half & 0x0f0f0f0f;
+      }
+      EACH_ACCUMULATOR {
+        const vi32 a = splat_i32(a_ptr[row * PACK_LD]);
+        if (SUMS_IN_16_BITS(bits)) shorts[row][vector] = madd_in_16_bits(codes[vector], a, shorts[row][vector], !word && !half);
+        else accs[row][vector] = madd_codes(codes[vector], a, accs[row][vector], bits);
       }
     }
-    if (m <= SMALL_M) UNROLLED for (int at = 0; at < NR; at += 16) __builtin_prefetch(scales + 8 * NR + at);
+  }
+  if (SUMS_IN_16_BITS(bits)) EACH_ACCUMULATOR accs[row][vector] += widen_pairs(shorts[row][vector]);
+}
+
+// A block's integer sums stay in registers, and are then scaled and added to C. It has `pieces` times `length` k.
+INLINE void gemm_blocks_of(const MicrokernelArgs* args, Index pieces, int length, int m, int bits) {
+  const i32 *a_ptr = args->a, *b_ptr = args->b;
+  const f32* zeros = args->zeros;
+  const char *scales = args->scales, *prefetch = args->prefetch;
+  const ScaleType scale_type = args->scale_type;
+  const Index step = args->prefetch_step, zeros_ld = args->zeros_ld, scale_bytes = NR * (scale_type == SCALES_F32 ? 4 : 2);
+  f32* const to = args->c;
+  vf32 sums[MR][VECTORS];
+  EACH_ACCUMULATOR sums[row][vector] = args->accumulate ? load_f32(to + row * NR + vector * LANES, LANES) : (vf32){0};
+  for (Index blocks = args->k; blocks; --blocks, a_ptr += 2, scales += scale_bytes, zeros += zeros_ld) {
+    vi32 accs[MR][VECTORS];
+    EACH_ACCUMULATOR accs[row][vector] = (vi32){0};
+    for (Index piece = 0; piece < pieces; ++piece, a_ptr += length / 4, b_ptr += length * bits / 32 * NR)
+      add_codes(accs, a_ptr, b_ptr, &prefetch, step, length, m, bits);
+    if (m <= SMALL_M) UNROLLED for (int at = 0; at < NR * 4; at += 64) __builtin_prefetch(scales + 32 * NR + at);
+    vf32 b_scales[VECTORS];
+#define LOAD_SCALES(load, T) UNROLLED for (int i = 0; i < VECTORS; ++i) b_scales[i] = load((const T*)scales + i * LANES)
+    if (scale_type == SCALES_F32) LOAD_SCALES(LOAD_F32, f32);
+    else if (scale_type == SCALES_F16) LOAD_SCALES(LOAD_F16, u16);
+    else LOAD_SCALES(LOAD_BF16, u16);
     EACH_ACCUMULATOR {
       const f32* const scale_and_sum = (const f32*)a_ptr + row * PACK_LD;
       const vf32 minus_zero = (f32)CODE_OFFSET(bits) - load_f32(zeros + vector * LANES, LANES);
       const vf32 centered = multiply_add(minus_zero, splat_f32(scale_and_sum[1]), CONVERT(f32, accs[row][vector]));
-      const vf32 scale = load_f32(scales + vector * LANES, LANES) * scale_and_sum[0];
-      f32* const sum = to + row * NR + vector * LANES;
-      store_f32(sum, multiply_add(centered, scale, load_f32(sum, LANES)), LANES);
+      sums[row][vector] = multiply_add(centered, b_scales[vector] * scale_and_sum[0], sums[row][vector]);
     }
   }
+  EACH_ACCUMULATOR store_f32(to + row * NR + vector * LANES, sums[row][vector], LANES);
+}
+
+INLINE void gemm_blocks(const MicrokernelArgs* args, int m, int bits) {
+  if (args->block_length == 32 && (SUMS_IN_16_BITS(bits) || m == 1)) gemm_blocks_of(args, 1, 32, m, bits);
+  else gemm_blocks_of(args, args->block_length / 16, 16, m, bits);
 }
 #define gemm_blocks4_m(args, m) gemm_blocks(args, m, 4)
 #define gemm_blocks8_m(args, m) gemm_blocks(args, m, 8)
