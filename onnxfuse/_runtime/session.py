@@ -121,7 +121,7 @@ class InferenceSession(OrtInterface):
         self, model: ir.Model, fused_ops: list[FusedOp], opened: _Opened, files: ModelFiles | None
     ) -> None:
         self._fused_ops, self._expanded_model, self._graph = fused_ops, model, model.graph
-        self._all_outputs = list(model.graph.outputs)
+        self._places = {value.name: place for place, value in enumerate(model.graph.outputs)}
         self._has_defaults = bool(self.get_overridable_initializers())
         gc.collect(0)  # what fusing has left would keep the original weights alive
         if files:
@@ -208,25 +208,25 @@ class InferenceSession(OrtInterface):
         run_options: Any,
         in_place: frozenset[Cache],
     ) -> list[Any]:
-        outputs = self._all_outputs if output_names is None else self._outputs(output_names)
+        places = None if output_names is None else self._output_places(output_names)
         checkpoint = None if run_options is None else termination_check(run_options, self._has_defaults)
         try:
             if self._device is None:
-                return self._results_of_onnx_runtime(outputs, input_feed)
-            to_host = not any(map(is_on_gpu, input_feed.values()))
+                return self._results_of_onnx_runtime(places, input_feed)
+            is_host = self._device.array_type is None
+            to_host = is_host or not any(map(is_on_gpu, input_feed.values()))
             with self._turn, self._device.active():
                 results = self._run(input_feed, to_host, checkpoint, in_place).values
-                if outputs is not self._all_outputs:
-                    by_output = dict(zip(self._all_outputs, results, strict=True))
-                    results = list(map(by_output.__getitem__, outputs))
+                results = list(map(results.__getitem__, places)) if places else results
+                if is_host:
+                    return results
                 return list(map(on_host, results)) if to_host else self._device.to_device(results)
         except InputError as error:
             self._inputs.blame_sizes(input_feed, error)  # raises a clearer one if it can
             raise
 
-    def _results_of_onnx_runtime(
-        self, outputs: Sequence[ir.Value], input_feed: Mapping[str, Any]
-    ) -> list[Any]:
+    def _results_of_onnx_runtime(self, places: list[int] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+        outputs = [self._graph.outputs[x] for x in places] if places else self._graph.outputs
         feeds = {value.name or "": fed for value, fed in self._inputs.checked(input_feed).items()}
         results = run_session(self._onnx_runtime, [value.name or "" for value in outputs], feeds)
         self.stats = Stats(fallback_nodes=sum(node.op_type != "Constant" for node in self._graph))
@@ -246,16 +246,14 @@ class InferenceSession(OrtInterface):
         self.stats = _stats(outcome.launches, len(outcome.fallback_nodes), len(kernels))
         return outcome
 
-    def _outputs(self, names: Sequence[str]) -> list[ir.Value]:
-        by_name = {value.name: value for value in self._graph.outputs}
+    def _output_places(self, names: Sequence[str]) -> list[int]:
         if isinstance(names, str):
             raise InputError(f"output_names must be a list of names or None, not the string {names!r}")
-        for name in names:
-            if name not in by_name:
-                raise InputError(
-                    f"there is no output {name!r}; the outputs are {', '.join(map(repr, by_name))}"
-                )
-        return [by_name[name] for name in names] or self._all_outputs
+        try:
+            return list(map(self._places.__getitem__, names))
+        except KeyError as error:
+            known = ", ".join(map(repr, self._places))
+            raise InputError(f"there is no output {error.args[0]!r}; the outputs are {known}") from None
 
     def _measure_headroom(self) -> Headroom | None:
         """What later runs will note their largest float16 value in. bfloat16 has float32's range."""

@@ -98,6 +98,23 @@ def test_tensor_scatter(device, mode, starts, other):
     assert_close(feeds["past"], present)
 
 
+def test_an_input_that_is_bound_over_a_cache_later_still_has_its_old_values():
+    model = scatter("circular", ", starts", "Sub(present, more)")
+    feeds = {"past": random(2, 5, 3), "new": random(2, 2, 3), "starts": np.array([4, 6])}
+    session, past = InferenceSession(model, "cpu"), feeds["past"]
+    binding = session.io_binding()
+    for name, array in feeds.items():
+        binding.bind_cpu_input(name, array)
+    binding.bind_output("y")
+    binding.bind_output("present", "cpu", 0, np.float32, past.shape, past.ctypes.data)
+    for seed, more in enumerate([random(2, 5, 3), past, random(2, 5, 3)], 1):
+        past[...] = random(2, 5, 3, seed=seed)
+        present, y = reference_outputs(model, feeds | {"more": more})
+        binding.bind_cpu_input("more", more)
+        session.run_with_iobinding(binding)
+        assert_close(binding.copy_outputs_to_cpu(), [y, present])
+
+
 @pytest.mark.parametrize(
     ("shape", "rest"),
     [

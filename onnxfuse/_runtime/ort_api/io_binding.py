@@ -1,5 +1,6 @@
 """ONNX Runtime's `IOBinding`, for our sessions."""
 
+import bisect
 import contextlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -31,6 +32,19 @@ class _Span(NamedTuple):
         return None if pointer is None else cls(True, pointer, pointer + array.nbytes)
 
 
+class _SharedCaches(NamedTuple):
+    """Those whose input and output are one buffer, which no other input overlaps."""
+
+    caches: frozenset[Cache]
+    spans: list[_Span]  # in order
+    inputs_by_output: dict[str, Any]
+
+    def overlap(self, span: _Span) -> bool:
+        earlier = bisect.bisect_left(self.spans, (span.is_on_gpu, span.end))
+        last = self.spans[earlier - 1] if earlier else None
+        return last is not None and last.is_on_gpu == span.is_on_gpu and last.end > span.start
+
+
 class _Output(NamedTuple):
     buffer: Any = None  # an array over the caller's memory, or None to allocate one at each run
     is_on_gpu: bool = False
@@ -49,7 +63,7 @@ class IOBinding:
         self._input_spans: dict[str, _Span | None] = {}
         self._output_spans: dict[str, _Span | None] = {}
         self._cache_names = {x.name for cache in session._caches for x in cache}
-        self._paired: dict[Cache, _Span] | None = None  # kept, since a decoder runs once for each token
+        self._shared: _SharedCaches | None = None  # kept, since a decoder runs once for each token
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         # ONNX Runtime copies a strided array now, so its callers may reuse that one.
@@ -75,8 +89,9 @@ class IOBinding:
         # ONNX Runtime uploads at this point, so its callers may free or reuse the host's memory now.
         is_uploaded = isinstance(array, np.ndarray) and self._device and self._device.ort_provider
         self._inputs[name] = array.copy() if is_uploaded else array
-        self._input_spans[name] = _Span.of(self._inputs[name])
-        self._forget_pairs(name)
+        self._input_spans[name] = span = _Span.of(self._inputs[name])
+        if name in self._cache_names or (span and self._shared and self._shared.overlap(span)):
+            self._shared = None
 
     def bind_output(
         self,
@@ -103,18 +118,18 @@ class IOBinding:
 
     def _bind_output(self, name: str, output: _Output) -> None:
         self._outputs[name], self._results[name] = output, output.buffer
-        self._output_spans[name] = _Span.of(output.buffer)
-        self._forget_pairs(name)
+        if name in self._cache_names:
+            self._output_spans[name], self._shared = _Span.of(output.buffer), None
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
         self._input_spans.clear()
-        self._paired = None
+        self._shared = None
 
     def clear_binding_outputs(self) -> None:
         self._outputs.clear()
         self._output_spans.clear()
-        self._paired = None
+        self._shared = None
         self._results.clear()
 
     def synchronize_inputs(self) -> None:
@@ -145,31 +160,25 @@ class IOBinding:
             raise InputError("the binding belongs to another session, or to this one before set_providers")
         if not self._outputs:
             raise InputError("no output is bound")
-        names = list(self._outputs)
-        arrays = session._run_with_caches(names, self._inputs, run_options, in_place := self._shared_caches())
+        names, shared = list(self._outputs), self._shared or self._shared_caches()
+        arrays = session._run_with_caches(names, self._inputs, run_options, shared.caches)
         # What comes back as its own input was updated in its buffer.
-        updated = {x.present.name: self._inputs[x.past.name or ""] for x in in_place}
+        own = shared.inputs_by_output
         results = {
-            name: x
-            for name, x in zip(names, arrays, strict=True)
-            if name not in updated or x is not updated[name]
+            name: x for name, x in zip(names, arrays, strict=True) if x is None or x is not own.get(name)
         }
         # All are checked before any is written.
         for name, result in results.items():
             buffer = self._outputs[name].buffer
-            if buffer is not None and _described(buffer) != _described(result):
+            if buffer is not None and not _fits(result, buffer):
                 raise InputError(
                     f"output {name!r} is {_described(result)}, but its buffer is {_described(buffer)}"
                 )
         with self._on_device():
             self._deliver(results)
 
-    def _shared_caches(self) -> frozenset[Cache]:
-        """Those whose input and output are one buffer, which no other input overlaps."""
-        if not self._session._caches:
-            return frozenset()
-        if self._paired is None:
-            self._paired = self._paired_caches()
+    def _shared_caches(self) -> _SharedCaches:
+        paired = self._paired_caches()
         spans, overlapped = sorted(filter(None, self._input_spans.values())), set()
         reach = _Span(False, 0, 0)  # of those so far, the one that ends last
         for span in spans:
@@ -177,7 +186,12 @@ class IOBinding:
                 overlapped |= {span, reach}
             if span.is_on_gpu != reach.is_on_gpu or span.end > reach.end:
                 reach = span
-        return frozenset(x for x, span in self._paired.items() if span not in overlapped)
+        spans_of = {x: span for x, span in paired.items() if span not in overlapped}
+        inputs = {x.present.name or "": self._inputs[x.past.name or ""] for x in spans_of}
+        shared = _SharedCaches(frozenset(spans_of), sorted(spans_of.values()), inputs)
+        if len(spans_of) == len(paired):  # or binding any input again might free another
+            self._shared = shared
+        return shared
 
     def _paired_caches(self) -> dict[Cache, _Span]:
         paired = {}
@@ -188,10 +202,6 @@ class IOBinding:
                 if (array.dtype, array.shape) == (buffer.dtype, buffer.shape):
                     paired[cache] = span
         return paired
-
-    def _forget_pairs(self, name: str) -> None:
-        if name in self._cache_names:
-            self._paired = None
 
     def _deliver(self, results: dict[str, Any]) -> None:
         writes = []
@@ -224,6 +234,10 @@ def _checked(ortvalue: Any) -> Any:
     if not is_ort_value(ortvalue):
         raise InputError(f"expected an onnxruntime.OrtValue, not {type(ortvalue).__name__}")
     return ortvalue
+
+
+def _fits(value: Any, buffer: Any) -> bool:
+    return hasattr(value, "shape") and (value.dtype, value.shape) == (buffer.dtype, buffer.shape)
 
 
 def _described(value: Any) -> str:
