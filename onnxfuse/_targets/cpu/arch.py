@@ -106,7 +106,9 @@ def arch_with(macros: Collection[str], cache_bytes: int, threads: int) -> CpuArc
         )
         return arch(name="AVX-512", lanes=16, tiles=tiles)
     if "__AVX2__" in macros and "__FMA__" in macros:
-        return arch(name="AVX2", lanes=8, tiles=(MicroTile(mr=6, nr=16),))
+        return arch(
+            name="AVX2", lanes=8, tiles=(MicroTile(mr=6, nr=16), MicroTile(mr=4, nr=24, relative_cost=1.1))
+        )
     if "__aarch64__" in macros:
         return arch(name="NEON", lanes=4, tiles=(MicroTile(mr=6, nr=16),))
     return arch(name="128-bit vectors", lanes=4, tiles=(MicroTile(mr=4, nr=8),))

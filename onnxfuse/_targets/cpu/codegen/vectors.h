@@ -66,7 +66,8 @@ INLINE vi32 nonnegative_mask(Index first, int step) {
 // ---- Loads and stores. Only the first `count` lanes touch memory, and the others load as zero.
 
 #if LANES == 16 && !defined(__SANITIZE_ADDRESS__)
-#define HAS_MASKED_MOVE(T) (sizeof(T) <= 4)
+#define HAS_MASKED_LOAD(T) (sizeof(T) <= 4)
+#define HAS_MASKED_STORE(T) (sizeof(T) <= 4)
 typedef char Chars __attribute__((vector_size(LANES)));
 INLINE void masked_load(void* to, const void* from, int count, int bytes) {
   if (bytes == 1) *(Chars*)to = __builtin_ia32_loaddquqi128_mask(from, (Chars){0}, (1 << count) - 1);
@@ -79,16 +80,25 @@ INLINE void masked_store(void* to, const void* from, int count, int bytes) {
   else __builtin_ia32_storeups512_mask(to, *(const vf32*)from, (1 << count) - 1);
 }
 #else
-#define HAS_MASKED_MOVE(T) 0
-#define masked_load(...) (void)0
+// AVX2's masked store is no quicker than memcpy on AMD. A load after memcpy would wait for its narrower stores.
+#define HAS_MASKED_STORE(T) 0
 #define masked_store(...) (void)0
+#if LANES == 8 && !defined(__SANITIZE_ADDRESS__)
+#define HAS_MASKED_LOAD(T) (sizeof(T) == 4)
+INLINE void masked_load(void* to, const void* from, int count, int bytes) {
+  *(vf32*)to = __builtin_ia32_maskloadps256(from, LANE_IDS < count);
+}
+#else
+#define HAS_MASKED_LOAD(T) 0
+#define masked_load(...) (void)0
+#endif
 #endif
 
 #define DEFINE_LOAD_STORE(T, Lane)                                                 \
   INLINE v##Lane load_##T(const T* from, int count) {                              \
     v##T x;                                                                        \
     if (__builtin_expect(count == LANES, 1)) __builtin_memcpy(&x, from, sizeof x); \
-    else if (HAS_MASKED_MOVE(T)) masked_load(&x, from, count, sizeof(T));          \
+    else if (HAS_MASKED_LOAD(T)) masked_load(&x, from, count, sizeof(T));          \
     else {                                                                         \
       v##T tail = {0};                                                             \
       __builtin_memcpy(&tail, from, count * sizeof(T));                            \
@@ -99,7 +109,7 @@ INLINE void masked_store(void* to, const void* from, int count, int bytes) {
   INLINE void store_##T(T* to, v##Lane values, int count) {                        \
     const v##T x = narrowed_##T(values);                                           \
     if (__builtin_expect(count == LANES, 1)) __builtin_memcpy(to, &x, sizeof x);   \
-    else if (HAS_MASKED_MOVE(T)) masked_store(to, &x, count, sizeof(T));           \
+    else if (HAS_MASKED_STORE(T)) masked_store(to, &x, count, sizeof(T));          \
     else {                                                                         \
       const v##T tail = x;                                                         \
       __builtin_memcpy(to, &tail, count * sizeof(T));                              \

@@ -11,6 +11,7 @@ _MAX_MC = 384
 # For the MC x KC block of A: its percentage of L2, and the MC that KC must leave room for.
 # Small micro-tiles need a longer KC to amortize a microkernel call.
 _A_BLOCK_WIDE_NR, _A_BLOCK_NARROW_NR = (30, 128), (25, 32)
+_MC_TO_REPAY_PACKING = 128  # each task packs or dequantizes its B again
 _IMBALANCE = 0.4
 KC_UNIT = 32  # so that each KC block starts on a vector and on a cache line
 LEAST_MAX_KC = 256  # no K of up to this many elements is split
@@ -47,10 +48,17 @@ class Blocking(NamedTuple, Generic[_Size]):
 
 
 def kc_for(
-    m: HostExpr, k: HostExpr, element_bytes: int, arch: CpuArch, tile: MicroTile, unit: int = KC_UNIT
+    m: HostExpr,
+    k: HostExpr,
+    element_bytes: int,
+    is_b_packed: bool,
+    arch: CpuArch,
+    tile: MicroTile,
+    unit: int = KC_UNIT,
 ) -> HostExpr:
     """In elements. It ignores the thread count, so that the order of accumulation does not depend on that."""
     budget, typical_mc = _a_block(element_bytes, arch, tile)
+    typical_mc = typical_mc if is_b_packed else _MC_TO_REPAY_PACKING
     max_kc = minimum(maximum(budget // minimum(m, typical_mc), LEAST_MAX_KC), MAX_KC)
     return maximum(even_block(k, max_kc, unit), unit)
 
@@ -63,7 +71,7 @@ def _a_block(element_bytes: int, arch: CpuArch, tile: MicroTile) -> tuple[HostEx
 def chosen_at_run_time(problem: GemmProblem[HostExpr], arch: CpuArch, tile: MicroTile) -> Blocking[HostExpr]:
     """What `choose` gives, from its twin in runtime/blocking.c."""
     batch, m, n_panels, operands, k, element_bytes, is_b_packed, is_a_in_place, a_cost = problem
-    budget, kc = _a_block(element_bytes, arch, tile)[0], kc_for(m, k, element_bytes, arch, tile)
+    budget, kc = _a_block(element_bytes, arch, tile)[0], kc_for(m, k, element_bytes, is_b_packed, arch, tile)
     sizes = batch, m, n_panels, operands, k, int(is_b_packed), int(is_a_in_place), a_cost, budget, kc
     both = call("gemm_blocking", *sizes, tile.mr, tile.nr, arch.lanes, arch.run_threads)
     return Blocking(mc=both % _MC_LIMIT, nc_panels=both // _MC_LIMIT)
@@ -73,7 +81,7 @@ def chosen_at_run_time(problem: GemmProblem[HostExpr], arch: CpuArch, tile: Micr
 def choose(problem: GemmProblem[int], arch: CpuArch, tile: MicroTile) -> Blocking[int]:
     batch, m, n_panels, operands, k, element_bytes, is_b_packed, is_a_in_place, a_cost = problem
     budget = evaluate(_a_block(element_bytes, arch, tile)[0], {})
-    kc = evaluate(kc_for(m, k, element_bytes, arch, tile), {})
+    kc = evaluate(kc_for(m, k, element_bytes, is_b_packed, arch, tile), {})
     max_mc = min(max(budget // kc, tile.mr), _MAX_MC)
     vectors = tile.nr * operands / arch.lanes
     is_a_reused = is_a_in_place and kc >= k  # by the next task

@@ -113,7 +113,7 @@ class GemmTemplate(Template[GemmKernel, GemmKey]):
         unit = 1 + equal(limits.mc % mr, 0) * (mr - 1)  # whole micro-tiles, if the limit has them
         mc = minimum(even_block(m, limits.mc, unit), m)
         nc_panels = even_block(n_panels, limits.nc_panels, 1)
-        kc = blocking.kc_for(m, k, element_bytes, self.arch, self.tile, self._kc_unit)
+        kc = blocking.kc_for(m, k, element_bytes, self._is_all_packed, self.arch, self.tile, self._kc_unit)
         # Must match the scratch layout in gemm.h. Only with several KC blocks are all accumulators kept.
         acc_rows = maximum(minimum((k - 1) // kc, 1) * (mc + 1) * nc_panels, mr + 1)
         (per_row, more), other_rows = self._packed_a_size, 1 + (1 + self._max_operands) * nr
