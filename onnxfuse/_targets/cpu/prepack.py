@@ -64,15 +64,16 @@ class Panels(Weight):
         rows = rows.view(np.float32) * np.float32(subnormals.SCALE) if self.is_scaled else rows
         if k % self.k_pack:
             rows = np.pad(rows, [(0, 0), (0, 0), (0, -k % self.k_pack)])
-        panels = np.zeros((batch, count, packs, nr, self.k_pack), rows.dtype)
-        for panel in range(count):
-            columns = rows[:, panel * nr : (panel + 1) * nr].reshape(
-                batch, -1, packs - self.has_sums, self.k_pack
-            )
-            for place in range(self.k_pack):  # NumPy is slow on a short last axis
-                panels[:, panel, : columns.shape[2], : columns.shape[1], place] = columns[
-                    ..., place
-                ].swapaxes(1, 2)
+        # NumPy is slow on a short last axis, so each pack moves as one word.
+        words = (
+            np.ascontiguousarray(rows).view(f"u{rows.itemsize * self.k_pack}") if self.k_pack > 1 else rows
+        )
+        panels = np.zeros((batch, count, packs, nr), words.dtype)
+        whole, rest = divmod(self.n, nr)
+        length = words.shape[2]
+        panels[:, :whole, :length] = words[:, : whole * nr].reshape(batch, whole, nr, length).swapaxes(2, 3)
+        panels[:, -1, :length, :rest] = words[:, whole * nr :].swapaxes(1, 2)
+        panels = panels[..., None].view(rows.dtype)
         if self.has_sums:
             sums = panels.view(np.int8).sum(axis=2, dtype=np.int32).sum(axis=-1, dtype=np.int32)
             panels.view(np.int32)[:, :, -1, :, 0] = sums
