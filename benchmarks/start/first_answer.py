@@ -1,5 +1,6 @@
 """python -m benchmarks start"""
 
+import contextlib
 import functools
 import itertools
 import json
@@ -93,8 +94,12 @@ def _figures(
         with tempfile.TemporaryDirectory(dir=folder) as empty:
             return _process(checkout, cache or Path(empty), [runtime, model, first, *more])
 
-    # These two also fill the cache, and bring the files into memory.
-    peer = process("ONNX Runtime", _CHECKOUT, None, 0, *later)
+    # These also fill the cache, and bring the files into memory.
+    peer = process("ONNX Runtime", _CHECKOUT, None)
+    for request in later:
+        # At sizes that the model cannot take, ONNX Runtime raises or ends its process.
+        with contextlib.suppress(subprocess.CalledProcessError):
+            peer.stalls |= process("ONNX Runtime", _CHECKOUT, None, 0, request).stalls
     ours = process("onnxfuse", _CHECKOUT, folder / "cache", pause, *peer.stalls)
     contenders = {
         "ONNX Runtime": functools.partial(process, "ONNX Runtime", _CHECKOUT, None),
