@@ -18,6 +18,7 @@ from onnxfuse._plan.kernel_graph import Count, KernelGraph, KernelStep, PassCont
 from onnxfuse._plan.passes.causal_bounds import bound_causal_attention
 from onnxfuse._plan.passes.concat_elimination import eliminate_concats
 from onnxfuse._plan.passes.distances import store_by_distance
+from onnxfuse._plan.passes.int8_activations import round_activations
 from onnxfuse._plan.passes.layout import assign_layouts
 from onnxfuse._plan.passes.lower import lower_nodes
 from onnxfuse._plan.passes.mixed_precision import downcast_to_half
@@ -39,6 +40,7 @@ _PASSES: tuple[Callable[[KernelGraph, PassContext], KernelGraph], ...] = (
     eliminate_concats,
     assign_precisions,
     downcast_to_half,
+    round_activations,
     fold_norms,
     assign_layouts,
     bound_causal_attention,

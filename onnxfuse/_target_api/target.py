@@ -43,6 +43,10 @@ class Target(Protocol):
         """Whether its GEMMs implement `GemmKernel.norm`."""
 
     @property
+    def int8_mma_k(self) -> int:
+        """The least `a_block` that its GEMMs take from an earlier kernel. 0 if they round A themselves."""
+
+    @property
     def is_tunable(self) -> bool: ...
 
     def prepack(

@@ -13,13 +13,14 @@ from onnxfuse._codegen.weights import Rows, Weight
 from onnxfuse._ir.dtypes import BYTES, INT4S, byte_size
 from onnxfuse._ir.scalar import Read, Scalar, cast, constant, read, with_reads
 from onnxfuse._ir.tensor import Tensor
+from onnxfuse._lowering.gemm.block_quantized import dequantization_of
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel, GemmPart
 from onnxfuse._lowering.kernel_ir.kernels import Axes, extent_of, flat_index
 from onnxfuse._symbolic.expression import evaluate
 from onnxfuse._symbolic.indexing import dense_strides
 from onnxfuse._targets.cpu.arch import CpuArch
 from onnxfuse._targets.cpu.codegen.gemm import subnormals
-from onnxfuse._targets.cpu.codegen.gemm.int8_blocks import dequantization_of, suits_int8_blocks
+from onnxfuse._targets.cpu.codegen.gemm.int8_blocks import suits_int8_blocks
 from onnxfuse._targets.cpu.codegen.gemm.template import multiplies_pairs, tile_of
 from onnxfuse._targets.cpu.codegen.gemm.winograd import outputs_for, suits_winograd
 from onnxfuse._targets.cpu.exact_halves import exact_half_type

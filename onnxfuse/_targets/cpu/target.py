@@ -52,6 +52,7 @@ class CpuTarget:
 
     overlaps_transfers = False  # its cores copy their own messages, so nothing hides a transfer
     folds_norms = is_tunable = False
+    int8_mma_k = 0
 
     @classmethod
     def of_host(cls) -> "CpuTarget":

@@ -8,6 +8,8 @@ from onnxfuse._ir.dtypes import FLOAT8S, HALVES, QUANTIZED_TYPES
 from onnxfuse._support.precision import PLAIN_FP32, keeps_float32
 from onnxfuse._targets.cuda.arch import GpuArch
 
+INT8_MMA_K = 32
+
 
 class Math(enum.StrEnum):
     """The values are the report's `arithmetic`, and so part of its format."""

@@ -16,6 +16,7 @@ from onnxfuse._support.parallel import parallel_map
 from onnxfuse._support.precision import PRECISIONS
 from onnxfuse._target_api.target import Machine
 from onnxfuse._targets.cuda.arch import GpuArch, arch_of_device
+from onnxfuse._targets.cuda.arithmetic import INT8_MMA_K
 from onnxfuse._targets.cuda.codegen.attention.template import AttentionTemplate
 from onnxfuse._targets.cuda.codegen.elementwise.accumulation import AccumulationTemplate
 from onnxfuse._targets.cuda.codegen.elementwise.pointwise import BundleTemplate, MapTemplate
@@ -50,6 +51,7 @@ class CudaTarget:
 
     precisions = PRECISIONS
     overlaps_transfers = folds_norms = is_tunable = True
+    int8_mma_k = INT8_MMA_K
 
     @classmethod
     def of_machine(cls, machine: Machine) -> "CudaTarget | None":

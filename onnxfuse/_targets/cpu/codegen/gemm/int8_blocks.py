@@ -3,12 +3,11 @@
 sum(sa a * sb (b - zb)) = sa sb (sum(a b) - zb sum(a))
 """
 
-from typing import NamedTuple
-
 from onnx_ir import DataType
 
 from onnxfuse._codegen.text import braced
-from onnxfuse._ir.scalar import Apply, Constant, Read, Scalar, cast, constant
+from onnxfuse._ir.scalar import Read, Scalar
+from onnxfuse._lowering.gemm.block_quantized import Dequantization, dequantization_of
 from onnxfuse._lowering.kernel_ir.gemm import GemmKernel, GemmPart
 from onnxfuse._lowering.kernel_ir.kernels import extent_of
 from onnxfuse._support.locks import cached_property
@@ -25,37 +24,6 @@ _SCALE_TYPES = {
     DataType.FLOAT16: "SCALES_F16",
     DataType.BFLOAT16: "SCALES_BF16",
 }
-
-
-class Dequantization(NamedTuple):
-    """(code - zero) * scale"""
-
-    byte: Read  # that holds the code
-    bits: int
-    zero: Scalar
-    scale: Scalar
-
-
-def dequantization_of(b: Scalar) -> Dequantization | None:
-    match _uncast(b):
-        case Apply(function="mul", operands=(centered, scale)):
-            code, zero = _uncast(centered), constant(0, DataType.FLOAT)
-        case _:
-            return None
-    parts = code.operands if isinstance(code, Apply) and code.function == "sub" else (code, zero)
-    parameters = cast(parts[1], DataType.FLOAT), scale
-    match _uncast(parts[0]):
-        case Apply(function="bit_field", operands=(Read() as byte, _, Constant(value=4))):
-            return Dequantization(byte, 4, *parameters)
-        case Read(dtype=DataType.UINT8) as byte:
-            return Dequantization(byte, 8, *parameters)
-    return None
-
-
-def _uncast(x: Scalar) -> Scalar:
-    while isinstance(x, Apply) and x.function in ("cast", "round_float16", "round_bfloat16"):
-        (x,) = x.operands
-    return x
 
 
 def suits_int8_blocks(kernel: GemmKernel) -> bool:

@@ -39,6 +39,16 @@ _LONG_GROUP_CONFIGS = (
 )
 # For an SM that has room for this, but for only one block of the first config, as on an A100.
 _ONE_BLOCK_CONFIG = GemmConfig(tile_m=128, tile_n=256, warps_m=2, warps_n=4, stages=3)
+# With the scales beside its fragments, a thread that had over 32 accumulators would spill.
+INT8_BLOCKS_CONFIGS = tuple(
+    replace(x, mainloop=Mainloop.INT8_BLOCKS)
+    for x in (
+        GemmConfig(tile_m=128, tile_n=64, warps_m=4, warps_n=2, stages=3),
+        *GEMM_CONFIGS,
+        *_LONG_GROUP_CONFIGS,
+    )
+    if x.acc_per_thread <= 32
+)
 WGMMA_GEMM_CONFIGS = (
     GemmConfig(tile_m=128, tile_n=256, warps_m=8, warps_n=1, stages=4, mainloop=Mainloop.WGMMA),
     GemmConfig(tile_m=128, tile_n=192, warps_m=8, warps_n=1, stages=4, mainloop=Mainloop.WGMMA),
@@ -94,6 +104,14 @@ def _persistent_configs(
 
 def _configs(problem: GemmProblem, arch: GpuArch) -> Iterator[GemmConfig]:
     height, width = problem.group
+
+    def staged(config: GemmConfig) -> GemmConfig:
+        """Without cp.async, more stages would hide nothing."""
+        return replace(config, stages=2) if arch.is_turing else config
+
+    if problem.has_int8_blocks:
+        yield from map(staged, INT8_BLOCKS_CONFIGS)
+        return
     if problem.gemv:
         heights = _GEMV_SIMT_TILE_M if problem.gemv.math is Math.SIMT else (GEMV_TILE_M,)
         tile_m, tile_n = next((x for x in heights if x >= problem.m), 0), max(GEMV_TILE_N, width)
@@ -106,8 +124,7 @@ def _configs(problem: GemmProblem, arch: GpuArch) -> Iterator[GemmConfig]:
     if arch.shared_bytes < 2 * GEMM_CONFIGS[0].shared_bytes(problem.acc_bytes) and not arch.is_turing:
         yield _ONE_BLOCK_CONFIG
     for config in GEMM_CONFIGS + (_LONG_GROUP_CONFIGS if max(height, width) > 64 else ()):
-        # Without cp.async, more stages would hide nothing.
-        yield replace(config, stages=2) if arch.is_turing else config
+        yield staged(config)
         if problem.fastest_math is Math.SPLIT_TF32:
             yield replace(config, mainloop=Mainloop.SPLIT_MMA)
 

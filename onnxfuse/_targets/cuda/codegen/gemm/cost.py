@@ -3,7 +3,7 @@
 from onnxfuse._plan_ir.host_expr import ceil_div
 from onnxfuse._targets.cuda import cost_model
 from onnxfuse._targets.cuda.arch import GPUS, GpuArch
-from onnxfuse._targets.cuda.arithmetic import Math
+from onnxfuse._targets.cuda.arithmetic import INT8_MMA_K, Math
 from onnxfuse._targets.cuda.codegen.gemm.problem import (
     GEMV_LOADS_IN_FLIGHT,
     K_TILE_BYTES,
@@ -34,6 +34,7 @@ _FLOPS_PER_SHARED_BYTE = 4096 / 128
 # Not fitted: a TMA store spares the float32 round trip through shared memory, taken as half of _ELEMENT.
 _TMA_STORE_SHARE = 0.5
 _SHUFFLE = 20  # not fitted: a shuffle, and the addition that waits for it
+_SCALING, _UNPACKING = 3, 3  # instructions for a block's integer sum, and for one of its codes
 _COMPUTED_IN_FLIGHT = 4  # not fitted: the vectors of a computed operand that a thread loads at once
 
 
@@ -127,15 +128,16 @@ def _k_tile(problem: GemmProblem, arch: GpuArch, config: GemmConfig) -> tuple[fl
         # tile_k and the tensor cores' rate scale alike with the type, so float16's figures serve for all.
         math, tile_k = Math.HALF, K_TILE_BYTES / 2
     rate = efficiency * cost_model.peak_flops_per_nanosecond(arch, math) / arch.multiprocessors
-    splitting = 0.0
+    instructions = 0.0
     if math is Math.SPLIT_TF32:
         elements = tile_k * (config.tile_m * config.warps_n + config.tile_n * config.warps_m)
         instructions = cost_model.SPLITTING_INSTRUCTIONS * elements + config.tile_m * config.tile_n
-        splitting = cost_model.issue_nanoseconds(arch, instructions) * arch.multiprocessors
+    elif config.mainloop is Mainloop.INT8_BLOCKS:
+        instructions = K_TILE_BYTES * config.tile_n * (_SCALING * config.tile_m / INT8_MMA_K + _UNPACKING)
     a, b = (1 + _NARROW_COPY * (copies - 1) for copies in problem.copies)
     busy = cost_model.overlapped(
         config.tile_m * config.tile_n * 2 * tile_k / rate,
-        splitting,
+        cost_model.issue_nanoseconds(arch, instructions) * arch.multiprocessors,
         slowdown * (config.tile_m * _A_ROW * a + config.tile_n * _B_COLUMN * b),
     )
     return busy, _LATENCY / (config.stages - 1) + (_WGMMA_SERIAL if is_wgmma else _SERIAL) * busy

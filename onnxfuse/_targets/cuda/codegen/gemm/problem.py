@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from onnxfuse._plan_ir.host_expr import Number, ceil_div, maximum, minimum, round_up
-from onnxfuse._targets.cuda.arithmetic import Math
+from onnxfuse._targets.cuda.arithmetic import INT8_MMA_K, Math
 from onnxfuse._targets.cuda.weights import PACKED_ROW_BYTES
 
 K_TILE_BYTES = PACKED_ROW_BYTES
@@ -21,6 +21,7 @@ class Mainloop(enum.StrEnum):
 
     MMA = "mma"  # mma.sync, or SIMT
     SPLIT_MMA = "split_mma"  # mma.sync on split tf32 operands
+    INT8_BLOCKS = "int8_blocks"  # mma.sync on the codes of operands that are quantized in blocks along K
     WGMMA = "wgmma"
     GEMV = "thin"
     # Persistent and warp-specialized, with two consumer warpgroups.
@@ -88,6 +89,8 @@ class GemmConfig:
 
     def math(self, fastest: Math) -> Math:
         """The arithmetic of this config, where the types and the precision allow `fastest`."""
+        if self.mainloop is Mainloop.INT8_BLOCKS:
+            return Math.BYTE
         return fastest if self.splits_operands else fastest.unsplit
 
     @property
@@ -101,6 +104,11 @@ class GemmConfig:
     @property
     def threads(self) -> int:
         return 32 * self.warps_m * self.warps_n
+
+    @property
+    def warp_shape(self) -> str:
+        """As template arguments."""
+        return f"{self.tile_m // self.warps_m}, {self.tile_n // self.warps_n}"
 
     @property
     def block_threads(self) -> int:
@@ -122,6 +130,8 @@ class GemmConfig:
 
     def iterations(self, k_tiles: Number) -> Number:
         """The mainloop's trip count without split-K, given its own k-tiles."""
+        if self.mainloop is Mainloop.INT8_BLOCKS:
+            return ceil_div(k_tiles, 4)  # which are of float32
         if self.mainloop is not Mainloop.GEMV:
             return k_tiles
         return ceil_div(k_tiles, self.warps_m * max(8 * GEMV_LOADS_IN_FLIGHT // self.tile_n, 1))
@@ -140,7 +150,9 @@ class GemmConfig:
 
     @property
     def stage_bytes(self) -> int:
-        """wgmma reads a split B's corrections from a tile of their own."""
+        """wgmma reads a split B's corrections from a tile of their own, and int8 blocks have their scales."""
+        if self.mainloop is Mainloop.INT8_BLOCKS:
+            return (self.tile_m + self.tile_n) * (K_TILE_BYTES + 4 * K_TILE_BYTES // INT8_MMA_K)
         return (self.tile_m + self.tile_n * (1 + (self.mainloop is Mainloop.SPLIT_WGMMA))) * K_TILE_BYTES
 
     def staging_bytes(self, acc_bytes: int, reduces: bool) -> int:
@@ -204,6 +216,7 @@ class GemmProblem(NamedTuple):
     group_shuffles: float  # that a thread waits for, per accumulator, to reduce those
     norm: NormProblem | None
     supports_wgmma: bool
+    has_int8_blocks: bool
     gemv: GemvProblem | None
     persistent: PersistentProblem | None
 

@@ -33,6 +33,7 @@ from onnxfuse._targets.cuda.codegen.gemm.epilogue.spanning_groups import GroupTh
 from onnxfuse._targets.cuda.codegen.gemm.epilogue.tile_groups import shuffles_per_element, tile_group_lines
 from onnxfuse._targets.cuda.codegen.gemm.epilogue.tma_store import TmaStores, tma_stores
 from onnxfuse._targets.cuda.codegen.gemm.mainloop.gemv import MainloopGemv, gemv_mainloop
+from onnxfuse._targets.cuda.codegen.gemm.mainloop.int8_blocks import MainloopInt8Blocks, int8_blocks_mainloop
 from onnxfuse._targets.cuda.codegen.gemm.mainloop.interface import MainloopEmitter
 from onnxfuse._targets.cuda.codegen.gemm.mainloop.sm80_mma import MainloopSm80
 from onnxfuse._targets.cuda.codegen.gemm.mainloop.sm90_persistent import MainloopPersistent
@@ -71,6 +72,10 @@ class _Emitters:
         return gemv_mainloop(self._template, self._size_class, self.tiled.b)
 
     @cached_property
+    def int8_blocks(self) -> MainloopInt8Blocks | None:
+        return int8_blocks_mainloop(self._template, self._size_class)
+
+    @cached_property
     def tma_stores(self) -> TmaStores | None:
         return tma_stores(self._template, self._size_class)
 
@@ -96,6 +101,9 @@ class _Emitters:
         match config.mainloop:
             case Mainloop.MMA | Mainloop.SPLIT_MMA:
                 return self.sm80
+            case Mainloop.INT8_BLOCKS:
+                assert self.int8_blocks
+                return self.int8_blocks
             case Mainloop.WGMMA:
                 return self.sm90
             case Mainloop.COOPERATIVE | Mainloop.PING_PONG | Mainloop.SPLIT_WGMMA:
@@ -218,6 +226,7 @@ class GemmTemplate(Template[GemmKernel, _Key]):
             group_shuffles=shuffles,
             norm=emitters.norm.problem if emitters.norm else None,
             supports_wgmma=emitters.sm90.can_implement and self.fastest_math is not Math.SPLIT_TF32,
+            has_int8_blocks=emitters.int8_blocks is not None,
             gemv=GemvProblem(k_tiles=ceil_div(k, gemv.tile_k), math=gemv.math) if gemv else None,
             persistent=emitters.persistent_problem,
         )

@@ -49,14 +49,12 @@ class TiledGemm:
         """`mainloop` is the C++ type."""
         split_k = split_k_arguments(builder, self.kernel)
         loaders = self.loaders(builder, config.tile_m, config.tile_n, config.threads, tma=tma)
-        warp = f"{config.tile_m // config.warps_m}, {config.tile_n // config.warps_n}"
-        shape = f"{config.tile_m}, {config.tile_n}, {config.warps_m}, {config.warps_n}"
+        math = config.math(self.fastest_math)
         run = [
-            f"using Warp = WarpMma<{config.math(self.fastest_math).cuda}, TileA, TileB, {warp}>;",
+            f"using Warp = WarpMma<{math.cuda}, TileA, TileB, {config.warp_shape}>;",
             f"using Mainloop = {mainloop};",
             *zero_point_lines(builder, self.kernel),
-            f"TiledGemm<Warp, Mainloop, Output, {shape}>::run(",
-            f"    M, N, k_tiles, {split_k}, loader_a, loader_b, zeros, finish);",
+            *tiled_gemm_lines(config, split_k, "loader_a, loader_b"),
         ]
         return MainloopCode(loaders=loaders, run=run)
 
@@ -66,3 +64,12 @@ class TiledGemm:
             f"{config.stages} stages",
             math_words(config.math(self.fastest_math), self.kernel.dtype),
         ]
+
+
+def tiled_gemm_lines(config: GemmConfig, split_k: str, loaders: str) -> list[str]:
+    """Runs the GEMM, once `Warp`, `Mainloop` and `zeros` are defined."""
+    shape = f"{config.tile_m}, {config.tile_n}, {config.warps_m}, {config.warps_n}"
+    return [
+        f"TiledGemm<Warp, Mainloop, Output, {shape}>::run(",
+        f"    M, N, k_tiles, {split_k}, {loaders}, zeros, finish);",
+    ]
