@@ -8,11 +8,12 @@ import operator
 from functools import partial
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
 from onnxfuse._ir.dtypes import compute_type
-from onnxfuse._ir.scalar import Scalar, constant, equal, select
+from onnxfuse._ir.scalar import Scalar, cast, constant, equal, maximum, select
 from onnxfuse._ir.tensor import Contraction, Map, Placeholder, Reader, Tensor
 from onnxfuse._ops.compose import (
     elementwise,
@@ -85,22 +86,28 @@ def _transform(
     table = _Table(length, (1, length, parts_in, outputs, parts), sign, scale, wide)
     is_direct = length <= _LONGEST_DIRECT or inner < _LEAST_FACTOR
     y = _multiplied(call, x, table) if is_direct else _in_two_steps(call, x, inner, table)
-    return converted(call, y if is_inverse else _without_empty_bins(call, y, x), dtype)
+    y = converted(call, y, dtype)
+    return y if is_inverse else _without_empty_bins(call, y, x)
 
 
 def _without_empty_bins(call: Call, spectrum: Tensor, x: Tensor) -> Tensor:
     """A real part that cancels exactly becomes a small fraction of one rounding, unless all of x is zero.
 
     ONNX Runtime leaves rounding noise in such a bin, and models rely on it: an exported phase is
-    Atan(imaginary / real), where 0 / 0 would make a whole waveform NaN.
+    Atan(imaginary / real), where 0 / 0 would make a whole waveform NaN. Only the first bin of a length that
+    is a power of two is a plain sum there.
     """
     peak = fusion_barrier(reduce(elementwise(call, abs, x), "max", (x.rank - 2, x.rank - 1)))
-    floor = float(np.finfo(x.dtype.numpy()).eps) / 256
+    fraction = float(np.finfo(x.dtype.numpy()).eps) / 256
+    least = float(ml_dtypes.finfo(spectrum.dtype.numpy()).smallest_subnormal)
+    first_bin = int(call.shape_env.fixed(x.shape[-2]).bit_count() == 1)
 
-    def floored(value: Scalar, peak: Scalar, part: Scalar) -> Scalar:
-        return select(equal(value, 0) & equal(part, 0), floor * peak, value)
+    def floored(value: Scalar, peak: Scalar, frequency: Scalar, part: Scalar) -> Scalar:
+        is_empty = equal(value, 0) & equal(part, 0) & (frequency >= first_bin) & (peak > 0)
+        return select(is_empty, cast(maximum(fraction * peak, least), spectrum.dtype), value)
 
-    return elementwise(call, floored, spectrum, peak, positions((2,), 0))
+    places = (positions(spectrum.shape[-2:], axis) for axis in (0, 1))
+    return elementwise(call, floored, spectrum, peak, *places)
 
 
 def _in_two_steps(call: Call, x: Tensor, inner: int, table: _Table) -> Tensor:

@@ -79,6 +79,14 @@ def test_only_a_silent_frame_has_bins_without_a_phase(length, device):
     assert np.isnan(phase[2]).all()
 
 
+@pytest.mark.parametrize(("kind", "dtype"), [("float", np.float32), ("float16", np.float16)])
+def test_only_the_plain_sum_of_a_power_of_two_is_exactly_zero(kind, dtype, device):
+    model = parse(f"g ({kind}[1, 4, 1] x) => ({kind}[1, 4, 2] y) {{ y = DFT(x) }}", 20)
+    (y,) = onnxfuse.InferenceSession(model, device).run(None, {"x": dtype([1, -1, 1, -1]).reshape(1, 4, 1)})
+    assert np.sign(y[0, :, 0]).tolist() == [0, 1, 1, 1]
+    np.testing.assert_allclose(y[0, :, 0], [0, 0, 4, 0], atol=1e-7)
+
+
 def test_a_long_prime_length_is_refused():
     model = parse("g (float[1, 1031, 2] x) => (float[1, 1031, 2] y) { y = DFT(x) }")
     (fallback,) = onnxfuse.optimize(model).report["fallbacks"]
