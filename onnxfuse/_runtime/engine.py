@@ -124,7 +124,7 @@ class Engine:
     def _replay_or_run(
         self, graph: "_Graph", feeds: Mapping[ir.Value, Any], outcome: Outcome, history: History
     ) -> list[Any]:
-        if recording := history.replayed(feeds):
+        if recording := history.try_replay(feeds):
             outcome.launches, outcome.visits = recording.launches, recording.visits
             return history.give_back(recording)
         outcome.recording = recording = history.start_recording(feeds)
@@ -220,10 +220,11 @@ class Engine:
         to_host = (
             outcome.to_host and graph.is_main and not partition.fallback and partition.end == graph.length
         )
-        if outcome.recording and not partition.fallback and outcome.recording.has_room_for(binding):
+        if outcome.recording and not partition.fallback and outcome.recording.reserve(binding):
             results = outcome.recording.run(self.interpreter, binding, inputs)
         else:
-            results, outcome.recording = self._launch(loaded, binding, inputs, to_host), None
+            outcome.recording = None
+            results = self._launch(loaded, binding, inputs, to_host)
         values |= zip(partition.graph.results, results, strict=True)
         outcome.launches += len(binding.linked.commands)
         if graph.is_main:

@@ -20,7 +20,7 @@ from onnxfuse._runtime.partition_cache import Visit
 from onnxfuse._runtime.run import Run
 from onnxfuse._runtime.workspace import STATUS_OFFSET, WORD, Workspace
 from onnxfuse._support.caches import LruCache
-from onnxfuse._target_api.host_memory import array_at
+from onnxfuse._target_api.host_memory import allocate_alone, array_at
 
 _MOST_COPIED_BYTES = 2**17  # of inputs and results, whose copying must cost less than a replay saves
 _MOST_WORKSPACE_BYTES = 2**20
@@ -38,7 +38,8 @@ class Recording:
         self._runs: list[Run] = []  # which own the memory
         self._copied_bytes, self._workspace_bytes = sum(x.nbytes for x in feeds.values()), 0
 
-    def has_room_for(self, binding: Binding) -> bool:
+    def reserve(self, binding: Binding) -> bool:
+        """Counts the memory that it would take, and says whether the recording is still small."""
         self._copied_bytes += sum(
             binding.nbytes[x.buffer] for x in binding.interface.plan.outputs if x.buffer is not None
         )
@@ -53,7 +54,8 @@ class Recording:
         for array, planned in zip(inputs, binding.interface.plan.inputs, strict=True):
             if planned.elements is not None:
                 self.guard(array)
-        self._runs.append(run := interpreter.new_run(binding, Workspace(interpreter.device), to_host=True))
+        workspace = Workspace(interpreter.device, allocate_alone)
+        self._runs.append(run := interpreter.new_run(binding, workspace, to_host=True))
         run.bind(inputs, in_place=True)
         self._steps.append(launch := partial(binding.commands.run, run.addresses))
         launch()
@@ -81,7 +83,7 @@ class History:
     ordinary_runs: int = 0
     idle: list[Recording] = field(default_factory=list)
 
-    def replayed(self, feeds: Mapping[ir.Value, np.ndarray]) -> Recording | None:
+    def try_replay(self, feeds: Mapping[ir.Value, np.ndarray]) -> Recording | None:
         try:
             recording = self.idle.pop()
         except IndexError:

@@ -1,12 +1,13 @@
 """The memory that one run owns. Runs take it from a pool, so concurrent ones never share any."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from onnxfuse._plan_ir.launches import COUNTERS
 from onnxfuse._plan_ir.plan import ALIGNMENT, Stream
-from onnxfuse._target_api.device import Device
+from onnxfuse._target_api.device import Device, Memory
 
 WORD = np.dtype(np.uint32)
 COUNTER_BYTES = COUNTERS * WORD.itemsize
@@ -18,8 +19,9 @@ _GROWTH = 1.25  # a decoder asks for a little more at every step
 
 
 class Workspace:
-    def __init__(self, device: Device) -> None:
-        self._device, self._memory, self.nbytes = device, device.allocate(0), 0
+    def __init__(self, device: Device, allocate: Callable[[int], Memory]) -> None:
+        self._device, self._allocate = device, allocate
+        self._memory, self.nbytes = allocate(0), 0
         self.address = self._memory.address
         self.is_clean = False  # a run that ends well leaves the header zero
 
@@ -28,8 +30,8 @@ class Workspace:
         if nbytes > self.nbytes:
             nbytes = max(nbytes, math.ceil(self.nbytes * _GROWTH))
             # The old memory goes first, since there may not be room for both.
-            self._memory, self.nbytes, self.is_clean = self._device.allocate(0), 0, False
-            self._memory, self.nbytes = self._device.allocate(nbytes), nbytes
+            self._memory, self.nbytes, self.is_clean = self._allocate(0), 0, False
+            self._memory, self.nbytes = self._allocate(nbytes), nbytes
             self.address = self._memory.address
         if not self.is_clean:
             self._device.write([(self.address, np.zeros(HEADER_BYTES, np.uint8))])
@@ -53,4 +55,4 @@ class WorkspacePool:
         try:
             return self.idle.pop()
         except IndexError:
-            return Workspace(self._device)
+            return Workspace(self._device, self._device.allocate)

@@ -32,14 +32,20 @@ class Allocator:
     def allocate(self, nbytes: int) -> HostMemory:
         room = nbytes + -nbytes % _ALIGNMENT
         if nbytes < _LEAST_MAPPED:
-            owner = aligned(np.empty(room + _ALIGNMENT, np.uint8), _ALIGNMENT)
-        elif nbytes > _REGION_BYTES // 2:
+            return allocate_alone(nbytes)
+        if nbytes > _REGION_BYTES // 2:
             owner = _region(room)
         else:
             with self._lock:
                 free = self._free if room <= len(self._free) else _region(_REGION_BYTES)
                 owner, self._free = free[:room], free[room:]
         return HostMemory(owner.ctypes.data, owner)
+
+
+def allocate_alone(nbytes: int) -> HostMemory:
+    """For what comes and goes, since a region is freed only with the last of its buffers."""
+    owner = aligned(np.empty(nbytes + -nbytes % _ALIGNMENT + _ALIGNMENT, np.uint8), _ALIGNMENT)
+    return HostMemory(owner.ctypes.data, owner)
 
 
 def array_at(address: int, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:

@@ -9,7 +9,7 @@ from onnxfuse._fusion.format.file_format import FusedOp
 from onnxfuse._graph.control_flow import If, control_flow
 from onnxfuse._graph.edges import nested_graphs
 from onnxfuse._report.render.wording import counted
-from onnxfuse._runtime.debug.observation import Recording
+from onnxfuse._runtime.debug.observation import RunLog
 
 _MOST_NAMED = 6
 
@@ -22,9 +22,9 @@ class Coverage:
         self._trips = Counter[int]()
         self._launched: set[str] = set()
 
-    def add(self, model: ir.Model, recording: Recording) -> None:
-        self._trips.update({place: recording.trips[x] for place, x in enumerate(nested_graphs(model.graph))})
-        self._launched.update(x.id for x in recording.launched)
+    def add(self, model: ir.Model, log: RunLog) -> None:
+        self._trips.update({place: log.trips[x] for place, x in enumerate(nested_graphs(model.graph))})
+        self._launched.update(x.id for x in log.launched)
 
     def gaps(self) -> Iterator[str]:
         entered = {x for place, x in enumerate(nested_graphs(self._model.graph)) if self._trips[place]}

@@ -33,7 +33,7 @@ def passes_op_by_op(trial: Trial) -> list[str]:
         f"Judged op by op, since the outputs cannot decide: {evidence}.",
         f"Each op matches ONNX Runtime on the same inputs ({len(kernels.checked):,} checked).",
     ]
-    if dropped := trial.recording.dropped_trips:
+    if dropped := trial.log.dropped_trips:
         found.append(
             f"That leaves out {counted(dropped, 'trip')} of Loops, between the first ones and the last."
         )

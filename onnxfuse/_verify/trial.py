@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxfuse._fusion.format.file_format import is_fused
-from onnxfuse._runtime.debug.observation import Observation, Recording
+from onnxfuse._runtime.debug.observation import Observation, RunLog
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._support.locks import cached_property
 from onnxfuse._target_api.target import precision_on
@@ -25,7 +25,7 @@ class Trial:
     model: ir.Model  # as it was loaded
     original: ir.Model | None  # what it is compared with, with its inputs and outputs named alike
     session: InferenceSession
-    recording: Recording
+    log: RunLog
     data_set: DataSet
     is_golden: bool  # or else the expected outputs are the reference's
     outputs: Mapping[str, Any]  # that the session gave
@@ -86,4 +86,4 @@ class Trial:
     @cached_property
     def _observations(self) -> list[Observation]:
         self.on_step("running the kernels one at a time")
-        return list(self.recording.observations())
+        return list(self.log.observations())

@@ -18,7 +18,7 @@ from onnxfuse._optimize.describe import compare_with_baseline
 from onnxfuse._optimize.pipeline import Options as FusingOptions
 from onnxfuse._optimize.pipeline import fuse
 from onnxfuse._plan.tuning_file import read_tuning_file
-from onnxfuse._runtime.debug.observation import Recording
+from onnxfuse._runtime.debug.observation import RunLog
 from onnxfuse._runtime.session import InferenceSession
 from onnxfuse._support.errors import InputError, OnnxfuseError
 from onnxfuse._support.files import RANK_FIELD, for_rank, is_rank_pattern
@@ -105,17 +105,17 @@ class _Verifier:
                 recorded.append(record(data_set, options.record, list(data_sets.reference.inputs)))
             # Each run must draw the numbers that the reference's did.
             session = self._open() if self._is_random and number else session
-            data_set, recording = data_sets.fitted(data_set, session), Recording(session._engine)
+            data_set, log = data_sets.fitted(data_set, session), RunLog(session._engine)
             outputs = _outputs(session, data_set)
             trial = Trial(
-                self._model, self._original, session, recording, data_set, is_golden, outputs, self._on_step
+                self._model, self._original, session, log, data_set, is_golden, outputs, self._on_step
             )
             runs.append(run := _judged(trial, stock, data_sets.for_stock_runtime(data_set)))
             if run.is_excused and is_golden and not trial.sensitivity("fp32").gives(data_set.outputs):
                 unconfirmed.append(
                     f"The golden outputs of {data_set.name}, in which rounding would hide a small error."
                 )
-            coverage.add(session._expanded_model, recording)
+            coverage.add(session._expanded_model, log)
             used |= session._engine.tuning.used
             if feeds := feeds_with_room(session, data_set, outputs):
                 if run.differs or self._is_random or self._is_a_rank:

@@ -12,7 +12,7 @@ from onnx import numpy_helper
 from onnxfuse import InferenceSession
 from onnxfuse._graph.io.load import load_model
 from onnxfuse._graph.passes import simplify
-from onnxfuse._runtime.debug.observation import Recording
+from onnxfuse._runtime.debug.observation import RunLog
 from onnxfuse._verify.data import golden_data
 from onnxfuse._verify.data.data_sets import DataSets
 from onnxfuse._verify.diagnosis.rounding import Probes
@@ -206,9 +206,9 @@ def test_no_right_kernel_is_blamed(folder, precision):
     checked = 0
     for data_set in golden_data.data_sets_named(folder):
         feeds = golden_data.read_values(data_set, "input", input_signature(session))
-        recording = Recording(session._engine)
+        log = RunLog(session._engine)
         session.run(None, feeds)
-        found = check_kernels(recording.observations(), precision)
+        found = check_kernels(log.observations(), precision)
         assert (list(found.wrong.values()), found.unchecked) == ([], set())
         checked += len(found.checked)
     assert checked

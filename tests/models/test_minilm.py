@@ -11,7 +11,7 @@ import pytest
 import onnxfuse
 from onnxfuse._graph.io.load import load_model
 from onnxfuse._graph.onnx_runtime import open_session
-from onnxfuse._runtime.debug.observation import Recording
+from onnxfuse._runtime.debug.observation import RunLog
 from onnxfuse._targets.cuda.runtime.emulated import EmulatedDevice
 from onnxfuse._verify.diagnosis.rounding import Probes
 from onnxfuse._verify.diagnosis.wrong_kernel import check_kernels
@@ -88,13 +88,13 @@ def test_at_tf32_it_matches_wherever_onnx_runtime_matches_itself(original, resul
     """Rounding the weights to tf32 moves the rows of padding by up to 5e-3, so only ops are checked there."""
     session = onnxfuse.InferenceSession(result.model, device=ptx_device, precision="tf32")
     for name, (feeds, expected) in samples.items():
-        recording, is_token = Recording(session._engine), feeds["attention_mask"][..., None] == 1
+        log, is_token = RunLog(session._engine), feeds["attention_mask"][..., None] == 1
         (moved,) = next(Probes(load_model(original), feeds, "tf32").pair(0, 1)).values()
         ours = session.run(None, feeds)[0]
         own, error = (share_of_largest(np.where(is_token, x, expected), expected) for x in (moved, ours))
         assert own < 3e-3 / 2 and error < 3e-3, name
         assert session.stats.fallback_nodes == 0 and session.stats.launches <= 60
-        found = check_kernels(recording.observations(), "tf32")
+        found = check_kernels(log.observations(), "tf32")
         assert found.checked and not found.wrong and not found.unchecked, name
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from onnxfuse import InferenceSession, InputError
 from onnxfuse._runtime.recording import Recording
+from onnxfuse._target_api.host_memory import Allocator
 from tests.support import assert_close, parse, random, reference_outputs
 
 BRANCHES = parse(
@@ -130,3 +131,17 @@ def test_concurrent_callers_never_share_a_recording(replays):
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(is_right, range(4)))
     assert True in replays
+
+
+def test_a_recording_shares_no_region_that_it_would_keep_alive(replays, monkeypatch):
+    model = parse(
+        "g (float[M, 16] x) => (float[M, 16] y) { p = MatMul(x, w) q = Relu(p) y = MatMul(q, v) }",
+        w=random(16, 2048),
+        v=random(2048, 16),
+    )
+    session, feeds = InferenceSession(model, "cpu"), {"x": random(60, 16)}
+    session.run(None, feeds)
+    monkeypatch.setattr(Allocator, "allocate", lambda *_: pytest.fail("it took from a region"))
+    for _ in range(2):
+        session.run(None, feeds)
+    assert replays == [True]

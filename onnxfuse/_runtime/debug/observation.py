@@ -68,7 +68,7 @@ class _Trip(NamedTuple):
     values: Mapping[ir.Value, Any]
 
 
-class Recording:
+class RunLog:
     """Watches an engine's next run."""
 
     def __init__(self, engine: Engine) -> None:

@@ -32,7 +32,7 @@ from onnxfuse._targets.cpu.codegen.vector_loop import VectorLoop, stride_along
 _CHUNK = 128  # elements in each lane
 _MAX_FLOAT_SUM = 8192  # the chunks of a longer sum are added in double, to bound the error
 _FEW_ROWS, _MIN_SPLIT_LENGTH, _MAX_SPLITS = 16, 16384, 64
-_MAX_CACHED_ROW = 65536  # so that it stays in L2
+_MAX_CACHED = 65536  # values of a row, so that they stay in L2
 _SLOT_BYTES = 8  # of a partial result, whatever its type
 _CHEAP = {"add", "sub", "mul", "neg", "abs", "min", "max", "cast", "select", "less", "less_equal", "equal"}
 
@@ -61,7 +61,7 @@ class ReduceTemplate(Template[ReduceKernel, _Strategy]):
             return _Strategy.SPLIT
         return (
             _Strategy.CACHED_ROWS
-            if self._cached and sizes.at_most(columns, _MAX_CACHED_ROW)
+            if self._cached and sizes.at_most(columns, _MAX_CACHED // len(self._cached))
             else _Strategy.ROWS
         )
 

@@ -188,6 +188,12 @@ INLINE void add_codes(vi32 accs[][VECTORS], const i32* a_ptr, const i32* b_ptr, 
   if (SUMS_IN_16_BITS(bits)) EACH_ACCUMULATOR accs[row][vector] += widen_pairs(shorts[row][vector]);
 }
 
+INLINE void load_scales(vf32 to[VECTORS], const void* from, ScaleType type) {
+  if (type == SCALES_F32) UNROLLED for (int i = 0; i < VECTORS; ++i) to[i] = LOAD_F32((const f32*)from + i * LANES);
+  else if (type == SCALES_F16) UNROLLED for (int i = 0; i < VECTORS; ++i) to[i] = LOAD_F16((const u16*)from + i * LANES);
+  else UNROLLED for (int i = 0; i < VECTORS; ++i) to[i] = LOAD_BF16((const u16*)from + i * LANES);
+}
+
 // A block's integer sums stay in registers, and are then scaled and added to C. It has `pieces` times `length` k.
 INLINE void gemm_blocks_of(const MicrokernelArgs* args, Index pieces, int length, int m, int bits) {
   const i32 *a_ptr = args->a, *b_ptr = args->b;
@@ -205,10 +211,7 @@ INLINE void gemm_blocks_of(const MicrokernelArgs* args, Index pieces, int length
       add_codes(accs, a_ptr, b_ptr, &prefetch, step, length, m, bits);
     if (m <= SMALL_M) UNROLLED for (int at = 0; at < NR * 4; at += 64) __builtin_prefetch(scales + 32 * NR + at);
     vf32 b_scales[VECTORS];
-#define LOAD_SCALES(load, T) UNROLLED for (int i = 0; i < VECTORS; ++i) b_scales[i] = load((const T*)scales + i * LANES)
-    if (scale_type == SCALES_F32) LOAD_SCALES(LOAD_F32, f32);
-    else if (scale_type == SCALES_F16) LOAD_SCALES(LOAD_F16, u16);
-    else LOAD_SCALES(LOAD_BF16, u16);
+    load_scales(b_scales, scales, scale_type);
     EACH_ACCUMULATOR {
       const f32* const scale_and_sum = (const f32*)a_ptr + row * PACK_LD;
       const vf32 minus_zero = (f32)CODE_OFFSET(bits) - load_f32(zeros + vector * LANES, LANES);
