@@ -23,6 +23,7 @@ from benchmarks.workloads.gemm import (
     GeluGemm,
     HeadNormGemm,
     Int4Gemm,
+    Int8ActivationsGemm,
     Int8Gemm,
     PlainGemm,
 )
@@ -111,6 +112,7 @@ _ATTENTIONS: list[Row] = [
 _KERNELS: list[Row] = [
     ("matmul one token", "tf32 fp16", PlainGemm(1, 11008, 4096), PlainGemm(1, 72, 1024)),
     ("matmul one token int4", "fp16", Int4Gemm(1, 11008, 4096), Int4Gemm(1, 72, 1024)),
+    ("matmul int4 by int8", "fp32", Int8ActivationsGemm(2048, 4096, 4096), Int8ActivationsGemm(70, 72, 160)),
     ("matmul large", "tf32 fp16 fp32", GeluGemm(4096, 4096, 4096), GeluGemm(160, 128, 96)),
     ("matmul fed weight", "tf32 fp16 fp32", GeluGemm(4096, 4096, 4096, True), GeluGemm(160, 128, 96, True)),
     ("matmul bert up", "tf32 fp16 fp32", GeluGemm(4096, 3072, 768), GeluGemm(96, 128, 96)),

@@ -112,6 +112,28 @@ class Fp8Gemm(_Gemm):
         return [torch._scaled_mm(tensors["x"], tensors["weight"], scale, scale, out_dtype=torch.float32)]
 
 
+class Int8ActivationsGemm(_Gemm):
+    """MatMulNBits at `accuracy_level=4`. Its input is already rounded, so that every runtime must agree."""
+
+    BLOCK = 32
+
+    def build(self, graph: Graph) -> Feeds:
+        x = graph.int8((self.m, self.k))
+        x[:, :: self.BLOCK] = 127
+        feeds, blocks = graph.fed(x=(x / 64).astype(graph.float_type)), self.k // self.BLOCK
+        codes = graph.weight("codes", graph.int8((self.n, blocks, self.BLOCK // 2)).view(np.uint8))
+        scales = graph.weight("scales", graph.normal((self.n, blocks), 0.1 * self.k**-0.5))
+        attributes = {"K": self.k, "N": self.n, "bits": 4, "block_size": self.BLOCK, "accuracy_level": 4}
+        y = graph.op("MatMulNBits", "x", codes, scales, domain="com.microsoft", **attributes)
+        graph.output("y", y, (self.m, self.n))
+        return feeds
+
+    def eager(self, torch: Any, tensors: Tensors) -> list[Any]:
+        codes = torch.stack([tensors["codes"] & 15, tensors["codes"] >> 4], -1).flatten(2)
+        weight = (codes.to(tensors["x"].dtype) - 8) * tensors["scales"][..., None]
+        return [tensors["x"] @ weight.flatten(1).T]
+
+
 class Int4Gemm(_Gemm):
     GROUP = 128
 

@@ -75,9 +75,13 @@ class Graph:
         return self.op("Concat", *parts, axis=0)
 
     def model(self) -> onnx.ModelProto:
+        domains = sorted({x.domain for x in self._nodes} - {""})
         model = helper.make_model(
             helper.make_graph(self._nodes, self.name, self._inputs, self._outputs),
-            opset_imports=[helper.make_opsetid("", self.opset)],
+            opset_imports=[
+                helper.make_opsetid("", self.opset),
+                *(helper.make_opsetid(x, 1) for x in domains),
+            ],
             ir_version=9 if self.opset < 21 else 10,
         )
         for name, values in self.weights.items():
