@@ -211,9 +211,27 @@ INLINE void finish_row(const Call* call, Index batch, Index query, RowState* row
   epilogue(call, batch, query, row->output);
 }
 
-INLINE void run_attention(const Call* call, Index task, Index query_count, Index keys, Index block_queries) {
-  const Index blocks = ceil_div(query_count, block_queries), batch = quotient(task, blocks);
-  const Index q0 = (task - batch * blocks) * block_queries, count = index_min(query_count - q0, block_queries);
+INLINE void merge_row(RowState* row, const RowState* other) {
+  const vf32 max = max_f32(splat_f32(other->max), splat_f32(row->max)), shift = select_f32(max == -INFINITE, (vf32){0}, max);
+  const vf32 own = exp_nonpositive(row->max - shift), theirs = exp_nonpositive(other->max - shift);
+  row->sum = row->sum * own + other->sum * theirs, row->max = max[0];
+  for (int column = 0; column < PADDED_V_DIM; column += LANES) {
+    vf32* const output = (vf32*)(row->output + column);
+    *output = *output * own + *(const vf32*)(other->output + column) * theirs;
+  }
+}
+
+// The keys that a causal mask leaves visible to `query`, in whole panels.
+INLINE Index visible_keys(const Call* call, Index batch, Index query) {
+  return ceil_div(index_max(causal_bound(call, batch, query), 1), NR) * NR;
+}
+
+// Split-KV takes two launches. A task of the first `is_split`: it takes the visible keys of one block, and leaves its rows
+// in `partials`. A task of the second merges a head's `splits` of them, and goes on with any masked keys that carry weight.
+INLINE void run_attention(const Call* call, Index task, Index query_count, Index keys, Index block_queries, int is_split, Index splits,
+                          RowState* partials) {
+  const Index blocks = is_split ? splits : ceil_div(query_count, block_queries), batch = quotient(task, blocks), block = task - batch * blocks;
+  const Index q0 = is_split ? 0 : block * block_queries, count = index_min(query_count - q0, block_queries);
   Scratch* const scratch = (Scratch*)call->scratch;
   f32* const queries = (f32*)(scratch + 1);
   RowState* const rows = (RowState*)(queries + block_queries * QUERY_LD);
@@ -221,16 +239,20 @@ INLINE void run_attention(const Call* call, Index task, Index query_count, Index
     if (HEAD_DIM % K_PACK) queries[i * QUERY_LD + HEAD_WORDS - 1] = 0;
     pack_query(call, batch, q0 + i, queries + i * QUERY_LD);
     rows[i].sum = (vf32){0}, rows[i].max = -INFINITE;
+    if (splits) __builtin_memset(rows[i].output, 0, sizeof rows->output);
+    for (Index split = 0; split < splits && !is_split; ++split) merge_row(rows + i, partials + (batch * splits + split) * count + i);
   }
-  for (Index start = 0; start < keys; start += BLOCK_KEYS) {
+  const Index first_key = is_split ? block * BLOCK_KEYS : splits ? visible_keys(call, batch, count - 1) : 0;
+  const Index end_key = is_split ? index_min(first_key + BLOCK_KEYS, keys) : keys;
+  for (Index start = first_key; start < end_key; start += BLOCK_KEYS) {
     const Index end = index_min(start + BLOCK_KEYS, keys);
     Index packed_end = start;
     for (Index i = 0; i < count; i += MR) {
       const int height = index_min(count - i, MR);
-      const Index visible = ceil_div(index_max(causal_bound(call, batch, q0 + i + height - 1), 1), NR) * NR;
+      const Index visible = visible_keys(call, batch, q0 + i + height - 1);
       for (Index first = start; first < end;) {
         int is_needed = first < visible;
-        for (int row = 0; row < height; ++row) is_needed |= rows[i + row].max <= MASK_THRESHOLD;
+        for (int row = 0; row < height && !is_split; ++row) is_needed |= rows[i + row].max <= MASK_THRESHOLD;
         if (!is_needed) break;
         const Index stop = first < visible ? index_min(visible, end) : end;
         for (; packed_end < stop; packed_end += NR) {
@@ -241,8 +263,11 @@ INLINE void run_attention(const Call* call, Index task, Index query_count, Index
         attend_keys(call, scratch, queries + i * QUERY_LD, rows + i, batch, q0 + i, height, start, first, stop);
         first = stop;
       }
-      if (end == keys)
+      if (end == keys && !FEW_QUERIES)
         for (int row = 0; row < height; ++row) finish_row(call, batch, q0 + i + row, rows + i + row);
     }
   }
+  for (Index i = 0; i < count && FEW_QUERIES; ++i)
+    if (is_split) partials[task * count + i] = rows[i];
+    else finish_row(call, batch, i, rows + i);
 }

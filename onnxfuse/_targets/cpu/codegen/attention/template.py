@@ -14,7 +14,7 @@ from onnxfuse._codegen.text import braced
 from onnxfuse._ir.scalar import Apply, Constant, Read, Scalar, constant, walk
 from onnxfuse._lowering.kernel_ir.kernels import AttentionKernel, extent_of
 from onnxfuse._plan_ir.host_expr import HostExpr, ceil_div, host, round_up
-from onnxfuse._plan_ir.launches import Variant
+from onnxfuse._plan_ir.launches import Launch, Text, Variant
 from onnxfuse._support.locks import cached_property
 from onnxfuse._symbolic.expression import Variable, divide_exactly, terms_of
 from onnxfuse._targets.cpu.arch import PACK_LD, MicroTile
@@ -29,6 +29,7 @@ from onnxfuse._targets.cpu.codegen.vector_loop import VectorLoop, stride_along
 
 _BLOCK_WORDS = 256  # of keys, which is twice as many in bfloat16
 _MOST_FEW_QUERIES = 8
+_MOST_UNSPLIT_KEYS = 512  # beyond which a decode step's few heads would leave threads idle
 _KEY_RANGE = "Index first, Index end"
 _FLOAT = DataType.FLOAT
 
@@ -40,12 +41,14 @@ def _number(value: float) -> str:
 class AttentionKey(NamedTuple):
     block_queries: HostExpr  # the most that one task takes
     few_queries: int = 0
+    splits_keys: bool = False
 
 
 class AttentionTemplate(Template[AttentionKernel, AttentionKey]):
     def select(self, sizes: SizeGuards, tuned: Schedule[Any] | None = None) -> AttentionKey:
         if self._few_queries and sizes.at_most(extent_of(self.kernel.queries), self._few_queries):
-            return AttentionKey(self.tile.mr, self._few_queries)
+            is_long = sizes.at_least(extent_of(self.kernel.keys), _MOST_UNSPLIT_KEYS + 1)
+            return AttentionKey(self.tile.mr, self._few_queries, is_long)
         return AttentionKey(self._block_queries(sizes))
 
     @cached_property
@@ -71,7 +74,7 @@ class AttentionTemplate(Template[AttentionKernel, AttentionKey]):
         )
 
     def generate(self, key: AttentionKey) -> Variant:
-        batch, queries, _, head_dim, v_head_dim = (host(extent_of(axes)) for axes in self.kernel.loops)
+        batch, queries, keys, head_dim, v_head_dim = (host(extent_of(axes)) for axes in self.kernel.loops)
         mr, nr, lanes = self.tile.mr, self.tile.nr, self.arch.lanes
         block_queries = even_block(queries, key.block_queries, mr)
         # Must match the scratch layout in attention.h.
@@ -80,14 +83,25 @@ class AttentionTemplate(Template[AttentionKernel, AttentionKey]):
         floats = nr * PACK_LD + block_keys * (2 * mr + head_dim + lanes + columns + len(self._per_key))
         floats += block_queries * (round_up(head_dim, lanes) + columns + 2 * lanes)
         skipping = ", masked keys skipped" if self.kernel.causal_bound else ""
-        launch = self.function(key.few_queries, partial(self._write, few_queries=key.few_queries)).launch(
-            (key.few_queries or block_queries, f" queries x {block_keys} keys{skipping}"),
-            batch * ceil_div(queries, block_queries),
-            shared_bytes=4 * floats,
-            settings={"block_queries": block_queries},
+        function = self.function(key.few_queries, partial(self._write, few_queries=key.few_queries))
+        splits = ceil_div(keys, block_keys) if key.splits_keys else 0
+
+        def launch(schedule: str | Text, tasks: HostExpr, is_split: int = 0) -> Launch[HostExpr]:
+            settings = {"block_queries": block_queries, "splits": splits, "is_split": is_split}
+            return function.launch(schedule, tasks, shared_bytes=4 * floats, settings=settings)
+
+        words = (key.few_queries or block_queries, f" queries x {block_keys} keys{skipping}")
+        tasks = batch * ceil_div(queries, block_queries)
+        launches = (
+            [launch((*words, ", split-KV"), tasks * splits, is_split=1), launch("merges the splits", tasks)]
+            if key.splits_keys
+            else [launch(words, tasks)]
+        )
+        partials = (
+            {"partials": batch * splits * queries * 4 * (columns + 2 * lanes)} if key.few_queries else {}
         )
         is_float = self._operand_dtype(key.few_queries) == _FLOAT
-        return self.variant(launch, arithmetic="float" if is_float else "half")
+        return self.variant(*launches, arithmetic="float" if is_float else "half", **partials)
 
     @cached_property
     def tile(self) -> MicroTile:
@@ -172,7 +186,11 @@ class AttentionTemplate(Template[AttentionKernel, AttentionKey]):
             *functor("void", "epilogue", f"{row}, const f32* output", self._epilogue(builder, frame)),
         ]
         queries, block_queries = builder.extent(extent_of(kernel.queries)), builder.setting("block_queries")
-        body = [f"run_attention(call, task, {queries}, {keys}, {block_queries});"]
+        split_kv = "0, 0, 0"
+        if few_queries:
+            partials = builder.scratch("partials", "void")
+            split_kv = f"{builder.setting('is_split')}, {builder.setting('splits')}, {partials}"
+        body = [f"run_attention(call, task, {queries}, {keys}, {block_queries}, {split_kv});"]
         return builder.finish(kernel.kind, body, functors, "attention/attention")
 
     def _packers(self, builder: KernelBuilder, head: Frame, dtype: DataType) -> list[str]:
