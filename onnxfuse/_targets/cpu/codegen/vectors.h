@@ -202,11 +202,13 @@ extern int is_intel;
 
 // For a loop that reads memory in order. An Intel core gets more bandwidth from several streams than from one, so it
 // prefetches the next 8 pages in turns. That halves an AMD core's, which needs help only if the loop `is_busy` too.
-INLINE void prefetch_stream(const void* position, int is_busy) {
+INLINE void prefetch_stream_at(const void* position, Index distance, int is_busy) {
   const u64 at = (u64)position, piece = at / 256 % 128;
   if (is_intel) __builtin_prefetch((const char*)((at | 32767) + 1 + piece % 8 * 4096 + piece / 8 * 256 + (at & 192)));
-  else if (is_busy) __builtin_prefetch((const char*)position + 8192, 0, 2);
+  else if (is_busy) __builtin_prefetch((const char*)position + distance, 0, 2);
 }
+#define STREAM_DISTANCE 8192
+#define prefetch_stream(position, is_busy) prefetch_stream_at(position, STREAM_DISTANCE, is_busy)
 
 // ---- Instructions that the vector extensions cannot express
 

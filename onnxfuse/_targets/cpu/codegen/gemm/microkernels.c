@@ -10,8 +10,8 @@
 #define PAIRWISE(instruction, a, b) ({ vi32 y; __asm__(instruction " %2, %1, %0" : "=v"(y) : "v"(a), "v"(b)); y; })
 #endif
 
-INLINE void prefetch_row(const void* row, int element_bytes, int is_busy) {
-  UNROLLED for (int at = 0; at < NR * element_bytes; at += 64) prefetch_stream((const char*)row + at, is_busy);
+INLINE void prefetch_row(const void* row, Index distance, int element_bytes, int is_busy) {
+  UNROLLED for (int at = 0; at < NR * element_bytes; at += 64) prefetch_stream_at((const char*)row + at, distance, is_busy);
 }
 
 // Inline assembly, because GCC otherwise picks FMA forms that move the accumulators between registers.
@@ -81,7 +81,7 @@ INLINE void add_excess(vi32 accs[][VECTORS], const MicrokernelArgs* args, int m)
     UNROLLED for (int vector = 0; vector < VECTORS; ++vector) b_row[vector] = load_b(b_ptr + vector * LANES);                  \
     if (sizeof(B) == 2 && widened)                                                                                             \
       UNROLLED for (int vector = 0; vector < VECTORS; ++vector) store_##T((T*)widened + vector * LANES, b_row[vector], LANES); \
-    if (m <= SMALL_M) prefetch_row(b_ptr, sizeof(B), sizeof(B) == 2 || IS_BUSY(T));                                            \
+    if (m <= SMALL_M) prefetch_row(b_ptr, STREAM_DISTANCE, sizeof(B), sizeof(B) == 2 || IS_BUSY(T));                                            \
     UNROLLED for (int row = 0; row < m; ++row) {                                                                               \
       const v##T a = splat_##T(a_ptr[row * lda]);                                                                              \
       UNROLLED for (int vector = 0; vector < VECTORS; ++vector) {                                                              \
@@ -165,12 +165,12 @@ INLINE vi32 madd_in_16_bits(vi32 codes, vi32 a, vi32 acc, int is_first) {
 #define widen_pairs(x) x
 #endif
 
-// Adds the products of `length` k, which is 16 or 32.
+// Adds the products of `length` k, which is 16 or 32. A few rows prefetch `step` bytes ahead, and more advance `prefetch` by it.
 INLINE void add_codes(vi32 accs[][VECTORS], const i32* a_ptr, const i32* b_ptr, const char** prefetch, Index step, int length, int m,
                       int bits) {
   vi32 shorts[MR][VECTORS];
   UNROLLED for (int word = 0; word < length * bits / 32; ++word, b_ptr += NR) {
-    if (m <= SMALL_M) prefetch_row(b_ptr, 4, 1);
+    if (m <= SMALL_M) prefetch_row(b_ptr, step, 4, 1);
     else __builtin_prefetch(*prefetch += step, 0, 2);
     UNROLLED for (int half = 0; half < 8 / bits; ++half, ++a_ptr) {
       vi32 codes[VECTORS];
@@ -200,7 +200,10 @@ INLINE void gemm_blocks_of(const MicrokernelArgs* args, Index pieces, int length
   const f32* zeros = args->zeros;
   const char *scales = args->scales, *prefetch = args->prefetch;
   const ScaleType scale_type = args->scale_type;
-  const Index step = args->prefetch_step, zeros_ld = args->zeros_ld, scale_bytes = NR * (scale_type == SCALES_F32 ? 4 : 2);
+  const Index zeros_ld = args->zeros_ld, scale_bytes = NR * (scale_type == SCALES_F32 ? 4 : 2);
+  // A few rows prefetch the same place in the next panel, which need not follow this one if K has several blocks.
+  const Index to_next_panel = prefetch - (const char*)b_ptr, step = m > SMALL_M ? args->prefetch_step : to_next_panel;
+  const Index to_next_scales = to_next_panel / (pieces * length * bits / 8 * NR) * scale_bytes;
   f32* const to = args->c;
   vf32 sums[MR][VECTORS];
   EACH_ACCUMULATOR sums[row][vector] = args->accumulate ? load_f32(to + row * NR + vector * LANES, LANES) : (vf32){0};
@@ -209,7 +212,7 @@ INLINE void gemm_blocks_of(const MicrokernelArgs* args, Index pieces, int length
     EACH_ACCUMULATOR accs[row][vector] = (vi32){0};
     for (Index piece = 0; piece < pieces; ++piece, a_ptr += length / 4, b_ptr += length * bits / 32 * NR)
       add_codes(accs, a_ptr, b_ptr, &prefetch, step, length, m, bits);
-    if (m <= SMALL_M) UNROLLED for (int at = 0; at < NR * 4; at += 64) __builtin_prefetch(scales + 32 * NR + at);
+    if (m <= SMALL_M) UNROLLED for (int at = 0; at < NR * 4; at += 64) __builtin_prefetch(scales + to_next_scales + at);
     vf32 b_scales[VECTORS];
     load_scales(b_scales, scales, scale_type);
     EACH_ACCUMULATOR {
