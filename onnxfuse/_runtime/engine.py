@@ -31,9 +31,10 @@ from onnxfuse._runtime.executable import Binding
 from onnxfuse._runtime.interpreter import Interpreter
 from onnxfuse._runtime.loader import UncompilableError
 from onnxfuse._runtime.ort_fallback import FallbackRunner
-from onnxfuse._runtime.padding import find_padding
+from onnxfuse._runtime.padding import find_padding, imagined_padding
 from onnxfuse._runtime.partition_cache import LoadedPartition, PartitionCache, Visit
 from onnxfuse._runtime.recording import Histories, History, Recording
+from onnxfuse._runtime.values import spec_of
 from onnxfuse._support.caches import LruCache
 
 _MOST_PROGRAMS = 16  # each for one choice of fed initializers, of caches in place and of a mask
@@ -93,6 +94,7 @@ class Engine:
         self._graphs: LruCache[Hashable, _Graph] = LruCache(_MOST_PROGRAMS)
         is_replayable = interpreter.device.shares_host_memory and not interpreter.streams
         self._histories = Histories() if is_replayable else None
+        self._has_planned_ahead = False
 
     def run(
         self,
@@ -133,6 +135,18 @@ class Engine:
             return results
         recording.results, recording.launches, recording.visits = results, outcome.launches, outcome.visits
         return history.give_back(recording)
+
+    def look_ahead(self, feeds: Mapping[ir.Value, Any]) -> None:
+        """After a run that planned. Batches with padding and without have a plan each, and both may come."""
+        self.interpreter.look_ahead()
+        if self._has_planned_ahead or not self.interpreter.device.shares_host_memory:
+            return
+        self._has_planned_ahead = True
+        if (padding := imagined_padding(feeds)) or find_padding(feeds):
+            program = self._main_graph(feeds, mask=padding[0] if padding else None).program
+            values = {value: x.copy() for value, x in feeds.items()}  # which the caller may change
+            values[program.padding_start] = np.array([padding[1] if padding else 0], np.int64)
+            self.interpreter.plan_ahead(partial(program.partition, 0, lambda x: spec_of(values.get(x))))
 
     def first_partition(self, feeds: Mapping[ir.Value, Any]) -> tuple[Partition, Sizes]:
         """As a run would plan it, without compiling or running anything."""

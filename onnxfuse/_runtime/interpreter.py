@@ -11,7 +11,7 @@ from onnxfuse._plan.partition import Partition
 from onnxfuse._plan_ir.plan import ExecutionPlan
 from onnxfuse._runtime.executable import Backend, Binding, Executable, Specialize
 from onnxfuse._runtime.loader import Loader
-from onnxfuse._runtime.precompile import precompile
+from onnxfuse._runtime.precompile import plan_and_precompile, precompile
 from onnxfuse._runtime.run import Run
 from onnxfuse._runtime.workspace import Workspace, WorkspacePool
 from onnxfuse._support.background import BACKGROUND
@@ -48,6 +48,11 @@ class Interpreter:
         for partition in (x for x in partitions.copy() if x.plan.symbols):
             steps = precompile(partition, self.device.target, list(self.loader.kernels), self.build_lock)
             BACKGROUND.add(self, steps)
+
+    def plan_ahead(self, plan: Callable[[], Partition]) -> None:
+        """Starts to compile in the background what a plan needs that no run has asked for."""
+        loaded = list(self.loader.kernels)
+        BACKGROUND.add(self, plan_and_precompile(plan, self.device.target, loaded, self.build_lock))
 
     def new_run(self, binding: Binding, workspace: Workspace, to_host: bool) -> Run:
         return Run(self.device, self._backend.command_list, binding, workspace, to_host)

@@ -27,6 +27,16 @@ def find_padding(feeds: Mapping[ir.Value, Any]) -> tuple[ir.Value, int] | None:
     return found
 
 
+def imagined_padding(feeds: Mapping[ir.Value, Any]) -> tuple[ir.Value, int] | None:
+    """Where a mask is all 1, what `find_padding` would give if its second half were 0."""
+    if not all(type(x) is np.ndarray and x.dtype.kind in "biu" for x in feeds.values()) or find_padding(
+        feeds
+    ):
+        return None
+    masks = (value for value, x in feeds.items() if x.ndim == 2 and x.shape[1] > 1 and (x == 1).all())
+    return next(((value, feeds[value].shape[1] // 2) for value in masks), None)
+
+
 def _start_of_padding(mask: np.ndarray) -> int | None:
     start = int(np.flatnonzero(mask.any(axis=0))[-1]) + 1
     is_long = start <= mask.shape[1] * (1 - _LEAST_SHARE)

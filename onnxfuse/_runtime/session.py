@@ -239,9 +239,9 @@ class InferenceSession(OrtInterface):
         checkpoint: Callable[[], None] | None = None,
         in_place: frozenset[Cache] = frozenset(),
     ) -> Outcome:
-        outcome = self._engine.run(self._inputs.checked(input_feed), to_host, checkpoint, in_place)
+        outcome = self._engine.run(feeds := self._inputs.checked(input_feed), to_host, checkpoint, in_place)
         if (interpreter := self._engine.interpreter).new_partitions:
-            interpreter.look_ahead()
+            self._engine.look_ahead(feeds)
         self._last_visits, kernels = outcome.visits, interpreter.loader.kernels
         self.stats = _stats(outcome.launches, len(outcome.fallback_nodes), len(kernels))
         return outcome

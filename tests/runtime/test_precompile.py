@@ -14,6 +14,7 @@ import pytest
 from onnxfuse import InferenceSession
 from onnxfuse._runtime import interpreter
 from onnxfuse._support.background import Background
+from tests.plan.test_padding import PADDED, encoder, feeds_of
 from tests.support import parse, random
 
 # Its weights are dequantized as they are read, so few rows take a GEMV on every instruction set.
@@ -52,6 +53,19 @@ def test_other_sizes_find_their_kernels_built_and_give_the_same_bits(background)
         assert session.stats.kernels > kernels and sources() < ahead
     background.stop()
     assert results == [answers(InferenceSession(MODEL, "cpu"), x)[0] for x in (1, 3, 700)]
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["padded first", "padded later"])
+def test_batches_with_padding_and_without_find_each_other_s_kernels_built(background, order):
+    first, later = [PADDED, feeds_of("111111111", "111111111")][::order]
+    session = InferenceSession(encoder(), "cpu")
+    kind = type(session._device.target)
+    with mock.patch.object(kind, "compile_all", autospec=True, side_effect=kind.compile_all) as compiler:
+        session.run(None, first)
+        background.wait()
+        ahead, calls = {x for call in compiler.call_args_list for x in call.args[1]}, compiler.call_count
+        session.run(None, later)
+        assert set(compiler.call_args_list[calls].args[1]) < ahead
 
 
 def test_a_model_of_fixed_sizes_starts_no_thread(background):
