@@ -35,9 +35,9 @@ def grouped(repeat=REPEATS["Expand"], rest=PLAIN, value_repeat=None):
 
 
 def grid(session):
-    """The tiles of queries, and the splits of their keys. The cpu never splits the keys."""
-    (call,) = last_calls(session)
-    return call.grid[:2]
+    """The tiles of queries, and the splits of their keys. The cpu merges those in a second launch."""
+    call, *merge = last_calls(session)
+    return (merge[0].grid[0], call.grid[0] // merge[0].grid[0]) if merge else call.grid[:2]
 
 
 @pytest.mark.parametrize("repeat", REPEATS.values(), ids=list(REPEATS))
@@ -76,8 +76,9 @@ def test_one_token_reads_each_key_and_value_once():
 
 
 def test_a_growing_cache_is_split_more_ways_by_the_same_kernel(device):
-    session = assert_matches_reference(grouped(), device, launches=1, B=1, S=1, T=[1, 8, 255, 256, 700, 1028])
-    assert grid(session) == (2, 1 if device == "cpu" else 6)
+    sizes = {"B": 1, "S": 1, "T": [1, 8, 255, 256, 700, 1028]}
+    session = assert_matches_reference(grouped(), device, launches=1, cpu_launches=[1] * 4 + [2] * 2, **sizes)
+    assert grid(session) == (2, 5 if device == "cpu" else 6)
     assert session.stats.kernels == 1
 
 
@@ -105,8 +106,10 @@ def extreme_bias(shape):
 )
 def test_splits_that_are_hidden_or_not_numbers_give_what_the_unfused_ops_give(device, rest):
     feeds = {"bias": extreme_bias}
-    session = assert_matches_reference(grouped(rest=rest), device, launches=1, feeds=feeds, B=1, S=1, T=700)
-    assert grid(session) == (2, 1 if device == "cpu" else 4)
+    session = assert_matches_reference(
+        grouped(rest=rest), device, launches=1, cpu_launches=2, feeds=feeds, B=1, S=1, T=700
+    )
+    assert grid(session) == (2, 3 if device == "cpu" else 4)
 
 
 def test_a_value_that_is_not_finite_spoils_its_column_from_a_hidden_split(device):
@@ -116,7 +119,7 @@ def test_a_value_that_is_not_finite_spoils_its_column_from_a_hidden_split(device
         return v
 
     feeds = {"v": values, "bias": lambda shape: np.where(np.arange(700) < 400, -np.inf, np.zeros(shape))}
-    assert_matches_reference(grouped(), device, launches=1, feeds=feeds, B=1, S=1, T=700)
+    assert_matches_reference(grouped(), device, launches=1, cpu_launches=2, feeds=feeds, B=1, S=1, T=700)
 
 
 def test_a_softmax_without_its_maximum_vanishes_and_overflows_across_splits(device):
@@ -128,7 +131,9 @@ def test_a_softmax_without_its_maximum_vanishes_and_overflows_across_splits(devi
 
     rest = "power = Exp(scores) total = ReduceSum(power, last) p = Div(power, total) y = MatMul(p, v_heads)"
     feeds = {"q": np.zeros, "bias": bias}
-    assert_matches_reference(grouped(rest=rest), device, launches=1, feeds=feeds, B=1, S=1, T=700)
+    assert_matches_reference(
+        grouped(rest=rest), device, launches=1, cpu_launches=2, feeds=feeds, B=1, S=1, T=700
+    )
 
 
 def test_a_scale_on_the_repeated_keys_does_not_copy_them():

@@ -108,7 +108,9 @@ def test_winograd_spreads_no_infinity_or_nan(special):
 
 
 def test_attention_over_several_blocks_of_queries_and_keys(instructions):
-    assert_attends(attention("float", 20, 37), "cpu", "fp32", S=[1, 13, 530], T=[600, 256, 257])
+    assert_attends(
+        attention("float", 20, 37), "cpu", "fp32", cpu_launches=[2, 1, 1], S=[1, 13, 530], T=[600, 256, 257]
+    )
 
 
 def test_hidden_keys_are_skipped_in_every_block():

@@ -8,7 +8,7 @@ from tests.kernels.inspection import last_calls, last_schedules
 from tests.kernels.test_attention import attention, reference
 from tests.kernels.test_causal_attention import SPELLINGS, causal
 from tests.ops.test_group_query_attention import LAYERS
-from tests.support import assert_matches_reference, random, random_feeds
+from tests.support import assert_matches_reference, random_feeds
 
 
 def assert_splits(model, **options):
@@ -19,17 +19,6 @@ def assert_splits(model, **options):
 def test_ragged_splits(instructions, head_dim, v_head_dim):
     model = attention("float", head_dim, v_head_dim)
     assert_splits(model, reference=reference, launches=[1, 2, 2], S=1, T=[512, 513, 1030])
-
-
-@pytest.mark.parametrize(
-    ("keys", "value"),
-    [(slice(0, 600), -np.inf), (slice(200, None), -np.inf), (slice(None), -np.inf), (700, np.nan), (3, 200)],
-    ids=["hidden at first", "hidden at last", "all hidden", "NaN", "one outweighs the other splits"],
-)
-def test_special_scores_survive_the_merge(keys, value):
-    bias = random(1, 800)
-    bias[:, keys] = value
-    assert_splits(attention("float"), feeds={"bias": bias}, reference=reference, S=1, T=800)
 
 
 @pytest.mark.parametrize("name", ["plain", "window"])
