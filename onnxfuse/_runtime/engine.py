@@ -142,10 +142,12 @@ class Engine:
         if self._has_planned_ahead or not self.interpreter.device.shares_host_memory:
             return
         self._has_planned_ahead = True
-        if (padding := imagined_padding(feeds)) or find_padding(feeds):
-            program = self._main_graph(feeds, mask=padding[0] if padding else None).program
+        other = (None, 0) if find_padding(feeds) else imagined_padding(feeds)
+        if other:
+            mask, start = other
+            program = self._main_graph(feeds, mask=mask).program
             values = {value: x.copy() for value, x in feeds.items()}  # which the caller may change
-            values[program.padding_start] = np.array([padding[1] if padding else 0], np.int64)
+            values[program.padding_start] = np.array([start], np.int64)
             self.interpreter.plan_ahead(partial(program.partition, 0, lambda x: spec_of(values.get(x))))
 
     def first_partition(self, feeds: Mapping[ir.Value, Any]) -> tuple[Partition, Sizes]:

@@ -29,8 +29,7 @@ def find_padding(feeds: Mapping[ir.Value, Any]) -> tuple[ir.Value, int] | None:
 
 def imagined_padding(feeds: Mapping[ir.Value, Any]) -> tuple[ir.Value, int] | None:
     """Where a mask is all 1, what `find_padding` would give if its second half were 0."""
-    are_integers = all(type(x) is np.ndarray and x.dtype.kind in "biu" for x in feeds.values())
-    if not are_integers or find_padding(feeds):
+    if not all(type(x) is np.ndarray and x.dtype.kind in "biu" for x in feeds.values()):
         return None
     masks = (value for value, x in feeds.items() if x.ndim == 2 and x.shape[1] > 1 and (x == 1).all())
     return next(((value, feeds[value].shape[1] // 2) for value in masks), None)
